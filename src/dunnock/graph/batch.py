@@ -1,0 +1,68 @@
+"""The sizes that a graph leaves open, as one call fixes them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from dunnock.graph.types import MAXIMUM_LENGTH, Array, Rows, Shape, Steps
+
+
+class Batch:
+    """A number of samples, and the lengths of their sequences in each named input.
+
+    If the batch is part of a larger one, `first` is the number of its first sample there.
+    """
+
+    def __init__(
+        self, samples: int, lengths: Mapping[str, Array] | None = None, first: int = 0
+    ) -> None:
+        self.samples, self.first = samples, first
+        self.sources = lengths or {}
+        self._totals: dict[Steps, int] = {}
+
+    def lengths(self, layout: Steps) -> Array:
+        source = layout.source
+        lengths = self.sources[source] if isinstance(source, str) else np.full(self.samples, source)
+        for offset, stride in layout.resizes:
+            lengths = np.clip((lengths + offset) // stride, 0, MAXIMUM_LENGTH) * (lengths > 0)
+        return lengths
+
+    def starts(self, layout: Steps) -> Array:
+        """The row at which each sequence begins."""
+        lengths = self.lengths(layout)
+        return lengths.cumsum() - lengths
+
+    def owners(self, rows: Rows) -> Array:
+        """The sample to which each row belongs."""
+        samples = np.arange(self.samples)
+        return samples.repeat(self.lengths(rows)) if isinstance(rows, Steps) else samples
+
+    def times(self, layout: Steps) -> Array:
+        """The position of each row in its sequence."""
+        return np.arange(self.size(layout)) - self.starts(layout).repeat(self.lengths(layout))
+
+    def size(self, extent: Rows | int) -> int:
+        if not isinstance(extent, Steps):
+            return extent if isinstance(extent, int) else self.samples
+        if extent not in self._totals:
+            total = int(self.lengths(extent).sum())
+            if total > MAXIMUM_LENGTH:
+                raise ValueError(f"A batch holds at most {MAXIMUM_LENGTH} steps, not {total}.")
+            self._totals[extent] = total
+        return self._totals[extent]
+
+    def shape(self, shape: Shape) -> tuple[int, ...]:
+        return (self.size(shape[0]), *shape[1:]) if shape else ()
+
+    def part(self, start: int, stop: int) -> Batch:
+        if (start, stop) == (0, self.samples):
+            return self
+        lengths = {name: whole[start:stop] for name, whole in self.sources.items()}
+        return Batch(stop - start, lengths, self.first + start)
+
+    def same_as(self, other: Batch) -> bool:
+        return (self.samples, self.first) == (other.samples, other.first) and all(
+            np.array_equal(lengths, other.sources[name]) for name, lengths in self.sources.items()
+        )

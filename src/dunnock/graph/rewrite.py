@@ -1,0 +1,83 @@
+"""Making new graphs from old ones."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from dunnock.graph.node import Graph, Node, Op, ancestors
+from dunnock.graph.types import Rows, Steps, Type
+
+Rule = Callable[[Node], Node | None]
+
+
+def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """`roots`, computed from the replacements in place of the nodes that they replace."""
+    roots = list(roots)
+    new = dict(replacements)
+    for node in ancestors(roots, stop=replacements):
+        if node not in new:
+            new[node] = node.with_inputs(new[operand] for operand in node.inputs)
+    return [new[root] for root in roots]
+
+
+def inline(graph: Graph, arguments: Sequence[Node]) -> list[Node]:
+    """The outputs of `graph` applied to `arguments`."""
+    return substitute(graph.outputs, dict(zip(graph.inputs, arguments, strict=True)))
+
+
+def rebuild(graph: Graph, build: Callable[[Node, list[Node]], Node]) -> Graph:
+    """The graph in which each node has become `build(node, its rebuilt operands)`."""
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        new[node] = build(node, [new[operand] for operand in node.inputs])
+    return Graph(
+        tuple(new[node] for node in graph.inputs),
+        tuple(new[node] for node in graph.outputs),
+        tuple((new[leaf], new[value]) for leaf, value in graph.updates),
+    )
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Offer every node to `rule`, operands first and inner graphs too. `None` keeps the node."""
+
+    def build(node: Node, operands: list[Node]) -> Node:
+        if inner := inner_graphs(node.op):
+            changes: Any = {field: rewrite(body, rule) for field, body in inner.items()}
+            node = Node(dataclasses.replace(node.op, **changes), *operands)
+        else:
+            node = node.with_inputs(operands)
+        return rule(node) or node
+
+    return rebuild(graph, build)
+
+
+def attributes(op: Op) -> dict[str, Any]:
+    return vars(op)
+
+
+def inner_graphs(op: Op) -> dict[str, Graph]:
+    return {field: value for field, value in attributes(op).items() if isinstance(value, Graph)}
+
+
+def with_rows(value: Any, rows: Mapping[Rows, Rows | int]) -> Any:
+    """A graph, op, type or shape with some row types replaced, and the layouts made from them."""
+    match value:
+        case Graph():
+            return rebuild(value, lambda node, operands: Node(with_rows(node.op, rows), *operands))
+        case Op():
+            changes = {field: with_rows(old, rows) for field, old in attributes(value).items()}
+            return dataclasses.replace(value, **changes)
+        case Type():
+            return value.with_shape(with_rows(value.shape, rows))
+        case tuple():
+            return tuple(with_rows(item, rows) for item in value)
+        case Rows() if value in rows:
+            return rows[value]
+        case Steps():
+            base = rows.get(Steps(value.source, value.samples))
+            if isinstance(base, Steps):
+                return Steps(base.source, base.samples, base.resizes + value.resizes)
+            return dataclasses.replace(value, samples=with_rows(value.samples, rows))
+    return value

@@ -1,0 +1,137 @@
+"""Tensor types. Only the leading axis may vary, and it says what it counts."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[Any, ...]  # Integers, except that the first extent may be `Rows`.
+
+FLOATS = ("float32", "float64")
+INTEGERS = ("int32", "int64")
+NUMBERS = INTEGERS + FLOATS
+DTYPES = ("bool", "uint8", *NUMBERS)
+ITEM_BYTES = {"bool": 1, "uint8": 1, "int32": 4, "int64": 8, "float32": 4, "float64": 8}
+
+# Far beyond any memory, and small enough that no address computation can wrap.
+MAXIMUM_ELEMENTS = 2**40
+MAXIMUM_RANK = 16
+MAXIMUM_LENGTH = 2**31 - 1
+
+
+class ShapeError(ValueError):
+    """Tensors or arrays whose shapes or element types don't fit together."""
+
+
+class Rows:
+    """A leading extent that is known only when the code runs."""
+
+
+@dataclass(frozen=True)
+class Samples(Rows):
+    """One row per sample. `count` is set where the code is traced for one batch size."""
+
+    count: int | None = None
+
+    def __repr__(self) -> str:
+        return "samples"
+
+
+@dataclass(frozen=True)
+class Steps(Rows):
+    """One row per step of every sequence, end to end: a layout.
+
+    The lengths are those of the input named `source` (or all equal `source`, if it is a number),
+    passed through `length -> (length + offset) // stride` for each pair in `resizes`.
+    """
+
+    source: str | int
+    samples: Samples = Samples()
+    resizes: tuple[tuple[int, int], ...] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.source, int) and not 0 <= self.source <= MAXIMUM_LENGTH:
+            raise ShapeError(f"A sequence can't have {self.source} steps.")
+        for offset, stride in self.resizes:
+            if not (0 < stride <= MAXIMUM_LENGTH and abs(offset) <= MAXIMUM_LENGTH):
+                raise ShapeError(f"Sequences can't be resized by {offset} with stride {stride}.")
+
+    def resized(self, offset: int, stride: int) -> Steps:
+        if (offset, stride) == (0, 1):
+            return self
+        return Steps(self.source, self.samples, (*self.resizes, (offset, stride)))
+
+    def __repr__(self) -> str:
+        resizes = "".join(f"{offset:+}/{stride}" for offset, stride in self.resizes)
+        return f"steps({self.source}{resizes})"
+
+
+class LayoutError(ShapeError):
+    """Two layouts met. The tracer may resolve this by requiring their lengths to agree."""
+
+    def __init__(self, first: Steps, second: Steps) -> None:
+        super().__init__(
+            f"{first} and {second} are sequences of different lengths, so they can't be "
+            "combined step by step."
+        )
+        self.layouts = first, second
+
+
+@dataclass(frozen=True)
+class Type:
+    """The element type and shape of a value. A node with several results lists them in `parts`."""
+
+    dtype: str
+    shape: Shape
+    parts: tuple[Type, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise ShapeError(f"Tensors hold one of {', '.join(DTYPES)}, not {self.dtype}.")
+        fixed = self.row_shape
+        if any(isinstance(extent, Rows) for extent in fixed):
+            raise ShapeError(
+                f"Only the first axis may vary with the batch, but the result would be "
+                f"{self.shape}. Keep the rows first; dn.einsum can sum over them."
+            )
+        if len(self.shape) > MAXIMUM_RANK or not all(type(n) is int and n >= 0 for n in fixed):
+            raise ShapeError(f"{self.shape} is not a shape of up to {MAXIMUM_RANK} whole numbers.")
+        if math.prod(max(extent, 1) for extent in fixed) > MAXIMUM_ELEMENTS:
+            raise ShapeError(f"A tensor of shape {self.shape} is too large to hold.")
+
+    @property
+    def rows(self) -> Rows | None:
+        return self.shape[0] if self.shape and isinstance(self.shape[0], Rows) else None
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """The shape of one row, or the whole shape if it is fixed."""
+        return self.shape[1:] if self.rows else self.shape
+
+    @property
+    def row_size(self) -> int:
+        return math.prod(self.row_shape)
+
+    def with_shape(self, shape: Shape) -> Type:
+        return Type(self.dtype, tuple(shape))
+
+    def __repr__(self) -> str:
+        if self.parts:
+            return repr(self.parts)
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+def samples_of(rows: Rows) -> Samples:
+    """The samples to which `rows` belong."""
+    samples = rows.samples if isinstance(rows, Steps) else rows
+    assert isinstance(samples, Samples)
+    return samples
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ShapeError(message)

@@ -1,0 +1,44 @@
+"""What must hold of a whole graph. Each node checks its own operands as it is made."""
+
+from __future__ import annotations
+
+from dunnock.graph.node import Graph, Placeholder
+from dunnock.graph.rewrite import inner_graphs
+from dunnock.graph.types import Samples, Steps, require, samples_of
+
+
+def verify(graph: Graph) -> None:
+    """Raise `ShapeError` unless `graph` is a closed function that one batch can run."""
+    _verify_closed(graph)
+    rows = {node.rows for node in graph.nodes if isinstance(node.rows, Samples | Steps)}
+    counts = {samples_of(kind).count for kind in rows}
+    require(len(counts) <= 1, f"One function can't mix batches of different sizes: {counts}.")
+
+    given = {node.rows for node in graph.inputs}
+    for layout in rows:
+        if isinstance(layout, Steps) and isinstance(layout.source, str):
+            require(
+                Steps(layout.source, layout.samples) in given,
+                f"No input gives the lengths of {layout}.",
+            )
+
+
+def _verify_closed(graph: Graph) -> None:
+    inputs = {node for node in graph.nodes if isinstance(node.op, Placeholder)}
+    require(len(set(graph.inputs)) == len(graph.inputs), "The graph lists an input twice.")
+    require(
+        inputs == set(graph.inputs),
+        "A tensor is used outside the function or scan that it was traced in. "
+        "Pass it in as an argument, or return it as a result.",
+    )
+    require(not any(root.type.parts for root in graph.roots), "A result must be one tensor.")
+
+    leaves = [leaf for leaf, _ in graph.updates]
+    require(len(set(leaves)) == len(leaves), "The graph updates one value twice.")
+    for leaf, value in graph.updates:
+        require(not leaf.inputs, f"Only a stored value can be updated, not {leaf}.")
+        require(leaf.type == value.type, f"A {leaf.type} can't be updated with a {value.type}.")
+
+    for node in graph.nodes:
+        for inner in inner_graphs(node.op).values():
+            _verify_closed(inner)

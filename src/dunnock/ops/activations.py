@@ -1,0 +1,70 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+
+from dunnock.ops.arithmetic import (
+    apply,
+    erf,
+    exp,
+    expm1,
+    log,
+    sigmoid,
+    stop_gradient,
+    tanh,
+    where,
+)
+from dunnock.ops.leaves import as_tensor
+from dunnock.ops.tensor import Operand, Tensor
+
+
+def relu(x: Operand) -> Tensor:
+    """`max(x, 0)`, with slope 0 at 0."""
+    return apply("relu", x)
+
+
+def leaky_relu(x: Operand, *, slope: float = 0.01) -> Tensor:
+    """`x` above zero and `slope * x` below."""
+    x = as_tensor(x)
+    return where(x > 0, x, slope * x)
+
+
+def elu(x: Operand, *, alpha: float = 1.0) -> Tensor:
+    """`x` above zero and `alpha * (exp(x) - 1)` below."""
+    x = as_tensor(x)
+    # A large x stays out of the exponential, whose overflow would make the gradient NaN.
+    return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))
+
+
+def gelu(x: Operand, *, approximate: bool = False) -> Tensor:
+    """`x` times the normal distribution function of `x`, or its tanh approximation."""
+    x = as_tensor(x)
+    if approximate:
+        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+def silu(x: Operand) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return sigmoid(x) * x
+
+
+def softplus(x: Operand) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    return apply("softplus", x)
+
+
+def softmax(x: Operand, axis: int = -1) -> Tensor:
+    powers = exp(_below_peak(x, axis))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def log_softmax(x: Operand, axis: int = -1) -> Tensor:
+    shifted = _below_peak(x, axis)
+    return shifted - log(exp(shifted).sum(axis, keepdims=True))
+
+
+def _below_peak(x: Operand, axis: int) -> Tensor:
+    x = as_tensor(x)
+    return x - stop_gradient(x.max(axis, keepdims=True))

@@ -1,0 +1,175 @@
+"""Subscripts, and reading and adding at positions that are computed at run time."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dunnock.graph.batch import Batch
+from dunnock.graph.types import FLOATS, INTEGERS, Array, Shape, ShapeError, Type, require
+from dunnock.ops import arithmetic, control, leaves, shapes, windows
+from dunnock.ops.primitive import Linear
+from dunnock.ops.tensor import Operand, Tensor
+
+
+@dataclass(frozen=True)
+class Take(Linear):
+    """Table (*shared, count, *item) at ids (*shared, *any) -> (*shared, *any, *item).
+
+    `axis` is the number of shared axes. An id out of range reads zeros.
+    """
+
+    name = "take"
+    axis: int
+
+    def infer(self, table: Type, ids: Type) -> Type:
+        shapes.fixed_extent(table, self.axis, "be indexed")
+        require(
+            ids.dtype in INTEGERS and ids.shape[: self.axis] == table.shape[: self.axis],
+            f"A {table} can't be indexed along axis {self.axis} by a {ids}.",
+        )
+        return table.with_shape(ids.shape + table.shape[self.axis + 1 :])
+
+    def evaluate(self, batch: Batch, table: Array, ids: Array) -> Array:
+        result = np.zeros(ids.shape + table.shape[self.axis + 1 :], table.dtype)
+        valid, places = _places(ids, self.axis, table.shape[self.axis])
+        result[valid] = table[places]
+        return result
+
+    def transpose(self, cotangent: Tensor, position: int, table: Tensor, ids: Tensor) -> Tensor:
+        return ScatterAdd(self.axis, table.shape)(cotangent, ids)
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Linear):
+    """Adds values into a table of zeros, where `Take` would read them."""
+
+    name = "scatter_add"
+    axis: int
+    shape: Shape
+
+    def infer(self, values: Type, ids: Type) -> Type:
+        table = values.with_shape(self.shape)
+        require(
+            values.dtype in FLOATS and Take(self.axis).infer(table, ids) == values,
+            f"A {values} can't be added into a {table} at a {ids}.",
+        )
+        return table
+
+    def evaluate(self, batch: Batch, values: Array, ids: Array) -> Array:
+        table = np.zeros(batch.shape(self.shape), values.dtype)
+        valid, places = _places(ids, self.axis, table.shape[self.axis])
+        np.add.at(table, places, values[valid])
+        return table
+
+    def transpose(self, cotangent: Tensor, position: int, values: Tensor, ids: Tensor) -> Tensor:
+        return Take(self.axis)(cotangent, ids)
+
+
+def _places(ids: Array, shared: int, count: int) -> tuple[Array, tuple[Array, ...]]:
+    valid = np.asarray((ids >= 0) & (ids < count))
+    return valid, (*(np.nonzero(valid)[:shared] if shared else ()), ids[valid])
+
+
+def as_ids(ids: Operand, count: int, what: str, *, lowest: int = 0) -> Tensor:
+    """`ids` as int32, with a run-time check that each is a whole number below `count`."""
+    ids = leaves.as_tensor(ids)
+    require(count < 2**31, f"There can't be {count} different {what}s.")
+    valid = (ids >= lowest) & (ids < count)
+    if ids.is_float:
+        valid &= ids == arithmetic.floor(ids)
+    message = f"The {what} {{}} is not a whole number from {lowest} to {count - 1}"
+    return control.check(ids, valid, message).astype("int32")
+
+
+def _from_either_end(indices: Operand, count: int) -> Tensor:
+    indices = leaves.as_tensor(indices)
+    require(indices.dtype != "bool", "A mask can't index a traced tensor; use dn.where.")
+    indices = as_ids(indices, count, "index", lowest=-count)
+    return arithmetic.where(indices < 0, indices + count, indices)
+
+
+def take(x: Operand, indices: Operand, axis: int = 0) -> Tensor:
+    """The slices of `x` at `indices` along `axis`. An index out of range raises."""
+    x = leaves.as_tensor(x)
+    axis = shapes.as_axis(axis, x.ndim)
+    ids = _from_either_end(indices, shapes.fixed_extent(x.type, axis, "be indexed"))
+    return Take(axis)(x, shapes.broadcast_to(ids, x.shape[:axis] + ids.shape))
+
+
+def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
+    x = leaves.as_tensor(x)
+    axis = shapes.as_axis(axis, x.ndim)
+    ids = _from_either_end(indices, shapes.fixed_extent(x.type, axis, "be indexed"))
+    require(ids.ndim == x.ndim, f"Indices {ids.shape} need as many axes as {x.shape} has.")
+    x, ids = (shapes.moveaxis(each, axis, -1) for each in (x, ids))
+    shared = shapes.broadcast_shapes(x.shape[:-1], ids.shape[:-1])
+    x, ids = (shapes.broadcast_to(each, shared + each.shape[-1:]) for each in (x, ids))
+    return shapes.moveaxis(Take(len(shared))(x, ids), -1, axis)
+
+
+def one_hot(ids: Operand, count: int, dtype: Any = None) -> Tensor:
+    """A new last axis of `count` zeros, with a one at each id."""
+    return (as_ids(ids, count, "id")[..., None] == leaves.arange(count)).astype(dtype)
+
+
+def subscript(x: Tensor, key: Any) -> Tensor:
+    """`x[key]`, for integers, slices, `None`, `...` and adjacent arrays of indices."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    if not any(item is Ellipsis for item in items):
+        items.append(Ellipsis)
+    skipped = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
+    require(skipped >= 0, f"Too many indices for a tensor of shape {x.shape}.")
+
+    axis = 0
+    arrays: dict[int, Tensor] = {}
+    for item in items:
+        if isinstance(item, int | np.integer):
+            x = _element(x, axis, operator.index(item))
+            continue
+        if item is None:
+            x = shapes.expand_dims(x, axis)
+        elif isinstance(item, slice):
+            x = _slice(x, axis, item)
+        elif item is not Ellipsis:
+            arrays[axis] = leaves.as_tensor(item)
+        axis += skipped if item is Ellipsis else 1
+    return _take_together(x, arrays) if arrays else x
+
+
+def _element(x: Tensor, axis: int, index: int) -> Tensor:
+    extent = shapes.fixed_extent(x.type, axis, "be indexed")
+    require(-extent <= index < extent, f"Index {index} is outside an axis of {extent}.")
+    return shapes.Slice(axis, index % extent, index % extent + 1)(x).squeeze(axis)
+
+
+def _slice(x: Tensor, axis: int, item: slice) -> Tensor:
+    if item == slice(None):
+        return x
+    chosen = range(shapes.fixed_extent(x.type, axis, "be sliced"))[item]
+    if not chosen:
+        return shapes.Slice(axis, 0, 0)(x)
+    x = shapes.Slice(axis, min(chosen[0], chosen[-1]), max(chosen[0], chosen[-1]) + 1)(x)
+    if abs(chosen.step) > 1:
+        x = windows.Windows(axis, (1,), (abs(chosen.step),), (1,))(x).squeeze(axis + 1)
+    return shapes.Flip(axis)(x) if chosen.step < 0 else x
+
+
+def _take_together(x: Tensor, arrays: dict[int, Tensor]) -> Tensor:
+    first, last = min(arrays), max(arrays)
+    if first == last:
+        return take(x, arrays[first], first)
+    if last - first >= len(arrays):
+        raise ShapeError("Arrays of indices must be next to each other in a subscript.")
+    if list(arrays) == [0, 1] and x.rows and arrays[0].node.op == leaves.Iota(x.rows):
+        ids = _from_either_end(arrays[1], x.shape[1])  # x[arange(rows), labels]
+        return Take(1)(x, shapes.broadcast_to(ids, x.shape[:1]))
+    extents = [shapes.fixed_extent(x.type, axis, "be indexed") for axis in arrays]
+    flat: Operand = 0
+    for extent, indices in zip(extents, arrays.values(), strict=True):
+        flat = flat * extent + _from_either_end(indices, extent)
+    return take(x.reshape(*x.shape[:first], math.prod(extents), *x.shape[last + 1 :]), flat, first)

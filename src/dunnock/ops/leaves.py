@@ -1,0 +1,224 @@
+"""Tensors with no operands: constants, stored variables, and facts about the batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dunnock.graph.batch import Batch
+from dunnock.graph.evaluate import evaluate
+from dunnock.graph.node import Graph, Node, Placeholder, ancestors
+from dunnock.graph.types import (
+    ITEM_BYTES,
+    Array,
+    Rows,
+    Samples,
+    Shape,
+    Steps,
+    Type,
+    require,
+)
+from dunnock.ops import scope, shapes
+from dunnock.ops.primitive import Primitive
+from dunnock.ops.tensor import Operand, Tensor
+
+
+class Data(bytes):
+    """A constant's bytes, which print as their size."""
+
+    def __repr__(self) -> str:
+        return f"0x{self.hex()}" if len(self) <= 8 else f"<{len(self)} bytes>"
+
+
+@dataclass(frozen=True)
+class Constant(Primitive):
+    name = "constant"
+    type: Type
+    data: bytes
+
+    def infer(self) -> Type:
+        size = self.type.row_size * ITEM_BYTES[self.type.dtype]
+        require(not self.type.rows and len(self.data) == size, f"The data isn't a {self.type}.")
+        return self.type
+
+    def evaluate(self, batch: Batch) -> Array:
+        return self.array
+
+    @property
+    def array(self) -> Array:
+        return np.frombuffer(self.data, self.type.dtype).reshape(self.type.shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cell:
+    """An array that compiled code reads and updates in place, and the lock that guards it."""
+
+    array: Array
+    lock: Any
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+@dataclass(frozen=True)
+class Variable(Primitive):
+    """The value that a cell holds when the code runs."""
+
+    name = "variable"
+    cell: Cell
+
+    def infer(self) -> Type:
+        return Type(self.cell.array.dtype.name, self.cell.array.shape)
+
+    def evaluate(self, batch: Batch) -> Array:
+        return self.cell.array
+
+
+class Measure(Primitive):
+    """Integers that follow from the batch's sizes alone."""
+
+
+@dataclass(frozen=True)
+class Count(Measure):
+    name = "count"
+    rows: Rows | int
+
+    def infer(self) -> Type:
+        return Type("int64", ())
+
+    def evaluate(self, batch: Batch) -> int:
+        return batch.size(self.rows)
+
+
+@dataclass(frozen=True)
+class Iota(Measure):
+    name = "iota"
+    rows: Rows | int
+
+    def infer(self) -> Type:
+        return Type("int32", (self.rows,))
+
+    def evaluate(self, batch: Batch) -> Array:
+        return np.arange(batch.size(self.rows)) + (
+            batch.first if isinstance(self.rows, Samples) else 0
+        )
+
+
+@dataclass(frozen=True)
+class Lengths(Measure):
+    name = "lengths"
+    layout: Steps
+
+    def infer(self) -> Type:
+        return Type("int32", (self.layout.samples,))
+
+    def evaluate(self, batch: Batch) -> Array:
+        return batch.lengths(self.layout)
+
+
+@dataclass(frozen=True)
+class Times(Measure):
+    name = "times"
+    layout: Steps
+
+    def infer(self) -> Type:
+        return Type("int32", (self.layout,))
+
+    def evaluate(self, batch: Batch) -> Array:
+        return batch.times(self.layout)
+
+
+def placeholder(type: Type) -> Tensor:
+    return Tensor(Node(Placeholder(type)))
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of an element type. `None` and `float` mean the float type in use."""
+    return scope.current().float_type if dtype is None or dtype is float else np.dtype(dtype).name
+
+
+def constant(value: Any, dtype: Any) -> Tensor:
+    array = np.asarray(value, dtype_name(dtype))
+    return Constant(Type(array.dtype.name, array.shape), Data(array.tobytes()))()
+
+
+def as_tensor(value: Operand, like: str | None = None) -> Tensor:
+    """`value` as a tensor. Plain numbers and arrays take the type `like` if they fit its kind."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, Rows):
+        return Count(value)()
+    if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+        return shapes.stack(value)
+    array = np.asarray(value)
+    kind = array.dtype.kind
+    if kind not in "biuf":
+        raise TypeError(f"Expected a tensor or numbers, got {type(value).__name__}.")
+    if like in ("float32", "float64") and kind != "b":
+        return constant(array, like)
+    if kind in "bf":
+        return constant(array, "bool" if kind == "b" else None)
+    fits = array.size == 0 or (array.min() >= -(2**31) and array.max() < 2**31)
+    return constant(array, "int32" if fits else "int64")
+
+
+def asarray(value: Operand, dtype: Any = None) -> Tensor:
+    """A tensor holding `value`, which is fixed when it is traced."""
+    if dtype is None:
+        return as_tensor(value)
+    return as_tensor(value, dtype_name(dtype)).astype(dtype)
+
+
+def known_value(tensor: Tensor) -> Array:
+    """The contents of a tensor that is made of constants alone."""
+    leaves = [node for node in ancestors([tensor.node]) if not node.inputs or node.rows]
+    if not all(isinstance(leaf.op, Constant) for leaf in leaves):
+        raise TypeError(
+            "A tensor has no value while it is traced, so NumPy and `float` can't read it. "
+            "Compute with dunnock's functions, and return what you want to see."
+        )
+    return evaluate(Graph((), (tensor.node,)), Batch(0), ())[0]
+
+
+def full(shape: Shape | int | Rows, value: Operand, dtype: Any = None) -> Tensor:
+    """A tensor of one value. The shape may begin with another tensor's `shape[0]`."""
+    return shapes.broadcast_to(asarray(value, dtype), shapes.as_shape(shape))
+
+
+def zeros(shape: Shape | int | Rows, dtype: Any = None) -> Tensor:
+    return full(shape, 0.0, dtype)
+
+
+def ones(shape: Shape | int | Rows, dtype: Any = None) -> Tensor:
+    return full(shape, 1.0, dtype)
+
+
+def full_like(x: Operand, value: Operand, dtype: Any = None) -> Tensor:
+    x = as_tensor(x)
+    return full(x.shape, value, dtype or x.dtype)
+
+
+def zeros_like(x: Operand, dtype: Any = None) -> Tensor:
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Operand, dtype: Any = None) -> Tensor:
+    return full_like(x, 1, dtype)
+
+
+def arange(*bounds: Any, dtype: Any = None) -> Tensor:
+    """As `np.arange`; `arange(x.shape[0])` numbers the rows of a batch."""
+    if len(bounds) == 1 and isinstance(bounds[0], Samples | Steps):
+        return asarray(Iota(bounds[0])(), dtype)
+    return asarray(np.arange(*bounds), dtype)
+
+
+def eye(size: int, dtype: Any = None) -> Tensor:
+    return constant(np.eye(size), dtype)
+
+
+def lowest(dtype: str) -> Any:
+    """The value that no maximum of this type is below."""
+    return -np.inf if dtype.startswith("float") else np.iinfo(dtype).min

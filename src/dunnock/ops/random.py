@@ -1,0 +1,85 @@
+"""Random draws in traced code.
+
+A number is a hash of the call's key, the place in the code, the sample, the time step and the
+position in the row. So it doesn't depend on threads, on the back end, or on the other samples.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import numbers
+import os
+from typing import Any
+
+from dunnock.graph.types import Rows, Shape, Steps
+from dunnock.ops import arithmetic, control, leaves, scope, sequences, shapes
+from dunnock.ops.tensor import Operand, Tensor
+
+__all__ = ["bernoulli", "categorical", "normal", "uniform"]
+
+_FRACTION_BITS = 23
+
+
+def random_seed(seed: int | None) -> int:
+    """The seed, or a fresh one for `None`."""
+    if seed is None:
+        return int.from_bytes(os.urandom(4), "little")
+    if not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**64:
+        raise ValueError(f"A seed is a whole number from 0 to 2**64 - 1, not {seed!r}.")
+    return int(seed)
+
+
+def key_from(seed: int) -> int:
+    return int.from_bytes(hashlib.sha256(b"%d" % seed).digest()[:4], "little", signed=True)
+
+
+def mix(key: Operand, number: Operand) -> Tensor:
+    """A new key from a key and a counter."""
+    return arithmetic.apply("mix", key, number)
+
+
+def site_key() -> Tensor:
+    """A key that no other place in the function being traced has."""
+    active = scope.current()
+    active.random_sites += 1
+    return mix(control.Key()(), active.random_sites)
+
+
+def _bits(shape: Shape) -> Tensor:
+    key = site_key()
+    if shape and isinstance(rows := shape[0], Rows):
+        if isinstance(rows, Steps):
+            key = sequences.Spread(rows)(mix(key, leaves.arange(rows.samples)))
+            key = mix(key, leaves.Times(rows)())
+        else:
+            key = mix(key, leaves.arange(rows))
+        shape = shape[1:]
+        key = key.reshape(rows, *(1,) * len(shape))
+    return mix(key, leaves.arange(math.prod(shape)).reshape(shape))
+
+
+def uniform(shape: Any, *, low: Operand = 0.0, high: Operand = 1.0, dtype: Any = None) -> Tensor:
+    """Draws between `low` and `high`. The shape may be another tensor's."""
+    cells = 2**_FRACTION_BITS
+    # The middle of a cell is never 0 or 1, so its logarithm is safe.
+    cell = _bits(shapes.as_shape(shape)) // (2**32 // cells) + cells // 2
+    return (cell.astype(dtype) + 0.5) * (1 / cells) * (high - low) + low
+
+
+def normal(shape: Any, *, mean: Operand = 0.0, std: Operand = 1.0, dtype: Any = None) -> Tensor:
+    """Gaussian draws, by the Box-Muller transform."""
+    radius = arithmetic.sqrt(-2 * arithmetic.log(uniform(shape, dtype=dtype)))
+    return radius * arithmetic.cos(uniform(shape, high=2 * math.pi, dtype=dtype)) * std + mean
+
+
+def bernoulli(probability: Operand, shape: Any = None) -> Tensor:
+    """Booleans that are true with `probability`."""
+    return uniform(leaves.as_tensor(probability).shape if shape is None else shape) < probability
+
+
+def categorical(logits: Operand) -> Tensor:
+    """A class id for each row of logits, drawn from their softmax."""
+    logits = leaves.as_tensor(logits)
+    gumbel = -arithmetic.log(-arithmetic.log(uniform(logits.shape, dtype=logits.dtype)))
+    return (logits + gumbel).argmax(-1)

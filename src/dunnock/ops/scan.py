@@ -1,0 +1,203 @@
+"""The loop over time.
+
+A scan holds only what feeds back. Its step is traced on whole sequences, and whatever doesn't
+read the state, or doesn't lead to the next one, stays outside as ordinary work on all steps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dunnock.graph import tree
+from dunnock.graph.batch import Batch
+from dunnock.graph.evaluate import evaluate
+from dunnock.graph.node import Graph, Node, Op, between
+from dunnock.graph.rewrite import substitute
+from dunnock.graph.types import Array, Rows, ShapeError, Steps, Type, require
+from dunnock.ops import arithmetic, leaves, sequences, shapes
+from dunnock.ops.primitive import Primitive
+from dunnock.ops.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Scan(Primitive):
+    """(*initial states, *captured) -> (*the state before each step, *the state after it).
+
+    The body maps (*states, *captured) to the next states, row by row.
+    """
+
+    name = "scan"
+    mixes_rows = True
+    layout: Steps
+    reverse: bool
+    body: Graph
+
+    @property
+    def carries(self) -> int:
+        return len(self.body.outputs)
+
+    def infer(self, *operands: Type) -> Type:
+        states = tuple(node.type for node in self.body.inputs[: self.carries])
+        initials = tuple(
+            state.with_shape((self.layout.samples, *state.row_shape)) for state in states
+        )
+        captured = tuple(node.type for node in self.body.inputs[self.carries :])
+        require(
+            states
+            and operands == initials + captured
+            and states == tuple(node.type for node in self.body.outputs)
+            and not self.body.updates
+            and all(value.rows in (None, self.layout) for value in captured),
+            "A scan's operands don't match its step.",
+        )
+        outside = set(self.body.inputs[self.carries :])
+        for node in self.body.nodes:
+            if node not in outside:
+                _require_rowwise(node, self.layout)
+        return Type("bool", (), states + states)
+
+    def evaluate(self, batch: Batch, *operands: Array) -> list[Array]:
+        lengths, starts = batch.lengths(self.layout), batch.starts(self.layout)
+        states = [initial.copy() for initial in operands[: self.carries]]
+        captured = list(zip(self.body.inputs, operands, strict=True))[self.carries :]
+        steps = batch.size(self.layout)
+        results = [np.empty((steps, *state.shape[1:]), state.dtype) for state in states + states]
+        for time in range(lengths.max(initial=0)):
+            running = np.flatnonzero(lengths > time)
+            rows = starts[running] + (lengths[running] - 1 - time if self.reverse else time)
+            before = [state[running] for state in states]
+            others = [value[rows] if node.rows else value for node, value in captured]
+            after = evaluate(self.body, _Step(batch, rows), before + others)
+            for result, value in zip(results, before + after, strict=True):
+                result[rows] = value
+            for state, value in zip(states, after, strict=True):
+                state[running] = value
+        return results
+
+
+class _Step(Batch):
+    """The rows that one step of a scan sees."""
+
+    def __init__(self, batch: Batch, rows: Array) -> None:
+        super().__init__(batch.samples, batch.sources, batch.first)
+        self._whole, self._rows = batch, rows
+
+    def size(self, extent: Rows | int) -> int:
+        return len(self._rows) if isinstance(extent, Rows) else extent
+
+    def owners(self, rows: Rows) -> Array:
+        return self._whole.owners(rows)[self._rows]
+
+    def times(self, layout: Steps) -> Array:
+        return self._whole.times(layout)[self._rows]
+
+
+def _require_rowwise(node: Node, layout: Steps) -> None:
+    leaf = isinstance(node.op, Primitive) and not node.inputs
+    if node.rows != layout or leaf or getattr(node.op, "mixes_rows", False):
+        raise ShapeError(
+            f"scan: the step takes a {node.op.name} across rows of something that depends on the "
+            "state. Each sequence runs alone, so a step can only work along the other axes."
+        )
+
+
+@dataclass(frozen=True)
+class Result(Op):
+    """One of the results of a node that has several."""
+
+    name = "result"
+    index: int
+
+    def infer(self, results: Type) -> Type:
+        require(0 <= self.index < len(results.parts), f"There is no result {self.index}.")
+        return results.parts[self.index]
+
+    def evaluate(self, batch: Batch, results: Sequence[Array]) -> Array:
+        return results[self.index]
+
+
+def close_loop(
+    states: Sequence[Tensor],
+    initials: Sequence[Tensor],
+    nexts: Sequence[Tensor],
+    wanted: Sequence[Tensor],
+    *,
+    reverse: bool,
+) -> list[Tensor]:
+    """Feed `nexts` back into the placeholders `states`, and give `wanted` at every step."""
+    carries, roots = [state.node for state in states], [state.node for state in nexts]
+    inside = dict.fromkeys([*carries, *between(carries, roots)])
+    needed = [operand for node in inside for operand in node.inputs] + roots
+    captured = {node: leaves.placeholder(node.type).node for node in needed if node not in inside}
+    body = Graph((*carries, *captured.values()), tuple(substitute(roots, captured)))
+    op = Scan(sequences.layout_of(states[0]), reverse, body)
+    loop = Node(op, *(initial.node for initial in initials), *captured)
+    results = [(node, Node(Result(index), loop)) for index, node in enumerate(carries + roots)]
+    # Reversed, so that a state that is handed on as another's next value still means itself.
+    replacements = {node: result for node, result in reversed(results) if node in inside}
+    return [Tensor(node) for node in substitute((x.node for x in wanted), replacements)]
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]], state: Any, xs: Any, *, reverse: bool = False
+) -> tuple[Any, Any]:
+    """Run `step(state, x) -> (state, y)` along sequences, giving `(final state, ys)`."""
+    if any(not isinstance(x.rows, Steps) for x in tree.leaves(xs)):
+        time = tree.leaves(xs)[0].shape[1:2]
+        final, ys = scan(step, state, tree.map(sequences.as_sequences, xs), reverse=reverse)
+        return final, tree.map(lambda y: sequences.padded(y, *time), ys)
+
+    require(tree.leaves(xs), "scan needs sequences to run along, even if the step ignores them.")
+    layout = shapes.common_extent(x.rows for x in tree.leaves(xs))
+    initial = tree.map(lambda value: _for_each_sample(value, layout), state)
+    before = tree.map(
+        lambda s: leaves.placeholder(s.type.with_shape((layout, *s.shape[1:]))), initial
+    )
+    returned = step(before, xs)
+    if not isinstance(returned, tuple) or len(returned) != 2:
+        raise ShapeError(f"scan: the step must return (next state, output), not {returned!r}.")
+    after, ys = returned
+    if len(tree.leaves(after)) != len(tree.leaves(before)):
+        raise ShapeError(f"scan: the state enters the step as {before} and leaves as {after}.")
+    after = tree.map(_same_type, before, after)
+
+    wanted = (after, tree.map(leaves.as_tensor, ys))
+    if states := tree.leaves(before):
+        flat = close_loop(
+            states, tree.leaves(initial), tree.leaves(after), tree.leaves(wanted), reverse=reverse
+        )
+        after, ys = tree.refill(wanted, flat)
+    return tree.map(lambda a, i: final_state(a, i, reverse=reverse), after, initial), ys
+
+
+def final_state(after: Tensor, initial: Tensor, *, reverse: bool) -> Tensor:
+    """The state after the step that runs last; for an empty sequence, the initial state."""
+    last = sequences.first_step(after) if reverse else sequences.last_step(after)
+    return arithmetic.where(sequences.per_row(sequences.lengths(after) > 0, last), last, initial)
+
+
+def _for_each_sample(state: Any, layout: Steps) -> Tensor:
+    """An initial state with a row per sample. One with no batch axis is shared by all."""
+    state = leaves.as_tensor(state)
+    if state.ndim > 1:
+        state = shapes.with_leading(state, layout.samples)
+    if state.rows is None:
+        row = state.shape[1:] if state.ndim > 1 and state.shape[0] == 1 else state.shape
+        return shapes.broadcast_to(state, (layout.samples, *row))
+    require(state.rows == layout.samples, f"scan: an initial state can't have shape {state.shape}.")
+    return state
+
+
+def _same_type(before: Tensor, after: Any) -> Tensor:
+    after = leaves.as_tensor(after, before.dtype)
+    shapes.common_extent([*after.shape[:1], before.rows])
+    if after.type != before.type:
+        raise ShapeError(
+            f"scan: a state enters the step as {before.type} and leaves as {after.type}. "
+            "Give the initial value the shape and type that the step returns."
+        )
+    return after

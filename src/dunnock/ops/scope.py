@@ -1,0 +1,51 @@
+"""What the operations know about the function being traced."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from dunnock.graph.batch import Batch
+from dunnock.graph.types import ShapeError, Steps
+
+
+@dataclass
+class Scope:
+    float_type: str = "float32"
+    # The batch that prompted the trace, if one did, and what was assumed about its lengths.
+    batch: Batch | None = None
+    capacities: dict[Steps, int] = field(default_factory=dict)
+    random_sites: int = 0
+
+    def capacity(self, layout: Steps) -> int:
+        """A fixed width that holds any of these sequences. Longer ones cause a new trace."""
+        if self.batch is None:
+            raise ShapeError("The longest sequence is known in a loss or dn.jit, not in a network.")
+        return self.capacities.setdefault(layout, capacity_for(self.batch, layout))
+
+
+def capacity_for(batch: Batch, layout: Steps) -> int:
+    """The first power of two above the longest length, so that few widths are ever compiled."""
+    return max(16, 1 << int(batch.lengths(layout).max(initial=0)).bit_length())
+
+
+_active: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+def is_tracing() -> bool:
+    return _active.get() is not None
+
+
+def current() -> Scope:
+    return _active.get() or Scope()
+
+
+@contextlib.contextmanager
+def entered(scope: Scope) -> Iterator[Scope]:
+    token = _active.set(scope)
+    try:
+        yield scope
+    finally:
+        _active.reset(token)

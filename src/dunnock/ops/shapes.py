@@ -1,0 +1,336 @@
+"""Operations that rearrange elements. Most compile to addressing, not to copies."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dunnock.graph.batch import Batch
+from dunnock.graph.types import (
+    Array,
+    LayoutError,
+    Rows,
+    Samples,
+    Shape,
+    ShapeError,
+    Steps,
+    Type,
+    require,
+)
+from dunnock.ops import arithmetic, indexing, leaves
+from dunnock.ops.primitive import JointlyLinear, View
+from dunnock.ops.tensor import Axes, Operand, Tensor
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    name = "reshape"
+    shape: Shape
+
+    def infer(self, x: Type) -> Type:
+        result = x.with_shape(self.shape)
+        if (result.rows, result.row_size) != (x.rows, x.row_size):
+            hint = " Each row must stay one row." if x.rows else ""
+            raise ShapeError(
+                f"A tensor of shape {x.shape} can't be reshaped to {self.shape}.{hint}"
+            )
+        return result
+
+    def evaluate(self, batch: Batch, x: Array) -> Array:
+        return x.reshape(batch.shape(self.shape))
+
+    def transpose(self, cotangent: Tensor, position: int, x: Tensor) -> Tensor:
+        return reshape(cotangent, x.shape)
+
+
+@dataclass(frozen=True)
+class Transpose(View):
+    name = "transpose"
+    axes: tuple[int, ...]
+
+    def infer(self, x: Type) -> Type:
+        require(
+            sorted(self.axes) == list(range(len(x.shape))),
+            f"{self.axes} is not an order of the axes of {x.shape}.",
+        )
+        return x.with_shape(tuple(x.shape[axis] for axis in self.axes))
+
+    def evaluate(self, batch: Batch, x: Array) -> Array:
+        return x.transpose(self.axes)
+
+    def transpose(self, cotangent: Tensor, position: int, x: Tensor) -> Tensor:
+        return transpose(cotangent, [self.axes.index(axis) for axis in range(x.ndim)])
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    name = "broadcast"
+    shape: Shape
+
+    def infer(self, x: Type) -> Type:
+        pairs = zip(reversed(x.shape), reversed(self.shape), strict=False)
+        if len(x.shape) > len(self.shape) or any(old not in (1, new) for old, new in pairs):
+            raise ShapeError(f"A tensor of shape {x.shape} can't be broadcast to {self.shape}.")
+        return x.with_shape(self.shape)
+
+    def evaluate(self, batch: Batch, x: Array) -> Array:
+        return np.broadcast_to(x, batch.shape(self.shape))
+
+    def transpose(self, cotangent: Tensor, position: int, x: Tensor) -> Tensor:
+        padded = (1,) * (len(self.shape) - x.ndim) + x.shape
+        axes = [axis for axis, extent in enumerate(padded) if extent != self.shape[axis]]
+        return reshape(cotangent.sum(axes, keepdims=True), x.shape)
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    name = "slice"
+    axis: int
+    start: int
+    stop: int
+
+    def infer(self, x: Type) -> Type:
+        extent = fixed_extent(x, self.axis, "be sliced")
+        require(0 <= self.start <= self.stop <= extent, "A slice must lie within its axis.")
+        return x.with_shape(replaced(x.shape, self.axis, self.stop - self.start))
+
+    def evaluate(self, batch: Batch, x: Array) -> Array:
+        return x[(slice(None),) * self.axis + (slice(self.start, self.stop),)]
+
+    def transpose(self, cotangent: Tensor, position: int, x: Tensor) -> Tensor:
+        return pad_axis(cotangent, self.axis, self.start, x.shape[self.axis] - self.stop)
+
+
+@dataclass(frozen=True)
+class Flip(View):
+    name = "flip"
+    axis: int
+
+    def infer(self, x: Type) -> Type:
+        fixed_extent(x, self.axis, "be reversed")
+        return x
+
+    def evaluate(self, batch: Batch, x: Array) -> Array:
+        return np.flip(x, self.axis)
+
+    def transpose(self, cotangent: Tensor, position: int, x: Tensor) -> Tensor:
+        return self(cotangent)
+
+
+@dataclass(frozen=True)
+class Concatenate(JointlyLinear):
+    name = "concatenate"
+    axis: int
+
+    def infer(self, first: Type, *others: Type) -> Type:
+        pieces = (first, *others)
+        extent = sum(fixed_extent(piece, self.axis, "be joined") for piece in pieces)
+        results = {piece.with_shape(replaced(piece.shape, self.axis, extent)) for piece in pieces}
+        if len(results) > 1:
+            shapes = " and ".join(str(piece.shape) for piece in pieces)
+            raise ShapeError(f"Shapes {shapes} can't be joined along axis {self.axis}.")
+        return results.pop()
+
+    def evaluate(self, batch: Batch, *pieces: Array) -> Array:
+        return np.concatenate(pieces, self.axis)
+
+    def transpose(self, cotangent: Tensor, position: int, *pieces: Tensor) -> Tensor:
+        return Slice(self.axis, *self.bounds(pieces)[position])(cotangent)
+
+    def bounds(self, pieces: Iterable[Any]) -> list[tuple[int, int]]:
+        """Where each piece starts and stops."""
+        edges = itertools.accumulate((piece.shape[self.axis] for piece in pieces), initial=0)
+        return list(itertools.pairwise(edges))
+
+
+def fixed_extent(x: Type, axis: int, action: str) -> int:
+    require(0 <= axis < len(x.shape), f"A tensor of shape {x.shape} has no axis {axis}.")
+    extent = x.shape[axis]
+    if isinstance(extent, Rows):
+        raise ShapeError(
+            f"Axis 0 of a tensor of shape {x.shape} holds the rows of the batch, so it can't "
+            f"{action}. Did you mean another axis, such as x[:, 0] or axis=-1?"
+        )
+    return int(extent)
+
+
+def replaced(shape: Shape, axis: int, *extents: Any) -> Shape:
+    return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def as_shape(shape: Any) -> Shape:
+    extents = shape if isinstance(shape, Iterable) else (shape,)
+    return tuple(n if isinstance(n, Rows) else operator.index(n) for n in extents)
+
+
+def as_axis(axis: int, ndim: int) -> int:
+    require(-ndim <= axis < ndim, f"There is no axis {axis} in a tensor with {ndim} axes.")
+    return operator.index(axis) % ndim
+
+
+def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
+    if axes is None:
+        return tuple(range(ndim))
+    return tuple(as_axis(axis, ndim) for axis in as_shape(axes))
+
+
+def common_extent(extents: Iterable[Any]) -> Any:
+    """The one extent that several operands give an axis, or `None` if they disagree."""
+    distinct = list(dict.fromkeys(extents))
+    layouts = [extent for extent in distinct if isinstance(extent, Steps)]
+    if len(layouts) > 1:
+        raise LayoutError(*layouts[:2])
+    # Where the batch size is known, an array with that many rows has one for each sample.
+    counts = [extent.count for extent in distinct if isinstance(extent, Samples)]
+    distinct = [extent for extent in distinct if extent not in counts]
+    return distinct[0] if len(distinct) == 1 else None
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result = []
+    for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        extent = common_extent([n for n in extents if n != 1] or [1])
+        if extent is None:
+            kinds = {type(n) for n in extents}
+            hint = " dn.spread repeats a sample's row for each of its steps."
+            raise ShapeError(
+                f"Shapes {' and '.join(map(str, shapes))} can't be broadcast together."
+                + (hint if {Samples, Steps} <= kinds else "")
+            )
+        result.append(extent)
+    return tuple(reversed(result))
+
+
+def with_leading(x: Tensor, extent: Any) -> Tensor:
+    """`x` with rows of samples, if `extent` is those and `x` has that fixed number of rows."""
+    if isinstance(extent, Samples) and x.shape[:1] == (extent.count,):
+        return indexing.Take(0)(x, leaves.arange(extent))
+    return x
+
+
+def broadcast_to(x: Operand, shape: Shape) -> Tensor:
+    x, shape = leaves.as_tensor(x), as_shape(shape)
+    if shape and x.ndim == len(shape):
+        x = with_leading(x, shape[0])
+    return x if x.shape == shape else Broadcast(shape)(x)
+
+
+def broadcast_arrays(*tensors: Tensor) -> Sequence[Tensor]:
+    shapes = dict.fromkeys(tensor.shape for tensor in tensors)
+    if len(shapes) == 1:
+        return tensors
+    shape = broadcast_shapes(*shapes)
+    return [broadcast_to(tensor, shape) for tensor in tensors]
+
+
+def reshape(x: Operand, shape: Shape | int) -> Tensor:
+    """`x` in another shape. Write the rows of a batch as `x.shape[0]` or -1."""
+    x, shape = leaves.as_tensor(x), as_shape(shape)
+    if x.rows and shape[:1] == (-1,) and math.prod(shape[1:]) in (x.type.row_size, -1):
+        shape = (x.rows, *shape[1:])
+    if shape.count(-1) == 1:
+        known = -math.prod(extent for extent in shape if isinstance(extent, int))
+        require(known > 0, f"A tensor of shape {x.shape} can't be reshaped to {shape}.")
+        shape = replaced(shape, shape.index(-1), x.type.row_size // known)
+    return x if shape == x.shape else Reshape(shape)(x)
+
+
+def expand_dims(x: Operand, axis: int) -> Tensor:
+    x = leaves.as_tensor(x)
+    axis = as_axis(axis, x.ndim + 1)
+    return Reshape((*x.shape[:axis], 1, *x.shape[axis:]))(x)
+
+
+def squeeze(x: Operand, axis: Axes = None) -> Tensor:
+    x = leaves.as_tensor(x)
+    axes = as_axes(axis, x.ndim)
+    if axis is not None:
+        require(all(x.shape[a] == 1 for a in axes), f"Axis {axis} of {x.shape} isn't of size 1.")
+    return reshape(x, tuple(n for a, n in enumerate(x.shape) if n != 1 or a not in axes))
+
+
+def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
+    x = leaves.as_tensor(x)
+    order = as_axes(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
+    return x if order == tuple(range(x.ndim)) else Transpose(order)(x)
+
+
+def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
+    x = leaves.as_tensor(x)
+    order = list(range(x.ndim))
+    order.insert(as_axis(destination, x.ndim), order.pop(as_axis(source, x.ndim)))
+    return transpose(x, order)
+
+
+def swapaxes(x: Operand, first: int, second: int) -> Tensor:
+    x = leaves.as_tensor(x)
+    order = list(range(x.ndim))
+    order[as_axis(first, x.ndim)], order[as_axis(second, x.ndim)] = second, first
+    return transpose(x, order)
+
+
+def flip(x: Operand, axis: Axes = None) -> Tensor:
+    result = leaves.as_tensor(x)
+    for each in as_axes(axis, result.ndim):
+        result = Flip(each)(result)
+    return result
+
+
+def concatenate(pieces: Sequence[Operand], axis: int = 0) -> Tensor:
+    require(len(pieces) > 0, "concatenate needs at least one tensor.")
+    tensors = arithmetic.promote(*pieces)
+    axis = as_axis(axis, tensors[0].ndim)
+    if axis:
+        leading = common_extent(extent for piece in tensors for extent in piece.shape[:1])
+        tensors = [with_leading(piece, leading) for piece in tensors]
+    return Concatenate(axis)(*tensors)
+
+
+def stack(pieces: Sequence[Operand], axis: int = 0) -> Tensor:
+    return concatenate([expand_dims(piece, axis) for piece in arithmetic.promote(*pieces)], axis)
+
+
+def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    """`x` cut into equal sections, or at the given positions."""
+    x = leaves.as_tensor(x)
+    axis = as_axis(axis, x.ndim)
+    extent = fixed_extent(x.type, axis, "be split")
+    if not isinstance(sections, Iterable):
+        require(
+            sections > 0 and extent % sections == 0,
+            f"Axis {axis} of {x.shape} can't be split into {sections} equal parts.",
+        )
+        sections = [extent // sections * cut for cut in range(1, sections)]
+    before = (slice(None),) * axis
+    return [x[*before, a:b] for a, b in itertools.pairwise([0, *sections, extent])]
+
+
+def pad_axis(x: Tensor, axis: int, before: int, after: int, value: float = 0) -> Tensor:
+    def border(extent: int) -> list[Tensor]:
+        return [leaves.full(replaced(x.shape, axis, extent), value, x.dtype)] if extent else []
+
+    return Concatenate(axis)(*border(before), x, *border(after)) if before or after else x
+
+
+def pad(x: Operand, widths: Any, *, value: float = 0) -> Tensor:
+    """`x` with `(before, after)` copies of `value` around each axis, as `np.pad` adds them."""
+    result = leaves.as_tensor(x)
+    pairs = np.broadcast_to(widths, (result.ndim, 2)).tolist()
+    for axis in reversed(range(result.ndim)):
+        result = pad_axis(result, axis, pairs[axis][0], pairs[axis][1], value)
+    return result
+
+
+def repeat(x: Operand, repeats: int, axis: int) -> Tensor:
+    """Each element along `axis`, `repeats` times over."""
+    x = leaves.as_tensor(x)
+    axis = as_axis(axis, x.ndim)
+    extent = fixed_extent(x.type, axis, "be repeated")
+    copies = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, extent, repeats))
+    return reshape(copies, replaced(x.shape, axis, extent * repeats))

@@ -1,0 +1,246 @@
+"""The traced value that networks, losses and update rules compute with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from dunnock.graph.node import Node
+from dunnock.graph.types import FLOATS, Array, Rows, Shape, ShapeError, Type
+
+Operand = Any  # A tensor, a number, an array, or a row count such as `x.shape[0]`.
+Axes = int | Sequence[int] | None
+
+
+class Tensor:
+    """A value in a traced function. It has a shape and a type, and its contents come later."""
+
+    __slots__ = ("node",)
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    @property
+    def type(self) -> Type:
+        return self.node.type
+
+    @property
+    def shape(self) -> Shape:
+        """The extents. In a model the first is symbolic: `samples` or `steps(...)`."""
+        return self.node.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def rows(self) -> Rows | None:
+        return self.node.rows
+
+    @property
+    def size(self) -> Operand:
+        """The number of elements: a tensor if it varies with the batch."""
+        if self.rows:
+            return leaves.as_tensor(self.rows) * self.type.row_size
+        return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOATS
+
+    @property
+    def T(self) -> Tensor:
+        return shapes.transpose(self)
+
+    def astype(self, dtype: Any) -> Tensor:
+        return elementwise.cast(self, dtype)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        whole = len(axes) == 1 and not isinstance(axes[0], int)
+        return shapes.transpose(self, axes[0] if whole else axes or None)
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        return shapes.squeeze(self, axis)
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return reductions.sum(self, axis, keepdims=keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return reductions.mean(self, axis, keepdims=keepdims)
+
+    def var(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+        return reductions.var(self, axis, ddof=ddof, keepdims=keepdims)
+
+    def std(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+        return reductions.std(self, axis, ddof=ddof, keepdims=keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return reductions.max(self, axis, keepdims=keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return reductions.min(self, axis, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return reductions.argmax(self, axis, keepdims=keepdims)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return indexing.subscript(self, key)
+
+    def __neg__(self) -> Tensor:
+        return arithmetic.negative(self)
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __abs__(self) -> Tensor:
+        return arithmetic.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return arithmetic.logical_not(_truth(self))
+
+    def __add__(self, other: Operand) -> Tensor:
+        return arithmetic.add(self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return arithmetic.add(other, self)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return arithmetic.subtract(self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return arithmetic.subtract(other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return arithmetic.multiply(self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return arithmetic.multiply(other, self)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return arithmetic.divide(self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return arithmetic.divide(other, self)
+
+    def __floordiv__(self, other: Operand) -> Tensor:
+        return arithmetic.floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Tensor:
+        return arithmetic.floor_divide(other, self)
+
+    def __mod__(self, other: Operand) -> Tensor:
+        return arithmetic.remainder(self, other)
+
+    def __rmod__(self, other: Operand) -> Tensor:
+        return arithmetic.remainder(other, self)
+
+    def __pow__(self, other: Operand) -> Tensor:
+        return arithmetic.power(self, other)
+
+    def __rpow__(self, other: Operand) -> Tensor:
+        return arithmetic.power(other, self)
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        return products.matmul(self, other)
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return products.matmul(other, self)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return arithmetic.logical_and(_truth(self), _truth(other))
+
+    def __or__(self, other: Operand) -> Tensor:
+        return arithmetic.logical_or(_truth(self), _truth(other))
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return arithmetic.less(self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return arithmetic.less_equal(self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return arithmetic.greater(self, other)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return arithmetic.greater_equal(self, other)
+
+    def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return arithmetic.equal(self, other)
+
+    def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return arithmetic.not_equal(self, other)
+
+    __hash__ = object.__hash__
+    __rand__ = __and__
+    __ror__ = __or__
+
+    def __len__(self) -> int:
+        if self.rows or not self.shape:
+            raise TypeError(
+                f"A tensor of shape {self.shape} has no fixed length. x.shape[0] stands for the "
+                "number of rows in shapes and in arithmetic."
+            )
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "A tensor has no value while it is traced, so `if`, `and` and `or` can't test it. "
+            "Use dn.where(condition, a, b), `&` and `|`."
+        )
+
+    def __float__(self) -> float:
+        return float(leaves.known_value(self))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(leaves.known_value(self), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        """Make `array * tensor` and `np.exp(tensor)` record our op of the same name."""
+        if method != "__call__" or options:
+            raise TypeError(f"np.{ufunc.__name__} can't be traced in place. Write a = a + b.")
+        return _namesake(ufunc)(*operands)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        return _namesake(function)(*arguments, **keywords)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.type})"
+
+
+def _namesake(function: Any) -> Any:
+    name = function.__name__
+    for family in (arithmetic, reductions, shapes, products, indexing, leaves):
+        if hasattr(family, name):
+            return getattr(family, name)
+    raise TypeError(f"np.{name} can't be traced: dunnock has no function of that name.")
+
+
+def _truth(operand: Operand) -> Tensor:
+    tensor = leaves.as_tensor(operand)
+    if tensor.dtype != "bool":
+        raise ShapeError(f"`&`, `|` and `~` take booleans, not {tensor.dtype}. Compare first.")
+    return tensor
+
+
+from dunnock.ops import (  # noqa: E402
+    arithmetic,
+    elementwise,
+    indexing,
+    leaves,
+    products,
+    reductions,
+    shapes,
+)
