@@ -1,0 +1,1 @@
+"""From a graph to LLVM IR: passes, fusion, the schedule, the memory plan and the kernels."""

@@ -1,0 +1,182 @@
+"""From a group of nodes to the loop nest that computes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from dunnock.compiler.costs import function_name
+from dunnock.compiler.fusion import Group, domain
+from dunnock.compiler.kernels.elements import identity
+from dunnock.compiler.kernels.nest import Access, Axis, Lookup, Nest, Role, Store, Term
+from dunnock.compiler.layout import Layout
+from dunnock.compiler.passes.lowered import PutRows, TakeRows
+from dunnock.compiler.passes.simplify import column_letter
+from dunnock.compiler.schedule import Call
+from dunnock.graph.node import Node, ancestors
+from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Shape
+from dunnock.ops.indexing import ScatterAdd, Take
+from dunnock.ops.leaves import Constant
+from dunnock.ops.products import Contract
+from dunnock.ops.reductions import Reduce, Sum
+from dunnock.ops.windows import Fold, Windows
+
+Locate = Callable[[Node], Layout]
+
+
+def calls_for(group: Group, locate: Locate) -> Iterator[Call]:
+    """The group's kernel, after any that clear the memory it accumulates into."""
+    builder = _CallBuilder(domain(group.stored[0]), locate)
+    if group.product:
+        builder.start_product(group.product)
+    outside = {each for member in group.members for each in member.inputs} - group.members
+    for node in ancestors(group.stored, stop=outside):
+        if node in group.members and node is not group.product:
+            builder.compute(node)
+    for node in group.stored:
+        store = builder.store(node)
+        if store.accumulates and store.combine:
+            yield _fill(node, identity(store.combine, node.dtype), locate)
+    yield builder.call()
+
+
+def _fill(node: Node, value: float, locate: Locate) -> Call:
+    builder = _CallBuilder(node.shape, locate)
+    builder.terms.append(Term("literal", node.dtype, source=value))
+    builder.stores.append(Store(0, builder.access(locate(node))))
+    return builder.call()
+
+
+class _CallBuilder:
+    def __init__(self, shape: Shape, locate: Locate) -> None:
+        self.locate = locate
+        self.extents = list(shape)
+        self.roles = [Role.KEPT] * len(shape)
+        self.slots: dict[tuple[Layout, Lookup | None], int] = {}
+        self.accesses: list[tuple[Layout, Lookup | None]] = []
+        self.terms: list[Term] = []
+        self.numbers: dict[Node, int] = {}
+        self.stores: list[Store] = []
+
+    def call(self) -> Call:
+        pairs = zip(self.extents, self.roles, strict=True)
+        axes = [Axis(1, role, True) if isinstance(n, Rows) else Axis(n, role) for n, role in pairs]
+        accesses = [
+            Access(
+                layout.buffer.type.dtype, (*layout.strides, *(0,) * len(axes))[: len(axes)], lookup
+            )
+            for layout, lookup in self.accesses
+        ]
+        nest = Nest(tuple(axes), tuple(accesses), tuple(self.terms), tuple(self.stores))
+        rows = next((extent for extent in self.extents if isinstance(extent, Rows)), None)
+        return Call(nest.coalesced(), tuple(layout for layout, _ in self.accesses), rows)
+
+    def access(self, layout: Layout, lookup: Lookup | None = None) -> int:
+        """The slot for a layout over the leading axes of the nest."""
+        if (layout, lookup) not in self.slots:
+            self.slots[layout, lookup] = len(self.accesses)
+            self.accesses.append((layout, lookup))
+        return self.slots[layout, lookup]
+
+    def start_product(self, node: Node) -> None:
+        contract = node.op
+        assert isinstance(contract, Contract)
+        sides = [(contract.left, node.inputs[0]), (contract.right, node.inputs[1])]
+        if str(column_letter(contract, *node.inputs)) in contract.left:
+            sides.reverse()
+        (left, _), (right, _) = sides
+        extents = contract.extents(*node.inputs)
+        letters = contract.result + "".join(c for c in left if c not in contract.result)
+        self.extents = [extents[c] for c in letters]
+        self.roles = [_role(c in left, c in right, c in contract.result) for c in letters]
+        for term, operand in sides:
+            layout = self.locate(operand)
+            strides = [layout.strides[term.index(c)] if c in term else 0 for c in letters]
+            self.accesses.append((_restrided(layout, strides), None))
+        self._define(node, Term("product", node.dtype))
+
+    def compute(self, node: Node) -> None:
+        if isinstance(node.op, Take | TakeRows):
+            slot = self._indexed(node, table=node.inputs[0])
+            self._define(node, Term("load", node.dtype, source=slot))
+        elif isinstance(node.op, Reduce | Fold | ScatterAdd | PutRows):
+            self.numbers[node] = self._term(node.inputs[0])
+        else:
+            operands = tuple(map(self._term, node.inputs))
+            self._define(node, Term(function_name(node), node.dtype, operands))
+
+    def store(self, node: Node) -> Store:
+        term, layout = self.numbers[node], self.locate(node)
+        match op := node.op:
+            case Reduce(axes):
+                for axis in axes:
+                    self.roles[axis] = Role.REDUCED
+                strides = [0 if axis in axes else s for axis, s in enumerate(layout.strides)]
+                combine = "add" if isinstance(op, Sum) else "maximum"
+                store = Store(term, self.access(_restrided(layout, strides)), combine)
+            case Fold():
+                windows = layout.viewed(
+                    Windows(op.axis, op.sizes, op.strides, op.dilations), node.shape
+                )
+                assert windows
+                tiles = op.sizes == op.strides and set(op.dilations) == {1}
+                exact = tiles and node.type.row_size == node.inputs[0].type.row_size
+                store = Store(term, self.access(windows), None if exact else "add", not exact)
+            case ScatterAdd():
+                store = Store(term, self._indexed(node, table=node), "add", True)
+            case PutRows(_, combine):
+                store = Store(term, self._indexed(node, table=node), combine, combine is not None)
+            case _:
+                store = Store(term, self.access(layout))
+        self.stores.append(store)
+        return store
+
+    def _indexed(self, node: Node, table: Node) -> int:
+        """The access to a table at the ids that are the node's second operand."""
+        op, ids, layout = node.op, node.inputs[1], self.locate(table)
+        if isinstance(op, Take | ScatterAdd):
+            axis, limit = op.axis, min(table.shape[op.axis], MAXIMUM_LENGTH)
+        else:
+            assert isinstance(op, TakeRows | PutRows)
+            axis, limit = 0, MAXIMUM_LENGTH if op.sparse else None
+        lookup = Lookup(self.access(self.locate(ids)), layout.strides[axis], limit)
+        strides = (
+            *layout.strides[:axis],
+            *(0,) * (len(ids.shape) - axis),
+            *layout.strides[axis + 1 :],
+        )
+        return self.access(_restrided(layout, strides), lookup)
+
+    def _term(self, node: Node) -> int:
+        if node not in self.numbers:
+            layout = self.locate(node)
+            value = _literal(layout)
+            if value is None:
+                self._define(node, Term("load", node.dtype, source=self.access(layout)))
+            else:
+                self._define(node, Term("literal", node.dtype, source=value))
+        return self.numbers[node]
+
+    def _define(self, node: Node, term: Term) -> None:
+        self.numbers[node] = len(self.terms)
+        self.terms.append(term)
+
+
+def _role(in_left: bool, in_right: bool, in_result: bool) -> Role:
+    if not in_result:
+        return Role.REDUCED
+    return Role.KEPT if in_left and in_right else Role.ROW if in_left else Role.COLUMN
+
+
+def _restrided(layout: Layout, strides: Sequence[int]) -> Layout:
+    return Layout(layout.buffer, layout.offset, tuple(strides))
+
+
+def _literal(layout: Layout) -> int | None:
+    """A constant to write into the code. Other floats are data, so a new rate needs no new code."""
+    op = layout.buffer.leaf and layout.buffer.leaf.op
+    if not isinstance(op, Constant) or op.array.size != 1:
+        return None
+    value = op.array.item()
+    return (
+        int(value) if not isinstance(value, float) or str(value) in ("0.0", "1.0", "-1.0") else None
+    )

@@ -1,0 +1,203 @@
+"""Which nodes share a kernel, which are stored, and in what order the kernels run.
+
+Every node gets the earliest time at which its operands are ready. Elementwise work passes values
+on in registers and so takes no time; anything else is ready a moment later. Connected work of
+one time and one shape becomes one kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dunnock.compiler.costs import function_name, is_cheap, wide_operands
+from dunnock.compiler.kernels.functions import cost
+from dunnock.compiler.kernels.tiling import UNBLOCKED_DEPTH
+from dunnock.compiler.passes.copies import is_partial
+from dunnock.compiler.passes.lowered import Loop, PutRows, TakeRows
+from dunnock.graph.node import Graph, Node
+from dunnock.graph.types import Shape
+from dunnock.ops.elementwise import Pointwise
+from dunnock.ops.indexing import ScatterAdd, Take
+from dunnock.ops.primitive import View
+from dunnock.ops.products import Contract
+from dunnock.ops.reductions import Reduce
+from dunnock.ops.scan import Result
+from dunnock.ops.shapes import Concatenate
+from dunnock.ops.windows import Fold
+
+# These give each element from nothing but loads, so they can run inside their users.
+Producer = Pointwise | Take | TakeRows
+# These take each element of their first operand once, and put it somewhere else.
+Sink = Reduce | Fold | ScatterAdd | PutRows
+
+_LONGEST_EPILOGUE = 8
+
+
+class Time(NamedTuple):
+    """Work on rows is in the odd stages, and work on fixed shapes in the even ones."""
+
+    stage: int
+    depth: int
+
+    def later(self) -> Time:
+        return Time(self.stage, self.depth + 1)
+
+
+@dataclass(eq=False)
+class Group:
+    """One kernel: it computes `members` and writes those of them that are `stored`."""
+
+    time: Time
+    stored: list[Node]
+    members: set[Node] = field(default_factory=set)
+    product: Node | None = None
+
+
+def domain(node: Node) -> Shape:
+    """The shape that a node's kernel loops over."""
+    return node.inputs[0].shape if isinstance(node.op, Sink) else node.shape
+
+
+def fuse(graph: Graph, last: list[Node]) -> list[Group]:
+    """The graph's kernels in order. The nodes in `last` are stored after everything else."""
+    times = _earliest_times(graph, last)
+    stored, homes = _choose_stored(graph, times)
+    variables = {value: leaf for leaf, value in graph.updates}
+    alike: dict[tuple[Time, Shape], list[Node]] = defaultdict(list)
+    groups = []
+    for node in graph.nodes:
+        if isinstance(node.op, Contract | Loop):
+            groups.append(Group(times[node], [node], {node}, node))
+        elif node in stored:
+            alike[min(homes[node]), domain(node)].append(node)
+    for (time, _), nodes in alike.items():
+        groups += _connected(time, nodes, homes, variables)
+    return sorted(_attach_products(graph, groups, set(last)), key=lambda group: group.time)
+
+
+def _streams(user: Node, operand: Node) -> bool:
+    """Whether `user` can take `operand` from a register."""
+    if not isinstance(operand.op, Producer):
+        return False
+    return isinstance(user.op, Pointwise) or (
+        isinstance(user.op, Sink) and operand not in user.inputs[1:]
+    )
+
+
+def _earliest_times(graph: Graph, last: list[Node]) -> dict[Node, Time]:
+    times: dict[Node, Time] = {}
+    ready: dict[Node, Time] = {}  # When it can be read from memory.
+    reduced_axes: dict[tuple[Time, Shape], tuple[int, ...]] = {}
+    for node in graph.nodes:
+        waits = (times[each] if _streams(node, each) else ready[each] for each in node.inputs)
+        time = max(waits, default=Time(0, 0))
+        if not node.inputs or isinstance(node.op, View | Concatenate | Result):
+            times[node] = ready[node] = time  # No kernel: it is ready when its memory is.
+            continue
+        if time.stage % 2 != any(each.rows for each in node.inputs):
+            time = Time(time.stage + 1, 0)
+        if isinstance(node.op, Reduce):  # One kernel reduces along one set of axes.
+            while reduced_axes.setdefault((time, domain(node)), node.op.axes) != node.op.axes:
+                time = time.later()
+        times[node] = time
+        ready[node] = Time(time.stage + 1, 0) if is_partial(node) else time.later()
+
+    # Writing a piece early would only make its whole buffer live longer.
+    for node in reversed(graph.nodes):
+        users = graph.users[node]
+        if len(users) == 1 and isinstance(users[0].op, Concatenate) and node not in graph.outputs:
+            whole = times[users[0]]
+            if isinstance(node.op, Concatenate):
+                times[node] = whole
+            elif isinstance(node.op, Producer) and whole.stage % 2 == times[node].stage % 2:
+                times[node] = max(times[node], Time(whole.stage, whole.depth - 1))
+
+    end = max(ready.values(), default=Time(0, 0))
+    for node in last:
+        times[node] = end if end.stage % 2 == bool(node.rows) else Time(end.stage + 1, 0)
+    return times
+
+
+def _choose_stored(
+    graph: Graph, times: dict[Node, Time]
+) -> tuple[set[Node], dict[Node, set[Time]]]:
+    """The nodes that go to memory, and the times at which each node is computed."""
+    stored: set[Node] = set()
+    homes: dict[Node, set[Time]] = {}
+    roots = set(graph.roots)
+    for node in reversed(graph.nodes):
+        if not isinstance(node.op, Producer | Sink):
+            continue
+        users = graph.users[node]
+        if node in roots or not all(_streams(user, node) for user in users):
+            stored.add(node)
+            homes[node] = {times[node]}
+            continue
+        homes[node] = set().union(*(homes[user] for user in users))
+        if len(homes[node]) > 1 and not is_cheap(node) and not isinstance(node.op, TakeRows):
+            stored.add(node)
+            homes[node] = {min(homes[node])}
+    return stored, homes
+
+
+def _connected(
+    time: Time, nodes: list[Node], homes: dict[Node, set[Time]], variables: dict[Node, Node]
+) -> list[Group]:
+    """Kernels for `nodes`, in which two are together if they compute or read anything in common."""
+    groups: dict[Group, set[Node]] = {}
+    for root in nodes:
+        group = Group(time, [root])
+        touched = {variables.get(root, root)}
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            group.members.add(node)
+            touched |= {node} | (
+                wide_operands(node) if isinstance(node.op, Pointwise) else {node.inputs[0]}
+            )
+            inside = (each for each in node.inputs if _streams(node, each) and time in homes[each])
+            pending += [each for each in inside if each not in group.members]
+        for other in [other for other, theirs in groups.items() if touched & theirs]:
+            group.stored[:0] = other.stored
+            group.members |= other.members
+            touched |= groups.pop(other)
+        groups[group] = touched
+    return list(groups)
+
+
+def _attach_products(graph: Graph, groups: list[Group], last: set[Node]) -> list[Group]:
+    """Let a product hand its tiles straight to the one light kernel that uses them."""
+    kernels: dict[Node, list[Group]] = defaultdict(list)
+    for group in groups:
+        for member in group.members:
+            kernels[member].append(group)
+
+    remaining = []
+    for group in groups:
+        product = group.stored[0]
+        users = graph.users[product]
+        if isinstance(product.op, Contract) and users and product not in graph.outputs:
+            taker, *others = {each: None for user in users for each in kernels[user] or [group]}
+            alone = not others and not taker.product and last.isdisjoint(taker.stored)
+            if alone and not is_partial(product) and _can_follow(product, product.op, taker):
+                taker.product = product
+                taker.members.add(product)
+                continue
+        remaining.append(group)
+    return remaining
+
+
+def _can_follow(product: Node, contract: Contract, group: Group) -> bool:
+    if [type(member.op) for member in group.members] == [Fold]:
+        return True  # Adding windows back is linear, so it takes a sum in pieces too.
+    extents = contract.extents(*product.inputs)
+    depth = math.prod(extent for letter, extent in extents.items() if letter not in contract.result)
+    return (
+        depth <= UNBLOCKED_DEPTH
+        and all(isinstance(member.op, Pointwise | TakeRows) for member in group.members)
+        and all(product not in m.inputs for m in group.members if isinstance(m.op, TakeRows))
+        and sum(cost(function_name(member)) for member in group.members) <= _LONGEST_EPILOGUE
+    )

@@ -1,0 +1,1 @@
+"""Loop nests, and the code that emits them as LLVM IR."""

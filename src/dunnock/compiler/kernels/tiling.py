@@ -1,0 +1,66 @@
+"""How a product is cut into register tiles and cache blocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dunnock.compiler.kernels.nest import Axis
+
+# A sum no longer than this is taken in one piece, so further work can follow it in registers.
+UNBLOCKED_DEPTH = 576
+
+_MULTIPLY_ADDS_PER_CYCLE = 2
+_LOADS_PER_CYCLE = 2
+_LATENCY = 4
+_TYPICAL_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Tiles `vectors` wide. The first height is used wherever it fits; the others finish."""
+
+    vectors: int
+    heights: tuple[int, ...]
+
+    @property
+    def awkward(self) -> int | None:
+        """A number of rows left that two equal tiles cover better than the tallest and a sliver."""
+        rows = self.heights[0] + 2
+        return rows if rows > 6 and rows % 2 == 0 and rows // 2 in self.heights else None
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        """The time for one step of the sum, over all the tiles of a result."""
+        panels = [(self.vectors, vectors // self.vectors), (vectors % self.vectors, 1)]
+        total = 0.0
+        for height in self.heights:
+            count = rows // height
+            if height == self.heights[0] and count and rows % height + height == self.awkward:
+                count -= 1
+            rows -= count * height
+            total += count * sum(n * _cycles(height, width) for width, n in panels if width)
+        return total
+
+
+def _cycles(height: int, width: int) -> float:
+    loads = (height + width) / _LOADS_PER_CYCLE
+    # Loads are never quite free, which also settles ties in favour of squarer tiles.
+    return max(height * width / _MULTIPLY_ADDS_PER_CYCLE, loads, _LATENCY) + loads / 8
+
+
+def choose_tiling(rows: Axis, vectors: int, registers: int) -> Tiling:
+    """The quickest tiling of a result `vectors` wide whose sums all stay in registers."""
+    candidates = []
+    for width in range(1, min(vectors, 8) + 1):
+        # One row needs no register for the right operand, since each vector is used once.
+        tallest = min(max((registers - 1) // width - 1, 1), 12)
+        if rows.scaled:
+            finishing = (height for height in (8, 4, 2, 1) if height < tallest)
+            candidates.append(Tiling(width, (tallest, *finishing)))
+            continue
+        for height in range(1, min(tallest, rows.extent) + 1):
+            rest = rows.extent % height
+            candidates.append(Tiling(width, (height, rest) if rest else (height,)))
+            if rest == 2 and height % 2 == 0 and height > 4:
+                candidates.append(Tiling(width, (height, height // 2 + 1)))
+    extent = _TYPICAL_ROWS if rows.scaled else rows.extent
+    return min(candidates, key=lambda tiling: tiling.cycles(extent, vectors))

@@ -1,0 +1,92 @@
+"""Buffers, and where a tensor's elements lie in one."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+
+from dunnock.graph.node import Node, Op
+from dunnock.graph.types import ITEM_BYTES, Rows, Shape, Type
+from dunnock.ops.shapes import Broadcast, Flip, Reshape, Slice, Transpose, replaced
+from dunnock.ops.windows import Windows
+
+
+class Home(enum.Enum):
+    EXTERNAL = "external"  # The caller's memory: arguments, results, variables and constants.
+    SCRATCH = "scratch"
+    PARTIAL = "partial"  # A sum over rows: each shard has its own, and the first gets the total.
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    type: Type
+    home: Home
+    leaf: Node | None = None
+
+    @property
+    def row_bytes(self) -> int:
+        return self.type.row_size * ITEM_BYTES[self.type.dtype]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Element `index` is at `offset + sum(index * strides)` in the buffer."""
+
+    buffer: Buffer
+    offset: int
+    strides: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, buffer: Buffer) -> Layout:
+        shape = buffer.type.shape
+        return cls(buffer, 0, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    def viewed(self, view: Op, shape: Shape) -> Layout | None:
+        """The layout of `view` of a tensor of `shape`, or `None` if that needs a copy."""
+        offset, strides = self.offset, self.strides
+        match view:
+            case Reshape(new):
+                rows = 1 if shape and isinstance(shape[0], Rows) else 0
+                fixed = _reshaped(shape[rows:], strides[rows:], new[rows:])
+                if fixed is None:
+                    return None
+                strides = strides[:rows] + fixed
+            case Transpose(axes):
+                strides = tuple(strides[axis] for axis in axes)
+            case Broadcast(new):
+                kept = (0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True))
+                strides = (*(0,) * (len(new) - len(shape)), *kept)
+            case Slice(axis, start):
+                offset += start * strides[axis]
+            case Flip(axis):
+                offset += (shape[axis] - 1) * strides[axis]
+                strides = replaced(strides, axis, -strides[axis])
+            case Windows(axis, sizes, steps, dilations):
+                own = strides[axis : axis + len(sizes)]
+                sliding = (a * b for a, b in zip(own + own, steps + dilations, strict=True))
+                strides = (*strides[:axis], *sliding, *strides[axis + len(sizes) :])
+            case _:
+                raise NotImplementedError(view)
+        return Layout(self.buffer, offset, strides)
+
+
+def _reshaped(shape: Shape, strides: tuple[int, ...], new: Shape) -> tuple[int, ...] | None:
+    if 0 in shape:
+        return (0,) * len(new)
+    runs: list[tuple[int, int]] = []  # Stretches of axes that step evenly: (extent, stride).
+    for extent, stride in zip(shape, strides, strict=True):
+        if runs and extent != 1 and runs[-1][1] == extent * stride:
+            runs[-1] = runs[-1][0] * extent, stride
+        elif extent != 1:
+            runs.append((extent, stride))
+    result = []
+    remaining = stride = 1
+    for extent in new:
+        if remaining == 1 and extent != 1:
+            remaining, stride = runs.pop(0)
+        if remaining % extent:
+            return None
+        remaining //= extent
+        result.append(stride * remaining)
+    return tuple(result)

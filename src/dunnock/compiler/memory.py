@@ -1,0 +1,82 @@
+"""The memory plan: buffers whose lives don't overlap share bytes."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dunnock.compiler.layout import Buffer, Home
+from dunnock.compiler.passes.lowered import Running
+from dunnock.compiler.schedule import Mode, Schedule, TimeLoop
+from dunnock.compiler.target import CACHE_LINE
+from dunnock.graph.types import Rows
+
+# Fixed scratch, partial results, or the scratch of one row type. A shard has its own of the last
+# two, and in a region of rows every size and offset is multiplied by the shard's row count.
+Region = Home | Rows
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    offsets: dict[Buffer, int]
+    sizes: dict[Region, int]
+
+
+def region_of(buffer: Buffer) -> Region:
+    rows = buffer.type.rows
+    return rows.layout.samples if isinstance(rows, Running) else rows or buffer.home
+
+
+def plan_memory(schedule: Schedule) -> MemoryPlan:
+    lives: dict[Buffer, tuple[int, int]] = {}
+    for buffer, first, last in _uses(schedule):
+        if buffer.home is not Home.EXTERNAL:
+            start, stop = lives.get(buffer, (first, last))
+            lives[buffer] = min(start, first), max(stop, last)
+
+    offsets: dict[Buffer, int] = {}
+    sizes: dict[Region, int] = defaultdict(int)
+    taken: dict[Region, list[tuple[int, int, int]]] = defaultdict(list)  # Start, end, last use.
+    for buffer, (first, last) in sorted(lives.items(), key=lambda life: life[1][0]):
+        region, size = region_of(buffer), _padded(buffer.row_bytes)
+        taken[region] = sorted(block for block in taken[region] if block[2] >= first)
+        offset = 0
+        for start, end, _ in taken[region]:
+            if start - offset >= size:
+                break
+            offset = end
+        offsets[buffer] = offset
+        taken[region].append((offset, offset + size, last))
+        sizes[region] = max(sizes[region], offset + size)
+    return MemoryPlan(offsets, dict(sizes))
+
+
+def _padded(size: int) -> int:
+    """An odd number of cache lines, so that buffers read together start in different sets."""
+    return (-(-size // CACHE_LINE) | 1) * CACHE_LINE
+
+
+def _uses(schedule: Schedule) -> Iterator[tuple[Buffer, int, int]]:
+    """Each buffer, with a span of the clock in which it must keep its contents."""
+    clock = itertools.count()
+    for stage in schedule.stages:
+        start = next(clock)
+        for step in stage.steps:
+            # The calls of a split stage overlap in time, as the passes of a loop do.
+            first = start if stage.mode is Mode.SPLIT else next(clock)
+            lasting = step.layouts
+            if isinstance(step, TimeLoop):
+                for call in step.calls:
+                    now = next(clock)
+                    yield from ((layout.buffer, now, now) for layout in call.layouts)
+                outer = (x for x in lasting if not isinstance(x.buffer.type.rows, Running))
+                lasting = (step.rows, *outer)
+            last = next(clock)
+            yield from ((layout.buffer, first, last) for layout in lasting)
+        # Shards run at their own pace, so a partial result is spoken for throughout its stage.
+        end = next(clock)
+        partials = (b for call in stage.calls for b in call.written if b.home is Home.PARTIAL)
+        yield from ((buffer, start, end) for buffer in partials)
+    yield schedule.fault, end, end

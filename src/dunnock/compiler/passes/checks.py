@@ -1,0 +1,32 @@
+"""Run-time checks, as one number that the generated code tests before it changes anything."""
+
+from __future__ import annotations
+
+from dunnock.graph.node import Graph, Node
+from dunnock.graph.rewrite import rewrite
+from dunnock.ops import arithmetic, leaves
+from dunnock.ops.control import Check
+from dunnock.ops.tensor import Tensor
+
+
+def gather_checks(graph: Graph) -> tuple[Graph, list[Check]]:
+    """Replace the checks by a new first output: 0, or `k` if the first to fail is `checks[-k]`.
+
+    Before: take(table, check(ids, valid))
+    After:  where(any(~valid), 1, 0), take(table, ids)
+    """
+    found: list[tuple[Check, Node]] = []
+
+    def remove(node: Node) -> Node | None:
+        if not isinstance(node.op, Check):
+            return None
+        found.append((node.op, node.inputs[1]))
+        return node.inputs[0]
+
+    graph = rewrite(graph, remove)
+    found.sort(key=lambda check: check[0].numeric)  # Bad input explains a bad number.
+    fault = leaves.as_tensor(0)
+    for code, (_, valid) in enumerate(reversed(found), 1):
+        fault = arithmetic.where((~Tensor(valid)).astype("int32").max() > 0, code, fault)
+    checks = [check for check, _ in found]
+    return Graph(graph.inputs, (fault.node, *graph.outputs), graph.updates), checks

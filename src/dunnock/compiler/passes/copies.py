@@ -1,0 +1,79 @@
+"""The copies that a graph needs once its values live in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from dunnock.compiler.layout import Buffer, Home, Layout
+from dunnock.compiler.passes.lowered import PutRows, TakeRows, copy
+from dunnock.graph.node import Graph, Node, ancestors
+from dunnock.graph.rewrite import rebuild
+from dunnock.ops.elementwise import Pointwise
+from dunnock.ops.indexing import Take
+from dunnock.ops.primitive import View
+from dunnock.ops.shapes import Concatenate, Reshape
+
+
+def is_partial(node: Node) -> bool:
+    """Whether a node sums over rows, so that no shard can finish it alone."""
+    return not node.rows and not node.type.parts and any(each.rows for each in node.inputs)
+
+
+def add_copies(graph: Graph, inputs: Mapping[Node, Layout]) -> Graph:
+    """Make every node addressable, and give every destination a node to write it.
+
+    An output, or a piece of a concatenation, is computed straight into its place where it can be.
+    A reshape that strides can't express reads a copy. An update is a copy onto its variable.
+    """
+    placed: set[Node] = set()
+    layouts = dict(inputs)
+    overwritten = _read_while_overwritten(graph)
+
+    def placeable(node: Node) -> Node:
+        if node in placed or not node.inputs or isinstance(node.op, View) or is_partial(node):
+            node = copy(node)
+        placed.add(node)
+        return node
+
+    def layout(node: Node) -> Layout:
+        return layouts.get(node) or Layout.whole(Buffer(node.type, Home.SCRATCH))
+
+    def build(node: Node, operands: list[Node]) -> Node:
+        if node in overwritten:
+            operands[0] = copy(operands[0])
+        if isinstance(node.op, Concatenate):
+            operands = [
+                placeable(copy(new) if _is_reshaped(graph, old) else new)
+                for old, new in zip(node.inputs, operands, strict=True)
+            ]
+        if not isinstance(node.op, View):
+            return node.with_inputs(operands)
+        [base] = operands
+        if not layout(base).viewed(node.op, base.shape):
+            base = copy(base)
+        view = node.with_inputs([base])
+        layouts[view] = layout(base).viewed(node.op, base.shape) or layout(view)
+        return view
+
+    new = rebuild(graph, build)
+    updates = tuple((leaf, copy(value)) for leaf, value in new.updates)
+    return Graph(new.inputs, tuple(map(placeable, new.outputs)), updates)
+
+
+def _is_reshaped(graph: Graph, node: Node) -> bool:
+    """Whether a reshape relies on the node's elements lying side by side."""
+    views = (user for user in graph.users[node] if isinstance(user.op, View))
+    return any(isinstance(view.op, Reshape) or _is_reshaped(graph, view) for view in views)
+
+
+def _read_while_overwritten(graph: Graph) -> set[Node]:
+    """The views and lookups through which the last kernels could see a variable half updated."""
+    variables = {leaf for leaf, _ in graph.updates}
+    last = [value for _, value in graph.updates]
+    last += [node.inputs[0] for node in graph.outputs if isinstance(node.op, PutRows)]
+    stored = {n for n in graph.nodes if not isinstance(n.op, Pointwise | View | Take | TakeRows)}
+    return {
+        node
+        for node in ancestors(last, stop=stored)
+        if isinstance(node.op, View | Take | TakeRows) and node.inputs[0] in variables
+    }

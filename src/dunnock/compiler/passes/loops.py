@@ -1,0 +1,192 @@
+"""Scans become loops in two steps, with simplification in between.
+
+Opened, a scan's body is ordinary work on all steps at once, so it merges with the copies of it
+that derivatives replay. Closed again, the loop keeps only what lies on a path from a state to
+its next value, and writes out whatever the rest of the graph needs of that.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dunnock.compiler.costs import is_cheap, wide_operands
+from dunnock.compiler.passes.lowered import (
+    LongestFirst,
+    Loop,
+    PutRows,
+    Running,
+    Starts,
+    TakeRows,
+    copy,
+)
+from dunnock.compiler.passes.simplify import column_letter
+from dunnock.compiler.target import CACHE_LINE
+from dunnock.graph.node import Graph, Node, Op, Placeholder, ancestors, between
+from dunnock.graph.rewrite import inline, rebuild, substitute, with_rows
+from dunnock.graph.types import ITEM_BYTES, Steps, Type
+from dunnock.ops import shapes
+from dunnock.ops.leaves import Lengths
+from dunnock.ops.products import Contract
+from dunnock.ops.scan import Result, Scan
+from dunnock.ops.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Carry(Op):
+    """A state before each step, given its initial value."""
+
+    name = "carry"
+    loop: int
+    index: int
+    layout: Steps
+    reverse: bool
+
+    def infer(self, initial: Type) -> Type:
+        return initial.with_shape((self.layout, *initial.row_shape))
+
+
+@dataclass(frozen=True)
+class Feedback(Op):
+    """Ties a carry to its next value. An opened graph lists these after its outputs."""
+
+    name = "feedback"
+
+    def infer(self, carry: Type, next_value: Type) -> Type:
+        return carry
+
+
+def open_scans(graph: Graph) -> Graph:
+    """Inline each scan's body.
+
+    Before: before, after = scan(lambda h, p: tanh(p + h @ u), h0, p)
+    After:  before = carry(h0); after = tanh(p + before @ u); feedback(before, after)
+    """
+    results: dict[Node, list[Node]] = {}
+    feedback: list[Node] = []
+    numbers = itertools.count()
+
+    def build(node: Node, operands: list[Node]) -> Node:
+        if isinstance(node.op, Result):
+            return results[node.inputs[0]][node.op.index]
+        if not isinstance(scan := node.op, Scan):
+            return node.with_inputs(operands)
+        loop = next(numbers)
+        carries = [
+            Node(Carry(loop, index, scan.layout, scan.reverse), initial)
+            for index, initial in enumerate(operands[: scan.carries])
+        ]
+        nexts = inline(scan.body, carries + operands[scan.carries :])
+        feedback.extend(Node(Feedback(), *pair) for pair in zip(carries, nexts, strict=True))
+        results[node] = carries + nexts
+        return node
+
+    opened = rebuild(graph, build)
+    return Graph(opened.inputs, (*opened.outputs, *feedback), opened.updates)
+
+
+def close_loops(graph: Graph) -> Graph:
+    """Replace each opened scan by a loop, and drop the states that nothing needs."""
+    outputs = [node for node in graph.outputs if not isinstance(node.op, Feedback)]
+    roots = [*outputs, *(value for _, value in graph.updates)]
+    feedback = _needed(roots, graph.outputs[len(outputs) :])
+    while feedback:
+        loop = _carry(feedback[0]).loop
+        own = [node for node in feedback if _carry(node).loop == loop]
+        others = [*roots, *feedback[len(own) :]]
+        others = substitute(others, _LoopBuilder(own).results(others))
+        roots, feedback = others[: len(roots)], others[len(roots) :]
+    updates = zip((leaf for leaf, _ in graph.updates), roots[len(outputs) :], strict=True)
+    return Graph(graph.inputs, tuple(roots[: len(outputs)]), tuple(updates))
+
+
+def _carry(feedback: Node) -> Carry:
+    carry = feedback.inputs[0].op
+    assert isinstance(carry, Carry)
+    return carry
+
+
+def _needed(roots: Sequence[Node], feedback: Sequence[Node]) -> list[Node]:
+    needed: list[Node] = []
+    while True:
+        reached = set(ancestors([*roots, *needed]))
+        found = [node for node in feedback if node.inputs[0] in reached]
+        if found == needed:
+            return needed
+        needed = found
+
+
+class _LoopBuilder:
+    def __init__(self, feedback: Sequence[Node]) -> None:
+        self.carries = [node.inputs[0] for node in feedback]
+        self.nexts = [node.inputs[1] for node in feedback]
+        self.layout, self.reverse = _carry(feedback[0]).layout, _carry(feedback[0]).reverse
+        self.running = {self.layout: Running(self.layout)}
+        self.rows = Node(Placeholder(Type("int32", (Running(self.layout),))))
+        self.captured: dict[Node, Node] = {}
+        self.inner = {c: Node(Placeholder(with_rows(c.type, self.running))) for c in self.carries}
+        self.members = dict.fromkeys([*self.carries, *between(self.carries, self.nexts)])
+        for member in self.members:
+            self._inside(member)
+
+    def results(self, users: Sequence[Node]) -> dict[Node, Node]:
+        """For each value inside the loop that `users` need, the loop's result that holds it."""
+        written = self._written_out(users)
+        states = [self.inner[carry] for carry in self.carries]
+        updates = tuple(zip(states, map(self._inside, self.nexts), strict=True))
+        puts = tuple(Node(PutRows(self.layout), self.inner[node], self.rows) for node in written)
+        body = Graph((self.rows, *states, *self.captured.values()), puts, updates)
+        tables = [table(self.layout)().node for table in (LongestFirst, Starts, Lengths)]
+        initials = [Node(TakeRows(), carry.inputs[0], tables[0]) for carry in self.carries]
+        loop = Node(Loop(self.layout, self.reverse, body), *tables, *initials, *self.captured)
+        return {node: Node(Result(index), loop) for index, node in enumerate(written)}
+
+    def _written_out(self, users: Sequence[Node]) -> list[Node]:
+        """What the outside reads, less what it can cheaply recompute from the rest."""
+        kept = {node for node in ancestors(users, stop=self.members) if node in self.members}
+        for node in reversed(self.members):
+            derived = is_cheap(node) and wide_operands(node) <= kept
+            if node in kept and (derived or isinstance(node.op, shapes.Broadcast)):
+                kept.remove(node)
+                kept.update(operand for operand in node.inputs if operand in self.members)
+        return [node for node in self.members if node in kept]
+
+    def _inside(self, node: Node) -> Node:
+        """`node` for the running rows. Cheap work moves in, to save storing it for all steps."""
+        if node not in self.inner:
+            if not node.rows:
+                inner = self._capture(node)
+            elif node in self.members and isinstance(node.op, Contract):
+                op, operands = _lay_out_weights(node.op, node)
+                inner = Node(op, *map(self._inside, operands))
+            elif node in self.members or is_cheap(node) or isinstance(node.op, shapes.Broadcast):
+                inner = Node(with_rows(node.op, self.running), *map(self._inside, node.inputs))
+            else:
+                inner = Node(TakeRows(), self._capture(node), self.rows)
+            self.inner[node] = inner
+        return self.inner[node]
+
+    def _capture(self, node: Node) -> Node:
+        return self.captured.setdefault(node, Node(Placeholder(node.type)))
+
+
+def _lay_out_weights(contract: Contract, node: Node) -> tuple[Contract, list[Node]]:
+    """Copy the fixed operand of a product in a loop, once, into the layout that its tiles read.
+
+    Its columns go last, and its rows an odd number of cache lines apart, so that they spread over
+    the whole cache.
+    """
+    column = column_letter(contract, *node.inputs)
+    terms, operands = [contract.left, contract.right], list(node.inputs)
+    for position, term in enumerate(terms):
+        if operands[position].rows or not column or column not in term:
+            continue
+        weights = shapes.moveaxis(Tensor(operands[position]), term.index(column), -1)
+        terms[position] = term.replace(column, "") + column
+        axis, width = weights.ndim - 1, weights.shape[-1]
+        per_line = CACHE_LINE // ITEM_BYTES[weights.dtype]
+        pitch = (-(-width // per_line) | 1) * per_line
+        padded = shapes.pad_axis(Tensor(copy(weights.node)), axis, 0, pitch - width)
+        operands[position] = shapes.Slice(axis, 0, width)(padded).node
+    return Contract(*terms, contract.result), operands

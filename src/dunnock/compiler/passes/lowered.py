@@ -1,0 +1,107 @@
+"""Ops that exist only inside the compiler.
+
+Their ids count rows from the start of a shard, so they are never saved or differentiated.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dunnock.graph.batch import Batch
+from dunnock.graph.node import Graph, Node, Op
+from dunnock.graph.types import Array, Rows, Steps, Type
+from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.leaves import Measure
+
+
+@dataclass(frozen=True)
+class Running(Rows):
+    """One row for each sequence that a time loop has not finished, longest first."""
+
+    layout: Steps
+
+    def __repr__(self) -> str:
+        return "running"
+
+
+@dataclass(frozen=True)
+class ShardTable(Measure):
+    """Row numbers within a shard. The runtime evaluates it on each shard's own batch."""
+
+    layout: Steps
+
+    def infer(self) -> Type:
+        return Type("int32", (self.layout.samples,))
+
+
+@dataclass(frozen=True)
+class Starts(ShardTable):
+    name = "starts"
+
+    def evaluate(self, batch: Batch) -> Array:
+        return batch.starts(self.layout)
+
+
+@dataclass(frozen=True)
+class LongestFirst(ShardTable):
+    name = "longest_first"
+
+    def evaluate(self, batch: Batch) -> Array:
+        return np.argsort(-batch.lengths(self.layout), kind="stable")
+
+
+@dataclass(frozen=True)
+class Owners(ShardTable):
+    name = "owners"
+
+    def infer(self) -> Type:
+        return Type("int32", (self.layout,))
+
+    def evaluate(self, batch: Batch) -> Array:
+        return batch.owners(self.layout)
+
+
+@dataclass(frozen=True)
+class TakeRows(Op):
+    """Rows of a table. If `sparse`, an id of -1 reads zeros; all others are known to be valid."""
+
+    name = "take_rows"
+    sparse: bool = False
+
+    def infer(self, table: Type, ids: Type) -> Type:
+        return table.with_shape(ids.shape + table.row_shape)
+
+
+@dataclass(frozen=True)
+class PutRows(Op):
+    """Writes values where `TakeRows` would read them, or joins them there with `combine`."""
+
+    name = "put_rows"
+    rows: Rows
+    combine: str | None = None
+    sparse: bool = False
+
+    def infer(self, values: Type, ids: Type) -> Type:
+        return values.with_shape((self.rows, *values.shape[len(ids.shape) :]))
+
+
+@dataclass(frozen=True)
+class Loop(Op):
+    """(order, starts, lengths, *states, *captured) -> the sequences that the body fills in.
+
+    The body takes (the row of each running sequence, *states, *captured), and updates the states.
+    """
+
+    name = "loop"
+    layout: Steps
+    reverse: bool
+    body: Graph
+
+    def infer(self, *operands: Type) -> Type:
+        return Type("bool", (), tuple(output.type for output in self.body.outputs))
+
+
+def copy(node: Node) -> Node:
+    return Node(Elementwise("copy"), node)

@@ -1,0 +1,194 @@
+"""Algebra that removes work, and the sharing of equal nodes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+
+from dunnock.graph.batch import Batch
+from dunnock.graph.evaluate import evaluate
+from dunnock.graph.node import Graph, Node, Op, Placeholder
+from dunnock.graph.rewrite import rebuild
+from dunnock.ops import leaves, shapes
+from dunnock.ops.elementwise import Elementwise, Pointwise
+from dunnock.ops.leaves import Constant, Count, Iota
+from dunnock.ops.primitive import View
+from dunnock.ops.products import Contract
+from dunnock.ops.reductions import Reduce
+from dunnock.ops.shapes import Broadcast, Concatenate, Reshape, Slice, Transpose
+from dunnock.ops.tensor import Tensor
+
+_LARGEST_FOLDED = 4096
+
+Rule = Callable[[Tensor, list[Tensor]], Tensor | None]
+
+
+def simplify(graph: Graph) -> Graph:
+    """Apply the rules below until none fits, and compute equal nodes once."""
+    shared: dict[tuple[Op, tuple[Node, ...]], Node] = {}
+    simplest: set[Node] = set()
+
+    def settle(node: Node) -> Node:
+        if node in simplest or isinstance(node.op, Placeholder):
+            return node
+        node = node.with_inputs(map(settle, node.inputs))
+        key = node.op, node.inputs
+        if key not in shared:
+            x, operands = Tensor(node), [Tensor(operand) for operand in node.inputs]
+            better = next((new for rule in _RULES if (new := rule(x, operands)) is not None), None)
+            shared[key] = node if better is None else settle(better.node)
+            simplest.add(shared[key])
+        return shared[key]
+
+    return rebuild(graph, lambda node, operands: settle(node.with_inputs(operands)))
+
+
+def _operand(x: Tensor) -> Tensor:
+    return Tensor(x.node.inputs[0])
+
+
+def _unbroadcast(x: Tensor) -> Tensor:
+    return _operand(x) if isinstance(x.node.op, Broadcast) else x
+
+
+def _is_all(x: Tensor, value: float) -> bool:
+    op = _unbroadcast(x).node.op
+    return isinstance(op, Constant) and op.array.size == 1 and op.array.item() == value
+
+
+def _drop_identities(x: Tensor, operands: list[Tensor]) -> Tensor | None:
+    """x + 0, x * 1, and views or reductions that change nothing -> x"""
+    match x.node.op:
+        case Elementwise("copy" | "stop_gradient"):
+            return operands[0]
+        case Elementwise("add" | "subtract" | "multiply" | "divide" as function):
+            neutral = int(function in ("multiply", "divide"))
+            if _is_all(operands[1], neutral):
+                return operands[0]
+            if function in ("add", "multiply") and _is_all(operands[0], neutral):
+                return operands[1]
+        case Reshape() | Broadcast() | Slice() | Reduce() if x.shape == operands[0].shape:
+            return operands[0]
+        case Concatenate() if len(operands) == 1:
+            return operands[0]
+    return None
+
+
+def _fold_constants(x: Tensor, operands: list[Tensor]) -> Tensor | None:
+    op = x.node.op
+    if isinstance(op, Count | Iota):
+        known = isinstance(op.rows, int)
+    else:
+        known = bool(operands) and not isinstance(op, Broadcast) and not x.rows
+        known &= all(isinstance(_unbroadcast(each).node.op, Constant) for each in operands)
+        known &= all(not t.rows and t.type.row_size <= _LARGEST_FOLDED for t in [x, *operands])
+    if not known:
+        return None
+    return leaves.constant(evaluate(Graph((), (x.node,)), Batch(0), ())[0], x.dtype)
+
+
+def _merge_views(x: Tensor, operands: list[Tensor]) -> Tensor | None:
+    """reshape(reshape(x)) -> reshape(x); any view of one repeated value -> a broadcast of it"""
+    op = x.node.op
+    if not isinstance(op, View):
+        return None
+    inner = operands[0].node.op
+    if isinstance(op, Reshape | Broadcast) and type(inner) is type(op):
+        return op(_operand(operands[0]))
+    if isinstance(op, Transpose) and isinstance(inner, Transpose):
+        return shapes.transpose(_operand(operands[0]), [inner.axes[axis] for axis in op.axes])
+    base = _unbroadcast(operands[0])
+    if isinstance(inner, Broadcast) and not base.rows and base.type.row_size == 1:
+        return shapes.broadcast_to(base.reshape(()), x.shape)
+    return None
+
+
+def _compute_before_broadcast(x: Tensor, operands: list[Tensor]) -> Tensor | None:
+    """f(broadcast(a), broadcast(b)) -> broadcast(f(a, b))"""
+    if not isinstance(x.node.op, Pointwise):
+        return None
+    bases = [_unbroadcast(operand) for operand in operands]
+    shape = shapes.broadcast_shapes(*(base.shape for base in bases))
+    if shape == x.shape:
+        return None
+    smaller = x.node.op(*(shapes.broadcast_to(base, shape) for base in bases))
+    return shapes.broadcast_to(smaller, x.shape)
+
+
+def _pieces(x: Tensor) -> list[tuple[Tensor, tuple[int, int]]]:
+    assert isinstance(x.node.op, Concatenate)
+    pieces = [Tensor(piece) for piece in x.node.inputs]
+    return list(zip(pieces, x.node.op.bounds(pieces), strict=True))
+
+
+def _slice_of_piece(x: Tensor, operands: list[Tensor]) -> Tensor | None:
+    """concatenate(a, b)[within b] -> b[...]"""
+    op = x.node.op
+    if isinstance(op, Slice) and operands[0].node.op == Concatenate(op.axis):
+        for piece, (start, stop) in _pieces(operands[0]):
+            if start <= op.start and op.stop <= stop:
+                return Slice(op.axis, op.start - start, op.stop - start)(piece)
+    return None
+
+
+def _add_pieces(x: Tensor, operands: list[Tensor]) -> Tensor | None:
+    """concatenate(a, 0) + concatenate(0, b) -> concatenate(a, b): the gradient of a split"""
+    if x.node.op != Elementwise("add"):
+        return None
+    join, other = (operand.node.op for operand in operands)
+    if not isinstance(join, Concatenate) or join != other:
+        return None
+    pieces = [piece for operand in operands for piece in _pieces(operand)]
+    edges = sorted({edge for _, bounds in pieces for edge in bounds})
+    if len(edges) < 2 or not any(_is_all(piece, 0) for piece, _ in pieces):
+        return None
+    cuts = [Slice(join.axis, start, stop) for start, stop in itertools.pairwise(edges)]
+    return join(*(cut(operands[0]) + cut(operands[1]) for cut in cuts))
+
+
+def column_letter(contract: Contract, left: Node, right: Node) -> str | None:
+    """The result's axis along which a product kernel would run its vectors, if it has one."""
+    extents = contract.extents(left, right)
+    letter = next((c for c in reversed(contract.result) if extents[c] != 1), None)
+    if letter is None or not isinstance(extents[letter], int) or 0 in extents.values():
+        return None
+    return None if letter in contract.left and letter in contract.right else letter
+
+
+def _multiply_and_sum(x: Tensor, operands: list[Tensor]) -> Tensor | None:
+    """A product with no columns to tile, such as a dot product -> sum(a * b)"""
+    op = x.node.op
+    if not isinstance(op, Contract) or column_letter(op, *x.node.inputs):
+        return None
+    extents = op.extents(*operands)
+    larger = max(
+        op.left, op.right, key=lambda term: math.prod(map(_weight, map(extents.get, term)))
+    )
+    letters = sorted(
+        dict.fromkeys(larger + op.left + op.right), key=lambda c: type(extents[c]) is int
+    )
+
+    def aligned(operand: Tensor, term: str) -> Tensor:
+        ordered = shapes.transpose(operand, [term.index(c) for c in letters if c in term])
+        return ordered.reshape([extents[c] if c in term else 1 for c in letters])
+
+    terms = aligned(operands[0], op.left) * aligned(operands[1], op.right)
+    total = terms.sum([axis for axis, c in enumerate(letters) if c not in op.result])
+    kept = [c for c in letters if c in op.result]
+    return shapes.transpose(total, [kept.index(c) for c in op.result])
+
+
+def _weight(extent: object) -> int:
+    return extent if isinstance(extent, int) else 2
+
+
+_RULES: tuple[Rule, ...] = (
+    _drop_identities,
+    _merge_views,
+    _compute_before_broadcast,
+    _fold_constants,
+    _slice_of_piece,
+    _add_pieces,
+    _multiply_and_sum,
+)

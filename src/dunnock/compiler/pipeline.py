@@ -1,0 +1,33 @@
+"""The compiler's steps, in order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dunnock.compiler.memory import plan_memory
+from dunnock.compiler.passes.addressing import address_steps
+from dunnock.compiler.passes.checks import gather_checks
+from dunnock.compiler.passes.loops import close_loops, open_scans
+from dunnock.compiler.passes.simplify import simplify
+from dunnock.compiler.program import Program
+from dunnock.compiler.scheduler import schedule
+from dunnock.graph.node import Graph
+from dunnock.graph.types import samples_of
+from dunnock.ops.control import Check
+
+
+@dataclass(frozen=True)
+class Compiled:
+    lowered: Graph
+    checks: list[Check]
+    program: Program
+
+
+def compile_graph(graph: Graph) -> Compiled:
+    """Everything short of emitting code, which alone depends on the target."""
+    graph, checks = gather_checks(open_scans(graph))
+    graph = close_loops(simplify(address_steps(graph)))
+    stages = schedule(graph)
+    used = [node.rows for node in graph.nodes if node.rows]
+    row_types = list(dict.fromkeys([*map(samples_of, used), *used]))
+    return Compiled(graph, checks, Program(stages, plan_memory(stages), row_types))

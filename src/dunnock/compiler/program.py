@@ -1,0 +1,247 @@
+"""The functions that run a schedule, and the table of words through which they find memory."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from dunnock.compiler.kernels.builder import (
+    BYTE,
+    INT32,
+    INT64,
+    POINTER,
+    STORED,
+    VOID,
+    Function,
+    Index,
+    Kind,
+    Module,
+    Pointer,
+    Value,
+)
+from dunnock.compiler.kernels.loop import emit_loop
+from dunnock.compiler.kernels.nest import Nest
+from dunnock.compiler.kernels.product import emit_product
+from dunnock.compiler.layout import Buffer, Home, Layout
+from dunnock.compiler.memory import MemoryPlan, region_of
+from dunnock.compiler.schedule import Call, Mode, Schedule, Stage, TimeLoop
+from dunnock.compiler.scheduler import THREAD_WORK
+from dunnock.compiler.target import Target
+from dunnock.graph.types import Rows
+
+_RANGE_MULTIPLE = 48  # Whole cache lines, and whole tiles of every height.
+
+
+class Word(enum.IntEnum):
+    """The frame begins with these words. The addresses of the external buffers follow."""
+
+    DISPATCH = 0  # void(pool, stage, frame, parts), which runs a stage's parts on threads.
+    POOL = 1
+    THREADS = 2
+    SHARDS = 3
+    SHARD_TABLE = 4  # Per shard: its partial results, then (first, count, scratch) by row type.
+    SCRATCH = 5
+    EXTERNAL = 6
+
+
+@dataclass(frozen=True)
+class Program:
+    schedule: Schedule
+    memory: MemoryPlan
+    row_types: Sequence[Rows]
+
+    @cached_property
+    def slots(self) -> dict[Buffer, int]:
+        """The word of the frame that holds each external buffer's address."""
+        external = [*self.schedule.arguments, *self.schedule.bound]
+        return {buffer: Word.EXTERNAL + number for number, buffer in enumerate(external)}
+
+    @property
+    def shard_words(self) -> int:
+        return 1 + 3 * len(self.row_types)
+
+
+def emit_program(program: Program, target: Target) -> Module:
+    """A module with `i32 run(frame)`, which returns the fault code."""
+    module = Module(target)
+    word = Kind(f"i{target.pointer_bits}")
+    nests = dict.fromkeys(call.nest for stage in program.schedule.stages for call in stage.calls)
+    kernels = {nest: f"kernel{number}" for number, nest in enumerate(nests)}
+    for nest, name in kernels.items():
+        with module.function(name, VOID, word, *[POINTER] * len(nest.accesses)) as code:
+            emit = emit_product if nest.is_product else emit_loop
+            emit(code, nest, code.parameters[0], code.parameters[1:])
+
+    for number, stage in enumerate(program.schedule.stages):
+        with module.function(f"stage{number}", VOID, POINTER, word, word) as code:
+            _StageWriter(code, program, kernels, stage).write()
+
+    with module.function("stages", INT32, POINTER) as code:
+        frame = _Frame(code, program)
+        for number, stage in enumerate(program.schedule.stages):
+            if stage.mode is Mode.GUARD:
+                fault = frame.buffer(program.schedule.fault, 0).load()
+                with code.when(fault > 0):
+                    code.finish(fault)
+            else:
+                _start(frame, stage, Value(code, POINTER, f"@stage{number}"))
+        code.finish(code.literal(0, INT32))
+
+    with module.function("run", INT32, POINTER, public=True) as code:
+        with denormals_flushed(code):
+            fault = code.call("stages", INT32, *code.parameters)
+        code.finish(fault)
+    return module
+
+
+@contextlib.contextmanager
+def denormals_flushed(code: Function) -> Iterator[None]:
+    """Treat denormal numbers, which can be a hundred times slower, as zero; then undo that."""
+    if code.target.architecture == "x86_64":
+        saved, ours = code.allocate(INT32), code.variable(code.literal(0x9FC0, INT32))
+        code.intrinsic("x86.sse.stmxcsr", VOID, saved.address)
+        code.intrinsic("x86.sse.ldmxcsr", VOID, ours.address)
+        yield
+        code.intrinsic("x86.sse.ldmxcsr", VOID, saved.address)
+    elif code.target.architecture == "aarch64":
+        mode = code.intrinsic("aarch64.get.fpcr", INT64)
+        code.intrinsic("aarch64.set.fpcr", VOID, code.literal(1 << 24, INT64))
+        yield
+        code.intrinsic("aarch64.set.fpcr", VOID, mode)
+    else:
+        yield
+
+
+class _Frame:
+    """Reads the frame, which is the function's first parameter."""
+
+    def __init__(self, code: Function, program: Program) -> None:
+        self.code, self.program = code, program
+        self.words = Pointer(code.parameters[0], code.word)
+
+    def address(self, word: int) -> Value:
+        return self.words.to(POINTER)[int(word)]
+
+    def word(self, word: Word) -> Value:
+        return self.words[int(word)]
+
+    def shard(self, shard: Index, rows: Rows | None = None) -> Pointer:
+        """A shard's words, or those for one row type among them."""
+        within = 0 if rows is None else 1 + 3 * self.program.row_types.index(rows)
+        table = Pointer(self.address(Word.SHARD_TABLE), self.code.word)
+        return table + (shard * self.program.shard_words + within)
+
+    def count(self, shard: Index, rows: Rows) -> Value:
+        return self.shard(shard, rows)[1]
+
+    def buffer(self, buffer: Buffer, shard: Index) -> Pointer:
+        region = region_of(buffer)
+        rows = region if isinstance(region, Rows) else None
+        offset: Index
+        if buffer.home is Home.EXTERNAL:
+            base = self.address(self.program.slots[buffer])
+            offset = self.shard(shard, rows)[0] * buffer.row_bytes if rows else 0
+        elif rows:
+            base = self.shard(shard, rows).to(POINTER)[2]
+            offset = self.count(shard, rows) * self.program.memory.offsets[buffer]
+        else:
+            partial = buffer.home is Home.PARTIAL
+            base = self.shard(shard).to(POINTER)[0] if partial else self.address(Word.SCRATCH)
+            offset = self.program.memory.offsets[buffer]
+        return (Pointer(base, BYTE) + offset).to(STORED[buffer.type.dtype])
+
+
+def _start(frame: _Frame, stage: Stage, function: Value) -> None:
+    """Run a stage, in as many parts as its mode and its size call for."""
+    code, one = frame.code, frame.code.index(1)
+    if stage.mode is Mode.SERIAL:
+        parts = one
+    elif stage.mode is Mode.SHARDED:
+        parts = frame.word(Word.SHARDS)
+    else:
+        work = sum(call.nest.work * call.rows for call in stage.calls if isinstance(call.rows, int))
+        # A merge waits on other cores' caches, so it is far slower than its arithmetic suggests.
+        work *= 8 if stage.mode is Mode.MERGE else 1
+        threads = frame.word(Word.SHARDS if stage.mode is Mode.MERGE else Word.THREADS)
+        parts = threads.at_most(min(max(1, work // THREAD_WORK), 2**16))
+    with code.when(parts.equals(1)):
+        code.call(function, VOID, code.parameters[0], code.index(0), one)
+    with code.when(parts > 1):
+        dispatch, pool = frame.address(Word.DISPATCH), frame.address(Word.POOL)
+        code.call(dispatch, VOID, pool, function, code.parameters[0], parts)
+
+
+class _StageWriter:
+    """Writes `void stage(frame, part, parts)`."""
+
+    def __init__(
+        self, code: Function, program: Program, kernels: dict[Nest, str], stage: Stage
+    ) -> None:
+        self.code, self.kernels, self.stage = code, kernels, stage
+        self.frame = _Frame(code, program)
+        _, self.part, self.parts = code.parameters
+        self.written = {buffer for call in stage.calls for buffer in call.written}
+
+    def write(self) -> None:
+        for step in self.stage.steps:
+            if isinstance(step, TimeLoop):
+                self._time_loop(step)
+            elif isinstance(step.rows, int):
+                self._range(step, step.rows)
+            else:
+                rows = self.frame.count(self.part, step.rows) if step.rows else 1
+                self._call(step, rows, self._pointers(step))
+
+    def _pointer(self, layout: Layout) -> Pointer:
+        buffer = layout.buffer
+        total = buffer.home is Home.PARTIAL and buffer not in self.written
+        own = self.stage.mode is Mode.SHARDED and not total
+        return self.frame.buffer(buffer, self.part if own else 0) + layout.offset
+
+    def _pointers(self, call: Call) -> list[Pointer]:
+        return [self._pointer(layout) for layout in call.layouts]
+
+    def _call(self, call: Call, rows: Index, pointers: Sequence[Pointer]) -> None:
+        addresses = (pointer.address for pointer in pointers)
+        self.code.call(self.kernels[call.nest], VOID, self.code.index(rows), *addresses)
+
+    def _range(self, call: Call, extent: int) -> None:
+        multiple = _RANGE_MULTIPLE if extent >= 16 * _RANGE_MULTIPLE else 1
+        units = -(-extent // multiple)
+        start, stop = (
+            (part * units // self.parts * multiple).at_most(extent)
+            for part in (self.part, self.part + 1)
+        )
+        pairs = zip(self._pointers(call), call.nest.accesses, strict=True)
+        pointers = [pointer + start * access.strides[0] for pointer, access in pairs]
+        if self.stage.mode is Mode.SPLIT:
+            self._call(call, stop - start, pointers)
+            return
+        for shard in self.code.range(1, self.frame.word(Word.SHARDS)):
+            theirs = self.frame.buffer(call.layouts[0].buffer, shard) + start
+            self._call(call, stop - start, [theirs, pointers[1]])
+
+    def _time_loop(self, loop: TimeLoop) -> None:
+        """Sequences are visited longest first, so those still running are always a prefix."""
+        code, word = self.code, self.code.word.element
+        order, starts, lengths, rows = map(self._pointer, loop.layouts[:4])
+        pointers = [self._pointers(call) for call in loop.calls]
+        running, time = (
+            code.variable(self.frame.count(self.part, loop.layout.samples)),
+            code.variable(0),
+        )
+        with code.loop(lambda: running.load() > 0):
+            now, found = time.load(), code.variable(0)
+            for place in code.range(0, running.load()):
+                sample = order[place].convert(word)
+                length = lengths[sample].convert(word)
+                step = length - 1 - now if loop.reverse else now
+                rows[place] = starts[sample] + step.convert("i32")
+                found.store(found.load() + (length > now).convert(word))
+            running.store(found.load())
+            for call, arguments in zip(loop.calls, pointers, strict=True):
+                self._call(call, running.load(), arguments)
+            time.store(now + 1)

@@ -1,0 +1,153 @@
+"""Gives each value its memory, and arranges the kernels in stages."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from dunnock.compiler.calls import calls_for
+from dunnock.compiler.fusion import Group, Time, fuse
+from dunnock.compiler.kernels.nest import Access, Axis, Nest, Role, Store, Term
+from dunnock.compiler.layout import Buffer, Home, Layout
+from dunnock.compiler.passes.copies import add_copies, is_partial
+from dunnock.compiler.passes.lowered import Loop
+from dunnock.compiler.schedule import Call, Mode, Schedule, Stage, TimeLoop
+from dunnock.graph.node import Graph, Node
+from dunnock.ops.primitive import View
+from dunnock.ops.scan import Result
+from dunnock.ops.shapes import Concatenate, Slice
+
+# Work that takes about ten microseconds: the least that is worth handing to another thread.
+THREAD_WORK = 400_000
+
+
+def schedule(graph: Graph) -> Schedule:
+    """Schedule a lowered graph, whose first output is the fault code."""
+    inputs = [Buffer(node.type, Home.EXTERNAL, node) for node in graph.inputs]
+    outputs = [Buffer(node.type, Home.EXTERNAL) for node in graph.outputs[1:]]
+    fault = Buffer(graph.outputs[0].type, Home.SCRATCH)
+    block = _Block(
+        graph, *([Layout.whole(b) for b in each] for each in (inputs, [fault, *outputs]))
+    )
+
+    updates = [value for _, value in block.graph.updates]
+    groups = fuse(block.graph, updates)
+    commit = [group for group in groups if group.stored[0] in set(updates)]
+    stages = [
+        *_stages(block, [group for group in groups if group not in commit]),
+        Stage(Mode.GUARD, ()),
+        *_stages(block, commit),
+    ]
+    return Schedule(stages, inputs + outputs, block.bound, fault)
+
+
+class _Block:
+    """A graph, or the body of a loop, with a place in memory for each value that is stored."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> None:
+        self.graph = graph = add_copies(graph, dict(zip(graph.inputs, inputs, strict=True)))
+        self.layouts = dict(zip(graph.inputs + graph.outputs, [*inputs, *outputs], strict=True))
+        self.bound: list[Buffer] = []
+        for leaf, value in graph.updates:
+            self.layouts[value] = self.locate(leaf)
+
+    def locate(self, node: Node) -> Layout:
+        if node not in self.layouts:
+            self.layouts[node] = self._place(node)
+        return self.layouts[node]
+
+    def _place(self, node: Node) -> Layout:
+        if not node.inputs:
+            self.bound.append(Buffer(node.type, Home.EXTERNAL, node))
+            return Layout.whole(self.bound[-1])
+        layout = None
+        if isinstance(node.op, View):
+            layout = self.locate(node.inputs[0]).viewed(node.op, node.inputs[0].shape)
+        for user in self.graph.users[node]:
+            if isinstance(user.op, Concatenate):
+                start, stop = user.op.bounds(user.inputs)[user.inputs.index(node)]
+                layout = self.locate(user).viewed(Slice(user.op.axis, start, stop), user.shape)
+        home = Home.PARTIAL if is_partial(node) else Home.SCRATCH
+        return layout or Layout.whole(Buffer(node.type, home))
+
+    def steps(self, group: Group) -> Iterator[Call | TimeLoop]:
+        node = group.stored[0]
+        if isinstance(node.op, Loop):
+            yield self._time_loop(node, node.op)
+        else:
+            yield from calls_for(group, self.locate)
+
+    def _time_loop(self, node: Node, loop: Loop) -> TimeLoop:
+        order, starts, lengths, *operands = map(self.locate, node.inputs)
+        rows = Layout.whole(Buffer(loop.body.inputs[0].type, Home.SCRATCH))
+        results: Mapping[object, Node] = {user.op: user for user in self.graph.users[node]}
+        outputs = [self.locate(results[Result(n)]) for n in range(len(loop.body.outputs))]
+        body = _Block(loop.body, [rows, *operands], outputs)
+        last = [*body.graph.outputs, *(value for _, value in body.graph.updates)]
+        calls = (call for group in fuse(body.graph, last) for call in calls_for(group, body.locate))
+        return TimeLoop(loop.layout, loop.reverse, order, starts, lengths, rows, tuple(calls))
+
+
+def _stages(block: _Block, groups: Sequence[Group]) -> Iterator[Stage]:
+    for number, members in itertools.groupby(groups, key=lambda group: group.time.stage):
+        timed = [(group.time, step) for group in members for step in block.steps(group)]
+        if number % 2:
+            stage = Stage(Mode.SHARDED, tuple(step for _, step in timed))
+            yield stage
+            yield from _merge(stage)
+        else:
+            yield from _fixed_stages(
+                [(time, step) for time, step in timed if isinstance(step, Call)]
+            )
+
+
+def _fixed_stages(calls: Sequence[tuple[Time, Call]]) -> Iterator[Stage]:
+    """Small calls run in order on one thread. Large ones of one time are split across threads."""
+    serial: list[Call] = []
+    for _, moment in itertools.groupby(calls, key=lambda timed: timed[0]):
+        split = []
+        for _, call in moment:
+            if ranged := _by_range(call):
+                split.append(ranged)
+            else:
+                serial.append(call)
+        if split:
+            yield from [Stage(Mode.SERIAL, tuple(serial))] if serial else []
+            yield Stage(Mode.SPLIT, tuple(split))
+            serial = []
+    if serial:
+        yield Stage(Mode.SERIAL, tuple(serial))
+
+
+def _by_range(call: Call) -> Call | None:
+    """The call with its first axis as rows, if it is large and those rows are independent."""
+    nest, first = call.nest, call.nest.axes[0]
+    fills = nest.terms[0].function == "literal" and len(nest.terms) == 1
+    ordered = fills or any(store.accumulates for store in nest.stores)  # These two come in pairs.
+    if nest.work < 2 * THREAD_WORK or ordered or first.role not in (Role.KEPT, Role.ROW):
+        return None
+    axes = (Axis(1, first.role, scaled=True), *nest.axes[1:])
+    return Call(dataclasses.replace(nest, axes=axes), call.layouts, first.extent)
+
+
+def _merge(stage: Stage) -> Iterator[Stage]:
+    """For each partial result of a stage, a call that joins another shard's to the first's."""
+    combines = {
+        call.layouts[store.access].buffer: store.combine or "add"
+        for call in stage.calls
+        for store in call.nest.stores
+    }
+    calls = []
+    for buffer, combine in combines.items():
+        if buffer.home is Home.PARTIAL:
+            dtype, flat = buffer.type.dtype, Layout(buffer, 0, (1,))
+            nest = Nest(
+                (Axis(1, scaled=True),),
+                (Access(dtype, (1,)),) * 2,
+                (Term("load", dtype),),
+                (Store(0, 1, combine, accumulates=True),),
+            )
+            calls.append(Call(nest, (flat, flat), buffer.type.row_size))
+    if calls:
+        yield Stage(Mode.MERGE, tuple(calls))

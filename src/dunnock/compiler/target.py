@@ -1,0 +1,38 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dunnock.graph.types import ITEM_BYTES
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str  # In LLVM's form: "+avx2,+fma,-avx512f".
+    vector_bits: int
+    registers: int
+    pointer_bits: int = 64
+
+    @classmethod
+    def describe(cls, triple: str, cpu: str, features: str, vector_bits: int | None) -> Target:
+        """A 64-bit processor, with its widest vectors unless `vector_bits` asks for others."""
+        present = features.split(",")
+        widest = 512 if "+avx512f" in present else 256 if "+avx" in present else 128
+        bits = vector_bits or widest
+        narrow_x86 = triple.startswith("x86_64") and bits < 512
+        return cls(triple, cpu, features, bits, 16 if narrow_x86 else 32)
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    def lanes(self, dtype: str) -> int:
+        return max(1, self.vector_bits // (8 * max(ITEM_BYTES[dtype], 4)))

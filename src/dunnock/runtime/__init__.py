@@ -1,0 +1,1 @@
+"""Running graphs: executables, the code cache, the thread pool, and arrays in and out."""

@@ -1,0 +1,117 @@
+"""From a caller's data to the arrays and the batch that an executable takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dunnock.graph.batch import Batch
+from dunnock.graph.types import Array, ShapeError, Steps, Type
+from dunnock.ops.control import SampleError
+from dunnock.runtime.arrays import as_numbers, cast
+from dunnock.runtime.ragged import Ragged
+
+Data = Array | Ragged
+
+
+@dataclass(frozen=True)
+class Field:
+    """One argument: what messages call it, and the type that the traced code gives it."""
+
+    name: str
+    type: Type
+
+    def read(self, value: Any) -> Data:
+        """`value` as an array or as sequences, with its shape checked and its type as it came."""
+        rows, expected = self.type.rows, self.type.row_shape
+        if isinstance(rows, Steps):
+            sequences = value if isinstance(value, Ragged) else Ragged(value)
+            steps = sequences.values
+            if steps.shape == (0,):
+                return Ragged.from_values(steps.reshape(0, *expected), sequences.lengths)
+            if steps.shape[1:] != expected:
+                raise ShapeError(
+                    f"Expected steps of shape {expected} for {self.name}, got {steps.shape[1:]}. "
+                    f"Pass a list of sequences, each of shape {_spelled('time', *expected)}."
+                )
+            return sequences
+        if isinstance(value, Ragged):
+            raise ShapeError(
+                f"Got sequences for {self.name}, which was not declared as a sequence."
+            )
+        array = as_numbers(value, self.name)
+        if rows and array.shape == (0,):
+            return array.reshape(0, *expected)
+        if array.shape[bool(rows) :] != expected or array.ndim != len(self.type.shape):
+            wanted = _spelled("batch", *expected) if rows else expected
+            hint = " A single sample needs a batch axis." if array.shape == expected else ""
+            raise ShapeError(f"Expected shape {wanted} for {self.name}, got {array.shape}.{hint}")
+        return array
+
+
+def _spelled(*extents: object) -> str:
+    return f"({', '.join(map(str, extents))}{',' * (len(extents) == 1)})"
+
+
+def count_samples(fields: Sequence[Field], data: Sequence[Data]) -> int:
+    counts = {f.name: len(x) for f, x in zip(fields, data, strict=True) if f.type.rows}
+    if len(set(counts.values())) > 1:
+        found = " but ".join(f"{count} in {name}" for name, count in counts.items())
+        raise ShapeError(f"The numbers of samples differ: {found}.")
+    return next(iter(counts.values()), 0)
+
+
+def feed(
+    fields: Sequence[Field], values: Sequence[Any], first: int = 0
+) -> tuple[Batch, list[Array]]:
+    data = [field.read(value) for field, value in zip(fields, values, strict=True)]
+    lengths = {
+        str(field.type.rows.source): x.lengths
+        for field, x in zip(fields, data, strict=True)
+        if isinstance(field.type.rows, Steps) and isinstance(x, Ragged)
+    }
+    batch = Batch(count_samples(fields, data), lengths, first)
+    arrays = []
+    for field, x in zip(fields, data, strict=True):
+        try:
+            arrays.append(
+                cast(x.values if isinstance(x, Ragged) else x, field.type.dtype, field.name)
+            )
+        except SampleError as error:
+            rows, row = field.type.rows, error.sample
+            sample = None if not rows or row is None else first + int(batch.owners(rows)[row])
+            raise SampleError(error.cause, sample) from None
+    return batch, arrays
+
+
+def require_lengths(field: Field, layout: Steps, batch: Batch) -> None:
+    """Raise unless the field's sequences are as long as those that they are combined with."""
+    assert isinstance(field.type.rows, Steps)
+    given, needed = batch.lengths(field.type.rows), batch.lengths(layout)
+    if not np.array_equal(given, needed):
+        sample = int(np.argmax(given != needed))
+        cause = (
+            f"Expected {needed[sample]} steps in {field.name}, one for each step it is paired with"
+        )
+        raise SampleError(f"{cause}, but got {given[sample]}", batch.first + sample)
+
+
+def returned(array: Array, type: Type, batch: Batch) -> Data:
+    """An output as the caller sees it."""
+    if isinstance(type.rows, Steps):
+        return Ragged.from_values(array, batch.lengths(type.rows))
+    return array
+
+
+def joined(parts: Sequence[Data]) -> Data:
+    """The samples of several batches as one."""
+    if len(parts) == 1:
+        return parts[0]
+    sequences = [part for part in parts if isinstance(part, Ragged)]
+    if not sequences:
+        return np.concatenate(parts)
+    values, lengths = zip(*((part.values, part.lengths) for part in sequences), strict=True)
+    return Ragged.from_values(np.concatenate(values), np.concatenate(lengths))

@@ -1,0 +1,29 @@
+"""Writing a file so that a reader sees the old contents or the new, never a part."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+
+def write_atomically(path: PathLike, contents: bytes, *, durable: bool = True) -> None:
+    """Replace `path`. If `durable`, the contents reach the disk before the name does."""
+    destination = Path(path).resolve()
+    if not destination.parent.is_dir():
+        raise FileNotFoundError(f"Can't write {path}: there is no folder {destination.parent}.")
+    temporary = destination.with_name(f".{destination.name[:100]}.{os.urandom(6).hex()}.partial")
+    try:
+        with open(temporary, "xb") as file:
+            file.write(contents)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(destination, temporary)
+        os.replace(temporary, destination)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,196 @@
+"""Tensor code as a function of data: traced and compiled once for each kind of argument."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dunnock.graph import tree
+from dunnock.graph.batch import Batch
+from dunnock.graph.node import Graph
+from dunnock.graph.types import Array, Steps
+from dunnock.ops import control, leaves
+from dunnock.ops.primitive import View
+from dunnock.ops.tensor import Tensor
+from dunnock.ops.tracing import Trace, trace
+from dunnock.runtime.executable import Executable, backend_named
+from dunnock.runtime.feed import Data, Field, count_samples, feed, require_lengths, returned
+from dunnock.runtime.ragged import Ragged
+
+# A large data set is worked through in parts whose values, all added up, are about this many.
+_CHUNK_ELEMENTS = 2**24
+_REMEMBERED_SHAPES = 64
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a trace depends on: the types of the arguments, and how they are arranged."""
+
+    fields: tuple[Field, ...]
+    arrangement: Hashable = None
+
+
+@dataclass(frozen=True)
+class Traced:
+    """What tensor code gives back. The random key defaults to zero."""
+
+    results: Any
+    updates: Sequence[tuple[Tensor, Tensor]] = ()
+    key: Tensor | None = None
+    training: bool = False
+
+
+@dataclass
+class Variant:
+    """One trace of a function. It is compiled when it first runs."""
+
+    signature: Signature
+    trace: Trace[Traced]
+    backend: type[Executable]
+    paired: list[tuple[Field, Steps]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.paired = [
+            (declared, x.rows)
+            for declared, x in zip(self.signature.fields, self.trace.inputs, strict=True)
+            if isinstance(x.rows, Steps) and x.rows != declared.type.rows
+        ]
+
+    @cached_property
+    def graph(self) -> Graph:
+        traced = self.trace.returned
+        graph = Graph(
+            tuple(x.node for x in self.trace.inputs),
+            tuple(y.node for y in tree.leaves(traced.results)),
+            tuple((leaf.node, value.node) for leaf, value in traced.updates),
+        )
+        key = leaves.as_tensor(0) if traced.key is None else traced.key
+        return control.bind(graph, training=traced.training, key=key)
+
+    @cached_property
+    def executable(self) -> Executable:
+        return self.backend(self.graph)
+
+    @cached_property
+    def gives_sequences(self) -> bool:
+        return any(isinstance(y.rows, Steps) for y in self.graph.outputs)
+
+    @cached_property
+    def elements_per_row(self) -> int:
+        computed = (n for n in self.graph.nodes if n.rows and not isinstance(n.op, View))
+        return 1 + sum(node.type.row_size for node in computed)
+
+    def run(self, batch: Batch, arrays: Sequence[Array]) -> Any:
+        for declared, layout in self.paired:
+            require_lengths(declared, layout, batch)
+        return self.arranged(batch, self.executable(batch, *arrays))
+
+    def arranged(self, batch: Batch, outputs: Sequence[Data]) -> Any:
+        results = self.trace.returned.results
+        if self.gives_sequences:
+            types = (y.type for y in self.graph.outputs)
+            outputs = [
+                returned(np.asarray(y), t, batch) for y, t in zip(outputs, types, strict=True)
+            ]
+        return outputs[0] if type(results) is Tensor else tree.refill(results, outputs)
+
+
+class Function:
+    """`describe(*arguments)` gives a signature and a value for each of its fields, and
+    `body(arrangement, *tensors)` is the code to trace for that signature."""
+
+    def __init__(
+        self,
+        describe: Callable[..., tuple[Signature, Sequence[Any]]],
+        body: Callable[..., Traced],
+        float_type: Callable[[Signature], str] | str,
+        backend: str,
+    ) -> None:
+        self.describe, self._body = describe, body
+        self._float_type, self._backend = float_type, backend_named(backend)
+        self._variants: dict[Signature, list[Variant]] = {}
+        self._shortcuts: dict[Hashable, tuple[Variant, Batch]] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        # Arrays like those of an earlier call, which needed no conversion, skip every check.
+        arrays = [x for x in arguments if type(x) is np.ndarray]
+        key = tuple(
+            [
+                (x.shape, x.dtype, x.flags.num) if type(x) is np.ndarray else x is None
+                for x in arguments
+            ]
+        )
+        if shortcut := self._shortcuts.get(key):
+            variant, batch = shortcut
+            return variant.arranged(batch, variant.executable(batch, *arrays))
+
+        signature, values = self.describe(*arguments)
+        batch, fed = feed(signature.fields, values)
+        variant = self.variant(signature, batch)
+        result = variant.run(batch, fed)
+        if False not in key and list(map(id, fed)) == list(map(id, arrays)):
+            if len(self._shortcuts) >= _REMEMBERED_SHAPES:
+                self._shortcuts.clear()
+            self._shortcuts[key] = variant, batch
+        return result
+
+    def variant(self, signature: Signature, batch: Batch | None = None) -> Variant:
+        variants = self._variants.setdefault(signature, [])
+        for variant in variants:
+            if batch is None or variant.trace.fits(batch):
+                return variant
+        float_type = self._float_type
+        traced = trace(
+            lambda *tensors: self._body(signature.arrangement, *tensors),
+            [field.type for field in signature.fields],
+            float_type if isinstance(float_type, str) else float_type(signature),
+            batch,
+        )
+        variants.append(variant := Variant(signature, traced, self._backend))
+        return variant
+
+    def of_one(self, signature: Signature) -> Callable[[Any], Any]:
+        """This function of one argument with fixed shapes, at the least cost for each call."""
+        variant = self.variant(signature)
+        if len(signature.fields) > 1 or not isinstance(variant.trace.returned.results, Tensor):
+            return self
+        [only] = signature.fields
+        run, shape, dtype = variant.executable.unary(), only.type.shape, np.dtype(only.type.dtype)
+        ndarray, array = np.ndarray, np.array
+
+        def call(x: Any) -> Any:
+            if type(x) is ndarray and x.shape == shape:
+                if x.dtype is dtype and x.flags.carray:
+                    return run(x)
+                if x.dtype.kind == dtype.kind == "f":
+                    return run(array(x, dtype, order="C"))
+            return run(*feed([only], self.describe(x)[1])[1])
+
+        return call
+
+    def in_parts(self, *arguments: Any, samples: int | None = None) -> Iterator[Any]:
+        """The results for successive parts of a data set: of `samples`, or of a bounded size."""
+        signature, values = self.describe(*arguments)
+        fields = signature.fields
+        data = [field.read(value) for field, value in zip(fields, values, strict=True)]
+        start, total = 0, count_samples(fields, data)
+        while True:
+            stop = start + (samples or self._part_size(signature, data, start))
+            part = [x[start:stop] if f.type.rows else x for f, x in zip(fields, data, strict=True)]
+            batch, arrays = feed(fields, part, first=start)
+            yield self.variant(signature, batch).run(batch, arrays)
+            if (start := stop) >= total:
+                return
+
+    def _part_size(self, signature: Signature, data: Sequence[Data], start: int) -> int:
+        fields = signature.fields
+        if not self._variants.get(signature):
+            one = [x[:1] if f.type.rows else x for f, x in zip(fields, data, strict=True)]
+            self.variant(signature, feed(fields, one)[0])
+        rows = max(1, _CHUNK_ELEMENTS // self.variant(signature).elements_per_row)
+        steps = [x.lengths[start : start + rows].cumsum() for x in data if isinstance(x, Ragged)]
+        return min([rows, *(int(np.searchsorted(each, rows)) + 1 for each in steps)])

@@ -1,0 +1,148 @@
+"""The function transforms, for callers with arrays as well as inside traced code."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dunnock.autodiff import transforms
+from dunnock.graph import tree
+from dunnock.graph.types import DTYPES, Samples, Steps, Type
+from dunnock.ops import leaves, random, scope
+from dunnock.ops import scan as scans
+from dunnock.ops.tensor import Tensor
+from dunnock.runtime.arrays import as_numbers
+from dunnock.runtime.feed import Field
+from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.ragged import Ragged
+
+
+def _is_array(value: Any) -> bool:
+    """Whether a list is an array written out, as opposed to a list of arrays."""
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(item, numbers.Number) or _is_array(item) for item in value)
+    )
+
+
+def _is_data(value: Any) -> bool:
+    return isinstance(value, numbers.Number | list | Ragged) or hasattr(value, "__array__")
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    """The nesting of a call's arguments, and those that aren't data, which the trace captures."""
+
+    structure: Any
+    captured: tuple[Any, ...]
+    example: Any = field(compare=False)
+
+
+_DATA = object()
+
+
+def _describe(arguments: Any, key: Any) -> tuple[Signature, list[Any]]:
+    example = tree.map(lambda x: _DATA if _is_data(x) else x, arguments, is_leaf=_is_array)
+    given = [x for x in tree.leaves(arguments, _is_array) if _is_data(x)]
+    data = [x if isinstance(x, Ragged) else as_numbers(x, "an argument") for x in given]
+    arrays = [x.values if isinstance(x, Ragged) else x for x in data]
+    # Python's floats follow the arrays, as in NumPy.
+    plain = [isinstance(x, float | list) and not isinstance(x, np.generic) for x in given]
+    typed = [
+        a.itemsize
+        for a, free in zip(arrays, plain, strict=True)
+        if not free and a.dtype.kind == "f"
+    ]
+    widest = "float32" if typed and max(typed) <= 4 else "float64"
+
+    fields = []
+    for number, (x, array, free) in enumerate(zip(data, arrays, plain, strict=True)):
+        dtype, shape = array.dtype.name, array.shape
+        if array.dtype.kind == "f" and (free or dtype not in DTYPES):
+            dtype = widest
+        if isinstance(x, Ragged):
+            shape = (Steps(f"argument {number}", Samples(len(x))), *shape[1:])
+        fields.append(
+            Field(f"argument {number}", Type(dtype if dtype in DTYPES else "int64", shape))
+        )
+    fields.append(Field("the key", Type("int32", (2,))))
+    arrangement = _Arguments(tree.structure(example), tuple(tree.leaves(example)), example)
+    return Signature(tuple(fields), arrangement), [*data, key]
+
+
+def _float_type(signature: Signature) -> str:
+    dtypes = {field.type.dtype for field in signature.fields}
+    return "float32" if "float32" in dtypes and "float64" not in dtypes else "float64"
+
+
+def jit(
+    function: Callable[..., Any], *, backend: str = "native", seed: int | None = None
+) -> Callable[..., Any]:
+    """Compile a function of tensors, to be called with arrays.
+
+    Arguments and results may be nested in tuples, lists and dicts. It is traced again for each new
+    set of shapes and types, though not for new lengths of a `Ragged`. Each call makes new random
+    draws, from `seed`. Inside other traced code it is the function itself.
+    """
+    key, calls = random.key_from(random.random_seed(seed)), itertools.count()
+
+    def body(arrangement: _Arguments, *tensors: Tensor) -> Traced:
+        remaining = iter(tensors)
+        positional, keywords = tree.map(
+            lambda x: next(remaining) if x is _DATA else x, arrangement.example
+        )
+        results = tree.map(leaves.as_tensor, function(*positional, **keywords))
+        return Traced(results, key=random.mix(*tensors[-1]))
+
+    compiled = Function(_describe, body, _float_type, backend)
+
+    @functools.wraps(function)
+    def call(*positional: Any, **keywords: Any) -> Any:
+        if scope.is_tracing():
+            return function(*positional, **keywords)
+        return compiled((positional, keywords), np.array([key, next(calls) % 2**31], np.int32))
+
+    return call
+
+
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0
+) -> Callable[..., Any]:
+    """A compiled function that gives `(function(...), its gradient)`; see `grad`."""
+    return jit(transforms.value_and_grad(function, argnums))
+
+
+def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+    """A compiled function that gives the gradient of a scalar `function`.
+
+    The gradient is nested like the argument `argnums`, or is a tuple if that is several.
+    """
+    both = transforms.value_and_grad(function, argnums)
+    return jit(lambda *positional, **keywords: both(*positional, **keywords)[1])
+
+
+def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """`(function(*primals), its derivative along tangents)`, by forward mode."""
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise ValueError("The primals and the tangents are tuples, with one item per argument.")
+    return jit(functools.partial(transforms.jvp, function))(tuple(primals), tuple(tangents))
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]], state: Any, xs: Any, *, reverse: bool = False
+) -> Any:
+    """Run `step(state, x) -> (state, y)` along sequences, giving `(final state, ys)`.
+
+    `xs` is sequences, or a tuple or dict of them. The state has a row for each sequence, or is one
+    row for all; it may be nested too. The step sees one row per sequence and must not mix them.
+    """
+    if not scope.is_tracing():
+        xs = tree.map(Ragged, xs, is_leaf=lambda value: isinstance(value, list))
+    return jit(functools.partial(scans.scan, step, reverse=reverse))(state, xs)

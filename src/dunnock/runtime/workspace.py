@@ -1,0 +1,115 @@
+"""The memory of one executable: its frame, its scratch, and how a batch is cut into shards."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+
+import numpy as np
+
+from dunnock.compiler.layout import Home
+from dunnock.compiler.passes.lowered import Running, ShardTable
+from dunnock.compiler.program import Program, Word
+from dunnock.compiler.schedule import Mode
+from dunnock.compiler.scheduler import THREAD_WORK
+from dunnock.graph.batch import Batch
+from dunnock.graph.node import Node
+from dunnock.graph.types import Array, Rows, Steps
+from dunnock.ops.leaves import Measure, Variable
+from dunnock.runtime.arrays import aligned_copy, aligned_zeros
+from dunnock.runtime.pool import pool
+
+# What it costs, in units of work, to add in one element of another core's partial result.
+_MERGE_WORK = 24
+
+
+class Workspace:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._frame = aligned_zeros((Word.EXTERNAL + len(program.slots),), "int64")
+        self.address = self._frame.ctypes.data
+        self._held: dict[int, Array] = {}  # Everything that the frame points to, by word.
+        self._point(Word.SCRATCH, aligned_zeros((self._size(Home.SCRATCH),), "uint8"))
+        self._arena, self._arena_address = aligned_zeros((0,), "uint8"), 0
+
+        self._tables: dict[int, Node] = {}
+        for buffer in program.schedule.bound:
+            leaf, word = buffer.leaf, program.slots[buffer]
+            assert leaf
+            if isinstance(leaf.op, Measure):
+                self._tables[word] = leaf
+            else:
+                array = leaf.op.evaluate(Batch(0))
+                self._point(
+                    word,
+                    array if isinstance(leaf.op, Variable) else aligned_copy(array, leaf.dtype),
+                )
+
+        stages = program.schedule.stages
+        self._splits = any(stage.mode is Mode.SPLIT for stage in stages)
+        self._work_per_row: Counter[Rows] = Counter()
+        self._work_per_shard = THREAD_WORK * sum(stage.mode is Mode.SHARDED for stage in stages)
+        for stage in stages:
+            for call in stage.calls:
+                if isinstance(call.rows, Rows):
+                    rows = call.rows.layout if isinstance(call.rows, Running) else call.rows
+                    self._work_per_row[rows] += call.nest.work
+                elif stage.mode is Mode.MERGE and call.rows:
+                    self._work_per_shard += _MERGE_WORK * call.rows
+
+    def prepare(self, batch: Batch) -> None:
+        edges = self._shard_edges(batch)
+        shards = [batch.part(start, stop) for start, stop in itertools.pairwise(edges)]
+        self._frame[Word.THREADS], self._frame[Word.SHARDS] = pool.threads, len(shards)
+        if len(shards) > 1 or (self._splits and pool.threads > 1):
+            self._frame[[Word.DISPATCH, Word.POOL]] = pool.start()
+        self._lay_out(shards)
+        for word, leaf in self._tables.items():
+            if isinstance(leaf.op, ShardTable):
+                table = np.concatenate([leaf.op.evaluate(shard) for shard in shards])
+            else:
+                table = leaf.op.evaluate(batch)
+            self._point(word, np.array(table, leaf.dtype))
+
+    def _shard_edges(self, batch: Batch) -> list[int]:
+        """Whole samples, balanced by their work, in as many shards as make the step quicker."""
+        work = sum(batch.size(rows) * each for rows, each in self._work_per_row.items())
+        counts = range(1, min(pool.threads, max(batch.samples, 1)) + 1)
+        count = min(counts, key=lambda n: work / n + self._work_per_shard * (n - 1) ** 0.5)
+        layouts = [rows for rows in self._work_per_row if isinstance(rows, Steps)]
+        if count == 1 or not any(map(batch.size, layouts)):
+            return [batch.samples * shard // count for shard in range(count + 1)]
+        each = sum(batch.lengths(rows) * float(self._work_per_row[rows]) for rows in layouts)
+        middles = np.cumsum(each) - each / 2
+        cuts = np.searchsorted(middles, np.sum(each) * np.arange(1, count) / count)
+        return sorted({0, *cuts.tolist(), batch.samples})
+
+    def _lay_out(self, shards: list[Batch]) -> None:
+        words: list[int] = []
+        offsets: list[int] = []  # The words that become addresses, once the arena is known.
+        size = 0
+        firsts = dict.fromkeys(self._program.row_types, 0)
+        for shard in shards:
+            offsets.append(len(words))
+            words.append(size)
+            size += self._size(Home.PARTIAL)
+            for rows, first in firsts.items():
+                count = shard.size(rows)
+                words += [first, count, size]
+                offsets.append(len(words) - 1)
+                firsts[rows] += count
+                size += count * self._size(rows)
+        if size > self._arena.size:
+            # Some room to grow, since the next batch of sequences may be a little longer.
+            self._arena = aligned_zeros((size + size // 4,), "uint8")
+            self._arena_address = self._arena.ctypes.data
+        for word in offsets:
+            words[word] += self._arena_address
+        self._point(Word.SHARD_TABLE, np.array(words, np.int64))
+
+    def _size(self, region: Home | Rows) -> int:
+        return self._program.memory.sizes.get(region, 0)
+
+    def _point(self, word: int, array: Array) -> None:
+        self._held[word] = array
+        self._frame[word] = array.ctypes.data
