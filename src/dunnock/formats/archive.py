@@ -1,0 +1,82 @@
+"""Our files: safetensors arrays, and a JSON description with a kind, a version and a checksum."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from dunnock.graph.types import Array
+from dunnock.runtime.files import PathLike, write_atomically
+
+FORMAT_VERSION = 1
+
+
+class FileFormatError(ValueError):
+    """A file that is damaged, or that isn't what it was opened as."""
+
+
+def write_archive(
+    path: PathLike, kind: str, description: Mapping[str, Any], arrays: Mapping[str, Array]
+) -> None:
+    text = json.dumps(description, separators=(",", ":"))
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    metadata = {
+        "format": f"dunnock {kind}",
+        "version": str(FORMAT_VERSION),
+        "description": text,
+        "sha256": _checksum(text, arrays),
+    }
+    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+
+
+@contextlib.contextmanager
+def read_archive(path: PathLike, kind: str) -> Iterator[tuple[Any, dict[str, Array]]]:
+    """A file's description and arrays. Failing to make sense of them, too, names the file."""
+    with open(path, "rb"):  # For Python's own errors about a missing file or a folder.
+        pass
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _require_format(metadata, kind)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(metadata["description"], arrays) != metadata["sha256"]:
+            raise ValueError("It is damaged: its contents don't match their checksum.")
+        yield json.loads(metadata["description"]), arrays
+    except ValueError as error:
+        raise FileFormatError(f"Can't use {path} as a {kind}. {error}") from None
+    except (
+        safetensors.SafetensorError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        raise FileFormatError(f"Can't use {path} as a {kind}. It is damaged: {error!r}.") from None
+
+
+def _require_format(metadata: Mapping[str, str], kind: str) -> None:
+    found = metadata.get("format", "")
+    if not found.startswith("dunnock "):
+        raise ValueError("It holds arrays, but dunnock didn't write it.")
+    if found != f"dunnock {kind}":
+        raise ValueError(f"It is a {found}. dn.load opens models and Trainer.restore checkpoints.")
+    if metadata["version"] != str(FORMAT_VERSION):
+        raise ValueError(
+            f"It has format version {metadata['version']}, and this dunnock reads up to "
+            f"{FORMAT_VERSION}. Upgrade dunnock."
+        )
+
+
+def _checksum(text: str, arrays: Mapping[str, Array]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()

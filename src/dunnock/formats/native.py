@@ -1,0 +1,59 @@
+"""A model in our own format, which holds the graph beside the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from dunnock.formats.archive import read_archive, write_archive
+from dunnock.formats.record import Blueprint, LayerOutput, Record, Weight
+from dunnock.formats.vocabulary import decode, encode
+from dunnock.graph.node import Graph
+from dunnock.graph.types import Array
+from dunnock.runtime.files import PathLike
+
+
+def write(path: PathLike, record: Record) -> None:
+    write_archive(path, "model", describe(record), record.values)
+
+
+def read(path: PathLike) -> Record:
+    with read_archive(path, "model") as (description, arrays):
+        return from_description(description, arrays)
+
+
+def describe(record: Record) -> dict[str, Any]:
+    blueprint = record.blueprint
+    return {
+        "graph": encode(blueprint.graph),
+        "dtype": blueprint.dtype,
+        "inputs": encode(blueprint.inputs),
+        "outputs": blueprint.outputs,
+        "weights": [[weight.name, weight.trainable] for weight in blueprint.weights],
+        "layers": [[layer.name, layer.kind] for layer in blueprint.layers],
+        "seed": record.seed,
+        "metadata": record.metadata,
+    }
+
+
+def from_description(description: Mapping[str, Any], arrays: Mapping[str, Array]) -> Record:
+    weights = decode(description["weights"], tuple[tuple[str, bool], ...])
+    layers = decode(description["layers"], tuple[tuple[str, str], ...])
+    blueprint = Blueprint(
+        decode(description["graph"], Graph),
+        decode(description["dtype"], str),
+        decode(description["inputs"], tuple[str, ...] | None),
+        as_tuples(description["outputs"]),
+        tuple(Weight(*weight) for weight in weights),
+        tuple(LayerOutput(*layer) for layer in layers),
+    )
+    return Record(
+        blueprint, arrays, decode(description["seed"], int), dict(description["metadata"])
+    )
+
+
+def as_tuples(nested: Any) -> Any:
+    """Outputs nested in dicts and plain tuples, which is what JSON can give back."""
+    if isinstance(nested, dict):
+        return {key: as_tuples(item) for key, item in nested.items()}
+    return tuple(map(as_tuples, nested)) if isinstance(nested, list | tuple) else nested

@@ -1,0 +1,179 @@
+"""Layers, and the collector that gathers their weights while a network is traced."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import numbers
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dunnock.graph import tree
+from dunnock.graph.types import Array, ShapeError, Type, require
+from dunnock.nn.init import initial_value
+from dunnock.ops import arithmetic, control, leaves, scope, shapes
+from dunnock.ops.tensor import Operand, Tensor
+
+
+class Layer:
+    """A description of part of a network. The model that traces it owns its weights.
+
+    A subclass defines `forward`. Calling one layer twice shares its weights. They are named after
+    `name` or else the path of attributes and indices that leads to the layer.
+    """
+
+    name: str | None = None
+
+    def __init__(self, *, name: str | None = None) -> None:
+        if name is not None and (not isinstance(name, str) or not name):
+            raise ValueError(f"A layer's name is some text, not {name!r}.")
+        self.name = name
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define forward().")
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        collector = _collector.get()
+        if collector is None:
+            return self.forward(*inputs, **options)
+        with collector.inside(self):
+            return collector.record(self, self.forward(*inputs, **options))
+
+    def weight(self, name: str, shape: Any, init: Any = 0.0, trainable: bool = True) -> Tensor:
+        """This layer's weight `name`, made on first use.
+
+        `init` is a number, an array, or an initialiser from `nn.init` or its name.
+        """
+        return _active(self).weight(self, name, shapes.as_shape(shape), init, trainable)
+
+    def update(self, name: str, value: Operand) -> None:
+        """Have each training step set the untrainable weight `name` to `value`."""
+        _active(self).update(self, name, value)
+
+    def _parts(self) -> dict[str, Any]:
+        """What may hold this layer's own layers, by the name that it gives them."""
+        return vars(self)
+
+
+@dataclass
+class CollectedWeight:
+    tensor: Tensor
+    value: Array
+    trainable: bool
+    updated: Tensor | None = None
+
+
+class Collector:
+    def __init__(self, net: object, seed: int) -> None:
+        self.weights: dict[str, CollectedWeight] = {}
+        self.outputs: dict[str, tuple[str, Tensor]] = {}
+        self._rng = np.random.default_rng(seed)
+        self._paths: dict[int, str] = {}
+        self._layers: dict[str, object] = {}  # Also keeps them alive, so that ids aren't reused.
+        self._stack = [""]
+        if isinstance(net, Layer):
+            self._register(net, "")
+        else:
+            self._register(getattr(getattr(net, "__self__", net), "__dict__", {}), "")
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        token = _collector.set(self)
+        try:
+            yield
+        finally:
+            _collector.reset(token)
+
+    @contextlib.contextmanager
+    def inside(self, layer: Layer) -> Iterator[None]:
+        self._stack.append(path := self._path(layer))
+        try:
+            yield
+        except ShapeError as error:
+            if not hasattr(error, "__notes__"):
+                error.add_note(f"In the {type(layer).__name__} layer {path!r}.")
+            raise
+        finally:
+            self._stack.pop()
+
+    def record(self, layer: Layer, output: Any) -> Any:
+        """Remember a layer's output, as a node of its own so that it can be replaced."""
+        path = self._path(layer)
+        if not path or not isinstance(output, Tensor):
+            return output
+        names = itertools.chain([path], (f"{path}#{call}" for call in itertools.count(2)))
+        output = arithmetic.apply("copy", output)
+        self.outputs[next(n for n in names if n not in self.outputs)] = type(layer).__name__, output
+        return output
+
+    def weight(self, layer: Layer, name: str, shape: Any, init: Any, trainable: bool) -> Tensor:
+        name = _joined(self._path(layer), name)
+        wanted = Type(scope.current().float_type, shape)
+        require(not wanted.rows, f"The weight {name!r} can't have a row for each sample.")
+        if name not in self.weights:
+            value = initial_value(init, self._rng, shape)
+            self.weights[name] = CollectedWeight(leaves.placeholder(wanted), value, bool(trainable))
+        weight = self.weights[name]
+        if weight.tensor.shape != shape:
+            raise ShapeError(
+                f"The weight {name!r} has shape {weight.tensor.shape}, but this call needs {shape}. "
+                "A layer that is called twice shares its weights; make a second layer instead."
+            )
+        if weight.updated is None:
+            return weight.tensor
+        return control.ByMode()(weight.updated, weight.tensor)
+
+    def update(self, layer: Layer, name: str, value: Operand) -> None:
+        name = _joined(self._path(layer), name)
+        weight = self.weights.get(name)
+        if weight is None or weight.trainable:
+            raise ValueError(f"To update {name!r}, make it with self.weight(..., trainable=False).")
+        new = leaves.asarray(value, weight.tensor.dtype)
+        require(new.shape == weight.tensor.shape, f"{name!r} is {weight.tensor}, not {new}.")
+        weight.updated = arithmetic.stop_gradient(new)
+
+    def _path(self, layer: Layer) -> str:
+        if id(layer) not in self._paths:
+            paths = (_joined(self._stack[-1], str(number)) for number in itertools.count())
+            self._register(layer, next(path for path in paths if path not in self._layers))
+        return self._paths[id(layer)]
+
+    def _register(self, value: object, path: str) -> None:
+        if isinstance(value, Layer) and id(value) not in self._paths:
+            path = value.name or path
+            if self._layers.setdefault(path, value) is not value:
+                raise ValueError(f"Two different layers are named {path!r}.")
+            self._paths[id(value)] = path
+            self._register(value._parts(), path)
+        elif isinstance(value, dict | list | tuple):
+            if any(isinstance(item, Layer) for item in tree.leaves(value)):
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    self._register(item, _joined(path, str(key)))
+
+
+_collector: ContextVar[Collector | None] = ContextVar("collector", default=None)
+
+
+def _active(layer: Layer) -> Collector:
+    collector = _collector.get()
+    if collector is None:
+        raise ValueError(
+            f"{type(layer).__name__} has weights, which only a model can own. Ask for them in "
+            "forward(), build a dn.Model from the network, and call that."
+        )
+    return collector
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def positive(value: Any, what: str) -> int:
+    """`value`, which must be a count of at least one."""
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1:
+        raise ValueError(f"{what} must be a whole number of at least 1, not {value!r}.")
+    return int(value)

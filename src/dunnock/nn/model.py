@@ -1,0 +1,188 @@
+"""The model: a traced network, and the values of its weights."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dunnock.formats import native
+from dunnock.formats.record import Record
+from dunnock.formats.suffixes import read_model, write_model
+from dunnock.graph.types import FLOATS, Array
+from dunnock.nn import network
+from dunnock.nn.inference import Inference
+from dunnock.nn.network import Input
+from dunnock.nn.store import Store
+from dunnock.nn.stream import Stream
+from dunnock.nn.summary import Text, summarise
+from dunnock.ops import leaves, scope
+from dunnock.ops.random import key_from, random_seed
+from dunnock.runtime.arrays import as_numbers
+from dunnock.runtime.executable import backend_named, explain
+from dunnock.runtime.files import PathLike
+from dunnock.runtime.locks import new_lock
+
+
+class Model:
+    """A network traced on `inputs`, with its weights.
+
+    `net` is any callable on tensors. `inputs` is an `Input`, or a dict of them that `net` takes as
+    keywords; if `net` returns a dict, so does `predict`. `seed` fixes the initial weights and every
+    random draw of training. `backend="numpy"` runs the reference evaluator, not generated code.
+
+    A model can be pickled, survives `fork`, and may be called from several threads.
+    """
+
+    def __init__(
+        self,
+        net: Callable[..., Any],
+        inputs: Input | Mapping[str, Input],
+        *,
+        seed: int | None = None,
+        dtype: Any = "float32",
+        backend: str = "native",
+    ) -> None:
+        if np.dtype(dtype).name not in FLOATS:
+            raise ValueError(f"A model's dtype is 'float32' or 'float64', not {dtype!r}.")
+        seed = random_seed(seed)
+        self._adopt(network.trace_network(net, inputs, np.dtype(dtype).name, seed), backend)
+
+    @classmethod
+    def _from_record(cls, record: Record, backend: str) -> Model:
+        model = cls.__new__(cls)
+        model._adopt(record, backend)
+        return model
+
+    def _adopt(self, record: Record, backend: str) -> None:
+        backend_named(backend)
+        self._blueprint, self._backend = record.blueprint, backend
+        self._weights = Store(new_lock())
+        for name in record.blueprint.weight_nodes:
+            self._weights.add(name, record.values[name], self.dtype)
+        self._trainable = [weight.name for weight in record.blueprint.weights if weight.trainable]
+        self._random = Store(self._weights.lock)
+        self._key = self._random.add("key", 0, "int32")
+        self._reseed(random_seed(record.seed))
+        self.metadata: dict[str, Any] = copy.deepcopy(dict(record.metadata))
+
+    def _reseed(self, seed: int) -> None:
+        self._seed = seed
+        self._random.set({"key": key_from(seed)})
+
+    def _record(self) -> Record:
+        return Record(self._blueprint, self.get_weights(), self.seed, self.metadata)
+
+    @cached_property
+    def _inference(self) -> Inference:
+        return Inference(self._blueprint, self._weights, self._key, self._backend)
+
+    @property
+    def inputs(self) -> Any:
+        """The `Input`, or the dict of them."""
+        declared = network.declared_inputs(self._blueprint)
+        return declared.get(None, declared)
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    @property
+    def dtype(self) -> str:
+        return self._blueprint.dtype
+
+    @property
+    def backend(self) -> str:
+        return self._backend
+
+    def predict(self, x: Any, *, replace: Mapping[str, Any] | None = None) -> Any:
+        """The outputs for a batch, in evaluation mode.
+
+        `replace={layer name: array}` overrides the outputs of layers.
+        """
+        return self._inference.predict(x, replace)
+
+    def predict_one(self, x: Any) -> Any:
+        """The outputs for one sample, with no batch axis on either side."""
+        return self._inference.predict_one(x)
+
+    def activations(self, x: Any) -> dict[str, Any]:
+        """Each layer's output for a batch, by name, in evaluation mode."""
+        return self._inference.activations(x)
+
+    def stream(self, **fixed: Any) -> Stream:
+        """An object that takes one step of a sequence at a time, and keeps its own state.
+
+        Keywords give the inputs that aren't sequences, for one sample.
+        """
+        return Stream(self._inference, fixed)
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        """In traced code: the output in evaluation mode, from the live weights, not trained."""
+        if not scope.is_tracing():
+            raise TypeError("Call a model only in a network or a loss. For arrays, use predict().")
+        given = self._inference.in_order(named or (inputs[0] if len(inputs) == 1 else inputs))
+        tensors = [leaves.as_tensor(x, self.dtype) for x in given]
+        return network.apply(self._blueprint, tensors, self._weights.tensors, training=False).output
+
+    def get_weights(self) -> dict[str, Array]:
+        """A copy of every weight, running statistics included."""
+        return self._weights.get()
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Overwrite the weights named. If one is unknown or misshapen, nothing changes."""
+        self._weights.set(weights)
+
+    def get_flat(self) -> Array:
+        """The trainable weights as one vector: in the order of `get_weights`, each row-major."""
+        with self._weights.lock:
+            arrays = [self._weights.arrays[name].ravel() for name in self._trainable]
+            return np.concatenate(arrays or [np.zeros(0, self.dtype)])
+
+    def set_flat(self, vector: Any) -> None:
+        self.set_weights(self._weights.split(as_numbers(vector, "the weights"), self._trainable))
+
+    def copy(self) -> Model:
+        """An equal model that shares nothing with this one."""
+        return Model._from_record(self._record(), self.backend)
+
+    def summary(self) -> str:
+        """A table of the layers, their output shapes and their numbers of weights."""
+        return Text(summarise(self._blueprint))
+
+    def explain(self, form: str = "schedule") -> str:
+        """What `predict` runs, as a "graph", "lowered", "schedule", "llvm" or "assembly"."""
+        return Text(explain(self._inference.graph, form))
+
+    def save(self, path: PathLike) -> None:
+        """Write the graph, the weights and `.metadata`. An existing file is replaced atomically."""
+        try:
+            json.dumps(self.metadata)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"model.metadata must hold only what JSON can: {error}.") from None
+        write_model(path, self._record())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        record = self._record()
+        return _unpickle, (native.describe(record), record.values, self.backend)
+
+    def __repr__(self) -> str:
+        return f"<Model of {self._weights.size(self._trainable):,} trainable values, {self.dtype}>"
+
+
+def _unpickle(description: Mapping[str, Any], values: Mapping[str, Array], backend: str) -> Model:
+    return Model._from_record(native.from_description(description, values), backend)
+
+
+def load(path: PathLike, *, dtype: Any = None, backend: str = "native") -> Model:
+    """Open a saved model. It runs and trains without the code that defined it."""
+    record = read_model(path)
+    if dtype is not None and np.dtype(dtype).name != record.blueprint.dtype:
+        blueprint = record.blueprint.with_dtype(np.dtype(dtype).name)
+        record = dataclasses.replace(record, blueprint=blueprint)
+    return Model._from_record(record, backend)

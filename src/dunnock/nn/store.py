@@ -1,0 +1,66 @@
+"""Named arrays that compiled code reads and updates in place."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dunnock.graph.types import Array, ShapeError
+from dunnock.ops.leaves import Cell, Variable
+from dunnock.ops.tensor import Tensor
+from dunnock.runtime.arrays import aligned_copy, as_numbers
+
+
+class Store:
+    """Arrays under one lock. `tensors` stand for their live values in traced code."""
+
+    def __init__(self, lock: Any) -> None:
+        self.lock = lock
+        self.arrays: dict[str, Array] = {}
+        self.tensors: dict[str, Tensor] = {}
+
+    def add(self, name: str, value: Any, dtype: str) -> Tensor:
+        """The tensor `name`, which starts as `value` if it is new."""
+        if name not in self.arrays:
+            self.arrays[name] = aligned_copy(np.asarray(value), dtype)
+            self.tensors[name] = Variable(Cell(self.arrays[name], self.lock))()
+        return self.tensors[name]
+
+    def get(self) -> dict[str, Array]:
+        with self.lock:
+            return {name: array.copy() for name, array in self.arrays.items()}
+
+    def set(self, values: Mapping[str, Any]) -> None:
+        """Write all of `values` or, if one doesn't fit, none."""
+        checked = self.checked(values)
+        with self.lock:
+            for name, value in checked.items():
+                self.arrays[name][...] = value
+
+    def checked(self, values: Mapping[str, Any]) -> dict[str, Array]:
+        checked = {}
+        for name, value in values.items():
+            if name not in self.arrays:
+                close = difflib.get_close_matches(str(name), self.arrays, 5, 0)
+                raise ValueError(f"There is no weight {name!r}. The nearest names are {close}.")
+            checked[name], shape = as_numbers(value, repr(name)), self.arrays[name].shape
+            if checked[name].shape != shape:
+                raise ShapeError(f"Expected shape {shape} for {name!r}, got {checked[name].shape}.")
+        return checked
+
+    def size(self, names: Iterable[str]) -> int:
+        return sum(self.arrays[name].size for name in names)
+
+    def split(self, flat: Any, names: Sequence[str]) -> dict[str, Any]:
+        """A flat array or tensor, cut into the shapes of `names`."""
+        if flat.shape != (self.size(names),):
+            raise ShapeError(f"Expected a vector of {self.size(names)} values, got {flat.shape}.")
+        parts, start = {}, 0
+        for name in names:
+            array = self.arrays[name]
+            parts[name] = flat[start : start + array.size].reshape(array.shape)
+            start += array.size
+        return parts

@@ -1,0 +1,1 @@
+"""Losses, optimizers, the objective and the trainer."""

@@ -1,0 +1,75 @@
+"""The loss and the metrics over a whole data set."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dunnock.graph.types import Array
+from dunnock.ops import shapes
+from dunnock.ops.tensor import Tensor
+from dunnock.runtime.function import Traced
+from dunnock.training.metrics import Metrics, OnArrays
+from dunnock.training.problem import Examples, Outcome, Problem
+from dunnock.training.scoring import mean_and_count
+
+
+def traced_names(metrics: Metrics) -> list[str]:
+    return ["loss", "skipped", *(name for name, each in metrics if not isinstance(each, OnArrays))]
+
+
+def tally(outcome: Outcome, examples: Examples, metrics: Metrics) -> Tensor:
+    """A row of (total, count) for each of `traced_names`, in float64. Tallies add up."""
+    rows = [(outcome.loss, outcome.count), (outcome.skipped, 1)]
+    for name, metric in metrics:
+        if not isinstance(metric, OnArrays):
+            values = metric(outcome.network.output, examples.target)
+            rows.append(mean_and_count(values, None, f"metric {name!r}")[:2])
+    means, counts = (shapes.stack(column).astype("float64") for column in zip(*rows, strict=True))
+    return shapes.stack([means * counts, counts], axis=1)
+
+
+def figures(names: Sequence[str], tallies: Iterable[Array]) -> dict[str, float]:
+    """The mean for each name. "skipped" is a number of samples, given only if there are any."""
+    found = {}
+    for name, (total, count) in zip(names, tallies, strict=True):
+        if name != "skipped":
+            found[name] = float(total / count) if count else math.nan
+        elif total:
+            found[name] = int(total)
+    return found
+
+
+class Evaluator:
+    def __init__(self, problem: Problem, metrics: Metrics) -> None:
+        self._problem, self._metrics = problem, metrics
+        self._on_arrays = {name: each for name, each in metrics if isinstance(each, OnArrays)}
+        self._function = problem.function(self._body)
+
+    def __call__(
+        self, x: Any, y: Any, sample_weight: Any, batch_size: int | None
+    ) -> dict[str, float]:
+        names = [*traced_names(self._metrics), *self._on_arrays]
+        tallies = np.zeros((len(names), 2))
+        whole = self._problem.model._inference.mixes_samples and batch_size is None
+        arguments = x, y, sample_weight
+        parts = (
+            [self._function(*arguments)]
+            if whole
+            else self._function.in_parts(*arguments, samples=batch_size)
+        )
+        for traced, *arrays in parts:
+            tallies += [*traced, *(metric.count(*arrays) for metric in self._on_arrays.values())]
+        if not tallies[0, 1] and not tallies[1, 0]:
+            raise ValueError("There are no samples or steps to evaluate.")
+        return figures(names, tallies)
+
+    def _body(self, examples: Examples) -> Traced:
+        outcome = self._problem.outcome(examples, {}, training=False)
+        arrays = [outcome.network.output, examples.target] if self._on_arrays else []
+        return Traced(
+            [tally(outcome, examples, self._metrics), *arrays], key=self._problem.model._key
+        )

@@ -1,0 +1,167 @@
+"""Losses: `loss(output, target)` gives one value per sample, step or sequence.
+
+The objective is their mean. Called with options alone, a loss gives itself with those options:
+`cross_entropy(label_smoothing=0.1)`.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dunnock.graph.types import ShapeError, require
+from dunnock.ops import arithmetic, control, indexing, leaves
+from dunnock.ops.activations import log_softmax, softplus
+from dunnock.ops.arithmetic import where
+from dunnock.ops.tensor import Operand, Tensor
+from dunnock.training.ctc import ctc
+from dunnock.training.scoring import Masked, configurable, over_features, same_rows, same_shape
+
+__all__ = [
+    "Masked",
+    "absolute_error",
+    "cross_entropy",
+    "ctc",
+    "huber",
+    "l1",
+    "l2",
+    "mse",
+    "sigmoid_cross_entropy",
+    "tanh_cross_entropy",
+]
+
+
+@configurable
+def mse(output: Tensor, target: Tensor) -> Tensor:
+    """The squared error, averaged over features."""
+    return over_features((output - same_shape(output, target)) ** 2)
+
+
+@configurable
+def absolute_error(output: Tensor, target: Tensor) -> Tensor:
+    """The absolute error, averaged over features."""
+    return over_features(abs(output - same_shape(output, target)))
+
+
+@configurable
+def huber(output: Tensor, target: Tensor, *, delta: float = 1.0) -> Tensor:
+    """Half the squared error up to `delta`, and linear beyond; averaged over features."""
+    if not delta > 0:
+        raise ValueError(f"Huber's delta must be positive, not {delta}.")
+    error = output - same_shape(output, target)
+    bounded = arithmetic.clip(error, -delta, delta)
+    return over_features(bounded * (error - 0.5 * bounded))
+
+
+def class_ids(output: Tensor, target: Tensor) -> Tensor | None:
+    """The target as unchecked class ids, or `None` if it has a value for every class."""
+    target = same_rows(output, target)
+    if output.ndim < 2 or output.shape[-1] < 2:
+        raise ShapeError(
+            f"Expected a logit for each of several classes, got shape {output.shape}. "
+            "With one logit, use sigmoid_cross_entropy."
+        )
+    if target.shape == output.shape:
+        return None
+    if target.shape not in (output.shape[:-1], (*output.shape[:-1], 1)):
+        raise ShapeError(
+            f"Logits of shape {output.shape} need class ids of shape {output.shape[:-1]} or "
+            f"probabilities of the same shape, but the target has {target.shape}."
+        )
+    return target.reshape(output.shape[:-1])
+
+
+@configurable
+def cross_entropy(
+    output: Tensor, target: Tensor, *, class_weights: Any = None, label_smoothing: float = 0.0
+) -> Tensor:
+    """Softmax cross-entropy of logits, against class ids or probabilities.
+
+    `class_weights` multiply each class's term; the mean is still over the samples.
+    """
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"Label smoothing is between 0 and 1, not {label_smoothing}.")
+    ids, classes = class_ids(output, target), output.shape[-1]
+    if ids is None:
+        shares = _within(same_shape(output, target), 0, 1, "probability")
+    else:
+        labels = indexing.as_ids(ids, classes, "label")
+        shares = (labels[..., None] == leaves.arange(classes)).astype(output.dtype)
+    if label_smoothing:
+        shares = shares * (1 - label_smoothing) + label_smoothing / classes
+    if class_weights is not None:
+        weights = leaves.as_tensor(class_weights, output.dtype)
+        require(
+            weights.shape == (classes,), f"Expected {classes} class weights, got {weights.shape}."
+        )
+        shares = shares * weights
+    return over_features(-_weighted(log_softmax(output), shares).sum(-1))
+
+
+@configurable
+def sigmoid_cross_entropy(output: Tensor, target: Tensor) -> Tensor:
+    """Binary cross-entropy of logits against targets in [0, 1], averaged over features."""
+    target = _within(same_shape(output, target), 0, 1, "target")
+    # A certain target has one term, and softplus of the other sign could be infinite.
+    nearer_one = target > 0.5
+    against, doubt = where(nearer_one, -output, output), where(nearer_one, 1 - target, target)
+    return over_features(softplus(against) - _weighted(against, doubt))
+
+
+@configurable
+def tanh_cross_entropy(output: Tensor, target: Tensor) -> Tensor:
+    """Binary cross-entropy of outputs in [-1, 1], such as tanh gives, against targets in [-1, 1].
+
+    Both are read as the probability `(1 + value) / 2`. It is averaged over features.
+    """
+    target = _within(same_shape(output, target), -1, 1, "target")
+
+    def term(y: Tensor, t: Tensor) -> Tensor:
+        # A saturated tanh gives a large loss, not an infinite one.
+        return -0.5 * (1 + t) * arithmetic.log(arithmetic.clip(0.5 * (1 + y), 1e-9))
+
+    return over_features(term(output, target) + term(-output, -target))
+
+
+def _weighted(values: Tensor, shares: Tensor) -> Tensor:
+    """`values * shares`, where no share of an infinite value is zero and not NaN."""
+    return where(shares == 0, 0, values) * shares
+
+
+def _within(target: Tensor, low: int, high: int, what: str) -> Tensor:
+    # A NaN is left for the check on the loss, and rounding is given a little room.
+    outside = (target < low - 1e-5) | (target > high + 1e-5)
+    return control.check(target, ~outside, f"The {what} {{}} is not between {low} and {high}")
+
+
+Penalty = Callable[[Mapping[str, Tensor]], Operand]
+
+
+def matching(pattern: str, names: Sequence[str]) -> list[str]:
+    found = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+    if not found:
+        raise ValueError(f"{pattern!r} matches no trainable weight. They are {list(names)}.")
+    return found
+
+
+@dataclass(frozen=True)
+class _Norm:
+    power: int
+    strength: float
+    pattern: str
+
+    def __call__(self, weights: Mapping[str, Tensor]) -> Operand:
+        chosen = (weights[name] for name in matching(self.pattern, list(weights)))
+        return self.strength * sum((abs(w) if self.power == 1 else w * w).sum() for w in chosen)
+
+
+def l1(strength: float, pattern: str = "*weight") -> Penalty:
+    """A penalty of `strength * sum(abs(w))`, over the weights whose names match the glob."""
+    return _Norm(1, strength, pattern)
+
+
+def l2(strength: float, pattern: str = "*weight") -> Penalty:
+    """A penalty of `strength * sum(w ** 2)`, over the weights whose names match the glob."""
+    return _Norm(2, strength, pattern)

@@ -1,0 +1,182 @@
+"""A model and a loss: how examples are read, and the objective as tensor code."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dunnock.graph.batch import Batch
+from dunnock.graph.types import DTYPES, Samples, ShapeError, Steps, Type
+from dunnock.nn import network
+from dunnock.nn.model import Model
+from dunnock.ops import leaves, shapes
+from dunnock.ops.tensor import Operand, Tensor
+from dunnock.ops.tracing import trace
+from dunnock.runtime.arrays import as_numbers
+from dunnock.runtime.feed import Data, Field
+from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.ragged import Ragged
+from dunnock.training.losses import Penalty
+from dunnock.training.scoring import Score, mean_and_count
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """What follows the model's inputs among a function's fields."""
+
+    targets: tuple[str | None, ...]  # Their keys in a dict, or `None` for the only one.
+    weighted: bool
+    vectors: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A batch in traced code, and any flat vectors that came with it."""
+
+    inputs: Sequence[Tensor]
+    target: Any
+    sample_weight: Tensor | None
+    vectors: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    network: network.Applied
+    loss: Tensor
+    count: Tensor
+    skipped: Operand
+
+
+class Problem:
+    def __init__(
+        self, model: Model, loss: Score, penalty: Penalty | Sequence[Penalty] | None
+    ) -> None:
+        if not isinstance(model, Model) or not callable(loss):
+            raise TypeError(f"Expected a dn.Model and a loss function, got {model!r} and {loss!r}.")
+        self.model, self.loss = model, loss
+        self.penalties: Sequence[Penalty] = [penalty] if callable(penalty) else penalty or []
+        self._signatures: dict[Hashable, Signature] = {}
+
+    def function(self, body: Callable[[Examples], Traced], *vectors: str) -> Function:
+        """`body` as a function of `(x, y, sample_weight, *vectors)`."""
+        return self.model._inference.function(
+            lambda x, y, weight, *values: self.describe(
+                x, y, weight, dict(zip(vectors, values, strict=True))
+            ),
+            lambda arrangement, *tensors: body(self._examples(arrangement, tensors)),
+        )
+
+    def outcome(
+        self, examples: Examples, weights: Mapping[str, Tensor], *, training: bool
+    ) -> Outcome:
+        """The objective, with `weights` in place of the model's own."""
+        weights = {**self.model._weights.tensors, **weights}
+        applied = network.apply(self.model._blueprint, examples.inputs, weights, training=training)
+        loss, count, skipped = self.mean_loss(applied.output, examples)
+        return Outcome(applied, loss + self.penalty(weights), count, skipped)
+
+    def mean_loss(self, output: Any, examples: Examples) -> tuple[Tensor, Tensor, Operand]:
+        return mean_and_count(self.loss(output, examples.target), examples.sample_weight, "loss")
+
+    def penalty(self, weights: Mapping[str, Tensor]) -> Operand:
+        trainable = {name: weights[name] for name in self.model._trainable}
+        return sum(leaves.as_tensor(penalty(trainable)).sum() for penalty in self.penalties)
+
+    def describe(
+        self, x: Any, y: Any, sample_weight: Any, vectors: Mapping[str, Any]
+    ) -> tuple[Signature, list[Any]]:
+        targets = dict(y) if isinstance(y, Mapping) else {} if y is None else {None: y}
+        named = {
+            "the target" if key is None else f"target {key!r}": each
+            for key, each in targets.items()
+        }
+        if sample_weight is not None:
+            named["the sample weights"] = sample_weight
+        vectors = {name: vector for name, vector in vectors.items() if vector is not None}
+        arrangement = Arrangement(tuple(targets), sample_weight is not None, tuple(vectors))
+
+        data = {name: self._as_data(value, name) for name, value in named.items()}
+        kinds = (
+            (True, each.values.dtype, each.values.shape[1:])
+            if isinstance(each, Ragged)
+            else (False, each.dtype, each.shape[1:], each.ndim)
+            for each in data.values()
+        )
+        key = arrangement, *kinds
+        signature = self._signatures.get(key)
+        if signature is None:
+            signature = self._signatures[key] = self._interpret(arrangement, data)
+        return signature, [*self.model._inference.in_order(x), *data.values(), *vectors.values()]
+
+    def arguments(self, signature: Signature, data: Sequence[Data]) -> tuple[Any, Any, Any]:
+        """The `(x, y, sample_weight)` that `describe` would take apart into `data`."""
+        examples, names = self._examples(signature.arrangement, data), self.model._blueprint.inputs
+        x = dict(zip(names, examples.inputs, strict=True)) if names else examples.inputs[0]
+        return x, examples.target, examples.sample_weight
+
+    def _examples(self, arrangement: Any, values: Sequence[Any]) -> Examples:
+        remaining = iter(values)
+        inputs = [next(remaining) for _ in self.model._inference.fields]
+        targets = {key: next(remaining) for key in arrangement.targets}
+        sample_weight = next(remaining) if arrangement.weighted else None
+        vectors = {name: next(remaining) for name in arrangement.vectors}
+        return Examples(inputs, targets.get(None, targets or None), sample_weight, vectors)
+
+    def _as_data(self, value: Any, name: str) -> Data:
+        if isinstance(value, Ragged):
+            return value
+        listed = isinstance(value, list | tuple) and all(np.ndim(item) for item in value)
+        if listed and len(value) and len(set(map(len, value))) > 1:
+            return Ragged(value)
+        return as_numbers(value, name)
+
+    def _interpret(self, arrangement: Arrangement, data: Mapping[str, Data]) -> Signature:
+        """Type the targets. An array with a second axis may be sequences, if the model has any."""
+        size = self.model._weights.size(self.model._trainable)
+        vectors = [Field(name, Type(self.model.dtype, (size,))) for name in arrangement.vectors]
+        doubtful = [name for name, x in data.items() if not isinstance(x, Ragged) and x.ndim > 1]
+        doubtful *= network.has_steps(self.model._blueprint)
+        signatures = []
+        # Sequences first if the model gives them. The first reading that the loss accepts stands.
+        gives_steps = any(isinstance(y.rows, Steps) for y in self.model._blueprint.output_nodes)
+        for reading in itertools.product([gives_steps, not gives_steps], repeat=len(doubtful)):
+            chosen = set(itertools.compress(doubtful, reading))
+            targets = [self._field(name, x, name in chosen) for name, x in data.items()]
+            signatures.append(
+                Signature((*self.model._inference.fields, *targets, *vectors), arrangement)
+            )
+            if not doubtful or self._accepts(signatures[-1]):
+                return signatures[-1]
+        return signatures[0]
+
+    def _field(self, name: str, data: Data, sequence: bool) -> Field:
+        array = data.values if isinstance(data, Ragged) else data
+        if array.ndim == 0:
+            raise ShapeError(f"Expected a row for each sample in {name}, got one number.")
+        dtype = array.dtype.name if array.dtype.name in DTYPES else "int64"
+        if array.dtype.kind == "f" or name == "the sample weights":
+            dtype = self.model.dtype
+        rows = Steps(name) if sequence or isinstance(data, Ragged) else Samples()
+        return Field(name, Type(dtype, (rows, *array.shape[1 + sequence :])))
+
+    def _accepts(self, signature: Signature) -> bool:
+        def body(*tensors: Tensor) -> Outcome:
+            return self.outcome(self._examples(signature.arrangement, tensors), {}, training=False)
+
+        layouts = (field.type.rows for field in signature.fields)
+        empty = Batch(
+            0, {str(rows.source): np.zeros(0, int) for rows in layouts if isinstance(rows, Steps)}
+        )
+        try:
+            trace(body, [field.type for field in signature.fields], self.model.dtype, empty)
+        except ShapeError:
+            return False
+        return True
+
+
+def flattened(tensors: Sequence[Tensor], dtype: str) -> Tensor:
+    return shapes.concatenate([x.reshape(-1) for x in tensors] or [leaves.zeros(0, dtype)])

@@ -1,0 +1,52 @@
+"""How far a call of `fit` has come: all that a checkpoint needs to resume it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dunnock.graph.types import Array
+from dunnock.training.history import History
+
+
+@dataclass
+class Run:
+    settings: dict[str, Any]  # What must be the same for the batches to come in the same order.
+    history: History
+    # The trainer's count of updates when this epoch began. The count itself moves with the weights,
+    # so the difference is the number of batches done, wherever an interrupt came.
+    epoch_start: int
+    totals: Array
+    best_loss: float = math.inf
+    best_weights: dict[str, Array] = field(default_factory=dict)
+
+    def out_of_patience(self, patience: int | None) -> bool:
+        waited = self.history.epochs - (self.history.best_epoch or 0)
+        return patience is not None and waited >= max(patience, 1)
+
+    def saved(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        description = {
+            "settings": self.settings,
+            "history": self.history._as_json(),
+            "epoch_start": self.epoch_start,
+            "best_loss": self.best_loss,
+        }
+        best = {f"best/{name}": value for name, value in self.best_weights.items()}
+        return description, {"totals": self.totals.copy(), **best}
+
+    @classmethod
+    def from_saved(cls, description: Mapping[str, Any], arrays: Mapping[str, Array]) -> Run:
+        return cls(
+            dict(description["settings"]),
+            History._from_json(description["history"]),
+            int(description["epoch_start"]),
+            arrays["totals"].copy(),
+            float(description["best_loss"]),
+            under("best/", arrays),
+        )
+
+
+def under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {name[len(prefix) :]: x for name, x in arrays.items() if name.startswith(prefix)}

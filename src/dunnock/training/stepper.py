@@ -1,0 +1,119 @@
+"""The compiled functions of a training step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dunnock.autodiff.modes import gradients, independent
+from dunnock.graph.types import Array, Type
+from dunnock.nn.store import Store
+from dunnock.ops import control, leaves, random
+from dunnock.ops.tensor import Tensor
+from dunnock.runtime.feed import Field
+from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.training.evaluation import tally, traced_names
+from dunnock.training.metrics import Metrics
+from dunnock.training.problem import Examples, Outcome, Problem, flattened
+from dunnock.training.updater import Updater, Updates, probe, require_finite
+
+
+class Stepper:
+    def __init__(self, problem: Problem, updater: Updater) -> None:
+        self.problem, self.updater, self.model = problem, updater, problem.model
+        self.lock = self.model._weights.lock
+        self.counters = Store(self.lock)
+        self._skipped = self.counters.add("skipped", 0, "int64")
+        # Running statistics from `gradient`, which wait for `apply_gradient`.
+        self._pending: dict[str, Array] = {}
+        self._tallying: dict[Metrics, tuple[Function, Array]] = {}
+
+        self.step = problem.function(lambda examples: self._step(examples)[0])
+        self.step_with_output = problem.function(self._step_with_output)
+        self._gradient = problem.function(self._flat_gradient)
+        size = self.model._weights.size(self.model._trainable)
+        flat = Signature((Field("the gradient", Type(self.model.dtype, (size,))),))
+        self._apply = self.model._inference.function(lambda vector: (flat, [vector]), self._applied)
+
+    def run(self, function: Function, *arguments: Any) -> Any:
+        """Make one update through `function`, at the rates that the schedules give for it."""
+        with self.lock:
+            self.updater.set_rates()
+            result = function(*arguments)
+            self._pending = {}
+        return result
+
+    def gradient(self, *arguments: Any) -> tuple[float, Array]:
+        loss, flat, self._pending = self._gradient(*arguments)
+        return float(loss), flat
+
+    def apply_gradient(self, flat: Any) -> None:
+        with self.lock:
+            pending = self._pending
+            self.run(self._apply, flat)
+            self.model._weights.set(pending)
+
+    def tallying(self, metrics: Metrics) -> tuple[Function, Array]:
+        """A step that also adds its figures to an array. An interrupt can't come between the two."""
+        if metrics not in self._tallying:
+            store = Store(self.lock)
+            totals = store.add("totals", np.zeros((len(traced_names(metrics)), 2)), "float64")
+            body = functools.partial(self._step_with_tally, totals, metrics)
+            self._tallying[metrics] = self.problem.function(body), store.arrays["totals"]
+        return self._tallying[metrics]
+
+    def _differentiate(self, examples: Examples) -> tuple[Outcome, Tensor, dict[str, Tensor]]:
+        """The outcome, its checked loss, and the gradient for each weight that isn't frozen."""
+        weights = {
+            name: independent(self.model._weights.tensors[name]) for name in self.updater.assigned
+        }
+        outcome = self.problem.outcome(examples, weights, training=True)
+        found = gradients(outcome.loss, list(weights.values()))
+        any_rows = outcome.count + outcome.skipped > 0
+        loss = control.check(
+            outcome.loss, any_rows, "The batch has no samples or steps to learn from"
+        )
+        return outcome, require_finite(loss, loss, "loss"), dict(zip(weights, found, strict=True))
+
+    def _traced(self, results: Any, updates: Updates) -> Traced:
+        key = random.mix(self.model._key, (self.updater.count + 1).astype("int32"))
+        return Traced(results, updates, key, training=True)
+
+    def _step(self, examples: Examples) -> tuple[Traced, Outcome]:
+        outcome, loss, found = self._differentiate(examples)
+        running = outcome.network.updates
+        loss = (
+            require_finite(loss, probe(running), "update of the running statistics")
+            if running
+            else loss
+        )
+        updates = self.updater.updates(found)
+        updates += [(self.model._weights.tensors[name], value) for name, value in running.items()]
+        updates.append((self._skipped, self._skipped + outcome.skipped))
+        return self._traced(loss, updates), outcome
+
+    def _step_with_output(self, examples: Examples) -> Traced:
+        step, outcome = self._step(examples)
+        return self._traced((step.results, outcome.network.output), list(step.updates))
+
+    def _step_with_tally(self, totals: Tensor, metrics: Metrics, examples: Examples) -> Traced:
+        step, outcome = self._step(examples)
+        added = totals, totals + tally(outcome, examples, metrics)
+        return self._traced(step.results, [*step.updates, added])
+
+    def _flat_gradient(self, examples: Examples) -> Traced:
+        outcome, loss, found = self._differentiate(examples)
+        weights: Mapping[str, Tensor] = self.model._weights.tensors
+        every = [
+            found.get(name, leaves.zeros_like(weights[name])) for name in self.model._trainable
+        ]
+        loss = require_finite(loss, probe(found | outcome.network.updates), "gradient")
+        return self._traced((loss, flattened(every, self.model.dtype), outcome.network.updates), [])
+
+    def _applied(self, _: None, flat: Tensor) -> Traced:
+        return self._traced(
+            (), self.updater.updates(self.model._weights.split(flat, self.model._trainable))
+        )
