@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from dunnock.compiler.costs import function_name
-from dunnock.compiler.fusion import Group, domain
+from dunnock.compiler.fusion import Group, domain, left_operand
 from dunnock.compiler.kernels.elements import identity
 from dunnock.compiler.kernels.nest import Access, Axis, Lookup, Nest, Role, Store, Term
 from dunnock.compiler.layout import Layout
-from dunnock.compiler.passes.lowered import PutRows, TakeRows
-from dunnock.compiler.passes.simplify import column_letter
+from dunnock.compiler.passes.lowered import PutRows, RowAccess, TakeRows
 from dunnock.compiler.schedule import Call
 from dunnock.graph.node import Node, ancestors
 from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Shape
@@ -18,6 +17,7 @@ from dunnock.ops.indexing import ScatterAdd, Take
 from dunnock.ops.leaves import Constant
 from dunnock.ops.products import Contract
 from dunnock.ops.reductions import Reduce, Sum
+from dunnock.ops.shapes import replaced
 from dunnock.ops.windows import Fold, Windows
 
 Locate = Callable[[Node], Layout]
@@ -26,11 +26,12 @@ Locate = Callable[[Node], Layout]
 def calls_for(group: Group, locate: Locate) -> Iterator[Call]:
     """The group's kernel, after any that clear the memory it accumulates into."""
     builder = _CallBuilder(domain(group.stored[0]), locate)
-    if group.product:
-        builder.start_product(group.product)
     outside = {each for member in group.members for each in member.inputs} - group.members
+    if group.product:
+        builder.start_product(group.product, group.members)
+        outside.add(group.product)
     for node in ancestors(group.stored, stop=outside):
-        if node in group.members and node is not group.product:
+        if node not in outside:
             builder.compute(node)
     for node in group.stored:
         store = builder.store(node)
@@ -77,21 +78,33 @@ class _CallBuilder:
             self.accesses.append((layout, lookup))
         return self.slots[layout, lookup]
 
-    def start_product(self, node: Node) -> None:
+    def start_product(self, node: Node, members: set[Node]) -> None:
         contract = node.op
         assert isinstance(contract, Contract)
         sides = [(contract.left, node.inputs[0]), (contract.right, node.inputs[1])]
-        if str(column_letter(contract, *node.inputs)) in contract.left:
+        if left_operand(node):
             sides.reverse()
         (left, _), (right, _) = sides
         extents = contract.extents(*node.inputs)
         letters = contract.result + "".join(c for c in left if c not in contract.result)
         self.extents = [extents[c] for c in letters]
         self.roles = [_role(c in left, c in right, c in contract.result) for c in letters]
+
+        def along_letters(layout: Layout, term: str) -> Layout:
+            strides = dict(zip(term, layout.strides, strict=False))
+            return _restrided(layout, [strides.get(c, 0) for c in letters])
+
+        ids = []
         for term, operand in sides:
-            layout = self.locate(operand)
-            strides = [layout.strides[term.index(c)] if c in term else 0 for c in letters]
-            self.accesses.append((_restrided(layout, strides), None))
+            if operand in members:  # Rows that the product looks up for itself.
+                layout, stride, limit = self._table(operand, operand.inputs[0])
+                ids.append((along_letters(self.locate(operand.inputs[1]), term), None))
+                self.accesses.append(
+                    (along_letters(layout, term), Lookup(len(sides), stride, limit))
+                )
+            else:
+                self.accesses.append((along_letters(self.locate(operand), term), None))
+        self.accesses += ids
         self._define(node, Term("product", node.dtype))
 
     def compute(self, node: Node) -> None:
@@ -123,7 +136,7 @@ class _CallBuilder:
                 store = Store(term, self.access(windows), None if exact else "add", not exact)
             case ScatterAdd():
                 store = Store(term, self._indexed(node, table=node), "add", True)
-            case PutRows(_, combine):
+            case PutRows(combine=combine):
                 store = Store(term, self._indexed(node, table=node), combine, combine is not None)
             case _:
                 store = Store(term, self.access(layout))
@@ -132,19 +145,20 @@ class _CallBuilder:
 
     def _indexed(self, node: Node, table: Node) -> int:
         """The access to a table at the ids that are the node's second operand."""
-        op, ids, layout = node.op, node.inputs[1], self.locate(table)
-        if isinstance(op, Take | ScatterAdd):
-            axis, limit = op.axis, min(table.shape[op.axis], MAXIMUM_LENGTH)
+        layout, stride, limit = self._table(node, table)
+        return self.access(layout, Lookup(self.access(self.locate(node.inputs[1])), stride, limit))
+
+    def _table(self, node: Node, table: Node) -> tuple[Layout, int, int | None]:
+        """The table's layout with the ids' axes for its own, the stride of an id, and its limit."""
+        op, layout = node.op, self.locate(table)
+        if isinstance(op, RowAccess):
+            axis, gaps, limit = 0, op.window[1:], MAXIMUM_LENGTH if op.sparse else None
         else:
-            assert isinstance(op, TakeRows | PutRows)
-            axis, limit = 0, MAXIMUM_LENGTH if op.sparse else None
-        lookup = Lookup(self.access(self.locate(ids)), layout.strides[axis], limit)
-        strides = (
-            *layout.strides[:axis],
-            *(0,) * (len(ids.shape) - axis),
-            *layout.strides[axis + 1 :],
-        )
-        return self.access(_restrided(layout, strides), lookup)
+            assert isinstance(op, Take | ScatterAdd)
+            axis, gaps, limit = op.axis, (), min(table.shape[op.axis], MAXIMUM_LENGTH)
+        stride, id_axes = layout.strides[axis], len(node.inputs[1].shape) - axis
+        strides = replaced(layout.strides, axis, *(0,) * id_axes, *(gap * stride for gap in gaps))
+        return _restrided(layout, strides), stride, limit
 
     def _term(self, node: Node) -> int:
         if node not in self.numbers:

@@ -17,6 +17,7 @@ from dunnock.compiler.kernels.functions import cost
 from dunnock.compiler.kernels.tiling import UNBLOCKED_DEPTH
 from dunnock.compiler.passes.copies import is_partial
 from dunnock.compiler.passes.lowered import Loop, PutRows, TakeRows
+from dunnock.compiler.passes.simplify import column_letter
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import Shape
 from dunnock.ops.elementwise import Pointwise
@@ -61,6 +62,12 @@ def domain(node: Node) -> Shape:
     return node.inputs[0].shape if isinstance(node.op, Sink) else node.shape
 
 
+def left_operand(product: Node) -> int:
+    """The position of the operand that gives a product its rows, and not its vectors."""
+    assert isinstance(product.op, Contract)
+    return int(str(column_letter(product.op, *product.inputs)) in product.op.left)
+
+
 def fuse(graph: Graph, last: list[Node]) -> list[Group]:
     """The graph's kernels in order. The nodes in `last` are stored after everything else."""
     times = _earliest_times(graph, last)
@@ -70,7 +77,8 @@ def fuse(graph: Graph, last: list[Node]) -> list[Group]:
     groups = []
     for node in graph.nodes:
         if isinstance(node.op, Contract | Loop):
-            groups.append(Group(times[node], [node], {node}, node))
+            looked_up = {x for x in node.inputs if _streams(node, x) and x not in stored}
+            groups.append(Group(times[node], [node], {node, *looked_up}, node))
         elif node in stored:
             alike[min(homes[node]), domain(node)].append(node)
     for (time, _), nodes in alike.items():
@@ -82,6 +90,9 @@ def _streams(user: Node, operand: Node) -> bool:
     """Whether `user` can take `operand` from a register."""
     if not isinstance(operand.op, Producer):
         return False
+    if isinstance(user.op, Contract):  # Windows of rows are too large to store.
+        windows = isinstance(operand.op, TakeRows) and bool(operand.op.window)
+        return windows and user.inputs[1 - left_operand(user)] is not operand
     return isinstance(user.op, Pointwise) or (
         isinstance(user.op, Sink) and operand not in user.inputs[1:]
     )
@@ -136,7 +147,7 @@ def _choose_stored(
             stored.add(node)
             homes[node] = {times[node]}
             continue
-        homes[node] = set().union(*(homes[user] for user in users))
+        homes[node] = set().union(*(homes.get(user, {times[user]}) for user in users))
         if len(homes[node]) > 1 and not is_cheap(node) and not isinstance(node.op, TakeRows):
             stored.add(node)
             homes[node] = {min(homes[node])}
@@ -184,14 +195,15 @@ def _attach_products(graph: Graph, groups: list[Group], last: set[Node]) -> list
             alone = not others and not taker.product and last.isdisjoint(taker.stored)
             if alone and not is_partial(product) and _can_follow(product, product.op, taker):
                 taker.product = product
-                taker.members.add(product)
+                taker.members |= group.members
                 continue
         remaining.append(group)
     return remaining
 
 
 def _can_follow(product: Node, contract: Contract, group: Group) -> bool:
-    if [type(member.op) for member in group.members] == [Fold]:
+    first, *others = (member.op for member in group.members)
+    if not others and (isinstance(first, Fold) or (isinstance(first, PutRows) and first.window)):
         return True  # Adding windows back is linear, so it takes a sum in pieces too.
     extents = contract.extents(*product.inputs)
     depth = math.prod(extent for letter, extent in extents.items() if letter not in contract.result)

@@ -25,8 +25,9 @@ class Batch:
     def lengths(self, layout: Steps) -> Array:
         source = layout.source
         lengths = self.sources[source] if isinstance(source, str) else np.full(self.samples, source)
-        for offset, stride in layout.resizes:
-            lengths = np.clip((lengths + offset) // stride, 0, MAXIMUM_LENGTH) * (lengths > 0)
+        for factor, offset, stride in layout.resizes:
+            resized = np.clip((lengths * factor + offset) // stride, 0, MAXIMUM_LENGTH + 1)
+            lengths = resized * (lengths > 0)
         return lengths
 
     def starts(self, layout: Steps) -> Array:

@@ -46,27 +46,28 @@ class Steps(Rows):
     """One row per step of every sequence, end to end: a layout.
 
     The lengths are those of the input named `source` (or all equal `source`, if it is a number),
-    passed through `length -> (length + offset) // stride` for each pair in `resizes`.
+    passed through `length -> (length * factor + offset) // stride` for each triple in `resizes`.
+    An empty sequence stays empty.
     """
 
     source: str | int
     samples: Samples = Samples()
-    resizes: tuple[tuple[int, int], ...] = ()
+    resizes: tuple[tuple[int, int, int], ...] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.source, int) and not 0 <= self.source <= MAXIMUM_LENGTH:
             raise ShapeError(f"A sequence can't have {self.source} steps.")
-        for offset, stride in self.resizes:
-            if not (0 < stride <= MAXIMUM_LENGTH and abs(offset) <= MAXIMUM_LENGTH):
-                raise ShapeError(f"Sequences can't be resized by {offset} with stride {stride}.")
+        for factor, offset, stride in self.resizes:
+            if min(factor, stride) < 1 or max(factor, abs(offset), stride) > MAXIMUM_LENGTH:
+                raise ShapeError(f"Sequences can't be resized by {factor, offset, stride}.")
 
-    def resized(self, offset: int, stride: int) -> Steps:
-        if (offset, stride) == (0, 1):
+    def resized(self, factor: int, offset: int, stride: int) -> Steps:
+        if (factor, offset, stride) == (1, 0, 1):
             return self
-        return Steps(self.source, self.samples, (*self.resizes, (offset, stride)))
+        return Steps(self.source, self.samples, (*self.resizes, (factor, offset, stride)))
 
     def __repr__(self) -> str:
-        resizes = "".join(f"{offset:+}/{stride}" for offset, stride in self.resizes)
+        resizes = "".join(" *{}{:+}/{}".format(*resize) for resize in self.resizes)
         return f"steps({self.source}{resizes})"
 
 

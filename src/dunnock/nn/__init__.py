@@ -1,7 +1,24 @@
 """Layers: descriptions of networks, whose weights a `dn.Model` owns."""
 
 from dunnock.nn import init
+from dunnock.nn.augmentation import RandomCrop, RandomFlip
 from dunnock.nn.cells import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from dunnock.nn.convolution import (
+    AveragePool1d,
+    AveragePool2d,
+    Conv1d,
+    Conv2d,
+    GlobalAveragePool1d,
+    GlobalAveragePool2d,
+    GlobalMaxPool1d,
+    GlobalMaxPool2d,
+    MaxPool1d,
+    MaxPool2d,
+    Upsample1d,
+    Upsample2d,
+    ZeroPad1d,
+    ZeroPad2d,
+)
 from dunnock.nn.layer import Layer
 from dunnock.nn.normalization import BatchNorm, LayerNorm, Standardize
 from dunnock.nn.plain import (
@@ -25,14 +42,19 @@ from dunnock.nn.recurrent import (
     Reverse,
     SumOverTime,
 )
+from dunnock.nn.residual_networks import resnet
 
 __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "AveragePool1d",
+    "AveragePool2d",
     "BatchNorm",
     "Bidirectional",
     "Cell",
+    "Conv1d",
+    "Conv2d",
     "Dense",
     "Dropout",
     "Embedding",
@@ -40,13 +62,21 @@ __all__ = [
     "Flatten",
     "GRUCell",
     "GaussianNoise",
+    "GlobalAveragePool1d",
+    "GlobalAveragePool2d",
+    "GlobalMaxPool1d",
+    "GlobalMaxPool2d",
     "LSTMCell",
     "Last",
     "Layer",
     "LayerNorm",
     "MaxOverTime",
+    "MaxPool1d",
+    "MaxPool2d",
     "MeanOverTime",
     "RNNCell",
+    "RandomCrop",
+    "RandomFlip",
     "Recurrent",
     "Rescale",
     "Residual",
@@ -54,5 +84,10 @@ __all__ = [
     "Sequential",
     "Standardize",
     "SumOverTime",
+    "Upsample1d",
+    "Upsample2d",
+    "ZeroPad1d",
+    "ZeroPad2d",
     "init",
+    "resnet",
 ]

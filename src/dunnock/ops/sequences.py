@@ -178,7 +178,9 @@ class SlidingSteps(Linear):
     @property
     def places(self) -> Steps:
         """The layout with a step for each place of the window."""
-        return self.layout.resized(self.before + self.after - self.span + self.stride, self.stride)
+        return self.layout.resized(
+            1, self.before + self.after - self.span + self.stride, self.stride
+        )
 
     def windowed(self, x: Type) -> Type:
         sizes, margins = (self.size, self.stride, self.dilation), (self.before, self.after)

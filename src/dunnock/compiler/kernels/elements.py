@@ -78,12 +78,16 @@ class Elements:
 
     def enter_row(self, position: Position) -> None:
         """Read the ids that stay the same along the vector axis, once for the vectors to come."""
-        lookups = dict.fromkeys(access.lookup for access in self.nest.accesses)
+        operands = 2 if self.nest.is_product else 0
+        lookups = dict.fromkeys(access.lookup for access in self.nest.accesses[operands:])
         self._row_offsets = {
             lookup: self._look_up(lookup, position)
             for lookup in lookups
             if lookup and not self.nest.accesses[lookup.ids].strides[self.axis]
         }
+
+    def leave_row(self) -> None:
+        self._row_offsets = {}
 
     def compute(
         self, position: Position, lanes: Lanes, product: Value | None = None

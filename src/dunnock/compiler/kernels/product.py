@@ -120,19 +120,33 @@ class _Product:
     ) -> list[list[Value]]:
         zero = self.code.literal(0, self.element.times(self.lanes))
         sums = [[self.code.variable(zero) for _ in panel.vectors] for _ in range(height)]
-        corner = self.elements.locate(LEFT, at)
-        left_strides = self.nest.accesses[LEFT].strides
+        strides, lookup = self.nest.accesses[LEFT].strides, self.nest.accesses[LEFT].lookup
+        rows = [at | {self.rows[-1]: at[self.rows[-1]] + row} for row in range(height)]
+        # Rows that are looked up are found before the sum, unless the sum runs along their ids.
+        moving = lookup and any(self.nest.accesses[lookup.ids].strides[n] for n in self.depth)
+        starts = [] if moving else self._left_rows(rows)
         for k in self.walker.grid(depth, unroll=3):
-            left, right = corner + offset(left_strides, k), panel.pointer + offset(panel.strides, k)
+            if moving:
+                factors = self._left_rows([row | k for row in rows])
+            else:
+                factors = [start + offset(strides, k) for start in starts]
+            right = panel.pointer + offset(panel.strides, k)
             vectors = [
                 load_vector(right + number * self.lanes, lanes)
                 for number, lanes in enumerate(panel.vectors)
             ]
-            for row, row_sums in enumerate(sums):
-                factor = left[row * left_strides[self.rows[-1]]].splat(self.lanes)
+            for pointer, row_sums in zip(factors, sums, strict=True):
+                factor = pointer.load().splat(self.lanes)
                 for vector, total in zip(vectors, row_sums, strict=True):
                     total.store(factor.multiply_add(vector, total.load()))
         return [[total.load() for total in row_sums] for row_sums in sums]
+
+    def _left_rows(self, rows: Sequence[Position]) -> list[Pointer]:
+        access = self.nest.accesses[LEFT]
+        if access.lookup and self.nest.accesses[access.lookup.ids].strides[self.rows[-1]]:
+            return [self.elements.locate(LEFT, row) for row in rows]
+        first = self.elements.locate(LEFT, rows[0])
+        return [first + number * access.strides[self.rows[-1]] for number in range(len(rows))]
 
     def _write(
         self, at: Position, sums: list[list[Value]], vectors: Sequence[Lanes], first: Value | None
@@ -147,6 +161,7 @@ class _Product:
                     values = self.elements.compute(place, lanes, total)
                     for store in stores:
                         self.elements.write(store, place, lanes, values[store.term])
+            self.elements.leave_row()
 
         stores = self.nest.stores
         if first is None or stores[0].accumulates:

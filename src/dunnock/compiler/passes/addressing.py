@@ -7,7 +7,7 @@ from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Steps
 from dunnock.ops import arithmetic, sequences
-from dunnock.ops.leaves import Lengths
+from dunnock.ops.leaves import Lengths, Times
 from dunnock.ops.tensor import Tensor
 
 
@@ -32,7 +32,27 @@ def _address(node: Node) -> Node | None:
         case sequences.ScatterSteps(layout):
             put = PutRows(layout, "add", sparse=True)
             return Node(put, node.inputs[0], _rows(layout, node.inputs[1]))
+        case sequences.StepWindows() as op:
+            padded, firsts = _window_rows(op)
+            x = _shifted(node.inputs[0], op.layout, padded, -op.before)
+            return Node(TakeRows(window=(op.size, op.dilation)), x, firsts)
+        case sequences.FoldSteps() as op:
+            padded, firsts = _window_rows(op)
+            x = Node(PutRows(padded, "add", window=(op.size, op.dilation)), node.inputs[0], firsts)
+            return _shifted(x, padded, op.layout, op.before)
     return None
+
+
+def _window_rows(op: sequences.SlidingSteps) -> tuple[Steps, Node]:
+    """The layout of the padded sequences, and the row in it at which each window begins."""
+    padded = op.layout.resized(1, op.before + op.after, 1)
+    return padded, (_spread(Starts(padded)(), op.places) + Times(op.places)() * op.stride).node
+
+
+def _shifted(x: Node, source: Steps, target: Steps, offset: int) -> Node:
+    if source == target:
+        return x
+    return Node(TakeRows(sparse=True), x, _rows(source, (Times(target)() + offset).node))
 
 
 def _spread(x: Tensor, layout: Steps) -> Tensor:

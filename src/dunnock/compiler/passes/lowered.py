@@ -5,7 +5,7 @@ Their ids count rows from the start of a shard, so they are never saved or diffe
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -64,27 +64,34 @@ class Owners(ShardTable):
 
 
 @dataclass(frozen=True)
-class TakeRows(Op):
-    """Rows of a table. If `sparse`, an id of -1 reads zeros; all others are known to be valid."""
+class RowAccess(Op):
+    """Rows by id. If `sparse`, an id of -1 stands for no row; all others are known to be valid.
 
-    name = "take_rows"
-    sparse: bool = False
+    With a `window` of (size, gap), an id stands for that many rows, that far apart.
+    """
 
-    def infer(self, table: Type, ids: Type) -> Type:
-        return table.with_shape(ids.shape + table.row_shape)
+    sparse: bool = field(default=False, kw_only=True)
+    window: tuple[int, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)
-class PutRows(Op):
+class TakeRows(RowAccess):
+    name = "take_rows"
+
+    def infer(self, table: Type, ids: Type) -> Type:
+        return table.with_shape(ids.shape + self.window[:1] + table.row_shape)
+
+
+@dataclass(frozen=True)
+class PutRows(RowAccess):
     """Writes values where `TakeRows` would read them, or joins them there with `combine`."""
 
     name = "put_rows"
     rows: Rows
     combine: str | None = None
-    sparse: bool = False
 
     def infer(self, values: Type, ids: Type) -> Type:
-        return values.with_shape((self.rows, *values.shape[len(ids.shape) :]))
+        return values.with_shape((self.rows, *values.shape[len(ids.shape + self.window[:1]) :]))
 
 
 @dataclass(frozen=True)

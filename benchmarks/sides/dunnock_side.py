@@ -1,0 +1,71 @@
+"""dunnock, through its public interface."""
+
+import dunnock as dn
+from dunnock import nn
+
+
+def set_threads(threads):
+    dn.set_threads(threads)
+
+
+class Minimal(nn.Cell):
+    """A cell that the library has never heard of."""
+
+    def __init__(self, hidden):
+        super().__init__(state_size=hidden)
+        self.from_input, self.from_state = nn.Dense(2 * hidden), nn.Dense(2 * hidden, bias=False)
+
+    def step(self, h, x):
+        gate, candidate = dn.split(self.from_input(x) + self.from_state(h), 2, axis=-1)
+        h = h + dn.sigmoid(gate) * (dn.tanh(candidate) - h)
+        return h, h
+
+
+RECURRENT = {
+    "lstm": nn.LSTM,
+    "gru": nn.GRU,
+    "normlstm": lambda hidden: nn.LSTM(hidden, layer_norm=True),
+    "minimal": lambda hidden: nn.Recurrent(Minimal(hidden)),
+    "bigru": lambda hidden: nn.Bidirectional(nn.GRU(hidden), nn.GRU(hidden)),
+}
+
+
+def model_of(workload):
+    *hidden, outputs = workload.sizes[1:] or workload.sizes
+    if workload.network == "resnet":
+        return dn.Model(nn.resnet(20), dn.Input(workload.input_shape), seed=0)
+    if workload.network == "cnn":
+        layers = [nn.Conv2d(32, 3), dn.relu, nn.Conv2d(32, 3), dn.relu, nn.MaxPool2d(2)]
+        layers += [nn.Flatten(), nn.Dense(128), dn.relu]
+    elif workload.network == "mlp":
+        layers = [layer for units in hidden for layer in (nn.Dense(units), dn.relu)]
+    else:
+        layers = [RECURRENT[workload.network](*hidden)]
+    inputs = dn.Input(workload.input_shape, sequence=workload.network in RECURRENT)
+    return dn.Model(nn.Sequential(*layers, nn.Dense(outputs)), inputs, seed=0)
+
+
+def data_of(workload):
+    if workload.steps is None:
+        return list(workload.batches())
+    return [(dn.Ragged(x), dn.Ragged(y)) for x, y in workload.batches()]
+
+
+def loss_of(workload):
+    return dn.losses.ctc if workload.uses_ctc else dn.losses.cross_entropy
+
+
+def train(workload):
+    trainer = dn.Trainer(model_of(workload), loss_of(workload), dn.optim.adam(1e-3))
+    data = data_of(workload)
+    return {"step": lambda n: trainer.step(*data[n])}
+
+
+def act(workload):
+    model, samples = model_of(workload), [x[0] for x, _ in workload.batches()]
+    return {"predict_one": lambda n: model.predict_one(samples[n])}
+
+
+def stream(workload):
+    step, samples = model_of(workload).stream(), [x[0] for x, _ in workload.batches()]
+    return {"stream": lambda n: step(samples[n])}

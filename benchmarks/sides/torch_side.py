@@ -1,0 +1,178 @@
+"""PyTorch: fused Adam, channels-last, its built-in LSTM and GRU, and both padding and packing."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import rnn
+
+from benchmarks.workloads import RESNET_STAGES
+
+IGNORED = -100
+
+
+def set_threads(threads):
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, filters):
+        super().__init__()
+        self.added = filters - inputs
+        self.conv1 = nn.Conv2d(inputs, filters, 3, filters // inputs, 1, bias=False)
+        self.norm1 = nn.BatchNorm2d(filters)
+        self.conv2 = nn.Conv2d(filters, filters, 3, 1, 1, bias=False)
+        self.norm2 = nn.BatchNorm2d(filters)
+
+    def forward(self, x):
+        y = self.norm2(self.conv2(self.norm1(self.conv1(x)).relu_()))
+        if self.added:
+            x = functional.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.added // 2, self.added // 2))
+        return y.add_(x).relu_()
+
+
+def resnet20():
+    widths = [RESNET_STAGES[0], *(width for width in RESNET_STAGES for _ in range(3))]
+    stem = nn.Conv2d(3, widths[0], 3, 1, 1, bias=False), nn.BatchNorm2d(widths[0]), nn.ReLU(True)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)
+    return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
+
+
+class NormLSTM(nn.Module):
+    def __init__(self, inputs, hidden):
+        super().__init__()
+        self.hidden = hidden
+        self.from_input = nn.Sequential(
+            nn.Linear(inputs, 4 * hidden, False), nn.LayerNorm(4 * hidden)
+        )
+        self.from_state = nn.Sequential(
+            nn.Linear(hidden, 4 * hidden, False), nn.LayerNorm(4 * hidden, bias=False)
+        )
+        self.norm = nn.LayerNorm(hidden)
+
+    def forward(self, xs):
+        h = c = xs.new_zeros(xs.shape[1], self.hidden)
+        outputs = []
+        for x in self.from_input(xs).unbind():
+            admit, keep, candidate, reveal = (x + self.from_state(h)).chunk(4, -1)
+            c = keep.sigmoid() * c + admit.sigmoid() * candidate.tanh()
+            h = reveal.sigmoid() * self.norm(c).tanh()
+            outputs.append(h)
+        return torch.stack(outputs), h
+
+
+class Minimal(nn.Module):
+    def __init__(self, inputs, hidden):
+        super().__init__()
+        self.from_input = nn.Linear(inputs, 2 * hidden)
+        self.from_state = nn.Linear(hidden, 2 * hidden, False)
+
+    def forward(self, xs):
+        h = xs.new_zeros(xs.shape[1], self.from_state.in_features)
+        outputs = []
+        for x in self.from_input(xs).unbind():
+            gate, candidate = torch.addmm(x, h, self.from_state.weight.T).chunk(2, -1)
+            h = torch.lerp(h, candidate.tanh(), gate.sigmoid())
+            outputs.append(h)
+        return torch.stack(outputs), h
+
+
+class PaddedBiGRU(nn.Module):
+    """Exact on padded input: the second GRU reads each sequence reversed within its own length."""
+
+    def __init__(self, inputs, hidden):
+        super().__init__()
+        self.forwards, self.backwards = nn.GRU(inputs, hidden), nn.GRU(inputs, hidden)
+
+    def forward(self, xs, lengths):
+        mirror = (
+            (lengths - 1 - torch.arange(len(xs))[:, None]) % len(xs),
+            torch.arange(len(lengths)),
+        )
+        return torch.cat([self.forwards(xs)[0], self.backwards(xs[mirror])[0][mirror]], -1)
+
+
+def feedforward(workload):
+    if workload.network == "resnet":
+        return resnet20().to(memory_format=torch.channels_last)
+    if workload.network == "cnn":
+        layers = [nn.Conv2d(1, 32, 3), nn.ReLU(True), nn.Conv2d(32, 32, 3), nn.ReLU(True)]
+        layers += [nn.MaxPool2d(2), nn.Flatten(), nn.Linear(4608, 128), nn.ReLU(True)]
+        return nn.Sequential(*layers, nn.Linear(128, 10)).to(memory_format=torch.channels_last)
+    linear = map(nn.Linear, workload.sizes, workload.sizes[1:])
+    return nn.Sequential(*[layer for each in linear for layer in (each, nn.ReLU(True))][:-1])
+
+
+def recurrent_loss(workload, packed):
+    """The modules, and their loss as a function of a batch's number."""
+    inputs, hidden, outputs = workload.sizes
+    cell = {"lstm": nn.LSTM, "gru": nn.GRU, "normlstm": NormLSTM, "minimal": Minimal}
+    if workload.uses_ctc:
+        core = nn.GRU(inputs, hidden, bidirectional=True) if packed else PaddedBiGRU(inputs, hidden)
+    else:
+        core = cell[workload.network](inputs, hidden)
+    head = nn.Linear(hidden * (1 + workload.uses_ctc), outputs)
+    data = []
+    for x, y in workload.batches():
+        x, y = [torch.from_numpy(each) for each in x], [torch.from_numpy(each) for each in y]
+        lengths = torch.tensor([len(each) for each in x]), torch.tensor([len(each) for each in y])
+        x = rnn.pack_sequence(x, enforce_sorted=False) if packed else rnn.pad_sequence(x)
+        if packed and not workload.uses_ctc:
+            y = rnn.pack_sequence(y, enforce_sorted=False).data
+        else:
+            y = torch.cat(y) if workload.uses_ctc else rnn.pad_sequence(y, padding_value=IGNORED)
+        data.append((x, y, *lengths))
+
+    def loss(number):
+        x, y, steps, labels = data[number]
+        if workload.uses_ctc:
+            states = rnn.pad_packed_sequence(core(x)[0])[0] if packed else core(x, steps)
+            log_p = head(states).log_softmax(-1)
+            return functional.ctc_loss(log_p, y, steps, labels, reduction="sum") / len(steps)
+        states = core(x)[0].data if packed else core(x)[0].flatten(0, 1)
+        return functional.cross_entropy(head(states), y.flatten(), ignore_index=IGNORED)
+
+    return nn.ModuleList([core, head]), loss
+
+
+def stepper(module, loss):
+    optimizer = torch.optim.Adam(module.parameters(), 1e-3, fused=True)
+
+    def step(number):
+        optimizer.zero_grad()
+        value = loss(number)
+        value.backward()
+        optimizer.step()
+        return value.item()
+
+    return step
+
+
+def train(workload):
+    if workload.steps:
+        packs = workload.network in ("gru", "bigru")
+        forms = {"padded": False, "packed": True} if packs else {"padded": False}
+        return {name: stepper(*recurrent_loss(workload, packed)) for name, packed in forms.items()}
+    net = feedforward(workload)
+    data = [(torch.from_numpy(x), torch.from_numpy(y)) for x, y in workload.batches()]
+    data = [(x.permute(0, 3, 1, 2) if x.ndim == 4 else x, y) for x, y in data]
+    return {"eager": stepper(net, lambda n: functional.cross_entropy(net(data[n][0]), data[n][1]))}
+
+
+def act(workload):
+    net = feedforward(workload).requires_grad_(False)
+    samples = [torch.from_numpy(x) for x, _ in workload.batches()]
+    return {"eager": lambda n: net(samples[n])}
+
+
+def stream(workload):
+    inputs, hidden, outputs = workload.sizes
+    cell, head = nn.GRUCell(inputs, hidden), nn.Linear(hidden, outputs)
+    nn.ModuleList([cell, head]).requires_grad_(False)
+    samples, state = [torch.from_numpy(x) for x, _ in workload.batches()], [torch.zeros(1, hidden)]
+
+    def step(number):
+        state[0] = cell(samples[number], state[0])
+        return head(state[0])
+
+    return {"eager": step}

@@ -1,0 +1,92 @@
+"""What is timed, described once for every library."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+BATCHES = 8
+RESNET_STAGES = (16, 32, 64)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`task` names the function that each side builds it with, such as "train" or "act"."""
+
+    name: str
+    task: str
+    network: str  # "mlp", "cnn", "resnet" or a cell: "lstm", "gru", "normlstm", "minimal", "bigru".
+    sizes: tuple[int, ...]  # The inputs, each hidden width, and the outputs.
+    batch: int
+    floor: float
+    steps: tuple[int, int] | None = None  # The shortest and longest sequence.
+
+    @property
+    def uses_ctc(self) -> bool:
+        return self.network == "bigru"
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return {"cnn": (28, 28, 1), "resnet": (32, 32, 3)}.get(self.network, self.sizes[:1])
+
+    def batches(self):
+        """Eight batches of (x, y): arrays, or lists of sequences."""
+        rng = np.random.default_rng(0)
+        classes = self.sizes[-1]
+        for _ in range(BATCHES):
+            if self.steps is None:
+                x = rng.standard_normal((self.batch, *self.input_shape), np.float32)
+                yield x, rng.integers(0, classes, self.batch)
+                continue
+            lengths = rng.integers(self.steps[0], self.steps[1] + 1, self.batch)
+            x = [rng.standard_normal((n, self.sizes[0]), np.float32) for n in lengths]
+            if self.uses_ctc:
+                yield x, [rng.integers(1, classes, n // 20) for n in lengths]
+            else:
+                yield x, [rng.integers(0, classes, n) for n in lengths]
+
+    def flops(self) -> float:
+        """The products' arithmetic for one call, with two operations to a multiply-add."""
+        first, rest = self._multiply_adds()
+        rows = self.batch
+        if self.steps:
+            rows = np.mean([sum(map(len, x)) for x, _ in self.batches()])
+        # The data needs no gradient, so the first product is done twice and the others three times.
+        passes = {"train": (2, 3), "hvp": (4, 9)}.get(self.task, (1, 1))
+        return 2 * rows * (first * passes[0] + rest * passes[1])
+
+    def _multiply_adds(self) -> tuple[int, int]:
+        """For one row: in the products that read the data, and in all the others."""
+        if self.network == "mlp":
+            products = [a * b for a, b in zip(self.sizes, self.sizes[1:], strict=False)]
+            return products[0], sum(products[1:])
+        if self.network == "cnn":
+            return 26 * 26 * 9 * 32, 24 * 24 * 9 * 32 * 32 + 12 * 12 * 32 * 128 + 128 * 10
+        if self.network == "resnet":
+            full = math.prod(
+                (32, 32, 9, 16, 16)
+            )  # Each stage halves the side and doubles the width.
+            return 32 * 32 * 27 * 16, 17 * full + 64 * 10
+        inputs, hidden, outputs = self.sizes
+        gates = {"lstm": 4, "normlstm": 4, "minimal": 2}.get(self.network, 3) * hidden
+        directions = 2 if self.network == "bigru" else 1
+        return directions * inputs * gates, directions * hidden * (gates + outputs)
+
+
+WORKLOADS = (
+    Workload("mlp-small", "train", "mlp", (64, 64, 64, 10), 32, 3.5),
+    Workload("mlp-odd", "train", "mlp", (37, 100, 50, 7), 25, 3.5),
+    Workload("mlp-mnist", "train", "mlp", (784, 128, 10), 64, 1.3),
+    Workload("cnn-mnist", "train", "cnn", (10,), 64, 1.8),
+    Workload("resnet-20", "train", "resnet", (10,), 64, 1.3),
+    Workload("lstm-text", "train", "lstm", (65, 128, 65), 32, 1.3, (64, 64)),
+    Workload("gru-ragged", "train", "gru", (12, 64, 9), 32, 3.5, (10, 100)),
+    Workload("own-cell", "train", "minimal", (12, 50, 9), 25, 3.5, (10, 100)),
+    Workload("normlstm", "train", "normlstm", (32, 64, 10), 16, 3.0, (50, 50)),
+    Workload("bigru-ctc", "train", "bigru", (26, 128, 11), 16, 5.0, (40, 160)),
+    Workload("act-policy", "act", "mlp", (48, 128, 128, 12), 1, 2.5),
+    Workload("stream-gru", "stream", "gru", (26, 64, 11), 1, 3.0),
+)
+BY_NAME = {workload.name: workload for workload in WORKLOADS}
