@@ -3,7 +3,8 @@
 from dunnock import nn
 from dunnock.formats.archive import FileFormatError
 from dunnock.graph.types import ShapeError
-from dunnock.nn.model import Model, load
+from dunnock.nn.loading import load
+from dunnock.nn.model import Model
 from dunnock.nn.network import Input
 from dunnock.nn.stream import Stream
 from dunnock.ops import random

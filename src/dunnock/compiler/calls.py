@@ -146,7 +146,9 @@ class _CallBuilder:
     def _indexed(self, node: Node, table: Node) -> int:
         """The access to a table at the ids that are the node's second operand."""
         layout, stride, limit = self._table(node, table)
-        return self.access(layout, Lookup(self.access(self.locate(node.inputs[1])), stride, limit))
+        drift = node.op.drift if isinstance(node.op, RowAccess) else 0
+        ids = self.access(self.locate(node.inputs[1]))
+        return self.access(layout, Lookup(ids, stride, limit, drift))
 
     def _table(self, node: Node, table: Node) -> tuple[Layout, int, int | None]:
         """The table's layout with the ids' axes for its own, the stride of an id, and its limit."""

@@ -17,7 +17,10 @@ def wide_operands(node: Node) -> set[Node]:
     return {operand for operand in node.inputs if not isinstance(operand.op, Broadcast)}
 
 
+def is_simple(node: Node) -> bool:
+    return isinstance(node.op, Pointwise) and cost(function_name(node)) <= 1
+
+
 def is_cheap(node: Node) -> bool:
     """Whether computing a node again costs no more than loading it."""
-    simple = isinstance(node.op, Pointwise) and cost(function_name(node)) <= 1
-    return simple and len(wide_operands(node)) <= 1
+    return is_simple(node) and len(wide_operands(node)) <= 1

@@ -6,10 +6,13 @@ import enum
 import math
 from dataclasses import dataclass
 
+from dunnock.compiler.target import CACHE_LINE
 from dunnock.graph.node import Node, Op
 from dunnock.graph.types import ITEM_BYTES, Rows, Shape, Type
 from dunnock.ops.shapes import Broadcast, Flip, Reshape, Slice, Transpose, replaced
 from dunnock.ops.windows import Windows
+
+_WIDEST_SPACED_ROW = 2**15
 
 
 class Home(enum.Enum):
@@ -26,7 +29,14 @@ class Buffer:
 
     @property
     def row_bytes(self) -> int:
-        return self.type.row_size * ITEM_BYTES[self.type.dtype]
+        """The distance between rows, or the whole size of a fixed buffer.
+
+        Our own rows are kept from being a multiple of four cache lines apart: a column of them
+        would then fall in a few sets of the cache, and push itself out.
+        """
+        size = self.type.row_size * ITEM_BYTES[self.type.dtype]
+        crowded = size % (4 * CACHE_LINE) == 0 and 4 * CACHE_LINE < size <= _WIDEST_SPACED_ROW
+        return size + CACHE_LINE * bool(crowded and self.type.rows and self.home is Home.SCRATCH)
 
 
 @dataclass(frozen=True)
@@ -39,8 +49,9 @@ class Layout:
 
     @classmethod
     def whole(cls, buffer: Buffer) -> Layout:
-        shape = buffer.type.shape
-        return cls(buffer, 0, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+        shape = buffer.type.row_shape
+        pitch = (buffer.row_bytes // ITEM_BYTES[buffer.type.dtype],) if buffer.type.rows else ()
+        return cls(buffer, 0, (*pitch, *(math.prod(shape[n + 1 :]) for n in range(len(shape)))))
 
     def viewed(self, view: Op, shape: Shape) -> Layout | None:
         """The layout of `view` of a tensor of `shape`, or `None` if that needs a copy."""

@@ -65,5 +65,6 @@ class Batch:
 
     def same_as(self, other: Batch) -> bool:
         return (self.samples, self.first) == (other.samples, other.first) and all(
-            np.array_equal(lengths, other.sources[name]) for name, lengths in self.sources.items()
+            lengths.tobytes() == other.sources[name].tobytes()
+            for name, lengths in self.sources.items()
         )

@@ -48,7 +48,7 @@ class Node:
     def __init__(self, op: Op, *inputs: Node) -> None:
         self.op = op
         self.inputs = inputs
-        self.type = op.infer(*(operand.type for operand in inputs))
+        self.type: Type = op.infer(*(operand.type for operand in inputs))
 
     @property
     def shape(self) -> Shape:

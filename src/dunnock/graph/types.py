@@ -61,6 +61,9 @@ class Steps(Rows):
             if min(factor, stride) < 1 or max(factor, abs(offset), stride) > MAXIMUM_LENGTH:
                 raise ShapeError(f"Sequences can't be resized by {factor, offset, stride}.")
 
+    def __hash__(self) -> int:
+        return hash(self.source)  # Layouts are looked up at every call, so this must be quick.
+
     def resized(self, factor: int, offset: int, stride: int) -> Steps:
         if (factor, offset, stride) == (1, 0, 1):
             return self

@@ -35,7 +35,7 @@ class _Projection(Dense):
 
 
 class RNNCell(Cell):
-    """`h = activation(x W + b + h U)`. With `identity`, U starts as the identity (Le et al., 2015)."""
+    """`h = activation(x W + b + h U)`. `identity` starts U as the identity (Le et al., 2015)."""
 
     def __init__(
         self,

@@ -33,7 +33,7 @@ def _margins(padding: Any, axes: int) -> Margins:
     listed = isinstance(padding, tuple | list)
     each = padding if listed and len(padding) == axes else [padding] * (1 if listed else axes)
     pairs = tuple(tuple(pair) if isinstance(pair, tuple | list) else (pair, pair) for pair in each)
-    numeric = all(isinstance(n, numbers.Integral) and n >= 0 for pair in pairs for n in pair)
+    numeric = all(isinstance(n, numbers.Integral) and int(n) >= 0 for pair in pairs for n in pair)
     if not numeric or [len(pair) for pair in pairs] != [2] * axes:
         raise ValueError(
             f"Padding is 'valid', 'same', 'causal', a number, or a number or (before, after) for "
@@ -152,7 +152,7 @@ class Conv1d(_Convolution):
 class Conv2d(_Convolution):
     """A convolution whose weight is (height, width, inputs / groups, filters).
 
-    `padding` is "valid", "same", a number, (vertical, horizontal) or ((top, bottom), (left, right)).
+    `padding` is "valid", "same", a number, (vertical, horizontal) or pairs of (before, after).
     "same" adds the kernel's reach, with any odd one at the end, whatever the stride.
     """
 
@@ -286,7 +286,7 @@ class _Upsample(_Spatial):
     def forward(self, x: Tensor) -> Tensor:
         x = self._checked(x)
         if _along_time(x, self.axes):
-            longer = sequences.layout_of(x).resized(*self._factors, 0, 1)
+            longer = sequences.layout_of(x).resized(self._factors[0], 0, 1)
             return sequences.take_steps(x, leaves.Times(longer)() // self._factors[0])
         rows, *extents, channels = x.shape
         spaced = x.reshape(rows, *(n for extent in extents for n in (extent, 1)), channels)

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.graph import tree
 from dunnock.graph.types import Array, ShapeError, Type, require
 from dunnock.nn.init import initial_value
 from dunnock.ops import arithmetic, control, leaves, scope, shapes
@@ -120,7 +119,7 @@ class Collector:
         weight = self.weights[name]
         if weight.tensor.shape != shape:
             raise ShapeError(
-                f"The weight {name!r} has shape {weight.tensor.shape}, but this call needs {shape}. "
+                f"The weight {name!r} is {weight.tensor.shape}, but this call needs {shape}. "
                 "A layer that is called twice shares its weights; make a second layer instead."
             )
         if weight.updated is None:
@@ -150,8 +149,8 @@ class Collector:
             self._paths[id(value)] = path
             self._register(value._parts(), path)
         elif isinstance(value, dict | list | tuple):
-            if any(isinstance(item, Layer) for item in tree.leaves(value)):
-                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if isinstance(item, Layer | dict | list | tuple):
                     self._register(item, _joined(path, str(key)))
 
 

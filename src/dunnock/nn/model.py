@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import json
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -13,7 +12,7 @@ import numpy as np
 
 from dunnock.formats import native
 from dunnock.formats.record import Record
-from dunnock.formats.suffixes import read_model, write_model
+from dunnock.formats.suffixes import write_model
 from dunnock.graph.types import FLOATS, Array
 from dunnock.nn import network
 from dunnock.nn.inference import Inference
@@ -177,12 +176,3 @@ class Model:
 
 def _unpickle(description: Mapping[str, Any], values: Mapping[str, Array], backend: str) -> Model:
     return Model._from_record(native.from_description(description, values), backend)
-
-
-def load(path: PathLike, *, dtype: Any = None, backend: str = "native") -> Model:
-    """Open a saved model. It runs and trains without the code that defined it."""
-    record = read_model(path)
-    if dtype is not None and np.dtype(dtype).name != record.blueprint.dtype:
-        blueprint = record.blueprint.with_dtype(np.dtype(dtype).name)
-        record = dataclasses.replace(record, blueprint=blueprint)
-    return Model._from_record(record, backend)

@@ -111,7 +111,7 @@ def trace_network(
 
 
 def _depending_on_others(placeholders: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
-    known, found = set(placeholders), set()
+    known, found = set(placeholders), set[Node]()
     for node in ancestors(roots):
         foreign = isinstance(node.op, Placeholder) and node not in known
         if foreign or not found.isdisjoint(node.inputs):

@@ -19,6 +19,16 @@ _CONSTANT_SPREAD = 1e-6
 _ELEMENTS_AT_ONCE = 2**22
 
 
+def _squares(x: Tensor, mean: Tensor, count: Any, axes: Any) -> Tensor:
+    """`sum((x - mean) ** 2)`, where `mean` is that of the `count` values along `axes`.
+
+    The identity below holds about any point. Taken about a constant, the gradient's two sums over
+    `x` don't wait for each other, and share one pass.
+    """
+    point = arithmetic.stop_gradient(mean)
+    return ((x - point) ** 2).sum(axes, keepdims=mean.ndim == x.ndim) - count * (mean - point) ** 2
+
+
 class LayerNorm(Layer):
     """Normalises each row along its last axis, then scales by `weight` and adds `bias`."""
 
@@ -30,8 +40,9 @@ class LayerNorm(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         features = features_of(x, self)
-        centred = x - x.mean(-1, keepdims=True)
-        normal = centred * ((centred**2).mean(-1, keepdims=True) + self.epsilon) ** -0.5
+        mean = x.mean(-1, keepdims=True)
+        variance = _squares(x, mean, features, -1) / features
+        normal = (x - mean) * (variance + self.epsilon) ** -0.5
         y = normal * self.weight("weight", features, 1.0)
         return y + self.weight("bias", features, 0.0) if self.bias else y
 
@@ -61,8 +72,7 @@ class BatchNorm(Layer):
         count = arithmetic.divide(x.size, channels)
         divisor = arithmetic.maximum(count, 2)
         mean = arithmetic.where(count > 1, x.sum(axes) / divisor, running_mean)
-        centred = x - mean
-        squares = (centred**2).sum(axes)
+        squares = _squares(x, mean, count, axes)
         variance, unbiased = (
             arithmetic.where(count > 1, squares / n, running_variance)
             for n in (divisor, divisor - 1)
@@ -72,7 +82,7 @@ class BatchNorm(Layer):
             "running_variance", running_variance + self.momentum * (unbiased - running_variance)
         )
 
-        training = centred * (weight * (variance + self.epsilon) ** -0.5) + bias
+        training = (x - mean) * (weight * (variance + self.epsilon) ** -0.5) + bias
         gain = weight * (running_variance + self.epsilon) ** -0.5
         return control.by_mode(training, (x - running_mean) * gain + bias)
 

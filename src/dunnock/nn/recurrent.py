@@ -31,7 +31,7 @@ class Cell(Layer):
 
 
 class Recurrent(Layer):
-    """Runs a cell along sequences, from a state of zeros or, with `learn_initial`, a trained one."""
+    """Runs a cell along sequences, from zeros or, with `learn_initial`, a trained state."""
 
     def __init__(self, cell: Cell, *, learn_initial: bool = False, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -108,7 +108,7 @@ class Reverse(Layer):
 
 
 class Bidirectional(Layer):
-    """The outputs of `forward`, beside those of `backward` run in reverse. They may share layers."""
+    """The outputs of `forward`, beside those of `backward` in reverse. They may share layers."""
 
     def __init__(self, forward: Net, backward: Net, *, name: str | None = None) -> None:
         super().__init__(name=name)

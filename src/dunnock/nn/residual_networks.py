@@ -17,7 +17,7 @@ def _convolution(filters: int, stride: int = 1) -> Conv2d:
 
 
 class Block(Layer):
-    """Two convolutions beside a shortcut, which changes shape by skipping pixels and adding zeros."""
+    """Two convolutions beside a shortcut, which skips pixels and adds zeros to change shape."""
 
     def __init__(self, filters: int, stride: int) -> None:
         super().__init__()

@@ -85,7 +85,7 @@ DEFINITIONS = {
         np.vectorize(math.erf, otypes=[float]),
         (lambda d, y, x: d * (2 / math.sqrt(math.pi)) * math_.exp(-x * x),),
     ),
-    "sigmoid": Definition(lambda x: 1 / (1 + np.exp(-x)), (lambda d, y, x: d * (y * (1 - y)),)),
+    "sigmoid": Definition(lambda x: 1 / (1 + np.exp(-x)), (lambda d, y, x: d * y * (1 - y),)),
     "softplus": Definition(lambda x: np.logaddexp(x, 0), (lambda d, y, x: d * math_.sigmoid(x),)),
     "relu": Definition(lambda x: np.maximum(x, 0), (lambda d, y, x: math_.where(y > 0, d, 0),)),
     "equal": _comparison(np.equal),

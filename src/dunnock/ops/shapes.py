@@ -217,7 +217,7 @@ def with_leading(x: Tensor, extent: Any) -> Tensor:
 def broadcast_to(x: Operand, shape: Shape) -> Tensor:
     x, shape = leaves.as_tensor(x), as_shape(shape)
     if shape and x.ndim == len(shape):
-        x = with_leading(x, shape[0])
+        x = with_leading(x, common_extent([x.shape[0], shape[0]]))
     return x if x.shape == shape else Broadcast(shape)(x)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import NoReturn
 
 import numpy as np
@@ -77,7 +78,7 @@ class NativeExecutable(Executable):
         with self._lock:
             if batch is not self._batch or pool.version != self._version:
                 self._prepare(batch)
-            outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+            outputs = [*starmap(np.empty, self._outputs)]
             if fault := self._call(self._workspace.address, *arguments, *outputs):
                 self._explain(fault, batch, arguments)
         return outputs

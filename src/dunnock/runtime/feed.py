@@ -91,7 +91,7 @@ def require_lengths(field: Field, layout: Steps, batch: Batch) -> None:
     """Raise unless the field's sequences are as long as those that they are combined with."""
     assert isinstance(field.type.rows, Steps)
     given, needed = batch.lengths(field.type.rows), batch.lengths(layout)
-    if not np.array_equal(given, needed):
+    if given.tobytes() != needed.tobytes():
         sample = int(np.argmax(given != needed))
         cause = (
             f"Expected {needed[sample]} steps in {field.name}, one for each step it is paired with"
@@ -112,6 +112,6 @@ def joined(parts: Sequence[Data]) -> Data:
         return parts[0]
     sequences = [part for part in parts if isinstance(part, Ragged)]
     if not sequences:
-        return np.concatenate(parts)
+        return np.concatenate([np.asarray(part) for part in parts])
     values, lengths = zip(*((part.values, part.lengths) for part in sequences), strict=True)
     return Ragged.from_values(np.concatenate(values), np.concatenate(lengths))

@@ -116,17 +116,27 @@ class Function:
         self._shortcuts: dict[Hashable, tuple[Variant, Batch]] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        # Arrays like those of an earlier call, which needed no conversion, skip every check.
-        arrays = [x for x in arguments if type(x) is np.ndarray]
-        key = tuple(
-            [
-                (x.shape, x.dtype, x.flags.num) if type(x) is np.ndarray else x is None
-                for x in arguments
-            ]
-        )
+        # Arguments like those of an earlier call, which needed no conversion, skip its checks.
+        kinds: list[Hashable] = []
+        arrays, lengths = [], []
+        for x in arguments:
+            if type(x) is np.ndarray:
+                kinds.append((x.shape, x.dtype, x.flags.num))
+                arrays.append(x)
+            elif type(x) is Ragged:
+                kinds.append((len(x), x.values.shape[1:], x.values.dtype, x.values.flags.num))
+                arrays.append(x.values)
+                lengths.append(x.lengths)
+            else:
+                kinds.append(x is None)
+        key = tuple(kinds)
         if shortcut := self._shortcuts.get(key):
             variant, batch = shortcut
-            return variant.arranged(batch, variant.executable(batch, *arrays))
+            if not lengths:
+                return variant.arranged(batch, variant.executable(batch, *arrays))
+            batch = Batch(batch.samples, dict(zip(batch.sources, lengths, strict=True)))
+            if variant.trace.fits(batch):
+                return variant.run(batch, arrays)
 
         signature, values = self.describe(*arguments)
         batch, fed = feed(signature.fields, values)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from dunnock.compiler.program import Program, Word
 from dunnock.compiler.schedule import Mode
 from dunnock.compiler.scheduler import THREAD_WORK
 from dunnock.graph.batch import Batch
-from dunnock.graph.node import Node
+from dunnock.graph.node import Node, Op
 from dunnock.graph.types import Array, Rows, Steps
 from dunnock.ops.leaves import Measure, Variable
 from dunnock.runtime.arrays import aligned_copy, aligned_zeros
@@ -32,12 +33,13 @@ class Workspace:
         self._point(Word.SCRATCH, aligned_zeros((self._size(Home.SCRATCH),), "uint8"))
         self._arena, self._arena_address = aligned_zeros((0,), "uint8"), 0
 
-        self._tables: dict[int, Node] = {}
+        self._tables: dict[Node, list[int]] = defaultdict(list)
+        first_of_kind: dict[Op, Node] = {}
         for buffer in program.schedule.bound:
             leaf, word = buffer.leaf, program.slots[buffer]
             assert leaf
             if isinstance(leaf.op, Measure):
-                self._tables[word] = leaf
+                self._tables[first_of_kind.setdefault(leaf.op, leaf)].append(word)
             else:
                 array = leaf.op.evaluate(Batch(0))
                 self._point(
@@ -64,15 +66,17 @@ class Workspace:
         if len(shards) > 1 or (self._splits and pool.threads > 1):
             self._frame[[Word.DISPATCH, Word.POOL]] = pool.start()
         self._lay_out(shards)
-        for word, leaf in self._tables.items():
-            if isinstance(leaf.op, ShardTable):
+        for leaf, words in self._tables.items():
+            if isinstance(leaf.op, ShardTable) and len(shards) > 1:
                 table = np.concatenate([leaf.op.evaluate(shard) for shard in shards])
             else:
                 table = leaf.op.evaluate(batch)
-            self._point(word, np.array(table, leaf.dtype))
+            self._fill(words, table, leaf.dtype)
 
     def _shard_edges(self, batch: Batch) -> list[int]:
         """Whole samples, balanced by their work, in as many shards as make the step quicker."""
+        if pool.threads == 1:
+            return [0, batch.samples]
         work = sum(batch.size(rows) * each for rows, each in self._work_per_row.items())
         counts = range(1, min(pool.threads, max(batch.samples, 1)) + 1)
         count = min(counts, key=lambda n: work / n + self._work_per_shard * (n - 1) ** 0.5)
@@ -105,10 +109,19 @@ class Workspace:
             self._arena_address = self._arena.ctypes.data
         for word in offsets:
             words[word] += self._arena_address
-        self._point(Word.SHARD_TABLE, np.array(words, np.int64))
+        self._fill([Word.SHARD_TABLE], words, "int64")
 
     def _size(self, region: Home | Rows) -> int:
         return self._program.memory.sizes.get(region, 0)
+
+    def _fill(self, words: list[int], values: Any, dtype: str) -> None:
+        """Write a table, in the memory that it had last time if that is large enough."""
+        size = 1 if isinstance(values, int) else len(values)
+        if words[0] not in self._held or self._held[words[0]].size < size:
+            table = np.empty(2 * size, dtype)
+            for word in words:
+                self._point(word, table)
+        self._held[words[0]][:size] = values
 
     def _point(self, word: int, array: Array) -> None:
         self._held[word] = array

@@ -54,7 +54,7 @@ def ctc(output: Tensor, target: Tensor, *, skip_impossible: bool = False) -> Ten
 def _log_probability(
     start: tuple[Tensor, Tensor], blank: Tensor, emitted: Tensor, repeated: Tensor, count: Tensor
 ) -> Tensor:
-    """The forward algorithm, on a lattice whose place i has the blank before label i, and label i."""
+    """The forward algorithm. Place i of the lattice has label i and the blank before it."""
 
     def step(state: tuple[Tensor, Tensor], _: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
         in_blank, in_label = state

@@ -77,6 +77,6 @@ def label_errors(decoded: Sequence[Any], targets: Sequence[Any]) -> tuple[int, i
 
 
 def label_error_rate(decoded: Sequence[Any], targets: Sequence[Any]) -> float:
-    """The edit distances from the decoded labels to the targets, over the number of target labels."""
+    """The edits that turn the decoded labels into the targets, per target label."""
     errors, labels = label_errors(decoded, targets)
     return errors / max(labels, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -51,7 +52,7 @@ class Fitting:
             )
         totals[...] = 0 if changed or not resumed else run.totals
         run.history.tag = run.history.tag if tag is None else tag
-        self.run = Run(**vars(run) | {"settings": settings, "totals": totals})
+        self.run = dataclasses.replace(run, settings=settings, totals=totals)
         return self.run
 
     def epoch(self, epochs: int | None) -> dict[str, float]:

@@ -49,7 +49,7 @@ def same_rows(output: Tensor, target: Tensor) -> Tensor:
         hint = {
             (Steps, Samples): " Give a target for each step, or end the network with nn.Last().",
             (Samples, Steps): " Give one target for each sample.",
-        }.get((type(output.rows), type(target.rows)), "")  # type: ignore[arg-type]
+        }.get((type(output.rows), type(target.rows)), "")
         raise ShapeError(
             f"The output has shape {output.shape} and the target {target.shape}.{hint}"
         )

@@ -57,7 +57,7 @@ class Stepper:
             self.model._weights.set(pending)
 
     def tallying(self, metrics: Metrics) -> tuple[Function, Array]:
-        """A step that also adds its figures to an array. An interrupt can't come between the two."""
+        """A step that also adds its figures to an array, so no interrupt can come between."""
         if metrics not in self._tallying:
             store = Store(self.lock)
             totals = store.add("totals", np.zeros((len(traced_names(metrics)), 2)), "float64")

@@ -33,9 +33,9 @@ from dunnock.training.updater import Optimizers, Updater
 class Trainer:
     """Trains `model` in place to lower the mean of `loss(output, target)`.
 
-    `optimizer` may be `{glob: optimizer or None}`: each weight takes the first glob that matches its
-    name, and `None` freezes it. `clip_norm` bounds the norm of the whole gradient. `penalty` is a
-    function of the trainable weights by name, or a list of them, that is added to the objective.
+    `optimizer` may be `{glob: optimizer or None}`: each weight takes the first glob that matches
+    its name, and `None` freezes it. `clip_norm` bounds the norm of the whole gradient. `penalty`
+    is a function of the trainable weights by name, or a list of them, to add to the objective.
 
     Wherever there is a `sample_weight`, it multiplies each sample's (or step's) loss.
     """
@@ -50,7 +50,7 @@ class Trainer:
         penalty: Penalty | Sequence[Penalty] | None = None,
     ) -> None:
         self._settings = {"model": model, "loss": loss, "optimizer": optimizer}
-        self._settings |= {"clip_norm": clip_norm, "penalty": penalty}  # type: ignore[dict-item]
+        self._settings |= {"clip_norm": clip_norm, "penalty": penalty}
         self._problem = Problem(model, loss, penalty)
         self._stepper = Stepper(self._problem, Updater(model, optimizer, clip_norm))
         self._evaluators: dict[Metrics, Evaluator] = {}

@@ -249,6 +249,12 @@ class Pointer:
         operands = value, self.address, mask.code.literal(1, INT32), mask
         mask.code.intrinsic(f"masked.store.{value.kind.suffix}.p0", VOID, *operands)
 
+    def prefetch(self) -> None:
+        """Ask for this cache line. Any address is safe."""
+        code = self.address.code
+        options = (code.literal(n, INT32) for n in (0, 2, 1))  # To read, soon, as data.
+        code.intrinsic("prefetch.p0", VOID, self.address, *options)
+
     def to(self, element: Kind) -> Pointer:
         return Pointer(self.address, element)
 

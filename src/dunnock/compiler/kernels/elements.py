@@ -19,6 +19,7 @@ from dunnock.compiler.kernels.builder import (
 from dunnock.compiler.kernels.functions import FUNCTIONS
 from dunnock.compiler.kernels.iteration import Lanes, Position
 from dunnock.compiler.kernels.nest import Lookup, Nest, Store
+from dunnock.compiler.target import CACHE_LINE
 from dunnock.ops.leaves import lowest
 
 _WIDEST_VECTOR_BYTES = 1024
@@ -118,6 +119,7 @@ class Elements:
             return vector
         pointer = self.locate(slot, position)
         if self.nest.accesses[slot].strides[self.axis]:
+            self._prefetch(slot, pointer, lanes)
             return load_vector(pointer, lanes)
         return pointer.load().splat(lanes.width)
 
@@ -131,6 +133,7 @@ class Elements:
                 pointer.store(self._joined(store, pointer, None, value.lane(lane)))
         else:
             pointer = self.locate(slot, position, self._waste)
+            self._prefetch(slot, pointer, lanes)
             store_vector(pointer, self._joined(store, pointer, lanes, value), lanes)
 
     def locate(self, slot: int, position: Position, otherwise: Value | None = None) -> Pointer:
@@ -143,6 +146,13 @@ class Elements:
             access.lookup, position
         )
         return _either(valid, pointer + distance, otherwise or self._zeros)
+
+    def _prefetch(self, slot: int, pointer: Pointer, lanes: Lanes) -> None:
+        """Fetch the next time step's row: the processor can't follow so many sequences at once."""
+        lookup = self.nest.accesses[slot].lookup
+        if lookup and lookup.drift:
+            for lane in range(0, lanes.width, 8 * CACHE_LINE // pointer.element.bits):
+                (pointer + (lookup.drift * lookup.stride + lane)).prefetch()
 
     def _joined(self, store: Store, pointer: Pointer, lanes: Lanes | None, value: Value) -> Value:
         if not store.accumulates or not store.combine:

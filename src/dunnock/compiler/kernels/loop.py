@@ -29,17 +29,16 @@ class _Loop:
         self.code, self.nest = code, nest
         self.last = len(nest.axes) - 1
         self.walker = Walker(code, nest.axes, rows)
+        [self.row] = self.walker.whole([self.last])
         self.elements = Elements(code, nest, addresses, self.last)
         self.reductions = [s for s in nest.stores if s.combine and not s.accumulates]
 
-        lanes = min(
-            code.target.lanes(t.dtype)
-            for t in nest.terms
-            if t.dtype != "int64" or t is nest.terms[-1]
-        )
+        # 64-bit ids beside 32-bit values are split in two, and don't halve the whole loop.
+        dtypes = {term.dtype for term in nest.terms} - {"int64"} or {"int64"}
+        lanes = min(map(code.target.lanes, dtypes))
         scattered = any(map(self.elements.is_scattered, range(len(nest.accesses))))
         light = nest.term_cost <= 12 and len(self.reductions) <= 2
-        registers = 1 if scattered or nest.term_cost > 64 else 4 if light else 2
+        registers = 1 if scattered else 4 if light else 2
         axis = nest.axes[-1]
         while not axis.scaled and registers > 1 and registers * lanes > axis.extent:
             registers //= 2
@@ -51,7 +50,7 @@ class _Loop:
         outer = [number for number in range(self.last) if number not in reduced]
         for position in walker.grid(walker.whole(outer)):
             if not reduced:
-                self._row(position, *walker.whole([self.last]), {})
+                self._row(position, self.row, {})
             elif self.last in reduced:
                 for block, first in walker.blocks(reduced, _BLOCK * self.widths[0], self.widths[0]):
                     self._reduce_rows(position, block, first)
@@ -77,7 +76,7 @@ class _Loop:
             self._flush(store, position, Lanes(1, 1), vector, first)
 
     def _reduce_columns(self, position: Position, block: list[Span], first: Value | None) -> None:
-        for column, lanes in self.walker.vectors(*self.walker.whole([self.last]), self.widths):
+        for column, lanes in self.walker.vectors(self.row, self.widths):
             at = position | {self.last: column}
             totals = self._new_totals(lanes.width)
             for inner in self.walker.grid(block, self.unroll):

@@ -28,11 +28,15 @@ class Axis:
 
 @dataclass(frozen=True)
 class Lookup:
-    """A further offset of `stride` times an id. An id outside `[0, limit)` touches nothing."""
+    """A further offset of `stride` times an id. An id outside `[0, limit)` touches nothing.
+
+    In a time loop, the next step's id will be `drift` further on.
+    """
 
     ids: int
     stride: int
     limit: int | None
+    drift: int = 0
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.kernels.builder import Function, Pointer, Value
+from dunnock.compiler.kernels.builder import BYTE, Function, Pointer, Value
 from dunnock.compiler.kernels.elements import Elements, load_vector, offset
 from dunnock.compiler.kernels.iteration import Lanes, Position, Span, Walker
 from dunnock.compiler.kernels.nest import Axis, Nest, Role, Store
@@ -20,7 +20,7 @@ from dunnock.compiler.target import CACHE_LINE
 
 LEFT, RIGHT = 0, 1
 _DEPTH_BLOCK = 256
-_ROWS_DEPTH_BLOCK = 128
+_ROWS_DEPTH_BLOCK = 64
 _BLOCK_BYTES = 192 * 1024  # Of the left operand and the result, which are read again from L2.
 _L1_SETS, _L1_WAYS = 64, 8
 _FEW_ROWS = 3
@@ -33,6 +33,20 @@ class _Panel:
     pointer: Pointer
     strides: Sequence[int]
     vectors: Sequence[Lanes]
+
+
+@dataclass(frozen=True)
+class _Prefetcher:
+    """Walks through memory a few lines at a time, so that its misses hide among the arithmetic."""
+
+    cursor: Pointer
+    lines: int
+
+    def advance(self) -> None:
+        start = Pointer(self.cursor.load(), BYTE)
+        for line in range(self.lines):
+            (start + line * CACHE_LINE).prefetch()
+        self.cursor.store((start + self.lines * CACHE_LINE).address)
 
 
 def emit_product(code: Function, nest: Nest, rows: Value, addresses: Sequence[Value]) -> None:
@@ -52,7 +66,7 @@ class _Product:
 
         self.depth_block = self._size(self.depth)
         if any(nest.axes[number].scaled for number in self.depth):
-            self.depth_block = _ROWS_DEPTH_BLOCK
+            self.depth_block = _ROWS_DEPTH_BLOCK * min(len(self.depth), 2)
         elif self.depth_block > UNBLOCKED_DEPTH:
             self.depth_block = _DEPTH_BLOCK
 
@@ -80,14 +94,36 @@ class _Product:
         for shared in walker.grid(walker.whole(self.nest.axes_of(Role.KEPT))):
             for rows, _ in walker.blocks(self.rows, row_block, tiling.heights[0]):
                 for depth, first in walker.blocks(self.depth, self.depth_block):
+                    ahead = self._next_block(shared, rows, depth, tiling)
                     for columns, vectors in self._panels(width):
                         at = shared | columns
                         panel = _Panel(self.elements.locate(RIGHT, at), self.right_strides, vectors)
                         if pack:
                             panel = self._pack(at, depth, vectors)
                         for corner, height in self._tiles(rows, tiling):
+                            for cursor in ahead:
+                                cursor.advance()
                             sums = self._sums(at | corner, height, depth, panel)
                             self._write(at | corner, sums, vectors, first)
+
+    def _next_block(
+        self, at: Position, rows: list[Span], depth: list[Span], tiling: Tiling
+    ) -> list[_Prefetcher]:
+        """In a sum over the batch, both operands stream through; fetch their next rows early."""
+        span, height = depth[0], self._size(self.rows)
+        if not self.nest.axes[span.axis].scaled or len(depth) > 1 or rows[-1].most < height:
+            return []
+        tiles = -(-height // tiling.heights[0]) * -(
+            -self._size(self.columns) // (tiling.vectors * self.lanes)
+        )
+        cursors = []
+        for slot in (LEFT, RIGHT):
+            pitch = self.nest.accesses[slot].strides[span.axis] * self.element.bits // 8
+            lines = -(-pitch * span.most // CACHE_LINE // tiles)
+            if 0 < lines <= 16 and not self.nest.accesses[slot].lookup:
+                start = self.elements.locate(slot, at | {span.axis: span.start + span.most})
+                cursors.append(_Prefetcher(self.code.variable(start.address), lines))
+        return cursors
 
     def _panels(self, width: int) -> Iterator[tuple[Position, list[Lanes]]]:
         walker = self.walker
@@ -203,7 +239,7 @@ class _Product:
     def _transpose(
         self, at: Position, span: Span, columns: Lanes, target: Pointer, pitch: int
     ) -> None:
-        """Pack one vector of columns whose elements are adjacent along `span`, a square at a time."""
+        """Pack one vector of columns that each run along `span`, a square at a time."""
         assert isinstance(columns.count, int)
         column_stride = self.right_strides[self.columns[-1]]
         for k, lanes in self.walker.vectors(span, [self.lanes]):

@@ -48,11 +48,14 @@ _FORMATS = {
 }
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    result = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = result.multiply_add(x, coefficient)
-    return result
+def _polynomial(x: Value, coefficients: Sequence[float | Value]) -> Value:
+    """By Estrin's scheme, whose chain of dependent instructions is the shortest."""
+    pairs = [
+        x.multiply_add(high, low)
+        for low, high in zip(coefficients[::2], coefficients[1::2], strict=False)
+    ]
+    terms = [*pairs, *coefficients[2 * len(pairs) :]]
+    return _polynomial(x * x, terms) if len(terms) > 1 else x.like(terms[0])
 
 
 @functools.cache
@@ -71,13 +74,13 @@ def _remove_multiple(x: Value, multiple: Value, constant: Fraction, pieces: int)
     return x
 
 
-def _exponential(x: Value, shift: int = 0) -> tuple[Value, Value]:
+def _exponential(x: Value, shift: int = 0, pieces: int = 2) -> tuple[Value, Value]:
     """`(scale, fraction)` such that `exp(x) * 2**shift = scale * (1 + fraction)`."""
     format_ = _FORMATS[x.kind.element]
     rounder = format_.rounder + format_.bias + shift
     biased = x.multiply_add(1 / math.log(2), rounder)
     scale = (biased.reinterpret(format_.integer) << format_.mantissa).reinterpret(x.kind.element)
-    r = _remove_multiple(x, biased - rounder, _LN2, 2)
+    r = _remove_multiple(x, biased - rounder, _LN2, pieces)
     series = _polynomial(r, [1 / math.factorial(n + 2) for n in range(format_.exp_terms)])
     return scale, series.multiply_add(r * r, r)
 
@@ -97,7 +100,7 @@ def expm1(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     size = x.intrinsic("fabs").at_most(20.0)
-    scale, fraction = _exponential(size + size)
+    scale, fraction = _exponential(size + size, pieces=1)  # Its error vanishes near 1.
     grown = scale.multiply_add(fraction, scale - 1.0)
     return (grown / (grown + 2.0)).intrinsic("copysign", x)
 

@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.costs import is_cheap, wide_operands
+from dunnock.compiler.costs import is_cheap, is_simple, wide_operands
 from dunnock.compiler.passes.lowered import (
     LongestFirst,
     Loop,
@@ -25,7 +25,7 @@ from dunnock.compiler.passes.simplify import column_letter
 from dunnock.compiler.target import CACHE_LINE
 from dunnock.graph.node import Graph, Node, Op, Placeholder, ancestors, between
 from dunnock.graph.rewrite import inline, rebuild, substitute, with_rows
-from dunnock.graph.types import ITEM_BYTES, Steps, Type
+from dunnock.graph.types import ITEM_BYTES, Rows, Steps, Type
 from dunnock.ops import shapes
 from dunnock.ops.leaves import Lengths
 from dunnock.ops.products import Contract
@@ -122,7 +122,8 @@ class _LoopBuilder:
         self.carries = [node.inputs[0] for node in feedback]
         self.nexts = [node.inputs[1] for node in feedback]
         self.layout, self.reverse = _carry(feedback[0]).layout, _carry(feedback[0]).reverse
-        self.running = {self.layout: Running(self.layout)}
+        self.drift = -1 if self.reverse else 1
+        self.running: dict[Rows, Rows | int] = {self.layout: Running(self.layout)}
         self.rows = Node(Placeholder(Type("int32", (Running(self.layout),))))
         self.captured: dict[Node, Node] = {}
         self.inner = {c: Node(Placeholder(with_rows(c.type, self.running))) for c in self.carries}
@@ -135,7 +136,10 @@ class _LoopBuilder:
         written = self._written_out(users)
         states = [self.inner[carry] for carry in self.carries]
         updates = tuple(zip(states, map(self._inside, self.nexts), strict=True))
-        puts = tuple(Node(PutRows(self.layout), self.inner[node], self.rows) for node in written)
+        puts = tuple(
+            Node(PutRows(self.layout, drift=self.drift), self.inner[node], self.rows)
+            for node in written
+        )
         body = Graph((self.rows, *states, *self.captured.values()), puts, updates)
         tables = [table(self.layout)().node for table in (LongestFirst, Starts, Lengths)]
         initials = [Node(TakeRows(), carry.inputs[0], tables[0]) for carry in self.carries]
@@ -146,7 +150,7 @@ class _LoopBuilder:
         """What the outside reads, less what it can cheaply recompute from the rest."""
         kept = {node for node in ancestors(users, stop=self.members) if node in self.members}
         for node in reversed(self.members):
-            derived = is_cheap(node) and wide_operands(node) <= kept
+            derived = is_simple(node) and wide_operands(node) <= kept and node not in self.nexts
             if node in kept and (derived or isinstance(node.op, shapes.Broadcast)):
                 kept.remove(node)
                 kept.update(operand for operand in node.inputs if operand in self.members)
@@ -160,15 +164,22 @@ class _LoopBuilder:
             elif node in self.members and isinstance(node.op, Contract):
                 op, operands = _lay_out_weights(node.op, node)
                 inner = Node(op, *map(self._inside, operands))
-            elif node in self.members or is_cheap(node) or isinstance(node.op, shapes.Broadcast):
+            elif node in self.members or _moves_in(node):
                 inner = Node(with_rows(node.op, self.running), *map(self._inside, node.inputs))
             else:
-                inner = Node(TakeRows(), self._capture(node), self.rows)
+                inner = Node(TakeRows(drift=self.drift), self._capture(node), self.rows)
             self.inner[node] = inner
         return self.inner[node]
 
     def _capture(self, node: Node) -> Node:
         return self.captured.setdefault(node, Node(Placeholder(node.type)))
+
+
+def _moves_in(node: Node) -> bool:
+    from_loops = all(isinstance(operand.op, Result) for operand in wide_operands(node))
+    return (
+        is_cheap(node) or (is_simple(node) and from_loops) or isinstance(node.op, shapes.Broadcast)
+    )
 
 
 def _lay_out_weights(contract: Contract, node: Node) -> tuple[Contract, list[Node]]:
@@ -189,4 +200,4 @@ def _lay_out_weights(contract: Contract, node: Node) -> tuple[Contract, list[Nod
         pitch = (-(-width // per_line) | 1) * per_line
         padded = shapes.pad_axis(Tensor(copy(weights.node)), axis, 0, pitch - width)
         operands[position] = shapes.Slice(axis, 0, width)(padded).node
-    return Contract(*terms, contract.result), operands
+    return Contract(terms[0], terms[1], contract.result), operands

@@ -72,6 +72,7 @@ class RowAccess(Op):
 
     sparse: bool = field(default=False, kw_only=True)
     window: tuple[int, ...] = field(default=(), kw_only=True)
+    drift: int = field(default=0, kw_only=True)  # In a loop: how the ids move at each step.
 
 
 @dataclass(frozen=True)
