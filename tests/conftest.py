@@ -1,0 +1,46 @@
+import os
+
+import hypothesis
+import numpy as np
+import pytest
+
+import dunnock as dn
+from dunnock.runtime import machine, workspace
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_code_cache(tmp_path_factory):
+    """Tests leave the user's cache alone. Setting DUNNOCK_CACHE keeps code between runs."""
+    os.environ.setdefault("DUNNOCK_CACHE", str(tmp_path_factory.mktemp("code")))
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    dn.set_threads(1)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=[128, 256, 512])
+def vector_bits(request):
+    with machine.vector_bits(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def always_shard(monkeypatch):
+    """Use every thread that `dn.set_threads` allows, however small the work."""
+    monkeypatch.setattr(workspace, "THREAD_WORK", 0)
+    monkeypatch.setattr(workspace, "_MERGE_WORK", 0)

@@ -1,0 +1,137 @@
+"""What the tests share: their data, their peers, and the two checkers."""
+
+import importlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dunnock as dn
+from dunnock import nn
+from dunnock.graph import tree
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+
+
+def _missing(what):
+    """CI has everything, so there a missing piece is a failure and not a skip."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def shared(path):
+    if not (SHARED / path).exists():
+        _missing(f"../shared/{path}")
+    return SHARED / path
+
+
+def peer(module):
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        _missing(f"{module}, from the `peers` extra")
+
+
+def run_python(*arguments, check=True, cwd=ROOT, **environment):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=280,
+        cwd=cwd,
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+    )
+    assert not check or result.returncode == 0, result.stderr
+    return result
+
+
+def mlp(*widths):
+    hidden = (layer for width in widths[:-1] for layer in (nn.Dense(width), dn.tanh))
+    return nn.Sequential(*hidden, nn.Dense(widths[-1], name="head"))
+
+
+def sequences(rng, lengths, *step):
+    return [rng.standard_normal((length, *step)) for length in lengths]
+
+
+def arrays(result):
+    return [np.asarray(x.values if isinstance(x, dn.Ragged) else x) for x in tree.leaves(result)]
+
+
+def assert_close(actual, expected, tolerance=None):
+    """Equal in shape, and in value relative to the largest: 2e-5 in float32, 1e-11 in float64."""
+    for ours, theirs in zip(arrays(actual), arrays(expected), strict=True):
+        assert ours.shape == theirs.shape
+        if ours.dtype.kind != "f":
+            np.testing.assert_array_equal(ours, theirs)
+            continue
+        relative = tolerance or (2e-5 if "float32" in (ours.dtype, theirs.dtype) else 1e-11)
+        size = np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-3)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=relative * size)
+
+
+def assert_identical(actual, expected):
+    for ours, theirs in zip(arrays(actual), arrays(expected), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def assert_matches_oracle(function, *arguments):
+    ours, oracle = (
+        dn.jit(function, backend=each, seed=0)(*arguments) for each in ("native", "numpy")
+    )
+    assert [x.dtype for x in arrays(ours)] == [x.dtype for x in arrays(oracle)]
+    assert_close(ours, oracle)
+
+
+def with_derivatives(function):
+    """A function of `(arguments, directions)` that gives `function`'s value and, for a scalar made
+    from it, the gradient, the directional derivative, and the Hessian's product both ways."""
+
+    def scalar(arguments):
+        return sum(dn.sin(0.5 * y + 1).sum() for y in tree.leaves(function(*arguments)))
+
+    def derivatives(arguments, directions):
+        def slope(at):
+            return dn.jvp(scalar, (at,), (directions,))[1]
+
+        value, gradient = dn.value_and_grad(scalar)(arguments)
+        return {
+            "result": function(*arguments),
+            "scalar": value,
+            "gradient": gradient,
+            "slope": slope(arguments),
+            "forward over reverse": dn.jvp(dn.grad(scalar), (arguments,), (directions,))[1],
+            "reverse over forward": dn.grad(slope)(arguments),
+        }
+
+    return derivatives
+
+
+def _like(x, values):
+    return dn.Ragged.from_values(values, x.lengths) if isinstance(x, dn.Ragged) else values
+
+
+def assert_derivatives(function, *arguments, backend="numpy"):
+    """Both modes, to the second order, against central differences. Arguments are float64."""
+    rng, step = np.random.default_rng(1), 1e-6
+    values = arrays(arguments)
+    moves = [rng.standard_normal(x.shape) for x in values]
+    directions = tuple(map(_like, arguments, moves))
+    compiled = dn.jit(with_derivatives(function), backend=backend)
+
+    def at(distance):
+        moved = (x + distance * move for x, move in zip(values, moves, strict=True))
+        return compiled(tuple(map(_like, arguments, moved)), directions)
+
+    here, ahead, behind = at(0), at(step), at(-step)
+    slope = (ahead["scalar"] - behind["scalar"]) / (2 * step)
+    along = sum((g * move).sum() for g, move in zip(arrays(here["gradient"]), moves, strict=True))
+    np.testing.assert_allclose([here["slope"], along], slope, rtol=1e-6, atol=1e-7)
+    pairs = zip(arrays(ahead["gradient"]), arrays(behind["gradient"]), strict=True)
+    curvature = [(a - b) / (2 * step) for a, b in pairs]
+    for way in ("forward over reverse", "reverse over forward"):
+        for ours, expected in zip(arrays(here[way]), curvature, strict=True):
+            np.testing.assert_allclose(ours, expected, rtol=1e-5, atol=1e-6)
