@@ -124,7 +124,7 @@ from dunnock.ops.tensor import Tensor
 from dunnock.runtime.jit import grad, jit, jvp, scan, value_and_grad
 from dunnock.runtime.pool import get_threads, set_threads
 from dunnock.runtime.ragged import Ragged
-from dunnock.training import decoding, losses, metrics, optim
+from dunnock.training import decoding, losses, metrics, optim, plots
 from dunnock.training.history import History
 from dunnock.training.objective import Objective
 from dunnock.training.trainer import Trainer
@@ -220,6 +220,7 @@ __all__ = [
     "outer",
     "pad",
     "padded",
+    "plots",
     "power",
     "random",
     "reciprocal",

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dunnock.runtime.files import PathLike, write_atomically
+from dunnock.training import plots
+from dunnock.training.inspection import Inspection
 
 
 class History(dict[str, list[float]]):
@@ -15,17 +17,23 @@ class History(dict[str, list[float]]):
 
     The keys are "loss" and the metrics, averaged over the epoch's steps; the same with
     "validation_" before them; and "skipped", if the loss skipped any samples. `best_epoch` counts
-    from 1. `tag` is the one that `fit` was given.
+    from 1. `tag` is the one that `fit` was given, and `inspections` has what
+    `Trainer.inspector` recorded, by epoch.
     """
 
     def __init__(self, *, tag: str | None = None) -> None:
         super().__init__()
         self.tag = tag
         self.best_epoch: int | None = None
+        self.inspections: dict[int, Inspection] = {}
 
     @property
     def epochs(self) -> int:
         return len(self.get("loss", ()))
+
+    def plot(self, path: PathLike | None = None) -> Any:
+        """A matplotlib figure of the loss and the metrics, which is saved if there is a path."""
+        return plots.history(self, path)
 
     def save(self, path: PathLike) -> None:
         """Write the history as JSON."""
@@ -45,11 +53,17 @@ class History(dict[str, list[float]]):
             self.setdefault(name, [absent] * epochs).append(figures.get(name, absent))
 
     def _as_json(self) -> dict[str, Any]:
-        return {"tag": self.tag, "best_epoch": self.best_epoch, "figures": dict(self)}
+        return {
+            "tag": self.tag,
+            "best_epoch": self.best_epoch,
+            "figures": dict(self),
+            "inspections": list(self.inspections.items()),
+        }
 
     @classmethod
     def _from_json(cls, saved: Mapping[str, Any]) -> History:
         history = cls(tag=saved["tag"])
         history.best_epoch = saved["best_epoch"]
         history.update({name: list(values) for name, values in dict(saved["figures"]).items()})
+        history.inspections = {n: Inspection._from_json(each) for n, each in saved["inspections"]}
         return history

@@ -8,13 +8,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from dunnock.graph.types import Array, ShapeError
 from dunnock.nn.layer import positive
 from dunnock.ops import arithmetic, indexing, leaves, sequences
 from dunnock.ops.tensor import Tensor
+from dunnock.runtime.ragged import Ragged
 from dunnock.training import decoding, losses
 from dunnock.training.scoring import Score, configurable, over_features, same_shape
 
-__all__ = ["OnArrays", "accuracy", "binary_accuracy", "sequence_accuracy", "top_k"]
+__all__ = [
+    "OnArrays",
+    "accuracy",
+    "binary_accuracy",
+    "confusion_matrix",
+    "sequence_accuracy",
+    "top_k",
+]
 
 
 @configurable
@@ -45,6 +56,21 @@ def accuracy(output: Tensor, target: Tensor) -> Any:
 def sequence_accuracy(output: Tensor, target: Tensor) -> Tensor:
     """Whether every step of a sequence is right."""
     return arithmetic.equal(sequences.sum_steps(1 - accuracy(output, target)), 0)
+
+
+def confusion_matrix(logits: Any, labels: Any) -> Array:
+    """For arrays or sequences: how often each true class (row) was given each class (column)."""
+    logits, labels = (
+        x.values if isinstance(x, Ragged) else np.asarray(x) for x in (logits, labels)
+    )
+    if logits.shape[:-1] != labels.shape or logits.ndim < 2:
+        raise ShapeError(f"Logits of shape {logits.shape} don't match labels of {labels.shape}.")
+    classes = max(logits.shape[-1], 2)
+    if not np.isin(labels, range(classes)).all():
+        raise ValueError(f"The labels must be whole numbers from 0 to {classes - 1}.")
+    predicted = logits.argmax(-1) if logits.shape[-1] > 1 else logits[..., 0] > 0
+    cells = labels.astype(int) * classes + predicted
+    return np.bincount(cells.ravel(), minlength=classes**2).reshape(classes, classes)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field
 from dunnock.runtime.function import Function, Signature, Traced
 from dunnock.training.evaluation import tally, traced_names
+from dunnock.training.inspection import Inspection, chosen_layers
 from dunnock.training.metrics import Metrics
 from dunnock.training.problem import Examples, Outcome, Problem, flattened
 from dunnock.training.updater import Updater, Updates, probe, require_finite
@@ -33,6 +34,7 @@ class Stepper:
 
         self.step = problem.function(lambda examples: self._step(examples)[0])
         self.step_with_output = problem.function(self._step_with_output)
+        self._inside = problem.function(self._gradients_and_outputs)
         self._gradient = problem.function(self._flat_gradient)
         size = self.model._weights.size(self.model._trainable)
         flat = Signature((Field("the gradient", Type(self.model.dtype, (size,))),))
@@ -55,6 +57,13 @@ class Stepper:
             pending = self._pending
             self.run(self._apply, flat)
             self.model._weights.set(pending)
+
+    def inspect(self, layers: str | Sequence[str] | None, x: Any, y: Any) -> Inspection:
+        chosen = chosen_layers(list(self.model._blueprint.layer_nodes), layers)
+        with self.lock:
+            gradients, outputs = self._inside(x, y, None)
+            weights = {name: self.model._weights.arrays[name] for name in self.model._trainable}
+            return Inspection._of({name: outputs[name] for name in chosen}, weights, gradients)
 
     def tallying(self, metrics: Metrics) -> tuple[Function, Array]:
         """A step that also adds its figures to an array, so no interrupt can come between."""
@@ -112,6 +121,10 @@ class Stepper:
         ]
         loss = require_finite(loss, probe(found | outcome.network.updates), "gradient")
         return self._traced((loss, flattened(every, self.model.dtype), outcome.network.updates), [])
+
+    def _gradients_and_outputs(self, examples: Examples) -> Traced:
+        outcome, _, found = self._differentiate(examples)
+        return self._traced((found, outcome.network.layers), [])
 
     def _applied(self, _: None, flat: Tensor) -> Traced:
         return self._traced(

@@ -21,6 +21,7 @@ from dunnock.training.batches import sources
 from dunnock.training.evaluation import Evaluator
 from dunnock.training.fitting import Fitting, OnEpoch
 from dunnock.training.history import History
+from dunnock.training.inspection import Inspection, chosen_layers
 from dunnock.training.losses import Penalty
 from dunnock.training.metrics import Metrics, resolve
 from dunnock.training.problem import Problem
@@ -125,7 +126,7 @@ class Trainer:
         validation: Any = None,
         patience: int | None = None,
         metrics: Any = (),
-        on_epoch: OnEpoch | None = None,
+        on_epoch: OnEpoch | Sequence[OnEpoch] | None = None,
         checkpoint: PathLike | None = None,
         tag: str | None = None,
         progress: bool = True,
@@ -137,7 +138,8 @@ class Trainer:
         validation: a fraction of the samples, split off by the model's seed, or `(x, y)`.
         patience: stop after this many epochs with no better validation loss (or training loss, if
             there is no validation). However the run ends, the best weights are then restored.
-        on_epoch: called with `(epoch, figures)`, counting from 1. Returning `True` stops the run.
+        on_epoch: a function, or several, of `(epoch, figures)`, counting from 1. Returning `True`
+            stops the run.
         checkpoint: a file that is written after each epoch and on Ctrl-C. If it exists, the run
             resumes from it bit for bit, and `epochs` counts the epochs that it holds.
         tag: a label that is kept in the history and the checkpoint.
@@ -147,6 +149,7 @@ class Trainer:
             positive(patience, "The patience")
         if tag is not None and not isinstance(tag, str):
             raise ValueError(f"A tag is text, not {tag!r}.")
+        callbacks = [on_epoch] if callable(on_epoch) else on_epoch or []
         resumed = None
         if checkpoint is not None and Path(checkpoint).exists():
             self.restore(checkpoint)
@@ -168,7 +171,10 @@ class Trainer:
             while run.history.epochs < limit and not run.out_of_patience(patience):
                 figures = fitting.epoch(epochs)
                 save()
-                if on_epoch is not None and on_epoch(run.history.epochs, figures):
+                stops = [callback(run.history.epochs, figures) for callback in callbacks]
+                if run.history.epochs in run.history.inspections:
+                    save()
+                if any(stops):
                     break
         except KeyboardInterrupt:
             save()
@@ -177,6 +183,27 @@ class Trainer:
         if patience is not None:
             self.model.set_weights(run.best_weights)
         return self.history
+
+    def inspect(
+        self, x: Any, y: Any = None, *, layers: str | Sequence[str] | None = None
+    ) -> Inspection:
+        """How the weights, gradients and outputs of each layer are spread, were this batch a step.
+
+        `layers` are names or globs; by default, all. Nothing changes.
+        """
+        return self._stepper.inspect(layers, x, y)
+
+    def inspector(
+        self, x: Any, y: Any = None, *, layers: str | Sequence[str] | None = None
+    ) -> OnEpoch:
+        """A callback for `fit` that records `inspect(x, y)` in the history after each epoch."""
+        chosen_layers(list(self.model._blueprint.layer_nodes), layers)
+
+        def record(epoch: int, figures: dict[str, float]) -> None:
+            if self._run:
+                self._run.history.inspections[epoch] = self.inspect(x, y, layers=layers)
+
+        return record
 
     def checkpoint(self, path: PathLike) -> None:
         """Save the weights, the optimizer's state and the progress of `fit`, atomically."""
