@@ -36,11 +36,9 @@ class Layer:
         raise NotImplementedError(f"{type(self).__name__} must define forward().")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        collector = _collector.get()
-        if collector is None:
-            return self.forward(*inputs, **options)
-        with collector.inside(self):
-            return collector.record(self, self.forward(*inputs, **options))
+        with self._entered() as collector:
+            output = self.forward(*inputs, **options)
+        return collector.record(self, output) if collector else output
 
     def weight(self, name: str, shape: Any, init: Any = 0.0, trainable: bool = True) -> Tensor:
         """This layer's weight `name`, made on first use.
@@ -52,6 +50,13 @@ class Layer:
     def update(self, name: str, value: Operand) -> None:
         """Have each training step set the untrainable weight `name` to `value`."""
         _active(self).update(self, name, value)
+
+    @contextlib.contextmanager
+    def _entered(self) -> Iterator[Collector | None]:
+        """Inside this, other layers are named as parts of this one."""
+        collector = _collector.get()
+        with collector.inside(self) if collector else contextlib.nullcontext():
+            yield collector
 
     def _parts(self) -> dict[str, Any]:
         """What may hold this layer's own layers, by the name that it gives them."""

@@ -39,6 +39,8 @@ class Sequential(Layer):
         self.layers = layers
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
+        if len(named) == 1 and not inputs:  # A model's only input, whatever it is called.
+            inputs, named = tuple(named.values()), {}
         x = self.layers[0](*inputs, **named) if self.layers else inputs[0]
         for layer in self.layers[1:]:
             x = layer(x)

@@ -64,7 +64,8 @@ class Recurrent(Layer):
             return self.cell(state, x)
 
         start = initial if state is None else self._checked(state)
-        final, outputs = scan.scan(step, start, (x, reset), reverse=reverse)
+        with self._entered():
+            final, outputs = scan.scan(step, start, (x, reset), reverse=reverse)
         return outputs, final
 
     def generate(self, state: Any, steps: int | Tensor) -> tuple[Any, Any]:
@@ -77,7 +78,8 @@ class Recurrent(Layer):
             samples = rows if isinstance(rows, Samples) else Samples(rows)
             steps = leaves.Times(Steps(positive(steps, "The number of steps"), samples))()
         start = self._initial() if state is None else self._checked(state)
-        final, outputs = scan.scan(lambda state, _: self.cell(state, None), start, steps)
+        with self._entered():
+            final, outputs = scan.scan(lambda state, _: self.cell(state, None), start, steps)
         return outputs, final
 
     def _initial(self) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph
-from dunnock.graph.types import Array, Steps
+from dunnock.graph.types import Array, Samples, Steps
 from dunnock.ops import control, leaves
 from dunnock.ops.primitive import View
 from dunnock.ops.tensor import Tensor
@@ -74,6 +74,11 @@ class Variant:
     @cached_property
     def executable(self) -> Executable:
         return self.backend(self.graph)
+
+    @cached_property
+    def fixed_samples(self) -> int | None:
+        """The number of samples, if the trace is for one batch size alone."""
+        return next((n.rows.count for n in self.graph.nodes if isinstance(n.rows, Samples)), None)
 
     @cached_property
     def gives_sequences(self) -> bool:
@@ -141,6 +146,8 @@ class Function:
         signature, values = self.describe(*arguments)
         batch, fed = feed(signature.fields, values)
         variant = self.variant(signature, batch)
+        if variant.fixed_samples is not None:
+            batch = Batch(variant.fixed_samples, batch.sources)
         result = variant.run(batch, fed)
         if False not in key and list(map(id, fed)) == list(map(id, arrays)):
             if len(self._shortcuts) >= _REMEMBERED_SHAPES:

@@ -107,6 +107,8 @@ class Nest:
             if axis.extent == 1 and not axis.scaled:
                 continue
             continues = axes and axes[-1].role is axis.role and not axis.scaled
+            if continues and axes[-1].scaled and axis.role is Role.COLUMN:
+                continues = False  # A product's vectors run along a fixed axis.
             if continues and columns[-1] == [stride * axis.extent for stride in strides]:
                 axes[-1] = dataclasses.replace(axes[-1], extent=axes[-1].extent * axis.extent)
                 columns[-1] = strides

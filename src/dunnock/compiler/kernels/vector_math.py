@@ -44,7 +44,7 @@ class _Format:
 
 _FORMATS = {
     "float": _Format("i32", 23, 127, 6, 4, 6, 10, 7),
-    "double": _Format("i64", 52, 1023, 12, 10, 10, 18, 17),
+    "double": _Format("i64", 52, 1023, 12, 10, 10, 18, 19),
 }
 
 
@@ -169,7 +169,9 @@ def _erfc_variable(x: Value | float) -> Value | float:
 def _erfc_coefficients(terms: int) -> list[float]:
     nodes = np.cos(np.pi * (np.arange(4 * terms) + 0.5) / (4 * terms))
     values = [math.erfc(x) * math.exp(x * x) for x in 9.6 / (nodes + 2.2) - 2.0]
-    return [float(coefficient) for coefficient in np.polyfit(nodes, values, terms - 1)[::-1]]
+    fit = np.polyfit(nodes, values, terms - 1)
+    fit += np.polyfit(nodes, values - np.polyval(fit, nodes), terms - 1)  # The solver's own error.
+    return fit[::-1].tolist()
 
 
 def erf(x: Value) -> Value:
