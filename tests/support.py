@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +34,10 @@ def peer(module):
         return importlib.import_module(module)
     except ImportError:
         _missing(f"{module}, from the `peers` extra")
+
+
+def program(name):
+    return shutil.which(name) or _missing(f"the program {name}")
 
 
 def run_python(*arguments, check=True, cwd=ROOT, **environment):

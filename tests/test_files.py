@@ -17,7 +17,7 @@ from dunnock.ops.primitive import Primitive
 
 def varied_model(**options):
     net = nn.Sequential(
-        nn.Embedding(7, 5, name='"ids"\nтаблица'),
+        nn.Embedding(7, 5, name='"ids"\n表'),
         nn.Conv1d(6, 2, padding="same"),
         nn.BatchNorm(),
         nn.Dropout(0.3),
@@ -75,7 +75,8 @@ def test_a_new_process_needs_none_of_the_code(path, rng):
     model = dn.Model(Odd(), {"a": dn.Input(3), "b": dn.Input(3, sequence=True)})
     model.save(path)
     x = {"a": np.ones((2, 3)).tolist(), "b": [each.tolist() for each in sequences(rng, [2, 1], 3)]}
-    script = f"import dunnock; print([y.tolist() for y in dunnock.load({str(path)!r}).predict({x})['y']])"
+    outputs = f"dunnock.load({str(path)!r}).predict({x})['y']"
+    script = f"import dunnock; print([y.tolist() for y in {outputs}])"
     assert json.loads(run_python("-c", script).stdout) == [
         y.tolist() for y in model.predict(x)["y"]
     ]

@@ -70,7 +70,9 @@ def test_layers_match_pytorch(rng):
     )
 
 
-@pytest.mark.parametrize("name", "relu leaky_relu elu gelu silu sigmoid tanh softplus".split())
+@pytest.mark.parametrize(
+    "name", ["relu", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "tanh", "softplus"]
+)
 def test_activations_match_pytorch(name):
     torch = peer("torch")
     x = torch.tensor(

@@ -29,7 +29,6 @@ from dunnock.compiler.layout import Buffer, Home, Layout
 from dunnock.compiler.memory import MemoryPlan, region_of
 from dunnock.compiler.schedule import Call, Mode, Schedule, Stage, TimeLoop
 from dunnock.compiler.scheduler import THREAD_WORK
-from dunnock.compiler.target import Target
 from dunnock.graph.types import Rows
 
 _RANGE_MULTIPLE = 48  # Whole cache lines, and whole tiles of every height.
@@ -64,22 +63,21 @@ class Program:
         return 1 + 3 * len(self.row_types)
 
 
-def emit_program(program: Program, target: Target) -> Module:
-    """A module with `i32 run(frame)`, which returns the fault code."""
-    module = Module(target)
-    word = Kind(f"i{target.pointer_bits}")
+def emit_program(module: Module, program: Program, prefix: str = "") -> str:
+    """Add a program to a module, and give the name of its `i32 run(frame)`: the fault code."""
+    word = Kind(f"i{module.target.pointer_bits}")
     nests = dict.fromkeys(call.nest for stage in program.schedule.stages for call in stage.calls)
-    kernels = {nest: f"kernel{number}" for number, nest in enumerate(nests)}
+    kernels = {nest: f"{prefix}kernel{number}" for number, nest in enumerate(nests)}
     for nest, name in kernels.items():
         with module.function(name, VOID, word, *[POINTER] * len(nest.accesses)) as code:
             emit = emit_product if nest.is_product else emit_loop
             emit(code, nest, code.parameters[0], code.parameters[1:])
 
     for number, stage in enumerate(program.schedule.stages):
-        with module.function(f"stage{number}", VOID, POINTER, word, word) as code:
+        with module.function(f"{prefix}stage{number}", VOID, POINTER, word, word) as code:
             _StageWriter(code, program, kernels, stage).write()
 
-    with module.function("stages", INT32, POINTER) as code:
+    with module.function(prefix + "stages", INT32, POINTER) as code:
         frame = _Frame(code, program)
         for number, stage in enumerate(program.schedule.stages):
             if stage.mode is Mode.GUARD:
@@ -87,14 +85,14 @@ def emit_program(program: Program, target: Target) -> Module:
                 with code.when(fault > 0):
                     code.finish(fault)
             else:
-                _start(frame, stage, Value(code, POINTER, f"@stage{number}"))
+                _start(frame, stage, Value(code, POINTER, f"@{prefix}stage{number}"))
         code.finish(code.literal(0, INT32))
 
-    with module.function("run", INT32, POINTER, public=True) as code:
+    with module.function(prefix + "run", INT32, POINTER) as code:
         with denormals_flushed(code):
-            fault = code.call("stages", INT32, *code.parameters)
+            fault = code.call(prefix + "stages", INT32, *code.parameters)
         code.finish(fault)
-    return module
+    return prefix + "run"
 
 
 @contextlib.contextmanager

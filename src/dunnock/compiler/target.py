@@ -31,6 +31,11 @@ class Target:
     def architecture(self) -> str:
         return self.triple.partition("-")[0].replace("arm64", "aarch64")
 
+    @property
+    def is_microcontroller(self) -> bool:
+        """One with scalar float32 arithmetic alone, and no operating system."""
+        return self.pointer_bits < 64
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

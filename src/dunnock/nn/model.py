@@ -166,6 +166,17 @@ class Model:
             raise ValueError(f"model.metadata must hold only what JSON can: {error}.") from None
         write_model(path, self._record())
 
+    def export(self, path: PathLike, *, name: str, target: str | None = None) -> None:
+        """Write `predict` as an object file for C programs, and its header beside it.
+
+        The functions' names begin with `name`. `target` is "x86-64", "aarch64" or "cortex-m4f";
+        by default, the code is for this very processor.
+        """
+        from dunnock.nn.exporting import export  # Most programs never need it.
+
+        with self._weights.lock:
+            export(self._inference.graph, path, name, target)
+
     def __reduce__(self) -> tuple[Any, ...]:
         record = self._record()
         return _unpickle, (native.describe(record), record.values, self.backend)

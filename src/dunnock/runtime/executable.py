@@ -120,13 +120,14 @@ class NativeExecutable(Executable):
 
 def _with_entry(program: Program) -> Module:
     """The program, with `call(frame, *ndarrays)`: passing the objects is quicker than addresses."""
-    module = emit_program(program, machine.host())
+    module = Module(machine.host())
+    run = emit_program(module, program)
     arrays = [POINTER] * len(program.schedule.arguments)
     with module.function("call", INT32, POINTER, *arrays, public=True) as code:
         frame, *objects = (Pointer(parameter, POINTER) for parameter in code.parameters)
         for number, array in enumerate(objects):
             frame[Word.EXTERNAL + number] = array[_DATA_WORD]
-        code.finish(code.call("run", INT32, frame.address))
+        code.finish(code.call(run, INT32, frame.address))
     return module
 
 

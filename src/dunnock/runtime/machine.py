@@ -56,8 +56,9 @@ def vector_bits(bits: int | None) -> Iterator[None]:
 def _target_machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    relocation = "static" if target.is_microcontroller else "pic"
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=2, reloc=relocation, codemodel="small"
     )
 
 

@@ -375,6 +375,17 @@ class Module:
         self.target = target
         self.declarations: dict[str, None] = {}
         self._definitions: list[str] = []
+        self._data: dict[bytes, str] = {}
+
+    def data(self, contents: bytes) -> str:
+        """The name of a constant that holds `contents`, aligned to a cache line."""
+        if contents not in self._data:
+            name = self._data[contents] = f"@data{len(self._data)}"
+            text = "\\" * bool(contents) + contents.hex("\\")
+            self._definitions.append(
+                f'{name} = private constant [{len(contents)} x i8] c"{text}", align 64'
+            )
+        return self._data[contents]
 
     @contextlib.contextmanager
     def function(

@@ -22,8 +22,6 @@ from dunnock.compiler.kernels.nest import Lookup, Nest, Store
 from dunnock.compiler.target import CACHE_LINE
 from dunnock.ops.leaves import lowest
 
-_WIDEST_VECTOR_BYTES = 1024
-
 Offset = tuple[Value, Value | None]  # What a lookup adds to an address, and whether it is valid.
 
 
@@ -179,13 +177,16 @@ class Elements:
 
     @cached_property
     def _waste(self) -> Value:
-        return self.code.allocate(BYTE, _WIDEST_VECTOR_BYTES).address
+        return self.code.allocate(BYTE, self._widest_vector).address
 
     @cached_property
     def _zeros(self) -> Value:
-        space = f"[{_WIDEST_VECTOR_BYTES} x i8] zeroinitializer, align 64"
-        self.code.module.declarations[f"@zeros = private constant {space}"] = None
-        return Value(self.code, POINTER, "@zeros")
+        return Value(self.code, POINTER, self.code.module.data(bytes(self._widest_vector)))
+
+    @property
+    def _widest_vector(self) -> int:
+        """In bytes: four registers' worth of lanes, of 64-bit ids."""
+        return 4 * self.code.target.lanes("float32") * 8
 
 
 def _either(valid: Value | None, pointer: Pointer, otherwise: Value) -> Pointer:

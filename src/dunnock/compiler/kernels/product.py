@@ -210,6 +210,8 @@ class _Product:
 
     def _evicts_itself(self, tiling: Tiling) -> bool:
         """Whether a panel's rows, where they lie, compete for too few sets of the L1 cache."""
+        if self.code.target.is_microcontroller:  # It has no such cache, and little stack.
+            return False
         pitch = self.right_strides[self.depth[-1]] * self.element.bits // 8
         sets = _L1_SETS * CACHE_LINE // max(math.gcd(pitch, _L1_SETS * CACHE_LINE), CACHE_LINE)
         spread = abs(pitch) > 2 * tiling.vectors * self.code.target.vector_bits // 8

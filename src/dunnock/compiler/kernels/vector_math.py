@@ -140,7 +140,7 @@ def _sine(x: Value, half_turns: float) -> Value:
     """`sin(x + half_turns * pi)`."""
     element = x.kind.element
     # Doubles keep the reduction exact for large arguments, on the targets that have them.
-    wide = x.convert("double") if x.code.target.pointer_bits == 64 else x
+    wide = x if x.code.target.is_microcontroller else x.convert("double")
     format_ = _FORMATS[wide.kind.element]
     biased = wide.multiply_add(1 / math.pi, half_turns) + format_.rounder
     r = _remove_multiple(wide, biased - format_.rounder - half_turns, _PI, 4)

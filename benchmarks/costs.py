@@ -1,0 +1,89 @@
+"""Start-up, long sequences and augmentation, each as a ratio: `python -m benchmarks.costs`."""
+
+import functools
+import gc
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+
+import numpy as np
+
+import dunnock as dn
+from benchmarks.sides.dunnock_side import model_of
+from benchmarks.workloads import BY_NAME
+from dunnock import nn
+
+rng = np.random.default_rng(0)
+
+
+def best_times(*functions, rounds):
+    times = np.zeros((rounds, len(functions)))
+    for place in np.ndindex(times.shape):
+        start = time.perf_counter()
+        functions[place[1]]()
+        times[place] = time.perf_counter() - start
+    return times.min(0)
+
+
+def start_up(folder):
+    def python(script):
+        return lambda: subprocess.run([sys.executable, "-c", script], check=True, cwd=folder)
+
+    model_of(BY_NAME["mlp-mnist"]).save(f"{folder}/model.safetensors")
+    predict = python("import dunnock; dunnock.load('model.safetensors').predict([[0.0] * 784])")
+    ours, theirs = best_times(predict, python("import torch"), rounds=7)
+    print(f"A new process loads and predicts in {ours:.2f} s; `import torch` takes {theirs:.2f} s")
+    print(f"  ratio: {ours / theirs:.2f}")
+
+
+def gru_step(length):
+    """A new trainer, and one sequence for it."""
+    model = model_of(BY_NAME["gru-ragged"])
+    x, y = rng.standard_normal((1, length, 12), np.float32), rng.integers(0, 9, (1, length))
+    trainer = dn.Trainer(model, dn.losses.cross_entropy, dn.optim.adam())
+    return trainer, dn.Ragged(x), dn.Ragged(y)
+
+
+def long_sequences(folder):
+    lengths, cold, memories, calls = (1_000, 10_000), [], [], []
+    for length in lengths:
+        os.environ["DUNNOCK_CACHE"] = f"{folder}/{length}"
+        gc.collect()  # Unloads the code, so that each length compiles it.
+        cold += [*best_times(functools.partial(dn.Trainer.step, *gru_step(length)), rounds=1)]
+    for length in lengths:
+        trainer, x, y = gru_step(length)
+        trainer.step([x[0][:1]], [y[0][:1]])
+        tracemalloc.start()
+        trainer.step(x, y)
+        memories.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        calls.append(functools.partial(trainer.step, x, y))
+    short, long = best_times(*calls, rounds=20)
+    print(f"A step on one sequence of 1,000, through a GRU of 64, takes {short * 1e3:.1f} ms")
+    print(f"  10,000 over 1,000: time {long / short:.1f}, memory {memories[1] / memories[0]:.1f}")
+    print(f"  cold, the first step takes {cold[0]:.2f} s and {cold[1]:.2f} s")
+
+
+def augmentation():
+    x, y = next(BY_NAME["resnet-20"].batches())
+    calls = []
+    for rest in (nn.resnet(20), nn.Sequential(nn.GlobalAveragePool2d(), nn.Dense(10))):
+        model = dn.Model(
+            nn.Sequential(nn.RandomCrop(4), nn.RandomFlip(), rest), dn.Input(x.shape[1:])
+        )
+        trainer = dn.Trainer(model, dn.losses.cross_entropy, dn.optim.adam())
+        calls.append(functools.partial(trainer.step, x, y))
+    whole, augmenting = best_times(*calls, rounds=6)
+    print(f"Random crop and flip take at most {augmenting / whole:.1%} of a ResNet-20 step")
+
+
+if __name__ == "__main__":
+    dn.set_threads(1)
+    with tempfile.TemporaryDirectory() as temporary:
+        os.environ["DUNNOCK_CACHE"] = temporary
+        start_up(temporary)
+        long_sequences(temporary)
+        augmentation()

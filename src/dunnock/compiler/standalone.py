@@ -1,0 +1,118 @@
+"""Entry points that do the runtime's work themselves, for programs that run without Python.
+
+They use one thread, keep their frame on the stack, and carve everything else from the caller's
+scratch. A call is on a batch of samples or, if the program has sequences, on one sequence.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dunnock.compiler.kernels.builder import (
+    BYTE,
+    INT32,
+    POINTER,
+    STORED,
+    Function,
+    Index,
+    Module,
+    Pointer,
+    Value,
+)
+from dunnock.compiler.layout import Buffer, Home
+from dunnock.compiler.passes.lowered import ShardTable
+from dunnock.compiler.program import Program, Word, emit_program
+from dunnock.compiler.target import CACHE_LINE
+from dunnock.graph.batch import Batch
+from dunnock.graph.node import Op
+from dunnock.graph.types import Rows, Steps
+from dunnock.ops.leaves import Count, Lengths, Measure
+
+
+class Standalone:
+    """A program in a module, with its variables fixed at the values that they have now."""
+
+    def __init__(self, module: Module, program: Program, prefix: str) -> None:
+        self._program = program
+        self._run = emit_program(module, program, prefix)
+        self._has_sequences = any(isinstance(rows, Steps) for rows in program.row_types)
+        leaves = {buffer: buffer.leaf.op for buffer in program.schedule.bound if buffer.leaf}
+        self._tables = {buffer: op for buffer, op in leaves.items() if isinstance(op, Measure)}
+        self._data = {
+            buffer: module.data(op.evaluate(Batch(0)).tobytes())
+            for buffer, op in leaves.items()
+            if buffer not in self._tables
+        }
+
+    def count(self, code: Function, extent: Rows | int, rows: Index) -> Value:
+        """How many rows of one type a call on `rows` has."""
+        if not isinstance(extent, Steps):
+            samples = 1 if self._has_sequences else rows
+            return code.index(extent if isinstance(extent, int) else samples)
+        count = code.index(rows if isinstance(extent.source, str) else extent.source)
+        for factor, offset, stride in extent.resizes:
+            count = (count > 0).select((count * factor + offset).at_least(0) // stride, 0)
+        return count
+
+    def scratch_bytes(self, code: Function, rows: Index) -> Value:
+        return code.index(sum(self._regions(code, rows).values(), CACHE_LINE))
+
+    def call(
+        self, code: Function, arguments: Sequence[Value], rows: Index, scratch: Value
+    ) -> Value:
+        """Run the program on the inputs and then the outputs, and give its fault code."""
+        misalignment = code.emit(code.word, f"ptrtoint {scratch} to {code.word}")
+        cursor = Pointer(scratch, BYTE) + (-misalignment & CACHE_LINE - 1)
+        places: dict[object, Value] = {}
+        for region, size in self._regions(code, rows).items():
+            places[region], cursor = cursor.address, cursor + size
+
+        shard = [places[Home.PARTIAL]]
+        for kind in self._program.row_types:
+            shard += [code.index(0), self.count(code, kind, rows), places[kind]]
+        words = {Word.THREADS: code.index(1), Word.SHARDS: code.index(1)}
+        words |= {
+            Word.SHARD_TABLE: _table(code, dict(enumerate(shard))),
+            Word.SCRATCH: places[Home.SCRATCH],
+        }
+        addresses = dict(zip(self._program.schedule.arguments, arguments, strict=True))
+        addresses |= {buffer: Value(code, POINTER, name) for buffer, name in self._data.items()}
+        for buffer, op in self._tables.items():
+            addresses[buffer] = places[buffer]
+            self._fill(code, buffer, op, places[buffer], rows)
+        slots = {self._program.slots[buffer]: address for buffer, address in addresses.items()}
+        return code.call(
+            self._run, INT32, _table(code, {int(w): x for w, x in words.items()} | slots)
+        )
+
+    def _regions(self, code: Function, rows: Index) -> dict[object, Index]:
+        """The bytes of each part of the scratch, in whole cache lines."""
+        sizes = self._program.memory.sizes
+        regions: dict[object, Index] = {
+            home: sizes.get(home, 0) for home in (Home.SCRATCH, Home.PARTIAL)
+        }
+        for kind in self._program.row_types:
+            regions[kind] = self.count(code, kind, rows) * sizes.get(kind, 0)
+        for buffer in self._tables:
+            size = self.count(code, buffer.type.rows or 1, rows) * buffer.row_bytes
+            regions[buffer] = (size + (CACHE_LINE - 1)) & -CACHE_LINE
+        return regions
+
+    def _fill(self, code: Function, buffer: Buffer, op: Op, address: Value, rows: Index) -> None:
+        table = Pointer(address, STORED[buffer.type.dtype])
+        for row in code.range(0, self.count(code, buffer.type.rows or 1, rows)):
+            match op:
+                case Count(extent) | Lengths(extent):
+                    value: Index = self.count(code, extent, rows)
+                case ShardTable():
+                    value = 0  # The only sequence is the first, and starts at the first row.
+                case _:
+                    value = row  # A row's number, which in one sequence is its time.
+            table[row] = code.index(value).convert(table.element.element)
+
+
+def _table(code: Function, words: dict[int, Value]) -> Value:
+    table = code.allocate(code.word, max(words) + 1)
+    for number, value in words.items():
+        table[number] = value
+    return table.address

@@ -1,0 +1,91 @@
+"""Short forms of the examples, and the code in the manual."""
+
+import re
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from support import ROOT, assert_identical, run_python, shared
+
+import dunnock as dn
+
+
+def example(name, folder, *options):
+    return [
+        ROOT / "examples" / f"{name}.py",
+        "--data",
+        shared("data"),
+        "--output",
+        folder,
+        *options,
+    ]
+
+
+def figure(result, label):
+    return float(re.search(label + r"[^:]*: ([\d.]+)", result.stdout)[1])
+
+
+def test_mnist(tmp_path):
+    assert figure(run_python(*example("mnist", tmp_path)), "Test accuracy") >= 97.2
+    assert dn.load(tmp_path / "mnist.safetensors").predict(np.zeros((1, 28, 28))).shape == (1, 10)
+
+
+def test_mnist_with_convolutions(tmp_path):
+    result = run_python(*example("mnist", tmp_path, "--cnn", "--limit", 4000, "--epochs", 1))
+    assert figure(result, "Test accuracy") >= 88
+
+
+def test_vowels(tmp_path):
+    assert figure(run_python(*example("vowels", tmp_path)), "Test accuracy") >= 94
+
+
+def test_addition():
+    assert figure(run_python(ROOT / "examples/addition.py"), "Sums") >= 99
+
+
+def test_text(tmp_path):
+    result = run_python(*example("text", tmp_path, "--limit", 300_000, "--epochs", 1))
+    assert figure(result, "Loss on the last 5%") < 2.8  # The letters' frequencies alone give 3.3.
+    assert len(result.stdout.partition("ROMEO:")[2]) > 400
+
+
+def test_speech(tmp_path):
+    result = run_python(*example("speech", tmp_path, "--epochs", 4))
+    assert figure(result, "Label error rate") < 40
+    heard = run_python(*example("speech", tmp_path, "--transcribe", tmp_path / "spoken.wav")).stdout
+    assert heard.strip() == result.stdout.partition("heard")[2].strip() != ""
+
+
+def test_resnet_is_killed_and_resumes(tmp_path):
+    def command(folder):
+        return example("resnet", tmp_path / folder, "--depth", 8, "--limit", 192, "--epochs", 4)
+
+    run_python(*command("whole"))
+    with subprocess.Popen([sys.executable, *map(str, command("killed"))]) as child:
+        while child.poll() is None and not (tmp_path / "killed/resnet-8.checkpoint").exists():
+            time.sleep(0.01)
+        child.kill()
+    assert not (tmp_path / "killed/resnet-8.safetensors").exists()
+    assert "Epoch 1/4" not in run_python(*command("killed")).stderr
+    whole, resumed = (
+        dn.load(tmp_path / name / "resnet-8.safetensors") for name in ("whole", "killed")
+    )
+    assert_identical(resumed.get_weights(), whole.get_weights())
+    assert len(list((tmp_path / "killed").glob("*.png"))) == 3
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual(page, tmp_path, monkeypatch):
+    """Its Python runs, and its links lead somewhere."""
+    monkeypatch.chdir(tmp_path)
+    text, namespace = page.read_text(), {"__name__": "manual"}
+    for block in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        exec(compile(block, page.name, "exec"), namespace)
+    prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
+        assert (page.parent / link).exists()
