@@ -79,7 +79,8 @@ def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
 def _engine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    engine = llvm.create_lljit_compiler()
+    # JITLink keeps code beside its constants. The other linker may put them out of its reach.
+    engine = llvm.create_lljit_compiler(use_jit_link=True)
     engine._owned = True  # Never destroyed: at exit, libraries may be collected after it.
     return engine
 
