@@ -52,7 +52,7 @@ def test_text(tmp_path):
 
 
 def test_speech(tmp_path):
-    result = run_python(*example("speech", tmp_path, "--epochs", 4))
+    result = run_python(*example("speech", tmp_path, "--epochs", 5))
     assert figure(result, "Label error rate") < 40
     heard = run_python(*example("speech", tmp_path, "--transcribe", tmp_path / "spoken.wav")).stdout
     assert heard.strip() == result.stdout.partition("heard")[2].strip() != ""
