@@ -1,0 +1,106 @@
+"""How each of a sample's outputs moves with each of its inputs."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+
+from dunnock.autodiff.modes import gradients, independent
+from dunnock.graph import tree
+from dunnock.graph.types import FLOATS, Array, Steps
+from dunnock.nn.inference import Inference
+from dunnock.nn.model import Model
+from dunnock.ops.tensor import Tensor
+from dunnock.runtime.feed import Data, Field, joined
+from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.ragged import Ragged
+
+_pullbacks: weakref.WeakKeyDictionary[Model, Function] = weakref.WeakKeyDictionary()
+
+
+def input_jacobian(model: Model, x: Any) -> Any:
+    """Each sample's Jacobian in evaluation mode: `(batch, *output shape, *input shape)`.
+
+    Where the input or the output is a sequence, its shape starts with that sample's time, and the
+    result is a list with an array for each sample. Named outputs give a dict of results, and named
+    inputs a dict inside that, with the float inputs only.
+    """
+    inference = model._inference
+    names = model._blueprint.inputs or [None]
+    floats = [n for n, field in enumerate(inference.fields) if field.type.dtype in FLOATS]
+    if not floats:
+        raise ValueError("A Jacobian needs a float input, and this model takes only ids.")
+    if inference.mixes_samples or not all(y.rows for y in model._blueprint.output_nodes):
+        raise ValueError("A sample has no Jacobian of its own here: the network combines samples.")
+    if model not in _pullbacks:
+        _pullbacks[model] = _pullback(inference, floats)
+    inputs = [f.read(each) for f, each in zip(inference.fields, inference.in_order(x), strict=True)]
+
+    def of_output(index: int, output: Data) -> Any:
+        pull = functools.partial(_pullbacks[model].in_parts, inputs, index)
+        rows = [
+            np.empty((_sizes(output).max(initial=0), *_values(inputs[n]).shape), model.dtype)
+            for n in floats
+        ]
+        # Samples don't meet, so one pass gives the same row of every sample's Jacobian.
+        for element in range(len(rows[0])):
+            for found, *parts in zip(rows, *pull(_one_hot(output, element)), strict=True):
+                found[element] = _values(joined(parts))
+        pairs = zip(floats, rows, strict=True)
+        named = {names[n]: _by_sample(found, output, inputs[n]) for n, found in pairs}
+        return named.get(None, named)
+
+    with model._weights.lock:  # Every pass must see the same weights.
+        outputs = model.predict(x)
+        return tree.refill(outputs, [of_output(*each) for each in enumerate(tree.leaves(outputs))])
+
+
+def _pullback(inference: Inference, floats: list[int]) -> Function:
+    """`(inputs, an output's index, its cotangent)` -> the cotangent of each float input."""
+
+    def describe(inputs: list[Data], index: int, cotangent: Data) -> tuple[Signature, list[Any]]:
+        output, name = inference.blueprint.output_nodes[index].type, "the cotangent"
+        rows = Steps(name) if isinstance(output.rows, Steps) else output.rows
+        field = Field(name, output.with_shape((rows, *output.row_shape)))
+        return Signature((*inference.fields, field), index), [*inputs, cotangent]
+
+    def body(index: int, *tensors: Tensor) -> Traced:
+        inputs = [independent(x) for x in tensors[:-1]]
+        output = tree.leaves(inference.apply(inputs).output)[index]
+        total = (output * tensors[-1]).astype(float).sum()
+        return Traced(gradients(total, [inputs[n] for n in floats]), key=inference.key)
+
+    return inference.function(describe, body)
+
+
+def _values(data: Data) -> Array:
+    return data.values if isinstance(data, Ragged) else data
+
+
+def _sizes(data: Data) -> Array:
+    """The number of values in each sample."""
+    rows = data.lengths if isinstance(data, Ragged) else np.ones(len(data), int)
+    return rows * math.prod(_values(data).shape[1:])
+
+
+def _one_hot(like: Data, element: int) -> Data:
+    """A one at `element` of each sample that is large enough, and zeros elsewhere."""
+    values, sizes = np.zeros_like(_values(like)), _sizes(like)
+    values.flat[(sizes.cumsum() - sizes)[sizes > element] + element] = 1
+    return Ragged.from_values(values, like.lengths) if isinstance(like, Ragged) else values
+
+
+def _by_sample(rows: Array, output: Data, x: Data) -> Array | list[Array]:
+    """From `(output element, the input's rows, ...)` to a Jacobian for each sample."""
+    if not isinstance(output, Ragged) and not isinstance(x, Ragged):
+        return rows.swapaxes(0, 1).reshape(output.shape + x.shape[1:]).copy()
+    sizes = _sizes(x)
+    flat = rows.reshape(len(rows), sizes.sum())
+    return [
+        flat[: y.size, stop - each.size : stop].reshape(y.shape + each.shape).copy()
+        for y, each, stop in zip(output, x, sizes.cumsum(), strict=True)
+    ]
