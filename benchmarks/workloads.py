@@ -86,6 +86,7 @@ WORKLOADS = (
     Workload("own-cell", "train", "minimal", (12, 50, 9), 25, 3.5, (10, 100)),
     Workload("normlstm", "train", "normlstm", (32, 64, 10), 16, 3.0, (50, 50)),
     Workload("bigru-ctc", "train", "bigru", (26, 128, 11), 16, 5.0, (40, 160)),
+    Workload("hvp-gru", "hvp", "gru", (12, 64, 9), 16, 2.0, (50, 50)),
     Workload("act-policy", "act", "mlp", (48, 128, 128, 12), 1, 2.5),
     Workload("stream-gru", "stream", "gru", (26, 64, 11), 1, 3.0),
 )

@@ -1,6 +1,7 @@
 """dunnock, through its public interface."""
 
 import dunnock as dn
+from benchmarks.sides.hvp import with_dunnock
 from dunnock import nn
 
 
@@ -69,3 +70,7 @@ def act(workload):
 def stream(workload):
     step, samples = model_of(workload).stream(), [x[0] for x, _ in workload.batches()]
     return {"stream": lambda n: step(samples[n])}
+
+
+def hvp(workload):
+    return with_dunnock(dn.Objective(model_of(workload), loss_of(workload)), data_of(workload))

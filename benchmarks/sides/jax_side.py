@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from benchmarks.sides.hvp import with_jax
 from benchmarks.workloads import RESNET_STAGES
 
 NEVER = -1e30
@@ -260,3 +261,7 @@ def stream(workload):
         return y.block_until_ready()
 
     return {"jit": step}
+
+
+def hvp(workload):
+    return with_jax(*problem(workload))

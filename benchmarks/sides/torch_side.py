@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import rnn
 
+from benchmarks.sides.hvp import with_torch
 from benchmarks.workloads import RESNET_STAGES
 
 IGNORED = -100
@@ -176,3 +177,8 @@ def stream(workload):
         return head(state[0])
 
     return {"eager": step}
+
+
+def hvp(workload):
+    forms = {"padded": False, "packed": True}
+    return {name: with_torch(*recurrent_loss(workload, packed)) for name, packed in forms.items()}

@@ -125,7 +125,10 @@ from dunnock.runtime.jit import grad, jit, jvp, scan, value_and_grad
 from dunnock.runtime.pool import get_threads, set_threads
 from dunnock.runtime.ragged import Ragged
 from dunnock.training import decoding, losses, metrics, optim, plots
+from dunnock.training.derivative_check import check_derivatives
+from dunnock.training.hessian_free import HessianFree
 from dunnock.training.history import History
+from dunnock.training.jacobian import input_jacobian
 from dunnock.training.objective import Objective
 from dunnock.training.trainer import Trainer
 
@@ -133,6 +136,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "FileFormatError",
+    "HessianFree",
     "History",
     "Input",
     "Model",
@@ -154,6 +158,7 @@ __all__ = [
     "broadcast_to",
     "by_mode",
     "ceil",
+    "check_derivatives",
     "clip",
     "concatenate",
     "cos",
@@ -180,6 +185,7 @@ __all__ = [
     "grad",
     "greater",
     "greater_equal",
+    "input_jacobian",
     "isfinite",
     "isnan",
     "jit",
