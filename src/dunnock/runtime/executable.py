@@ -14,11 +14,12 @@ from dunnock.compiler.pipeline import compile_graph
 from dunnock.compiler.program import Program, Word, emit_program
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
-from dunnock.graph.node import Graph
+from dunnock.graph.node import Graph, Node
 from dunnock.graph.printing import format_graph
-from dunnock.graph.types import Array
+from dunnock.graph.types import Array, Rows
 from dunnock.graph.verify import verify
 from dunnock.ops.leaves import Variable
+from dunnock.ops.primitive import View
 from dunnock.runtime import machine
 from dunnock.runtime.locks import all_of
 from dunnock.runtime.pool import pool
@@ -32,11 +33,13 @@ class Executable:
     """Calls take arrays of exactly the inputs' types, contiguous and aligned.
 
     A call holds the locks of the variables that it uses, and either makes every update or none.
+    `elements_per_row` is about how many values it holds at once for each row of the batch.
     """
 
     def __init__(self, graph: Graph) -> None:
         verify(graph)
         self.graph = graph
+        self.elements_per_row = _row_elements(graph.nodes)
         self._lock = all_of(n.op.cell.lock for n in graph.nodes if isinstance(n.op, Variable))
 
     def __call__(self, batch: Batch, *arguments: Array) -> list[Array]:
@@ -66,6 +69,9 @@ class NativeExecutable(Executable):
         self._checks = compiled.checks
         self._library = machine.load(_with_entry(compiled.program), ["call"])
         self._workspace = Workspace(compiled.program)
+        regions = compiled.program.memory.sizes.items()
+        scratch = sum(size for region, size in regions if isinstance(region, Rows))
+        self.elements_per_row = scratch // 4 + _row_elements(graph.inputs + graph.outputs)
         arrays = [ctypes.py_object] * len(compiled.program.schedule.arguments)
         self._call = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, *arrays)(
             self._library["call"]
@@ -116,6 +122,10 @@ class NativeExecutable(Executable):
         first = [node for node in self.graph.nodes if node.op == check]
         evaluate(Graph(self.graph.inputs, (*first, *self.graph.outputs)), batch, arguments)
         raise ValueError(check.message.replace(" {}", "") + ".")
+
+
+def _row_elements(nodes: Sequence[Node]) -> int:
+    return 1 + sum(n.type.row_size for n in nodes if n.rows and not isinstance(n.op, View))
 
 
 def _with_entry(program: Program) -> Module:

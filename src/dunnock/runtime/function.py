@@ -14,15 +14,15 @@ from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph
 from dunnock.graph.types import Array, Samples, Steps
 from dunnock.ops import control, leaves
-from dunnock.ops.primitive import View
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import Trace, trace
 from dunnock.runtime.executable import Executable, backend_named
 from dunnock.runtime.feed import Data, Field, count_samples, feed, require_lengths, returned
+from dunnock.runtime.pool import pool
 from dunnock.runtime.ragged import Ragged
 
-# A large data set is worked through in parts whose values, all added up, are about this many.
-_CHUNK_ELEMENTS = 2**24
+# A large data set is worked through in parts that hold about this many values at once.
+_CHUNK_ELEMENTS = 2**23
 _REMEMBERED_SHAPES = 64
 
 
@@ -83,11 +83,6 @@ class Variant:
     @cached_property
     def gives_sequences(self) -> bool:
         return any(isinstance(y.rows, Steps) for y in self.graph.outputs)
-
-    @cached_property
-    def elements_per_row(self) -> int:
-        computed = (n for n in self.graph.nodes if n.rows and not isinstance(n.op, View))
-        return 1 + sum(node.type.row_size for node in computed)
 
     def run(self, batch: Batch, arrays: Sequence[Array]) -> Any:
         for declared, layout in self.paired:
@@ -208,6 +203,7 @@ class Function:
         if not self._variants.get(signature):
             one = [x[:1] if f.type.rows else x for f, x in zip(fields, data, strict=True)]
             self.variant(signature, feed(fields, one)[0])
-        rows = max(1, _CHUNK_ELEMENTS // self.variant(signature).elements_per_row)
+        rows = max(1, _CHUNK_ELEMENTS // self.variant(signature).executable.elements_per_row)
         steps = [x.lengths[start : start + rows].cumsum() for x in data if isinstance(x, Ragged)]
-        return min([rows, *(int(np.searchsorted(each, rows)) + 1 for each in steps)])
+        samples = min([rows, *(int(np.searchsorted(each, rows)) + 1 for each in steps)])
+        return max(samples, pool.threads)  # A thread works on whole samples.
