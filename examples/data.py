@@ -13,7 +13,8 @@ def parser(description, *, epochs):
     default = Path(__file__).resolve().parents[2] / "shared" / "data"
     options.add_argument("--data", type=Path, default=default, help="the folder of data sets")
     options.add_argument("--output", type=Path, default=Path("runs"), help="a folder to write in")
-    options.add_argument("--epochs", type=int, default=epochs)
+    if epochs is not None:
+        options.add_argument("--epochs", type=int, default=epochs)
     options.add_argument("--limit", type=int, help="train on this many samples only")
     options.add_argument("--seed", type=int, default=0)
     return options
