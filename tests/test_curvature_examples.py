@@ -21,7 +21,7 @@ def test_autoencoder(tmp_path):
     printed = run_python("examples/autoencoder.py", *options).stdout
     errors = [float(error) for error in re.findall(r"test error ([\d.]+)", printed)]
     assert len(errors) == 2
-    assert max(errors) < 180  # An untrained network's is 185.
+    assert max(errors) < 180  # An untrained network's is 182.
     assert (tmp_path / "autoencoder.png").exists()
 
 
