@@ -273,6 +273,21 @@ def test_memory_does_not_grow_with_the_data(rng, monkeypatch):
     assert peak < x.nbytes / 2
 
 
+@pytest.mark.parametrize("sequence", [False, True])
+def test_a_convolution_never_stores_its_windows(sequence, rng):
+    net = nn.Sequential(nn.Conv1d(8, 1), dn.tanh, nn.Conv1d(2, 33, padding="same"))
+    inputs = dn.Input(1, sequence=True) if sequence else dn.Input((40, 1))
+    x = rng.standard_normal((3, 40, 1))
+    ours, oracle = (
+        dn.Objective(dn.Model(net, inputs, seed=0, backend=each), lambda y, _: y**2)
+        for each in ("native", "numpy")
+    )
+    v = ours.model.get_flat()
+    assert_close(ours.hvp(x, None, v), oracle.hvp(x, None, v))
+    executable = ours._hvp.variant(ours._hvp.describe(x, None, None, None, v)[0]).executable
+    assert executable.elements_per_row < 2 * 33 * 8 * (1 if sequence else 40)
+
+
 def test_float32_agrees_with_float64():
     found = []
     for dtype in ("float32", "float64"):

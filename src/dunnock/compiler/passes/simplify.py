@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable
 
+from dunnock.compiler.passes.lowered import PutRows
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
 from dunnock.graph.node import Graph, Node, Op, Placeholder
@@ -18,6 +19,7 @@ from dunnock.ops.products import Contract
 from dunnock.ops.reductions import Reduce
 from dunnock.ops.shapes import Broadcast, Concatenate, Reshape, Slice, Transpose
 from dunnock.ops.tensor import Tensor
+from dunnock.ops.windows import Fold
 
 _LARGEST_FOLDED = 4096
 
@@ -147,6 +149,25 @@ def _add_pieces(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     return join(*(cut(operands[0]) + cut(operands[1]) for cut in cuts))
 
 
+def _fold_each_product(x: Tensor, operands: list[Tensor]) -> Tensor | None:
+    """fold(a @ b + c @ d) -> fold(a @ b) + fold(c @ d), so that no windows are stored"""
+    op = x.node.op
+    folds = isinstance(op, Fold) or (isinstance(op, PutRows) and op.window and op.combine == "add")
+    if (
+        not folds
+        or isinstance(operands[0].node.op, Contract)
+        or not _adds_products(operands[0].node)
+    ):
+        return None
+    first, second = (Node(op, term, *x.node.inputs[1:]) for term in operands[0].node.inputs)
+    return Tensor(first) + Tensor(second)
+
+
+def _adds_products(node: Node) -> bool:
+    adds = node.op == Elementwise("add") and all(map(_adds_products, node.inputs))
+    return adds or isinstance(node.op, Contract)
+
+
 def column_letter(contract: Contract, left: Node, right: Node) -> str | None:
     """The result's axis along which a product kernel would run its vectors, if it has one."""
     extents = contract.extents(left, right)
@@ -190,5 +211,6 @@ _RULES: tuple[Rule, ...] = (
     _fold_constants,
     _slice_of_piece,
     _add_pieces,
+    _fold_each_product,
     _multiply_and_sum,
 )
