@@ -200,11 +200,13 @@ def _pooled(parts: Iterator[list[Array]]) -> list[Array]:
     total, *means = next(parts)
     sums: list[Array] = []
     for count, *others in parts:
-        sums = sums or [np.array(mean * np.float64(total)) for mean in means]
+        sums = sums or [np.asarray(mean * np.float64(total)) for mean in means]
         for running, mean in zip(sums, others, strict=True):
             running += mean * mean.dtype.type(count)
         total = total + count
-    return [total, *([running / max(total, 1) for running in sums] or means)]
+    for running in sums:
+        running /= max(total, 1)
+    return [total, *(sums or means)]
 
 
 def _given(v: Any) -> Any:
