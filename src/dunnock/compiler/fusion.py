@@ -69,7 +69,7 @@ def left_operand(product: Node) -> int:
 
 
 def fuse(graph: Graph, last: list[Node]) -> list[Group]:
-    """The graph's kernels in order. The nodes in `last` are stored after everything else."""
+    """The graph's kernels in order. The updates in `last` are stored after everything else."""
     times = _earliest_times(graph, last)
     stored, homes = _choose_stored(graph, times)
     variables = {value: leaf for leaf, value in graph.updates}
@@ -127,7 +127,11 @@ def _earliest_times(graph: Graph, last: list[Node]) -> dict[Node, Time]:
                 times[node] = max(times[node], Time(whole.stage, whole.depth - 1))
 
     end = max(ready.values(), default=Time(0, 0))
+    products = (times[node] for node in graph.nodes if isinstance(node.op, Contract))
+    last_product = max(products, default=Time(0, 0))
     for node in last:
+        if isinstance(node.op, PutRows) and times[node] < last_product:
+            continue  # The kernel that computes these rows writes them, which saves a copy.
         times[node] = end if end.stage % 2 == bool(node.rows) else Time(end.stage + 1, 0)
     return times
 
