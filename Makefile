@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint bench peers clean
 
 demo: $(VENV)/has-all
-	$(BIN)/python examples/digits.py
+	$(BIN)/python -m dunnock demo
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n 2
