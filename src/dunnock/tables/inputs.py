@@ -1,0 +1,185 @@
+"""How each kind of column becomes features: learned from the training rows, and saved as JSON."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from dunnock.graph.types import Array
+from dunnock.tables.cells import Column
+from dunnock.tables.wording import counted, find, label_key, listed, warn
+
+_MOST_ONE_HOT = 32
+_MOST_CATEGORIES = 10_000
+_PERIODS = (365.2425, 7.0, 1.0)  # In days.
+
+
+def origin_of(values: Array) -> float:
+    """What to subtract from values that are so far from zero that float32 would blur them."""
+    return float(values.mean()) if abs(values.mean()) > 1000 * values.std() else 0.0
+
+
+@dataclass(frozen=True)
+class Number:
+    """The value less `origin`, or `fill`; then, if any were missing in training, whether it is."""
+
+    name: str
+    fill: float
+    flagged: bool
+    origin: float
+    kind: ClassVar[str] = "number"
+    measured: ClassVar[bool] = True  # Whether the first feature needs standardising.
+
+    @staticmethod
+    def values(column: Column) -> Array:
+        return column.numbers()
+
+    @classmethod
+    def learn(cls, column: Column, rows: Array) -> Number | None:
+        values = cls.values(column)[rows]
+        known = values[~np.isnan(values)]
+        if not known.size:
+            _leave_out(column, "has no values")
+            return None
+        if known.size == values.size and known.min() == known.max():
+            _leave_out(column, "has the same value throughout")
+            return None
+        return cls(column.name, float(np.median(known)), known.size < values.size, origin_of(known))
+
+    @property
+    def width(self) -> int:
+        return 1 + self.flagged
+
+    def features(self, column: Column, *, quiet: bool) -> list[Array]:
+        values = self.values(column)
+        missing = np.isnan(values)
+        if missing.any() and not self.flagged and not quiet:
+            warn(
+                f"Column {self.name!r} has no value in {counted(missing.sum(), 'row')}, unlike in "
+                "training. Its median is used there."
+            )
+        return self._expanded(np.where(missing, self.fill, values)) + [missing] * self.flagged
+
+    def _expanded(self, values: Array) -> list[Array]:
+        return [values - self.origin]
+
+    def __str__(self) -> str:
+        return self.kind + (", may be missing" if self.flagged else "")
+
+
+class Date(Number):
+    """A number of days, followed by its sine and cosine over the year, the week and the day."""
+
+    kind = "date"
+
+    @staticmethod
+    def values(column: Column) -> Array:
+        return column.days()
+
+    @property
+    def width(self) -> int:
+        return super().width + 2 * len(_PERIODS)
+
+    def _expanded(self, values: Array) -> list[Array]:
+        angles = [2 * np.pi * (values / period % 1) for period in _PERIODS]
+        return [values - self.origin, *(f(angle) for angle in angles for f in (np.sin, np.cos))]
+
+
+@dataclass(frozen=True)
+class Category:
+    """One feature for each label, and one for a missing label if training had any.
+
+    A label that training didn't have is taken as a mixture of the others, by their `shares`.
+    """
+
+    name: str
+    labels: list[str]
+    shares: list[float]
+    kind: ClassVar[str] = "category"
+    measured: ClassVar[bool] = False
+
+    @staticmethod
+    def learn(column: Column, rows: Array) -> Category | Identity | None:
+        names, counts = column.labels.names, column.labels.counts(rows)
+        warn_of_twins(column)
+        seen, missing = np.flatnonzero(counts), len(rows) - counts.sum()
+        if len(seen) + bool(missing) < 2:
+            problem = "has the same value throughout" if len(seen) else "has no values"
+            _leave_out(column, problem)
+            return None
+        if len(seen) <= _MOST_ONE_HOT:
+            shares = np.append(counts[seen], [missing] * bool(missing)) / len(rows)
+            return Category(column.name, [names[n] for n in seen], shares.tolist())
+        # Labels that occur once share an id, which so learns what to make of a new one.
+        common = np.argsort(-counts, kind="stable")[: min((counts > 1).sum(), _MOST_CATEGORIES)]
+        if 10 * counts[common].sum() < counts.sum():
+            _leave_out(column, "has other text in nearly every row")
+            return None
+        return Identity(column.name, [names[n] for n in np.sort(common)])
+
+    @property
+    def width(self) -> int:
+        return len(self.shares)
+
+    def features(self, column: Column, *, quiet: bool) -> list[Array]:
+        flagged = self.width > len(self.labels)
+        codes = _codes(column, self.labels, len(self.labels) if flagged else -1, quiet)
+        rows = np.vstack([np.eye(self.width), self.shares]).astype(np.float32)
+        return [feature[codes] for feature in rows.T]
+
+    def __str__(self) -> str:
+        return f"category: {listed(self.labels, 'or')}"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """One of many labels, as an id for an embedding: 0 for any other, 1 for none, then from 2."""
+
+    name: str
+    labels: list[str]
+    kind: ClassVar[str] = "embedded category"
+    measured: ClassVar[bool] = False
+    width: ClassVar[int] = 1
+
+    def features(self, column: Column, *, quiet: bool) -> list[Array]:
+        codes = _codes(column, self.labels, -2, quiet)
+        return [np.where(codes < 0, -1 - codes, codes + 2)]
+
+    def __str__(self) -> str:
+        return f"category: {listed(self.labels, 'or')}"
+
+
+Input = Number | Category | Identity
+
+
+def learn_input(column: Column, rows: Array, *, categorical: bool) -> Input | None:
+    """The encoding for a column, or `None` if there is nothing to learn from it."""
+    if categorical or column.kind == "category":
+        return Category.learn(column, rows)
+    return (Date if column.kind == "date" else Number).learn(column, rows)
+
+
+def warn_of_twins(column: Column) -> None:
+    """Letter case may be a slip or may matter, as in a genotype, so it is kept and pointed out."""
+    first: dict[str, str] = {}
+    for label in column.labels.names:
+        if (twin := first.setdefault(label_key(label).rstrip("."), label)) != label:
+            warn(f"Column {column.name!r} has both {listed([twin, label])}. They are kept apart.")
+            return
+
+
+def _codes(column: Column, labels: list[str], missing: int, quiet: bool) -> Array:
+    found = find(column.labels.names, labels, label_key)
+    unseen = [name for name, code in zip(column.labels.names, found, strict=True) if code < 0]
+    if unseen and not quiet:
+        warn(
+            f"Column {column.name!r} has {listed(unseen)}, which the model has not learned. "
+            "It is treated as unknown."
+        )
+    return column.labels.translated(found, missing)
+
+
+def _leave_out(column: Column, reason: str) -> None:
+    warn(f"Column {column.name!r} {reason}, so it is left out.")

@@ -1,0 +1,156 @@
+"""The columns to predict. Each has its part of the network's output, its loss and its metrics."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from dunnock.graph.types import Array
+from dunnock.ops.tensor import Tensor
+from dunnock.tables.cells import Column
+from dunnock.tables.inputs import origin_of, warn_of_twins
+from dunnock.tables.wording import find, label_key, listed, warn
+from dunnock.training import losses
+
+TASKS = ("classification", "regression")
+_MOST_NUMBERED_CLASSES = 30
+_MOST_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """One output: the value less `origin`."""
+
+    name: str
+    origin: float
+    mean: float
+    spread: float
+    kind: ClassVar[str] = "regression"
+    width: ClassVar[int] = 1
+
+    @classmethod
+    def learn(cls, column: Column, rows: Array) -> Quantity:
+        values = column.numbers()[rows]
+        if values.min() == values.max():
+            raise ValueError(f"The target {column.name!r} is always {values[0]:g}.")
+        origin = origin_of(values)
+        return cls(column.name, origin, float(values.mean() - origin), float(values.std()))
+
+    def truth(self, column: Column) -> Array:
+        return column.numbers() - self.origin
+
+    def loss(self, output: Tensor, truth: Tensor) -> Tensor:
+        return ((output[:, 0] - truth) * (1 / self.spread)) ** 2
+
+    def predictions(self, output: Array) -> dict[str, Array]:
+        return {
+            self.name: output[:, 0].astype(float) + self.origin if self.origin else output[:, 0]
+        }
+
+    def metrics(self, output: Array, truth: Array) -> dict[str, float]:
+        errors = output[:, 0].astype(float) - truth
+        squared, variance = float(np.mean(errors**2)), float(truth.var(dtype=float))
+        found = {"rmse": math.sqrt(squared), "mae": float(np.abs(errors).mean())}
+        return found | ({"r2": 1 - squared / variance} if variance else {})
+
+    def __str__(self) -> str:
+        return self.kind
+
+
+@dataclass(frozen=True)
+class Classes:
+    """A logit for each label."""
+
+    name: str
+    labels: list[str]
+    kind: ClassVar[str] = "classification"
+    mean: ClassVar[float] = 0.0
+    spread: ClassVar[float] = 1.0
+
+    @classmethod
+    def learn(cls, column: Column, rows: Array) -> Classes:
+        warn_of_twins(column)
+        labels = [column.labels.names[n] for n in np.flatnonzero(column.labels.counts(rows))]
+        if len(labels) < 2:
+            raise ValueError(f"The target {column.name!r} is always {listed(labels)}.")
+        if lone := [column.labels.names[n] for n in np.flatnonzero(column.labels.counts() == 1)]:
+            warn(f"The target {column.name!r} is {listed(lone, 'or')} in only one row.")
+        return cls(column.name, sorted(labels, key=int) if _whole(labels) else labels)
+
+    @property
+    def width(self) -> int:
+        return len(self.labels)
+
+    def truth(self, column: Column) -> Array:
+        """Each row's class: NaN if it has none, and -1 if it isn't one of ours."""
+        found = find(column.labels.names, self.labels, label_key)
+        return np.where(column.labels.codes < 0, np.nan, column.labels.translated(found))
+
+    def loss(self, output: Tensor, truth: Tensor) -> Tensor:
+        return losses.cross_entropy(output, truth.astype("int32"))
+
+    def predictions(self, output: Array) -> dict[str, Array]:
+        labels = np.array(
+            list(map(int, self.labels)) if _whole(self.labels) else self.labels, object
+        )
+        chosen = labels[output.argmax(1)]
+        names = (f"{self.name}={label}" for label in self.labels)
+        probabilities = dict(zip(names, np.exp(_log_softmax(output)).T, strict=True))
+        return {self.name: chosen.astype(int) if _whole(self.labels) else chosen} | probabilities
+
+    def metrics(self, output: Array, truth: Array) -> dict[str, float]:
+        found = {"accuracy": float(np.mean(output.argmax(1) == truth))}
+        if (truth < 0).any():
+            warn(f"{self.name!r} has labels that the model has not learned. They count as wrong.")
+            return found
+        chances = _log_softmax(output)[np.arange(len(truth)), truth.astype(int)]
+        return found | {"log_loss": -float(chances.mean(dtype=float))}
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {listed(self.labels, 'or')}"
+
+
+Target = Quantity | Classes
+
+
+def task_for(column: Column, asked: str | None) -> str:
+    task = asked or _likely_task(column)
+    if task == Classes.kind:
+        labels, rows = len(column.labels.names), len(column.labels.codes)
+        if labels > min(max(rows / 2, _MOST_NUMBERED_CLASSES), _MOST_CLASSES):
+            raise ValueError(
+                f"The target {column.name!r} has {labels:,} labels in {rows:,} rows, too many to "
+                "be classes."
+            )
+    return task
+
+
+def _likely_task(column: Column) -> str:
+    """Text is classes. So are two values, and a few that count up from 0 or 1 with no thin tail."""
+    if column.kind == "date":
+        raise ValueError(f"The target {column.name!r} holds dates. Give it as a number of days.")
+    if column.kind == "category":
+        return "classification"
+    numbers = column.numbers()
+    values, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
+    if not 2 < len(values) <= _MOST_NUMBERED_CLASSES:
+        return "classification" if len(values) == 2 else "regression"
+    numbered = values[0] in (0, 1) and (np.diff(values) == 1).all() and counts.mean() >= 3
+    even = len(values) <= 5 or 20 * counts.min() >= counts.max()
+    return "classification" if numbered and even else "regression"
+
+
+def _whole(labels: list[str]) -> bool:
+    """Whether every label is a whole number as Python would write it, unlike 007."""
+    digits = (label.removeprefix("-") for label in labels)
+    return all(each.isdecimal() and len(each) < 19 for each in digits) and all(
+        str(int(label)) == label for label in labels
+    )
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
