@@ -1,0 +1,122 @@
+"""A function for each command. Results go to standard output, and messages to standard error."""
+
+from __future__ import annotations
+
+import csv
+import io
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dunnock import tables
+from dunnock.graph.types import Array
+from dunnock.nn.loading import load
+from dunnock.nn.model import Model
+from dunnock.nn.summary import table as aligned
+from dunnock.runtime.extras import optional
+from dunnock.tables.schema import KEY, Schema
+
+_ROWS_AT_ONCE = 2**14
+_METRICS = {
+    "accuracy": "accuracy {:.2%}",
+    "log_loss": "log loss {:.4f}",
+    "rmse": "RMSE {:.6g}",
+    "mae": "mean absolute error {:.6g}",
+    "r2": "R^2 {:.4f}",
+}
+
+
+def train(table: Any, output: str, quiet: bool, **options: Any) -> None:
+    # A mistake in the file's name shouldn't wait for the end of training.
+    if Path(output).suffix.lower() != ".safetensors":
+        raise ValueError(f"The model's file name must end in .safetensors, unlike {output}.")
+    if not Path(output).parent.is_dir():
+        raise FileNotFoundError(f"There is no folder for the model {output}.")
+    model = tables.train(table, progress=not quiet, **options)
+    model.save(output)
+    if not quiet:
+        print(f"Saved the model as {output}.", file=sys.stderr)
+    _report(model)
+
+
+def predict(model: str, table: str, **options: Any) -> None:
+    columns = tables.predict(model, table, **options)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(_as_text, columns))
+    for start in range(0, len(next(iter(columns.values()))), _ROWS_AT_ONCE):
+        cells = (_cells(values[start : start + _ROWS_AT_ONCE]) for values in columns.values())
+        writer.writerows(zip(*cells, strict=True))
+
+
+def evaluate(model: str, table: str, **options: Any) -> None:
+    _print_metrics(tables.evaluate(model, table, **options))
+
+
+def info(model: str, weights: str | None) -> None:
+    opened = _load(model, weights)
+    if KEY in opened.metadata:
+        print(Schema.of(opened), end="\n\n")
+    print(opened.summary(), end="\n\n")
+    shapes = [(name, str(values.shape)) for name, values in opened.get_weights().items()]
+    print(aligned([("Weight", "Shape"), *shapes], left=2))
+    if KEY in opened.metadata:
+        print()
+        _report(opened)
+
+
+def convert(
+    source: str, destination: str, weights: str | None, name: str | None, target: str | None
+) -> None:
+    exporting = Path(destination).suffix.lower() == ".o"
+    if not exporting and (name or target):
+        raise ValueError("--name and --target are for object code, whose file name ends in .o.")
+    model: Any = _load(source, weights)
+    if exporting:
+        model.export(destination, name=name or Path(destination).stem, target=target)
+    else:
+        model.save(destination)
+    if KEY in model.metadata and Path(destination).suffix.lower() != ".safetensors":
+        warnings.warn(f"{destination} takes a vector of features, not named columns.", stacklevel=1)
+
+
+def demo(output: str) -> None:
+    optional("pandas", extra="tables")
+    digits = optional("sklearn.datasets", extra="sklearn").load_digits(as_frame=True).frame
+    print(f"Learning {len(digits):,} handwritten digits, of 8 x 8 pixels each.", file=sys.stderr)
+    with warnings.catch_warnings(action="ignore", category=tables.TableWarning):  # Blank corners.
+        train(digits.rename(columns={"target": "digit"}), output, quiet=True, target="digit")
+    print(f"Saved the model as {output}. Try `dunnock info {output}`.", file=sys.stderr)
+
+
+def _load(path: str, weights: str | None) -> Model:
+    options: dict[str, Any] = {} if weights is None else {"weights": weights}
+    if options and Path(path).suffix.lower() != ".prototxt":
+        raise ValueError(f"--weights goes with a .prototxt file, and {path} holds its own.")
+    return load(path, **options)
+
+
+def _report(model: Model) -> None:
+    run = model.metadata[KEY]
+    print(
+        f"On {run['validation_rows']:,} held-out rows, "
+        f"after epoch {run['best_epoch']} of {run['epochs']}:"
+    )
+    _print_metrics(run["validation"])
+
+
+def _print_metrics(metrics: Mapping[str, Mapping[str, float]]) -> None:
+    for target, found in metrics.items():
+        print(f"{target}: {', '.join(_METRICS[name].format(x) for name, x in found.items())}")
+
+
+def _cells(values: Array) -> list[str]:
+    return list(map(_as_text, values)) if values.dtype == object else values.astype(str).tolist()
+
+
+def _as_text(label: str) -> str:
+    """An apostrophe keeps a spreadsheet from running a label as a formula."""
+    return f"'{label}" if label.startswith(("=", "+", "-", "@")) else label

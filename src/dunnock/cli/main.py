@@ -1,0 +1,108 @@
+"""The command line's options, and how its warnings and errors are shown."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import dunnock
+
+_TABLE = "a CSV, TSV or Parquet file"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"dunnock: error: {message}. See `{self.prog} --help`.\n")
+
+
+def _widths(text: str) -> list[int]:
+    try:
+        return [int(width) for width in text.split(",")] if text not in ("", "none") else []
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected widths like 128,64, not {text!r}") from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="dunnock", description="Train and run neural networks on tables.")
+    parser.add_argument("--version", action="version", version=f"dunnock {dunnock.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, **arguments: str) -> Any:
+        sentence = f"{summary[0].upper()}{summary[1:]}."
+        added = commands.add_parser(name, help=summary, description=sentence, allow_abbrev=False)
+        for argument, meaning in arguments.items():
+            added.add_argument(argument, metavar=argument.upper(), help=meaning)
+        return added.add_argument
+
+    columns: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "COLUMN"}
+    train = command("train", "learn to predict columns of a table from the others", table=_TABLE)
+    train("--target", **columns, required=True, help="what to predict")
+    train("--output", metavar="MODEL", required=True, help="the .safetensors file to write")
+    train("--task", choices=["classification", "regression"], help="(default: by the target)")
+    train("--ignore", **columns, default=[], help="columns to leave out")
+    train("--categorical", **columns, default=[], help="columns whose numbers are only labels")
+    train("--layers", type=_widths, metavar="N,N", help="hidden widths, or none (default: by size)")
+    train("--epochs", type=int, metavar="N", help="the most to train for (default: by size)")
+    train("--rate", type=float, metavar="X", help="the learning rate to start at (default: 0.003)")
+    train("--batch-size", type=int, metavar="N", help="rows for each update (default: by size)")
+    train("--validation", type=float, metavar="X", help="the share to hold out (default: 0.2)")
+    train("--seed", type=int, default=0, metavar="N", help="for the split and weights (default: 0)")
+    train("--checkpoint", metavar="FILE", help="keep progress here, and resume if it exists")
+    train("--plot", metavar="IMAGE", help="draw the losses, as .png, .svg or .pdf")
+    train("--quiet", action="store_true", help="show only warnings and the metrics")
+
+    trained = {"model": "a file from `dunnock train`", "table": _TABLE}
+    predict = command("predict", "write predictions for a table to standard output", **trained)
+    evaluate = command("evaluate", "score a model on a table that has its targets", **trained)
+    for option in (train, predict, evaluate):
+        option(
+            "--decimal", choices=[".", ","], metavar="MARK", help="'.' or ',', if 1,234 is unclear"
+        )
+        option("--encoding", default="utf-8", metavar="NAME", help="utf-8, utf-16 or latin-1")
+
+    info = command("info", "describe a model's inputs, layers and weights", model="a model file")
+    convert = command(
+        "convert",
+        "save a model in another format",
+        source="a .safetensors, .onnx, .kan or .prototxt file",
+        destination="a .safetensors, .onnx or .kan file, or .o for object code and a C header",
+    )
+    for option in (info, convert):
+        option("--weights", metavar="FILE", help="the weights that go with a .prototxt")
+    convert("--name", help="for .o: the functions' prefix (default: the file's name)")
+    convert("--target", metavar="TARGET", help="for .o: the processor (default: this one)")
+
+    demo = command("demo", "learn the handwritten digits that come with scikit-learn")
+    demo("--output", metavar="MODEL", default="demo.safetensors", help="(default: %(default)s)")
+    return parser
+
+
+def _say(level: str, message: object) -> None:
+    print(f"dunnock: {level}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    # Imported only now, so that --help doesn't wait for it.
+    run = getattr(importlib.import_module("dunnock.cli.commands"), options.pop("command"))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            run(**options)
+            sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has all it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, ImportError, FloatingPointError) as error:
+        _say("error", error)
+        return 1
+    except KeyboardInterrupt:
+        resumable = " The same command resumes." if options.get("checkpoint") else ""
+        _say("error", f"Interrupted.{resumable}")
+        return 130
+    return 0
