@@ -62,15 +62,14 @@ STALLING = {"max_iter": 200, "tol": 0.02, "n_iter_no_change": 2}
         ("number", {"shuffle": False, "batch_size": "auto", "beta_1": 0.5, "epsilon": 0.01}),
         ("number", SGD | STALLING | {"learning_rate": "adaptive"}),
         ("number", SGD | {"learning_rate": "invscaling", "nesterovs_momentum": False}),
-        ("numbers", {"hidden_layer_sizes": ()}),
+        ("numbers", STALLING | {"hidden_layer_sizes": ()}),
         ("counts", {"loss": "poisson"}),
     ],
 )
 def test_takes_the_steps_that_scikit_learn_takes(target, settings):
     ours, theirs = (e.fit(X, TARGETS[target], WEIGHTS) for e in both(target, **settings))
     assert_same_fit(ours, theirs)
-    if target != "numbers":  # With several outputs, scikit-learn reports the mean and not the sum.
-        assert ours.loss_ == pytest.approx(theirs.loss_)
+    assert ours.loss_ == pytest.approx(theirs.loss_)
 
 
 def test_float32_stays_float32():
@@ -105,7 +104,7 @@ def test_partial_fit_carries_on_through_a_pickle():
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("estimator", [MLPClassifier, MLPRegressor])
 def test_check_estimator(estimator):
-    check_estimator(estimator(max_iter=100))
+    check_estimator(estimator(hidden_layer_sizes=8, learning_rate_init=0.03, max_iter=30))
 
 
 def test_grid_search_in_two_processes():

@@ -66,6 +66,8 @@ def batch_loss(link: str, network: dict[str, Tensor], target: Tensor) -> Tensor:
     """The target's last column is the sample's weight. A batch that weighs nothing has no loss."""
     weights = target[:, -1]
     total = (row_losses(link, network["output"], target[:, :-1]) * weights).sum()
+    if link == "identity":  # scikit-learn descends the sum over the outputs, but reports the mean.
+        total -= arithmetic.stop_gradient(total) * (1 - 1 / network["output"].shape[1])
     weight = weights.sum()
     return (total + network["penalty"]) * arithmetic.where(weight > 0, 1 / weight, 0)
 
