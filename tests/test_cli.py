@@ -85,6 +85,11 @@ def test_convert(dunnock):
     assert_identical(copy.get_weights(), source.get_weights())
 
 
+def test_convert_to_object_code(dunnock, folder):
+    assert "not named columns" in dunnock("convert m.safetensors m.o --name kinds").err
+    assert "kinds_predict" in (folder / "m.h").read_text()
+
+
 def test_demo(dunnock):
     out = dunnock("demo").out
     assert float(re.search(r"digit: accuracy ([\d.]+)%", out)[1]) > 96

@@ -187,6 +187,14 @@ def test_an_open_quote_does_not_swallow_rows_silently(tmp_path, end):
         column(tmp_path, 'a,b\n1,2\n3,"x\n4,y\n5,z\n' + end)
 
 
+def test_times_are_those_on_the_clock(tmp_path):
+    frame = pd.DataFrame({"a": pd.date_range("1970-01-02", periods=2, tz="Asia/Tokyo"), "b": 0})
+    with opened(frame, [], None, "utf-8") as table:
+        assert table.columns["a"].days().tolist() == [1, 2]
+    assert column(tmp_path, frame.to_csv(index=False)).tolist() == [1, 2]
+    assert frame.a.dt.tz is not None
+
+
 def test_the_decimal_mark_can_be_given(tmp_path):
     assert column(tmp_path, "a;b\n1,234;x\n", ",") == [1.234]
     assert column(tmp_path, "a;b\n1,234;x\n", ".") == [1234]
@@ -289,14 +297,15 @@ def test_an_interrupted_run_resumes_exactly(frame, tmp_path, monkeypatch):
 
 
 def test_memory_grows_with_the_rows(frame):
-    peaks = []
-    for copies in (1, 10, 100):
+    peaks, options = [], {"epochs": 1, "batch_size": 256}
+    train(frame, "price", **options)  # Compiling doesn't count.
+    for copies in (10, 100):
         large = pd.concat([frame] * copies)
         tracemalloc.start()
-        train(large, "price", epochs=1)
+        train(large, "price", **options)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 12 * peaks[1]
+    assert peaks[1] < 12 * peaks[0]
 
 
 @pytest.mark.parametrize(

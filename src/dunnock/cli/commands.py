@@ -74,7 +74,7 @@ def convert(
     exporting = Path(destination).suffix.lower() == ".o"
     if not exporting and (name or target):
         raise ValueError("--name and --target are for object code, whose file name ends in .o.")
-    model: Any = _load(source, weights)
+    model = _load(source, weights)
     if exporting:
         model.export(destination, name=name or Path(destination).stem, target=target)
     else:

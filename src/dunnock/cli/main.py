@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     for option in (info, convert):
         option("--weights", metavar="FILE", help="the weights that go with a .prototxt")
     convert("--name", help="for .o: the functions' prefix (default: the file's name)")
-    convert("--target", metavar="TARGET", help="for .o: the processor (default: this one)")
+    convert("--target", help="for .o: x86-64, aarch64 or cortex-m4f (default: this processor)")
 
     demo = command("demo", "learn the handwritten digits that come with scikit-learn")
     demo("--output", metavar="MODEL", default="demo.safetensors", help="(default: %(default)s)")

@@ -88,12 +88,18 @@ def opened(
                 ) from None
             cause = str(error).partition("\n")[0]
             raise ValueError(f"Can't read {name} as a table: {cause[:300]}") from None
+        except RuntimeError as error:  # This is what DuckDB makes of Ctrl-C.
+            if str(error) != "Query interrupted":
+                raise
+            raise KeyboardInterrupt from None
 
 
 def _from_frame(database: Any, frame: Any) -> list[str]:
     if not hasattr(frame, "set_axis") or not hasattr(frame, "columns"):
         raise TypeError(f"A table is a path or a pandas DataFrame, not a {type(frame).__name__}.")
     numbered = frame.set_axis([f"c{number}" for number in range(frame.shape[1])], axis=1)
+    for name in numbered.select_dtypes("datetimetz"):  # The time on the clock, as text gives it.
+        numbered[name] = numbered[name].dt.tz_localize(None)
     database.register("frame", numbered)
     database.execute("CREATE TABLE cells AS FROM frame")
     return [str(name) for name in frame.columns]
@@ -109,6 +115,7 @@ def _from_file(database: Any, path: Path, wanted: Sequence[str], encoding: str) 
         raise ValueError(f"{path} is a workbook. Save its sheet as CSV.")
     if suffix not in (".parquet", ".pq"):
         return _from_text(database, pattern, wanted, encoding)
+    database.execute("SET TimeZone = 'UTC'")  # Not that of whichever machine reads the file.
     file = "read_parquet(?, hive_partitioning = false)"
     names = [row[0] for row in database.execute(f"DESCRIBE FROM {file}", [pattern]).fetchall()]
     numbered = ", ".join(f"c{number}" for number in range(len(names)))
