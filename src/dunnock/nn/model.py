@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats import native
-from dunnock.formats.record import Record
+from dunnock.formats import native, scaling
+from dunnock.formats.record import Blueprint, Record
 from dunnock.formats.suffixes import write_model
 from dunnock.graph.types import FLOATS, Array
-from dunnock.nn import network
+from dunnock.nn import moments, network
 from dunnock.nn.inference import Inference
 from dunnock.nn.network import Input
 from dunnock.nn.store import Store
@@ -68,6 +68,7 @@ class Model:
         self._random = Store(self._weights.lock)
         self._key = self._random.add("key", 0, "int32")
         self._reseed(random_seed(record.seed))
+        self._graph_in_use = False
         self.metadata: dict[str, Any] = copy.deepcopy(dict(record.metadata))
 
     def _reseed(self, seed: int) -> None:
@@ -76,6 +77,11 @@ class Model:
 
     def _record(self) -> Record:
         return Record(self._blueprint, self.get_weights(), self.seed, self.metadata)
+
+    def _fixed_blueprint(self) -> Blueprint:
+        """The blueprint, for code that is compiled elsewhere and so can't follow a change to it."""
+        self._graph_in_use = True
+        return self._blueprint
 
     @cached_property
     def _inference(self) -> Inference:
@@ -119,6 +125,7 @@ class Model:
 
         Keywords give the inputs that aren't sequences, for one sample.
         """
+        self._fixed_blueprint()
         return Stream(self._inference, fixed)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
@@ -127,7 +134,8 @@ class Model:
             raise TypeError("Call a model only in a network or a loss. For arrays, use predict().")
         given = self._inference.in_order(named or (inputs[0] if len(inputs) == 1 else inputs))
         tensors = [leaves.as_tensor(x, self.dtype) for x in given]
-        return network.apply(self._blueprint, tensors, self._weights.tensors, training=False).output
+        blueprint, weights = self._fixed_blueprint(), self._weights.tensors
+        return network.apply(blueprint, tensors, weights, training=False).output
 
     def get_weights(self) -> dict[str, Array]:
         """A copy of every weight, running statistics included."""
@@ -145,6 +153,41 @@ class Model:
 
     def set_flat(self, vector: Any) -> None:
         self.set_weights(self._weights.split(as_numbers(vector, "the weights"), self._trainable))
+
+    def get_scaling(self) -> dict[str, Any]:
+        """A copy of the scalings, as the keywords of `set_scaling`."""
+        return scaling.scaling_of(self._record())
+
+    def set_scaling(self, *, input: Any = None, output: Any = None) -> None:
+        """Have the network work on `(value + offset) * scale`, and callers in their own units.
+
+        Each side is `(offset, scale)`, a dict of such pairs by name, or `None` to leave it alone.
+        A loss sees normalised outputs and targets. The values can be changed at any time, but a
+        side's first scaling changes the graph, so it must come before any training step.
+        """
+        with self._weights.lock:
+            blueprint, values = scaling.scaled(self._blueprint, input, output)
+            if blueprint is not self._blueprint:
+                if self._graph_in_use:
+                    raise ValueError(
+                        "A scaling can't be added once a trainer, a loss or a stream has run this "
+                        "model. Set one before that, even (0, 1), or add it to model.copy()."
+                    )
+                for name, value in values.items():
+                    self._weights.add(name, value, self.dtype)
+                self._blueprint = blueprint
+                vars(self).pop("_inference", None)
+            self._weights.set(values)
+
+    def fit_scaling(self, x: Any = None, y: Any = None) -> None:
+        """Set the scalings that give inputs `x` and targets `y` zero mean and unit variance.
+
+        Each is data, a `dn.Moments`, or a dict of these by name. Features are on the last axis.
+        """
+        self.set_scaling(
+            input=moments.fitted(self._blueprint, "input", x),
+            output=moments.fitted(self._blueprint, "output", y),
+        )
 
     def copy(self) -> Model:
         """An equal model that shares nothing with this one."""

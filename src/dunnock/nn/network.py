@@ -10,6 +10,7 @@ import numpy as np
 
 from dunnock.formats.native import as_tuples
 from dunnock.formats.record import Blueprint, LayerOutput, Record, Weight
+from dunnock.formats.scaling import ports
 from dunnock.graph import tree
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors
 from dunnock.graph.rewrite import substitute, with_rows
@@ -122,6 +123,7 @@ def _depending_on_others(placeholders: Sequence[Node], roots: Sequence[Node]) ->
 @dataclass(frozen=True)
 class Applied:
     output: Any
+    normalised: Any  # The output before any scaling to the user's units: what a loss sees.
     layers: dict[str, Tensor]
     updates: dict[str, Tensor]
 
@@ -154,9 +156,16 @@ def apply(
     roots = [*graph.outputs, *(value for _, value in graph.updates)]
     results = iter(map(Tensor, substitute(roots, known)))
     weight_names = dict(zip(graph.inputs[len(inputs) :], blueprint.weight_nodes, strict=True))
+    outputs = [next(results) for _ in range(count)]
+    activations = {name: next(results) for name in layers}
+    normalised = (
+        activations[port.layer] if port.is_scaled(blueprint) else y
+        for port, y in zip(ports(blueprint, "output"), outputs, strict=True)
+    )
     return Applied(
-        tree.refill(blueprint.outputs, results),
-        {name: next(results) for name in layers},
+        tree.refill(blueprint.outputs, outputs),
+        tree.refill(blueprint.outputs, normalised),
+        activations,
         {weight_names[leaf]: next(results) for leaf, _ in graph.updates},
     )
 

@@ -4,19 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
-from dunnock.graph.types import Array
 from dunnock.nn.layer import Layer
+from dunnock.nn.moments import Moments
 from dunnock.nn.plain import Rescale, features_of
 from dunnock.ops import arithmetic, control
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.arrays import as_numbers
-from dunnock.runtime.ragged import Ragged
-
-# A feature whose spread is below this share of its size varies only by float32's rounding.
-_CONSTANT_SPREAD = 1e-6
-_ELEMENTS_AT_ONCE = 2**22
 
 
 def _squares(x: Tensor, mean: Tensor, count: Any, axes: Any) -> Tensor:
@@ -90,27 +82,10 @@ class BatchNorm(Layer):
 class Standardize(Rescale):
     """A `Rescale` that gives each feature of `data` zero mean and unit variance.
 
-    `data` is an array, a `dn.Ragged` or a list of sequences, with the features on its last axis.
+    `data` is a `dn.Moments`, or anything that one takes: the features are on the last axis.
     A feature that is constant, relative to its size, is only centred.
     """
 
     def __init__(self, data: Any, *, name: str | None = None) -> None:
-        mean, std = feature_moments(data)
-        constant = std <= _CONSTANT_SPREAD * np.abs(mean)
-        super().__init__(-mean, 1 / np.where(constant, 1, std), name=name)
-
-
-def feature_moments(data: Any) -> tuple[Array, Array]:
-    """The mean and standard deviation of each feature, without a float copy of the data."""
-    sequences = isinstance(data, list | tuple) and any(np.ndim(item) > 1 for item in data)
-    data = Ragged(data) if sequences else data
-    values = data.values if isinstance(data, Ragged) else as_numbers(data, "the data")
-    if values.ndim < 2 or not values.size:
-        raise ValueError(f"Expected data with rows of features, got shape {values.shape}.")
-    axes, rows = tuple(range(values.ndim - 1)), max(1, _ELEMENTS_AT_ONCE // values[0].size)
-    mean = values.mean(axes, float)
-    if not np.isfinite(mean).all():
-        raise ValueError(f"Feature {np.argmin(np.isfinite(mean))} has NaN or infinite values.")
-    parts = (values[start : start + rows] - mean for start in range(0, len(values), rows))
-    squares = sum(np.square(part).sum(axes) for part in parts)
-    return mean, np.sqrt(squares / (values.size / mean.size))
+        moments = data if isinstance(data, Moments) else Moments(data)
+        super().__init__(*moments.scaling(), name=name)

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.formats import scaling
+from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import DTYPES, Samples, ShapeError, Steps, Type
 from dunnock.nn import network
@@ -21,7 +23,7 @@ from dunnock.runtime.feed import Data, Field
 from dunnock.runtime.function import Function, Signature, Traced
 from dunnock.runtime.ragged import Ragged
 from dunnock.training.losses import Penalty
-from dunnock.training.scoring import Score, mean_and_count
+from dunnock.training.scoring import Score, mean_and_count, same_shape
 
 
 @dataclass(frozen=True)
@@ -75,12 +77,34 @@ class Problem:
     ) -> Outcome:
         """The objective, with `weights` in place of the model's own."""
         weights = {**self.model._weights.tensors, **weights}
-        applied = network.apply(self.model._blueprint, examples.inputs, weights, training=training)
-        loss, count, skipped = self.mean_loss(applied.output, examples)
+        blueprint = self.model._fixed_blueprint()
+        applied = network.apply(blueprint, examples.inputs, weights, training=training)
+        loss, count, skipped = self.mean_loss(applied.normalised, examples)
         return Outcome(applied, loss + self.penalty(weights), count, skipped)
 
     def mean_loss(self, output: Any, examples: Examples) -> tuple[Tensor, Tensor, Operand]:
-        return mean_and_count(self.loss(output, examples.target), examples.sample_weight, "loss")
+        """`output` is the network's `normalised` one."""
+        values = self.loss(output, self._normalised(output, examples.target))
+        return mean_and_count(values, examples.sample_weight, "loss")
+
+    def _normalised(self, output: Any, target: Any) -> Any:
+        """The target in the units of the normalised output. Several go by their outputs' names."""
+        blueprint, weights = self.model._blueprint, self.model._weights.tensors
+        pairs = zip(scaling.ports(blueprint, "output"), tree.leaves(output), strict=True)
+        scaled = [(port, y) for port, y in pairs if port.is_scaled(blueprint)]
+        if target is None or not scaled:
+            return target
+        targets = dict(target) if isinstance(target, dict) else {scaled[0][0].name: target}
+        for port, y in scaled:
+            if port.name not in targets:
+                raise ValueError(
+                    f"The model scales {port}, so its target must be scaled too, but it isn't "
+                    "clear which that is. Give the output and its target the same key in dicts."
+                )
+            given, (offset, scale) = targets[port.name], (weights[name] for name in port.weights)
+            normalised = (same_shape(y, given) + offset) * scale
+            targets[port.name] = normalised.reshape(normalised.shape[0], *given.shape[1:])
+        return targets if isinstance(target, dict) else targets[scaled[0][0].name]
 
     def penalty(self, weights: Mapping[str, Tensor]) -> Operand:
         trainable = {name: weights[name] for name in self.model._trainable}

@@ -1,0 +1,92 @@
+"""The mean and spread of each feature, and the scaling that they call for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dunnock.formats.record import Blueprint
+from dunnock.formats.scaling import Port, matched
+from dunnock.graph.types import Array, Samples, ShapeError, Steps
+from dunnock.runtime.arrays import as_numbers
+from dunnock.runtime.feed import Field
+from dunnock.runtime.ragged import Ragged
+
+# A feature whose spread is below this share of its size varies only by float32's rounding.
+_CONSTANT_SPREAD = 1e-6
+_ELEMENTS_AT_ONCE = 2**20
+
+
+class Moments:
+    """The running `count`, `mean` and `std` of each feature, in float64.
+
+    Data is an array, a `dn.Ragged` or a list of sequences, with the features on its last axis.
+    """
+
+    def __init__(self, data: Any = None) -> None:
+        self.count = 0
+        self.mean: Array = np.zeros(())
+        self._squares: Array = np.zeros(())
+        if data is not None:
+            self.update(data)
+
+    @property
+    def std(self) -> Array:
+        return np.sqrt(self._squares / max(self.count, 1))
+
+    def update(self, data: Any) -> None:
+        """Take in more rows. If one is not finite, nothing changes."""
+        listed = isinstance(data, list | tuple) and any(np.ndim(item) > 1 for item in data)
+        data = Ragged(data) if listed else data
+        values = data.values if isinstance(data, Ragged) else as_numbers(data, "the data")
+        features = values.shape[-1] if values.ndim > 1 else 0
+        if not features or (self.count and features != len(self.mean)):
+            wanted = f"{len(self.mean)} features" if self.count else "features"
+            raise ShapeError(f"Expected data with rows of {wanted}, got shape {values.shape}.")
+
+        count, mean, squares = self.count, self.mean, self._squares
+        rows = max(1, _ELEMENTS_AT_ONCE * len(values) // max(values.size, 1))
+        for start in range(0, len(values) if values.size else 0, rows):
+            part = np.asarray(values[start : start + rows], float).reshape(-1, features)
+            if not (finite := np.isfinite(part).all(0)).all():
+                raise ValueError(f"Feature {np.argmin(finite)} has NaN or infinite values.")
+            # Chan, Golub and LeVeque's merge, which never subtracts two large sums.
+            centre, share = part.mean(0), len(part) / (count + len(part))
+            between = np.square(centre - mean) * (count * share)
+            squares = squares + np.square(part - centre).sum(0) + between
+            count, mean = count + len(part), mean + (centre - mean) * share
+        self.count, self.mean, self._squares = count, mean, squares
+
+    def scaling(self) -> tuple[Array, Array]:
+        """The `(offset, scale)` that give each feature zero mean and unit variance.
+
+        A feature that is constant, relative to its size, is only centred.
+        """
+        if not self.count:
+            raise ValueError("There are no rows to fit a scaling to.")
+        std = self.std
+        constant = std <= np.maximum(_CONSTANT_SPREAD * abs(self.mean), np.finfo("float32").tiny)
+        return -self.mean, 1 / np.where(constant, 1, std)
+
+    def __repr__(self) -> str:
+        return f"<Moments of {self.mean.size if self.count else 0} features, {self.count:,} rows>"
+
+
+def fitted(blueprint: Blueprint, side: str, data: Any) -> Mapping[str | None, tuple[Array, Array]]:
+    """The scaling of each input or output that `data` is for. Ids among several are left alone."""
+    return {
+        port.name: (part if isinstance(part, Moments) else Moments(_rows(port, part))).scaling()
+        for port, part in matched(blueprint, side, data)
+        if port.node.dtype == blueprint.dtype or not isinstance(data, Mapping)
+    }
+
+
+def _rows(port: Port, data: Any) -> Any:
+    """The port's samples or steps, with an axis of features even if each is a single number."""
+    type = port.node.type
+    values = Ragged(data).values if isinstance(type.rows, Steps) else as_numbers(data, str(port))
+    if type.row_size == 1 and values.ndim == 1:
+        return values[:, None]
+    return Field(str(port), type.with_shape((Samples(), *type.row_shape))).read(values)
