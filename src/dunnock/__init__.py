@@ -5,6 +5,7 @@ from dunnock.formats.archive import FileFormatError
 from dunnock.graph.types import ShapeError
 from dunnock.nn.loading import load
 from dunnock.nn.model import Model
+from dunnock.nn.moments import Moments
 from dunnock.nn.network import Input
 from dunnock.nn.stream import Stream
 from dunnock.ops import random
@@ -140,6 +141,7 @@ __all__ = [
     "History",
     "Input",
     "Model",
+    "Moments",
     "Objective",
     "Ragged",
     "ShapeError",
