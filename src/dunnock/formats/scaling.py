@@ -41,7 +41,8 @@ class Port(NamedTuple):
         return f"{self.layer}.offset", f"{self.layer}.scale"
 
     def is_scaled(self, blueprint: Blueprint) -> bool:
-        return LayerOutput(self.layer, _KIND) in blueprint.layers
+        parts = [LayerOutput(self.layer, _KIND), *(Weight(name, False) for name in self.weights)]
+        return {*blueprint.layers, *blueprint.weights}.issuperset(parts)
 
     def __str__(self) -> str:
         return f"the {self.side}" if self.name is None else f"{self.side} {self.name!r}"

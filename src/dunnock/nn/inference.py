@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,22 +14,23 @@ import numpy as np
 from dunnock.formats.record import Blueprint
 from dunnock.graph import tree
 from dunnock.graph.node import Graph
-from dunnock.graph.types import ShapeError, Steps, Type
-from dunnock.nn import network
+from dunnock.graph.types import ShapeError, Type
+from dunnock.nn import network, pairs
+from dunnock.nn.edits import ByLayer, Edits, taken_apart
 from dunnock.nn.store import Store
-from dunnock.ops import shapes
+from dunnock.ops import leaves, random
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field, joined
 from dunnock.runtime.function import Function, Signature, Traced
-from dunnock.runtime.ragged import Ragged
 
 # A batch of at most this many samples is never worth cutting into parts.
 _SMALL_BATCH = 64
 
 
 class Inference:
-    def __init__(self, blueprint: Blueprint, weights: Store, key: Tensor, backend: str) -> None:
-        self.blueprint, self.weights, self.key, self.backend = blueprint, weights, key, backend
+    def __init__(self, blueprint: Blueprint, weights: Store, draws: Store, backend: str) -> None:
+        self.blueprint, self.weights, self.backend = blueprint, weights, backend
+        self.key, self._noisy_calls = draws.tensors["key"], draws.add("noisy calls", 0, "int64")
         self.fields = tuple(
             Field(
                 "the input" if name is None else f"input {name!r}",
@@ -36,6 +40,8 @@ class Inference:
         )
         self._batch = self.function(self._describe, self._outputs)
         self._layers = self.function(self._describe, self._activations)
+        self._edited_one: dict[Edits, Function] = {}
+        self._blenders: weakref.WeakKeyDictionary[Inference, Any] = weakref.WeakKeyDictionary()
 
     def function(self, describe: Callable[..., Any], body: Callable[..., Traced]) -> Function:
         return Function(describe, body, self.blueprint.dtype, self.backend)
@@ -50,39 +56,60 @@ class Inference:
 
     @property
     def graph(self) -> Graph:
-        return self._batch.variant(Signature(self.fields, ())).graph
+        return self._batch.variant(Signature(self.fields, Edits())).graph
 
-    def predict(self, x: Any, replace: Mapping[str, Any] | None) -> Any:
-        if type(x) is np.ndarray and x.ndim and len(x) <= _SMALL_BATCH and replace is None:
+    def predict(self, x: Any, replace: ByLayer, noise: ByLayer) -> Any:
+        if type(x) is np.ndarray and x.ndim and len(x) <= _SMALL_BATCH and replace is noise is None:
             return self._batch(x)
-        return self._whole(self._batch, x, replace)
+        return self._whole(self._batch, x, replace, noise)
 
     def activations(self, x: Any) -> Any:
-        return self._whole(self._layers, x, None)
+        return self._whole(self._layers, x)
 
     @cached_property
     def predict_one(self) -> Callable[[Any], Any]:
         if network.has_steps(self.blueprint):
             return self._as_batch_of_one
+        signature = Signature(tuple(map(one_row, self.fields)), Edits())
+        function = self.function(lambda x: (signature, self.in_order(x)), self._outputs_of_one)
+        return function.of_one(signature)
 
-        def body(_: None, *inputs: Tensor) -> Traced:
-            output = self.apply([x[None] for x in inputs]).output
-            return Traced(without_rows(self.blueprint, output), key=self.key)
+    def predict_one_edited(self, x: Any, replace: ByLayer, noise: ByLayer) -> Any:
+        edits, values = taken_apart(replace, noise)
+        function = self._edited_one.get(edits)
+        if function is None:
+            if network.has_steps(self.blueprint):
+                return self._as_batch_of_one(x, replace, noise)
+            describe = functools.partial(self._describe_one, edits)
+            function = self._edited_one[edits] = self.function(describe, self._outputs_of_one)
+        # Only arrays that need no conversion take a function's shortcut.
+        dtype = self.blueprint.dtype
+        values = [np.array(each, dtype) if type(each) is float else each for each in values]
+        return function(*self.in_order(x), *values)
 
-        signature = Signature(tuple(map(one_row, self.fields)))
-        return self.function(lambda x: (signature, self.in_order(x)), body).of_one(signature)
+    def blend(self, other: Inference, amount: float) -> None:
+        blend = self._blenders.get(other)
+        if blend is None:
+            blend = pairs.blender(self.weights, other.weights, self.blueprint.dtype, self.backend)
+            self._blenders[other] = blend
+        blend(amount)
 
-    def _as_batch_of_one(self, x: Any) -> Any:
-        names = self.blueprint.inputs
+    def _as_batch_of_one(self, x: Any, replace: ByLayer = None, noise: ByLayer = None) -> Any:
+        names, layers = self.blueprint.inputs, self.blueprint.layer_nodes
         batch = [[value] for value in self.in_order(x)]
-        output = self._batch(dict(zip(names, batch, strict=True)) if names else batch[0])
-        return without_rows(self.blueprint, output)
+        replace = {
+            name: [new] if name in layers and np.shape(new) != layers[name].type.row_shape else new
+            for name, new in (replace or {}).items()
+        }
+        x = dict(zip(names, batch, strict=True)) if names else batch[0]
+        return without_rows(self.blueprint, self._batch(x, replace, noise))
 
-    def _whole(self, function: Function, x: Any, replace: Mapping[str, Any] | None) -> Any:
+    def _whole(self, function: Function, *arguments: Any) -> Any:
         """The results for any number of samples, in bounded memory where the network allows."""
         if self.mixes_samples:
-            return function(x, replace)
-        parts = list(function.in_parts(x, replace))
+            return function(*arguments)
+        with self.weights.lock:  # Every part must see the same weights.
+            parts = list(function.in_parts(*arguments))
         if len(parts) == 1:
             return parts[0]
         nodes = self.blueprint.output_nodes
@@ -95,36 +122,49 @@ class Inference:
         return network.mixes_samples(self.graph)
 
     def _describe(
-        self, x: Any, replace: Mapping[str, Any] | None = None
+        self, x: Any, replace: ByLayer = None, noise: ByLayer = None
     ) -> tuple[Signature, list[Any]]:
-        replace = replace or {}
-        fields = tuple(self._replacement(name, value) for name, value in replace.items())
-        return Signature(self.fields + fields, tuple(replace)), [
-            *self.in_order(x),
-            *replace.values(),
-        ]
+        edits, values = taken_apart(replace, noise)
+        fields = self.fields + edits.fields(self.blueprint, values)
+        return Signature(fields, edits), [*self.in_order(x), *values]
 
-    def _replacement(self, name: str, value: Any) -> Field:
-        network.require_layer(self.blueprint, name)
-        type = self.blueprint.layer_nodes[name].type
-        what = f"the replacement for {name!r}"
-        one_for_all = not isinstance(value, Ragged | list) and np.shape(value) == type.row_shape
-        if one_for_all:
-            return Field(what, type.with_shape(type.row_shape))
-        if isinstance(type.rows, Steps):
-            return Field(what, type.with_shape((Steps(what), *type.row_shape)))
-        return Field(what, type)
+    def _describe_one(self, edits: Edits, *values: Any) -> tuple[Signature, Sequence[Any]]:
+        fields = self.fields + edits.fields(self.blueprint, values[len(self.fields) :])
+        return Signature(tuple(map(one_row, fields)), edits), values
 
-    def _outputs(self, replaced: tuple[str, ...], *tensors: Tensor) -> Traced:
+    def _outputs(self, edits: Edits, *tensors: Tensor) -> Traced:
         inputs, values = tensors[: len(self.fields)], tensors[len(self.fields) :]
-        edits = {
-            name: lambda old, new=new: shapes.broadcast_arrays(old, new)[1]
-            for name, new in zip(replaced, values, strict=True)
-        }
-        return Traced(self.apply(inputs, edits=edits).output, key=self.key)
+        output = self.apply(inputs, edits=edits.functions(values)).output
+        if not edits.noisy:
+            return Traced(output, key=self.key)
+        # Training mixes the key with numbers from 1, so these draws are none of its.
+        calls = self._noisy_calls
+        key = random.mix(random.mix(self.key, 0), calls.astype("int32"))
+        return Traced(output, [(calls, calls + 1)], key)
 
-    def _activations(self, _: tuple[()], *inputs: Tensor) -> Traced:
+    def _outputs_of_one(self, edits: Edits, *tensors: Tensor) -> Traced:
+        count = len(self.fields)
+        traced = self._outputs(edits, *(x[None] for x in tensors[:count]), *tensors[count:])
+        return dataclasses.replace(traced, results=without_rows(self.blueprint, traced.results))
+
+    def _activations(self, _: Edits, *inputs: Tensor) -> Traced:
         return Traced(self.apply(inputs).layers, key=self.key)
+
+
+def given_tensors(
+    blueprint: Blueprint, inputs: Sequence[Any], named: Mapping[str, Any]
+) -> list[Tensor]:
+    """The arguments of a model that is called in traced code: by position, by name, or a dict."""
+    names: Sequence[str | None] = blueprint.inputs or [None]
+    if len(inputs) == 1 and not named and isinstance(inputs[0], Mapping):
+        return given_tensors(blueprint, [], inputs[0])
+    if set(names[len(inputs) :]) != set(named) or len(inputs) > len(names):
+        wanted = f"the inputs {list(names)}" if blueprint.inputs else "one input, with no name"
+        raise ShapeError(
+            f"The model takes {wanted}, but got {len(inputs)} by position and {list(named)}."
+        )
+    given = [*inputs, *(named[str(name)] for name in names[len(inputs) :])]
+    return [leaves.as_tensor(x, blueprint.dtype) for x in given]
 
 
 def in_order(x: Any, names: Sequence[str | None]) -> list[Any]:
@@ -143,5 +183,5 @@ def one_row(field: Field) -> Field:
 
 def without_rows(blueprint: Blueprint, output: Any) -> Any:
     """The outputs for a batch of one, without their batch axes."""
-    pairs = zip(blueprint.output_nodes, tree.leaves(output), strict=True)
-    return tree.refill(output, (y[0] if node.rows else y for node, y in pairs))
+    outputs = zip(blueprint.output_nodes, tree.leaves(output), strict=True)
+    return tree.refill(output, (y[0] if node.rows else y for node, y in outputs))

@@ -58,6 +58,11 @@ class Layer:
         with collector.inside(self) if collector else contextlib.nullcontext():
             yield collector
 
+    def _name_part(self, name: str, kind: str, output: Tensor) -> None:
+        """Have a tensor inside this layer count as the output of a layer of its own."""
+        collector = _active(self)
+        collector.outputs.setdefault(_joined(collector._path(self), name), (kind, output))
+
     def _parts(self) -> dict[str, Any]:
         """What may hold this layer's own layers, by the name that it gives them."""
         return vars(self)

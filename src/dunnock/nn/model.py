@@ -14,13 +14,17 @@ from dunnock.formats import native, scaling
 from dunnock.formats.record import Blueprint, Record
 from dunnock.formats.suffixes import write_model
 from dunnock.graph.types import FLOATS, Array
-from dunnock.nn import moments, network
-from dunnock.nn.inference import Inference
+from dunnock.nn import moments, network, pairs
+from dunnock.nn.backward import backward_function
+from dunnock.nn.edits import ByLayer
+from dunnock.nn.inference import Inference, given_tensors
+from dunnock.nn.layer import Layer
 from dunnock.nn.network import Input
+from dunnock.nn.pretrained import Pretrained
 from dunnock.nn.store import Store
 from dunnock.nn.stream import Stream
 from dunnock.nn.summary import Text, summarise
-from dunnock.ops import leaves, scope
+from dunnock.ops import scope
 from dunnock.ops.random import key_from, random_seed
 from dunnock.runtime.arrays import as_numbers
 from dunnock.runtime.executable import backend_named, explain
@@ -85,7 +89,11 @@ class Model:
 
     @cached_property
     def _inference(self) -> Inference:
-        return Inference(self._blueprint, self._weights, self._key, self._backend)
+        return Inference(self._blueprint, self._weights, self._random, self._backend)
+
+    @cached_property
+    def _backward(self) -> Callable[[Any, Any], Any]:
+        return backward_function(self._inference)
 
     @property
     def inputs(self) -> Any:
@@ -105,20 +113,30 @@ class Model:
     def backend(self) -> str:
         return self._backend
 
-    def predict(self, x: Any, *, replace: Mapping[str, Any] | None = None) -> Any:
+    def predict(self, x: Any, *, replace: ByLayer = None, noise: ByLayer = None) -> Any:
         """The outputs for a batch, in evaluation mode.
 
-        `replace={layer name: array}` overrides the outputs of layers.
+        `replace={layer name: array}` overrides the outputs of layers. `noise={layer name: std}`
+        adds Gaussian noise to them, which is new at each call and follows from the model's seed.
         """
-        return self._inference.predict(x, replace)
+        return self._inference.predict(x, replace, noise)
 
-    def predict_one(self, x: Any) -> Any:
-        """The outputs for one sample, with no batch axis on either side."""
-        return self._inference.predict_one(x)
+    def predict_one(self, x: Any, *, replace: ByLayer = None, noise: ByLayer = None) -> Any:
+        """Like `predict`, for one sample, with no batch axis on either side."""
+        if replace is None and noise is None:
+            return self._inference.predict_one(x)
+        return self._inference.predict_one_edited(x, replace, noise)
 
     def activations(self, x: Any) -> dict[str, Any]:
         """Each layer's output for a batch, by name, in evaluation mode."""
         return self._inference.activations(x)
+
+    def backward(self, x: Any, dy: Any) -> tuple[Any, Array]:
+        """`(input gradient, flat weight gradient)` of `sum(dy * output)`, in evaluation mode.
+
+        `dy` is nested as the outputs are, and may leave some out. An id's gradient is `None`.
+        """
+        return self._backward(x, dy)
 
     def stream(self, **fixed: Any) -> Stream:
         """An object that takes one step of a sequence at a time, and keeps its own state.
@@ -132,10 +150,13 @@ class Model:
         """In traced code: the output in evaluation mode, from the live weights, not trained."""
         if not scope.is_tracing():
             raise TypeError("Call a model only in a network or a loss. For arrays, use predict().")
-        given = self._inference.in_order(named or (inputs[0] if len(inputs) == 1 else inputs))
-        tensors = [leaves.as_tensor(x, self.dtype) for x in given]
-        blueprint, weights = self._fixed_blueprint(), self._weights.tensors
-        return network.apply(blueprint, tensors, weights, training=False).output
+        blueprint = self._fixed_blueprint()
+        tensors = given_tensors(blueprint, inputs, named)
+        return network.apply(blueprint, tensors, self._weights.tensors, training=False).output
+
+    def as_layer(self, output: str | None = None, *, name: str | None = None) -> Layer:
+        """A trainable copy for another network, which ends at the layer `output` if given."""
+        return Pretrained(self._record(), output, name)
 
     def get_weights(self) -> dict[str, Array]:
         """A copy of every weight, running statistics included."""
@@ -176,7 +197,8 @@ class Model:
                 for name, value in values.items():
                     self._weights.add(name, value, self.dtype)
                 self._blueprint = blueprint
-                vars(self).pop("_inference", None)
+                for compiled in ("_inference", "_backward"):
+                    vars(self).pop(compiled, None)
             self._weights.set(values)
 
     def fit_scaling(self, x: Any = None, y: Any = None) -> None:
@@ -189,9 +211,24 @@ class Model:
             output=moments.fitted(self._blueprint, "output", y),
         )
 
-    def copy(self) -> Model:
-        """An equal model that shares nothing with this one."""
-        return Model._from_record(self._record(), self.backend)
+    def copy(self, *, seed: int | None = None) -> Model:
+        """An equal model that shares nothing with this one. A `seed` gives it other draws."""
+        model = Model._from_record(self._record(), self.backend)
+        if seed is not None:
+            model._reseed(random_seed(seed))
+        return model
+
+    def copy_from(self, other: Model) -> None:
+        """Take every weight of a matching model, running statistics and scalings included."""
+        pairs.copy_weights(self._weights, _model(other)._weights)
+
+    def blend(self, other: Model, amount: float) -> None:
+        """Move every weight to `(1 - amount) * self + amount * other`, in one pass."""
+        self._inference.blend(_model(other)._inference, amount)
+
+    def compare(self, other: Model) -> dict[str, float]:
+        """The largest absolute difference in each weight that differs from a matching model's."""
+        return pairs.differences(self.get_weights(), _model(other).get_weights())
 
     def summary(self) -> str:
         """A table of the layers, their output shapes and their numbers of weights."""
@@ -226,6 +263,12 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model of {self._weights.size(self._trainable):,} trainable values, {self.dtype}>"
+
+
+def _model(other: Any) -> Model:
+    if not isinstance(other, Model):
+        raise TypeError(f"Expected another dn.Model, not a {type(other).__name__}.")
+    return other
 
 
 def _unpickle(description: Mapping[str, Any], values: Mapping[str, Array], backend: str) -> Model:
