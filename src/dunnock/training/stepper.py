@@ -12,6 +12,7 @@ from dunnock.autodiff.modes import gradients, independent
 from dunnock.graph.types import Array, Type
 from dunnock.nn.store import Store
 from dunnock.ops import control, leaves, random
+from dunnock.ops.arithmetic import where
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field
 from dunnock.runtime.function import Function, Signature, Traced
@@ -30,6 +31,9 @@ class Stepper:
         self._skipped = self.counters.add("skipped", 0, "int64")
         # Running statistics from `gradient`, which wait for `apply_gradient`.
         self._pending: dict[str, Array] = {}
+        # Gradients taken since the last update. Each needs random draws of its own.
+        self._taken, self._counts = 0, Store(self.lock)
+        self._counts.add("taken", 0, "int32")
         self._tallying: dict[Metrics, tuple[Function, Array]] = {}
 
         self.step = problem.function(lambda examples: self._step(examples)[0])
@@ -45,11 +49,14 @@ class Stepper:
         with self.lock:
             self.updater.set_rates()
             result = function(*arguments)
-            self._pending = {}
+            self._pending, self._taken = {}, 0
         return result
 
     def gradient(self, *arguments: Any) -> tuple[float, Array]:
-        loss, flat, self._pending = self._gradient(*arguments)
+        with self.lock:
+            self._counts.arrays["taken"][...] = self._taken % 2**31
+            loss, flat, self._pending = self._gradient(*arguments)
+            self._taken += 1
         return float(loss), flat
 
     def apply_gradient(self, flat: Any) -> None:
@@ -87,9 +94,11 @@ class Stepper:
         )
         return outcome, require_finite(loss, loss, "loss"), dict(zip(weights, found, strict=True))
 
+    def _key(self) -> Tensor:
+        return random.mix(self.model._key, (self.updater.count + 1).astype("int32"))
+
     def _traced(self, results: Any, updates: Updates) -> Traced:
-        key = random.mix(self.model._key, (self.updater.count + 1).astype("int32"))
-        return Traced(results, updates, key, training=True)
+        return Traced(results, updates, self._key(), training=True)
 
     def _step(self, examples: Examples) -> tuple[Traced, Outcome]:
         outcome, loss, found = self._differentiate(examples)
@@ -120,7 +129,10 @@ class Stepper:
             found.get(name, leaves.zeros_like(weights[name])) for name in self.model._trainable
         ]
         loss = require_finite(loss, probe(found | outcome.network.updates), "gradient")
-        return self._traced((loss, flattened(every, self.model.dtype), outcome.network.updates), [])
+        results = loss, flattened(every, self.model.dtype), outcome.network.updates
+        # The first draws what a step would, so that the two halves make the same update.
+        taken, key = self._counts.tensors["taken"], self._key()
+        return Traced(results, key=where(taken > 0, random.mix(key, taken), key), training=True)
 
     def _gradients_and_outputs(self, examples: Examples) -> Traced:
         outcome, _, found = self._differentiate(examples)
