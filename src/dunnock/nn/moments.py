@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 from dunnock.formats.record import Blueprint
 from dunnock.formats.scaling import Port, matched
 from dunnock.graph.types import Array, Samples, ShapeError, Steps
-from dunnock.runtime.arrays import as_numbers
 from dunnock.runtime.feed import Field
 from dunnock.runtime.ragged import Ragged
+from dunnock.runtime.stored import as_rows
 
 # A feature whose spread is below this share of its size varies only by float32's rounding.
 _CONSTANT_SPREAD = 1e-6
@@ -40,15 +41,16 @@ class Moments:
         """Take in more rows. If one is not finite, nothing changes."""
         listed = isinstance(data, list | tuple) and any(np.ndim(item) > 1 for item in data)
         data = Ragged(data) if listed else data
-        values = data.values if isinstance(data, Ragged) else as_numbers(data, "the data")
+        values = data.values if isinstance(data, Ragged) else as_rows(data, "the data")
         features = values.shape[-1] if values.ndim > 1 else 0
         if not features or (self.count and features != len(self.mean)):
             wanted = f"{len(self.mean)} features" if self.count else "features"
             raise ShapeError(f"Expected data with rows of {wanted}, got shape {values.shape}.")
 
         count, mean, squares = self.count, self.mean, self._squares
-        rows = max(1, _ELEMENTS_AT_ONCE * len(values) // max(values.size, 1))
-        for start in range(0, len(values) if values.size else 0, rows):
+        size = math.prod(values.shape[1:])
+        rows = max(1, _ELEMENTS_AT_ONCE // max(size, 1))
+        for start in range(0, len(values) if size else 0, rows):
             part = np.asarray(values[start : start + rows], float).reshape(-1, features)
             if not (finite := np.isfinite(part).all(0)).all():
                 raise ValueError(f"Feature {np.argmin(finite)} has NaN or infinite values.")
@@ -86,7 +88,7 @@ def fitted(blueprint: Blueprint, side: str, data: Any) -> Mapping[str | None, tu
 def _rows(port: Port, data: Any) -> Any:
     """The port's samples or steps, with an axis of features even if each is a single number."""
     type = port.node.type
-    values = Ragged(data).values if isinstance(type.rows, Steps) else as_numbers(data, str(port))
+    values = Ragged(data).values if isinstance(type.rows, Steps) else as_rows(data, str(port))
     if type.row_size == 1 and values.ndim == 1:
-        return values[:, None]
+        return np.asarray(values)[:, None]
     return Field(str(port), type.with_shape((Samples(), *type.row_shape))).read(values)

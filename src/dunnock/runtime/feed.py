@@ -11,10 +11,11 @@ import numpy as np
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import Array, ShapeError, Steps, Type
 from dunnock.ops.control import SampleError
-from dunnock.runtime.arrays import as_numbers, cast
+from dunnock.runtime.arrays import cast
 from dunnock.runtime.ragged import Ragged
+from dunnock.runtime.stored import Stored, as_rows
 
-Data = Array | Ragged
+Data = Array | Ragged | Stored
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,9 @@ class Field:
             raise ShapeError(
                 f"Got sequences for {self.name}, which was not declared as a sequence."
             )
-        array = as_numbers(value, self.name)
+        array = as_rows(value, self.name)
         if rows and array.shape == (0,):
-            return array.reshape(0, *expected)
+            return np.asarray(array).reshape(0, *expected)
         if array.shape[bool(rows) :] != expected or array.ndim != len(self.type.shape):
             wanted = _spelled("batch", *expected) if rows else expected
             hint = " A single sample needs a batch axis." if array.shape == expected else ""
@@ -77,9 +78,8 @@ def feed(
     arrays = []
     for field, x in zip(fields, data, strict=True):
         try:
-            arrays.append(
-                cast(x.values if isinstance(x, Ragged) else x, field.type.dtype, field.name)
-            )
+            array = x.values if isinstance(x, Ragged) else np.asarray(x)
+            arrays.append(cast(array, field.type.dtype, field.name))
         except SampleError as error:
             rows, row = field.type.rows, error.sample
             sample = None if not rows or row is None else first + int(batch.owners(rows)[row])

@@ -14,6 +14,7 @@ from dunnock.graph.types import Array
 from dunnock.nn.layer import positive
 from dunnock.runtime.feed import count_samples
 from dunnock.runtime.ragged import Ragged
+from dunnock.runtime.stored import Stored
 from dunnock.training.problem import Problem
 
 Arguments = tuple[Any, Any, Any]  # x, y and the sample weights.
@@ -51,6 +52,13 @@ class Dataset:
         ]
         if self._plain:
             return parts[0], parts[1], None
+        return self._problem.arguments(self._signature, parts)
+
+    def view(self, indices: Array) -> Arguments:
+        """Like `take`, but arrays aren't copied, since they may be larger than memory."""
+        parts = [
+            x[indices] if isinstance(x, Ragged) else Stored(x, chosen=indices) for x in self._data
+        ]
         return self._problem.arguments(self._signature, parts)
 
     @property
@@ -139,6 +147,6 @@ def sources(
     indices = np.arange(dataset.size)
     if is_fraction and validation:
         indices, others = dataset.split(validation, np.random.default_rng([problem.model.seed, 1]))
-        held = dataset.take(others)
+        held = dataset.view(others)
     batch_size = positive(batch_size, "The batch size")
     return FromArrays(dataset, indices, batch_size, shuffle, similar_lengths), held

@@ -18,10 +18,10 @@ from dunnock.nn.model import Model
 from dunnock.ops import leaves, shapes
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.ops.tracing import trace
-from dunnock.runtime.arrays import as_numbers
 from dunnock.runtime.feed import Data, Field
 from dunnock.runtime.function import Function, Signature, Traced
 from dunnock.runtime.ragged import Ragged
+from dunnock.runtime.stored import as_rows
 from dunnock.training.losses import Penalty
 from dunnock.training.scoring import Score, mean_and_count, same_shape
 
@@ -156,7 +156,7 @@ class Problem:
         listed = isinstance(value, list | tuple) and all(np.ndim(item) for item in value)
         if listed and len(value) and len(set(map(len, value))) > 1:
             return Ragged(value)
-        return as_numbers(value, name)
+        return as_rows(value, name)
 
     def _interpret(self, arrangement: Arrangement, data: Mapping[str, Data]) -> Signature:
         """Type the targets. An array with a second axis may be sequences, if the model has any."""
