@@ -2,6 +2,7 @@
 
 from dunnock import nn
 from dunnock.formats.archive import FileFormatError
+from dunnock.formats.datasets import read_hdf5, write_hdf5
 from dunnock.graph.types import ShapeError
 from dunnock.nn.loading import load
 from dunnock.nn.model import Model
@@ -231,6 +232,7 @@ __all__ = [
     "plots",
     "power",
     "random",
+    "read_hdf5",
     "reciprocal",
     "relu",
     "remainder",
@@ -268,6 +270,7 @@ __all__ = [
     "value_and_grad",
     "var",
     "where",
+    "write_hdf5",
     "zeros",
     "zeros_like",
 ]
