@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import assert_close, assert_identical, mlp
+from support import assert_close, assert_identical, mlp, run_python
 
 import dunnock as dn
 from dunnock import nn
@@ -150,3 +150,24 @@ def test_a_gradient_is_computed_outside_the_gil():
     finally:
         sys.setswitchinterval(interval)
     assert ticks > 5
+
+
+def test_two_models_that_read_each_other_train_in_two_threads():
+    """In a process of its own, since a deadlock would leave threads that can't be ended."""
+    script = """
+import threading, numpy as np, dunnock as dn
+a, b = (dn.Model(dn.nn.Dense(3), dn.Input(3), backend="numpy") for _ in range(2))
+x = np.ones((4, 3), "float32")
+def train(model, other):
+    trainer = dn.Trainer(model, lambda y, x: (y - other(x)) ** 2, dn.optim.sgd(0.01))
+    for _ in range(100):
+        trainer.step(x, x)
+        trainer.apply_gradient(trainer.gradient(x, x)[1])
+    finished.append(trainer.updates)
+finished = []
+threads = [threading.Thread(target=train, args=pair, daemon=True) for pair in [(a, b), (b, a)]]
+[thread.start() for thread in threads]
+[thread.join(20) for thread in threads]
+print(finished)
+"""
+    assert run_python("-c", script).stdout.strip() == "[200, 200]"

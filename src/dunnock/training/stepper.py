@@ -16,6 +16,7 @@ from dunnock.ops.arithmetic import where
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field
 from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.locks import new_lock
 from dunnock.training.evaluation import tally, traced_names
 from dunnock.training.inspection import Inspection, chosen_layers
 from dunnock.training.metrics import Metrics
@@ -27,6 +28,9 @@ class Stepper:
     def __init__(self, problem: Problem, updater: Updater) -> None:
         self.problem, self.updater, self.model = problem, updater, problem.model
         self.lock = self.model._weights.lock
+        # A loss may read another model, whose trainer may read this one. So a step waits for the
+        # models' locks all at once, in its compiled call, and meanwhile holds only this one.
+        self._turn = new_lock()
         self.counters = Store(self.lock)
         self._skipped = self.counters.add("skipped", 0, "int64")
         # Running statistics from `gradient`, which wait for `apply_gradient`.
@@ -46,21 +50,21 @@ class Stepper:
 
     def run(self, function: Function, *arguments: Any) -> Any:
         """Make one update through `function`, at the rates that the schedules give for it."""
-        with self.lock:
+        with self._turn:
             self.updater.set_rates()
             result = function(*arguments)
             self._pending, self._taken = {}, 0
         return result
 
     def gradient(self, *arguments: Any) -> tuple[float, Array]:
-        with self.lock:
+        with self._turn:
             self._counts.arrays["taken"][...] = self._taken % 2**31
             loss, flat, self._pending = self._gradient(*arguments)
             self._taken += 1
         return float(loss), flat
 
     def apply_gradient(self, flat: Any) -> None:
-        with self.lock:
+        with self._turn, self.lock:
             pending = self._pending
             self.run(self._apply, flat)
             self.model._weights.set(pending)
