@@ -234,6 +234,24 @@ def test_a_critic_in_a_loss_is_read_live_and_not_trained(x):
         dn.Objective(actor, lambda action, state: critic(action)).value(x, x)
 
 
+def test_a_dicts_order_never_matters(x):
+    model = dn.Model(lambda a, b: a - 2 * b, {"a": dn.Input(3), "b": dn.Input(3)})
+    one, other = x[0], x[1]
+    for given in [{"b": one, "a": one}, {"b": one, "a": other}, {"a": one, "b": other}] * 2:
+        assert_close(model.predict_one(given), given["a"] - 2 * given["b"])
+
+
+def test_a_model_inside_a_network_is_live_until_saved(x, tmp_path):
+    inner = small()
+    outer = dn.Model(nn.Sequential(inner, nn.Dense(1)), dn.Input(3), seed=0)
+    assert list(outer.get_weights()) == ["1.weight", "1.bias"]
+    before = outer.predict(x)
+    outer.save(tmp_path / "outer.safetensors")
+    inner.set_flat(0 * inner.get_flat())
+    assert before.any() and not outer.predict(x).any()
+    assert_close(dn.load(tmp_path / "outer.safetensors").predict(x), before)
+
+
 def test_as_layer_fine_tunes_a_copy_with_a_new_head(x, y, tmp_path):
     old = normed(backend="numpy")
     old.fit_scaling(3 * x + 1, y)

@@ -85,6 +85,8 @@ class Inference:
         # Only arrays that need no conversion take a function's shortcut.
         dtype = self.blueprint.dtype
         values = [np.array(each, dtype) if type(each) is float else each for each in values]
+        if type(x) is np.ndarray and x.dtype.kind == "f" and self.fields[0].type.dtype == dtype:
+            x = np.asarray(x, dtype)
         return function(*self.in_order(x), *values)
 
     def blend(self, other: Inference, amount: float) -> None:

@@ -81,6 +81,11 @@ class Variant:
         return next((n.rows.count for n in self.graph.nodes if isinstance(n.rows, Samples)), None)
 
     @cached_property
+    def gives_flat_dict(self) -> bool:
+        results = self.trace.returned.results
+        return type(results) is dict and all(isinstance(y, Tensor) for y in results.values())
+
+    @cached_property
     def gives_sequences(self) -> bool:
         return any(isinstance(y.rows, Steps) for y in self.graph.outputs)
 
@@ -96,7 +101,11 @@ class Variant:
             outputs = [
                 returned(np.asarray(y), t, batch) for y, t in zip(outputs, types, strict=True)
             ]
-        return outputs[0] if type(results) is Tensor else tree.refill(results, outputs)
+        if type(results) is Tensor:
+            return outputs[0]
+        if self.gives_flat_dict:
+            return dict(zip(results, outputs, strict=False))
+        return tree.refill(results, outputs)
 
 
 class Function:
@@ -118,7 +127,7 @@ class Function:
     def __call__(self, *arguments: Any) -> Any:
         # Arguments like those of an earlier call, which needed no conversion, skip its checks.
         kinds: list[Hashable] = []
-        arrays, lengths = [], []
+        arrays, lengths, named = [], [], False
         for x in arguments:
             if type(x) is np.ndarray:
                 kinds.append((x.shape, x.dtype, x.flags.num))
@@ -127,6 +136,10 @@ class Function:
                 kinds.append((len(x), x.values.shape[1:], x.values.dtype, x.values.flags.num))
                 arrays.append(x.values)
                 lengths.append(x.lengths)
+            elif type(x) is dict and all(type(each) is np.ndarray for each in x.values()):
+                kinds.append(tuple([(k, v.shape, v.dtype, v.flags.num) for k, v in x.items()]))
+                arrays += x.values()
+                named = True
             else:
                 kinds.append(x is None)
         key = tuple(kinds)
@@ -144,7 +157,10 @@ class Function:
         if variant.fixed_samples is not None:
             batch = Batch(variant.fixed_samples, batch.sources)
         result = variant.run(batch, fed)
-        if False not in key and list(map(id, fed)) == list(map(id, arrays)):
+        given = list(map(id, arrays))
+        # One array under two names would hide that a dict isn't in the order of the fields.
+        ambiguous = named and len(set(given)) < len(given)
+        if False not in key and list(map(id, fed)) == given and not ambiguous:
             if len(self._shortcuts) >= _REMEMBERED_SHAPES:
                 self._shortcuts.clear()
             self._shortcuts[key] = variant, batch
