@@ -7,7 +7,7 @@ import numpy as np
 import dunnock as dn
 from dunnock import nn
 
-STEPS = {"CartPole-v1": 30 * 1024, "Pendulum-v1": 80 * 1024}
+STEPS = {"CartPole-v1": 30 * 1024, "Pendulum-v1": 100 * 1024}
 GAMMA = {"CartPole-v1": 0.99, "Pendulum-v1": 0.9}
 HIDDEN = (64, 64)
 HORIZON, EPOCHS, BATCH = 1024, 10, 64
@@ -84,7 +84,7 @@ class ActorCritic(nn.Layer):
 
 def advantages(errors, over, decay):
     """Generalised advantage estimates (Schulman et al., 2016), from one-step errors."""
-    found, following = np.empty_like(errors), 0.0
+    found, following = np.empty(len(errors), np.float32), 0.0
     for t in reversed(range(len(errors))):
         found[t] = following = errors[t] + (0.0 if over[t] else decay * following)
     return found

@@ -1,0 +1,118 @@
+"""Times the PPO and TD3 examples beside Stable-Baselines3, and prints a Markdown table.
+
+Each run has a process and one thread to itself. A time covers building the networks, compiling from
+an empty cache, the environment and training; it leaves out imports and scoring.
+"""
+
+import argparse
+import concurrent.futures
+import functools
+import importlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+RUNS = [("ppo", "CartPole-v1"), ("ppo", "Pendulum-v1"), ("td3", "Pendulum-v1")]
+
+
+def baseline_ppo(ppo, task, steps, seed):
+    import gymnasium
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    environment = VecNormalize(DummyVecEnv([lambda: gymnasium.make(task)]), norm_reward=False)
+    model = PPO(
+        "MlpPolicy",
+        environment,
+        learning_rate=ppo.RATE,
+        n_steps=ppo.HORIZON,
+        batch_size=ppo.BATCH,
+        n_epochs=ppo.EPOCHS,
+        gamma=ppo.GAMMA[task],
+        gae_lambda=ppo.LAMBDA,
+        clip_range=ppo.EPSILON,
+        vf_coef=ppo.VALUE_WEIGHT,
+        max_grad_norm=ppo.CLIP_NORM,
+        policy_kwargs={"net_arch": list(ppo.HIDDEN)},
+        seed=seed,
+        device="cpu",
+    ).learn(steps)
+    return lambda x: model.predict(environment.normalize_obs(x), deterministic=True)[0]
+
+
+def baseline_td3(td3, task, steps, seed):
+    import gymnasium
+    import numpy as np
+    from stable_baselines3 import TD3
+    from stable_baselines3.common.noise import NormalActionNoise
+
+    environment = gymnasium.make(task)
+    zeros = np.zeros(environment.action_space.shape)
+    model = TD3(
+        "MlpPolicy",
+        environment,
+        learning_rate=td3.RATE,
+        buffer_size=steps,
+        learning_starts=td3.RANDOM_STEPS,
+        batch_size=td3.BATCH,
+        tau=td3.TAU,
+        gamma=td3.GAMMA,
+        action_noise=NormalActionNoise(zeros, zeros + td3.EXPLORATION),
+        policy_delay=td3.POLICY_DELAY,
+        target_policy_noise=td3.SMOOTHING,
+        target_noise_clip=td3.SMOOTHING_LIMIT,
+        policy_kwargs={"net_arch": list(td3.HIDDEN)},
+        seed=seed,
+        device="cpu",
+    ).learn(steps)
+    return lambda x: model.predict(x, deterministic=True)[0]
+
+
+def run(ours, algorithm, task, seed, share, episodes):
+    """The steps taken, the seconds that they took, and the policy's mean return."""
+    sys.path.insert(0, str(EXAMPLES))
+    example, scoring = map(importlib.import_module, (algorithm, "episodes"))
+    train = example.train
+    if not ours:
+        # PyTorch's optimizers import `_dynamo` when the first is made, which takes seconds.
+        for module in ("stable_baselines3", "torch._dynamo"):
+            importlib.import_module(module)
+        train = functools.partial({"ppo": baseline_ppo, "td3": baseline_td3}[algorithm], example)
+    steps, start = round(share * example.STEPS[task]), time.perf_counter()
+    policy = train(task, steps, seed)
+    return steps, time.perf_counter() - start, scoring.mean_return(policy, task, episodes)
+
+
+def in_own_process(*arguments):
+    with tempfile.TemporaryDirectory() as empty_cache:
+        os.environ.update(DUNNOCK_CACHE=empty_cache, DUNNOCK_THREADS="1", OMP_NUM_THREADS="1")
+        context = multiprocessing.get_context("spawn")
+        with concurrent.futures.ProcessPoolExecutor(1, context) as process:
+            return process.submit(run, *arguments).result()
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.reinforcement", description=__doc__)
+    parser.add_argument("--seed", type=int, nargs="+", default=[0])
+    parser.add_argument("--share", type=float, default=1.0, help="of the examples' steps to take")
+    parser.add_argument("--episodes", type=int, default=100, help="episodes to score on")
+    arguments = parser.parse_args()
+    header = ["Algorithm", "Task", "Seed", "Steps", "dunnock", "Stable-Baselines3", "Ratio"]
+    header += ["Our return", "Its return"]
+    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for algorithm, task in RUNS:
+        for seed in arguments.seed:
+            settings = algorithm, task, seed, arguments.share, arguments.episodes
+            steps, ours, our_return = in_own_process(True, *settings)
+            _, theirs, their_return = in_own_process(False, *settings)
+            row = [algorithm.upper(), task, str(seed), f"{steps:,}", f"{ours:.1f} s"]
+            row += [f"{theirs:.1f} s", f"{theirs / ours:.1f}x"]
+            print(f"| {' | '.join(row)} | {our_return:.0f} | {their_return:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
