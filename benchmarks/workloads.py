@@ -55,6 +55,7 @@ class Workload:
             rows = np.mean([sum(map(len, x)) for x, _ in self.batches()])
         # The data needs no gradient, so the first product is done twice and the others three times.
         passes = {"train": (2, 3), "hvp": (4, 9)}.get(self.task, (1, 1))
+        passes = (2 + 1 / rows, 3 + 1 / rows) if self.task == "act_and_update" else passes
         return 2 * rows * (first * passes[0] + rest * passes[1])
 
     def _multiply_adds(self) -> tuple[int, int]:
@@ -88,6 +89,7 @@ WORKLOADS = (
     Workload("bigru-ctc", "train", "bigru", (26, 128, 11), 16, 5.0, (40, 160)),
     Workload("hvp-gru", "hvp", "gru", (12, 64, 9), 16, 2.0, (50, 50)),
     Workload("act-policy", "act", "mlp", (48, 128, 128, 12), 1, 2.5),
+    Workload("act-and-update", "act_and_update", "mlp", (48, 128, 128, 12), 32, 3.0),
     Workload("stream-gru", "stream", "gru", (26, 64, 11), 1, 3.0),
 )
 BY_NAME = {workload.name: workload for workload in WORKLOADS}

@@ -67,6 +67,13 @@ def act(workload):
     return {"predict_one": lambda n: model.predict_one(samples[n])}
 
 
+def act_and_update(workload):
+    model, data = model_of(workload), data_of(workload)
+    trainer = dn.Trainer(model, loss_of(workload), dn.optim.adam(1e-3))
+    samples = [x[0] for x, _ in data]
+    return {"both": lambda n: (model.predict_one(samples[n]), trainer.step(*data[n]))}
+
+
 def stream(workload):
     step, samples = model_of(workload).stream(), [x[0] for x, _ in workload.batches()]
     return {"stream": lambda n: step(samples[n])}

@@ -232,6 +232,7 @@ def stepper(weights, loss, data):
         state[0], value = adam(state[0], data[number])
         return value.block_until_ready()
 
+    step.state = state
     return step
 
 
@@ -244,6 +245,12 @@ def act(workload):
     samples = jax.device_put([x for x, _ in workload.batches()])
     run = jax.jit(functools.partial(apply, weights))
     return {"jit": lambda n: run(samples[n]).block_until_ready()}
+
+
+def act_and_update(workload):
+    step, run = stepper(*problem(workload)), jax.jit(mlp(workload)[1])
+    samples = jax.device_put([x[:1] for x, _ in workload.batches()])
+    return {"jit": lambda n: (run(step.state[0][0], samples[n]).block_until_ready(), step(n))}
 
 
 def stream(workload):

@@ -166,6 +166,20 @@ def act(workload):
     return {"eager": lambda n: net(samples[n])}
 
 
+def act_and_update(workload):
+    net = feedforward(workload)
+    data = [(torch.from_numpy(x), torch.from_numpy(y)) for x, y in workload.batches()]
+    step = stepper(net, lambda n: functional.cross_entropy(net(data[n][0]), data[n][1]))
+    samples = [x[:1] for x, _ in data]
+
+    def both(number):
+        with torch.inference_mode():
+            action = net(samples[number])
+        return action, step(number)
+
+    return {"eager": both}
+
+
 def stream(workload):
     inputs, hidden, outputs = workload.sizes
     cell, head = nn.GRUCell(inputs, hidden), nn.Linear(hidden, outputs)
