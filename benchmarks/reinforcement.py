@@ -24,15 +24,16 @@ def baseline_ppo(ppo, task, steps, seed):
     from stable_baselines3 import PPO
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-    environment = VecNormalize(DummyVecEnv([lambda: gymnasium.make(task)]), norm_reward=False)
+    scaled = gymnasium.wrappers.TransformReward(gymnasium.make(task), ppo.REWARD_SCALE.__mul__)
+    environment = VecNormalize(DummyVecEnv([lambda: scaled]), norm_reward=False)
     model = PPO(
         "MlpPolicy",
         environment,
-        learning_rate=ppo.RATE,
+        learning_rate=lambda remaining: ppo.RATE * remaining,
         n_steps=ppo.HORIZON,
         batch_size=ppo.BATCH,
         n_epochs=ppo.EPOCHS,
-        gamma=ppo.GAMMA[task],
+        gamma=ppo.GAMMA,
         gae_lambda=ppo.LAMBDA,
         clip_range=ppo.EPSILON,
         vf_coef=ppo.VALUE_WEIGHT,

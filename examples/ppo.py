@@ -7,12 +7,12 @@ import numpy as np
 import dunnock as dn
 from dunnock import nn
 
-STEPS = {"CartPole-v1": 30 * 1024, "Pendulum-v1": 100 * 1024}
-GAMMA = {"CartPole-v1": 0.99, "Pendulum-v1": 0.9}
+STEPS = {"CartPole-v1": 40_960, "Pendulum-v1": 102_400}
+REWARD_SCALE = 0.1  # Keeps values within easy reach of a small tanh network.
 HIDDEN = (64, 64)
-HORIZON, EPOCHS, BATCH = 1024, 10, 64
+HORIZON, EPOCHS, BATCH = 2048, 10, 128
 RATE, CLIP_NORM = 1e-3, 0.5
-LAMBDA, EPSILON, VALUE_WEIGHT = 0.95, 0.2, 0.5
+GAMMA, LAMBDA, EPSILON, VALUE_WEIGHT = 0.98, 0.95, 0.2, 0.5
 
 
 def mlp(outputs, gain):
@@ -82,16 +82,16 @@ class ActorCritic(nn.Layer):
         return VALUE_WEIGHT * (output["value"] - target["return"]) ** 2 - surrogate
 
 
-def advantages(errors, over, decay):
+def advantages(errors, over):
     """Generalised advantage estimates (Schulman et al., 2016), from one-step errors."""
     found, following = np.empty(len(errors), np.float32), 0.0
     for t in reversed(range(len(errors))):
-        found[t] = following = errors[t] + (0.0 if over[t] else decay * following)
+        found[t] = following = errors[t] + (0.0 if over[t] else GAMMA * LAMBDA * following)
     return found
 
 
 def train(task, steps, seed):
-    environment, rng, gamma = gymnasium.make(task), np.random.default_rng(seed), GAMMA[task]
+    environment, rng = gymnasium.make(task), np.random.default_rng(seed)
     space = environment.action_space
     if isinstance(space, gymnasium.spaces.Discrete):
         policy = Categorical(space)
@@ -100,11 +100,15 @@ def train(task, steps, seed):
     net = ActorCritic(policy)
     model = dn.Model(net, dn.Input(environment.observation_space.shape), seed=seed)
     model.set_scaling(input=(0, 1))
-    trainer = dn.Trainer(model, net.loss, dn.optim.adam(RATE, epsilon=1e-5), clip_norm=CLIP_NORM)
+    iterations = -(-steps // HORIZON)
+    updates = iterations * EPOCHS * HORIZON // BATCH
+    # At a constant rate, a policy that has become nearly deterministic can be thrown far off.
+    adam = dn.optim.adam(lambda done: RATE * (1 - done / updates), epsilon=1e-5)
+    trainer = dn.Trainer(model, net.loss, adam, clip_norm=CLIP_NORM)
     log_probability, seen = dn.jit(policy.log_probability), dn.Moments()
 
     state = environment.reset(seed=seed)[0]
-    for _ in range(-(-steps // HORIZON)):
+    for _ in range(iterations):
         rollout = []
         for _ in range(HORIZON):
             action = policy.sample(model.predict_one(state), rng)
@@ -114,8 +118,9 @@ def train(task, steps, seed):
         states, actions, rewards, nexts, terminal, over = map(np.array, zip(*rollout, strict=True))
 
         old = model.predict(states)
-        errors = rewards + gamma * ~terminal * model.predict(nexts)["value"] - old["value"]
-        advantage = advantages(errors, over, gamma * LAMBDA)
+        future = GAMMA * ~terminal * model.predict(nexts)["value"]
+        errors = REWARD_SCALE * rewards + future - old["value"]
+        advantage = advantages(errors, over)
         target = {"action": actions, "log_old": log_probability(old, actions)}
         target |= {"advantage": advantage, "return": old["value"] + advantage}
         trainer.fit(states, target, epochs=EPOCHS, batch_size=BATCH, progress=False)
