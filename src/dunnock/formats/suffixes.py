@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,12 @@ from dunnock.formats.record import Record
 from dunnock.runtime.files import PathLike
 
 # Each module has `read(path)` and `write(path, record)`, and is imported only when it is used.
-_MODULES = {".safetensors": "dunnock.formats.native"}
+_MODULES = {
+    ".safetensors": "dunnock.formats.native",
+    ".kan": "dunnock.formats.kann",
+    ".prototxt": "dunnock.formats.caffe",
+    ".h5": "dunnock.formats.caffe",
+}
 
 
 def _format_of(path: PathLike) -> Any:
@@ -20,8 +26,13 @@ def _format_of(path: PathLike) -> Any:
     return importlib.import_module(_MODULES[suffix])
 
 
-def read_model(path: PathLike) -> Record:
-    record: Record = _format_of(path).read(path)
+def read_model(path: PathLike, **options: Any) -> Record:
+    """`options` are the keywords of the format's own `read`. One that is `None` isn't given."""
+    read = _format_of(path).read
+    given = {name: value for name, value in options.items() if value is not None}
+    if foreign := [name for name in given if name not in inspect.signature(read).parameters]:
+        raise ValueError(f"A {Path(path).suffix} file takes no {foreign[0]}=.")
+    record: Record = read(path, **given)
     return record
 
 
