@@ -126,7 +126,7 @@ from dunnock.ops.tensor import Tensor
 from dunnock.runtime.jit import grad, jit, jvp, scan, value_and_grad
 from dunnock.runtime.pool import get_threads, set_threads
 from dunnock.runtime.ragged import Ragged
-from dunnock.training import decoding, losses, metrics, optim, plots
+from dunnock.training import caffe, decoding, losses, metrics, optim, plots
 from dunnock.training.derivative_check import check_derivatives
 from dunnock.training.hessian_free import HessianFree
 from dunnock.training.history import History
@@ -160,6 +160,7 @@ __all__ = [
     "asarray",
     "broadcast_to",
     "by_mode",
+    "caffe",
     "ceil",
     "check_derivatives",
     "clip",
