@@ -140,3 +140,9 @@ def test_a_reader_may_stop_early(folder):
         assert child.stdout.readline().startswith(b"kind,")
         child.stdout.close()
         assert not child.stderr.read()
+
+
+def test_help_loads_no_large_library():
+    result = run_python("-X", "importtime", "-m", "dunnock", "--help")
+    assert "predict" in result.stdout
+    assert "dunnock.cli" in result.stderr and "numpy" not in result.stderr
