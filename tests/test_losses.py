@@ -6,6 +6,7 @@ from support import assert_close, peer
 
 import dunnock as dn
 from dunnock import losses, nn
+from dunnock.runtime import function
 
 
 class Given(nn.Layer):
@@ -127,6 +128,13 @@ def test_a_loss_over_several_outputs(rng):
 def test_a_bad_target_is_named(loss, target, message):
     with pytest.raises(ValueError, match=message):
         value_and_gradient(loss, np.eye(3), target)
+
+
+def test_a_loss_that_combines_samples_is_evaluated_whole(monkeypatch, rng):
+    monkeypatch.setattr(function, "_CHUNK_ELEMENTS", 500)
+    x, model = np.sort(rng.standard_normal((999, 1)), 0), dn.Model(nn.Dense(1, init=1), dn.Input(1))
+    trainer = dn.Trainer(model, lambda y, _: (y - y.mean(0)) ** 2, dn.optim.sgd(0))
+    assert trainer.evaluate(x)["loss"] == pytest.approx(x.var(), rel=1e-5)
 
 
 def test_metrics(rng):

@@ -161,3 +161,13 @@ def test_ids_and_reserved_names_are_refused():
     model = dn.Model(nn.Sequential(nn.Rescale(name="scaling.input")), dn.Input(3))
     with pytest.raises(ValueError, match="kept for scaling"):
         model.set_scaling(input=(0, 1))
+
+
+def test_curvature_and_jacobians_follow_the_scaling(rng):
+    model = dn.Model(nn.Dense(2), dn.Input(3), dtype="float64")
+    x, y, v = rng.standard_normal((9, 3)), rng.standard_normal((9, 2)), rng.standard_normal(8)
+    plain = dn.input_jacobian(model, x)
+    model.set_scaling(input=(1, 3), output=(2, 0.5))
+    assert_close(dn.input_jacobian(model, x), 6 * plain)
+    objective = dn.Objective(model, dn.losses.mse)
+    assert_close(objective.gauss_newton(x, y, v), objective.hvp(x, y, v))  # The net is linear.

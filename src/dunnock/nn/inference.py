@@ -23,9 +23,6 @@ from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field, joined
 from dunnock.runtime.function import Function, Signature, Traced
 
-# A batch of at most this many samples is never worth cutting into parts.
-_SMALL_BATCH = 64
-
 
 class Inference:
     def __init__(self, blueprint: Blueprint, weights: Store, draws: Store, backend: str) -> None:
@@ -40,6 +37,7 @@ class Inference:
         )
         self._batch = self.function(self._describe, self._outputs)
         self._layers = self.function(self._describe, self._activations)
+        self.pullback: Function | None = None  # For `input_jacobian`, which makes it.
         self._edited_one: dict[Edits, Function] = {}
         self._blenders: weakref.WeakKeyDictionary[Inference, Any] = weakref.WeakKeyDictionary()
 
@@ -59,7 +57,7 @@ class Inference:
         return self._batch.variant(Signature(self.fields, Edits())).graph
 
     def predict(self, x: Any, replace: ByLayer, noise: ByLayer) -> Any:
-        if type(x) is np.ndarray and x.ndim and len(x) <= _SMALL_BATCH and replace is noise is None:
+        if replace is noise is None and self._batch.takes_at_once(x):
             return self._batch(x)
         return self._whole(self._batch, x, replace, noise)
 

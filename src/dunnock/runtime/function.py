@@ -121,6 +121,7 @@ class Function:
     ) -> None:
         self.describe, self._body = describe, body
         self._float_type, self._backend = float_type, backend_named(backend)
+        self._elements_at_once = 0  # Of the first input in one part, once that is known.
         self._variants: dict[Signature, list[Variant]] = {}
         self._shortcuts: dict[Hashable, tuple[Variant, Batch]] = {}
 
@@ -200,6 +201,11 @@ class Function:
 
         return call
 
+    def takes_at_once(self, x: Any) -> bool:
+        """Whether the input `x` is known to fit in one part. A quick "no" may be wrong."""
+        values = x.values if type(x) is Ragged else x
+        return type(values) is np.ndarray and values.size < self._elements_at_once
+
     def in_parts(self, *arguments: Any, samples: int | None = None) -> Iterator[Any]:
         """The results for successive parts of a data set: of `samples`, or of a bounded size."""
         signature, values = self.describe(*arguments)
@@ -220,6 +226,7 @@ class Function:
             one = [x[:1] if f.type.rows else x for f, x in zip(fields, data, strict=True)]
             self.variant(signature, feed(fields, one)[0])
         rows = max(1, _CHUNK_ELEMENTS // self.variant(signature).executable.elements_per_row)
+        self._elements_at_once = rows * fields[0].type.row_size
         steps = [x.lengths[start : start + rows].cumsum() for x in data if isinstance(x, Ragged)]
         samples = min([rows, *(int(np.searchsorted(each, rows)) + 1 for each in steps)])
         return max(samples, pool.threads)  # A thread works on whole samples.

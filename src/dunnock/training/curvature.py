@@ -27,7 +27,7 @@ def gauss_newton(outcome: Outcome, weights: Sequence[Tensor], direction: Sequenc
     The graph is cut at the outputs, and at the weights that a penalty reads, which thereby keeps
     its whole Hessian.
     """
-    outputs = [y for y in tree.leaves(outcome.network.output) if y.is_float]
+    outputs = [y for y in tree.leaves(outcome.network.normalised) if y.is_float]
     copies = {x.node: independent(x).node for x in [*outputs, *weights]}
     before, after = list(map(Tensor, copies)), list(map(Tensor, copies.values()))
     slopes = gradients(Tensor(*substitute([outcome.loss.node], copies)), after)

@@ -54,13 +54,10 @@ class Evaluator:
     ) -> dict[str, float]:
         names = [*traced_names(self._metrics), *self._on_arrays]
         tallies = np.zeros((len(names), 2))
-        whole = self._problem.model._inference.mixes_samples and batch_size is None
-        arguments = x, y, sample_weight
-        parts = (
-            [self._function(*arguments)]
-            if whole
-            else self._function.in_parts(*arguments, samples=batch_size)
-        )
+        if batch_size is None:
+            parts = self._problem.parts(self._function, x, y, sample_weight)
+        else:
+            parts = self._function.in_parts(x, y, sample_weight, samples=batch_size)
         for traced, *arrays in parts:
             tallies += [*traced, *(metric.count(*arrays) for metric in self._on_arrays.values())]
         if not tallies[0, 1] and not tallies[1, 0]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,6 @@ from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Data, Field, joined
 from dunnock.runtime.function import Function, Signature, Traced
 from dunnock.runtime.ragged import Ragged
-
-_pullbacks: weakref.WeakKeyDictionary[Model, Function] = weakref.WeakKeyDictionary()
 
 
 def input_jacobian(model: Model, x: Any) -> Any:
@@ -36,12 +33,13 @@ def input_jacobian(model: Model, x: Any) -> Any:
         raise ValueError("A Jacobian needs a float input, and this model takes only ids.")
     if inference.mixes_samples or not all(y.rows for y in model._blueprint.output_nodes):
         raise ValueError("A sample has no Jacobian of its own here: the network combines samples.")
-    if model not in _pullbacks:
-        _pullbacks[model] = _pullback(inference, floats)
+    if inference.pullback is None:
+        inference.pullback = _pullback(inference, floats)
+    in_parts = inference.pullback.in_parts
     inputs = [f.read(each) for f, each in zip(inference.fields, inference.in_order(x), strict=True)]
 
     def of_output(index: int, output: Data) -> Any:
-        pull = functools.partial(_pullbacks[model].in_parts, inputs, index)
+        pull = functools.partial(in_parts, inputs, index)
         rows = [
             np.empty((_sizes(output).max(initial=0), *_values(inputs[n]).shape), model.dtype)
             for n in floats
@@ -78,7 +76,7 @@ def _pullback(inference: Inference, floats: list[int]) -> Function:
 
 
 def _values(data: Data) -> Array:
-    return data.values if isinstance(data, Ragged) else data
+    return data.values if isinstance(data, Ragged) else np.asarray(data)
 
 
 def _sizes(data: Data) -> Array:

@@ -10,12 +10,11 @@ import numpy as np
 
 from dunnock.autodiff.modes import gradients, independent
 from dunnock.graph.types import Array
-from dunnock.nn import network
 from dunnock.nn.model import Model
 from dunnock.ops.arithmetic import sqrt
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.feed import count_samples, feed
-from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.feed import count_samples
+from dunnock.runtime.function import Function, Traced
 from dunnock.training import curvature
 from dunnock.training.batches import Arguments, Dataset
 from dunnock.training.losses import Penalty
@@ -41,8 +40,6 @@ class Objective:
         self._norm = self._function(self._gradient_norm)
         self._hvp, self._hvp_alone = self._products(curvature.hessian)
         self._gauss_newton, self._gauss_newton_alone = self._products(curvature.gauss_newton)
-        self._losses = self._problem.function(self._unaveraged)
-        self._mixing: dict[Signature, bool] = {}
 
     def value(self, x: Any, y: Any = None, *, at: Any = None, sample_weight: Any = None) -> float:
         return float(self._mean(self._value, x, y, sample_weight, at)[0])
@@ -145,34 +142,17 @@ class Objective:
 
         return self._problem.function(body, "at", *vectors)
 
-    def _unaveraged(self, examples: Examples) -> Traced:
-        output = self.model._inference.apply(examples.inputs).output
-        losses = self.loss(output, examples.target)
-        return Traced([losses] if isinstance(losses, Tensor) else [])
-
-    def _mixes_samples(self, data: Arguments) -> bool:
-        """Whether the network or the loss lets one sample's loss depend on the others."""
-        signature, values = self._losses.describe(*data)
-        if signature not in self._mixing:
-            first = [f.read(x)[:1] for f, x in zip(signature.fields, values, strict=True)]
-            variant = self._losses.variant(signature, feed(signature.fields, first)[0])
-            self._mixing[signature] = network.mixes_samples(variant.graph)
-        return self._mixing[signature]
-
     def _mean(self, function: Function, *arguments: Any) -> list[Array]:
         """The mean over a data set, from the means over its parts."""
-        whole = self._mixes_samples(arguments[:3])
         with self.model._weights.lock:  # Every part must see the same weights.
-            total, *means = _pooled(
-                iter([function(*arguments)]) if whole else function.in_parts(*arguments)
-            )
+            total, *means = _pooled(self._problem.parts(function, *arguments))
         if not total:
             raise ValueError("There are no samples or steps to take the mean of the loss over.")
         return [np.asarray(mean, self.model.dtype) for mean in means]
 
     def _per_sample(self, function: Function, row: np.dtype, data: Arguments, at: Any) -> Array:
         size = Dataset(self._problem, *data).size
-        if self._mixes_samples(data):
+        if self._problem.mixes_samples(*data):
             raise ValueError(
                 "A sample has no gradient of its own here: the network or the loss combines the "
                 "samples of a batch. The loss must return a value for each sample, not their mean."

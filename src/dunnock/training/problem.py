@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from dunnock.nn.model import Model
 from dunnock.ops import leaves, shapes
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.ops.tracing import trace
-from dunnock.runtime.feed import Data, Field
+from dunnock.runtime.feed import Data, Field, feed
 from dunnock.runtime.function import Function, Signature, Traced
 from dunnock.runtime.ragged import Ragged
 from dunnock.runtime.stored import as_rows
@@ -62,6 +62,8 @@ class Problem:
         self.model, self.loss = model, loss
         self.penalties: Sequence[Penalty] = [penalty] if callable(penalty) else penalty or []
         self._signatures: dict[Hashable, Signature] = {}
+        self._losses = self.function(self._unaveraged)
+        self._mixing: dict[Signature, bool] = {}
 
     def function(self, body: Callable[[Examples], Traced], *vectors: str) -> Function:
         """`body` as a function of `(x, y, sample_weight, *vectors)`."""
@@ -71,6 +73,26 @@ class Problem:
             ),
             lambda arrangement, *tensors: body(self._examples(arrangement, tensors)),
         )
+
+    def parts(self, function: Function, *arguments: Any) -> Iterator[Any]:
+        """The results over a data set: in parts of a bounded size, if samples stand alone."""
+        if function.takes_at_once(arguments[0]) or self.mixes_samples(*arguments[:3]):
+            return iter([function(*arguments)])
+        return function.in_parts(*arguments)
+
+    def mixes_samples(self, *arguments: Any) -> bool:
+        """Whether the network or the loss lets one sample's loss depend on the others."""
+        signature, values = self._losses.describe(*arguments)
+        if signature not in self._mixing:
+            first = [f.read(x)[:1] for f, x in zip(signature.fields, values, strict=True)]
+            variant = self._losses.variant(signature, feed(signature.fields, first)[0])
+            self._mixing[signature] = network.mixes_samples(variant.graph)
+        return self._mixing[signature]
+
+    def _unaveraged(self, examples: Examples) -> Traced:
+        output = self.model._inference.apply(examples.inputs).normalised
+        losses = self.loss(output, self._normalised(output, examples.target))
+        return Traced([losses] if isinstance(losses, Tensor) else [])
 
     def outcome(
         self, examples: Examples, weights: Mapping[str, Tensor], *, training: bool
