@@ -49,6 +49,7 @@ LIKE_NUMPY = {
     "pad": (lambda m, a: m.pad(a * a, [(0, 1), (2, 3)]) + 1, (3, 7)),
     "repeat and flip": (lambda m, a: m.repeat(m.flip(a), 3, axis=1), (2, 5)),
     "take": (lambda m, a: a[IDS] * m.take(a, IDS[0, :1], axis=1)[:3], (5, 19)),
+    "flat": (lambda m, a: m.take(a, IDS) + m.expand_dims(m.cumsum(a)[3:6], (0, -2)), (2, 4)),
     "take columns": (lambda m, a: a[:, IDS], (3, 5)),
     "take pairs": (lambda m, a: a[np.arange(3), IDS[0]], (3, 5, 2)),
     "take along an axis": (lambda m, a: m.take_along_axis(a, COLUMNS, axis=1), (7, 19)),
@@ -154,6 +155,12 @@ def test_maxima_pass_nan_on(vector_bits):
     assert results[5].tolist() == [11, 19]
 
 
+def test_large_remainders_and_sums_of_bytes():
+    a, b = np.float32([1e9, 1, -7.5]), np.float32([2 * np.pi, np.inf, 2])
+    assert_close(dn.jit(dn.remainder)(a, b), a % b)
+    assert dn.jit(dn.sum)(np.full(9_000_000, 255, np.uint8)) == 2_295_000_000
+
+
 def test_ties_share_the_gradient():
     x = np.array([1.0, 3, 3, 0])
     assert dn.grad(lambda x: x.max())(x).tolist() == [0, 0.5, 0.5, 0]
@@ -166,6 +173,8 @@ def test_powers_of_zero_and_of_negative_numbers():
     exponent = np.array([0.0, 2.5, -1, 3, 2, 0.5, 0])
     with np.errstate(all="ignore"):
         assert_close(dn.jit(dn.power)(base, exponent), base**exponent)
+    assert dn.grad(lambda x: (x ** np.arange(4)).sum())(0.0) == 1
+    assert dn.grad(dn.grad(dn.power))(0.0, 2.0) == 2
     assert dn.grad(lambda x: (x**2.5).sum())(np.zeros(2)).tolist() == [0, 0]
 
 

@@ -357,3 +357,55 @@ def test_only_the_recurrence_stays_in_the_loop(x):
     )
     products = [line for line in trainer.explain(x).splitlines() if "] product" in line]
     assert [line.startswith("    ") for line in products] == [False, True, True, False, False]
+
+
+def test_final_finds_each_direction_however_it_is_wrapped(x):
+    both = nn.Bidirectional(nn.GRU(2), nn.Sequential(nn.Dense(2), nn.RNN(1)), name="both")
+    nested = nn.Sequential(nn.Sequential(both, nn.Dropout(0.5)), dn.tanh)
+
+    def net(x):
+        turned = nn.Final(nn.Reverse(nested))(dn.reverse_steps(x))
+        return both(x), nn.Final(nested)(x), nn.Final(lambda x: dn.tanh(both(x)))(x), turned
+
+    steps, *finals = model_of(net).predict_one(x[2])
+    assert_close(finals, [np.tanh(np.r_[steps[-1, :2], steps[0, 2:]])] * 3)
+    with pytest.raises(ValueError, match="can't tell the two directions apart"):
+        model_of(nn.Final(nn.Sequential(both, nn.Conv1d(2, 2))))
+
+
+def test_lists_and_arrays_are_sequences_in_compiled_functions():
+    def total(w, xs):
+        return dn.scan(lambda c, x: (c * w + x, c), 0.0, xs)[0].sum()
+
+    for xs in ([np.ones(3), np.ones(2)], [[1.0, 1, 1], [1.0, 1]]):
+        assert dn.grad(total)(0.5, xs) == 3
+    assert dn.grad(lambda w: total(w, np.ones((2, 3))))(0.5) == 4
+    model, x = model_of(nn.GRU(2)), np.ones((2, 4, 3))
+    summed = dn.jit(lambda x: model(x).sum())
+    assert summed(x) == pytest.approx(model.predict(x).values.sum()) == summed(list(x))
+
+
+def test_running_statistics_on_a_cells_output(x):
+    class Normalised(Minimal):
+        def step(self, h, x):
+            h, _ = super().step(h, x)
+            return h, (h, nn.BatchNorm(momentum=1, name="norm")(h))
+
+    model = model_of(nn.Recurrent(Normalised(2)))
+    trainer = dn.Trainer(model, lambda ys, _: ys[1] ** 2, dn.optim.sgd(0))
+    _, (states, _) = trainer.step(x, return_output=True)
+    assert_close(model.get_weights()["norm.running_mean"], states.values.mean(0))
+
+
+def test_a_target_with_a_row_for_each_sample_beside_a_sequence_output():
+    model = dn.Model(nn.Dense(1, init=0, bias_init=1), dn.Input(1, sequence=True))
+    objective = dn.Objective(model, lambda y, t: dn.mean_steps(y)[:, 0] * t.sum(-1))
+    assert objective.value(np.ones((2, 4, 1)), np.array([[1.0, 0, 0], [0, 0, 0]])) == 0.5
+
+
+def test_fit_passes_over_batches_with_no_steps(rng):
+    x = sequences(rng, [0] * 4 + [3] * 12, 3)
+    net = nn.Residual(nn.ZeroPad1d((2, 0)), nn.Conv1d(3, 3))
+    trainer = dn.Trainer(model_of(net), dn.losses.mse, dn.optim.sgd(0.1))
+    trainer.fit(x, x, epochs=2, batch_size=4, similar_lengths=True, progress=False)
+    assert trainer.updates == 6

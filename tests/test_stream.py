@@ -86,6 +86,7 @@ def test_an_initial_state_and_a_bad_id():
         nn.Conv1d(2, 3, padding="same"),
         lambda x: x - dn.spread(dn.mean_steps(x), x),
         lambda x: x - x.mean(0),
+        lambda x: dn.sum_steps(x - dn.spread(dn.mean_steps(x), x)),
     ],
 )
 def test_a_net_that_looks_ahead_is_refused(layer):

@@ -245,3 +245,18 @@ def test_inspection(data, tmp_path):
     assert means[-1] == history.inspections[3]["head"]["weights"].mean
     dn.plots.confusion([[3, 1], [0, 2]], tmp_path / "confusion.png", classes=["$a^$", "_b"])
     assert (tmp_path / "confusion.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_other_steps_and_other_results_of_a_callback_leave_a_run_alone(data):
+    trainer = make()
+    trainer.fit(*data, epochs=3, on_epoch=lambda *_: trainer.step(*data), progress=False)
+    assert trainer.updates == 3 * (4 + 1)
+
+
+def test_restoring_forgets_a_gradients_running_statistics(data, tmp_path):
+    trainer = make()
+    trainer.checkpoint(tmp_path / "start")
+    _, flat = trainer.gradient(*data)
+    trainer.restore(tmp_path / "start")
+    trainer.apply_gradient(flat)
+    assert not trainer.model.get_weights()["1.running_mean"].any()

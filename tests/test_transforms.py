@@ -73,6 +73,7 @@ def test_numpy_functions_trace(rng):
         (lambda x: x.reshape(4, -1), ValueError, "can't be reshaped"),
         (lambda x: x.sum(2), ValueError, "no axis 2"),
         (lambda x: x[np.array([0, 2])], ValueError, "index 2 is not a whole number from -2 to 1"),
+        (lambda x: x[None][0, :, [1]], ValueError, "must be adjacent"),
         (dn.grad(lambda x: x), ValueError, "sum or mean"),
     ],
 )

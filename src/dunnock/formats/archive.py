@@ -25,6 +25,8 @@ class FileFormatError(ValueError):
 def write_archive(
     path: PathLike, kind: str, description: Mapping[str, Any], arrays: Mapping[str, Array]
 ) -> None:
+    if "__metadata__" in arrays:
+        raise ValueError("A weight can't be saved as '__metadata__', which safetensors keeps.")
     text = json.dumps(description, separators=(",", ":"))
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -78,6 +79,6 @@ def with_rows(value: Any, rows: Mapping[Rows, Rows | int]) -> Any:
         case Steps():
             base = rows.get(Steps(value.source, value.samples))
             if isinstance(base, Steps):
-                return Steps(base.source, base.samples, base.resizes + value.resizes)
+                return functools.reduce(lambda steps, by: steps.resized(*by), value.resizes, base)
             return dataclasses.replace(value, samples=with_rows(value.samples, rows))
     return value

@@ -65,6 +65,10 @@ class Steps(Rows):
         return hash(self.source)  # Layouts are looked up at every call, so this must be quick.
 
     def resized(self, factor: int, offset: int, stride: int) -> Steps:
+        match self.resizes:
+            case (*earlier, (1, padding, 1)) if factor == 1 and padding > 0:
+                unpadded = Steps(self.source, self.samples, tuple(earlier))
+                return unpadded.resized(1, padding + offset, stride)
         if (factor, offset, stride) == (1, 0, 1):
             return self
         return Steps(self.source, self.samples, (*self.resizes, (factor, offset, stride)))

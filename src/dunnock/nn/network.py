@@ -16,7 +16,7 @@ from dunnock.graph.node import Graph, Node, Placeholder, ancestors
 from dunnock.graph.rewrite import substitute, with_rows
 from dunnock.graph.types import DTYPES, Rows, Samples, ShapeError, Steps, Type, require
 from dunnock.nn.layer import Collector
-from dunnock.ops import control, leaves, random, sequences, shapes
+from dunnock.ops import control, leaves, random, scope, sequences, shapes
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import trace
 
@@ -80,9 +80,12 @@ def trace_network(
     def run(*tensors: Tensor) -> tuple[Any, Collector]:
         collector = Collector(net, seed)
         with collector.collecting():
-            return net(**dict(zip(names, tensors, strict=True))) if names else net(
-                *tensors
-            ), collector
+            returned = net(**dict(zip(names, tensors, strict=True))) if names else net(*tensors)
+        for outside in scope.current().closed_loops:  # An update may be from inside a cell.
+            for weight in collector.weights.values():
+                if weight.updated is not None:
+                    weight.updated = Tensor(*substitute([weight.updated.node], outside))
+        return returned, collector
 
     traced = trace(run, [input_type(each, name, dtype) for name, each in named.items()], dtype)
     returned, collector = traced.returned
@@ -179,6 +182,12 @@ def require_layer(blueprint: Blueprint, name: str) -> None:
 
 def _match_rows(blueprint: Blueprint, given: Sequence[Tensor]) -> tuple[list[Tensor], Graph]:
     """The inputs as the network takes them, and its graph with their kinds of rows."""
+    given = [
+        sequences.as_sequences(x)
+        if isinstance(node.rows, Steps) and x.ndim > len(node.shape)
+        else x
+        for node, x in zip(blueprint.input_nodes, given, strict=True)
+    ]
     rows: dict[Rows, Rows | int] = {}
     leading: list[Rows | int] = []
     for node, x in zip(blueprint.input_nodes, given, strict=True):

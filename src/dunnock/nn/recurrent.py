@@ -6,8 +6,9 @@ from typing import Any
 
 from dunnock.graph import tree
 from dunnock.graph.types import Samples, ShapeError, Steps
+from dunnock.nn.directions import after_reading
 from dunnock.nn.layer import Layer, positive
-from dunnock.nn.plain import Net, Residual, Sequential
+from dunnock.nn.plain import Net
 from dunnock.ops import arithmetic, leaves, scan, sequences, shapes
 from dunnock.ops.tensor import Tensor
 
@@ -74,7 +75,7 @@ class Recurrent(Layer):
         `steps` is a number, or sequences whose lengths the outputs will have.
         """
         if not isinstance(steps, Tensor):
-            rows = tree.leaves(state)[0].shape[0]
+            rows = Samples() if state is None else tree.leaves(state)[0].shape[0]
             samples = rows if isinstance(rows, Samples) else Samples(rows)
             steps = leaves.Times(Steps(positive(steps, "The number of steps"), samples))()
         start = self._initial() if state is None else self._checked(state)
@@ -138,27 +139,7 @@ class Final(Layer):
         self.layer = layer
 
     def forward(self, x: Tensor) -> Any:
-        return _final(self.layer, x, reverse=False)
-
-
-def _final(layer: Net, x: Tensor, *, reverse: bool) -> Any:
-    if isinstance(layer, Reverse):
-        return _final(layer.layer, x, reverse=not reverse)
-    if isinstance(layer, Bidirectional):
-        forward, backward = layer.directions
-        ends = [_final(forward, x, reverse=reverse), _final(backward, x, reverse=not reverse)]
-        return shapes.concatenate(ends, axis=-1)
-    if isinstance(layer, Sequential) and not isinstance(layer, Residual) and not reverse:
-        # In a stack, the last layer that has directions decides. Those after it see its result.
-        for index, part in reversed(list(enumerate(layer.layers))):
-            if isinstance(part, Recurrent):
-                break
-            if isinstance(part, Reverse | Bidirectional):
-                result = _final(part, Sequential(*layer.layers[:index]).forward(x), reverse=False)
-                return Sequential(*layer.layers[index + 1 :]).forward(result)
-    if reverse:
-        return tree.map(sequences.first_step, _backwards(layer, x))
-    return tree.map(sequences.last_step, layer(x))
+        return tree.map(lambda y: after_reading(y, x), self.layer(x))
 
 
 class Last(Layer):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dunnock.graph.node import Graph, Node, between
+from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import inline, rebuild, with_rows
 from dunnock.graph.types import Rows, Steps, Type
 from dunnock.ops import arithmetic, leaves, sequences, shapes
@@ -56,8 +56,10 @@ def _require_causal(graph: Graph) -> None:
         raise ValueError("Only a model with a sequence input can be streamed.")
     # These are about the sequence so far. That can be an output, but can't feed back into steps.
     so_far = leaves.Lengths | sequences.ReduceSteps | sequences.TakeSteps
-    summaries = [node for node in graph.nodes if isinstance(node.op, so_far)]
-    fed = {*summaries, *between(summaries, graph.outputs)}
+    fed: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node.op, so_far) or not fed.isdisjoint(node.inputs):
+            fed.add(node)
     layouts = {node.rows for node in graph.nodes if isinstance(node.rows, Steps)}
     for node in graph.nodes:
         match op := node.op:

@@ -7,7 +7,7 @@ import numbers
 
 import numpy as np
 
-from dunnock.graph.types import DTYPES, FLOATS
+from dunnock.graph.types import DTYPES, FLOATS, NUMBERS
 from dunnock.ops import elementwise, leaves, scope, shapes
 from dunnock.ops.tensor import Operand, Tensor
 
@@ -58,11 +58,18 @@ def divide(a: Operand, b: Operand) -> Tensor:
 
 def floor_divide(a: Operand, b: Operand) -> Tensor:
     a, b = promote(a, b)
-    return floor(a / b) if a.is_float else apply("floor_divide", a, b)
+    return floor(_wide(a) / b).astype(a.dtype) if a.is_float else apply("floor_divide", a, b)
 
 
 def remainder(a: Operand, b: Operand) -> Tensor:
-    return a - floor_divide(a, b) * b
+    a, b = promote(a, b, accepts=NUMBERS)
+    quotient = floor_divide(_wide(a), b)
+    return where(quotient == 0, a, _wide(a) - quotient * b).astype(a.dtype)
+
+
+def _wide(x: Tensor) -> Tensor:
+    """In float64, a quotient of float32s is exact enough to round down."""
+    return x.astype("float64") if x.is_float else x
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
@@ -133,6 +140,8 @@ def power(base: Operand, exponent: Operand) -> Tensor:
     # A zero base is kept out of the logarithm, where it would make the gradient NaN.
     size = exp(exponent * log(abs(where(zero, 1, base))))
     size = where(zero & (exponent != 0), where(exponent > 0, 0.0 * size, math.inf), size)
+    for small in (1, 2, 3):  # The powers whose first derivatives at zero aren't all zero.
+        size = where(zero & (exponent == small), _whole_power(base, small), size)
     negative_power = where(exponent == floor(exponent), size * (1 - 2 * (exponent % 2)), math.nan)
     return where(base < 0, negative_power, size)
 

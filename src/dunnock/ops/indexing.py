@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
 from dunnock.graph.batch import Batch
-from dunnock.graph.types import FLOATS, INTEGERS, Array, Shape, ShapeError, Type, require
+from dunnock.graph.types import FLOATS, INTEGERS, Array, Shape, Type, require
 from dunnock.ops import arithmetic, control, leaves, shapes, windows
 from dunnock.ops.primitive import Linear
 from dunnock.ops.tensor import Operand, Tensor
@@ -93,9 +94,11 @@ def _from_either_end(indices: Operand, count: int) -> Tensor:
     return arithmetic.where(indices < 0, indices + count, indices)
 
 
-def take(x: Operand, indices: Operand, axis: int = 0) -> Tensor:
-    """The slices of `x` at `indices` along `axis`. An index out of range raises."""
+def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
+    """The slices of `x` at `indices` along `axis`, or its elements. One out of range raises."""
     x = leaves.as_tensor(x)
+    if axis is None:
+        x, axis = shapes.flattened(x), 0
     axis = shapes.as_axis(axis, x.ndim)
     ids = _from_either_end(indices, shapes.fixed_extent(x.type, axis, "be indexed"))
     return Take(axis)(x, shapes.broadcast_to(ids, x.shape[:axis] + ids.shape))
@@ -124,6 +127,13 @@ def subscript(x: Tensor, key: Any) -> Tensor:
         items.append(Ellipsis)
     skipped = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
     require(skipped >= 0, f"Too many indices for a tensor of shape {x.shape}.")
+
+    picks = [n for n, item in enumerate(items) if not isinstance(item, slice | EllipsisType | None)]
+    if not all(isinstance(items[n], int | np.integer) for n in picks):
+        # NumPy would move their axes to the front.
+        require(
+            picks[-1] - picks[0] < len(picks), "A subscript's arrays and integers must be adjacent."
+        )
 
     axis = 0
     arrays: dict[int, Tensor] = {}
@@ -163,8 +173,6 @@ def _take_together(x: Tensor, arrays: dict[int, Tensor]) -> Tensor:
     first, last = min(arrays), max(arrays)
     if first == last:
         return take(x, arrays[first], first)
-    if last - first >= len(arrays):
-        raise ShapeError("Arrays of indices must be next to each other in a subscript.")
     if list(arrays) == [0, 1] and x.rows and arrays[0].node.op == leaves.Iota(x.rows):
         ids = _from_either_end(arrays[1], x.shape[1])  # x[arange(rows), labels]
         return Take(1)(x, shapes.broadcast_to(ids, x.shape[:1]))

@@ -100,7 +100,8 @@ def _count(x: Tensor, axis: Axes) -> Operand:
 
 
 def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    return _reduce(Sum, x, axis, keepdims)
+    x = leaves.as_tensor(x)
+    return _reduce(Sum, x.astype("int64") if x.dtype in ("uint8", "int32") else x, axis, keepdims)
 
 
 def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -157,9 +158,11 @@ def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tenso
     return result if keepdims else shapes.squeeze(result, shapes.as_axes(axis, result.ndim))
 
 
-def cumsum(x: Operand, axis: int = -1) -> Tensor:
-    """Running sums along a fixed axis."""
+def cumsum(x: Operand, axis: int | None = None) -> Tensor:
+    """Running sums along a fixed axis, or by default over all the elements."""
     [result] = arithmetic.promote(x, accepts=NUMBERS)
+    if axis is None:
+        result, axis = shapes.flattened(result), 0
     axis = shapes.as_axis(axis, result.ndim)
     extent = shapes.fixed_extent(result.type, axis, "have running sums")
     for shift in 2 ** np.arange(builtins.max(extent - 1, 0).bit_length()):

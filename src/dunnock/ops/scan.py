@@ -18,7 +18,7 @@ from dunnock.graph.evaluate import evaluate
 from dunnock.graph.node import Graph, Node, Op, between
 from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import Array, Rows, ShapeError, Steps, Type, require
-from dunnock.ops import arithmetic, leaves, sequences, shapes
+from dunnock.ops import arithmetic, leaves, scope, sequences, shapes
 from dunnock.ops.primitive import Primitive
 from dunnock.ops.tensor import Tensor
 
@@ -139,6 +139,7 @@ def close_loop(
     results = [(node, Node(Result(index), loop)) for index, node in enumerate(carries + roots)]
     # Reversed, so that a state that is handed on as another's next value still means itself.
     replacements = {node: result for node, result in reversed(results) if node in inside}
+    scope.current().closed_loops.append(replacements)
     return [Tensor(node) for node in substitute((x.node for x in wanted), replacements)]
 
 
@@ -146,6 +147,7 @@ def scan(
     step: Callable[[Any, Any], tuple[Any, Any]], state: Any, xs: Any, *, reverse: bool = False
 ) -> tuple[Any, Any]:
     """Run `step(state, x) -> (state, y)` along sequences, giving `(final state, ys)`."""
+    xs = tree.map(_as_input, xs, is_leaf=lambda x: isinstance(x, list))
     if any(not isinstance(x.rows, Steps) for x in tree.leaves(xs)):
         time = tree.leaves(xs)[0].shape[1:2]
         final, ys = scan(step, state, tree.map(sequences.as_sequences, xs), reverse=reverse)
@@ -172,6 +174,12 @@ def scan(
         )
         after, ys = tree.refill(wanted, flat)
     return tree.map(lambda a, i: final_state(a, i, reverse=reverse), after, initial), ys
+
+
+def _as_input(x: Any) -> Tensor:
+    if isinstance(x, list) or hasattr(x, "lengths"):
+        raise ShapeError("scan: pass sequences to the compiled function as a dn.Ragged argument.")
+    return leaves.as_tensor(x)
 
 
 def final_state(after: Tensor, initial: Tensor, *, reverse: bool) -> Tensor:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from dunnock.graph.batch import Batch
+from dunnock.graph.node import Node
 from dunnock.graph.types import ShapeError, Steps
 
 
@@ -18,6 +19,8 @@ class Scope:
     batch: Batch | None = None
     capacities: dict[Steps, int] = field(default_factory=dict)
     random_sites: int = 0
+    # For each scan, what stands outside it for the values that were traced in its step.
+    closed_loops: list[dict[Node, Node]] = field(default_factory=list)
 
     def capacity(self, layout: Steps) -> int:
         """A fixed width that holds any of these sequences. Longer ones cause a new trace."""

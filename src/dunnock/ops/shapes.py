@@ -170,6 +170,7 @@ def as_shape(shape: Any) -> Shape:
 
 
 def as_axis(axis: int, ndim: int) -> int:
+    require(isinstance(axis, int | np.integer), f"Expected the number of one axis, got {axis!r}.")
     require(-ndim <= axis < ndim, f"There is no axis {axis} in a tensor with {ndim} axes.")
     return operator.index(axis) % ndim
 
@@ -241,10 +242,17 @@ def reshape(x: Operand, shape: Shape | int) -> Tensor:
     return x if shape == x.shape else Reshape(shape)(x)
 
 
-def expand_dims(x: Operand, axis: int) -> Tensor:
+def flattened(x: Tensor) -> Tensor:
+    require(not x.rows, f"The rows of a batch can't be flattened. Give an axis of {x.shape}.")
+    return reshape(x, x.type.row_size)
+
+
+def expand_dims(x: Operand, axis: int | Sequence[int]) -> Tensor:
     x = leaves.as_tensor(x)
-    axis = as_axis(axis, x.ndim + 1)
-    return Reshape((*x.shape[:axis], 1, *x.shape[axis:]))(x)
+    shape = list(x.shape)
+    for each in sorted(as_axes(axis, x.ndim + len(as_shape(axis)))):
+        shape.insert(each, 1)
+    return Reshape(tuple(shape))(x)
 
 
 def squeeze(x: Operand, axis: Axes = None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import numbers
@@ -13,7 +14,7 @@ import numpy as np
 
 from dunnock.autodiff import transforms
 from dunnock.graph import tree
-from dunnock.graph.types import DTYPES, Samples, Steps, Type
+from dunnock.graph.types import DTYPES, Samples, ShapeError, Steps, Type
 from dunnock.ops import leaves, random, scope
 from dunnock.ops import scan as scans
 from dunnock.ops.tensor import Tensor
@@ -82,6 +83,15 @@ def _float_type(signature: Signature) -> str:
     return "float32" if "float32" in dtypes and "float64" not in dtypes else "float64"
 
 
+def _lists_as_sequences(arguments: Any) -> Any:
+    def convert(value: Any) -> Any:
+        with contextlib.suppress(ShapeError):
+            return Ragged(value) if isinstance(value, list) else value
+        return value
+
+    return tree.map(convert, arguments, is_leaf=lambda value: isinstance(value, list))
+
+
 def jit(
     function: Callable[..., Any], *, backend: str = "native", seed: int | None = None
 ) -> Callable[..., Any]:
@@ -107,7 +117,15 @@ def jit(
     def call(*positional: Any, **keywords: Any) -> Any:
         if scope.is_tracing():
             return function(*positional, **keywords)
-        return compiled((positional, keywords), np.array([key, next(calls) % 2**31], np.int32))
+        arguments, count = (positional, keywords), np.array([key, next(calls) % 2**31], np.int32)
+        # A list of arrays is several arguments, unless the function can only take it as sequences.
+        try:
+            return compiled(arguments, count)
+        except ShapeError as error:
+            try:
+                return compiled(_lists_as_sequences(arguments), count)
+            except ShapeError:
+                raise error from None
 
     return call
 

@@ -63,4 +63,5 @@ def restore(
         for name, store in _stores(stepper).items():
             store.set(groups[name])
         stepper.model._reseed(seed)
+        stepper.forget_gradients()
     return run

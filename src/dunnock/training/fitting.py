@@ -19,13 +19,20 @@ from dunnock.training.batches import FromArrays, FromFunction
 from dunnock.training.evaluation import figures
 from dunnock.training.history import History
 from dunnock.training.run import Run
+from dunnock.training.scoring import EMPTY_BATCH
+
+_BATCHES_DONE = 1, 1
 
 OnEpoch = Callable[[int, dict[str, float]], Any]
 
 
 @dataclass(frozen=True)
 class Tallied:
-    """A `step(x, y, sample_weight)` that adds a (total, count) for each of `names` to `totals`."""
+    """A `step(x, y, sample_weight)` that adds a (total, count) for each of `names` to `totals`.
+
+    The second count rises by one with each step. Since it moves with the weights, it says how far
+    an epoch has come wherever an interrupt falls.
+    """
 
     names: list[str]
     totals: Array
@@ -51,19 +58,25 @@ class Fitting:
         run = resumed or Run(settings, History(), updates, np.zeros_like(totals))
         before = run.settings
         changed = [key for key in settings | before if settings.get(key) != before.get(key)]
-        if changed and run.epoch_start != updates:
+        if changed and run.totals[_BATCHES_DONE]:
             raise ValueError(
                 f"The checkpoint is from the middle of an epoch whose {changed[0]} was "
                 f"{before.get(changed[0])}, not {settings.get(changed[0])}. Finish that "
                 "epoch as it began, or give another path to start afresh."
             )
         totals[...] = 0 if changed else run.totals
+        if self.keep_best and run.history.epochs and not run.best_weights:
+            run.best_weights = self.model.get_weights()  # The earlier best weights weren't kept.
+            losses = run.history.get("validation_loss", run.history["loss"])
+            run.history.best_epoch, run.best_loss = run.history.epochs, losses[-1]
         run.history.tag = run.history.tag if tag is None else tag
         return dataclasses.replace(run, settings=settings, totals=totals)
 
     def epoch(self, run: Run, epochs: int | None) -> dict[str, float]:
         """Finish the present epoch, and record it."""
-        done = self.tallied.updates() - run.epoch_start
+        done = int(run.totals[_BATCHES_DONE])
+        if not done:
+            run.epoch_start = self.tallied.updates()
         rng = np.random.default_rng([self.model.seed, 2, run.epoch_start])
         title = f"Epoch {run.history.epochs + 1}" + (f"/{epochs}" if epochs else "")
         with _bar(title, done, self.batches.count, self.progress) as bar:
@@ -71,13 +84,20 @@ class Fitting:
                 try:
                     self.tallied.step(*arguments)
                 except SampleError as error:
+                    if error.cause == EMPTY_BATCH:  # Its sequences are all empty.
+                        run.totals[_BATCHES_DONE] += 1
+                        continue
                     if samples is None or error.sample is None:
                         raise
                     raise SampleError(error.cause, int(samples[error.sample]), error.step) from None
                 if bar is not None and bar.update():
                     bar.set_postfix(figures(self.tallied.names, run.totals), refresh=False)
-            if self.tallied.updates() == run.epoch_start:
-                raise ValueError("The function gave no batches. It must make them at each call.")
+            if not run.totals[0, 1] and not run.totals[1, 0]:
+                run.totals[...] = 0
+                raise ValueError(
+                    "The epoch had no batches with samples or steps to learn from. If x is a "
+                    "function, it must make its batches anew at each call."
+                )
             found = self._record(run)
             if bar is not None:
                 bar.set_postfix(found)
@@ -92,7 +112,7 @@ class Fitting:
             if loss < run.best_loss:
                 run.history.best_epoch, run.best_loss = run.history.epochs, loss
                 run.best_weights = self.model.get_weights() if self.keep_best else {}
-            run.epoch_start, run.totals[...] = self.tallied.updates(), 0
+            run.totals[...] = 0
         return found
 
 

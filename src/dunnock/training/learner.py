@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dunnock.nn.layer import positive
 from dunnock.nn.model import Model
 from dunnock.runtime.files import PathLike
@@ -133,7 +135,7 @@ class Learner(abc.ABC):
                 stops = [callback(run.history.epochs, figures) for callback in callbacks]
                 if run.history.epochs in run.history.inspections:
                     save()
-                if any(stops):
+                if any(stop is True or stop is np.True_ for stop in stops):
                     break
         except KeyboardInterrupt:
             save()

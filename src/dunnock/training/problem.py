@@ -12,6 +12,7 @@ import numpy as np
 from dunnock.formats import scaling
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch
+from dunnock.graph.node import Graph
 from dunnock.graph.types import DTYPES, Samples, ShapeError, Steps, Type
 from dunnock.nn import network
 from dunnock.nn.model import Model
@@ -175,6 +176,8 @@ class Problem:
     def _as_data(self, value: Any, name: str) -> Data:
         if isinstance(value, Ragged):
             return value
+        if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1:
+            value = list(value)
         listed = isinstance(value, list | tuple) and all(np.ndim(item) for item in value)
         if listed and len(value) and len(set(map(len, value))) > 1:
             return Ragged(value)
@@ -186,18 +189,14 @@ class Problem:
         vectors = [Field(name, Type(self.model.dtype, (size,))) for name in arrangement.vectors]
         doubtful = [name for name, x in data.items() if not isinstance(x, Ragged) and x.ndim > 1]
         doubtful *= network.has_steps(self.model._blueprint)
-        signatures = []
-        # Sequences first if the model gives them. The first reading that the loss accepts stands.
+        readings = []  # Sequences come first if the model gives them.
         gives_steps = any(isinstance(y.rows, Steps) for y in self.model._blueprint.output_nodes)
         for reading in itertools.product([gives_steps, not gives_steps], repeat=len(doubtful)):
             chosen = set(itertools.compress(doubtful, reading))
             targets = [self._field(name, x, name in chosen) for name, x in data.items()]
-            signatures.append(
-                Signature((*self.model._inference.fields, *targets, *vectors), arrangement)
-            )
-            if not doubtful or self._accepts(signatures[-1]):
-                return signatures[-1]
-        return signatures[0]
+            fields = (*self.model._inference.fields, *targets, *vectors)
+            readings.append(Signature(fields, arrangement))
+        return max(readings, key=self._plausibility) if doubtful else readings[0]
 
     def _field(self, name: str, data: Data, sequence: bool) -> Field:
         array = data.values if isinstance(data, Ragged) else data
@@ -209,19 +208,24 @@ class Problem:
         rows = Steps(name) if sequence or isinstance(data, Ragged) else Samples()
         return Field(name, Type(dtype, (rows, *array.shape[1 + sequence :])))
 
-    def _accepts(self, signature: Signature) -> bool:
-        def body(*tensors: Tensor) -> Outcome:
-            return self.outcome(self._examples(signature.arrangement, tensors), {}, training=False)
+    def _plausibility(self, signature: Signature) -> int:
+        """0 if the loss refuses these types, 1 if it then sums across samples, and otherwise 2."""
+
+        def body(*tensors: Tensor) -> Traced:
+            examples = self._examples(signature.arrangement, tensors)
+            self.outcome(examples, {}, training=False)
+            return self._unaveraged(examples)
 
         layouts = (field.type.rows for field in signature.fields)
         empty = Batch(
             0, {str(rows.source): np.zeros(0, int) for rows in layouts if isinstance(rows, Steps)}
         )
         try:
-            trace(body, [field.type for field in signature.fields], self.model.dtype, empty)
+            traced = trace(body, [f.type for f in signature.fields], self.model.dtype, empty)
         except ShapeError:
-            return False
-        return True
+            return 0
+        losses = Graph((), tuple(each.node for each in traced.returned.results))
+        return 1 if network.mixes_samples(losses) else 2
 
 
 def flattened(tensors: Sequence[Tensor], dtype: str) -> Tensor:

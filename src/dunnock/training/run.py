@@ -15,9 +15,7 @@ from dunnock.training.history import History
 class Run:
     settings: dict[str, Any]  # What must be the same for the batches to come in the same order.
     history: History
-    # The trainer's count of updates when this epoch began. The count itself moves with the weights,
-    # so the difference is the number of batches done, wherever an interrupt came.
-    epoch_start: int
+    epoch_start: int  # The count of updates when this epoch began, which seeds its order.
     totals: Array
     best_loss: float = math.inf
     best_weights: dict[str, Array] = field(default_factory=dict)

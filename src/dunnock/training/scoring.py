@@ -6,11 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from dunnock.graph.types import Samples, ShapeError, Steps
+from dunnock.graph.types import Samples, ShapeError, Steps, require
 from dunnock.ops import arithmetic, leaves, sequences, shapes
 from dunnock.ops.tensor import Operand, Tensor
 
 Score = Callable[..., Any]
+
+EMPTY_BATCH = "The batch has no samples or steps to learn from"
 
 
 class Masked(Tensor):
@@ -79,6 +81,10 @@ def mean_and_count(
     kept = values.kept if isinstance(values, Masked) else None
     values = over_features(values if values.is_float else values.astype(float))
     if weights is not None:
+        require(
+            weights.type.row_size == 1, f"Expected one weight for each row, got {weights.shape}."
+        )
+        weights = weights.reshape(weights.shape[0])
         if isinstance(values.rows, Steps) and isinstance(weights.rows, Samples):
             weights = sequences.spread(weights, values)
         if shapes.common_extent([*values.shape, weights.rows]) is None or not values.shape:

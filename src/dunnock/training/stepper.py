@@ -21,6 +21,7 @@ from dunnock.training.evaluation import tally, traced_names
 from dunnock.training.inspection import Inspection, chosen_layers
 from dunnock.training.metrics import Metrics
 from dunnock.training.problem import Examples, Outcome, Problem, flattened
+from dunnock.training.scoring import EMPTY_BATCH
 from dunnock.training.updater import Updater, Updates, probe, require_finite
 
 
@@ -55,6 +56,9 @@ class Stepper:
             result = function(*arguments)
             self._pending, self._taken = {}, 0
         return result
+
+    def forget_gradients(self) -> None:
+        self._pending, self._taken = {}, 0
 
     def gradient(self, *arguments: Any) -> tuple[float, Array]:
         with self._turn:
@@ -93,9 +97,7 @@ class Stepper:
         outcome = self.problem.outcome(examples, weights, training=True)
         found = gradients(outcome.loss, list(weights.values()))
         any_rows = outcome.count + outcome.skipped > 0
-        loss = control.check(
-            outcome.loss, any_rows, "The batch has no samples or steps to learn from"
-        )
+        loss = control.check(outcome.loss, any_rows, EMPTY_BATCH)
         return outcome, require_finite(loss, loss, "loss"), dict(zip(weights, found, strict=True))
 
     def _key(self) -> Tensor:
