@@ -1,0 +1,73 @@
+"""Our graphs as ONNX nodes, with a Scan for each scan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from dunnock.formats.onnx.exports import patterns, steps, tensors
+from dunnock.formats.onnx.exports.builder import Builder
+from dunnock.formats.onnx.files import onnx
+from dunnock.graph.node import Node, ancestors
+from dunnock.ops.control import Key
+from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.scan import Result, Scan
+
+
+def emit_all(b: Builder, roots: Iterable[Node]) -> None:
+    """Give each node a name in `b.names`, where the graph's inputs must have theirs."""
+    for node in ancestors(roots):
+        if node in b.names:
+            continue
+        if isinstance(node.op, Key) or node.op == Elementwise("mix"):
+            raise ValueError(
+                "The model draws random numbers (dn.random) in evaluation mode, which ONNX can't "
+                "reproduce. Make them an input, or draw them only in training with dn.by_mode."
+            )
+        if isinstance(node.op, Scan):
+            b.names[node] = _scan(b, node, node.op)
+        elif isinstance(node.op, Result):
+            b.names[node] = b.names[node.inputs[0]][node.op.index]
+        else:
+            b.names[node] = patterns.emit(b, node) or tensors.emit(b, node) or steps.emit(b, node)
+            assert b.names[node], f"{node.op.name} has no ONNX form."
+
+
+def _scan(b: Builder, node: Node, op: Scan) -> list[str]:
+    """The states before each step, and then those after it."""
+    body, states = Builder(b), op.body.inputs[: op.carries]
+    captured = list(zip(op.body.inputs, node.inputs, strict=True))[op.carries :]
+    scanned = [(inner, outer) for inner, outer in captured if inner.rows]
+    body.names = {inner: b.names[outer] for inner, outer in captured if not inner.rows}
+    body.names |= {state: b.fresh("state") for state in states}
+    body.names |= {inner: b.fresh("step") for inner, _ in scanned}
+    inputs = [body.declared(body.names[x], x.type) for x in (*states, *dict(scanned))]
+    live = b.fresh("live")
+    inputs.append(onnx.helper.make_tensor_value_info(live, onnx.TensorProto.BOOL, ["batch"]))
+
+    emit_all(body, op.body.outputs)
+    before = [body.names[state] for state in states]
+    after = [body.names[state] for state in op.body.outputs]
+    if op.reverse:  # The padding comes first, and must leave the initial state alone.
+        after = [
+            body.where(body.unsqueeze(live, range(1, len(state.shape))), new, old, state.dtype)
+            for state, new, old in zip(states, after, before, strict=True)
+        ]
+    names = [body.op("Identity", name) for name in (*after, *before, *after)]
+    outputs = [body.declared(name, x.type) for name, x in zip(names, 3 * states, strict=True)]
+
+    sequences = [b.names[outer] for _, outer in scanned] + [b.mask(op.layout)]
+    results = [b.fresh("scan") for _ in names]
+    b.nodes.append(
+        onnx.helper.make_node(
+            "Scan",
+            [b.names[initial] for initial in node.inputs[: op.carries]] + sequences,
+            results,
+            body=onnx.helper.make_graph(body.needed(names), b.fresh("cell"), inputs, outputs),
+            num_scan_inputs=len(sequences),
+            scan_input_axes=[1] * len(sequences),
+            scan_input_directions=[int(op.reverse)] * len(sequences),
+            scan_output_axes=[1] * 2 * op.carries,
+            scan_output_directions=[int(op.reverse)] * 2 * op.carries,
+        )
+    )
+    return results[op.carries :]

@@ -1,0 +1,130 @@
+"""Groups of our ops for which ONNX has one of its own, which other runtimes run well."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dunnock.formats.onnx.exports.builder import Builder
+from dunnock.graph.node import Node
+from dunnock.ops import leaves, products, reductions, sequences, shapes, windows
+from dunnock.ops.elementwise import Elementwise
+
+
+def emit(b: Builder, node: Node) -> str | None:
+    """The name of the node's value, if it ends one of the groups."""
+    if node.dtype != "float32":  # ONNX Runtime has no convolution or pooling in float64.
+        return _softmax(b, node)
+    if isinstance(node.op, products.Contract):
+        return _convolution(b, node, node.op)
+    if isinstance(node.op, reductions.Reduce):
+        return _pooling(b, node, node.op)
+    return _softmax(b, node)
+
+
+def _softmax(b: Builder, node: Node) -> str | None:
+    if node.op != Elementwise("divide") or node.inputs[0].op != Elementwise("exp"):
+        return None
+    powers, total = node.inputs[0], _unbroadcast(node.inputs[1])
+    shifted = powers.inputs[0]
+    if not isinstance(total.op, reductions.Sum) or shifted.op != Elementwise("subtract"):
+        return None
+    x, peak, axes = shifted.inputs[0], _unbroadcast(shifted.inputs[1]), total.op.axes
+    peak = peak.inputs[0] if peak.op == Elementwise("stop_gradient") else peak
+    same = (total.inputs, peak.op, peak.inputs) == ((powers,), reductions.Max(axes), (x,))
+    if not same or len(axes) != 1 or (x.rows and axes == (0,)):
+        return None
+    return b.op("Softmax", b.names[x], axis=b.axis(x, axes[0]))
+
+
+def _unbroadcast(node: Node) -> Node:
+    return node.inputs[0] if isinstance(node.op, shapes.Broadcast) else node
+
+
+def _filled_with(node: Node, fill: float) -> bool:
+    op = _unbroadcast(node).op
+    return isinstance(op, leaves.Constant) and bool((op.array == fill).all())
+
+
+def _without_padding(x: Node, count: int, fill: float) -> tuple[Node, list[int]]:
+    """What was padded with `fill` along the `count` axes after the rows, and ONNX's `pads`."""
+    pads = [0] * 2 * count
+    while isinstance(x.op, shapes.Concatenate) and 1 <= (axis := x.op.axis) <= count:
+        real = [n for n, piece in enumerate(x.inputs) if not _filled_with(piece, fill)]
+        if len(real) != 1:
+            break
+        start, stop = x.op.bounds(x.inputs)[real[0]]
+        pads[axis - 1] += start
+        pads[count + axis - 1] += x.shape[axis] - stop
+        x = x.inputs[real[0]]
+    return x, pads
+
+
+def _slid(b: Builder, node: Node, fill: float) -> tuple[str, dict[str, Any]] | None:
+    """If `node` is windows: their source as (batch, *extents, ...), and ONNX's attributes."""
+    match op := node.op:
+        case windows.Windows(1, sizes, strides, dilations) if b.lead(node.shape) < 2:
+            x, pads = _without_padding(node.inputs[0], len(sizes), fill)
+            source = b.names[x]
+        case sequences.StepWindows() if fill == 0 or not op.before + op.after:
+            source = b.masked(b.names[node.inputs[0]], node.inputs[0].type)
+            sizes, strides, dilations = (op.size,), (op.stride,), (op.dilation,)
+            pads = [op.before, op.after]
+        case _:
+            return None
+    return source, {"kernel_shape": sizes, "strides": strides, "dilations": dilations, "pads": pads}
+
+
+def _between_transposes(b: Builder, kind: str, x: str, *others: str, **attributes: Any) -> str:
+    count = len(attributes["kernel_shape"])
+    y = b.op(kind, b.transpose(x, [0, count + 1, *range(1, count + 1)]), *others, **attributes)
+    return b.transpose(y, [0, *range(2, count + 2), 1])
+
+
+def _convolution(b: Builder, node: Node, op: products.Contract) -> str | None:
+    (patches, weight), slid = node.inputs, _slid(b, node.inputs[0], 0)
+    if slid is None or weight.rows or len(slid[1]["strides"]) > 3:
+        return None
+    x, attributes = slid
+    count = len(attributes["strides"])
+    start = 1 if isinstance(patches.op, sequences.StepWindows) else 1 + count
+    places, taps, rest = op.left[:start], op.left[start : start + count], op.left[start + count :]
+    group, channel, filter = rest[:-1], rest[-1:], op.right[-1:]
+    expected = taps + channel + group + filter, places + group + filter
+    if not channel or len(group) > 1 or (op.right, op.result) != expected:
+        return None
+    kernel, groups = b.names[weight], patches.shape[-2] if group else 1
+    if group:
+        x = b.reshape(x, count + 1, [math.prod(patches.shape[-2:])])
+        whole = (*weight.shape[:-2], groups * weight.shape[-1])
+        stored = weight.inputs[0] if isinstance(weight.op, shapes.Reshape) else weight
+        kernel = b.names[stored] if stored.shape == whole else b.reshape(kernel, 0, whole)
+    kernel = b.transpose(kernel, [count + 1, count, *range(count)])
+    y = _between_transposes(b, "Conv", x, kernel, group=groups, **attributes)
+    return b.reshape(y, count + 1, node.shape[-2:]) if group else y
+
+
+def _pooling(b: Builder, node: Node, op: reductions.Reduce) -> str | None:
+    patches, adds = node.inputs[0], isinstance(op, reductions.Sum)
+    slid = _slid(b, patches, 0 if adds else -math.inf)
+    if slid is None:
+        return None
+    x, attributes = slid
+    sizes, pads = attributes["kernel_shape"], attributes["pads"]
+    rank = len(patches.shape)
+    if (
+        rank != (3 if isinstance(patches.op, sequences.StepWindows) else 2 * len(sizes) + 2)
+        or op.axes != tuple(range(rank - 1 - len(sizes), rank - 1))
+        or len(sizes) > 3
+        or max(attributes.pop("dilations")) > 1
+        or any(pad >= size for pad, size in zip(pads, 2 * sizes, strict=True))
+    ):
+        return None
+    if adds:
+        means = _between_transposes(b, "AveragePool", x, count_include_pad=1, **attributes)
+        y = b.op("Mul", means, np.float32(math.prod(sizes)))
+    else:
+        y = _between_transposes(b, "MaxPool", x, **attributes)
+    return b.unsqueeze(y, b.axes(node, op.axes))

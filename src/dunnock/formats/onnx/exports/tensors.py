@@ -1,0 +1,200 @@
+"""The ops that treat each row alike, and the sums over rows."""
+
+from __future__ import annotations
+
+import math
+import string
+from typing import Any
+
+import numpy as np
+
+from dunnock.formats.onnx.exports.builder import Builder
+from dunnock.graph.batch import Batch
+from dunnock.graph.node import Node
+from dunnock.graph.types import Type
+from dunnock.ops import control, indexing, leaves, products, reductions, shapes, windows
+from dunnock.ops.elementwise import Cast, Elementwise, Where
+from dunnock.ops.sequences import Spread
+
+_RENAMED = {
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "maximum": "Max",
+    "minimum": "Min",
+    "negative": "Neg",
+    "rint": "Round",
+    "less_equal": "LessOrEqual",
+}
+
+
+def emit(b: Builder, node: Node) -> str | None:
+    """The name of the node's value, if its op is of this family."""
+    x = [b.names[operand] for operand in node.inputs]
+    lead = b.lead(node.shape)
+    match node.op:
+        case leaves.Constant():
+            return b.constant(node.op.array)
+        case leaves.Variable(cell):  # Another model's live weight is saved as it is now.
+            with cell.lock:
+                return b.constant(cell.array)
+        case control.Check():  # ONNX can't raise an error.
+            return x[0]
+        case Elementwise(function):
+            return _elementwise(b, function, node.dtype, *_unexpanded(b, node))
+        case Where():
+            condition, first, second = _unexpanded(b, node)
+            return b.where(condition, first, second, node.dtype)
+        case Cast(dtype):
+            return b.cast(x[0], dtype)
+        case shapes.Reshape():
+            return b.reshape(x[0], lead, node.type.row_shape)
+        case shapes.Transpose(axes):
+            return b.transpose(x[0], b.axes(node, axes))
+        case shapes.Broadcast(shape):
+            return b.op("Expand", x[0], b.shape(shape))
+        case shapes.Slice(axis, start, stop):
+            return b.op("Slice", x[0], [start], [stop], [b.axis(node, axis)])
+        case shapes.Flip(axis):
+            return b.op("Slice", x[0], [-1], [-(2**63)], [b.axis(node, axis)], [-1])
+        case shapes.Concatenate(axis):
+            return b.op("Concat", *x, axis=b.axis(node, axis))
+        case reductions.Sum(axes) | reductions.Max(axes):
+            source, adds = node.inputs[0], isinstance(node.op, reductions.Sum)
+            fill = 0 if adds else leaves.lowest(node.dtype)
+            whole = b.masked(x[0], source.type, fill) if 0 in axes else x[0]
+            y = b.op("ReduceSum" if adds else "ReduceMax", whole, b.axes(source, axes))
+            return b.op("Squeeze", y, [1]) if b.lead(source.shape) == 2 > lead else y
+        case products.Contract():
+            return _contract(b, node, node.op)
+        case indexing.Take(axis):
+            return _take(b, node, axis)
+        case indexing.ScatterAdd(axis):
+            shared = b.axis(node, axis)
+            values, ids = node.inputs
+            count, item = node.shape[axis], node.shape[axis + 1 :]
+            valid, safe = bounded(b, x[1], ids.dtype, count)
+            added = kept_where(
+                b, b.masked(x[0], values.type), valid, b.axis(ids, len(ids.shape)), item, node.dtype
+            )
+            return scatter(b, node, added, safe, shared, item)
+        case windows.Windows(axis, sizes):
+            source = node.inputs[0]
+            extents, item = (
+                source.shape[axis : axis + len(sizes)],
+                source.shape[axis + len(sizes) :],
+            )
+            flat = b.reshape(x[0], b.axis(node, axis), (math.prod(extents), *item))
+            return b.op("Gather", flat, _positions(node.op, extents), axis=b.axis(node, axis))
+        case windows.Fold(axis, sizes):
+            extents, item = node.shape[axis : axis + len(sizes)], node.shape[axis + len(sizes) :]
+            shared = b.axis(node, axis)
+            flat = b.op("Concat", b.op("Shape", x[0], end=shared), [1], axis=0)
+            places = b.op("Expand", _positions(node.op, extents).ravel(), flat)
+            return scatter(b, node, x[0], places, shared, item)
+    return None
+
+
+def _unexpanded(b: Builder, node: Node) -> list[str]:
+    """The operands, leaving their broadcasts to ONNX if one of them has the result's shape."""
+    broadcasts = [isinstance(x.op, shapes.Broadcast | Spread) for x in node.inputs]
+    if all(broadcasts):
+        broadcasts[0] = False
+    return [
+        b.names[x]
+        if not broadcast
+        else b.unsqueeze(b.names[x.inputs[0]], [1] * isinstance(x.op, Spread))
+        for x, broadcast in zip(node.inputs, broadcasts, strict=True)
+    ]
+
+
+def _elementwise(b: Builder, function: str, dtype: str, *x: str) -> str:
+    one = np.ones((), dtype)
+    match function:
+        case "copy" | "stop_gradient":
+            return x[0]
+        case "floor_divide":  # A zero, which padding may hold, gives zero and no error.
+            zero = b.op("Equal", x[1], 0 * one)
+            divisor = b.op("Where", zero, one, x[1])
+            exact = b.op("Sub", x[0], b.op("Mod", x[0], divisor))
+            return b.op("Where", zero, 0 * one, b.op("Div", exact, divisor))
+        case "expm1":  # Near zero, it is 2 t / (1 - t) with t = tanh(x / 2).
+            t = b.op("Tanh", b.op("Mul", x[0], one / 2))
+            near = b.op("Div", b.op("Add", t, t), b.op("Sub", one, t))
+            return b.op("Where", b.op("Less", x[0], one), near, b.op("Sub", b.op("Exp", x[0]), one))
+        case "log1p":  # What 1 + x rounds away is added back, times the slope.
+            u = b.op("Add", x[0], one)
+            lost = b.op("Div", b.op("Sub", x[0], b.op("Sub", u, one)), u)
+            small = b.op("Less", b.op("Abs", x[0]), one)
+            return b.op("Add", b.op("Log", u), b.op("Where", small, lost, 0 * one))
+        case "softplus" if dtype == "float64":  # ONNX Runtime has Softplus only in float32.
+            power = b.op("Exp", b.op("Neg", b.op("Abs", x[0])))
+            return b.op("Add", b.op("Relu", x[0]), _elementwise(b, "log1p", dtype, power))
+    return b.op(_RENAMED.get(function, function.capitalize()), *x)
+
+
+def _contract(b: Builder, node: Node, op: products.Contract) -> str:
+    left, right = node.inputs
+    x = [b.names[o] if node.rows else b.masked(b.names[o], o.type) for o in node.inputs]
+    if (
+        len(op.right) == 2
+        and not right.rows
+        and (op.left[-1:], op.left[:-1] + op.right[1]) == (op.right[0], op.result)
+    ):
+        return b.op("MatMul", *x)
+    letters = sorted(set(op.left + op.right))
+    renamed = dict(zip(letters, string.ascii_lowercase, strict=False))
+    for term, operand in ((op.left, left), (op.right, right)):
+        if b.lead(operand.shape) == 2:
+            renamed[term[0]] = renamed[term[0]][0] + "z"
+    terms = ["".join(renamed[c] for c in term) for term in (op.left, op.right, op.result)]
+    return b.op("Einsum", *x, equation="{},{}->{}".format(*terms))
+
+
+def bounded(b: Builder, ids: str, dtype: str, count: Any) -> tuple[str, str]:
+    """Which ids are in range, and all of them as int64 with zero for the others."""
+    ids = ids if dtype == "int64" else b.cast(ids, "int64")
+    valid = b.op("And", b.op("GreaterOrEqual", ids, 0), b.op("Less", ids, count))
+    return valid, b.op("Where", valid, ids, 0)
+
+
+def kept_where(b: Builder, x: str, valid: str, rank: int, item: Any, dtype: str) -> str:
+    """`x` with zeros for each item that isn't `valid`, which has `rank` axes."""
+    return b.where(
+        b.unsqueeze(valid, range(rank, rank + len(item))), x, b.constant(0, dtype), dtype
+    )
+
+
+def _take(b: Builder, node: Node, axis: int) -> str:
+    table, ids = node.inputs
+    rank, item = b.axis(ids, len(ids.shape)), table.shape[axis + 1 :]
+    valid, safe = bounded(b, b.names[ids], ids.dtype, table.shape[axis])
+    origin = ids.inputs[0] if isinstance(ids.op, Cast) else ids
+    checked = isinstance(origin.op, control.Check) and not b.inside
+    if checked:  # Gather then refuses an id that is too large, as we do.
+        safe = b.masked(b.cast(b.names[ids], "int64"), Type("int64", ids.shape))
+    if axis:
+        shared = b.axis(table, axis)
+        y = b.op("GatherND", b.names[table], b.unsqueeze(safe, [rank]), batch_dims=shared)
+    else:
+        y = b.op("Gather", b.names[table], safe)
+    return y if checked else kept_where(b, y, valid, rank, item, node.dtype)
+
+
+def scatter(b: Builder, node: Node, values: str, ids: str, shared: int, item: Any) -> str:
+    """Zeros shaped as `node`, plus the items of `values` at `ids`, after the `shared` axes."""
+    shape, flat = b.shape(node.shape), (-1, math.prod(item))
+    values = b.reshape(values, shared, flat)
+    ids = b.op("Expand", b.reshape(ids, shared, (-1, 1)), b.op("Shape", values))
+    if b.inside:
+        shape = b.op("Concat", b.op("Shape", values, end=1), list(node.shape[1:]), axis=0)
+    zeros = b.reshape(b.op("Expand", b.constant(0, node.dtype), shape), shared, flat)
+    return b.op(
+        "Reshape", b.op("ScatterElements", zeros, ids, values, axis=shared, reduction="add"), shape
+    )
+
+
+def _positions(op: windows.Sliding, extents: Any) -> Any:
+    """(*places, *sizes): where each element of each window is, among the flattened extents."""
+    numbers = np.arange(math.prod(extents), dtype="int64").reshape(extents)
+    return windows.Windows(0, op.sizes, op.strides, op.dilations).evaluate(Batch(0), numbers)

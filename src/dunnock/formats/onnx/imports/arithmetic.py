@@ -1,0 +1,212 @@
+"""Elementwise ops."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from dunnock.formats.onnx.files import dtype_of
+from dunnock.formats.onnx.imports.calls import Call, Converter, Stored
+from dunnock.formats.onnx.imports.values import Value, elementwise
+from dunnock.graph.types import require
+from dunnock.ops import activations, control, leaves, random
+from dunnock.ops import arithmetic as ops
+from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.reductions import Max, Sum
+from dunnock.ops.shapes import Broadcast
+from dunnock.ops.tensor import Tensor
+
+
+def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
+    return ops.clip(alpha * x + beta, 0, 1)
+
+
+def logarithm(x: Tensor) -> Tensor:
+    """`log(x)`. A softmax's sum is 1 and a rest, which is kept apart so as not to round away."""
+    if not isinstance(x.node.op, Sum) or x.node.inputs[0].op != Elementwise("exp"):
+        return ops.log(x)
+    powers, axes = x.node.inputs[0], x.node.op.axes
+    shifted = powers.inputs[0]
+    peak = shifted.inputs[-1] if shifted.op == Elementwise("subtract") else shifted
+    while isinstance(peak.op, Broadcast) or peak.op == Elementwise("stop_gradient"):
+        peak = peak.inputs[0]
+    if peak.op != Max(axes) or peak.inputs != shifted.inputs[:1]:
+        return ops.log(x)
+    ones = (Tensor(shifted) == 0).astype(x.dtype)
+    return ops.log1p(Sum(axes)(Tensor(powers) - ones) + (Sum(axes)(ones) - 1))
+
+
+# A function of one tensor, and its attributes with their defaults.
+UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, Any]]] = {
+    "Abs": (ops.abs, {}),
+    "Ceil": (ops.ceil, {}),
+    "Celu": (lambda x, alpha: alpha * activations.elu(x / alpha), {"alpha": 1.0}),
+    "Cos": (ops.cos, {}),
+    "Cosh": (lambda x: (ops.exp(x) + ops.exp(-x)) / 2, {}),
+    "Elu": (activations.elu, {"alpha": 1.0}),
+    "Erf": (ops.erf, {}),
+    "Exp": (ops.exp, {}),
+    "Expm1": (ops.expm1, {}),
+    "Floor": (ops.floor, {}),
+    "HardSigmoid": (_hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "HardSwish": (lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5), {}),
+    "IsNaN": (ops.isnan, {}),
+    "LeakyRelu": (lambda x, alpha: activations.leaky_relu(x, slope=alpha), {"alpha": 0.01}),
+    "Log": (logarithm, {}),
+    "Log1p": (ops.log1p, {}),
+    "Mish": (lambda x: x * ops.tanh(activations.softplus(x)), {}),
+    "Neg": (ops.negative, {}),
+    "Not": (ops.logical_not, {}),
+    "Reciprocal": (ops.reciprocal, {}),
+    "Relu": (lambda x: activations.relu(x) if x.is_float else ops.maximum(x, 0), {}),
+    "Round": (ops.rint, {}),
+    "Selu": (
+        lambda x, alpha, gamma: gamma * activations.elu(x, alpha=alpha),
+        {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805},
+    ),
+    "Shrink": (
+        lambda x, bias, lambd: ops.where(abs(x) > lambd, x - ops.sign(x) * bias, 0),
+        {"bias": 0.0, "lambd": 0.5},
+    ),
+    "Sigmoid": (ops.sigmoid, {}),
+    "Sign": (ops.sign, {}),
+    "Sin": (ops.sin, {}),
+    "Sinh": (lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2, {}),
+    "Softplus": (activations.softplus, {}),
+    "Softsign": (lambda x: x / (1 + abs(x)), {}),
+    "Sqrt": (ops.sqrt, {}),
+    "Swish": (lambda x, alpha: x * ops.sigmoid(alpha * x), {"alpha": 1.0}),
+    "Tan": (ops.tan, {}),
+    "Tanh": (ops.tanh, {}),
+    "ThresholdedRelu": (lambda x, alpha: ops.where(x > alpha, x, 0), {"alpha": 1.0}),
+}
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return a / b if a.is_float else abs(a) // abs(b) * ops.sign(a) * ops.sign(b)
+
+
+# These give the type of their operands, and take any number of them in turn.
+_ARITHMETIC: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": ops.add,
+    "Div": _divide,
+    "Max": ops.maximum,
+    "Min": ops.minimum,
+    "Mul": ops.multiply,
+    "PRelu": lambda x, slope: ops.where(x > 0, x, slope * x),
+    "Sub": ops.subtract,
+    "Sum": ops.add,
+}
+_LOGIC: dict[str, Callable[..., Tensor]] = {
+    "And": ops.logical_and,
+    "Equal": ops.equal,
+    "Greater": ops.greater,
+    "GreaterOrEqual": ops.greater_equal,
+    "Less": ops.less,
+    "LessOrEqual": ops.less_equal,
+    "Or": ops.logical_or,
+    "Where": ops.where,
+    "Xor": ops.not_equal,
+}
+
+
+def _unary(call: Call) -> Value:
+    function, defaults = UNARY[call.node.op_type]
+    attributes = {name: call.get(name, default) for name, default in defaults.items()}
+    y = function(call.x.tensor, **attributes)
+    return call.x.holding(y if y.dtype == "bool" else y.astype(call.x.dtype))
+
+
+def _in_turn(call: Call, function: Callable[[Tensor, Tensor], Tensor]) -> Value:
+    dtypes = sorted({value.dtype for value in call.values})
+    require(len(dtypes) == 1, f"Its inputs must have one type, not {dtypes}.")
+    return elementwise(lambda *xs: functools.reduce(function, xs).astype(dtypes[0]), *call.values)
+
+
+def _mean(call: Call) -> Value:
+    total = _in_turn(call, ops.add)
+    return total.holding(total.tensor / len(call.operands))
+
+
+def _mod(call: Call) -> Value:
+    require(not call.x.tensor.is_float, "Only whole numbers are supported.")
+    return _in_turn(
+        call, (lambda a, b: a - _divide(a, b) * b) if call.get("fmod", 0) else ops.remainder
+    )
+
+
+def _power(call: Call) -> Value:
+    x, exponent = call.x, call.constant(1)
+    if exponent is not None and exponent.size == 1:
+        y = x.holding(ops.power(x.tensor, exponent.item())).with_rank(exponent.ndim)
+    else:
+        require(x.tensor.is_float, "A power of whole numbers needs one constant exponent.")
+        y = elementwise(ops.power, x, call.value(1))
+    return y.holding(y.tensor.astype(x.dtype))
+
+
+def _clip(call: Call) -> Value:
+    x = call.x
+    for index, name, beyond in ((1, "min", ops.less), (2, "max", ops.greater)):
+        given = call.get(name, None)
+        if call.has(index) or given is not None:
+            bound = call.setting(index) if given is None else Value.constant(given, x.dtype)
+            x = elementwise(lambda x, b, beyond=beyond: ops.where(beyond(x, b), b, x), x, bound)
+    return x
+
+
+def _gelu(call: Call) -> Value:
+    approximate = call.choice("approximate", "none", "tanh") == "tanh"
+    return call.x.holding(activations.gelu(call.x.tensor, approximate=approximate))
+
+
+def _is_infinite(call: Call) -> Value:
+    x = call.x.tensor
+    above = (x == math.inf) & bool(call.get("detect_positive", 1))
+    return call.x.holding(above | ((x == -math.inf) & bool(call.get("detect_negative", 1))))
+
+
+def _cast(call: Call) -> Value:
+    for only_for_eight_bit_floats in ("saturate", "round_mode"):
+        call.get(only_for_eight_bit_floats, None)
+    dtype = call.setting(1).dtype if call.has(1) else dtype_of(call.get("to"))
+    return call.x.holding(call.x.tensor.astype(dtype))
+
+
+def _identity(call: Call) -> Value | Stored:
+    # PyTorch stores equal weights once, and gives each of the others its name in this way.
+    source = call.entry(0)
+    if isinstance(source, Stored):
+        call.context.allowance += min(source.array.size, 2**12)
+        return Stored(str(call.node.output[0]), source.array)
+    return call.x
+
+
+def _dropout(call: Call) -> list[Value]:
+    x, [rate] = call.x.tensor, call.numbers(1, "ratio", 0.5)
+    [always] = call.numbers(2, default=False)
+    call.get("seed", None)  # The model's own seed takes its place.
+    require(not (always and rate), "training_mode is not supported. Export in evaluation mode.")
+    require(0 <= rate < 1, f"The ratio can't be {rate}.")
+    if rate:
+        x = control.by_mode(ops.where(random.bernoulli(rate, x.shape), 0, x / (1 - rate)), x)
+    return [call.x.holding(x), call.x.holding(leaves.ones_like(x, "bool"))]
+
+
+CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(UNARY, _unary),
+    **dict.fromkeys(_ARITHMETIC, lambda call: _in_turn(call, _ARITHMETIC[call.node.op_type])),
+    **dict.fromkeys(_LOGIC, lambda call: elementwise(_LOGIC[call.node.op_type], *call.values)),
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Clip": _clip,
+    "Dropout": _dropout,
+    "Gelu": _gelu,
+    "Identity": _identity,
+    "IsInf": _is_infinite,
+    "Mean": _mean,
+    "Mod": _mod,
+    "Pow": _power,
+}

@@ -1,0 +1,238 @@
+"""Ops that choose elements by position."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from dunnock.formats.onnx.imports.calls import Call, Converter
+from dunnock.formats.onnx.imports.folding import constant_value
+from dunnock.formats.onnx.imports.values import (
+    Value,
+    aligned,
+    common_rows,
+    elementwise,
+    only,
+    with_rows,
+)
+from dunnock.graph.types import INTEGERS, MAXIMUM_LENGTH, Array, Steps, require
+from dunnock.ops import arithmetic, indexing, leaves, sequences, shapes
+from dunnock.ops.tensor import Tensor
+
+
+def _take(table: Value, ids: Value, axis: int, shared: int = 0) -> Value:
+    """`table` with the axes of `ids` in place of `axis`, but for the first `shared` of both."""
+    require(ids.dtype in INTEGERS, "Its indices must be whole numbers.")
+    axis, added = table.axis(axis), ids.ndim - shared
+    source = table.in_order()
+    placed = ids.in_order().renumbered(lambda a: a if a < shared else a - shared + axis)
+    kept = source.renumbered(lambda a: a + (added - 1) * (a > axis))
+    batch = only([kept.batch, placed.batch], "batch")
+    before = tuple(a for a in source.fixed if a < axis)
+    after = tuple(a + added - 1 for a in source.fixed if a > axis)
+    chosen = tuple(a for a in placed.fixed if a >= shared)
+    common = len(placed.fixed) - len(chosen)
+    require(common == sum(a < shared for a in before), "Its inputs differ in their batch axes.")
+
+    if axis == table.time:
+        require(not common, "It can't share a fixed axis while it indexes the time axis.")
+        times = with_rows(placed.tensor)
+        counts = with_rows(sequences.lengths(source.tensor), times.rows)
+        times = arithmetic.where(times < 0, times + sequences.per_row(counts, times), times)
+        steps = sequences.take_steps(source.tensor, times)
+        return Value(steps, chosen + before + after, batch, placed.time)
+
+    position, known = source.position(axis), constant_value(placed.tensor)
+    time = only([kept.time, placed.time], "time")
+    if known is not None and known.ndim == 0:
+        element = source.tensor[(slice(None),) * position + (int(known),)]
+        return Value(element, before + after, batch, time)
+    if not source.tensor.rows and not common:  # The usual table: every row reads the one copy.
+        result = _at(shapes.moveaxis(source.tensor, position, 0), placed.tensor, 0)
+        return Value(result, chosen + before + after, batch, time)
+    rows = common_rows([source.tensor, placed.tensor])
+    x, indices = (with_rows(v.tensor, rows) if rows else v.tensor for v in (source, placed))
+    lead = bool(rows) + common
+    result = _at(shapes.moveaxis(x, bool(rows) + len(before), lead), indices, lead)
+    return Value(result, before[:common] + chosen + before[common:] + after, batch, time)
+
+
+def _at(table: Tensor, ids: Tensor, axis: int) -> Tensor:
+    count = table.shape[axis]
+    ids = indexing.as_ids(ids, count, "index", lowest=-count)
+    return indexing.Take(axis)(table, arithmetic.where(ids < 0, ids + count, ids))
+
+
+def _gather_elements(call: Call) -> Value:
+    x, ids = aligned(*call.values)
+    axis, rows = call.get("axis", 0), common_rows([x.tensor, ids.tensor])
+    x, ids = (v.holding(with_rows(v.tensor, rows)) if rows else v for v in (x, ids))
+    position, table = x.position(axis), x.tensor
+    for other in range(bool(rows), table.ndim):
+        if other != position:
+            table = shapes.Slice(other, 0, ids.tensor.shape[other])(table)
+    return x.holding(indexing.take_along_axis(table, ids.tensor, position))
+
+
+def _gather_nd(call: Call) -> Value:
+    (x, ids), shared = call.values, call.get("batch_dims", 0)
+    require(ids.extent(-1) == 1, "Only indices into one axis are supported.")
+    return _take(x, ids.squeezed(-1), shared, shared)
+
+
+def _slice(call: Call) -> Value:
+    x, starts, ends = call.x, call.numbers(1, "starts"), call.extents(2, "ends")
+    axes, steps = (
+        call.numbers(3, "axes", range(len(starts))),
+        call.numbers(4, default=[1] * len(starts)),
+    )
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        axis = x.axis(axis)
+        endless = end == x.shape[axis] or (isinstance(end, int) and end >= MAXIMUM_LENGTH)
+        if (start, step) == (0, 1) and endless:
+            continue
+        if axis == x.time:
+            x = _slice_steps(x, start, None if endless else end, step)
+            continue
+        require(isinstance(end, int), f"Axis {axis} can't be cut at the batch or time extent.")
+        start = max(start, -x.extent(axis))  # Going backwards, Python would start before the axis.
+        x = x.holding(x.tensor[(slice(None),) * x.position(axis) + (slice(start, end, step),)])
+    return x
+
+
+def _slice_steps(x: Value, start: int, end: int | None, step: int) -> Value:
+    layout = sequences.layout_of(x.tensor)
+    require(end is None or isinstance(end, int), "It cuts the time axis at another's extent.")
+    if (start, step) == (-1, -1) and end is not None and end <= -MAXIMUM_LENGTH:
+        return x.holding(sequences.reverse_steps(x.tensor))
+    if step == 1 and (start, end) in ((-1, None), (0, 1)) and x.time is not None:
+        single = (sequences.last_step if start else sequences.first_step)(x.tensor)
+        return Value(shapes.expand_dims(single, 1), (x.time, *x.fixed), x.batch)
+    require(
+        step > 0 and start >= 0 and (end is None or end < 0),
+        f"The slice {start}:{end}:{step} of the dynamic time axis is not supported.",
+    )
+    shorter = _resized(layout, (end or 0) - start + step - 1, step)
+    return x.holding(sequences.take_steps(x.tensor, leaves.Times(shorter)() * step + start))
+
+
+def _resized(layout: Steps, offset: int, stride: int) -> Steps:
+    """Trimming what a padded convolution added gives the layout that it started from."""
+    if stride == 1 and offset < 0 and layout.resizes[-1:] == ((1, -offset, 1),):
+        return replace(layout, resizes=layout.resizes[:-1])
+    return layout.resized(1, offset, stride)
+
+
+def _picked(x: Value, axis: int, positions: Array) -> Tensor:
+    ids = leaves.constant(positions, "int32")
+    position = x.position(axis)
+    spread = shapes.broadcast_to(ids, x.tensor.shape[:position] + ids.shape)
+    return indexing.Take(position)(x.tensor, spread)
+
+
+def _pad(call: Call) -> Value:
+    x, pads = call.x, call.numbers(1, "pads")
+    mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
+    [fill], axes = call.numbers(2, "value", 0), call.numbers(3, default=range(x.ndim))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if not before and not after:
+            continue
+        if x.axis(axis) == x.time:
+            require(mode == "constant" and not fill, "The time axis takes only zeros as padding.")
+            slide = sequences.StepWindows(sequences.layout_of(x.tensor), 1, 1, 1, before, after)
+            x = x.holding(slide(x.tensor)[:, 0])
+            continue
+        position, margins = x.position(axis), (max(before, 0), max(after, 0))
+        if min(before, after) < 0:
+            crop = shapes.Slice(position, max(-before, 0), x.extent(axis) + min(after, 0))
+            x = x.holding(crop(x.tensor))
+        if mode == "constant":
+            x = x.holding(shapes.pad_axis(x.tensor, position, *margins, fill))
+        else:
+            call.context.spend(x.extent(axis) + sum(margins))
+            x = x.holding(_picked(x, axis, np.pad(np.arange(x.extent(axis)), margins, mode)))
+    return x
+
+
+def _resize(call: Call) -> Value:
+    x, modern = call.x, call.context.opset >= 11
+    linear = call.choice("mode", "nearest", "linear") == "linear"
+    require(modern or not linear, "Linear interpolation needs opset 11 or later.")
+    origins = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+    origin = call.choice("coordinate_transformation_mode", *origins) if modern else "asymmetric"
+    rounding = _ROUNDINGS[call.choice("nearest_mode", *_ROUNDINGS) if modern else "floor"]
+    call.choice("antialias", 0)
+    call.choice("keep_aspect_ratio_policy", "stretch")
+    for other_modes in ("cubic_coeff_a", "exclude_outside", "extrapolation_value"):
+        call.get(other_modes, None)
+
+    sized = call.has(3)
+    wanted = call.extents(3) if sized else call.numbers(1 + modern, "scales")
+    for axis, amount in zip(call.get("axes", range(x.ndim)), wanted, strict=True):
+        spelled = sized and x.axis(axis) == x.batch and amount == call.context.batch_size
+        if spelled or amount == (x.shape[axis] if sized else 1):
+            continue
+        old = x.extent(axis)
+        new, scale = (amount, amount / old) if sized else (math.floor(old * amount), amount)
+        call.context.spend(3 * new)
+        places = np.arange(new) / scale
+        if origin == "align_corners":
+            places = np.arange(new) * (old - 1) / max(new - 1, 1)
+        elif origin == "half_pixel" or (origin == "pytorch_half_pixel" and new > 1):
+            places = (np.arange(new) + 0.5) / scale - 0.5
+        places = places.clip(0, old - 1)
+        y = _picked(x, axis, np.floor(places) if linear else rounding(places))
+        if linear:
+            share = (places % 1).reshape(-1, *(1,) * (y.ndim - 1 - x.position(axis)))
+            y = y + (_picked(x, axis, np.ceil(places)) - y) * share
+        x = x.holding(y)
+    return x
+
+
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
+    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _counting(call: Call, shape: tuple[int, ...]) -> Value:
+    call.context.spend(math.prod(shape))
+    return Value.constant(np.arange(math.prod(shape)).reshape(shape))
+
+
+def _triangle(call: Call) -> Value:
+    x, side = call.x, 1 if call.get("upper", 1) else -1
+    diagonal = call.value(1) if call.has(1) else Value.constant(0)
+    row, column = _counting(call, (x.extent(-2), 1)), _counting(call, (x.extent(-1),))
+    return elementwise(
+        lambda x, i, j, k: arithmetic.where(side * (j - i - k) >= 0, x, leaves.zeros((), x.dtype)),
+        *(x, row, column, diagonal),
+    )
+
+
+def _one_hot(call: Call) -> Value:
+    ids, [count], (off, on) = call.x, call.numbers(1), call.numbers(2)
+    axis, count = shapes.as_axis(call.get("axis", -1), ids.ndim + 1), int(count)
+    whole = ids.tensor.astype("int64")
+    ids = ids.holding(arithmetic.where(whole < 0, whole + count, whole)).unsqueezed(axis)
+    classes = _counting(call, (count, *(1,) * (ids.ndim - 1 - axis)))
+    off, on = (Value.constant(each, call.setting(2).dtype) for each in (off, on))
+    return elementwise(lambda i, c, a, b: arithmetic.where(i == c, a, b), ids, classes, on, off)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Gather": lambda call: _take(call.x, call.value(1), call.get("axis", 0)),
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "OneHot": _one_hot,
+    "Pad": _pad,
+    "Resize": _resize,
+    "Slice": _slice,
+    "Trilu": _triangle,
+    "Upsample": _resize,
+}

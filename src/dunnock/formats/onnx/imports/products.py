@@ -1,0 +1,88 @@
+"""Matrix products, as sums over named axes."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Sequence
+
+from dunnock.formats.onnx.imports.calls import Call, Converter
+from dunnock.formats.onnx.imports.reductions import total
+from dunnock.formats.onnx.imports.values import Value, common_rows, elementwise, only, with_rows
+from dunnock.graph.types import require
+from dunnock.ops import arithmetic, products
+
+_ROW = "Z"
+_STACKED = string.ascii_uppercase[:-1]
+
+
+def _contract(terms: Sequence[str], result: str, values: Sequence[Value]) -> Value:
+    """An einsum in which axes of 1 broadcast."""
+    pairs = list(zip(terms, values, strict=True))
+    for term, x in pairs:
+        require(x.tensor.is_float, "Only floats are supported.")
+        require(len(term) == x.ndim, f"{term!r} doesn't fit a tensor of shape {x.shape}.")
+        require(len(set(term)) == len(term), "Diagonals are not supported.")
+    batch = only([term[x.batch] for term, x in pairs if x.batch is not None], "batch")
+    time = only([term[x.time] for term, x in pairs if x.time is not None], "time")
+    require(batch is None or batch != time, "It would pair the batch axis with the time axis.")
+    wide = {c for term, x in pairs for c, extent in zip(term, x.shape, strict=True) if extent != 1}
+    rows = common_rows([x.tensor for x in values])
+
+    letters, tensors = [], []
+    for term, x in pairs:
+        narrow = [a for a in x.fixed if term[a] in wide and x.shape[a] == 1]
+        summed = [term[a] for a in narrow if term[a] not in result]
+        require(not summed, f"Shapes {[v.shape for v in values]} disagree on a summed axis.")
+        x = x.squeezed(*narrow)
+        term = "".join(c for axis, c in enumerate(term) if axis not in narrow)
+        require(not {batch, time} & {term[a] for a in x.fixed}, "A fixed axis meets the rows.")
+        letters.append(_ROW * bool(x.tensor.rows) + "".join(term[axis] for axis in x.fixed))
+        tensors.append(with_rows(x.tensor, rows) if x.tensor.rows else x.tensor)
+
+    # The rows are kept through the product, and summed after it if the result lacks them.
+    full = result + "".join(c for c in (batch, time) if c and c not in result)
+    fixed = "".join(c for c in full if c not in (batch, time))
+    tensor = products.einsum(f"{','.join(letters)}->{_ROW * bool(rows)}{fixed}", *tensors)
+    y = Value(tensor, tuple(map(full.index, fixed)), *(c and full.index(c) for c in (batch, time)))
+    extra = range(len(result), len(full))
+    return total(y, extra).squeezed(*extra)
+
+
+def _matmul(call: Call) -> Value:
+    a, b = call.values
+    require(a.ndim and b.ndim, "It takes no scalars.")
+    stacked = _STACKED[: max(a.ndim, b.ndim, 2) - 2]
+    row, column = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    left, right = (stacked + row + "k")[-a.ndim :], (stacked + "k" + column)[-b.ndim :]
+    return _contract([left, right], stacked + row + column, [a, b])
+
+
+def _gemm(call: Call) -> Value:
+    flipped, alpha, beta = call.get("transB", 0), call.get("alpha", 1.0), call.get("beta", 1.0)
+    terms = ["km" if call.get("transA", 0) else "mk", "nk" if flipped else "kn"]
+    y = _contract(terms, "mn", [call.x, call.value(1, (1, 0) if flipped else None)])
+    y = y if alpha == 1 else y.holding(alpha * y.tensor)
+    if not call.has(2):
+        return y
+    bias = call.value(2)
+    return elementwise(arithmetic.add, y, bias if beta == 1 else bias.holding(beta * bias.tensor))
+
+
+def _einsum(call: Call) -> Value:
+    equation, values = call.get("equation").replace(" ", ""), call.values
+    given, arrow, result = equation.partition("->")
+    terms, named = given.split(","), sorted(set(equation) & set(string.ascii_letters))
+    if not arrow:
+        result = "..." + "".join(c for c in named if given.count(c) == 1)
+    renamed = dict(zip(map(ord, named), string.ascii_lowercase, strict=False))
+    require(len(renamed) == len(named), "Its equation has too many axes.")
+    counts = [x.ndim - len(term.replace("...", "")) for term, x in zip(terms, values, strict=True)]
+    stacked = _STACKED[: max(counts)]
+    terms = [
+        term.translate(renamed).replace("...", stacked[len(stacked) - count :])
+        for term, count in zip(terms, counts, strict=True)
+    ]
+    return _contract(terms, result.translate(renamed).replace("...", stacked), values)
+
+
+CONVERTERS: dict[str, Converter] = {"Einsum": _einsum, "Gemm": _gemm, "MatMul": _matmul}

@@ -1,0 +1,150 @@
+"""Ops that combine elements along axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from dunnock.formats.onnx.imports.arithmetic import logarithm
+from dunnock.formats.onnx.imports.calls import Call, Converter
+from dunnock.formats.onnx.imports.values import Value, elementwise, fixed_size, reshaped
+from dunnock.graph.types import Steps, require
+from dunnock.ops import activations, arithmetic, leaves, reductions, sequences, shapes
+from dunnock.ops.tensor import Tensor
+
+Reduction = Callable[[Value, Sequence[int]], Value]
+
+
+def _reduction(fixed: Callable[..., Tensor], steps: Callable[[Tensor], Tensor]) -> Reduction:
+    """A reduction that keeps its axes, from one over fixed axes or samples and one over time."""
+
+    def reduce(x: Value, axes: Sequence[int]) -> Value:
+        axes = [x.axis(axis) for axis in axes]
+        positions = [x.position(axis) for axis in axes if axis in x.fixed]
+        x = x.holding(fixed(x.tensor, positions, keepdims=True))
+        if x.time is not None and x.time in axes:
+            tensor = steps(x.tensor if x.tensor.is_float else x.tensor.astype("float64"))
+            x = Value(shapes.expand_dims(tensor.astype(x.dtype), 1), (x.time, *x.fixed), x.batch)
+        if x.batch is not None and x.batch in axes:
+            require(not isinstance(x.tensor.rows, Steps), "It mixes sequences step by step.")
+            x = Value(fixed(x.tensor, 0, keepdims=True), (x.batch, *x.fixed))
+        return x
+
+    return reduce
+
+
+total = _reduction(reductions.sum, sequences.sum_steps)
+mean = _reduction(reductions.mean, sequences.mean_steps)
+peak = _reduction(reductions.max, sequences.max_steps)
+
+
+def _between(
+    before: Callable[[Tensor], Tensor], reduce: Reduction, after: Callable[[Tensor], Tensor]
+) -> Reduction:
+    return lambda x, axes: elementwise(after, reduce(elementwise(before, x), axes))
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    finite = elementwise(lambda m: arithmetic.where(arithmetic.isfinite(m), m, 0), peak(x, axes))
+    shift = elementwise(arithmetic.stop_gradient, finite)
+    powers = elementwise(lambda x, shift: arithmetic.exp(x - shift), x, shift)
+    return elementwise(lambda s, shift: arithmetic.log(s) + shift, total(powers, axes), shift)
+
+
+def _product(x: Value, axes: Sequence[int]) -> Value:
+    tensor = x.tensor
+    for position in map(x.position, axes):
+        while (extent := tensor.shape[position]) != 1:
+            even = shapes.pad_axis(tensor, position, 0, extent % 2 if extent else 2, 1)
+            tensor = arithmetic.multiply(*shapes.split(even, 2, position))
+    return x.holding(tensor)
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+REDUCTIONS: dict[str, Reduction] = {
+    "ReduceL1": _between(arithmetic.abs, total, _same),
+    "ReduceL2": _between(arithmetic.square, total, arithmetic.sqrt),
+    "ReduceLogSum": _between(_same, total, arithmetic.log),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": peak,
+    "ReduceMean": mean,
+    "ReduceMin": _between(arithmetic.negative, peak, arithmetic.negative),
+    "ReduceProd": _product,
+    "ReduceSum": total,
+    "ReduceSumSquare": _between(arithmetic.square, total, _same),
+}
+
+
+def _reduce(call: Call) -> Value:
+    x, axes = call.x, call.numbers(1, "axes", [])
+    if not call.get("noop_with_empty_axes", 0) and not axes:
+        axes = range(x.ndim)
+    empty = any(x.shape[axis] == 0 for axis in axes)
+    if empty and call.node.op_type in ("ReduceMax", "ReduceMin"):
+        require(x.tensor.is_float, "An empty axis of whole numbers or booleans is not supported.")
+    y = REDUCTIONS[call.node.op_type](x, axes)
+    y = y.holding(y.tensor.astype(x.dtype))
+    return y if call.get("keepdims", 1) else y.squeezed(*axes)
+
+
+def _extreme_position(call: Call) -> Value:
+    x, axis = call.x, call.get("axis", 0)
+    find = reductions.argmax if call.node.op_type == "ArgMax" else reductions.argmin
+    position = x.position(axis)
+    call.context.spend(x.extent(axis))
+    if call.get("select_last_index", 0):
+        found = x.extent(axis) - 1 - find(shapes.flip(x.tensor, position), position, keepdims=True)
+    else:
+        found = find(x.tensor, position, keepdims=True)
+    y = x.holding(found.astype("int64"))
+    return y if call.get("keepdims", 1) else y.squeezed(axis)
+
+
+def _softmax(call: Call) -> Value:
+    x, in_logs = call.x, call.node.op_type == "LogSoftmax"
+    old = call.context.opset < 13  # These flatten all the axes from theirs on.
+    axis = x.axis(call.get("axis", 1 if old else -1))
+    if old and axis < x.ndim - 1:
+        require(set(range(axis, x.ndim)) <= set(x.fixed), "It flattens the batch or time axis.")
+        x = reshaped(x, (*x.shape[:axis], fixed_size(x.shape[axis:])))
+    if axis in x.fixed and not in_logs:
+        y = x.holding(activations.softmax(x.tensor, x.position(axis)))
+    else:
+        shifted = elementwise(lambda x, m: x - arithmetic.stop_gradient(m), x, peak(x, [axis]))
+        sums = total(elementwise(arithmetic.exp, shifted), [axis])
+        y = elementwise(arithmetic.subtract, shifted, sums.holding(logarithm(sums.tensor)))
+        y = y if in_logs else elementwise(arithmetic.exp, y)
+    return y if y.ndim == call.x.ndim else reshaped(y, call.x.shape)
+
+
+def _hardmax(call: Call) -> Value:
+    require(call.context.opset >= 13, "It needs opset 13 or later.")
+    x = call.x.ending(call.get("axis", -1))
+    call.context.spend(count := x.tensor.shape[-1])
+    chosen = x.tensor.argmax(-1, keepdims=True) == leaves.arange(count)
+    return x.holding(chosen.astype(x.dtype))
+
+
+def _running_sum(call: Call) -> Value:
+    x, [axis] = call.x, call.numbers(1)
+    position = x.position(axis)
+    flipped = [position] * bool(call.get("reverse", 0))
+    tensor = shapes.flip(x.tensor, flipped)
+    if call.get("exclusive", 0):
+        tensor = shapes.Slice(position, 0, x.extent(axis))(shapes.pad_axis(tensor, position, 1, 0))
+    return x.holding(shapes.flip(reductions.cumsum(tensor, position), flipped))
+
+
+CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(REDUCTIONS, _reduce),
+    "ArgMax": _extreme_position,
+    "ArgMin": _extreme_position,
+    "CumSum": _running_sum,
+    "GlobalAveragePool": lambda call: mean(call.x, range(2, call.x.ndim)),
+    "GlobalMaxPool": lambda call: peak(call.x, range(2, call.x.ndim)),
+    "Hardmax": _hardmax,
+    "LogSoftmax": _softmax,
+    "Softmax": _softmax,
+}
