@@ -13,6 +13,7 @@ from dunnock.runtime.files import PathLike
 # Each module has `read(path)` and `write(path, record)`, and is imported only when it is used.
 _MODULES = {
     ".safetensors": "dunnock.formats.native",
+    ".onnx": "dunnock.formats.onnx",
     ".kan": "dunnock.formats.kann",
     ".prototxt": "dunnock.formats.caffe",
     ".h5": "dunnock.formats.caffe",
