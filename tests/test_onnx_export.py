@@ -22,6 +22,11 @@ class Minimal(nn.Cell):
         return h, h
 
 
+class Countdown(nn.Cell):
+    def step(self, h, _):
+        return 0.5 * h - 1, h
+
+
 def functions(x):
     y = dn.softplus(x) + dn.elu(x) + dn.gelu(x) + dn.log1p(abs(x)) + dn.sin(x) * dn.cos(x)
     whole = (dn.rint(5 * x).astype("int32") // 3 + x.argmax(-1, keepdims=True)).astype(x.dtype)
@@ -38,16 +43,12 @@ def gradient_of(function):
     return dn.grad(lambda x: dn.sin(function(x)).sum())
 
 
-def chain(*layers):
-    return nn.Sequential(*layers)
-
-
 NETS = {
-    "mlp": (lambda: chain(mlp(5, 3), nn.Dropout(0.5), nn.LayerNorm(), dn.softmax), VECTOR),
+    "mlp": (lambda: nn.Sequential(mlp(5, 3), nn.Dropout(0.5), nn.LayerNorm(), dn.softmax), VECTOR),
     "functions": (lambda: functions, VECTOR),
     "across the batch": (lambda: lambda x: x - x.mean(0), VECTOR),
     "convolutions": (
-        lambda: chain(
+        lambda: nn.Sequential(
             *(nn.Conv2d(6, 3, padding="same"), nn.BatchNorm(), dn.relu),
             *(nn.MaxPool2d(3, stride=2, padding=1), nn.Conv2d(4, 2, groups=2, padding=1)),
             *(nn.AveragePool2d(2), nn.Upsample2d(2), nn.Flatten(), nn.Dense(2)),
@@ -60,15 +61,17 @@ NETS = {
         STEPS,
     ),
     "along time": (
-        lambda: chain(nn.Conv1d(3, 3, stride=2), nn.MaxPool1d(2), nn.Upsample1d(2), nn.RNN(2)),
+        lambda: nn.Sequential(
+            nn.Conv1d(3, 3, stride=2), nn.MaxPool1d(2), nn.Upsample1d(2), nn.RNN(2)
+        ),
         STEPS,
     ),
     "reversed": (
-        lambda: chain(nn.Reverse(nn.Conv1d(3, 2, padding="causal")), nn.MaxOverTime()),
+        lambda: nn.Sequential(nn.Reverse(nn.Conv1d(3, 2, padding="causal")), nn.MaxOverTime()),
         STEPS,
     ),
     "ids": (
-        lambda: chain(nn.Embedding(5, 3), nn.MeanOverTime()),
+        lambda: nn.Sequential(nn.Embedding(5, 3), nn.MeanOverTime()),
         dn.Input((), dtype="int32", sequence=True),
     ),
     "fixed time": (
@@ -82,7 +85,10 @@ NETS = {
 DERIVATIVES = {
     "fold": (lambda: gradient_of(nn.Conv2d(2, 3, stride=2)), IMAGE),
     "scatter": (lambda: gradient_of(lambda x: x[:, [0, 2, 2]]), VECTOR),
-    "fold steps": (lambda: gradient_of(chain(nn.Conv1d(2, 2), nn.GRU(2), steps.last_step)), STEPS),
+    "fold steps": (
+        lambda: gradient_of(nn.Sequential(nn.Conv1d(2, 2), nn.GRU(2), steps.last_step)),
+        STEPS,
+    ),
 }
 
 
@@ -174,3 +180,33 @@ def test_random_draws_are_refused(tmp_path):
     with pytest.raises(ValueError, match="random numbers"):
         model.save(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_inputs_of_every_kind_and_nested_outputs(tmp_path, rng):
+    gru, decoder = nn.GRU(3), nn.Recurrent(Countdown(3))
+    critic = dn.Model(nn.Dense(1), dn.Input(3), seed=0)
+
+    def net(x, flags, pixels):
+        y, h = gru.scan(x, reset=flags)
+        return y, (critic(h) + pixels / 255, steps.lengths(x)), decoder.generate(h, 2)[1], x
+
+    flags, pixels = dn.Input((), dtype="bool", sequence=True), dn.Input(1, dtype="uint8")
+    model = dn.Model(net, {"x": STEPS, "flags": flags, "pixels": pixels}, backend="numpy")
+    model.save(tmp_path / "model.onnx")
+    peer("onnx").checker.check_model(tmp_path / "model.onnx", full_check=True)
+    x = rng.standard_normal((2, 3, 4)).astype("float32")
+    x = {"x": x, "flags": x[..., 0] > 0, "pixels": np.uint8([[7], [255]])}
+    expected = model.predict(x)
+    session = peer("onnxruntime").InferenceSession(tmp_path / "model.onnx")
+    y, *rest, same = session.run(None, x | {"x_lengths": np.array([3, 3])})
+    assert_close([y.reshape(6, 3), *rest, same.reshape(6, 4)], expected)
+    assert_close(dn.load(tmp_path / "model.onnx", backend="numpy").predict(x), expected)
+
+
+@pytest.mark.parametrize("name", ["cell", "along time", "convolutions"])
+def test_an_export_that_came_back_compiles_and_goes_out_again(name, tmp_path, rng):
+    model, path = exported(name, tmp_path, rng)
+    again, x = dn.load(path), batches(model, rng)[0]
+    assert_close(again.predict(x), model.predict(x))
+    again.save(path)
+    assert_close(in_onnx_runtime(path, model, x), model.predict(x))

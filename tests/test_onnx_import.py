@@ -132,6 +132,27 @@ def test_a_text_model_works_along_dynamic_time(nn, rng, tmp_path):
     assert_close(model.predict(x), np.concatenate([in_torch(net, each[None]) for each in x]))
 
 
+@pytest.mark.parametrize("dynamic", [None, {0: "batch"}, {0: "batch", 1: "time"}])
+def test_steps_may_be_merged_with_the_batch(nn, draw, tmp_path, dynamic):
+    def forward(self, x):
+        return self.head(self.rnn(x)[0].reshape(-1, 6)).view(x.size(0), x.size(1), -1).mean(1)
+
+    net = module(forward, rnn=nn.GRU(3, 6, batch_first=True), head=nn.Linear(6, 2))
+    model, x = imported(net, draw(2, 5, 3), tmp_path, dynamic=dynamic), draw(3, 5, 3)
+    assert_close(model.predict(x), in_torch(net, x))
+
+
+def test_a_spectrogram_has_time_first_in_each_sequence(nn, draw, tmp_path):
+    def forward(self, x):
+        return self.pool(self.convolution(x).flatten(1, 2)).transpose(1, 2)
+
+    pool = nn.AvgPool1d(3, 1, 1, count_include_pad=False)
+    net = module(forward, convolution=nn.Conv2d(1, 4, (2, 3), 2, 1), pool=pool)
+    model = imported(net, draw(2, 1, 6, 7), tmp_path, dynamic={0: "batch", 3: "time"})
+    x = draw(3, 1, 6, 9)
+    assert_close(model.predict(np.moveaxis(x, 3, 1)), np.concatenate(in_torch(net, x)))
+
+
 def test_a_first_axis_that_is_no_batch_stays_in_the_sample(draw, tmp_path):
     net, x = module(lambda self, x: x.T @ x), draw(2, 4, 3)
     model = imported(net, x[0], tmp_path)

@@ -66,10 +66,8 @@ def outputs_of(case, model, inputs):
     time_major &= not any(a.name == "layout" and a.i for a in node.attribute)
     if time_major:
         inputs = {name: np.swapaxes(x, 0, 1) if x.ndim > 1 else x for name, x in inputs.items()}
-    result = model.predict_one(inputs) if whole and len(inputs) > 1 else None
-    if result is None:
-        x = inputs if len(inputs) > 1 else next(iter(inputs.values()))
-        result = model.predict_one(x) if whole else model.predict(x)
+    x = inputs if len(inputs) > 1 else next(iter(inputs.values()))
+    result = model.predict_one(x) if whole else model.predict(x)
     outputs = [result[name] for name in names] if len(expected) > 1 else [result]
     return [np.moveaxis(y, 0, 1) if time_major and y.ndim > 1 else y for y in outputs]
 
@@ -105,8 +103,8 @@ def names_the_cause(case, message):
 
 def test_each_case_passes_or_is_refused_by_name(cases, tmp_path):
     passed = run_all(cases, tmp_path / "case.onnx", "numpy")
+    print(f"Of {len(cases)} cases, {len(passed)} pass on the evaluator.", flush=True)
     assert len(passed) >= 750
     everything = os.environ.get("ONNX_ALL_NATIVE")
     chosen = passed if everything else random.Random(0).sample(passed, 40)
     assert len(run_all(chosen, tmp_path / "case.onnx", "native")) == len(chosen)
-    print(f"Of {len(cases)} cases, {len(passed)} pass, and {len(chosen)} were run natively.")

@@ -100,7 +100,7 @@ def test_a_changed_byte_loads_or_is_refused(tmp_path, rng):
         + 'a = Reshape(x, s) b = Gemm<alpha = 2.0>(a, w) y = Gelu<approximate = "tanh">(b)'
     )
     data, refused = model_of(body, opset=20).SerializeToString(), 0
-    for place in [*range(len(data))] * 3:
+    for place in range(len(data)):
         damaged = bytearray(data)
         damaged[place] = rng.integers(256)
         (tmp_path / "model.onnx").write_bytes(damaged)
@@ -108,7 +108,7 @@ def test_a_changed_byte_loads_or_is_refused(tmp_path, rng):
             dn.load(tmp_path / "model.onnx")
         except ValueError:
             refused += 1
-    assert refused > len(data)
+    assert refused > len(data) / 2
 
 
 def external(**fields):

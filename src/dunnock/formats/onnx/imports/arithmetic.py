@@ -14,8 +14,8 @@ from dunnock.graph.types import require
 from dunnock.ops import activations, control, leaves, random
 from dunnock.ops import arithmetic as ops
 from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.primitive import View
 from dunnock.ops.reductions import Max, Sum
-from dunnock.ops.shapes import Broadcast
 from dunnock.ops.tensor import Tensor
 
 
@@ -30,7 +30,7 @@ def logarithm(x: Tensor) -> Tensor:
     powers, axes = x.node.inputs[0], x.node.op.axes
     shifted = powers.inputs[0]
     peak = shifted.inputs[-1] if shifted.op == Elementwise("subtract") else shifted
-    while isinstance(peak.op, Broadcast) or peak.op == Elementwise("stop_gradient"):
+    while isinstance(peak.op, View) or peak.op == Elementwise("stop_gradient"):
         peak = peak.inputs[0]
     if peak.op != Max(axes) or peak.inputs != shifted.inputs[:1]:
         return ops.log(x)

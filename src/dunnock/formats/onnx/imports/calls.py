@@ -45,6 +45,7 @@ class Context:
     shortest: int = 1  # The fewest steps that the graph is meant for.
     frozen: Sequence[str] = ()
     scalar_weights: bool = False  # PyTorch stores its constants, such as 0.5, as initialisers.
+    looping: bool = False
     layouts: dict[Steps, None] = field(default_factory=dict)
     weights: dict[str, Parameter] = field(default_factory=dict)
     layers: dict[str, tuple[str, Tensor]] = field(default_factory=dict)
@@ -55,6 +56,11 @@ class Context:
         """To be called before making an array whose size the file merely claims."""
         self.allowance -= max(elements, 0)
         require(self.allowance >= 0, f"It asks for {elements:,} values that the file doesn't hold.")
+
+    def is_merged(self, x: Value) -> bool:
+        """Whether a reshape has made one axis of the batch and time. It passes for the batch."""
+        steps = isinstance(x.tensor.rows, Steps)
+        return steps and x.time is None and x.batch is not None and not self.looping
 
     def value(self, entry: Value | Stored, order: Sequence[int] | None = None) -> Value:
         """`entry` to compute with. A weight is held in the `order` that its first user asks for."""

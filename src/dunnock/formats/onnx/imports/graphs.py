@@ -106,9 +106,7 @@ def _convert(node: Any, names: Names, needed: set[str], context: Context) -> Non
     for name in node.output[len(results) :]:
         require(not name or name not in needed, f"Its output {name!r} is not supported.")
 
-    constants = all(
-        isinstance(x, Value) and isinstance(x.tensor.node.op, Constant) for x in operands if x
-    )
+    constants = all(_is_small_constant(operand) for operand in operands if operand)
     for name, result in zip(node.output, results, strict=False):
         require(not name or name not in names, f"{name!r} is defined twice.")
         names[name] = _admitted(result, constants, context) if isinstance(result, Value) else result
@@ -116,6 +114,11 @@ def _convert(node: Any, names: Names, needed: set[str], context: Context) -> Non
     if weights and isinstance(results[0], Value) and results[0].tensor.rows:
         name = weights[0].rpartition(".")[0] or str(node.name or node.output[0])
         context.layers[unused_name(name, context.layers)] = node.op_type, results[0].tensor
+
+
+def _is_small_constant(entry: Value | Stored) -> bool:
+    op = entry.tensor.node.op if isinstance(entry, Value) else None
+    return isinstance(op, Constant) and op.type.row_size <= _FOLDED_SIZE
 
 
 def _admitted(value: Value, from_constants: bool, context: Context) -> Value:

@@ -136,6 +136,7 @@ class _Importer:
         outputs = {}
         for declared, value in zip(self.graph.output, values, strict=True):
             _require_declared(declared, value)
+            require(not (batch_size and context.is_merged(value)), "An output has no batch axis.")
             if batch_size is not None and not self.recurrent:
                 require(value.batch == 0, f"The output {declared.name!r} has no batch axis first.")
             if declared.name not in self.notes.output_lengths:

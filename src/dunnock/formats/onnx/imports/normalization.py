@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dunnock.formats.onnx.imports.calls import Call, Converter, Stored
 from dunnock.formats.onnx.imports.reductions import REDUCTIONS, mean
 from dunnock.formats.onnx.imports.values import Value, elementwise, fixed_size, reshaped
-from dunnock.graph.types import Steps, require
+from dunnock.graph.types import require
 from dunnock.ops import arithmetic, control, shapes
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.windows import Windows
@@ -38,7 +38,6 @@ def _batch_norm(call: Call) -> Value:
     x, epsilon, momentum = call.x, call.get("epsilon", 1e-5), 1 - call.get("momentum", 0.9)
     weight, bias = call.value(1), call.value(2)
     stored = [entry for entry in call.operands[3:] if isinstance(entry, Stored)]
-    in_loop = isinstance(x.tensor.rows, Steps) and x.time is None
     # Each node gets its own statistics, even where the file stores equal ones once.
     running = [call.context.new_weight(entry, None, trainable=False) for entry in stored]
     centre, variance = [p.value for p in running] if len(running) == 2 else call.values[3:]
@@ -47,7 +46,8 @@ def _batch_norm(call: Call) -> Value:
         x,
         *(_per_channel(x, each) for each in (centre, variance, weight, bias)),
     )
-    if len(running) < 2 or in_loop or not x.tensor.rows or weight.tensor.rows or bias.tensor.rows:
+    trains = len(running) == 2 and x.tensor.rows and not call.context.looping
+    if not trains or weight.tensor.rows or bias.tensor.rows:
         return y
 
     x = x.ending(1)

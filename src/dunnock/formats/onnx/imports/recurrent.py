@@ -219,7 +219,9 @@ def _scan(call: Call) -> list[Value]:
 
     def step(states: State, _: Any) -> tuple[State, State]:
         before = [initial.holding(state) for initial, state in zip(initials, states, strict=True)]
+        call.context.looping = True
         outputs = call.run(body, before + steps)
+        call.context.looping = False
         emitted.extend(outputs[carries:])
         after = [
             elementwise(lambda old, new: shapes.broadcast_arrays(old, new)[1], old, new)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from dunnock.formats.onnx.imports.calls import Call, Converter
+from dunnock.formats.onnx.imports.calls import Call, Converter, Stored
 from dunnock.formats.onnx.imports.values import (
     Value,
     aligned,
@@ -60,7 +61,11 @@ def _as_number(extent: Any) -> Tensor:
 
 
 def _shape_of(call: Call) -> Shape:
-    return call.setting(0).shape
+    entry = call.entry(0)
+    if isinstance(entry, Stored):
+        return entry.array.shape
+    require(not call.context.is_merged(call.x), "Its batch and time axes are merged.")
+    return call.x.shape
 
 
 def _shape(call: Call) -> Value:
@@ -77,8 +82,14 @@ def _size(call: Call) -> Value:
 
 def _reshape(call: Call) -> Value:
     x, target = call.x, call.extents(1)
+    merged = call.context.is_merged(x)
     if not call.get("allowzero", 0):
-        target = [x.shape[axis] if extent == 0 else extent for axis, extent in enumerate(target)]
+        old = [-1 if merged and isinstance(extent, Rows) else extent for extent in x.shape]
+        target = [old[axis] if extent == 0 else extent for axis, extent in enumerate(target)]
+    if merged and x.batch is not None:
+        x = replace(x.making_room(x.batch + 1), time=x.batch + 1).settled()
+    if _merges_steps(x, target) and not call.context.looping:
+        return _inferred(x.along_time(1).without(1), target)
     size = call.context.batch_size
     if x.batch is not None and size and Samples() not in target:
         # The file spells out its batch size, at a place with as much before it as there was.
@@ -91,6 +102,17 @@ def _reshape(call: Call) -> Value:
                 target[axis] = Samples()
                 break
     return _inferred(x, target)
+
+
+def _merges_steps(x: Value, target: list[Any]) -> bool:
+    """Whether this is (batch, time, ...) -> (-1, ...), as before a layer that sees each step."""
+    return (
+        (x.batch, target[:1]) == (0, [-1])
+        and x.ndim > 1
+        and x.shape[1] != 1
+        and not any(isinstance(extent, Rows) for extent in (*target, *x.shape[2:]))
+        and fixed_size(tuple(target[1:])) == fixed_size(x.shape[2:])
+    )
 
 
 def _inferred(x: Value, target: list[Any]) -> Value:
