@@ -153,6 +153,15 @@ def test_a_spectrogram_has_time_first_in_each_sequence(nn, draw, tmp_path):
     assert_close(model.predict(np.moveaxis(x, 3, 1)), np.concatenate(in_torch(net, x)))
 
 
+def test_an_import_can_be_streamed_and_inspected(nn, draw, tmp_path):
+    parts = {"rnn": nn.LSTM(3, 4, batch_first=True), "head": nn.Linear(4, 2)}
+    net, x = module(lambda self, x: self.head(self.rnn(x)[0]), **parts), draw(1, 5, 3)
+    model = imported(net, x, tmp_path, dynamic={0: "batch", 1: "time"})
+    stream = model.stream()
+    assert_close(np.stack([stream(step) for step in x[0]]), in_torch(net, x)[0])
+    assert_close(model.activations(x)["head"], in_torch(net, x)[0])
+
+
 def test_a_first_axis_that_is_no_batch_stays_in_the_sample(draw, tmp_path):
     net, x = module(lambda self, x: x.T @ x), draw(2, 4, 3)
     model = imported(net, x[0], tmp_path)

@@ -104,7 +104,7 @@ def names_the_cause(case, message):
 def test_each_case_passes_or_is_refused_by_name(cases, tmp_path):
     passed = run_all(cases, tmp_path / "case.onnx", "numpy")
     print(f"Of {len(cases)} cases, {len(passed)} pass on the evaluator.", flush=True)
-    assert len(passed) >= 750
+    assert len(passed) >= 1000
     everything = os.environ.get("ONNX_ALL_NATIVE")
     chosen = passed if everything else random.Random(0).sample(passed, 40)
     assert len(run_all(chosen, tmp_path / "case.onnx", "native")) == len(chosen)

@@ -57,6 +57,12 @@ BAD_GRAPHS = {
     "Range.*the file doesn't hold": ints("a", 1)
     + ints("b", 10**10)
     + f"c = Range(a, b, a) {PRODUCT}",
+    "Dropout.*the file doesn't hold": ints("s", 10**4, 10**4)
+    + "a = ConstantOfShape(s) r = Constant<value_float = 0.5>() y = Dropout(a, r) z = Relu(w)",
+    "needs a tensor of shape .* too large": ints("s", 0, 1, 3)
+    + ints("t", 0, 2)
+    + "a = Reshape(x, s) b = MaxPool<kernel_shape = [1], pads = [0, 1000000000], "
+    + "strides = [1000000000]>(a) y = Reshape(b, t) z = Relu(w)",
     "'s' is a setting": "s = Cast<to = 7>(x) y = Reshape(w, s)",
 }
 

@@ -191,6 +191,7 @@ def _dropout(call: Call) -> list[Value]:
     require(not (always and rate), "training_mode is not supported. Export in evaluation mode.")
     require(0 <= rate < 1, f"The ratio can't be {rate}.")
     if rate:
+        call.context.spend(x.type.row_size)  # The draws are numbered from a table.
         x = control.by_mode(ops.where(random.bernoulli(rate, x.shape), 0, x / (1 - rate)), x)
     return [call.x.holding(x), call.x.holding(leaves.ones_like(x, "bool"))]
 

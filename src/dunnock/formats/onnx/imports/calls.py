@@ -57,6 +57,12 @@ class Context:
         self.allowance -= max(elements, 0)
         require(self.allowance >= 0, f"It asks for {elements:,} values that the file doesn't hold.")
 
+    def along_time(self, x: Value, axis: int) -> Value:
+        """`x` as sequences. Making them from a fixed axis takes a table of its positions."""
+        if x.axis(axis) != x.time:
+            self.spend(2 * x.extent(axis))
+        return x.along_time(axis)
+
     def is_merged(self, x: Value) -> bool:
         """Whether a reshape has made one axis of the batch and time. It passes for the batch."""
         steps = isinstance(x.tensor.rows, Steps)

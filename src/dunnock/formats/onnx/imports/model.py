@@ -17,6 +17,7 @@ from dunnock.formats.record import Blueprint, LayerOutput, Record, Weight
 from dunnock.graph.node import Graph
 from dunnock.graph.types import FLOATS, Samples, Steps, Type, require
 from dunnock.ops import sequences
+from dunnock.ops.primitive import View
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import trace
 from dunnock.runtime.files import PathLike
@@ -157,6 +158,9 @@ class _Importer:
                 if w.updated is not None
             ),
         )
+        for node in graph.nodes:  # Such as the padding inside a pool, whose result is small.
+            small = isinstance(node.op, View) or node.type.row_size <= graphs.MAXIMUM_TENSOR
+            require(small, f"It needs a tensor of shape {node.shape}, which is too large.")
         numbers = {name: number for number, name in enumerate(outputs)}
         blueprint = Blueprint(
             graph,

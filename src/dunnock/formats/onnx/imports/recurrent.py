@@ -123,7 +123,8 @@ def _recurrent(call: Call) -> list[Value]:
     kind, batch_first = _KINDS[call.node.op_type], call.choice("layout", 0, 1)
     reverses = _REVERSED[call.choice("direction", *_REVERSED)]
     require(call.x.ndim == 3, f"Its input must have three axes, not shape {call.x.shape}.")
-    x = call.x.transposed((1, 0, 2) if batch_first else (0, 1, 2)).along_time(0).in_order()
+    time_first = call.x.transposed((1, 0, 2) if batch_first else (0, 1, 2))
+    x = call.context.along_time(time_first, 0).in_order()
     count, size = len(reverses), call.value(2, (0, 2, 1)).extent(2)
     call.choice("hidden_size", size)
     units, zeros = kind.gates * size, [leaves.zeros(2 * kind.gates * size, x.dtype)] * count
@@ -211,7 +212,9 @@ def _scan(call: Call) -> list[Value]:
         call.get("scan_input_axes", [0] * count),
         call.get("scan_output_axes", [0] * results),
     )
-    scanned = [x.along_time(axis) for x, axis in zip(values[carries:], axes, strict=True)]
+    scanned = [
+        call.context.along_time(x, axis) for x, axis in zip(values[carries:], axes, strict=True)
+    ]
     layout = shapes.common_extent(x.tensor.rows for x in scanned)
     steps = [x.without(x.time) for x in scanned if x.time is not None]
     initials = [state.holding(with_rows(state.tensor)) for state in values[:carries]]

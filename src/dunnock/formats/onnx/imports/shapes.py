@@ -89,7 +89,7 @@ def _reshape(call: Call) -> Value:
     if merged and x.batch is not None:
         x = replace(x.making_room(x.batch + 1), time=x.batch + 1).settled()
     if _merges_steps(x, target) and not call.context.looping:
-        return _inferred(x.along_time(1).without(1), target)
+        return _inferred(call.context.along_time(x, 1).without(1), target)
     size = call.context.batch_size
     if x.batch is not None and size and Samples() not in target:
         # The file spells out its batch size, at a place with as much before it as there was.
