@@ -162,6 +162,14 @@ def test_an_import_can_be_streamed_and_inspected(nn, draw, tmp_path):
     assert_close(model.activations(x)["head"], in_torch(net, x)[0])
 
 
+@pytest.mark.parametrize("ending", ["Softmax", "Sigmoid"])
+def test_logits(nn, draw, tmp_path, ending):
+    net, x = nn.Sequential(nn.Linear(3, 4), getattr(nn, ending)()), draw(2, 3)
+    imported(net, x, tmp_path)
+    model = dn.load(tmp_path / "net.onnx", logits=True, backend="numpy")
+    assert_close(model.predict(x), in_torch(net[0], x))
+
+
 def test_a_first_axis_that_is_no_batch_stays_in_the_sample(draw, tmp_path):
     net, x = module(lambda self, x: x.T @ x), draw(2, 4, 3)
     model = imported(net, x[0], tmp_path)
