@@ -61,7 +61,7 @@ def on_disk(request, h5py, tmp_path):
 
 
 def test_stored_data_gives_the_same_results_and_is_never_loaded_whole(on_disk, rng, monkeypatch):
-    monkeypatch.setattr(function, "_CHUNK_ELEMENTS", 2**16)
+    monkeypatch.setattr(function, "_CHUNK_ELEMENTS", 2**14)
     monkeypatch.setattr("dunnock.nn.moments._ELEMENTS_AT_ONCE", 2**14)
     x, y = rng.standard_normal((4000, 256)), rng.integers(3, size=4000)
 

@@ -91,8 +91,7 @@ class Problem:
         return self._mixing[signature]
 
     def _unaveraged(self, examples: Examples) -> Traced:
-        output = self.model._inference.apply(examples.inputs).normalised
-        losses = self.loss(output, self._normalised(output, examples.target))
+        losses = self._losses_of(self.model._inference.apply(examples.inputs), examples)
         return Traced([losses] if isinstance(losses, Tensor) else [])
 
     def outcome(
@@ -102,13 +101,12 @@ class Problem:
         weights = {**self.model._weights.tensors, **weights}
         blueprint = self.model._fixed_blueprint()
         applied = network.apply(blueprint, examples.inputs, weights, training=training)
-        loss, count, skipped = self.mean_loss(applied.normalised, examples)
+        losses = self._losses_of(applied, examples)
+        loss, count, skipped = mean_and_count(losses, examples.sample_weight, "loss")
         return Outcome(applied, loss + self.penalty(weights), count, skipped)
 
-    def mean_loss(self, output: Any, examples: Examples) -> tuple[Tensor, Tensor, Operand]:
-        """`output` is the network's `normalised` one."""
-        values = self.loss(output, self._normalised(output, examples.target))
-        return mean_and_count(values, examples.sample_weight, "loss")
+    def _losses_of(self, applied: network.Applied, examples: Examples) -> Any:
+        return self.loss(applied.normalised, self._normalised(applied.normalised, examples.target))
 
     def _normalised(self, output: Any, target: Any) -> Any:
         """The target in the units of the normalised output. Several go by their outputs' names."""
