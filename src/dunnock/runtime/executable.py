@@ -45,9 +45,9 @@ class Executable:
     def __call__(self, batch: Batch, *arguments: Array) -> list[Array]:
         raise NotImplementedError
 
-    def unary(self) -> Callable[[Array], Array]:
-        """The quickest way to call a graph of one input and one output, both of fixed shape."""
-        return lambda x: self(Batch(0), x)[0]
+    def direct(self, batch: Batch) -> Callable[..., Array]:
+        """The quickest way to call a graph with one output, again and again on one batch size."""
+        return lambda *arguments: self(batch, *arguments)[0]
 
 
 class ArrayExecutable(Executable):
@@ -89,19 +89,19 @@ class NativeExecutable(Executable):
                 self._explain(fault, batch, arguments)
         return outputs
 
-    def unary(self) -> Callable[[Array], Array]:
-        [output], batch = self.graph.outputs, Batch(0)
-        shape, dtype, empty = output.shape, np.dtype(output.dtype), np.empty
-        lock, call, frame = self._lock, self._call, self._workspace.address
-        self._prepare(batch)
+    def direct(self, batch: Batch) -> Callable[..., Array]:
+        [output] = self.graph.outputs
+        shape, dtype, empty = batch.shape(output.shape), np.dtype(output.dtype), np.empty
+        # ctypes would convert a plain number anew at each call.
+        lock, call, frame = self._lock, self._call, ctypes.c_void_p(self._workspace.address)
 
-        def run(x: Array) -> Array:
+        def run(*arguments: Array) -> Array:
             y = empty(shape, dtype)
             with lock:
-                if pool.version != self._version:
+                if batch is not self._batch or pool.version != self._version:
                     self._prepare(batch)
-                if fault := call(frame, x, y):
-                    self._explain(fault, batch, [x])
+                if fault := call(frame, *arguments, y):
+                    self._explain(fault, batch, arguments)
             return y
 
         return run

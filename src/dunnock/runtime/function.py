@@ -182,13 +182,37 @@ class Function:
         variants.append(variant := Variant(signature, traced, self._backend))
         return variant
 
+    def of_two(self, *rest: Any) -> Callable[[Any, Any], Any]:
+        """This function of `(x, y, *rest)`, which gives one array, at the least cost per call."""
+        direct: dict[Hashable, Callable[..., Array]] = {}
+        ndarray = np.ndarray
+
+        def call(x: Any, y: Any) -> Any:
+            if type(x) is not ndarray or type(y) is not ndarray:
+                return self(x, y, *rest)
+            key = (x.shape, x.dtype, x.flags.num), (y.shape, y.dtype, y.flags.num)
+            if run := direct.get(key):
+                return run(x, y)
+            result = self(x, y, *rest)
+            if shortcut := self._shortcuts.get((*key, *(each is None for each in rest))):
+                if len(direct) >= _REMEMBERED_SHAPES:
+                    direct.clear()
+                direct[key] = shortcut[0].executable.direct(shortcut[1])
+            return result
+
+        return call
+
     def of_one(self, signature: Signature) -> Callable[[Any], Any]:
         """This function of one argument with fixed shapes, at the least cost for each call."""
         variant = self.variant(signature)
         if len(signature.fields) > 1 or not isinstance(variant.trace.returned.results, Tensor):
             return self
         [only] = signature.fields
-        run, shape, dtype = variant.executable.unary(), only.type.shape, np.dtype(only.type.dtype)
+        run, shape, dtype = (
+            variant.executable.direct(Batch(0)),
+            only.type.shape,
+            np.dtype(only.type.dtype),
+        )
         ndarray, array = np.ndarray, np.array
 
         def call(x: Any) -> Any:

@@ -42,6 +42,7 @@ class Stepper:
         self._tallying: dict[Metrics, tuple[Function, Array]] = {}
 
         self.step = problem.function(lambda examples: self._step(examples)[0])
+        self._unweighted_step = self.step.of_two(None)
         self.step_with_output = problem.function(self._step_with_output)
         self._inside = problem.function(self._gradients_and_outputs)
         self._gradient = problem.function(self._flat_gradient)
@@ -56,6 +57,16 @@ class Stepper:
             result = function(*arguments)
             self._pending, self._taken = {}, 0
         return result
+
+    def plain_step(self, x: Any, y: Any) -> float:
+        """`run(step, x, y, None)`, written out, since on a small network a microsecond shows."""
+        with self._turn:
+            if self.updater.schedules:
+                self.updater.set_rates()
+            loss = self._unweighted_step(x, y)
+            if self._taken:
+                self.forget_gradients()
+        return loss.item()
 
     def forget_gradients(self) -> None:
         self._pending, self._taken = {}, 0

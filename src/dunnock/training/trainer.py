@@ -71,6 +71,8 @@ class Trainer(Learner):
         """
         stepper = self._stepper
         if not return_output:
+            if sample_weight is None:
+                return stepper.plain_step(x, y)
             return float(stepper.run(stepper.step, x, y, sample_weight))
         loss, output = stepper.run(stepper.step_with_output, x, y, sample_weight)
         return float(loss), output

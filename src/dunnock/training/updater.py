@@ -35,11 +35,11 @@ class Updater:
         self._numbers = {
             each: str(n) for n, each in enumerate(dict.fromkeys(self.assigned.values()))
         }
-        self._schedules = []
+        self.schedules = []
         for optimizer, number in self._numbers.items():
             self._rates.add(number, 0 if callable(optimizer.rate) else optimizer.rate, model.dtype)
             if callable(optimizer.rate):
-                self._schedules.append((optimizer.rate, self._rates.arrays[number]))
+                self.schedules.append((optimizer.rate, self._rates.arrays[number]))
 
         # Tracing once makes the state, so a checkpoint can be restored before any step.
         self._initial: dict[str, float] = {"updates": 0}
@@ -51,7 +51,7 @@ class Updater:
         return int(self.state.arrays["updates"])
 
     def set_rates(self) -> None:
-        for schedule, cell in self._schedules:
+        for schedule, cell in self.schedules:
             rate = float(schedule(self.updates_so_far))
             if not math.isfinite(rate):
                 raise FloatingPointError(f"The schedule gave the rate {rate}. Nothing was changed.")

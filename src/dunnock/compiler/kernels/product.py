@@ -24,6 +24,7 @@ _ROWS_DEPTH_BLOCK = 64
 _BLOCK_BYTES = 192 * 1024  # Of the left operand and the result, which are read again from L2.
 _L1_SETS, _L1_WAYS = 64, 8
 _FEW_ROWS = 3
+_NEAR_BYTES = 128 * 1024  # Weights this small stay in L2, which feeds a tile fast enough.
 
 
 @dataclass(frozen=True)
@@ -213,6 +214,9 @@ class _Product:
         if self.code.target.is_microcontroller:  # It has no such cache, and little stack.
             return False
         pitch = self.right_strides[self.depth[-1]] * self.element.bits // 8
+        over_batch = self.nest.axes[self.depth[0]].scaled
+        if not over_batch and pitch * self._size(self.depth) <= _NEAR_BYTES:
+            return False
         sets = _L1_SETS * CACHE_LINE // max(math.gcd(pitch, _L1_SETS * CACHE_LINE), CACHE_LINE)
         spread = abs(pitch) > 2 * tiling.vectors * self.code.target.vector_bits // 8
         return spread and sets <= _L1_SETS // 4 and self.depth_block > sets * _L1_WAYS // 2
