@@ -127,10 +127,9 @@ def _earliest_times(graph: Graph, last: list[Node]) -> dict[Node, Time]:
                 times[node] = max(times[node], Time(whole.stage, whole.depth - 1))
 
     end = max(ready.values(), default=Time(0, 0))
-    products = (times[node] for node in graph.nodes if isinstance(node.op, Contract))
-    last_product = max(products, default=Time(0, 0))
+    latest = max((times[node] for node in last), default=end)
     for node in last:
-        if isinstance(node.op, PutRows) and times[node] < last_product:
+        if isinstance(node.op, PutRows) and times[node] < latest and node.inputs[0].inputs:
             continue  # The kernel that computes these rows writes them, which saves a copy.
         times[node] = end if end.stage % 2 == bool(node.rows) else Time(end.stage + 1, 0)
     return times
