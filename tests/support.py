@@ -58,6 +58,19 @@ def mlp(*widths):
     return nn.Sequential(*hidden, nn.Dense(widths[-1], name="head"))
 
 
+class Minimal(nn.Cell):
+    """A cell of the user's own."""
+
+    def __init__(self, hidden):
+        super().__init__(state_size=hidden)
+        self.from_input, self.from_state = nn.Dense(2 * hidden), nn.Dense(2 * hidden, bias=False)
+
+    def step(self, h, x):
+        gate, candidate = dn.split(self.from_input(x) + self.from_state(h), 2, axis=-1)
+        h = h + dn.sigmoid(gate) * (dn.tanh(candidate) - h)
+        return h, h
+
+
 def sequences(rng, lengths, *step):
     return [rng.standard_normal((length, *step)) for length in lengths]
 

@@ -2,24 +2,13 @@
 
 import numpy as np
 import pytest
-from support import assert_close, assert_identical, mlp, peer, sequences
+from support import Minimal, assert_close, assert_identical, mlp, peer, sequences
 
 import dunnock as dn
 from dunnock import nn
 from dunnock.ops import sequences as steps
 
 STEPS, IMAGE, VECTOR = dn.Input(4, sequence=True), dn.Input((8, 7, 4)), dn.Input(6)
-
-
-class Minimal(nn.Cell):
-    def __init__(self, hidden):
-        super().__init__(state_size=hidden)
-        self.from_input, self.from_state = nn.Dense(2 * hidden), nn.Dense(2 * hidden, bias=False)
-
-    def step(self, h, x):
-        gate, candidate = dn.split(self.from_input(x) + self.from_state(h), 2, axis=-1)
-        h = h + dn.sigmoid(gate) * (dn.tanh(candidate) - h)
-        return h, h
 
 
 class Countdown(nn.Cell):

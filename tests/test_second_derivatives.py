@@ -5,24 +5,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import assert_close, assert_identical, mlp, peer, sequences
+from support import Minimal, assert_close, assert_identical, mlp, peer, sequences
 
 import dunnock as dn
 from dunnock import losses, nn
 from dunnock.runtime import function
 
 LENGTHS = [6, 1, 0, 9, 4]
-
-
-class Minimal(nn.Cell):
-    def __init__(self, hidden):
-        super().__init__(state_size=hidden)
-        self.from_input, self.from_state = nn.Dense(2 * hidden), nn.Dense(2 * hidden, bias=False)
-
-    def step(self, h, x):
-        gate, candidate = dn.split(self.from_input(x) + self.from_state(h), 2, axis=-1)
-        h = h + dn.sigmoid(gate) * (dn.tanh(candidate) - h)
-        return h, h
 
 
 class WithSlopes(nn.Layer):

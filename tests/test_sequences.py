@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from support import (
+    Minimal,
     assert_close,
     assert_derivatives,
     assert_identical,
@@ -18,17 +19,6 @@ import dunnock as dn
 from dunnock import nn
 
 LENGTHS = [4, 0, 9, 1, 9, 2, 7, 3]
-
-
-class Minimal(nn.Cell):
-    def __init__(self, hidden):
-        super().__init__(state_size=hidden)
-        self.from_input, self.from_state = nn.Dense(2 * hidden), nn.Dense(2 * hidden, bias=False)
-
-    def step(self, h, x):
-        gate, candidate = dn.split(self.from_input(x) + self.from_state(h), 2, axis=-1)
-        h = h + dn.sigmoid(gate) * (dn.tanh(candidate) - h)
-        return h, h
 
 
 def model_of(net, inputs=None, **options):
