@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.compiler.passes.copies import is_partial
 from dunnock.formats.native import as_tuples
 from dunnock.formats.record import Blueprint, LayerOutput, Record, Weight
 from dunnock.formats.scaling import ports
@@ -222,8 +223,4 @@ def has_steps(blueprint: Blueprint) -> bool:
 
 def mixes_samples(graph: Graph) -> bool:
     """Whether a sample's result can depend on the others in its batch."""
-    return any(
-        isinstance(node.op, leaves.Count)
-        or (not node.rows and not node.type.parts and any(x.rows for x in node.inputs))
-        for node in graph.nodes
-    )
+    return any(isinstance(node.op, leaves.Count) or is_partial(node) for node in graph.nodes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 from dunnock.graph.types import Array
 from dunnock.nn.summary import table
 from dunnock.runtime.ragged import Ragged
+from dunnock.training.patterns import matching
 
 QUANTITIES = ("weights", "gradients", "outputs")
 
@@ -79,8 +79,5 @@ def chosen_layers(names: Sequence[str], globs: str | Sequence[str] | None) -> li
     patterns = ["*"] if globs is None else [globs] if isinstance(globs, str) else globs
     found: dict[str, None] = {}
     for pattern in patterns:
-        matches = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
-        if not matches:
-            raise ValueError(f"{pattern!r} matches no layer. They are {list(names)}.")
-        found |= dict.fromkeys(matches)
+        found |= dict.fromkeys(matching(pattern, names, "layer"))
     return list(found)

@@ -6,8 +6,7 @@ The objective is their mean. Called with options alone, a loss gives itself with
 
 from __future__ import annotations
 
-import fnmatch
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from dunnock.ops.activations import log_softmax, softplus
 from dunnock.ops.arithmetic import where
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.training.ctc import ctc
+from dunnock.training.patterns import matching
 from dunnock.training.scoring import Masked, configurable, over_features, same_rows, same_shape
 
 __all__ = [
@@ -137,13 +137,6 @@ def _within(target: Tensor, low: int, high: int, what: str) -> Tensor:
 
 
 Penalty = Callable[[Mapping[str, Tensor]], Operand]
-
-
-def matching(pattern: str, names: Sequence[str]) -> list[str]:
-    found = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
-    if not found:
-        raise ValueError(f"{pattern!r} matches no trainable weight. They are {list(names)}.")
-    return found
 
 
 @dataclass(frozen=True)

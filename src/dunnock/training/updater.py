@@ -15,8 +15,8 @@ from dunnock.nn.store import Store
 from dunnock.ops import arithmetic, control, leaves, scope
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.runtime.arrays import as_numbers
-from dunnock.training.losses import matching
 from dunnock.training.optim import Optimizer, Step
+from dunnock.training.patterns import matching
 
 Optimizers = Optimizer | Mapping[str, Optimizer | None]
 Updates = list[tuple[Tensor, Tensor]]
