@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import sys
@@ -16,6 +17,7 @@ from dunnock.nn.loading import load
 from dunnock.nn.model import Model
 from dunnock.nn.summary import table as aligned
 from dunnock.runtime.extras import optional
+from dunnock.runtime.mpi import launched_world, team_for
 from dunnock.tables.schema import KEY, Schema
 
 _ROWS_AT_ONCE = 2**14
@@ -29,16 +31,31 @@ _METRICS = {
 
 
 def train(table: Any, output: str, quiet: bool, **options: Any) -> None:
-    # A mistake in the file's name shouldn't wait for the end of training.
-    if Path(output).suffix.lower() != ".safetensors":
-        raise ValueError(f"The model's file name must end in .safetensors, unlike {output}.")
-    if not Path(output).parent.is_dir():
-        raise FileNotFoundError(f"There is no folder for the model {output}.")
-    model = tables.train(table, progress=not quiet, **options)
-    model.save(output)
-    if not quiet:
-        print(f"Saved the model as {output}.", file=sys.stderr)
-    _report(model)
+    comm = launched_world()
+    team = team_for(comm)
+    # The first rank speaks for all, and hears of the others' errors.
+    muted = contextlib.redirect_stderr(io.StringIO()) if team.rank else contextlib.nullcontext()
+    try:
+        with muted, team.together():
+            team.from_first(lambda: _check_output(Path(output)))
+            model = tables.train(table, progress=not quiet, comm=comm, **options)
+            team.from_first(lambda: model.save(output))
+    except (Exception, KeyboardInterrupt):
+        if team.rank == 0:
+            raise
+        sys.exit(1)
+    if team.rank == 0:
+        if not quiet:
+            print(f"Saved the model as {output}.", file=sys.stderr)
+        _report(model)
+
+
+def _check_output(path: Path) -> None:
+    """A mistake in the file's name shouldn't wait for the end of training."""
+    if path.suffix.lower() != ".safetensors":
+        raise ValueError(f"The model's file name must end in .safetensors, unlike {path}.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder for the model {path}.")
 
 
 def predict(model: str, table: str, **options: Any) -> None:

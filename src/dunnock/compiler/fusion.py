@@ -15,7 +15,6 @@ from typing import NamedTuple
 from dunnock.compiler.costs import function_name, is_cheap, wide_operands
 from dunnock.compiler.kernels.functions import cost
 from dunnock.compiler.kernels.tiling import UNBLOCKED_DEPTH
-from dunnock.compiler.passes.copies import is_partial
 from dunnock.compiler.passes.lowered import Loop, PutRows, TakeRows
 from dunnock.compiler.passes.simplify import column_letter
 from dunnock.graph.node import Graph, Node
@@ -114,7 +113,7 @@ def _earliest_times(graph: Graph, last: list[Node]) -> dict[Node, Time]:
             while reduced_axes.setdefault((time, domain(node)), node.op.axes) != node.op.axes:
                 time = time.later()
         times[node] = time
-        ready[node] = Time(time.stage + 1, 0) if is_partial(node) else time.later()
+        ready[node] = Time(time.stage + 1, 0) if node.is_partial else time.later()
 
     # Writing a piece early would only make its whole buffer live longer.
     for node in reversed(graph.nodes):
@@ -196,7 +195,7 @@ def _attach_products(graph: Graph, groups: list[Group], last: set[Node]) -> list
         if isinstance(product.op, Contract) and users and product not in graph.outputs:
             taker, *others = {each: None for user in users for each in kernels[user] or [group]}
             alone = not others and not taker.product and last.isdisjoint(taker.stored)
-            if alone and not is_partial(product) and _can_follow(product, product.op, taker):
+            if alone and not product.is_partial and _can_follow(product, product.op, taker):
                 taker.product = product
                 taker.members |= group.members
                 continue

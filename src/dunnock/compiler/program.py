@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,7 +44,8 @@ class Word(enum.IntEnum):
     SHARDS = 3
     SHARD_TABLE = 4  # Per shard: its partial results, then (first, count, scratch) by row type.
     SCRATCH = 5
-    EXTERNAL = 6
+    SEGMENT = 6  # The only segment to run, counting from 1, or 0 for all.
+    EXTERNAL = 7
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,12 @@ def emit_program(module: Module, program: Program, prefix: str = "") -> str:
 
     with module.function(prefix + "stages", INT32, POINTER) as code:
         frame = _Frame(code, program)
-        for number, stage in enumerate(program.schedule.stages):
-            if stage.mode is Mode.GUARD:
-                fault = frame.buffer(program.schedule.fault, 0).load()
-                with code.when(fault > 0):
-                    code.finish(fault)
-            else:
-                _start(frame, stage, Value(code, POINTER, f"@{prefix}stage{number}"))
+        functions = (Value(code, POINTER, f"@{prefix}stage{n}") for n in itertools.count())
+        only = frame.word(Word.SEGMENT)
+        for number, segment in enumerate(program.schedule.segments, 1):
+            with code.when(only.equals(0) | only.equals(number)):
+                for stage in segment:
+                    _start(frame, stage, next(functions))
         code.finish(code.literal(0, INT32))
 
     with module.function(prefix + "run", INT32, POINTER) as code:
@@ -155,6 +156,11 @@ class _Frame:
 def _start(frame: _Frame, stage: Stage, function: Value) -> None:
     """Run a stage, in as many parts as its mode and its size call for."""
     code, one = frame.code, frame.code.index(1)
+    if stage.mode is Mode.GUARD:
+        fault = frame.buffer(frame.program.schedule.fault, 0).load()
+        with code.when(fault > 0):
+            code.finish(fault)
+        return
     if stage.mode is Mode.SERIAL:
         parts = one
     elif stage.mode is Mode.SHARDED:

@@ -70,6 +70,15 @@ class Schedule:
     bound: Sequence[Buffer]  # The other leaves: variables, constants and the batch's tables.
     fault: Buffer
 
+    @property
+    def segments(self) -> list[list[Stage]]:
+        """The stages, cut after each merge: where processes that share a batch must meet."""
+        segments: list[list[Stage]] = [[]]
+        for stage in self.stages:
+            segments[-1].append(stage)
+            segments += [[]] if stage.mode is Mode.MERGE else []
+        return segments
+
     def __str__(self) -> str:
         names: dict[Buffer, str] = {}
 

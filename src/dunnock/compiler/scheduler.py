@@ -10,7 +10,7 @@ from dunnock.compiler.calls import calls_for
 from dunnock.compiler.fusion import Group, Time, fuse
 from dunnock.compiler.kernels.nest import Access, Axis, Nest, Role, Store, Term
 from dunnock.compiler.layout import Buffer, Home, Layout
-from dunnock.compiler.passes.copies import add_copies, is_partial
+from dunnock.compiler.passes.copies import add_copies
 from dunnock.compiler.passes.lowered import Loop
 from dunnock.compiler.schedule import Call, Mode, Schedule, Stage, TimeLoop
 from dunnock.graph.node import Graph, Node
@@ -68,7 +68,7 @@ class _Block:
             if isinstance(user.op, Concatenate):
                 start, stop = user.op.bounds(user.inputs)[user.inputs.index(node)]
                 layout = self.locate(user).viewed(Slice(user.op.axis, start, stop), user.shape)
-        home = Home.PARTIAL if is_partial(node) else Home.SCRATCH
+        home = Home.PARTIAL if node.is_partial else Home.SCRATCH
         return layout or Layout.whole(Buffer(node.type, home))
 
     def steps(self, group: Group) -> Iterator[Call | TimeLoop]:

@@ -72,6 +72,7 @@ class Standalone:
             shard += [code.index(0), self.count(code, kind, rows), places[kind]]
         words = {Word.THREADS: code.index(1), Word.SHARDS: code.index(1)}
         words |= {
+            Word.SEGMENT: code.index(0),
             Word.SHARD_TABLE: _table(code, dict(enumerate(shard))),
             Word.SCRATCH: places[Home.SCRATCH],
         }

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dunnock.graph.types import MAXIMUM_LENGTH, Array, Rows, Shape, Steps
+from dunnock.graph.types import MAXIMUM_LENGTH, Array, Rows, Samples, Shape, Steps
 
 
 class Batch:
@@ -21,6 +21,26 @@ class Batch:
         self.samples, self.first = samples, first
         self.sources = lengths or {}
         self._totals: dict[Steps, int] = {}
+
+    @classmethod
+    def joined(cls, samples: Sequence[int], lengths: Sequence[Mapping[str, Array]]) -> Batch:
+        names = lengths[0] if lengths else ()
+        return cls(sum(samples), {n: np.concatenate([part[n] for part in lengths]) for n in names})
+
+    @property
+    def whole(self) -> Batch:
+        """The batch that counts and sums are over, which may span several processes."""
+        return self
+
+    def completed(self, partial: Array, function: str) -> Array:
+        """The "add" or "maximum" over the whole batch, given that over this one."""
+        return partial
+
+    def confirm(self) -> None:
+        """Raise if the rest of the whole batch has failed a check."""
+
+    def first_row(self, rows: Rows | int) -> int:
+        return self.first if isinstance(rows, Samples) else 0
 
     def lengths(self, layout: Steps) -> Array:
         source = layout.source
@@ -64,7 +84,17 @@ class Batch:
         return Batch(stop - start, lengths, self.first + start)
 
     def same_as(self, other: Batch) -> bool:
-        return (self.samples, self.first) == (other.samples, other.first) and all(
+        sizes = (type(self), self.samples, self.first) == (type(other), other.samples, other.first)
+        return sizes and all(
             lengths.tobytes() == other.sources[name].tobytes()
             for name, lengths in self.sources.items()
         )
+
+
+def balanced_edges(samples: int, parts: int, work: Array | None = None) -> list[int]:
+    """Where to cut samples into parts of about equal `work`, which by default is one for each."""
+    if work is None or parts == 1 or not work.any():
+        return [samples * part // parts for part in range(parts + 1)]
+    ends = work.cumsum()
+    cuts = (ends - work / 2).searchsorted([ends[-1] * part / parts for part in range(1, parts)])
+    return [0, *cuts.tolist(), samples]

@@ -22,7 +22,10 @@ def evaluate(graph: Graph, batch: Batch, arguments: Sequence[Array]) -> list[Arr
                 continue
             value = node.op.evaluate(batch, *(values[operand] for operand in node.inputs))
             values[node] = value if node.type.parts else np.asarray(value, node.dtype)
+            if node.is_partial:
+                values[node] = batch.completed(values[node], node.op.merged_by)
             for operand in node.inputs:
                 if graph.users[operand][-1] is node and operand not in roots:
                     values[operand] = None  # Free it: nothing later reads it.
+    batch.confirm()
     return [values[node] for node in (*graph.outputs, *(value for _, value in graph.updates))]

@@ -16,6 +16,7 @@ class Op:
     """What a node computes. A subclass's fields are its attributes."""
 
     name: ClassVar[str]
+    merged_by: ClassVar[str] = "add"  # How its results on parts of a batch make that on the whole.
 
     def infer(self, *operands: Any, **_: Any) -> Type:
         """The result's type, given the operands' types. Raises `ShapeError` if they don't fit.
@@ -61,6 +62,11 @@ class Node:
     @property
     def rows(self) -> Rows | None:
         return self.type.rows
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it sums over rows, so that no shard of a batch can finish it alone."""
+        return not self.rows and not self.type.parts and any(each.rows for each in self.inputs)
 
     def with_inputs(self, inputs: Iterable[Node]) -> Node:
         inputs = tuple(inputs)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.compiler.passes.copies import is_partial
 from dunnock.formats.native import as_tuples
 from dunnock.formats.record import Blueprint, LayerOutput, Record, Weight
 from dunnock.formats.scaling import ports
@@ -223,4 +222,4 @@ def has_steps(blueprint: Blueprint) -> bool:
 
 def mixes_samples(graph: Graph) -> bool:
     """Whether a sample's result can depend on the others in its batch."""
-    return any(isinstance(node.op, leaves.Count) or is_partial(node) for node in graph.nodes)
+    return any(isinstance(node.op, leaves.Count) or node.is_partial for node in graph.nodes)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.passes.copies import is_partial
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import inline, rebuild, with_rows
 from dunnock.graph.types import Rows, Steps, Type
@@ -74,7 +73,7 @@ def _require_causal(graph: Graph) -> None:
                 reason = "works on whole sequences"
             case _ if node in fed and (isinstance(node.rows, Steps) or isinstance(op, Scan)):
                 reason = "feeds the whole sequence back into its steps"
-            case _ if is_partial(node):
+            case _ if node.is_partial:
                 reason = "sums over the whole batch"
             case _:
                 continue

@@ -89,7 +89,7 @@ class Count(Measure):
         return Type("int64", ())
 
     def evaluate(self, batch: Batch) -> int:
-        return batch.size(self.rows)
+        return batch.whole.size(self.rows)
 
 
 @dataclass(frozen=True)
@@ -101,9 +101,7 @@ class Iota(Measure):
         return Type("int32", (self.rows,))
 
     def evaluate(self, batch: Batch) -> Array:
-        return np.arange(batch.size(self.rows)) + (
-            batch.first if isinstance(self.rows, Samples) else 0
-        )
+        return np.arange(batch.size(self.rows)) + batch.first_row(self.rows)
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class Max(Reduce):
     """Tied maxima share the gradient, unless `first` gives it all to the earliest."""
 
     name = "max"
+    merged_by = "maximum"
     first: bool = False
 
     def evaluate(self, batch: Batch, x: Array) -> Any:

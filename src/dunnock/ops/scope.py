@@ -31,7 +31,7 @@ class Scope:
 
 def capacity_for(batch: Batch, layout: Steps) -> int:
     """The first power of two above the longest length, so that few widths are ever compiled."""
-    return max(16, 1 << int(batch.lengths(layout).max(initial=0)).bit_length())
+    return max(16, 1 << int(batch.whole.lengths(layout).max(initial=0)).bit_length())
 
 
 _active: ContextVar[Scope | None] = ContextVar("scope", default=None)

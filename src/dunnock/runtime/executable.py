@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from collections.abc import Callable, Sequence
 from itertools import starmap
@@ -23,6 +24,7 @@ from dunnock.ops.primitive import View
 from dunnock.runtime import machine
 from dunnock.runtime.locks import all_of
 from dunnock.runtime.pool import pool
+from dunnock.runtime.team import SharedBatch
 from dunnock.runtime.workspace import Workspace
 
 # An ndarray begins with Python's object header, and then the address of its data.
@@ -85,9 +87,18 @@ class NativeExecutable(Executable):
             if batch is not self._batch or pool.version != self._version:
                 self._prepare(batch)
             outputs = [*starmap(np.empty, self._outputs)]
-            if fault := self._call(self._workspace.address, *arguments, *outputs):
+            if type(batch) is SharedBatch:
+                fault = self._call_in_segments(batch, *arguments, *outputs)
+            else:
+                fault = self._call(self._workspace.address, *arguments, *outputs)
+            if fault:
                 self._explain(fault, batch, arguments)
         return outputs
+
+    def _call_in_segments(self, batch: SharedBatch, *arrays: Array) -> int:
+        with contextlib.closing(self._workspace.segments(batch.team)) as segments:
+            faults = (self._call(self._workspace.address, *arrays) for _ in segments)
+            return next(filter(None, faults), 0)
 
     def direct(self, batch: Batch) -> Callable[..., Array]:
         [output] = self.graph.outputs

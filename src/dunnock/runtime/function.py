@@ -33,6 +33,13 @@ class Signature:
     fields: tuple[Field, ...]
     arrangement: Hashable = None
 
+    def read(self, values: Sequence[Any]) -> list[Data]:
+        return [field.read(value) for field, value in zip(self.fields, values, strict=True)]
+
+    def samples(self, data: Sequence[Data], start: int, stop: int) -> list[Data]:
+        """Some samples of the data, with the arguments that have no rows left whole."""
+        return [x[start:stop] if f.type.rows else x for f, x in zip(self.fields, data, strict=True)]
+
 
 @dataclass(frozen=True)
 class Traced:
@@ -233,13 +240,11 @@ class Function:
     def in_parts(self, *arguments: Any, samples: int | None = None) -> Iterator[Any]:
         """The results for successive parts of a data set: of `samples`, or of a bounded size."""
         signature, values = self.describe(*arguments)
-        fields = signature.fields
-        data = [field.read(value) for field, value in zip(fields, values, strict=True)]
+        fields, data = signature.fields, signature.read(values)
         start, total = 0, count_samples(fields, data)
         while True:
             stop = start + (samples or self._part_size(signature, data, start))
-            part = [x[start:stop] if f.type.rows else x for f, x in zip(fields, data, strict=True)]
-            batch, arrays = feed(fields, part, first=start)
+            batch, arrays = feed(fields, signature.samples(data, start, stop), first=start)
             yield self.variant(signature, batch).run(batch, arrays)
             if (start := stop) >= total:
                 return
@@ -247,8 +252,7 @@ class Function:
     def _part_size(self, signature: Signature, data: Sequence[Data], start: int) -> int:
         fields = signature.fields
         if not self._variants.get(signature):
-            one = [x[:1] if f.type.rows else x for f, x in zip(fields, data, strict=True)]
-            self.variant(signature, feed(fields, one)[0])
+            self.variant(signature, feed(fields, signature.samples(data, 0, 1))[0])
         rows = max(1, _CHUNK_ELEMENTS // self.variant(signature).executable.elements_per_row)
         self._elements_at_once = rows * fields[0].type.row_size
         steps = [x.lengths[start : start + rows].cumsum() for x in data if isinstance(x, Ragged)]

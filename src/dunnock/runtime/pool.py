@@ -19,10 +19,14 @@ from dunnock.runtime.arrays import aligned_zeros
 from dunnock.runtime.locks import new_lock
 
 
+def allowed_cores() -> set[int]:
+    known = hasattr(os, "sched_getaffinity")
+    return os.sched_getaffinity(0) if known else set(range(os.cpu_count() or 1))
+
+
 def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """The cores that this process may run on, and that its container may keep busy."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1, MAXIMUM_THREADS]
+    limits = [len(allowed_cores()), MAXIMUM_THREADS]
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):  # No such file, or "max" for no limit.
             quota, period = map(int, " ".join((cgroups / f).read_text() for f in files).split())
@@ -34,6 +38,8 @@ class Pool:
     def __init__(self) -> None:
         self.version = 0  # Changes whenever an executable's plan for its threads goes stale.
         self._threads: int | None = None
+        self._chosen: int | None = None
+        self._sharers = 1
         self._words = aligned_zeros((POOL_WORDS,), "int64")
         self._workers: list[threading.Thread] = []
         self._library: Any = None
@@ -43,13 +49,20 @@ class Pool:
     def threads(self) -> int:
         if self._threads is None:
             setting = os.environ.get("DUNNOCK_THREADS", "").strip()
-            wanted = int(setting) if setting.isdecimal() else setting or available_cores()
+            default = max(available_cores() // self._sharers, 1)
+            wanted = int(setting) if setting.isdecimal() else setting or default
             self._threads = _checked(wanted, "DUNNOCK_THREADS")
         return self._threads
 
     def resize(self, threads: int | None) -> None:
-        self._threads = None if threads is None else _checked(threads, "The number of threads")
+        self._chosen = None if threads is None else _checked(threads, "The number of threads")
+        self._threads = self._chosen
         self.version += 1
+
+    def share_with(self, processes: int) -> None:
+        """By default, use only this process's part of cores that `processes` in all run on."""
+        self._sharers = max(self._sharers, processes)
+        self.resize(self._chosen)
 
     def start(self) -> tuple[int, int]:
         """Make any missing workers, and give the addresses of `dispatch` and of the pool."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
+from collections.abc import Generator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,13 @@ from dunnock.compiler.passes.lowered import Running, ShardTable
 from dunnock.compiler.program import Program, Word
 from dunnock.compiler.schedule import Mode
 from dunnock.compiler.scheduler import THREAD_WORK
-from dunnock.graph.batch import Batch
+from dunnock.graph.batch import Batch, balanced_edges
 from dunnock.graph.node import Node, Op
 from dunnock.graph.types import Array, Rows, Steps
 from dunnock.ops.leaves import Measure, Variable
 from dunnock.runtime.arrays import aligned_copy, aligned_zeros
 from dunnock.runtime.pool import pool
+from dunnock.runtime.team import Team
 
 # What it costs, in units of work, to add in one element of another core's partial result.
 _MERGE_WORK = 24
@@ -73,6 +76,30 @@ class Workspace:
                 table = leaf.op.evaluate(batch)
             self._fill(words, table, leaf.dtype)
 
+    def segments(self, team: Team) -> Generator[None, None, None]:
+        """Select each segment in turn and, once it has run, total its partial results."""
+        try:
+            for number, merges in enumerate(self._merges, 1):
+                self._frame[Word.SEGMENT] = number
+                yield
+                for (dtype, function), spans in merges.items():
+                    team.combine([self._arena[span].view(dtype) for span in spans], function)
+        finally:
+            self._frame[Word.SEGMENT] = 0
+
+    @cached_property
+    def _merges(self) -> list[dict[tuple[str, str], list[slice]]]:
+        """For each segment, where the first shard's partial results are, by type and function."""
+        found: list[dict[tuple[str, str], list[slice]]] = []
+        for *_, last in self._program.schedule.segments:
+            found.append(defaultdict(list))
+            for call in last.calls if last.mode is Mode.MERGE else ():
+                [buffer], [store] = call.written, call.nest.stores
+                start = self._program.memory.offsets[buffer]
+                span = slice(start, start + buffer.row_bytes)
+                found[-1][buffer.type.dtype, str(store.combine)].append(span)
+        return found
+
     def _shard_edges(self, batch: Batch) -> list[int]:
         """Whole samples, balanced by their work, in as many shards as make the step quicker."""
         if pool.threads == 1:
@@ -81,12 +108,10 @@ class Workspace:
         counts = range(1, min(pool.threads, max(batch.samples, 1)) + 1)
         count = min(counts, key=lambda n: work / n + self._work_per_shard * (n - 1) ** 0.5)
         layouts = [rows for rows in self._work_per_row if isinstance(rows, Steps)]
-        if count == 1 or not any(map(batch.size, layouts)):
-            return [batch.samples * shard // count for shard in range(count + 1)]
+        if count == 1 or not layouts:
+            return balanced_edges(batch.samples, count)
         each = sum(batch.lengths(rows) * float(self._work_per_row[rows]) for rows in layouts)
-        middles = np.cumsum(each) - each / 2
-        cuts = np.searchsorted(middles, np.sum(each) * np.arange(1, count) / count)
-        return sorted({0, *cuts.tolist(), batch.samples})
+        return sorted(set(balanced_edges(batch.samples, count, np.asarray(each))))
 
     def _lay_out(self, shards: list[Batch]) -> None:
         words: list[int] = []

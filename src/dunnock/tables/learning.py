@@ -18,6 +18,7 @@ from dunnock.nn.model import Model
 from dunnock.ops.random import random_seed
 from dunnock.runtime.extras import optional
 from dunnock.runtime.files import PathLike
+from dunnock.runtime.mpi import team_for
 from dunnock.tables.cells import Column
 from dunnock.tables.inputs import learn_input
 from dunnock.tables.network import build
@@ -54,6 +55,7 @@ def train(
     decimal: str | None = None,
     encoding: str = "utf-8",
     progress: bool = True,
+    comm: Any = None,
 ) -> Model:
     """A model that predicts the `target` column, or columns, of a file or DataFrame from the rest.
 
@@ -65,6 +67,7 @@ def train(
     checkpoint: a file that keeps the progress. If it exists, training resumes from it.
     plot: an image file for the losses.
     decimal, encoding: how a text file writes numbers ("." or ",") and characters.
+    comm: an MPI communicator. Every rank reads the table, and gets the same model.
 
     The metrics on the held-out rows are in `model.metadata["table"]["validation"]`.
     """
@@ -76,7 +79,8 @@ def train(
         raise ValueError("Name at least one target column.")
     if plot is not None:
         _check_plot(Path(plot))
-    seed = random_seed(seed)
+    team = team_for(comm)
+    seed, progress = team.from_first(lambda: random_seed(seed)), progress and team.rank == 0
 
     with opened(table, _as_list(target), decimal, encoding) as read:
         targets, labelled = read.require(_as_list(target)), read.require(_as_list(categorical))
@@ -110,7 +114,8 @@ def train(
         sizes = f"Training on {counted(len(x), 'row')}, with {len(held_out):,} held out."
         print(schema, sizes, sep="\n", file=sys.stderr)
     model = build(schema, x, recipe, seed)
-    history = _fit(model, schema, recipe, (x, y.astype(np.float32)), held, checkpoint, progress)
+    data = x, y.astype(np.float32)
+    history = _fit(model, schema, recipe, data, held, checkpoint, progress, comm)
     model.metadata[KEY] = schema.as_json() | {
         "training_rows": len(x),
         "validation_rows": len(held_out),
@@ -118,7 +123,7 @@ def train(
         "best_epoch": history.best_epoch,
         "validation": schema.metrics(model.predict(held[0]), held[1]),
     }
-    if plot is not None:
+    if plot is not None and team.rank == 0:
         history.plot(plot)
     return model
 
@@ -173,15 +178,17 @@ def _fit(
     held_out: tuple[Array, Array],
     checkpoint: PathLike | None,
     progress: bool,
+    comm: Any,
 ) -> History:
     from tqdm.auto import tqdm  # It is slow to import, and predicting never needs it.
 
     schedule = Plateaus(recipe, math.ceil(len(data[0]) / recipe.batch_size))
-    trainer = Trainer(model, schema.loss, optim.adamw(schedule, weight_decay=recipe.weight_decay))
+    optimizer = optim.adamw(schedule, weight_decay=recipe.weight_decay)
+    trainer = Trainer(model, schema.loss, optimizer, comm=comm)
     tag = None
     if checkpoint is not None:
         tag = _fingerprint([model.seed, recipe.layers, recipe.batch_size], data)
-        if Path(checkpoint).exists():
+        if team_for(comm).from_first(Path(checkpoint).exists):
             trainer.restore(checkpoint)
             if trainer.history.tag != tag:
                 raise ValueError(

@@ -37,9 +37,9 @@ class Dataset:
     def __init__(self, problem: Problem, x: Any, y: Any, sample_weight: Any) -> None:
         self._problem = problem
         self._signature, values = problem.describe(x, y, sample_weight, {})
-        fields = self._signature.fields
-        self._data = [field.read(value) for field, value in zip(fields, values, strict=True)]
-        self.size = count_samples(fields, self._data)
+        self._data = self._signature.read(values)
+        self.size = count_samples(self._signature.fields, self._data)
+        self.lengths = next((x.lengths for x in self._data if isinstance(x, Ragged)), None)
         self._plain = (
             len(self._data) == 2 and not isinstance(x, dict) and not isinstance(y, dict | None)
         )
@@ -54,19 +54,20 @@ class Dataset:
             return parts[0], parts[1], None
         return self._problem.arguments(self._signature, parts)
 
+    def take_share(self, indices: Array) -> Arguments:
+        """This rank's part of a batch."""
+        team = self._problem.team
+        if team.size > 1:
+            lengths = None if self.lengths is None else self.lengths[indices]
+            indices = indices[team.share(len(indices), lengths)]
+        return self.take(indices)
+
     def view(self, indices: Array) -> Arguments:
         """Like `take`, but arrays aren't copied, since they may be larger than memory."""
         parts = [
             x[indices] if isinstance(x, Ragged) else Stored(x, chosen=indices) for x in self._data
         ]
         return self._problem.arguments(self._signature, parts)
-
-    @property
-    def lengths(self) -> Array:
-        lengths = next((x.lengths for x in self._data if isinstance(x, Ragged)), None)
-        if lengths is None:
-            raise ValueError("similar_lengths needs sequences, and this model has none.")
-        return lengths
 
     def split(self, fraction: float, rng: np.random.Generator) -> tuple[Array, Array]:
         """The indices to train on, and those to validate on."""
@@ -99,16 +100,19 @@ class FromArrays:
         order = rng.permutation(self.indices) if self.shuffle else self.indices
         starts: Sequence[int] = range(0, len(order), self.batch_size)
         if self.similar_lengths:
+            if self.dataset.lengths is None:
+                raise ValueError("similar_lengths needs sequences, and this model has none.")
             pool = np.arange(len(order)) // (_SORTED_BATCHES * self.batch_size)
             order = order[np.lexsort((self.dataset.lengths[order], pool))]
             starts = rng.permutation(starts).tolist() if self.shuffle else starts
         for start in starts[done:]:
             chosen = order[start : start + self.batch_size]
-            yield self.dataset.take(chosen), chosen
+            yield self.dataset.take_share(chosen), chosen
 
 
 @dataclass(frozen=True)
 class FromFunction:
+    problem: Problem
     function: Callable[[np.random.Generator], Iterable[Any]]
     count = None
 
@@ -116,7 +120,12 @@ class FromFunction:
         self, rng: np.random.Generator, done: int
     ) -> Iterator[tuple[Arguments, Array | None]]:
         for batch in itertools.islice(self.function(rng), done, None):
-            yield as_arguments(batch, "A batch"), None
+            arguments = as_arguments(batch, "A batch")
+            if self.problem.team.size > 1:
+                dataset = Dataset(self.problem, *arguments)
+                self.problem.team.require_same_data(dataset.size)
+                arguments = dataset.take_share(np.arange(dataset.size))
+            yield arguments, None
 
 
 def sources(
@@ -139,9 +148,10 @@ def sources(
             raise ValueError(
                 "When x is a function, it yields the targets, and validation is a pair."
             )
-        return FromFunction(given[0]), held
+        return FromFunction(problem, given[0]), held
 
     dataset = Dataset(problem, *given)
+    problem.team.require_same_data(dataset.size)
     if not dataset.size:
         raise ValueError("There are no samples to train on.")
     indices = np.arange(dataset.size)

@@ -44,22 +44,26 @@ def figures(names: Sequence[str], tallies: Iterable[Array]) -> dict[str, float]:
 
 
 class Evaluator:
-    def __init__(self, problem: Problem, metrics: Metrics) -> None:
+    """If it `divides`, each rank passes the whole data set, and otherwise its own samples."""
+
+    def __init__(self, problem: Problem, metrics: Metrics, *, divides: bool) -> None:
         self._problem, self._metrics = problem, metrics
         self._on_arrays = {name: each for name, each in metrics if isinstance(each, OnArrays)}
-        self._function = problem.function(self._body)
+        self._function = problem.function(self._body, divides=divides)
 
     def __call__(
         self, x: Any, y: Any, sample_weight: Any, batch_size: int | None
     ) -> dict[str, float]:
         names = [*traced_names(self._metrics), *self._on_arrays]
         tallies = np.zeros((len(names), 2))
-        if batch_size is None:
-            parts = self._problem.parts(self._function, x, y, sample_weight)
-        else:
-            parts = self._function.in_parts(x, y, sample_weight, samples=batch_size)
-        for traced, *arrays in parts:
-            tallies += [*traced, *(metric.count(*arrays) for metric in self._on_arrays.values())]
+        with self._problem.team.together():
+            if batch_size is None:
+                parts = self._problem.parts(self._function, x, y, sample_weight)
+            else:
+                parts = self._function.in_parts(x, y, sample_weight, samples=batch_size)
+            for traced, *arrays in parts:
+                tallies += [*traced, *(each.count(*arrays) for each in self._on_arrays.values())]
+            self._problem.team.combine([tallies[len(traced) :]], "add")
         if not tallies[0, 1] and not tallies[1, 0]:
             raise ValueError("There are no samples or steps to evaluate.")
         return figures(names, tallies)

@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.archive import read_archive, write_archive
 from dunnock.graph.types import Array
 from dunnock.nn.layer import positive
 from dunnock.nn.model import Model
 from dunnock.ops.random import random_seed
-from dunnock.runtime.files import PathLike
 from dunnock.training.batches import Arguments, Dataset, FromArrays
 from dunnock.training.fitting import Tallied, uninterrupted
 from dunnock.training.learner import Learner
@@ -25,8 +23,6 @@ from dunnock.training.objective import Objective
 from dunnock.training.run import Run, under
 from dunnock.training.scoring import Score
 
-_KIND = "Hessian-free checkpoint"
-
 
 class HessianFree(Learner):
     """Trains `model` in place by truncated Gauss-Newton steps (Martens, 2010), in evaluation mode.
@@ -35,10 +31,12 @@ class HessianFree(Learner):
     drawn at random. It runs at most `cg_iterations` of conjugate gradients. `damping` is added to
     the matrix's diagonal, and adapts from this value.
 
-    `fit` is as for a `Trainer`, and records each epoch's mean "damping" and "cg_iterations" too.
+    `fit` and `comm` are as for a `Trainer`. The history has each epoch's mean "damping" and
+    "cg_iterations" too.
     """
 
     _default_batch_size = 2**31 - 1
+    _checkpoint_kind = "Hessian-free checkpoint"
 
     def __init__(
         self,
@@ -49,10 +47,11 @@ class HessianFree(Learner):
         cg_iterations: int = 100,
         curvature_samples: int = 1000,
         penalty: Penalty | Sequence[Penalty] | None = None,
+        comm: Any = None,
     ) -> None:
         if not 0 < damping < math.inf:
             raise ValueError(f"The damping must be positive and finite, not {damping!r}.")
-        self._objective = Objective(model, loss, penalty=penalty)
+        self._objective = Objective(model, loss, penalty=penalty, comm=comm)
         super().__init__(self._objective._problem)
         self._limit = positive(cg_iterations, "cg_iterations")
         self._samples = positive(curvature_samples, "curvature_samples")
@@ -74,35 +73,32 @@ class HessianFree(Learner):
 
         A loss or gradient that is not finite raises `FloatingPointError`, and nothing changes.
         """
-        with self.model._weights.lock:
+        with self.model._weights.lock, self._problem.team.together():
             loss, step = self._propose((x, y, sample_weight))
             with uninterrupted():
                 self._commit(step)
         return loss
 
-    def checkpoint(self, path: PathLike) -> None:
-        """Save the weights, the damping, the warm start and the progress of `fit`, atomically."""
+    def _capture(self) -> tuple[dict[str, Any], dict[str, Array]]:
         with self.model._weights.lock:
             run, arrays = self._run.saved() if self._run else (None, {})
             arrays = _prefixed("run/", arrays) | _prefixed("weights/", self.model.get_weights())
             arrays["solution"] = self._solution
             state = {"damping": self._damping, "updates": self._updates, "seed": self.model.seed}
-        write_archive(path, _KIND, state | {"run": run}, arrays)
+        return state | {"run": run}, arrays
 
-    def restore(self, path: PathLike) -> None:
-        """Load a checkpoint of the same network, and take its seed."""
-        with read_archive(path, _KIND) as (state, arrays):
-            weights, solution = under("weights/", arrays), arrays["solution"]
-            ours = _outline(self.model._weights.arrays | {"the trainable part": self._solution})
-            theirs = _outline(weights | {"the trainable part": solution})
-            if wrong := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
-                raise ValueError(
-                    f"It is from another model: {wrong[0]!r} is {theirs.get(wrong[0], 'absent')}, "
-                    f"where this one's is {ours.get(wrong[0], 'absent')}."
-                )
-            run = Run.from_saved(state["run"], under("run/", arrays)) if state["run"] else None
-            damping, updates = float(state["damping"]), int(state["updates"])
-            seed = random_seed(state["seed"])
+    def _restore(self, state: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+        weights, solution = under("weights/", arrays), arrays["solution"]
+        ours = _outline(self.model._weights.arrays | {"the trainable part": self._solution})
+        theirs = _outline(weights | {"the trainable part": solution})
+        if wrong := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
+            raise ValueError(
+                f"It is from another model: {wrong[0]!r} is {theirs.get(wrong[0], 'absent')}, "
+                f"where this one's is {ours.get(wrong[0], 'absent')}."
+            )
+        run = Run.from_saved(state["run"], under("run/", arrays)) if state["run"] else None
+        damping, updates = float(state["damping"]), int(state["updates"])
+        seed = random_seed(state["seed"])
         with self.model._weights.lock:
             self.model.set_weights(weights)
             self.model._reseed(seed)
@@ -121,10 +117,7 @@ class HessianFree(Learner):
         loss, gradient = objective.gradient(x, y, sample_weight=sample_weight)
         if not math.isfinite(loss) or not np.isfinite(gradient).all():
             raise FloatingPointError("The loss or its gradient is not finite. Nothing has changed.")
-        dataset, sample = Dataset(objective._problem, *batch), batch
-        if dataset.size > self._samples:
-            rng = np.random.default_rng([self.model.seed, 3, self._updates])
-            sample = dataset.take(np.sort(rng.choice(dataset.size, self._samples, replace=False)))
+        sample = self._curvature_sample(batch)
         with np.errstate(over="ignore", invalid="ignore"):  # Such a move is refused by its loss.
             return loss, newton_step(
                 loss,
@@ -135,6 +128,16 @@ class HessianFree(Learner):
                 self._solution,
                 self._limit,
             )
+
+    def _curvature_sample(self, batch: Arguments) -> Arguments:
+        """This rank's part of a draw from all the ranks' samples."""
+        dataset, team = Dataset(self._problem, *batch), self._problem.team
+        total, offset = sum(team.gather(dataset.size)), team.offset(dataset.size)
+        if total <= self._samples:
+            return batch
+        rng = np.random.default_rng([self.model.seed, 3, self._updates])
+        drawn = np.sort(rng.choice(total, self._samples, replace=False)) - offset
+        return dataset.take(drawn[(drawn >= 0) & (drawn < dataset.size)])
 
     def _commit(self, step: Step) -> None:
         self.model.set_flat(self.model.get_flat() + step.move)
@@ -150,10 +153,11 @@ class HessianFree(Learner):
     def _tallied(self, metrics: Metrics) -> Tallied:
         names = ["loss", *(name for name, _ in metrics), "damping", "cg_iterations"]
         totals = np.zeros((len(names), 2))
+        evaluate = self._evaluator(metrics, divides=False)
 
         def step(x: Any, y: Any, sample_weight: Any) -> None:
             with self.model._weights.lock:
-                found = self._evaluator(metrics)(x, y, sample_weight, None) if metrics else {}
+                found = evaluate(x, y, sample_weight, None) if metrics else {}
                 loss, move = self._propose((x, y, sample_weight))
                 found |= {"loss": loss, "damping": self._damping, "cg_iterations": move.iterations}
                 with uninterrupted():

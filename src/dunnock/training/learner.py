@@ -5,12 +5,14 @@ from __future__ import annotations
 import abc
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dunnock.formats.archive import read_archive, write_archive
+from dunnock.graph.types import Array
 from dunnock.nn.layer import positive
 from dunnock.nn.model import Model
 from dunnock.runtime.files import PathLike
@@ -27,17 +29,18 @@ class Learner(abc.ABC):
     """A subclass says how one update is made, and how its state is saved."""
 
     _default_batch_size: int
+    _checkpoint_kind: str
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._evaluators: dict[Metrics, Evaluator] = {}
+        self._evaluators: dict[tuple[Metrics, bool], Evaluator] = {}
         self._run: Run | None = None
 
     @abc.abstractmethod
-    def checkpoint(self, path: PathLike) -> None: ...
+    def _capture(self) -> tuple[dict[str, Any], dict[str, Array]]: ...
 
     @abc.abstractmethod
-    def restore(self, path: PathLike) -> None: ...
+    def _restore(self, description: Mapping[str, Any], arrays: Mapping[str, Array]) -> None: ...
 
     @abc.abstractmethod
     def _tallied(self, metrics: Metrics) -> Tallied: ...
@@ -53,6 +56,29 @@ class Learner(abc.ABC):
     def history(self) -> History:
         """The history of the latest run, even one that was interrupted."""
         return copy.deepcopy(self._run.history) if self._run else History()
+
+    def checkpoint(self, path: PathLike) -> None:
+        """Save the weights, the state of training and the progress of `fit`, atomically.
+
+        Under MPI, rank 0 writes it and the others do nothing.
+        """
+        if self._problem.team.rank == 0:
+            write_archive(path, self._checkpoint_kind, *self._capture())
+
+    def restore(self, path: PathLike) -> None:
+        """Load a checkpoint of the same network and kind of training, and take its seed.
+
+        Under MPI, every rank calls this, and rank 0 reads the file.
+        """
+
+        def read() -> Any:
+            with read_archive(path, self._checkpoint_kind) as saved:
+                self._restore(*saved)
+            return saved
+
+        saved = self._problem.team.from_first(read)
+        if self._problem.team.rank:
+            self._restore(*saved)
 
     def evaluate(
         self,
@@ -109,53 +135,57 @@ class Learner(abc.ABC):
             raise ValueError(f"A tag is text, not {tag!r}.")
         callbacks = [on_epoch] if callable(on_epoch) else on_epoch or []
         chosen = resolve(metrics)
-        resumed = self._resume(checkpoint)  # First, since its seed splits off the validation data.
-        size = self._default_batch_size if batch_size is None else batch_size
-        batches, held_out = sources(
-            self._problem, (x, y, sample_weight), validation, size, shuffle, similar_lengths
-        )
-        fitting = Fitting(
-            self.model,
-            self._tallied(chosen),
-            self._adjusted(batches) if isinstance(batches, FromArrays) else batches,
-            (lambda: self._evaluator(chosen)(*held_out, None)) if held_out else dict,
-            keep_best=patience is not None,
-            progress=progress,
-        )
-        self._run = run = fitting.begin(resumed, tag)
+        team = self._problem.team
+        with team.sharing_interrupts(), team.together():
+            resumed = self._resume(checkpoint)  # First: its seed splits off the validation data.
+            size = self._default_batch_size if batch_size is None else batch_size
+            batches, held_out = sources(
+                self._problem, (x, y, sample_weight), validation, size, shuffle, similar_lengths
+            )
+            fitting = Fitting(
+                self.model,
+                self._tallied(chosen),
+                self._adjusted(batches) if isinstance(batches, FromArrays) else batches,
+                (lambda: self._evaluator(chosen)(*held_out, None)) if held_out else dict,
+                keep_best=patience is not None,
+                progress=progress and team.rank == 0,
+            )
+            self._run = run = fitting.begin(resumed, tag)
 
-        def save() -> None:
-            if checkpoint is not None:
-                self.checkpoint(checkpoint)
+            def save() -> None:
+                if checkpoint is not None:
+                    team.from_first(lambda: self.checkpoint(checkpoint))
 
-        try:
-            while run.history.epochs < limit and not run.out_of_patience(patience):
-                figures = fitting.epoch(run, epochs)
-                save()
-                stops = [callback(run.history.epochs, figures) for callback in callbacks]
-                if run.history.epochs in run.history.inspections:
+            try:
+                while run.history.epochs < limit and not run.out_of_patience(patience):
+                    figures = fitting.epoch(run, epochs)
                     save()
-                if any(stop is True or stop is np.True_ for stop in stops):
-                    break
-        except KeyboardInterrupt:
-            save()
-            if epochs is not None:
-                raise
+                    stops = [callback(run.history.epochs, figures) for callback in callbacks]
+                    if team.any(run.history.epochs in run.history.inspections):
+                        save()
+                    if team.any(any(stop is True or stop is np.True_ for stop in stops)):
+                        break
+            except KeyboardInterrupt:
+                save()
+                if epochs is not None:
+                    raise
         if patience is not None:
             self.model.set_weights(run.best_weights)
         return self.history
 
     def _resume(self, checkpoint: PathLike | None) -> Run | None:
-        if checkpoint is None:
-            return None
-        if not Path(checkpoint).parent.is_dir():
-            raise FileNotFoundError(f"There is no folder for the checkpoint {checkpoint}.")
-        if not Path(checkpoint).exists():
+        if checkpoint is None or not self._problem.team.from_first(lambda: _exists(checkpoint)):
             return None
         self.restore(checkpoint)
         return self._run
 
-    def _evaluator(self, metrics: Metrics) -> Evaluator:
-        if metrics not in self._evaluators:
-            self._evaluators[metrics] = Evaluator(self._problem, metrics)
-        return self._evaluators[metrics]
+    def _evaluator(self, metrics: Metrics, *, divides: bool = True) -> Evaluator:
+        if (metrics, divides) not in self._evaluators:
+            self._evaluators[metrics, divides] = Evaluator(self._problem, metrics, divides=divides)
+        return self._evaluators[metrics, divides]
+
+
+def _exists(checkpoint: PathLike) -> bool:
+    if not Path(checkpoint).parent.is_dir():
+        raise FileNotFoundError(f"There is no folder for the checkpoint {checkpoint}.")
+    return Path(checkpoint).exists()

@@ -27,17 +27,24 @@ class Objective:
     """The mean of `loss` in evaluation mode, plus any `penalty`, on flat vectors.
 
     Each method works at the model's weights, or at the vector `at`, and changes nothing. A data
-    set of any size is worked through in parts.
+    set of any size is worked through in parts. With an MPI communicator `comm`, each rank passes
+    its own samples and the same vectors, and gets the result for them all.
     """
 
     def __init__(
-        self, model: Model, loss: Score, *, penalty: Penalty | Sequence[Penalty] | None = None
+        self,
+        model: Model,
+        loss: Score,
+        *,
+        penalty: Penalty | Sequence[Penalty] | None = None,
+        comm: Any = None,
     ) -> None:
-        self._problem = Problem(model, loss, penalty)
+        self._problem = Problem(model, loss, penalty, comm)
         self.model, self.loss = model, loss
         self._value = self._function(lambda examples, weights, outcome: [outcome.loss])
         self._gradient = self._function(self._value_and_gradient)
-        self._norm = self._function(self._gradient_norm)
+        self._own_gradient = self._function(self._value_and_gradient, alone=True)
+        self._own_norm = self._function(self._gradient_norm, alone=True)
         self._hvp, self._hvp_alone = self._products(curvature.hessian)
         self._gauss_newton, self._gauss_newton_alone = self._products(curvature.gauss_newton)
 
@@ -74,13 +81,14 @@ class Objective:
     ) -> Array:
         """A row for each sample: the gradient of the objective on that sample alone."""
         row = np.dtype((self.model.dtype, (self._size,)))
-        return self._per_sample(self._gradient, row, (x, y, sample_weight), at)
+        return self._per_sample(self._own_gradient, row, (x, y, sample_weight), at)
 
     def per_sample_gradient_norms(
         self, x: Any, y: Any = None, *, at: Any = None, sample_weight: Any = None
     ) -> Array:
         """The Euclidean norm of each of `per_sample_gradients`, which are not kept."""
-        return self._per_sample(self._norm, np.dtype(self.model.dtype), (x, y, sample_weight), at)
+        row = np.dtype(self.model.dtype)
+        return self._per_sample(self._own_norm, row, (x, y, sample_weight), at)
 
     def hessian_operator(
         self, x: Any, y: Any = None, *, at: Any = None, sample_weight: Any = None
@@ -102,7 +110,7 @@ class Objective:
         return ScipyObjective(self.model.get_flat(), *bound)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.model, self.loss, self._problem.penalties)
+        return _unpickle, (self.model, self.loss, self._problem.penalties, self._problem.comm)
 
     @property
     def _size(self) -> int:
@@ -127,7 +135,10 @@ class Objective:
         return self._function(both, "v"), self._function(lambda *given: both(*given)[1:], "v")
 
     def _function(
-        self, results: Callable[[Examples, list[Tensor], Outcome], list[Tensor]], *vectors: str
+        self,
+        results: Callable[[Examples, list[Tensor], Outcome], list[Tensor]],
+        *vectors: str,
+        alone: bool = False,
     ) -> Function:
         """`results`, which are means over the batch, preceded by the count that they are over."""
         store, names = self.model._weights, self.model._trainable
@@ -140,11 +151,12 @@ class Objective:
             found = results(examples, list(weights.values()), outcome)
             return Traced([outcome.count, *found], key=self.model._key)
 
-        return self._problem.function(body, "at", *vectors)
+        return self._problem.function(body, "at", *vectors, alone=alone)
 
     def _mean(self, function: Function, *arguments: Any) -> list[Array]:
         """The mean over a data set, from the means over its parts."""
-        with self.model._weights.lock:  # Every part must see the same weights.
+        # Every part must see the same weights.
+        with self.model._weights.lock, self._problem.team.together():
             total, *means = _pooled(self._problem.parts(function, *arguments))
         if not total:
             raise ValueError("There are no samples or steps to take the mean of the loss over.")
@@ -164,7 +176,7 @@ class Objective:
     def _read(self, data: Arguments) -> Arguments:
         """The data, checked now, in a form that many calls can take without converting it."""
         signature, values = self._problem.describe(*data, {})
-        read = [field.read(value) for field, value in zip(signature.fields, values, strict=True)]
+        read = signature.read(values)
         count_samples(signature.fields, read)
         return self._problem.arguments(signature, read)
 
@@ -195,5 +207,5 @@ def _given(v: Any) -> Any:
     return v
 
 
-def _unpickle(model: Model, loss: Score, penalties: Sequence[Penalty]) -> Objective:
-    return Objective(model, loss, penalty=penalties)
+def _unpickle(model: Model, loss: Score, penalties: Sequence[Penalty], comm: Any) -> Objective:
+    return Objective(model, loss, penalty=penalties, comm=comm)

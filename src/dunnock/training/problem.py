@@ -14,14 +14,16 @@ from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph
 from dunnock.graph.types import DTYPES, Samples, ShapeError, Steps, Type
-from dunnock.nn import network
+from dunnock.nn import network, pairs
 from dunnock.nn.model import Model
 from dunnock.ops import leaves, shapes
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.ops.tracing import trace
 from dunnock.runtime.feed import Data, Field, feed
 from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.mpi import team_for
 from dunnock.runtime.ragged import Ragged
+from dunnock.runtime.shared import SharedFunction
 from dunnock.runtime.stored import as_rows
 from dunnock.training.losses import Penalty
 from dunnock.training.scoring import Score, mean_and_count, same_shape
@@ -56,28 +58,46 @@ class Outcome:
 
 class Problem:
     def __init__(
-        self, model: Model, loss: Score, penalty: Penalty | Sequence[Penalty] | None
+        self, model: Model, loss: Score, penalty: Penalty | Sequence[Penalty] | None, comm: Any
     ) -> None:
         if not isinstance(model, Model) or not callable(loss):
             raise TypeError(f"Expected a dn.Model and a loss function, got {model!r} and {loss!r}.")
         self.model, self.loss = model, loss
         self.penalties: Sequence[Penalty] = [penalty] if callable(penalty) else penalty or []
+        self.comm, self.team = comm, team_for(comm)
         self._signatures: dict[Hashable, Signature] = {}
-        self._losses = self.function(self._unaveraged)
+        self._losses = self.function(self._unaveraged, alone=True)
         self._mixing: dict[Signature, bool] = {}
+        if self.team.size > 1:
+            self._start_from_first_rank()
 
-    def function(self, body: Callable[[Examples], Traced], *vectors: str) -> Function:
-        """`body` as a function of `(x, y, sample_weight, *vectors)`."""
-        return self.model._inference.function(
-            lambda x, y, weight, *values: self.describe(
-                x, y, weight, dict(zip(vectors, values, strict=True))
-            ),
-            lambda arrangement, *tensors: body(self._examples(arrangement, tensors)),
-        )
+    def function(
+        self,
+        body: Callable[[Examples], Traced],
+        *vectors: str,
+        alone: bool = False,
+        divides: bool = False,
+    ) -> Function:
+        """`body` as a function of `(x, y, sample_weight, *vectors)`.
+
+        Unless it is `alone`, the team calls it together: see `SharedFunction`.
+        """
+
+        def describe(x: Any, y: Any, weight: Any, *values: Any) -> tuple[Signature, list[Any]]:
+            return self.describe(x, y, weight, dict(zip(vectors, values, strict=True)))
+
+        def traced(arrangement: Arrangement, *tensors: Tensor) -> Traced:
+            return body(self._examples(arrangement, tensors))
+
+        definition = describe, traced, self.model.dtype, self.model.backend
+        if alone or self.team.size == 1:
+            return Function(*definition)
+        return SharedFunction(*definition, team=self.team, divides=divides)
 
     def parts(self, function: Function, *arguments: Any) -> Iterator[Any]:
         """The results over a data set: in parts of a bounded size, if samples stand alone."""
-        if function.takes_at_once(arguments[0]) or self.mixes_samples(*arguments[:3]):
+        small = function.takes_at_once(arguments[0])
+        if small or self.team.any(self.mixes_samples(*arguments[:3])):
             return iter([function(*arguments)])
         return function.in_parts(*arguments)
 
@@ -85,10 +105,20 @@ class Problem:
         """Whether the network or the loss lets one sample's loss depend on the others."""
         signature, values = self._losses.describe(*arguments)
         if signature not in self._mixing:
-            first = [f.read(x)[:1] for f, x in zip(signature.fields, values, strict=True)]
-            variant = self._losses.variant(signature, feed(signature.fields, first)[0])
-            self._mixing[signature] = network.mixes_samples(variant.graph)
+            batch, _ = feed(signature.fields, signature.samples(signature.read(values), 0, 1))
+            if not batch.samples:  # An empty list doesn't show its type, so it can't be traced.
+                return False
+            graph = self._losses.variant(signature, batch).graph
+            self._mixing[signature] = network.mixes_samples(graph)
         return self._mixing[signature]
+
+    def _start_from_first_rank(self) -> None:
+        model = self.model
+        with self.team.together():
+            weights, seed = self.team.from_first(lambda: (model.get_weights(), model.seed))
+            pairs.require_alike(model._weights.arrays, weights)
+            model.set_weights(weights)
+            model._reseed(seed)
 
     def _unaveraged(self, examples: Examples) -> Traced:
         losses = self._losses_of(self.model._inference.apply(examples.inputs), examples)
@@ -111,8 +141,8 @@ class Problem:
     def _normalised(self, output: Any, target: Any) -> Any:
         """The target in the units of the normalised output. Several go by their outputs' names."""
         blueprint, weights = self.model._blueprint, self.model._weights.tensors
-        pairs = zip(scaling.ports(blueprint, "output"), tree.leaves(output), strict=True)
-        scaled = [(port, y) for port, y in pairs if port.is_scaled(blueprint)]
+        outputs = zip(scaling.ports(blueprint, "output"), tree.leaves(output), strict=True)
+        scaled = [(port, y) for port, y in outputs if port.is_scaled(blueprint)]
         if target is None or not scaled:
             return target
         targets = dict(target) if isinstance(target, dict) else {scaled[0][0].name: target}

@@ -6,13 +6,11 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dunnock.formats.archive import read_archive, write_archive
 from dunnock.graph.types import Array
 from dunnock.nn.model import Model
 from dunnock.nn.summary import Text
 from dunnock.runtime.executable import explain
 from dunnock.runtime.feed import feed
-from dunnock.runtime.files import PathLike
 from dunnock.training import checkpoints
 from dunnock.training.evaluation import traced_names
 from dunnock.training.fitting import OnEpoch, Tallied
@@ -34,9 +32,13 @@ class Trainer(Learner):
     is a function of the trainable weights by name, or a list of them, to add to the objective.
 
     Wherever there is a `sample_weight`, it multiplies each sample's (or step's) loss.
+
+    `comm` is an MPI communicator, whose ranks then train as one process would on their joined
+    batch. Each passes its own samples to `step`, and all the data to `fit` and `evaluate`.
     """
 
     _default_batch_size = 32
+    _checkpoint_kind = "checkpoint"
 
     def __init__(
         self,
@@ -46,10 +48,11 @@ class Trainer(Learner):
         *,
         clip_norm: float | None = None,
         penalty: Penalty | Sequence[Penalty] | None = None,
+        comm: Any = None,
     ) -> None:
         self._settings = {"model": model, "loss": loss, "optimizer": optimizer}
-        self._settings |= {"clip_norm": clip_norm, "penalty": penalty}
-        super().__init__(Problem(model, loss, penalty))
+        self._settings |= {"clip_norm": clip_norm, "penalty": penalty, "comm": comm}
+        super().__init__(Problem(model, loss, penalty, comm))
         self._stepper = Stepper(self._problem, Updater(model, optimizer, clip_norm))
 
     @property
@@ -106,15 +109,6 @@ class Trainer(Learner):
 
         return record
 
-    def checkpoint(self, path: PathLike) -> None:
-        """Save the weights, the optimizer's state and the progress of `fit`, atomically."""
-        write_archive(path, "checkpoint", *checkpoints.capture(self._stepper, self._run))
-
-    def restore(self, path: PathLike) -> None:
-        """Load a checkpoint of the same network and optimizer, and take its seed."""
-        with read_archive(path, "checkpoint") as (description, arrays):
-            self._run = checkpoints.restore(self._stepper, description, arrays)
-
     def reset(self) -> None:
         """Return the optimizer and its schedule to their start. The weights stay."""
         self._stepper.updater.reset()
@@ -126,15 +120,21 @@ class Trainer(Learner):
         variant = self._stepper.step.variant(signature, feed(signature.fields, values)[0])
         return Text(explain(variant.graph, form))
 
+    def _capture(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        return checkpoints.capture(self._stepper, self._run)
+
+    def _restore(self, description: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+        self._run = checkpoints.restore(self._stepper, description, arrays)
+
     def _tallied(self, metrics: Metrics) -> Tallied:
         function, totals = self._stepper.tallying(metrics)
         step = functools.partial(self._stepper.run, function)
         return Tallied(traced_names(metrics), totals, step, lambda: self.updates)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._settings, checkpoints.capture(self._stepper, self._run)
+        return self._settings, self._capture()
 
     def __setstate__(self, state: tuple[Mapping[str, Any], Any]) -> None:
         settings, saved = state
         Trainer.__init__(self, **settings)
-        self._run = checkpoints.restore(self._stepper, *saved)
+        self._restore(*saved)

@@ -14,11 +14,6 @@ from dunnock.ops.primitive import View
 from dunnock.ops.shapes import Concatenate, Reshape
 
 
-def is_partial(node: Node) -> bool:
-    """Whether a node sums over rows, so that no shard can finish it alone."""
-    return not node.rows and not node.type.parts and any(each.rows for each in node.inputs)
-
-
 def add_copies(graph: Graph, inputs: Mapping[Node, Layout]) -> Graph:
     """Make every node addressable, and give every destination a node to write it.
 
@@ -30,7 +25,7 @@ def add_copies(graph: Graph, inputs: Mapping[Node, Layout]) -> Graph:
     overwritten = _read_while_overwritten(graph)
 
     def placeable(node: Node) -> Node:
-        if node in placed or not node.inputs or isinstance(node.op, View) or is_partial(node):
+        if node in placed or not node.inputs or isinstance(node.op, View) or node.is_partial:
             node = copy(node)
         placed.add(node)
         return node

@@ -1,0 +1,84 @@
+"""A function that the ranks of a team call together, as one call on their joined batch."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dunnock.graph.types import ShapeError
+from dunnock.runtime.feed import Data, count_samples, feed
+from dunnock.runtime.function import Function, Signature
+from dunnock.runtime.ragged import Ragged
+from dunnock.runtime.team import SharedBatch, Team
+
+
+class SharedFunction(Function):
+    """Results with rows are a rank's own, and all others are the same on every rank.
+
+    Each rank passes its own samples or, if the function `divides`, all of them.
+    """
+
+    def __init__(self, *definition: Any, team: Team, divides: bool) -> None:
+        super().__init__(*definition)
+        self._team, self._divides = team, divides
+
+    def __call__(self, *arguments: Any) -> Any:
+        with self._team.together():
+            signature, data, total, offset = self._read(arguments)
+            return self._run(signature, data, 0, total, offset)
+
+    def takes_at_once(self, x: Any) -> bool:
+        return False
+
+    def in_parts(self, *arguments: Any, samples: int | None = None) -> Iterator[Any]:
+        signature, data, total, offset = self._read(arguments)
+        start = 0
+        while True:
+            size = samples or self._part_size(signature, data, start)
+            if self._divides and not samples:
+                size = min(self._team.gather(size)) * self._team.size
+            stop = min(start + size, total)
+            yield self._run(signature, data, start, stop, offset)
+            if not self._team.any((start := stop) < total):
+                return
+
+    def _read(self, arguments: Sequence[Any]) -> tuple[Signature, list[Data], int, int]:
+        """The signature, the data, its number of samples, and the number of the first."""
+        signature, values = self.describe(*arguments)
+        data = signature.read(values)
+        if len(set(self._team.gather(_digest(signature)))) > 1:
+            signature = self._agreed(signature, data)
+            data = signature.read(values)
+        total = count_samples(signature.fields, data)
+        if self._divides:
+            self._team.require_same_data(total)
+        return signature, data, total, 0 if self._divides else self._team.offset(total)
+
+    def _agreed(self, signature: Signature, data: Sequence[Data]) -> Signature:
+        """An empty list doesn't show its type, so the rank with the most data decides."""
+        arrays = (x.values if isinstance(x, Ragged) else x for x in data)
+        offers = self._team.collect((sum(map(len, arrays)), signature))
+        for rank, (_, other) in enumerate(offers):
+            if other.arrangement != signature.arrangement:
+                ours, theirs = ([field.name for field in s.fields] for s in (signature, other))
+                raise ShapeError(f"Rank {self._team.rank} passes {ours}, and rank {rank} {theirs}.")
+        return max(offers, key=lambda offer: offer[0])[1]
+
+    def _run(
+        self, signature: Signature, data: Sequence[Data], start: int, stop: int, offset: int
+    ) -> Any:
+        if self._divides:
+            lengths = next((x.lengths[start:stop] for x in data if isinstance(x, Ragged)), None)
+            own = self._team.share(stop - start, lengths)
+            start, stop = start + own.start, start + own.stop
+        part = signature.samples(data, start, stop)
+        batch, arrays = feed(signature.fields, part, first=offset + start)
+        batch = SharedBatch(batch, self._team)
+        return self.variant(signature, batch).run(batch, arrays)
+
+
+@functools.lru_cache(maxsize=64)
+def _digest(signature: Signature) -> int:
+    return zlib.crc32(repr(signature).encode())

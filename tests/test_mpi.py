@@ -1,0 +1,95 @@
+"""Training on ranks that `mpiexec` really starts. The ranks' side is in mpi_jobs.py."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ROOT, assert_close, mlp
+
+import dunnock as dn
+from dunnock.formats.archive import read_archive
+
+
+def mpiexec(ranks, *arguments):
+    """The launcher's own time limit ends every rank, so a hang fails and leaves nothing behind."""
+    command = [Path(sys.executable).with_name("mpiexec"), "-n", ranks, sys.executable, *arguments]
+    environment = os.environ | {"MPIEXEC_TIMEOUT": "240", "OPENBLAS_NUM_THREADS": "1"}
+    environment.pop("DUNNOCK_THREADS", None)
+    result = subprocess.run([*map(str, command)], capture_output=True, text=True, env=environment)
+    assert "TIMED OUT" not in result.stdout + result.stderr
+    return result
+
+
+def run(ranks, *jobs, check=True):
+    result = mpiexec(ranks, ROOT / "tests/mpi_jobs.py", *jobs)
+    assert not check or result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.mark.parametrize(("ranks", "backend"), [(2, "native"), (3, "native"), (3, "numpy")])
+def test_steps_equal_one_process_and_errors_reach_every_rank(ranks, backend):
+    run(ranks, "threads", f"steps,{backend}", f"errors,{backend}")
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_fit_evaluate_and_curvature_equal_one_process(ranks):
+    result = run(ranks, "fit_and_evaluate", "curvature")
+    assert result.stderr.count("Epoch 1/2:   0%") == 1  # One progress bar.
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [("raise", "the last rank's own trouble"), ("exit", "Rank 1 ended"), ("finalize", "1 ended")],
+)
+def test_a_rank_that_leaves_ends_the_job(how, message):
+    result = run(2, f"desert,{how}", check=False)
+    assert result.returncode and message in result.stderr
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    run(1, f"long_run,{folder}")
+    return dn.load(folder / "model.safetensors").get_weights()
+
+
+@pytest.mark.parametrize(
+    ("signal", "ranks", "later_ranks", "updates"), [("SIGKILL", 2, 3, 18), ("SIGINT", 3, 2, 21)]
+)
+def test_a_stopped_run_resumes_on_other_ranks(
+    undisturbed, tmp_path, signal, ranks, later_ranks, updates
+):
+    assert run(ranks, f"long_run,{tmp_path},{signal}", check=False).returncode
+    assert [path.name for path in tmp_path.iterdir()] == ["0.run"]
+    with read_archive(tmp_path / "0.run", "checkpoint") as (_, arrays):
+        assert arrays["optimizer/updates"] == updates
+    shown = run(later_ranks, f"long_run,{tmp_path}").stderr
+    assert "Epoch 4/5" in shown and "Epoch 3/5" not in shown
+    assert_close(dn.load(tmp_path / "model.safetensors").get_weights(), undisturbed, 1e-9)
+
+
+def test_the_command_trains_on_two_ranks(tmp_path, rng):
+    x, table = rng.standard_normal((200, 2)), tmp_path / "table.csv"
+    np.savetxt(table, np.c_[x, x @ [1, 2]], delimiter=",", header="a,b,c", comments="")
+    command = ["-m", "dunnock", "train", table, "--epochs", "3", "--output"]
+    for ranks in (1, 2):
+        result = mpiexec(ranks, *command, tmp_path / f"{ranks}.safetensors", "--target", "c")
+        assert result.returncode == 0, result.stderr
+        assert result.stdout.count("RMSE") == result.stderr.count("Training on") == 1
+    assert_close(*(dn.load(tmp_path / f"{n}.safetensors").get_flat() for n in (1, 2)), 1e-3)
+    result = mpiexec(2, *command, tmp_path / "3.safetensors", "--target", "d")
+    assert result.returncode and result.stderr.count("dunnock: error:") == 1
+
+
+def test_comm_must_be_a_communicator():
+    script = "import dunnock as dn; dn.Objective(dn.Model(abs, dn.Input(1)), abs, comm=2)"
+    assert "comm is an mpi4py communicator" in mpiexec(1, "-c", script).stderr
+
+
+def test_a_missing_mpi4py_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
+    with pytest.raises(ImportError, match="`mpi` extra"):
+        dn.Trainer(dn.Model(mlp(1), dn.Input(1)), dn.losses.mse, dn.optim.sgd(1), comm=object())
