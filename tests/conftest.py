@@ -3,9 +3,11 @@ import os
 import hypothesis
 import numpy as np
 import pytest
+import strict_cupy
 
 import dunnock as dn
 from dunnock.runtime import machine, workspace
+from dunnock.runtime.backends import BACKENDS
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -15,6 +17,18 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use CuPy itself, not the strict stand-in")
+    parser.addoption("--cuda-by-default", action="store_true", help="use it in place of native")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):
+        strict_cupy.install()
+    if config.getoption("cuda_by_default"):
+        BACKENDS["native"] = BACKENDS["cuda"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -97,11 +97,11 @@ def assert_identical(actual, expected):
 
 
 def assert_matches_oracle(function, *arguments):
-    ours, oracle = (
-        dn.jit(function, backend=each, seed=0)(*arguments) for each in ("native", "numpy")
-    )
-    assert [x.dtype for x in arrays(ours)] == [x.dtype for x in arrays(oracle)]
-    assert_close(ours, oracle)
+    oracle = dn.jit(function, backend="numpy", seed=0)(*arguments)
+    for backend in ("native", "cuda"):
+        ours = dn.jit(function, backend=backend, seed=0)(*arguments)
+        assert [x.dtype for x in arrays(ours)] == [x.dtype for x in arrays(oracle)]
+        assert_close(ours, oracle)
 
 
 def with_derivatives(function):

@@ -100,14 +100,15 @@ def with_constant_weights(program):
 def assert_trains_like_the_evaluator(program, declared, x, bits, threads):
     dn.set_threads(threads)
     results = []
-    for backend in ("native", "numpy"):
+    for backend in ("numpy", "native", "cuda"):
         model = dn.Model(Generated(program), declared, seed=0, dtype="float64", backend=backend)
         loss = lambda ys, _: (ys[0] ** 2).mean(1) + dn.sin(ys[1]).sum(1)  # noqa: E731
         trainer = dn.Trainer(model, loss, dn.optim.sgd(0.01, momentum=0.9))
         with machine.vector_bits(bits):
             steps = [trainer.step(each, return_output=True) for each in (x, x[:1], x[1:])]
         results.append((steps, model.get_flat()))
-    assert_close(*results, tolerance=1e-9)
+    for ours in results[1:]:
+        assert_close(ours, results[0], tolerance=1e-9)
 
 
 BITS, THREADS = st.sampled_from([128, 256, 512]), st.sampled_from([1, 2, 3])

@@ -119,7 +119,7 @@ def test_the_checker_notices_a_slightly_wrong_rule(wrong, monkeypatch, rng):
     def slope(d, y, x):
         return d * y * 1.0001 if wrong == "slope" else d * dn.stop_gradient(y)
 
-    monkeypatch.setitem(elementwise.DEFINITIONS, "exp", elementwise.Definition(np.exp, (slope,)))
+    monkeypatch.setitem(elementwise.DEFINITIONS, "exp", elementwise.Definition("exp", (slope,)))
     with pytest.raises(AssertionError):
         assert_derivatives(dn.exp, rng.standard_normal(5))
 

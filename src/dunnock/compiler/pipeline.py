@@ -23,10 +23,15 @@ class Compiled:
     program: Program
 
 
+def lower(graph: Graph) -> tuple[Graph, list[Check]]:
+    """The optimised graph, whose first output is the fault code, and the checks that it numbers."""
+    graph, checks = gather_checks(open_scans(graph))
+    return close_loops(simplify(address_steps(graph))), checks
+
+
 def compile_graph(graph: Graph) -> Compiled:
     """Everything short of emitting code, which alone depends on the target."""
-    graph, checks = gather_checks(open_scans(graph))
-    graph = close_loops(simplify(address_steps(graph)))
+    graph, checks = lower(graph)
     stages = schedule(graph)
     used = [node.rows for node in graph.nodes if node.rows]
     row_types = list(dict.fromkeys([*map(samples_of, used), *used]))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from dunnock.graph.devices import Namespace
 from dunnock.graph.types import MAXIMUM_LENGTH, Array, Rows, Samples, Shape, Steps
 
 
@@ -13,7 +15,10 @@ class Batch:
     """A number of samples, and the lengths of their sequences in each named input.
 
     If the batch is part of a larger one, `first` is the number of its first sample there.
+    Its own tables are NumPy's, while the evaluator makes values with `xp`.
     """
+
+    xp: Namespace = np
 
     def __init__(
         self, samples: int, lengths: Mapping[str, Array] | None = None, first: int = 0
@@ -26,6 +31,11 @@ class Batch:
     def joined(cls, samples: Sequence[int], lengths: Sequence[Mapping[str, Array]]) -> Batch:
         names = lengths[0] if lengths else ()
         return cls(sum(samples), {n: np.concatenate([part[n] for part in lengths]) for n in names})
+
+    def on(self, xp: Namespace) -> Batch:
+        moved = copy.copy(self)
+        moved.xp = xp
+        return moved
 
     @property
     def whole(self) -> Batch:

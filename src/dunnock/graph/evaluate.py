@@ -1,4 +1,4 @@
-"""The array evaluator: each node's NumPy definition, in order."""
+"""The array evaluator: each node's definition in order, on NumPy's arrays or on CuPy's."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ def evaluate(graph: Graph, batch: Batch, arguments: Sequence[Array]) -> list[Arr
             if node in values:
                 continue
             value = node.op.evaluate(batch, *(values[operand] for operand in node.inputs))
-            values[node] = value if node.type.parts else np.asarray(value, node.dtype)
             if node.is_partial:
-                values[node] = batch.completed(values[node], node.op.merged_by)
+                value = batch.completed(batch.xp.asarray(value, node.dtype), node.op.merged_by)
+            values[node] = value if node.type.parts else batch.xp.asarray(value, node.dtype)
             for operand in node.inputs:
                 if graph.users[operand][-1] is node and operand not in roots:
                     values[operand] = None  # Free it: nothing later reads it.

@@ -26,7 +26,7 @@ class Op:
         raise NotImplementedError
 
     def evaluate(self, batch: Batch, *operands: Any, **_: Any) -> Any:
-        """The result, computed by NumPy: the definition that the compiler is tested against."""
+        """The result, computed with `batch.xp`: the definition that compiled code is held to."""
         raise NotImplementedError
 
 

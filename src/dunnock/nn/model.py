@@ -13,6 +13,7 @@ import numpy as np
 from dunnock.formats import native, scaling
 from dunnock.formats.record import Blueprint, Record
 from dunnock.formats.suffixes import write_model
+from dunnock.graph.devices import to_host
 from dunnock.graph.types import FLOATS, Array
 from dunnock.nn import moments, network, pairs
 from dunnock.nn.backward import backward_function
@@ -27,9 +28,10 @@ from dunnock.nn.summary import Text, summarise
 from dunnock.ops import scope
 from dunnock.ops.random import key_from, random_seed
 from dunnock.runtime.arrays import as_numbers
-from dunnock.runtime.executable import backend_named, explain
+from dunnock.runtime.backends import backend_named
 from dunnock.runtime.files import PathLike
 from dunnock.runtime.locks import new_lock
+from dunnock.runtime.native import explain
 
 
 class Model:
@@ -37,7 +39,8 @@ class Model:
 
     `net` is any callable on tensors. `inputs` is an `Input`, or a dict of them that `net` takes as
     keywords; if `net` returns a dict, so does `predict`. `seed` fixes the initial weights and every
-    random draw of training. `backend="numpy"` runs the reference evaluator, not generated code.
+    random draw of training. `backend="numpy"` runs the reference evaluator, not generated code,
+    and `"cuda"` runs on a GPU through CuPy.
 
     A model can be pickled, survives `fork`, and may be called from several threads.
     """
@@ -63,9 +66,8 @@ class Model:
         return model
 
     def _adopt(self, record: Record, backend: str) -> None:
-        backend_named(backend)
         self._blueprint, self._backend = record.blueprint, backend
-        self._weights = Store(new_lock())
+        self._weights = Store(new_lock(), backend_named(backend).namespace())
         for name in record.blueprint.weight_nodes:
             self._weights.add(name, record.values[name], self.dtype)
         self._trainable = [weight.name for weight in record.blueprint.weights if weight.trainable]
@@ -169,7 +171,7 @@ class Model:
     def get_flat(self) -> Array:
         """The trainable weights as one vector: in the order of `get_weights`, each row-major."""
         with self._weights.lock:
-            arrays = [self._weights.arrays[name].ravel() for name in self._trainable]
+            arrays = [to_host(self._weights.arrays[name]).ravel() for name in self._trainable]
             return np.concatenate(arrays or [np.zeros(0, self.dtype)])
 
     def set_flat(self, vector: Any) -> None:

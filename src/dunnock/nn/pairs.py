@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.graph.devices import assign
 from dunnock.graph.types import Array, ShapeError, Type
 from dunnock.nn.store import Store
 from dunnock.ops.arithmetic import where
@@ -30,7 +31,7 @@ def copy_weights(ours: Store, theirs: Store) -> None:
     with all_of([ours.lock, theirs.lock]):
         require_alike(ours.arrays, theirs.arrays)
         for name, array in ours.arrays.items():
-            array[...] = theirs.arrays[name]
+            assign(array, theirs.arrays[name])
 
 
 def differences(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> dict[str, float]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.graph.devices import Namespace, assign, to_host
 from dunnock.graph.types import Array, ShapeError
 from dunnock.ops.leaves import Cell, Variable
 from dunnock.ops.tensor import Tensor
@@ -15,30 +16,33 @@ from dunnock.runtime.arrays import aligned_copy, as_numbers
 
 
 class Store:
-    """Arrays under one lock. `tensors` stand for their live values in traced code."""
+    """Arrays under one lock. `tensors` stand for their live values in traced code.
 
-    def __init__(self, lock: Any) -> None:
-        self.lock = lock
+    The arrays are made by `xp`, so they may be on a GPU. What `get` and `set` pass is on the host.
+    """
+
+    def __init__(self, lock: Any, xp: Namespace = np) -> None:
+        self.lock, self.xp = lock, xp
         self.arrays: dict[str, Array] = {}
         self.tensors: dict[str, Tensor] = {}
 
     def add(self, name: str, value: Any, dtype: str) -> Tensor:
         """The tensor `name`, which starts as `value` if it is new."""
         if name not in self.arrays:
-            self.arrays[name] = aligned_copy(np.asarray(value), dtype)
+            self.arrays[name] = self.xp.asarray(aligned_copy(np.asarray(value), dtype))
             self.tensors[name] = Variable(Cell(self.arrays[name], self.lock))()
         return self.tensors[name]
 
     def get(self) -> dict[str, Array]:
         with self.lock:
-            return {name: array.copy() for name, array in self.arrays.items()}
+            return {name: to_host(array).copy() for name, array in self.arrays.items()}
 
     def set(self, values: Mapping[str, Any]) -> None:
         """Write all of `values` or, if one doesn't fit, none."""
         checked = self.checked(values)
         with self.lock:
             for name, value in checked.items():
-                self.arrays[name][...] = value
+                assign(self.arrays[name], value)
 
     def checked(self, values: Mapping[str, Any]) -> dict[str, Array]:
         checked = {}

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.graph.batch import Batch
+from dunnock.graph.devices import Namespace
 from dunnock.graph.types import FLOATS, INTEGERS, Array, Shape, Type, require
 from dunnock.ops import arithmetic, control, leaves, shapes, windows
 from dunnock.ops.primitive import Linear
@@ -36,10 +37,7 @@ class Take(Linear):
         return table.with_shape(ids.shape + table.shape[self.axis + 1 :])
 
     def evaluate(self, batch: Batch, table: Array, ids: Array) -> Array:
-        result = np.zeros(ids.shape + table.shape[self.axis + 1 :], table.dtype)
-        valid, places = _places(ids, self.axis, table.shape[self.axis])
-        result[valid] = table[places]
-        return result
+        return gathered(batch.xp, table, ids, self.axis)
 
     def transpose(self, cotangent: Tensor, position: int, table: Tensor, ids: Tensor) -> Tensor:
         return ScatterAdd(self.axis, table.shape)(cotangent, ids)
@@ -62,18 +60,35 @@ class ScatterAdd(Linear):
         return table
 
     def evaluate(self, batch: Batch, values: Array, ids: Array) -> Array:
-        table = np.zeros(batch.shape(self.shape), values.dtype)
-        valid, places = _places(ids, self.axis, table.shape[self.axis])
-        np.add.at(table, places, values[valid])
-        return table
+        return scattered(batch.xp, batch.shape(self.shape), values, ids, self.axis)
 
     def transpose(self, cotangent: Tensor, position: int, values: Tensor, ids: Tensor) -> Tensor:
         return Take(self.axis)(cotangent, ids)
 
 
-def _places(ids: Array, shared: int, count: int) -> tuple[Array, tuple[Array, ...]]:
-    valid = np.asarray((ids >= 0) & (ids < count))
-    return valid, (*(np.nonzero(valid)[:shared] if shared else ()), ids[valid])
+def gathered(xp: Namespace, table: Array, ids: Array, axis: int = 0) -> Array:
+    """`Take` on arrays. It uses no mask as an index, which would make a GPU wait for the host."""
+    if not table.size:
+        return xp.zeros(ids.shape + table.shape[axis + 1 :], table.dtype)
+    valid, places = _places(xp, table.shape, ids, axis)
+    return xp.where(valid, table[places], table.dtype.type(0))
+
+
+def scattered(xp: Namespace, shape: Shape, values: Array, ids: Array, axis: int = 0) -> Array:
+    """`ScatterAdd` on arrays."""
+    table = xp.zeros(shape, values.dtype)
+    if table.size:
+        valid, places = _places(xp, shape, ids, axis)
+        xp.add.at(table, places, xp.where(valid, values, values.dtype.type(0)))
+    return table
+
+
+def _places(xp: Namespace, shape: Shape, ids: Array, axis: int) -> tuple[Array, tuple[Array, ...]]:
+    """Which ids are in range, to broadcast over their items, and an index that always is."""
+    valid = xp.asarray((ids >= 0) & (ids < shape[axis]))
+    shared = (xp.arange(shape[n]).reshape(-1, *(1,) * (ids.ndim - 1 - n)) for n in range(axis))
+    items = (1,) * (len(shape) - axis - 1)
+    return valid.reshape(ids.shape + items), (*shared, xp.where(valid, ids, 0))
 
 
 def as_ids(ids: Operand, count: int, what: str, *, lowest: int = 0) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.graph.batch import Batch
+from dunnock.graph.devices import to_host
 from dunnock.graph.evaluate import evaluate
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors
 from dunnock.graph.types import (
@@ -73,7 +74,7 @@ class Variable(Primitive):
         return Type(self.cell.array.dtype.name, self.cell.array.shape)
 
     def evaluate(self, batch: Batch) -> Array:
-        return self.cell.array
+        return to_host(self.cell.array)
 
 
 class Measure(Primitive):

@@ -6,8 +6,6 @@ import string
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import FLOATS, Array, ShapeError, Type, require
 from dunnock.ops import arithmetic, shapes
@@ -53,7 +51,8 @@ class Contract(Linear):
         return dict(zip(self.left + self.right, left.shape + right.shape, strict=True))
 
     def evaluate(self, batch: Batch, left: Array, right: Array) -> Any:
-        return np.einsum(f"{self.left},{self.right}->{self.result}", left, right, optimize=True)
+        equation = f"{self.left},{self.right}->{self.result}"
+        return batch.xp.einsum(equation, left, right, optimize=True)  # A matrix product, in BLAS.
 
     def transpose(self, cotangent: Tensor, position: int, left: Tensor, right: Tensor) -> Tensor:
         if position == 0:

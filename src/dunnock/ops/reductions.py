@@ -48,7 +48,10 @@ class Max(Reduce):
     first: bool = False
 
     def evaluate(self, batch: Batch, x: Array) -> Any:
-        return x.max(self.axes, keepdims=True, initial=leaves.lowest(x.dtype.name))
+        if x.size:
+            return x.max(self.axes, keepdims=True)
+        shape = self.infer(Type(x.dtype.name, x.shape)).shape
+        return batch.xp.full(shape, leaves.lowest(x.dtype.name), x.dtype)
 
     def tangent(
         self, result: Tensor, operands: Sequence[Tensor], tangents: Sequence[Derivative]

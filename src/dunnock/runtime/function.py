@@ -16,7 +16,8 @@ from dunnock.graph.types import Array, Samples, Steps
 from dunnock.ops import control, leaves
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import Trace, trace
-from dunnock.runtime.executable import Executable, backend_named
+from dunnock.runtime.backends import backend_named
+from dunnock.runtime.executable import Executable
 from dunnock.runtime.feed import Data, Field, count_samples, feed, require_lengths, returned
 from dunnock.runtime.pool import pool
 from dunnock.runtime.ragged import Ragged

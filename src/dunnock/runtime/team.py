@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from dunnock.graph.batch import Batch, balanced_edges
+from dunnock.graph.devices import to_host
 from dunnock.graph.types import Array, Rows, Steps
 
 
@@ -79,7 +80,7 @@ class SharedBatch(Batch):
         return self._earlier.size(rows) if isinstance(rows, Steps) else super().first_row(rows)
 
     def completed(self, partial: Array, function: str) -> Array:
-        total = partial.copy()
+        total = to_host(partial).copy()
         self.team.combine([total], function)
         return total
 

@@ -16,6 +16,7 @@ from dunnock.compiler.program import Program, Word
 from dunnock.compiler.schedule import Mode
 from dunnock.compiler.scheduler import THREAD_WORK
 from dunnock.graph.batch import Batch, balanced_edges
+from dunnock.graph.devices import on_host
 from dunnock.graph.node import Node, Op
 from dunnock.graph.types import Array, Rows, Steps
 from dunnock.ops.leaves import Measure, Variable
@@ -43,11 +44,14 @@ class Workspace:
             assert leaf
             if isinstance(leaf.op, Measure):
                 self._tables[first_of_kind.setdefault(leaf.op, leaf)].append(word)
+            elif not isinstance(leaf.op, Variable):
+                self._point(word, aligned_copy(leaf.op.evaluate(Batch(0)), leaf.dtype))
+            elif on_host(leaf.op.cell.array):
+                self._point(word, leaf.op.cell.array)
             else:
-                array = leaf.op.evaluate(Batch(0))
-                self._point(
-                    word,
-                    array if isinstance(leaf.op, Variable) else aligned_copy(array, leaf.dtype),
+                raise ValueError(
+                    "Code for the CPU can't read a model whose weights are on the GPU. Give both "
+                    "the same back end."
                 )
 
         stages = program.schedule.stages

@@ -88,7 +88,7 @@ class Stepper:
         chosen = chosen_layers(list(self.model._blueprint.layer_nodes), layers)
         with self.lock:
             gradients, outputs = self._inside(x, y, None)
-            weights = {name: self.model._weights.arrays[name] for name in self.model._trainable}
+            weights = self.model._weights.split(self.model.get_flat(), self.model._trainable)
             return Inspection._of({name: outputs[name] for name in chosen}, weights, gradients)
 
     def tallying(self, metrics: Metrics) -> tuple[Function, Array]:

@@ -9,8 +9,8 @@ from typing import Any
 from dunnock.graph.types import Array
 from dunnock.nn.model import Model
 from dunnock.nn.summary import Text
-from dunnock.runtime.executable import explain
 from dunnock.runtime.feed import feed
+from dunnock.runtime.native import explain
 from dunnock.training import checkpoints
 from dunnock.training.evaluation import traced_names
 from dunnock.training.fitting import OnEpoch, Tallied

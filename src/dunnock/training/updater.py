@@ -28,7 +28,7 @@ class Updater:
             raise ValueError(f"clip_norm must be a positive number, not {clip_norm}.")
         self.model, self.clip_norm = model, clip_norm
         self.assigned = _assign(optimizers, model._trainable)
-        self.state = Store(model._weights.lock)
+        self.state = Store(model._weights.lock, model._weights.xp)
         self.count = self.state.add("updates", 0, "int64")
 
         self._rates = Store(self.state.lock)

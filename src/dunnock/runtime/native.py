@@ -1,0 +1,119 @@
+"""The native back end: a graph compiled to machine code for this processor."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Callable
+from itertools import starmap
+
+import numpy as np
+
+from dunnock.compiler.kernels.builder import INT32, POINTER, Module, Pointer
+from dunnock.compiler.pipeline import compile_graph
+from dunnock.compiler.program import Program, Word, emit_program
+from dunnock.graph.batch import Batch
+from dunnock.graph.node import Graph
+from dunnock.graph.printing import format_graph
+from dunnock.graph.types import Array, Rows
+from dunnock.runtime import machine
+from dunnock.runtime.executable import Executable, row_elements
+from dunnock.runtime.pool import pool
+from dunnock.runtime.team import SharedBatch
+from dunnock.runtime.workspace import Workspace
+
+# An ndarray begins with Python's object header, and then the address of its data.
+_DATA_WORD = object.__basicsize__ // ctypes.sizeof(ctypes.c_void_p)
+
+
+class NativeExecutable(Executable):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        compiled = compile_graph(graph)
+        self._checks = compiled.checks
+        self._library = machine.load(_with_entry(compiled.program), ["call"])
+        self._workspace = Workspace(compiled.program)
+        regions = compiled.program.memory.sizes.items()
+        scratch = sum(size for region, size in regions if isinstance(region, Rows))
+        self.elements_per_row = scratch // 4 + row_elements(graph.inputs + graph.outputs)
+        arrays = [ctypes.py_object] * len(compiled.program.schedule.arguments)
+        self._call = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, *arrays)(
+            self._library["call"]
+        )
+        self._batch: Batch | None = None
+        self._version = pool.version
+        self._outputs: list[tuple[tuple[int, ...], np.dtype]] = []
+
+    def __call__(self, batch: Batch, *arguments: Array) -> list[Array]:
+        with self._lock:
+            if batch is not self._batch or pool.version != self._version:
+                self._prepare(batch)
+            outputs = [*starmap(np.empty, self._outputs)]
+            if type(batch) is SharedBatch:
+                fault = self._call_in_segments(batch, *arguments, *outputs)
+            else:
+                fault = self._call(self._workspace.address, *arguments, *outputs)
+            if fault:
+                self._explain(self._checks[-fault], batch, arguments)
+        return outputs
+
+    def _call_in_segments(self, batch: SharedBatch, *arrays: Array) -> int:
+        with contextlib.closing(self._workspace.segments(batch.team)) as segments:
+            faults = (self._call(self._workspace.address, *arrays) for _ in segments)
+            return next(filter(None, faults), 0)
+
+    def direct(self, batch: Batch) -> Callable[..., Array]:
+        [output] = self.graph.outputs
+        shape, dtype, empty = batch.shape(output.shape), np.dtype(output.dtype), np.empty
+        # ctypes would convert a plain number anew at each call.
+        lock, call, frame = self._lock, self._call, ctypes.c_void_p(self._workspace.address)
+
+        def run(*arguments: Array) -> Array:
+            y = empty(shape, dtype)
+            with lock:
+                if batch is not self._batch or pool.version != self._version:
+                    self._prepare(batch)
+                if fault := call(frame, *arguments, y):
+                    self._explain(self._checks[-fault], batch, arguments)
+            return y
+
+        return run
+
+    def _prepare(self, batch: Batch) -> None:
+        previous, self._batch = self._batch, None  # Stays unset if we are interrupted.
+        version = pool.version
+        if previous is None or version != self._version or not batch.same_as(previous):
+            self._workspace.prepare(batch)
+            self._outputs = [(batch.shape(y.shape), np.dtype(y.dtype)) for y in self.graph.outputs]
+        self._batch, self._version = batch, version
+
+
+def _with_entry(program: Program) -> Module:
+    """The program, with `call(frame, *ndarrays)`: passing the objects is quicker than addresses."""
+    module = Module(machine.host())
+    run = emit_program(module, program)
+    arrays = [POINTER] * len(program.schedule.arguments)
+    with module.function("call", INT32, POINTER, *arrays, public=True) as code:
+        frame, *objects = (Pointer(parameter, POINTER) for parameter in code.parameters)
+        for number, array in enumerate(objects):
+            frame[Word.EXTERNAL + number] = array[_DATA_WORD]
+        code.finish(code.call(run, INT32, frame.address))
+    return module
+
+
+def explain(graph: Graph, form: str) -> str:
+    """A graph as text, at one of the stages on its way to machine code."""
+    if form == "graph":
+        return format_graph(graph)
+    compiled = compile_graph(graph)
+    forms: dict[str, Callable[[], object]] = {
+        "lowered": lambda: format_graph(compiled.lowered),
+        "schedule": lambda: compiled.program.schedule,
+        "llvm": lambda: _with_entry(compiled.program),
+        "assembly": lambda: machine.machine_code(
+            str(forms["llvm"]()), machine.host(), assembly=True
+        ),
+    }
+    if form not in forms:
+        raise ValueError(f"The form is one of graph, {', '.join(forms)}; not {form!r}.")
+    return str(forms[form]())

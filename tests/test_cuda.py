@@ -1,0 +1,145 @@
+"""The CUDA back end, on the strict stand-in for CuPy or, with `--gpu`, on CuPy itself.
+
+Every op and every generated graph also runs on it: see `assert_matches_oracle`.
+"""
+
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import strict_cupy
+from support import assert_close, assert_identical, mlp, sequences
+
+import dunnock as dn
+from dunnock import nn
+
+
+@pytest.fixture
+def stand_in(request):
+    if request.config.getoption("gpu"):
+        pytest.skip("needs the stand-in")
+    return sys.modules["cupy"]
+
+
+def images(rng):
+    net = nn.Sequential(
+        nn.Conv2d(4, 3, padding="same"), nn.BatchNorm(), dn.gelu, nn.MaxPool2d(2), nn.Flatten(),
+        nn.Dropout(0.2), nn.Dense(3),
+    )  # fmt: skip
+    x, y = rng.standard_normal((20, 6, 6, 2)), rng.integers(0, 3, 20)
+    return net, dn.Input((6, 6, 2)), dn.losses.cross_entropy, x, y
+
+
+def speech(rng):
+    net = nn.Sequential(
+        nn.Conv1d(5, 3, padding="same"), nn.Bidirectional(nn.GRU(4), nn.LSTM(3)), nn.Dense(4)
+    )
+    x = sequences(rng, rng.integers(0, 9, 20), 3)
+    return net, dn.Input(3, sequence=True), dn.losses.ctc, x, [[1, 3][: len(s) // 3] for s in x]
+
+
+def words(rng):
+    net = nn.Sequential(nn.Embedding(9, 4), nn.RNN(5), nn.MaxOverTime(), nn.Dense(2))
+    x = [rng.integers(0, 9, n) for n in rng.integers(0, 6, 20)]
+    return net, dn.Input((), dtype="int32", sequence=True), dn.losses.mse, x, rng.random((20, 2))
+
+
+@pytest.mark.parametrize("case", [images, speech, words])
+def test_training_follows_the_evaluator(case, rng):
+    net, declared, loss, x, y = case(rng)
+    results = []
+    for backend in ("cuda", "numpy"):
+        model = dn.Model(net, declared, seed=0, dtype="float64", backend=backend)
+        optimizer = dn.optim.sgd(dn.optim.cosine_decay(0.05, 20), momentum=0.9)
+        trainer = dn.Trainer(model, loss, optimizer, clip_norm=1.0)
+        history = trainer.fit(
+            x, y, epochs=2, batch_size=6, validation=0.2, patience=1, progress=False
+        )
+        trainer.apply_gradient(trainer.gradient(x, y)[1])
+        product = dn.Objective(model, loss).hvp(x, y, model.get_flat())
+        trainer.reset()
+        outputs = model.predict(x), model.predict(x[:0]), model.predict_one(x[1])
+        results.append([dict(history), trainer.step(x, y), product, outputs, model.get_weights()])
+    assert_close(*results, 1e-8)
+
+
+def test_a_step_moves_its_batch_once_and_no_weights(stand_in, rng):
+    model = dn.Model(mlp(300, 3), dn.Input(50), backend="cuda")
+    trainer = dn.Trainer(model, dn.losses.cross_entropy, dn.optim.adam())
+    x, y = rng.standard_normal((64, 50), np.float32), rng.integers(0, 3, 64)
+    trainer.step(x, y)
+    strict_cupy.moved.clear()
+    trainer.step(x, y)
+    assert 0 <= strict_cupy.moved["up"] - x.nbytes - y.nbytes < 64  # Counters and the rate.
+    assert 0 < strict_cupy.moved["down"] < 64  # The loss, the fault code and a counter.
+
+
+def test_a_model_and_its_checkpoint_move_between_back_ends(tmp_path, rng):
+    net, declared, loss, x, y = images(rng)
+    there = dn.Trainer(dn.Model(net, declared, backend="cuda"), loss, dn.optim.rmsprop(1e-3))
+    there.step(x, y)
+    there.model.save(tmp_path / "model.safetensors")
+    there.checkpoint(tmp_path / "run")
+    here = dn.Trainer(dn.load(tmp_path / "model.safetensors"), loss, dn.optim.rmsprop(1e-3))
+    assert_identical(here.model.get_weights(), there.model.get_weights())
+    here.restore(tmp_path / "run")
+    assert_close(here.step(x, y), pickle.loads(pickle.dumps(there)).step(x, y))
+    here.model.save(tmp_path / "model.safetensors")
+    back = dn.load(tmp_path / "model.safetensors", backend="cuda")
+    assert back.backend == "cuda"
+    assert_close(back.predict(x), here.model.predict(x))
+    there.model.copy_from(here.model)
+    assert there.model.compare(back) == {}
+    with pytest.raises(ValueError, match="weights are on the GPU"):
+        here.model.blend(back, 0.5)
+
+
+def test_a_failed_step_names_its_cause_and_changes_nothing(rng):
+    net, declared, loss, x, y = images(rng)
+    trainer = dn.Trainer(dn.Model(net, declared, backend="cuda"), loss, dn.optim.adam())
+    before = trainer.model.get_weights()
+    with pytest.raises(ValueError, match=r"label 3 .* in sample 19"):
+        trainer.step(x, np.append(y[:19], 3))
+    with pytest.raises(FloatingPointError):
+        trainer.step(x * np.nan, y)
+    assert_identical(trainer.model.get_weights(), before)
+    assert trainer.updates == 0
+
+
+def test_a_maximum_over_time_keeps_nan():
+    peaks = dn.jit(dn.max_steps, backend="cuda")(dn.Ragged([[1.0, np.nan, 2.0], [-3.0]]))
+    assert_identical(peaks, np.array([np.nan, -3]))
+
+
+def test_the_error_says_what_to_install(stand_in, monkeypatch):
+    def no_driver():
+        raise RuntimeError("cudaErrorInsufficientDriver")
+
+    for count, cause in ((lambda: 0, "there is none"), (no_driver, "cudaErrorInsufficientDriver")):
+        monkeypatch.setattr(stand_in.cuda.runtime, "getDeviceCount", count)
+        with pytest.raises(RuntimeError, match=rf"no GPU \({cause}\).*NVIDIA's driver"):
+            dn.Model(mlp(1), dn.Input(1), backend="cuda")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(ImportError, match="pip install cupy-cuda12x"):
+        dn.Model(mlp(1), dn.Input(1), backend="cuda")
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda xp, x: np.asarray(x),
+        lambda xp, x: np.sum(x),
+        lambda xp, x: x + np.ones(3),
+        lambda xp, x: xp.exp([1.0]),
+        lambda xp, x: x.max(initial=0),
+        lambda xp, x: x[np.arange(2)],
+        lambda xp, x: x[x > 0],
+        lambda xp, x: x.set(np.ones(3, np.float32)),
+        lambda xp, x: xp.add.at(xp.arange(3), xp.arange(3), 1),
+        lambda xp, x: xp.vectorize(abs),
+    ],
+)
+def test_the_stand_in_is_strict(stand_in, misuse):
+    with pytest.raises((TypeError, IndexError, AttributeError)):
+        misuse(stand_in, stand_in.asarray(np.ones(3)))
