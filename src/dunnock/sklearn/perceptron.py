@@ -1,4 +1,4 @@
-"""scikit-learn's network, loss and update rules, as tensor code."""
+"""scikit-learn's network, loss and momentum, as tensor code."""
 
 from __future__ import annotations
 
@@ -47,7 +47,10 @@ class Penalised(Perceptron):
     def forward(self, x: Tensor) -> Any:
         output = super().forward(x)
         squares = sum((self._matrix(number) ** 2).sum() for number in range(len(self.weights)))
-        return {"output": output, "penalty": self.weight("alpha", (), 0, False) * squares / 2}
+        return {
+            "output": output,
+            "penalty": self.weight("alpha", (), trainable=False) * squares / 2,
+        }
 
 
 def row_losses(link: str, output: Tensor, target: Tensor) -> Tensor:
@@ -80,24 +83,6 @@ class Rate:
 
     def __call__(self, updates: int) -> float:
         return self.value
-
-
-@dataclass(frozen=True)
-class Adam:
-    """Unlike `dn.optim.adam`, this adds epsilon before it corrects the bias."""
-
-    beta_1: float
-    beta_2: float
-    epsilon: float
-
-    def __call__(self, gradient: Tensor, step: Step) -> Tensor:
-        def average(name: str, value: Tensor, beta: float) -> Tensor:
-            return step.update(name, beta * step.state(name) + (1 - beta) * value)
-
-        mean = average("mean", gradient, self.beta_1)
-        spread = arithmetic.sqrt(average("square", gradient**2, self.beta_2))
-        correction = arithmetic.sqrt(1 - self.beta_2**step.count) / (1 - self.beta_1**step.count)
-        return correction.astype(gradient.dtype) * mean / (spread + self.epsilon)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from dunnock.nn.network import Input
 from dunnock.sklearn import perceptron
 from dunnock.training.losses import l2
 from dunnock.training.objective import Objective
-from dunnock.training.optim import Optimizer, Rule
+from dunnock.training.optim import EarlyEpsilonAdam, Optimizer, Rule
 from dunnock.training.trainer import Trainer
 
 _AUTOMATIC_BATCH = 200
@@ -79,8 +79,9 @@ class Stochastic:
     """Adam or SGD, with the state that `partial_fit` carries from one call to the next."""
 
     def __init__(self, estimator: Any) -> None:
+        betas = float(estimator.beta_1), float(estimator.beta_2)
         self.rule: Rule = (
-            perceptron.Adam(*map(float, (estimator.beta_1, estimator.beta_2, estimator.epsilon)))
+            EarlyEpsilonAdam(betas, float(estimator.epsilon))
             if estimator.solver == "adam"
             else perceptron.Momentum(float(estimator.momentum), estimator.nesterovs_momentum)
         )

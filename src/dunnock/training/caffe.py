@@ -18,13 +18,14 @@ from dunnock.ops.arithmetic import sqrt
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.files import PathLike
 from dunnock.training.optim import (
+    EarlyEpsilonAdam,
     Optimizer,
     Rule,
     Step,
-    _average,
-    _by_mean_square,
-    _by_sum_of_squares,
-    _momentum,
+    average,
+    by_mean_square,
+    by_sum_of_squares,
+    with_momentum,
 )
 from dunnock.training.scoring import configurable, same_shape
 
@@ -90,16 +91,16 @@ def _rules(settings: Message, rate: Rule) -> list[Rule]:
     require(not momentum or method not in ("ADAGRAD", "RMSPROP"), f"{method} takes no momentum.")
     match method:
         case "SGD" | "NESTEROV":
-            return [rate, _momentum(momentum, nesterov=method == "NESTEROV" and momentum > 0)]
+            return [rate, with_momentum(momentum, nesterov=method == "NESTEROV" and momentum > 0)]
         case "ADAGRAD":
-            return [partial(_by_sum_of_squares, initial=0.0, epsilon=delta), rate]
+            return [partial(by_sum_of_squares, initial=0.0, epsilon=delta), rate]
         case "RMSPROP":
             alpha = settings.rms_decay
-            return [partial(_by_mean_square, alpha=alpha, epsilon=delta, centered=False), rate]
+            return [partial(by_mean_square, alpha=alpha, epsilon=delta, centered=False), rate]
         case "ADADELTA":
             return [partial(_adadelta, keep=momentum, delta=delta), rate]
         case "ADAM":
-            return [partial(_adam, betas=(momentum, settings.momentum2), delta=delta), rate]
+            return [EarlyEpsilonAdam((momentum, settings.momentum2), delta), rate]
     raise ValueError(f"Its type is one of {', '.join(_METHODS)}, not {settings.type!r}.")
 
 
@@ -145,15 +146,7 @@ class _Rate:
 
 
 def _adadelta(direction: Tensor, step: Step, keep: float, delta: float) -> Tensor:
-    mean_square = _average(step, "mean_square", direction**2, keep)
+    mean_square = average(step, "mean_square", direction**2, keep)
     move = direction * sqrt((step.state("moves") + delta) / (mean_square + delta))
-    _average(step, "moves", move**2, keep)
+    average(step, "moves", move**2, keep)
     return move
-
-
-def _adam(direction: Tensor, step: Step, betas: tuple[float, float], delta: float) -> Tensor:
-    """Unlike PyTorch, Caffe adds `delta` before it corrects for the averages' start at zero."""
-    mean = _average(step, "mean", direction, betas[0])
-    mean_square = _average(step, "mean_square", direction**2, betas[1])
-    correction = sqrt(1 - betas[1] ** step.count) / (1 - betas[0] ** step.count)
-    return mean * correction.astype(direction.dtype) / (sqrt(mean_square) + delta)

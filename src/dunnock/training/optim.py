@@ -108,21 +108,21 @@ def _velocity(
     return direction + momentum * velocity if nesterov else velocity
 
 
-def _average(step: Step, name: str, value: Tensor, keep: float) -> Tensor:
+def average(step: Step, name: str, value: Tensor, keep: float) -> Tensor:
     return step.update(name, keep * step.state(name) + (1 - keep) * value)
 
 
-def _by_sum_of_squares(direction: Tensor, step: Step, initial: float, epsilon: float) -> Tensor:
+def by_sum_of_squares(direction: Tensor, step: Step, initial: float, epsilon: float) -> Tensor:
     squares = step.update("squares", step.state("squares", initial) + direction**2)
     return direction / (sqrt(squares) + epsilon)
 
 
-def _by_mean_square(
+def by_mean_square(
     direction: Tensor, step: Step, alpha: float, epsilon: float, centered: bool
 ) -> Tensor:
-    spread = _average(step, "mean_square", direction**2, alpha)
+    spread = average(step, "mean_square", direction**2, alpha)
     if centered:
-        spread = spread - _average(step, "mean", direction, alpha) ** 2
+        spread = spread - average(step, "mean", direction, alpha) ** 2
     return direction / (sqrt(spread) + epsilon)
 
 
@@ -133,9 +133,25 @@ def _by_moments(
         """1 / (1 - beta ** count), which undoes the averages' start at zero."""
         return (-1 / expm1(step.count * math.log(max(beta, 1e-300)))).astype(direction.dtype)
 
-    mean = _average(step, "mean", direction, betas[0])
-    mean_square = _average(step, "mean_square", direction**2, betas[1])
+    mean = average(step, "mean", direction, betas[0])
+    mean_square = average(step, "mean_square", direction**2, betas[1])
     return mean * correction(betas[0]) / (sqrt(mean_square) * sqrt(correction(betas[1])) + epsilon)
+
+
+@dataclass(frozen=True)
+class EarlyEpsilonAdam:
+    """Adam as Caffe and scikit-learn have it. Unlike PyTorch, they add `epsilon` before they
+    correct for the averages' start at zero."""
+
+    betas: tuple[float, float]
+    epsilon: float
+
+    def __call__(self, direction: Tensor, step: Step) -> Tensor:
+        first, second = self.betas
+        mean = average(step, "mean", direction, first)
+        mean_square = average(step, "mean_square", direction**2, second)
+        correction = sqrt(1 - second**step.count) / (1 - first**step.count)
+        return mean * correction.astype(direction.dtype) / (sqrt(mean_square) + self.epsilon)
 
 
 def _weight_decay(strength: float) -> Rule:
@@ -143,7 +159,7 @@ def _weight_decay(strength: float) -> Rule:
     return partial(_decay, strength=strength)
 
 
-def _momentum(momentum: float, dampening: float = 0.0, nesterov: bool = False) -> Rule:
+def with_momentum(momentum: float, dampening: float = 0.0, nesterov: bool = False) -> Rule:
     _require_between(0, 1, momentum=momentum, dampening=dampening)
     if nesterov and (not momentum or dampening):
         raise ValueError("Nesterov's method needs a momentum, and no dampening.")
@@ -163,14 +179,16 @@ def sgd(
     nesterov: bool = False,
     weight_decay: float = 0.0,
 ) -> Optimizer:
-    return Optimizer(rate, _weight_decay(weight_decay), _momentum(momentum, dampening, nesterov))
+    return Optimizer(
+        rate, _weight_decay(weight_decay), with_momentum(momentum, dampening, nesterov)
+    )
 
 
 def adagrad(
     rate: Rate = 1e-2, *, initial: float = 0.0, epsilon: float = 1e-10, weight_decay: float = 0.0
 ) -> Optimizer:
     """Duchi et al. (2011). The sum of squared gradients starts at `initial`."""
-    scale = partial(_by_sum_of_squares, initial=initial, epsilon=epsilon)
+    scale = partial(by_sum_of_squares, initial=initial, epsilon=epsilon)
     return Optimizer(rate, _weight_decay(weight_decay), scale)
 
 
@@ -184,8 +202,8 @@ def rmsprop(
     weight_decay: float = 0.0,
 ) -> Optimizer:
     _require_between(0, 1, alpha=alpha)
-    scale = partial(_by_mean_square, alpha=alpha, epsilon=epsilon, centered=centered)
-    return Optimizer(rate, _weight_decay(weight_decay), scale, _momentum(momentum))
+    scale = partial(by_mean_square, alpha=alpha, epsilon=epsilon, centered=centered)
+    return Optimizer(rate, _weight_decay(weight_decay), scale, with_momentum(momentum))
 
 
 def adam(
