@@ -7,25 +7,26 @@ from typing import Any
 from dunnock.autodiff.modes import gradients, independent
 from dunnock.formats.scaling import ports
 from dunnock.graph import tree
-from dunnock.graph.types import ShapeError, Steps
+from dunnock.graph.types import ShapeError, Steps, Type
 from dunnock.nn import network
 from dunnock.nn.inference import Inference
-from dunnock.ops import leaves, shapes
+from dunnock.ops import leaves
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field
 from dunnock.runtime.function import Function, Signature, Traced
 
 
+def cotangent_field(name: str, output: Type) -> Field:
+    """An argument shaped like an output. Sequences bring their own lengths, which must match."""
+    if isinstance(output.rows, Steps):
+        return Field(name, output.with_shape((Steps(name), *output.row_shape)))
+    return Field(name, output)
+
+
 def backward_function(inference: Inference) -> Function:
     """A function of `(x, dy)`. An output whose `dy` is `None`, or left out of a dict, adds none."""
     blueprint, count = inference.blueprint, len(inference.fields)
-    fields = []
-    for port in ports(blueprint, "output"):
-        what, type = f"dy of {port}", port.node.type
-        rows = isinstance(type.rows, Steps)
-        fields.append(
-            Field(what, type.with_shape((Steps(what), *type.row_shape)) if rows else type)
-        )
+    fields = [cotangent_field(f"dy of {y}", y.node.type) for y in ports(blueprint, "output")]
 
     def describe(x: Any, dy: Any) -> tuple[Signature, list[Any]]:
         given = _by_number(blueprint.outputs, dy)
@@ -44,8 +45,7 @@ def backward_function(inference: Inference) -> Function:
 
         dx = [gradient if gradient.is_float else None for gradient in found[:count]]
         named = dict(zip(blueprint.inputs, dx, strict=True)) if blueprint.inputs else dx[0]
-        parts = [gradient.reshape(-1) for gradient in found[count:]]
-        flat = shapes.concatenate(parts or [leaves.zeros(0, blueprint.dtype)])
+        flat = network.flattened(found[count:], blueprint.dtype)
         return Traced((named, flat), key=inference.key)
 
     return inference.function(describe, body)

@@ -174,6 +174,11 @@ def apply(
     )
 
 
+def flattened(tensors: Sequence[Tensor], dtype: str) -> Tensor:
+    """A tensor for each weight, as one vector in the order of `Model.get_flat`."""
+    return shapes.concatenate([x.reshape(-1) for x in tensors] or [leaves.zeros(0, dtype)])
+
+
 def require_layer(blueprint: Blueprint, name: str) -> None:
     if name not in blueprint.layer_nodes:
         raise ValueError(

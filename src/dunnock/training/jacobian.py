@@ -10,11 +10,12 @@ import numpy as np
 
 from dunnock.autodiff.modes import gradients, independent
 from dunnock.graph import tree
-from dunnock.graph.types import FLOATS, Array, Steps
+from dunnock.graph.types import FLOATS, Array
+from dunnock.nn.backward import cotangent_field
 from dunnock.nn.inference import Inference
 from dunnock.nn.model import Model
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.feed import Data, Field, joined
+from dunnock.runtime.feed import Data, joined
 from dunnock.runtime.function import Function, Signature, Traced
 from dunnock.runtime.ragged import Ragged
 
@@ -61,9 +62,7 @@ def _pullback(inference: Inference, floats: list[int]) -> Function:
     """`(inputs, an output's index, its cotangent)` -> the cotangent of each float input."""
 
     def describe(inputs: list[Data], index: int, cotangent: Data) -> tuple[Signature, list[Any]]:
-        output, name = inference.blueprint.output_nodes[index].type, "the cotangent"
-        rows = Steps(name) if isinstance(output.rows, Steps) else output.rows
-        field = Field(name, output.with_shape((rows, *output.row_shape)))
+        field = cotangent_field("the cotangent", inference.blueprint.output_nodes[index].type)
         return Signature((*inference.fields, field), index), [*inputs, cotangent]
 
     def body(index: int, *tensors: Tensor) -> Traced:
