@@ -11,6 +11,7 @@ import numpy as np
 from dunnock.autodiff.modes import gradients, independent
 from dunnock.graph.types import Array
 from dunnock.nn.model import Model
+from dunnock.nn.network import flattened
 from dunnock.ops.arithmetic import sqrt
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import count_samples
@@ -18,7 +19,7 @@ from dunnock.runtime.function import Function, Traced
 from dunnock.training import curvature
 from dunnock.training.batches import Arguments, Dataset
 from dunnock.training.losses import Penalty
-from dunnock.training.problem import Examples, Outcome, Problem, flattened
+from dunnock.training.problem import Examples, Outcome, Problem
 from dunnock.training.scipy_bridge import ScipyObjective, symmetric_operator
 from dunnock.training.scoring import Score
 

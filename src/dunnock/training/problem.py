@@ -16,7 +16,7 @@ from dunnock.graph.node import Graph
 from dunnock.graph.types import DTYPES, Samples, ShapeError, Steps, Type
 from dunnock.nn import network
 from dunnock.nn.model import Model
-from dunnock.ops import leaves, shapes
+from dunnock.ops import leaves
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.ops.tracing import trace
 from dunnock.runtime.feed import Data, Field, feed
@@ -224,7 +224,3 @@ class Problem:
             return 0
         losses = Graph((), tuple(each.node for each in traced.returned.results))
         return 1 if network.mixes_samples(losses) else 2
-
-
-def flattened(tensors: Sequence[Tensor], dtype: str) -> Tensor:
-    return shapes.concatenate([x.reshape(-1) for x in tensors] or [leaves.zeros(0, dtype)])

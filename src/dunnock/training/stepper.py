@@ -10,6 +10,7 @@ import numpy as np
 
 from dunnock.autodiff.modes import gradients, independent
 from dunnock.graph.types import Array, Type
+from dunnock.nn.network import flattened
 from dunnock.nn.store import Store
 from dunnock.ops import control, leaves, random
 from dunnock.ops.arithmetic import where
@@ -20,7 +21,7 @@ from dunnock.runtime.locks import new_lock
 from dunnock.training.evaluation import tally, traced_names
 from dunnock.training.inspection import Inspection, chosen_layers
 from dunnock.training.metrics import Metrics
-from dunnock.training.problem import Examples, Outcome, Problem, flattened
+from dunnock.training.problem import Examples, Outcome, Problem
 from dunnock.training.scoring import EMPTY_BATCH
 from dunnock.training.updater import Updater, Updates, probe, require_finite
 
