@@ -86,13 +86,13 @@ def _padded(x: Tensor, margins: Margins, fill: float = 0.0) -> Tensor:
 
 
 class _Spatial(Layer):
-    axes: ClassVar[int]
+    _axes: ClassVar[int]
 
     def _checked(self, x: Tensor) -> Tensor:
         names = ["(height, width, channels)", "(length, channels), or steps of (channels,)"]
         require(
-            x.ndim == (2 if _along_time(x, self.axes) else self.axes + 2),
-            f"{type(self).__name__} takes samples of shape {names[self.axes == 1]}, "
+            x.ndim == (2 if _along_time(x, self._axes) else self._axes + 2),
+            f"{type(self).__name__} takes samples of shape {names[self._axes == 1]}, "
             f"but got {x.shape}.",
         )
         return arithmetic.promote(x, accepts=FLOATS)[0]
@@ -116,7 +116,7 @@ class _Convolution(_Spatial):
         self.filters = positive(filters, "The number of filters")
         self.groups = positive(groups, "The number of groups")
         self.bias, self.init = bias, init
-        self._window = _Window.of(self.axes, kernel, stride, dilation, padding)
+        self._window = _Window.of(self._axes, kernel, stride, dilation, padding)
 
     def forward(self, x: Tensor) -> Tensor:
         x, sizes, groups = self._checked(x), self._window.sizes, self.groups
@@ -126,7 +126,7 @@ class _Convolution(_Spatial):
         )
         inputs = x.shape[-1] // groups
         weight = self.weight("weight", (*sizes, inputs, self.filters), self.init)
-        places, taps, group = "yx"[: x.ndim - 2], "ij"[: self.axes], "g" * (groups > 1)
+        places, taps, group = "yx"[: x.ndim - 2], "ij"[: self._axes], "g" * (groups > 1)
         if group:
             x, weight = (
                 x.reshape(*x.shape[:-1], groups, -1),
@@ -146,7 +146,7 @@ class Conv1d(_Convolution):
     with stride 1 can be streamed.
     """
 
-    axes = 1
+    _axes = 1
 
 
 class Conv2d(_Convolution):
@@ -156,7 +156,7 @@ class Conv2d(_Convolution):
     "same" adds the kernel's reach, with any odd one at the end, whatever the stride.
     """
 
-    axes = 2
+    _axes = 2
 
 
 class _Pool(_Spatial):
@@ -164,14 +164,14 @@ class _Pool(_Spatial):
         self, size: Any, *, stride: Any = None, padding: Any = "valid", name: str | None = None
     ) -> None:
         super().__init__(name=name)
-        self._window = _Window.of(self.axes, size, size if stride is None else stride, 1, padding)
+        self._window = _Window.of(self._axes, size, size if stride is None else stride, 1, padding)
         if any(
             max(pair) >= n for pair, n in zip(self._window.margins, self._window.sizes, strict=True)
         ):
             raise ValueError(f"Padding of {padding} would fill whole windows of size {size}.")
 
     def _taps(self, windows: Tensor) -> tuple[int, ...]:
-        return tuple(range(windows.ndim - 1 - self.axes, windows.ndim - 1))
+        return tuple(range(windows.ndim - 1 - self._axes, windows.ndim - 1))
 
 
 class _MaxPool(_Pool):
@@ -189,33 +189,33 @@ class _AveragePool(_Pool):
 class MaxPool1d(_MaxPool):
     """The maximum of each window. The stride is the size, unless it is given."""
 
-    axes = 1
+    _axes = 1
 
 
 class MaxPool2d(_MaxPool):
     """The maximum of each window. Of equal maxima, the first gets the gradient, as in PyTorch."""
 
-    axes = 2
+    _axes = 2
 
 
 class AveragePool1d(_AveragePool):
     """The mean of each window, counting any padding as zeros, as in PyTorch."""
 
-    axes = 1
+    _axes = 1
 
 
 class AveragePool2d(_AveragePool):
     """The mean of each window, counting any padding as zeros, as in PyTorch."""
 
-    axes = 2
+    _axes = 2
 
 
 class _GlobalMaxPool(_Spatial):
     def forward(self, x: Tensor) -> Tensor:
-        x, axes = self._checked(x), tuple(range(1, 1 + self.axes))
+        x, axes = self._checked(x), tuple(range(1, 1 + self._axes))
         return (
             sequences.max_steps(x)
-            if _along_time(x, self.axes)
+            if _along_time(x, self._axes)
             else Max(axes, True)(x).squeeze(axes)
         )
 
@@ -225,43 +225,43 @@ class _GlobalAveragePool(_Spatial):
         x = self._checked(x)
         return (
             sequences.mean_steps(x)
-            if _along_time(x, self.axes)
-            else x.mean(range(1, 1 + self.axes))
+            if _along_time(x, self._axes)
+            else x.mean(range(1, 1 + self._axes))
         )
 
 
 class GlobalMaxPool1d(_GlobalMaxPool):
     """Each channel's maximum over the length, or over time."""
 
-    axes = 1
+    _axes = 1
 
 
 class GlobalMaxPool2d(_GlobalMaxPool):
     """Each channel's maximum over the image."""
 
-    axes = 2
+    _axes = 2
 
 
 class GlobalAveragePool1d(_GlobalAveragePool):
     """Each channel's mean over the length, or over time."""
 
-    axes = 1
+    _axes = 1
 
 
 class GlobalAveragePool2d(_GlobalAveragePool):
     """Each channel's mean over the image."""
 
-    axes = 2
+    _axes = 2
 
 
 class _ZeroPad(_Spatial):
     def __init__(self, padding: Any, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        self._margins = _margins(padding, self.axes)
+        self._margins = _margins(padding, self._axes)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._checked(x)
-        if _along_time(x, self.axes):
+        if _along_time(x, self._axes):
             return _Window((1,), (1,), (1,), self._margins).over(x)[:, 0]
         return _padded(x, self._margins)
 
@@ -269,23 +269,23 @@ class _ZeroPad(_Spatial):
 class ZeroPad1d(_ZeroPad):
     """Zeros at both ends: a number of them, or (before, after). An empty sequence stays empty."""
 
-    axes = 1
+    _axes = 1
 
 
 class ZeroPad2d(_ZeroPad):
     """A border of zeros, given as a convolution's padding is."""
 
-    axes = 2
+    _axes = 2
 
 
 class _Upsample(_Spatial):
     def __init__(self, factor: Any, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        self._factors = _each_axis(factor, self.axes, "The factor")
+        self._factors = _each_axis(factor, self._axes, "The factor")
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._checked(x)
-        if _along_time(x, self.axes):
+        if _along_time(x, self._axes):
             longer = sequences.layout_of(x).resized(self._factors[0], 0, 1)
             return sequences.take_steps(x, leaves.Times(longer)() // self._factors[0])
         rows, *extents, channels = x.shape
@@ -298,10 +298,10 @@ class _Upsample(_Spatial):
 class Upsample1d(_Upsample):
     """Each position, or each step, `factor` times over."""
 
-    axes = 1
+    _axes = 1
 
 
 class Upsample2d(_Upsample):
     """Each pixel as a block of `factor` pixels each way."""
 
-    axes = 2
+    _axes = 2

@@ -23,7 +23,7 @@ class Statistics(NamedTuple):
     variance: float
 
     @classmethod
-    def of(cls, arrays: Sequence[Array]) -> Statistics:
+    def _of(cls, arrays: Sequence[Array]) -> Statistics:
         values = np.concatenate([array.ravel() for array in arrays], dtype=float)
         if not values.size:
             return cls(*[math.nan] * 4)
@@ -55,7 +55,7 @@ class Inspection(dict[str, dict[str, Statistics]]):
                 [values],
             )
             pairs = zip(QUANTITIES, groups, strict=True)
-            inspection[layer] = {name: Statistics.of(arrays) for name, arrays in pairs if arrays}
+            inspection[layer] = {name: Statistics._of(arrays) for name, arrays in pairs if arrays}
         return inspection
 
     @classmethod
