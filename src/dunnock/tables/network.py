@@ -9,6 +9,7 @@ import numpy as np
 from dunnock import nn
 from dunnock.graph.types import Array
 from dunnock.nn.model import Model
+from dunnock.nn.moments import Moments
 from dunnock.nn.network import Input
 from dunnock.ops.activations import relu
 from dunnock.ops.shapes import concatenate
@@ -39,13 +40,13 @@ class Embedded(nn.Layer):
 
 def build(schema: Schema, x: Array, recipe: Recipe, seed: int) -> Model:
     # Indicators stay 0 or 1: standardised, a rare one would be huge.
-    standard, measured = nn.Standardize(x), np.zeros(x.shape[1], bool)
-    counts = {}
+    measured, counts = np.zeros(x.shape[1], bool), {}
     for each, place in places(schema.inputs):
         measured[place.start] = each.measured
         if isinstance(each, Identity):
             counts[place.start] = len(each.labels) + 2
-    offset, scale = np.where(measured, standard.offset, 0), np.where(measured, standard.scale, 1)
+    offset, scale = Moments(x).scaling()
+    offset, scale = np.where(measured, offset, 0), np.where(measured, scale, 1)
 
     layers: list[Any] = [nn.Rescale(offset, scale, name="standardize")]
     layers += [Embedded(counts, name="embed")] if counts else []
