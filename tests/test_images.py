@@ -266,7 +266,8 @@ def test_bytes_are_never_all_made_floats(rng, monkeypatch):
     [
         (lambda: nn.Conv2d(4, 9), "9 wide doesn't fit"),
         (lambda: nn.Conv2d(4, 3, groups=2), "3 channels and 4 filters"),
-        (lambda: nn.Conv2d(4, 3, padding="full"), "Padding is"),
+        (lambda: nn.Conv2d(4, 3, padding="full"), "Padding is 'valid'"),
+        (lambda: nn.ZeroPad2d("same"), "Padding is a number"),
         (lambda: nn.Conv1d(4, 3), r"\(length, channels\)"),
         (lambda: nn.MaxPool2d(2, padding=2), "whole windows"),
         (lambda: nn.resnet(21), r"6n \+ 2"),

@@ -6,6 +6,7 @@ A 1-d layer slides along time on sequences, and along axis 1 of (length, channel
 from __future__ import annotations
 
 import numbers
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -28,7 +29,7 @@ def _each_axis(value: Any, axes: int, what: str) -> tuple[int, ...]:
     return tuple(positive(each, what) for each in values)
 
 
-def _margins(padding: Any, axes: int) -> Margins:
+def _margins(padding: Any, axes: int, names: Iterable[str] = ()) -> Margins:
     """(before, after) for each axis, from a number, one for each axis, or such pairs."""
     listed = isinstance(padding, tuple | list)
     each = padding if listed and len(padding) == axes else [padding] * (1 if listed else axes)
@@ -36,8 +37,8 @@ def _margins(padding: Any, axes: int) -> Margins:
     numeric = all(isinstance(n, numbers.Integral) and int(n) >= 0 for pair in pairs for n in pair)
     if not numeric or [len(pair) for pair in pairs] != [2] * axes:
         raise ValueError(
-            f"Padding is 'valid', 'same', 'causal', a number, or a number or (before, after) for "
-            f"each of {axes} axes; not {padding!r}."
+            f"Padding is {''.join(f'{name!r}, ' for name in names)}a number, or a number or "
+            f"(before, after) for each of {axes} axes; not {padding!r}."
         )
     return tuple((int(before), int(after)) for before, after in pairs)
 
@@ -60,9 +61,8 @@ class _Window:
             "causal": [(reach, 0) for reach in reaches],
         }
         padding = named.get(padding, padding) if isinstance(padding, str) else padding
-        return cls(
-            sizes, _each_axis(stride, axes, "The stride"), dilations, _margins(padding, axes)
-        )
+        strides = _each_axis(stride, axes, "The stride")
+        return cls(sizes, strides, dilations, _margins(padding, axes, named))
 
     def over(self, x: Tensor, fill: float = 0.0) -> Tensor:
         """(rows, *extents, ...) -> (rows, *places, *sizes, ...); along time, (steps, size, ...)."""
@@ -273,7 +273,7 @@ class ZeroPad1d(_ZeroPad):
 
 
 class ZeroPad2d(_ZeroPad):
-    """A border of zeros, given as a convolution's padding is."""
+    """A border of zeros: a number, (vertical, horizontal) or pairs of (before, after)."""
 
     _axes = 2
 
