@@ -1,4 +1,4 @@
-"""Every name that `import dunnock` offers. The rest of the package is private."""
+"""Every name that `import dunnock` offers. docs/api.md lists the whole public surface."""
 
 import dunnock.nn as nn
 from dunnock.formats.archive import FileFormatError

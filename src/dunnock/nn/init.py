@@ -41,10 +41,12 @@ def _fans(shape: Shape) -> tuple[int, int]:
 
 
 def zeros(rng: np.random.Generator, shape: Shape) -> Array:
+    """All zeros."""
     return np.zeros(shape)
 
 
 def ones(rng: np.random.Generator, shape: Shape) -> Array:
+    """All ones."""
     return np.ones(shape)
 
 
@@ -54,6 +56,7 @@ def glorot(rng: np.random.Generator, shape: Shape) -> Array:
 
 
 def glorot_normal(rng: np.random.Generator, shape: Shape) -> Array:
+    """Normal, with the variance of `glorot`."""
     return _normal(rng, shape, math.sqrt(2 / sum(_fans(shape))))
 
 
@@ -63,6 +66,7 @@ def he(rng: np.random.Generator, shape: Shape) -> Array:
 
 
 def he_uniform(rng: np.random.Generator, shape: Shape) -> Array:
+    """Uniform, with the variance of `he`."""
     return _uniform(rng, shape, math.sqrt(6 / _fans(shape)[0]))
 
 
@@ -77,6 +81,7 @@ def orthogonal(rng: np.random.Generator, shape: Shape) -> Array:
 
 
 def identity(rng: np.random.Generator, shape: Shape) -> Array:
+    """Ones on the diagonal of a matrix, which needn't be square."""
     if len(shape) != 2:
         raise ShapeError(f"An identity weight needs two axes, not shape {shape}.")
     return np.eye(shape[0], shape[1])
@@ -100,6 +105,7 @@ def uniform(limit: float) -> Initialiser:
 
 
 def normal(std: float) -> Initialiser:
+    """Gaussian draws about zero."""
     return functools.partial(_normal, std=std)
 
 

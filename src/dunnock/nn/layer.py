@@ -33,9 +33,11 @@ class Layer:
         self.name = name
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
+        """The output, as tensor code. It runs when a model traces the layer, not for each batch."""
         raise NotImplementedError(f"{type(self).__name__} must define forward().")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
+        """Apply the layer, in a network or in another layer's `forward`."""
         with self._entered() as collector:
             output = self.forward(*inputs, **options)
         return collector.record(self, output) if collector else output

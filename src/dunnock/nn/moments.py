@@ -35,6 +35,7 @@ class Moments:
 
     @property
     def std(self) -> Array:
+        """Each feature's standard deviation, dividing by `count`."""
         return np.sqrt(self._squares / max(self.count, 1))
 
     def update(self, data: Any) -> None:

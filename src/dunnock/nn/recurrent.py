@@ -157,6 +157,8 @@ class MeanOverTime(Layer):
 
 
 class SumOverTime(Layer):
+    """The sum of each sequence's steps; zeros for an empty one."""
+
     def forward(self, x: Tensor) -> Tensor:
         return sequences.sum_steps(x)
 

@@ -47,10 +47,8 @@ class Penalised(Perceptron):
     def forward(self, x: Tensor) -> Any:
         output = super().forward(x)
         squares = sum((self._matrix(number) ** 2).sum() for number in range(len(self.weights)))
-        return {
-            "output": output,
-            "penalty": self.weight("alpha", (), trainable=False) * squares / 2,
-        }
+        alpha = self.weight("alpha", (), trainable=False)
+        return {"output": output, "penalty": alpha * squares / 2}
 
 
 def row_losses(link: str, output: Tensor, target: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ class History(dict[str, list[float]]):
 
     @property
     def epochs(self) -> int:
+        """The number of epochs recorded."""
         return len(self.get("loss", ()))
 
     def plot(self, path: PathLike | None = None) -> Any:
@@ -41,6 +42,7 @@ class History(dict[str, list[float]]):
 
     @classmethod
     def load(cls, path: PathLike) -> History:
+        """The history that `save` wrote."""
         try:
             return cls._from_json(json.loads(Path(path).read_bytes()))
         except (ValueError, TypeError, KeyError) as error:

@@ -17,6 +17,8 @@ QUANTITIES = ("weights", "gradients", "outputs")
 
 
 class Statistics(NamedTuple):
+    """A named tuple of `p5`, `mean`, `p95` and `variance`; the two `p` are percentiles."""
+
     p5: float
     mean: float
     p95: float

@@ -44,12 +44,16 @@ Rate = Any  # A number, a schedule, or what `Optimizer.scaled` takes.
 
 @dataclass(frozen=True)
 class Step:
-    """What a rule knows about the update of one weight."""
+    """What a rule knows about the update of one weight.
+
+    It has the weight's `name`, and three tensors: the `weight`, the `rate`, and the `count` of this
+    update, from 1, in float64.
+    """
 
     name: str
     weight: Tensor
     rate: Tensor
-    count: Tensor  # The number of this update, from 1, in float64.
+    count: Tensor
     _make_state: Callable[[str, float], Tensor]
     _updates: dict[str, Tensor] = field(default_factory=dict)
 
@@ -179,9 +183,9 @@ def sgd(
     nesterov: bool = False,
     weight_decay: float = 0.0,
 ) -> Optimizer:
-    return Optimizer(
-        rate, _weight_decay(weight_decay), with_momentum(momentum, dampening, nesterov)
-    )
+    """Gradient descent. A momentum makes it follow `momentum * velocity + gradient`."""
+    velocity = with_momentum(momentum, dampening, nesterov)
+    return Optimizer(rate, _weight_decay(weight_decay), velocity)
 
 
 def adagrad(
@@ -201,6 +205,7 @@ def rmsprop(
     centered: bool = False,
     weight_decay: float = 0.0,
 ) -> Optimizer:
+    """Divides by the root of the gradient's mean square, which keeps `alpha` of its old value."""
     _require_between(0, 1, alpha=alpha)
     scale = partial(by_mean_square, alpha=alpha, epsilon=epsilon, centered=centered)
     return Optimizer(rate, _weight_decay(weight_decay), scale, with_momentum(momentum))
