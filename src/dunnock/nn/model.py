@@ -39,6 +39,7 @@ class Model:
     keywords; if `net` returns a dict, so does `predict`. `seed` fixes the initial weights and every
     random draw of training. `backend="numpy"` runs the reference evaluator, not generated code.
 
+    `metadata` is a dict of JSON values that is saved with the model.
     A model can be pickled, survives `fork`, and may be called from several threads.
     """
 
@@ -103,14 +104,17 @@ class Model:
 
     @property
     def seed(self) -> int:
+        """The seed that was given, or the fresh one that was drawn."""
         return self._seed
 
     @property
     def dtype(self) -> str:
+        """The float type: "float32" or "float64"."""
         return self._blueprint.dtype
 
     @property
     def backend(self) -> str:
+        """What runs the model: "native" or "numpy"."""
         return self._backend
 
     def predict(self, x: Any, *, replace: ByLayer = None, noise: ByLayer = None) -> Any:
@@ -173,6 +177,7 @@ class Model:
             return np.concatenate(arrays or [np.zeros(0, self.dtype)])
 
     def set_flat(self, vector: Any) -> None:
+        """Overwrite the trainable weights, from a vector like that of `get_flat`."""
         self.set_weights(self._weights.split(as_numbers(vector, "the weights"), self._trainable))
 
     def get_scaling(self) -> dict[str, Any]:

@@ -48,6 +48,7 @@ class Stream:
         self._call = function.of_one(signature)
 
     def __call__(self, x: Any) -> Any:
+        """The output for the next step."""
         return self._call(x)
 
     def reset(self) -> None:

@@ -56,11 +56,13 @@ def softplus(x: Operand) -> Tensor:
 
 
 def softmax(x: Operand, axis: int = -1) -> Tensor:
+    """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
     powers = exp(_below_peak(x, axis))
     return powers / powers.sum(axis, keepdims=True)
 
 
 def log_softmax(x: Operand, axis: int = -1) -> Tensor:
+    """`log(softmax(x))`, which stays finite where the softmax would round to zero."""
     shifted = _below_peak(x, axis)
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
 

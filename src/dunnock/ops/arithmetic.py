@@ -41,27 +41,33 @@ def stop_gradient(x: Operand) -> Tensor:
 
 
 def add(a: Operand, b: Operand) -> Tensor:
+    """As `np.add`."""
     return apply("add", a, b)
 
 
 def subtract(a: Operand, b: Operand) -> Tensor:
+    """As `np.subtract`."""
     return apply("subtract", a, b)
 
 
 def multiply(a: Operand, b: Operand) -> Tensor:
+    """As `np.multiply`."""
     return apply("multiply", a, b)
 
 
 def divide(a: Operand, b: Operand) -> Tensor:
+    """As `np.divide`."""
     return apply("divide", a, b)
 
 
 def floor_divide(a: Operand, b: Operand) -> Tensor:
+    """As `np.floor_divide`."""
     a, b = promote(a, b)
     return floor(_wide(a) / b).astype(a.dtype) if a.is_float else apply("floor_divide", a, b)
 
 
 def remainder(a: Operand, b: Operand) -> Tensor:
+    """As `np.remainder`."""
     a, b = promote(a, b, accepts=NUMBERS)
     quotient = floor_divide(_wide(a), b)
     return where(quotient == 0, a, _wide(a) - quotient * b).astype(a.dtype)
@@ -78,6 +84,7 @@ def maximum(a: Operand, b: Operand) -> Tensor:
 
 
 def minimum(a: Operand, b: Operand) -> Tensor:
+    """The smaller of two values, or NaN if either is. A tie shares the gradient."""
     return apply("minimum", a, b)
 
 
@@ -89,10 +96,12 @@ def clip(x: Operand, low: Operand = None, high: Operand = None) -> Tensor:
 
 
 def negative(x: Operand) -> Tensor:
+    """As `np.negative`."""
     return apply("negative", x)
 
 
 def abs(x: Operand) -> Tensor:
+    """As `np.abs`."""
     return apply("abs", x)
 
 
@@ -100,15 +109,18 @@ absolute = abs
 
 
 def sign(x: Operand) -> Tensor:
+    """As `np.sign`."""
     x = stop_gradient(x)
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
 def floor(x: Operand) -> Tensor:
+    """As `np.floor`."""
     return apply("floor", x)
 
 
 def ceil(x: Operand) -> Tensor:
+    """As `np.ceil`."""
     return -floor(negative(x))
 
 
@@ -118,18 +130,22 @@ def rint(x: Operand) -> Tensor:
 
 
 def square(x: Operand) -> Tensor:
+    """As `np.square`."""
     return multiply(x, x)
 
 
 def sqrt(x: Operand) -> Tensor:
+    """As `np.sqrt`."""
     return apply("sqrt", x)
 
 
 def reciprocal(x: Operand) -> Tensor:
+    """As `np.reciprocal`."""
     return divide(1.0, x)
 
 
 def power(base: Operand, exponent: Operand) -> Tensor:
+    """As `np.power`."""
     if isinstance(exponent, numbers.Real):
         if float(exponent) in range(-64, 65):
             return _whole_power(promote(base, exponent)[0], int(float(exponent)))
@@ -157,18 +173,22 @@ def _whole_power(base: Tensor, exponent: int) -> Tensor:
 
 
 def exp(x: Operand) -> Tensor:
+    """As `np.exp`."""
     return apply("exp", x)
 
 
 def expm1(x: Operand) -> Tensor:
+    """As `np.expm1`."""
     return apply("expm1", x)
 
 
 def log(x: Operand) -> Tensor:
+    """As `np.log`."""
     return apply("log", x)
 
 
 def log1p(x: Operand) -> Tensor:
+    """As `np.log1p`."""
     return apply("log1p", x)
 
 
@@ -180,68 +200,85 @@ def logaddexp(a: Operand, b: Operand) -> Tensor:
 
 
 def sin(x: Operand) -> Tensor:
+    """As `np.sin`."""
     return apply("sin", x)
 
 
 def cos(x: Operand) -> Tensor:
+    """As `np.cos`."""
     return apply("cos", x)
 
 
 def tan(x: Operand) -> Tensor:
+    """As `np.tan`."""
     return sin(x) / cos(x)
 
 
 def tanh(x: Operand) -> Tensor:
+    """As `np.tanh`."""
     return apply("tanh", x)
 
 
 def erf(x: Operand) -> Tensor:
+    """The error function."""
     return apply("erf", x)
 
 
 def sigmoid(x: Operand) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
     return apply("sigmoid", x)
 
 
 def equal(a: Operand, b: Operand) -> Tensor:
+    """As `np.equal`."""
     return apply("equal", a, b)
 
 
 def not_equal(a: Operand, b: Operand) -> Tensor:
+    """As `np.not_equal`."""
     return logical_not(equal(a, b))
 
 
 def less(a: Operand, b: Operand) -> Tensor:
+    """As `np.less`."""
     return apply("less", a, b)
 
 
 def less_equal(a: Operand, b: Operand) -> Tensor:
+    """As `np.less_equal`."""
     return apply("less_equal", a, b)
 
 
 def greater(a: Operand, b: Operand) -> Tensor:
+    """As `np.greater`."""
     return less(b, a)
 
 
 def greater_equal(a: Operand, b: Operand) -> Tensor:
+    """As `np.greater_equal`."""
     return less_equal(b, a)
 
 
 def logical_and(a: Operand, b: Operand) -> Tensor:
+    """As `np.logical_and`."""
     return apply("and", a, b)
 
 
 def logical_or(a: Operand, b: Operand) -> Tensor:
+    """As `np.logical_or`."""
     return apply("or", a, b)
 
 
 def logical_not(x: Operand) -> Tensor:
+    """As `np.logical_not`."""
     return apply("not", x)
 
 
 def isfinite(x: Operand) -> Tensor:
+    """As `np.isfinite`."""
     return abs(x) < np.inf
 
 
 def isnan(x: Operand) -> Tensor:
+    """As `np.isnan`."""
     return not_equal(x, x)

@@ -105,6 +105,7 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
 
 
 def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
+    """As `np.take_along_axis`. An index out of range raises."""
     x = leaves.as_tensor(x)
     axis = shapes.as_axis(axis, x.ndim)
     ids = _from_either_end(indices, shapes.fixed_extent(x.type, axis, "be indexed"))

@@ -188,23 +188,28 @@ def full(shape: Shape | int | Rows, value: Operand, dtype: Any = None) -> Tensor
 
 
 def zeros(shape: Shape | int | Rows, dtype: Any = None) -> Tensor:
+    """As `np.zeros`, in the float type in use by default."""
     return full(shape, 0.0, dtype)
 
 
 def ones(shape: Shape | int | Rows, dtype: Any = None) -> Tensor:
+    """As `np.ones`, in the float type in use by default."""
     return full(shape, 1.0, dtype)
 
 
 def full_like(x: Operand, value: Operand, dtype: Any = None) -> Tensor:
+    """As `np.full_like`."""
     x = as_tensor(x)
     return full(x.shape, value, dtype or x.dtype)
 
 
 def zeros_like(x: Operand, dtype: Any = None) -> Tensor:
+    """As `np.zeros_like`."""
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: Operand, dtype: Any = None) -> Tensor:
+    """As `np.ones_like`."""
     return full_like(x, 1, dtype)
 
 
@@ -216,6 +221,7 @@ def arange(*bounds: Any, dtype: Any = None) -> Tensor:
 
 
 def eye(size: int, dtype: Any = None) -> Tensor:
+    """The identity matrix."""
     return constant(np.eye(size), dtype)
 
 

@@ -95,6 +95,7 @@ def _keep(x: Tensor, letters: str, wanted: str) -> tuple[Tensor, str]:
 
 
 def matmul(a: Operand, b: Operand) -> Tensor:
+    """As `np.matmul`, in floats."""
     a, b = arithmetic.promote(a, b, accepts=FLOATS)
     require(a.ndim and b.ndim, "matmul takes no scalars; use `*`.")
     if shapes.common_extent([a.shape[-1], b.shape[-min(b.ndim, 2)]]) is None:
@@ -116,4 +117,5 @@ def dot(a: Operand, b: Operand) -> Tensor:
 
 
 def outer(a: Operand, b: Operand) -> Tensor:
+    """As `np.outer`."""
     return shapes.reshape(a, (-1, 1)) * shapes.reshape(b, (1, -1))

@@ -100,6 +100,7 @@ def _count(x: Tensor, axis: Axes) -> Operand:
 
 
 def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """As `np.sum`."""
     x = leaves.as_tensor(x)
     return _reduce(Sum, x.astype("int64") if x.dtype in ("uint8", "int32") else x, axis, keepdims)
 
@@ -110,29 +111,35 @@ def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 
 def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest element, or NaN if there is one. Ties share the gradient."""
     return -max(arithmetic.negative(x), axis, keepdims=keepdims)
 
 
 def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """As `np.mean`."""
     [x] = arithmetic.promote(x, accepts=FLOATS)
     return sum(x, axis, keepdims=keepdims) / _count(x, axis)
 
 
 def var(x: Operand, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    """As `np.var`."""
     [x] = arithmetic.promote(x, accepts=FLOATS)
     deviations = x - mean(x, axis, keepdims=True)
     return sum(deviations**2, axis, keepdims=keepdims) / (_count(x, axis) - ddof)
 
 
 def std(x: Operand, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    """As `np.std`."""
     return arithmetic.sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
 
 
 def any(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """As `np.any`."""
     return max(leaves.asarray(x, "bool"), axis, keepdims=keepdims) > 0
 
 
 def all(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """As `np.all`."""
     return ~any(arithmetic.logical_not(x), axis, keepdims=keepdims)
 
 
@@ -147,6 +154,7 @@ def argmax(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Te
 
 
 def argmin(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first smallest element, or of the first NaN."""
     return argmax(arithmetic.negative(x), axis, keepdims=keepdims)
 
 

@@ -216,6 +216,7 @@ def with_leading(x: Tensor, extent: Any) -> Tensor:
 
 
 def broadcast_to(x: Operand, shape: Shape) -> Tensor:
+    """As `np.broadcast_to`."""
     x, shape = leaves.as_tensor(x), as_shape(shape)
     if shape and x.ndim == len(shape):
         x = with_leading(x, common_extent([x.shape[0], shape[0]]))
@@ -248,6 +249,7 @@ def flattened(x: Tensor) -> Tensor:
 
 
 def expand_dims(x: Operand, axis: int | Sequence[int]) -> Tensor:
+    """As `np.expand_dims`."""
     x = leaves.as_tensor(x)
     shape = list(x.shape)
     for each in sorted(as_axes(axis, x.ndim + len(as_shape(axis)))):
@@ -256,6 +258,7 @@ def expand_dims(x: Operand, axis: int | Sequence[int]) -> Tensor:
 
 
 def squeeze(x: Operand, axis: Axes = None) -> Tensor:
+    """As `np.squeeze`."""
     x = leaves.as_tensor(x)
     axes = as_axes(axis, x.ndim)
     if axis is not None:
@@ -264,12 +267,14 @@ def squeeze(x: Operand, axis: Axes = None) -> Tensor:
 
 
 def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
+    """As `np.transpose`."""
     x = leaves.as_tensor(x)
     order = as_axes(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
     return x if order == tuple(range(x.ndim)) else Transpose(order)(x)
 
 
 def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
+    """As `np.moveaxis`."""
     x = leaves.as_tensor(x)
     order = list(range(x.ndim))
     order.insert(as_axis(destination, x.ndim), order.pop(as_axis(source, x.ndim)))
@@ -277,6 +282,7 @@ def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
 
 
 def swapaxes(x: Operand, first: int, second: int) -> Tensor:
+    """As `np.swapaxes`."""
     x = leaves.as_tensor(x)
     order = list(range(x.ndim))
     order[as_axis(first, x.ndim)], order[as_axis(second, x.ndim)] = second, first
@@ -284,6 +290,7 @@ def swapaxes(x: Operand, first: int, second: int) -> Tensor:
 
 
 def flip(x: Operand, axis: Axes = None) -> Tensor:
+    """As `np.flip`."""
     result = leaves.as_tensor(x)
     for each in as_axes(axis, result.ndim):
         result = Flip(each)(result)
@@ -291,6 +298,7 @@ def flip(x: Operand, axis: Axes = None) -> Tensor:
 
 
 def concatenate(pieces: Sequence[Operand], axis: int = 0) -> Tensor:
+    """As `np.concatenate`."""
     require(len(pieces) > 0, "concatenate needs at least one tensor.")
     tensors = arithmetic.promote(*pieces)
     axis = as_axis(axis, tensors[0].ndim)
@@ -301,6 +309,7 @@ def concatenate(pieces: Sequence[Operand], axis: int = 0) -> Tensor:
 
 
 def stack(pieces: Sequence[Operand], axis: int = 0) -> Tensor:
+    """As `np.stack`."""
     return concatenate([expand_dims(piece, axis) for piece in arithmetic.promote(*pieces)], axis)
 
 

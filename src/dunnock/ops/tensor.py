@@ -34,10 +34,12 @@ class Tensor:
 
     @property
     def dtype(self) -> str:
+        """The name of the element type, such as "float32"."""
         return self.node.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes, the rows included."""
         return len(self.shape)
 
     @property
@@ -57,40 +59,52 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
+        """The tensor with its axes in reverse order."""
         return shapes.transpose(self)
 
     def astype(self, dtype: Any) -> Tensor:
+        """The values in another element type. `float` means the float type in use."""
         return elementwise.cast(self, dtype)
 
     def reshape(self, *shape: Any) -> Tensor:
+        """As `dn.reshape`. The extents may be separate arguments."""
         return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Tensor:
+        """As `dn.transpose`. The axes may be separate arguments."""
         whole = len(axes) == 1 and not isinstance(axes[0], int)
         return shapes.transpose(self, axes[0] if whole else axes or None)
 
     def squeeze(self, axis: Axes = None) -> Tensor:
+        """As `dn.squeeze`."""
         return shapes.squeeze(self, axis)
 
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """As `dn.sum`."""
         return reductions.sum(self, axis, keepdims=keepdims)
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """As `dn.mean`."""
         return reductions.mean(self, axis, keepdims=keepdims)
 
     def var(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+        """As `dn.var`."""
         return reductions.var(self, axis, ddof=ddof, keepdims=keepdims)
 
     def std(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+        """As `dn.std`."""
         return reductions.std(self, axis, ddof=ddof, keepdims=keepdims)
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """As `dn.max`."""
         return reductions.max(self, axis, keepdims=keepdims)
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """As `dn.min`."""
         return reductions.min(self, axis, keepdims=keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        """As `dn.argmax`."""
         return reductions.argmax(self, axis, keepdims=keepdims)
 
     def __getitem__(self, key: Any) -> Tensor:

@@ -47,6 +47,7 @@ class Learner(abc.ABC):
 
     @property
     def model(self) -> Model:
+        """The model that is trained."""
         return self._problem.model
 
     @property

@@ -28,7 +28,7 @@ class Objective:
     """The mean of `loss` in evaluation mode, plus any `penalty`, on flat vectors.
 
     Each method works at the model's weights, or at the vector `at`, and changes nothing. A data
-    set of any size is worked through in parts.
+    set of any size is worked through in parts. `model` and `loss` are kept as attributes.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class Objective:
         self._gauss_newton, self._gauss_newton_alone = self._products(curvature.gauss_newton)
 
     def value(self, x: Any, y: Any = None, *, at: Any = None, sample_weight: Any = None) -> float:
+        """The mean of the loss, plus any penalty."""
         return float(self._mean(self._value, x, y, sample_weight, at)[0])
 
     def gradient(
