@@ -57,7 +57,7 @@ class Step:
     _make_state: Callable[[str, float], Tensor]
     _updates: dict[str, Tensor] = field(default_factory=dict)
 
-    def state(self, name: str, initial: float = 0.0) -> Tensor:
+    def state(self, name: str, *, initial: float = 0.0) -> Tensor:
         """An array like the weight that is kept between updates, and saved in checkpoints."""
         return self._make_state(name, initial)
 
@@ -117,7 +117,7 @@ def average(step: Step, name: str, value: Tensor, keep: float) -> Tensor:
 
 
 def by_sum_of_squares(direction: Tensor, step: Step, initial: float, epsilon: float) -> Tensor:
-    squares = step.update("squares", step.state("squares", initial) + direction**2)
+    squares = step.update("squares", step.state("squares", initial=initial) + direction**2)
     return direction / (sqrt(squares) + epsilon)
 
 
