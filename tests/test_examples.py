@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from support import ROOT, assert_identical, run_python, shared
+from support import ROOT, assert_identical, peer, run_python, shared
 
 import dunnock as dn
 
@@ -84,6 +84,8 @@ def test_the_manual(page, tmp_path, monkeypatch):
     """Its Python runs, and its links lead somewhere."""
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(), {"__name__": "manual"}
+    if "\nimport torch\n" in text:
+        peer("torch")
     for block in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         exec(compile(block, page.name, "exec"), namespace)
     prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)
