@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench peers clean
+.PHONY: demo test lint docs bench peers clean
 
 demo: $(VENV)/has-all
 	$(BIN)/python -m dunnock demo
@@ -16,6 +16,10 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The API reference, from the docstrings.
+docs: $(VENV)/has-all
+	$(BIN)/python docs/reference.py
 
 bench: peers
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -95,7 +95,7 @@ class Dense(Layer):
 
 
 class Embedding(Layer):
-    """A learned vector for each of `count` ids: (...) -> (..., size)."""
+    """A learned vector for each of `count` ids, at first standard normal: (...) -> (..., size)."""
 
     def __init__(self, count: int, size: int, *, init: Any = None, name: str | None = None) -> None:
         super().__init__(name=name)
