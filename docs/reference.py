@@ -67,7 +67,8 @@ def docstring(name: str, value: Any) -> str:
     text = inspect.cleandoc(value.__doc__ or "")
     if not text or text.startswith(name.rpartition(".")[2] + "("):  # A dataclass's default.
         raise ValueError(f"{name} is public, and needs a docstring.")
-    return re.sub(r"^(\w+): ", r"- `\1`: ", text, flags=re.MULTILINE)
+    # Lines that each describe arguments would otherwise run together as one paragraph.
+    return re.sub(r"^([a-z]\w*(, \w+)*): ", r"- `\1`: ", text, flags=re.MULTILINE)
 
 
 def parameters(value: Any, *, method: bool) -> str:
