@@ -50,6 +50,7 @@ class Learner(abc.ABC):
 
     @property
     def model(self) -> Model:
+        """The model that is trained."""
         return self._problem.model
 
     @property

@@ -11,6 +11,7 @@ import numpy as np
 from dunnock.autodiff.modes import gradients, independent
 from dunnock.graph.types import Array
 from dunnock.nn.model import Model
+from dunnock.nn.network import flattened
 from dunnock.ops.arithmetic import sqrt
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import count_samples
@@ -18,7 +19,7 @@ from dunnock.runtime.function import Function, Traced
 from dunnock.training import curvature
 from dunnock.training.batches import Arguments, Dataset
 from dunnock.training.losses import Penalty
-from dunnock.training.problem import Examples, Outcome, Problem, flattened
+from dunnock.training.problem import Examples, Outcome, Problem
 from dunnock.training.scipy_bridge import ScipyObjective, symmetric_operator
 from dunnock.training.scoring import Score
 
@@ -27,8 +28,10 @@ class Objective:
     """The mean of `loss` in evaluation mode, plus any `penalty`, on flat vectors.
 
     Each method works at the model's weights, or at the vector `at`, and changes nothing. A data
-    set of any size is worked through in parts. With an MPI communicator `comm`, each rank passes
-    its own samples and the same vectors, and gets the result for them all.
+    set of any size is worked through in parts. `model` and `loss` are kept as attributes.
+
+    With an MPI communicator `comm`, each rank passes its own samples and the same vectors, and
+    gets the result for them all.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class Objective:
         self._gauss_newton, self._gauss_newton_alone = self._products(curvature.gauss_newton)
 
     def value(self, x: Any, y: Any = None, *, at: Any = None, sample_weight: Any = None) -> float:
+        """The mean of the loss, plus any penalty."""
         return float(self._mean(self._value, x, y, sample_weight, at)[0])
 
     def gradient(
