@@ -11,6 +11,7 @@ from typing import Any
 import dunnock as dn
 import dunnock.sklearn
 import dunnock.tables
+from dunnock.runtime.profile import KernelTime, Profile
 from dunnock.training.inspection import Inspection, Statistics
 from dunnock.training.scipy_bridge import ScipyObjective
 
@@ -46,7 +47,9 @@ SECTIONS = {
 }
 # The headings that most readers want. The others follow, in the order in which they are found.
 FIRST = ["Models", *SECTIONS["nn"], "nn.init", "Training", "dn.losses", "dn.metrics", "dn.optim"]
-RESULTS = {each.__name__: each for each in (Inspection, ScipyObjective, Statistics)}
+RESULTS = {
+    each.__name__: each for each in (Inspection, Statistics, Profile, KernelTime, ScipyObjective)
+}
 NOT_CONSTRUCTED = (dn.Stream, dn.Tensor, dn.optim.Step, *RESULTS.values())
 # The package's own modules use these. They describe the graph, which is free to change.
 INTERNAL = {"dn.Tensor.is_float", "dn.Tensor.rows", "dn.Tensor.type"}

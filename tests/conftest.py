@@ -4,6 +4,7 @@ import hypothesis
 import numpy as np
 import pytest
 import strict_cupy
+from guarded import GuardedExecutable
 
 import dunnock as dn
 from dunnock.runtime import machine, workspace
@@ -25,6 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    BACKENDS["guarded"] = GuardedExecutable
     if not config.getoption("gpu"):
         strict_cupy.install()
     if config.getoption("cuda_by_default"):

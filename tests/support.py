@@ -98,7 +98,7 @@ def assert_identical(actual, expected):
 
 def assert_matches_oracle(function, *arguments):
     oracle = dn.jit(function, backend="numpy", seed=0)(*arguments)
-    for backend in ("native", "cuda"):
+    for backend in ("guarded", "native", "cuda"):
         ours = dn.jit(function, backend=backend, seed=0)(*arguments)
         assert [x.dtype for x in arrays(ours)] == [x.dtype for x in arrays(oracle)]
         assert_close(ours, oracle)

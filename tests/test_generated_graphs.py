@@ -100,7 +100,7 @@ def with_constant_weights(program):
 def assert_trains_like_the_evaluator(program, declared, x, bits, threads):
     dn.set_threads(threads)
     results = []
-    for backend in ("numpy", "native", "cuda"):
+    for backend in ("numpy", "guarded", "native", "cuda"):
         model = dn.Model(Generated(program), declared, seed=0, dtype="float64", backend=backend)
         loss = lambda ys, _: (ys[0] ** 2).mean(1) + dn.sin(ys[1]).sum(1)  # noqa: E731
         trainer = dn.Trainer(model, loss, dn.optim.sgd(0.01, momentum=0.9))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dunnock.graph.node import Node, between
+from dunnock.graph.node import Node, between, made_for
 from dunnock.graph.rewrite import inline
 from dunnock.ops import leaves
 from dunnock.ops.elementwise import Elementwise
@@ -27,13 +27,14 @@ def forward(
     for node in between(known, (output.node for output in outputs)):
         given = [known.get(operand) for operand in node.inputs]
         tangent = None
-        if isinstance(node.op, Result):
-            tangent = scans[node.inputs[0]][node.op.index]
-        elif isinstance(node.op, Scan):
-            scans[node] = _scan_tangents(node, node.op, given)
-        elif Tensor(node).is_float and any(each is not None for each in given):
-            assert isinstance(node.op, Primitive)
-            tangent = node.op.tangent(Tensor(node), _operands(node), given)
+        with made_for(_derived(node, "tangent")):
+            if isinstance(node.op, Result):
+                tangent = scans[node.inputs[0]][node.op.index]
+            elif isinstance(node.op, Scan):
+                scans[node] = _scan_tangents(node, node.op, given)
+            elif Tensor(node).is_float and any(each is not None for each in given):
+                assert isinstance(node.op, Primitive)
+                tangent = node.op.tangent(Tensor(node), _operands(node), given)
         if tangent is not None:
             known[node] = tangent
     return [known.get(output.node) for output in outputs]
@@ -58,20 +59,20 @@ def reverse(
         received = [known.get((node, index)) for index in range(len(node.type.parts) or 1)]
         if all(each is None for each in received):
             continue
-        if isinstance(node.op, Result):
-            send(node.inputs[0], received[0], node.op.index)
-        elif isinstance(node.op, Scan):
-            for operand, share in zip(
-                node.inputs, _scan_cotangents(node, node.op, received), strict=True
-            ):
-                if operand in active:
-                    send(operand, share)
-        else:
-            assert isinstance(node.op, Primitive) and received[0] is not None
-            operands = _operands(node)
-            for position, operand in enumerate(node.inputs):
-                if operand in active:
-                    send(operand, node.op.cotangent(Tensor(node), operands, received[0], position))
+        with made_for(_derived(node, "gradient")):
+            if isinstance(node.op, Result):
+                send(node.inputs[0], received[0], node.op.index)
+            elif isinstance(node.op, Scan):
+                shares = _scan_cotangents(node, node.op, received)
+                for operand, share in zip(node.inputs, shares, strict=True):
+                    if operand in active:
+                        send(operand, share)
+            else:
+                assert isinstance(node.op, Primitive) and received[0] is not None
+                result, operands = Tensor(node), _operands(node)
+                for position, operand in enumerate(node.inputs):
+                    if operand in active:
+                        send(operand, node.op.cotangent(result, operands, received[0], position))
     return [known.get((x.node, 0)) if x.is_float else None for x in inputs]
 
 
@@ -79,6 +80,10 @@ def gradients(objective: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The gradient of a scalar with respect to each input."""
     found = reverse([objective], inputs, [leaves.ones_like(objective)])
     return list(map(or_zeros, found, inputs))
+
+
+def _derived(node: Node, derivative: str) -> str:
+    return node.origin and f"{node.origin}, {derivative}"
 
 
 def _operands(node: Node) -> list[Tensor]:
@@ -93,7 +98,8 @@ def _replay(node: Node, scan: Scan) -> tuple[list[Tensor], list[Tensor]]:
     """
     history = [Tensor(Node(Result(index), node)) for index in range(scan.carries)]
     inputs = [independent(x) for x in history + _operands(node)[scan.carries :]]
-    return inputs, [Tensor(output) for output in inline(scan.body, [x.node for x in inputs])]
+    with made_for(node.origin):
+        return inputs, list(map(Tensor, inline(scan.body, [x.node for x in inputs])))
 
 
 def _float_carries(inputs: Sequence[Tensor], scan: Scan) -> dict[int, Tensor]:

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from dunnock import tables
+from dunnock.graph.printing import table as aligned
 from dunnock.graph.types import Array
 from dunnock.nn.loading import load
 from dunnock.nn.model import Model
-from dunnock.nn.summary import table as aligned
 from dunnock.runtime.extras import optional
 from dunnock.runtime.mpi import launched_world, team_for
 from dunnock.tables.schema import KEY, Schema

@@ -37,14 +37,14 @@ def calls_for(group: Group, locate: Locate) -> Iterator[Call]:
         store = builder.store(node)
         if store.accumulates and store.combine:
             yield _fill(node, identity(store.combine, node.dtype), locate)
-    yield builder.call()
+    yield builder.call((group.product or group.stored[-1]).origin)
 
 
 def _fill(node: Node, value: float, locate: Locate) -> Call:
     builder = _CallBuilder(node.shape, locate)
     builder.terms.append(Term("literal", node.dtype, source=value))
     builder.stores.append(Store(0, builder.access(locate(node))))
-    return builder.call()
+    return builder.call(node.origin)
 
 
 class _CallBuilder:
@@ -58,7 +58,7 @@ class _CallBuilder:
         self.numbers: dict[Node, int] = {}
         self.stores: list[Store] = []
 
-    def call(self) -> Call:
+    def call(self, origin: str) -> Call:
         pairs = zip(self.extents, self.roles, strict=True)
         axes = [Axis(1, role, True) if isinstance(n, Rows) else Axis(n, role) for n, role in pairs]
         accesses = [
@@ -69,7 +69,7 @@ class _CallBuilder:
         ]
         nest = Nest(tuple(axes), tuple(accesses), tuple(self.terms), tuple(self.stores))
         rows = next((extent for extent in self.extents if isinstance(extent, Rows)), None)
-        return Call(nest.coalesced(), tuple(layout for layout, _ in self.accesses), rows)
+        return Call(nest.coalesced(), tuple(layout for layout, _ in self.accesses), rows, origin)
 
     def access(self, layout: Layout, lookup: Lookup | None = None) -> int:
         """The slot for a layout over the leading axes of the nest."""

@@ -29,10 +29,10 @@ def lower(graph: Graph) -> tuple[Graph, list[Check]]:
     return close_loops(simplify(address_steps(graph))), checks
 
 
-def compile_graph(graph: Graph) -> Compiled:
+def compile_graph(graph: Graph, *, timed: bool = False) -> Compiled:
     """Everything short of emitting code, which alone depends on the target."""
     graph, checks = lower(graph)
     stages = schedule(graph)
     used = [node.rows for node in graph.nodes if node.rows]
     row_types = list(dict.fromkeys([*map(samples_of, used), *used]))
-    return Compiled(graph, checks, Program(stages, plan_memory(stages), row_types))
+    return Compiled(graph, checks, Program(stages, plan_memory(stages), row_types, timed))

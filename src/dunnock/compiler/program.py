@@ -45,7 +45,8 @@ class Word(enum.IntEnum):
     SHARD_TABLE = 4  # Per shard: its partial results, then (first, count, scratch) by row type.
     SCRATCH = 5
     SEGMENT = 6  # The only segment to run, counting from 1, or 0 for all.
-    EXTERNAL = 7
+    COUNTERS = 7  # If timed: (ticks, rows) for each call, and then the clock as the run ends.
+    EXTERNAL = 8
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Program:
     schedule: Schedule
     memory: MemoryPlan
     row_types: Sequence[Rows]
+    timed: bool = False
 
     @cached_property
     def slots(self) -> dict[Buffer, int]:
@@ -68,7 +70,7 @@ class Program:
 def emit_program(module: Module, program: Program, prefix: str = "") -> str:
     """Add a program to a module, and give the name of its `i32 run(frame)`: the fault code."""
     word = Kind(f"i{module.target.pointer_bits}")
-    nests = dict.fromkeys(call.nest for stage in program.schedule.stages for call in stage.calls)
+    nests = dict.fromkeys(call.nest for call in program.schedule.calls)
     kernels = {nest: f"{prefix}kernel{number}" for number, nest in enumerate(nests)}
     for nest, name in kernels.items():
         with module.function(name, VOID, word, *[POINTER] * len(nest.accesses)) as code:
@@ -87,6 +89,8 @@ def emit_program(module: Module, program: Program, prefix: str = "") -> str:
             with code.when(only.equals(0) | only.equals(number)):
                 for stage in segment:
                     _start(frame, stage, next(functions))
+        if program.timed:
+            frame.counters(len(program.schedule.calls)).store(_clock(code))
         code.finish(code.literal(0, INT32))
 
     with module.function(prefix + "run", INT32, POINTER) as code:
@@ -114,6 +118,13 @@ def denormals_flushed(code: Function) -> Iterator[None]:
         yield
 
 
+def _clock(code: Function) -> Value:
+    """Ticks at a steady rate, which the caller measures."""
+    if code.target.architecture == "aarch64":  # Its cycle counter is for the kernel alone.
+        return code.emit(INT64, 'call i64 asm sideeffect "mrs $0, cntvct_el0", "=r"()')
+    return code.intrinsic("readcyclecounter", INT64)
+
+
 class _Frame:
     """Reads the frame, which is the function's first parameter."""
 
@@ -126,6 +137,9 @@ class _Frame:
 
     def word(self, word: Word) -> Value:
         return self.words[int(word)]
+
+    def counters(self, call: int) -> Pointer:
+        return Pointer(self.address(Word.COUNTERS), INT64) + 2 * call
 
     def shard(self, shard: Index, rows: Rows | None = None) -> Pointer:
         """A shard's words, or those for one row type among them."""
@@ -209,8 +223,14 @@ class _StageWriter:
         return [self._pointer(layout) for layout in call.layouts]
 
     def _call(self, call: Call, rows: Index, pointers: Sequence[Pointer]) -> None:
-        addresses = (pointer.address for pointer in pointers)
-        self.code.call(self.kernels[call.nest], VOID, self.code.index(rows), *addresses)
+        code, program = self.code, self.frame.program
+        arguments = [code.index(rows), *(pointer.address for pointer in pointers)]
+        start = _clock(code) if program.timed else None
+        code.call(self.kernels[call.nest], VOID, *arguments)
+        if start:
+            counters = self.frame.counters([*map(id, program.schedule.calls)].index(id(call)))
+            for word, amount in enumerate([_clock(code) - start, arguments[0]]):
+                code.emit(INT64, f"atomicrmw add {(counters + word).address}, {amount} monotonic")
 
     def _range(self, call: Call, extent: int) -> None:
         multiple = _RANGE_MULTIPLE if extent >= 16 * _RANGE_MULTIPLE else 1

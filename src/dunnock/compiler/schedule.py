@@ -18,6 +18,7 @@ class Call:
     nest: Nest
     layouts: tuple[Layout, ...]
     rows: Rows | int | None
+    origin: str
 
     @property
     def written(self) -> list[Buffer]:
@@ -69,6 +70,10 @@ class Schedule:
     arguments: Sequence[Buffer]  # Given anew at each call: the inputs, then the outputs.
     bound: Sequence[Buffer]  # The other leaves: variables, constants and the batch's tables.
     fault: Buffer
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for stage in self.stages for call in stage.calls]
 
     @property
     def segments(self) -> list[list[Stage]]:

@@ -128,7 +128,7 @@ def _by_range(call: Call) -> Call | None:
     if nest.work < 2 * THREAD_WORK or ordered or first.role not in (Role.KEPT, Role.ROW):
         return None
     axes = (Axis(1, first.role, scaled=True), *nest.axes[1:])
-    return Call(dataclasses.replace(nest, axes=axes), call.layouts, first.extent)
+    return Call(dataclasses.replace(nest, axes=axes), call.layouts, first.extent, call.origin)
 
 
 def _merge(stage: Stage) -> Iterator[Stage]:
@@ -148,6 +148,6 @@ def _merge(stage: Stage) -> Iterator[Stage]:
                 (Term("load", dtype),),
                 (Store(0, 1, combine, accumulates=True),),
             )
-            calls.append(Call(nest, (flat, flat), buffer.type.row_size))
+            calls.append(Call(nest, (flat, flat), buffer.type.row_size, "merging shards"))
     if calls:
         yield Stage(Mode.MERGE, tuple(calls))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+import contextlib
+from collections.abc import Container, Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -41,14 +43,31 @@ class Placeholder(Op):
         return self.type
 
 
-class Node:
-    """An op applied to earlier nodes. Nodes are equal only to themselves."""
+_origin: ContextVar[str] = ContextVar("origin", default="")
 
-    __slots__ = ("inputs", "op", "type")
+
+@contextlib.contextmanager
+def made_for(origin: str) -> Iterator[None]:
+    """Give the nodes that are made in here an origin, unless it is empty."""
+    token = _origin.set(origin or _origin.get())
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+class Node:
+    """An op applied to earlier nodes. Nodes are equal only to themselves.
+
+    `origin` names the layer or the task that the node serves, for a profile to show.
+    """
+
+    __slots__ = ("inputs", "op", "origin", "type")
 
     def __init__(self, op: Op, *inputs: Node) -> None:
         self.op = op
         self.inputs = inputs
+        self.origin = _origin.get()
         self.type: Type = op.infer(*(operand.type for operand in inputs))
 
     @property
@@ -70,7 +89,11 @@ class Node:
 
     def with_inputs(self, inputs: Iterable[Node]) -> Node:
         inputs = tuple(inputs)
-        return self if inputs == self.inputs else Node(self.op, *inputs)
+        if inputs == self.inputs:
+            return self
+        node = Node(self.op, *inputs)
+        node.origin = self.origin or node.origin
+        return node
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {self.type}>"

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from dunnock.graph.node import Graph, Node, Op, ancestors
+from dunnock.graph.node import Graph, Node, Op, ancestors, made_for
 from dunnock.graph.types import Rows, Steps, Type
 
 Rule = Callable[[Node], Node | None]
@@ -32,7 +32,8 @@ def rebuild(graph: Graph, build: Callable[[Node, list[Node]], Node]) -> Graph:
     """The graph in which each node has become `build(node, its rebuilt operands)`."""
     new: dict[Node, Node] = {}
     for node in graph.nodes:
-        new[node] = build(node, [new[operand] for operand in node.inputs])
+        with made_for(node.origin):
+            new[node] = build(node, [new[operand] for operand in node.inputs])
     return Graph(
         tuple(new[node] for node in graph.inputs),
         tuple(new[node] for node in graph.outputs),

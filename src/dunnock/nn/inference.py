@@ -22,6 +22,7 @@ from dunnock.ops import leaves, random
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field, joined
 from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.profile import Profile
 
 
 class Inference:
@@ -60,6 +61,9 @@ class Inference:
         if replace is noise is None and self._batch.takes_at_once(x):
             return self._batch(x)
         return self._whole(self._batch, x, replace, noise)
+
+    def profile(self, x: Any, seconds: float) -> Profile:
+        return self._batch.profile(x, seconds=seconds)
 
     def activations(self, x: Any) -> Any:
         return self._whole(self._layers, x)

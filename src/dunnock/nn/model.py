@@ -32,6 +32,7 @@ from dunnock.runtime.backends import backend_named
 from dunnock.runtime.files import PathLike
 from dunnock.runtime.locks import new_lock
 from dunnock.runtime.native import explain
+from dunnock.runtime.profile import Profile
 
 
 class Model:
@@ -67,6 +68,7 @@ class Model:
         return model
 
     def _adopt(self, record: Record, backend: str) -> None:
+        network.name_origins(record.blueprint)
         self._blueprint, self._backend = record.blueprint, backend
         self._weights = Store(new_lock(), backend_named(backend).namespace())
         for name in record.blueprint.weight_nodes:
@@ -244,6 +246,10 @@ class Model:
     def explain(self, form: str = "schedule") -> str:
         """What `predict` runs, as a "graph", "lowered", "schedule", "llvm" or "assembly"."""
         return Text(explain(self._inference.graph, form))
+
+    def profile(self, x: Any, *, seconds: float = 1.0) -> Profile:
+        """Time each of the CPU's kernels in `predict(x)`, for about `seconds`."""
+        return self._inference.profile(x, seconds)
 
     def save(self, path: PathLike) -> None:
         """Write the graph, the weights and `.metadata`. An existing file is replaced atomically."""

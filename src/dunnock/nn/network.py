@@ -114,6 +114,16 @@ def trace_network(
     return Record(blueprint, {name: weight.value for name, weight in weights.items()}, seed)
 
 
+def name_origins(blueprint: Blueprint) -> None:
+    """Give each node to the first layer whose output needs it. A file keeps only those outputs."""
+    named = set(blueprint.graph.inputs)
+    others = (("output", node) for node in blueprint.graph.roots)
+    for name, output in [*blueprint.layer_nodes.items(), *others]:
+        for node in ancestors([output], stop=named):
+            node.origin = node.origin if node in named else name
+            named.add(node)
+
+
 def _depending_on_others(placeholders: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
     known, found = set(placeholders), set[Node]()
     for node in ancestors(roots):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from dunnock.formats.record import Blueprint
 from dunnock.graph.node import Node
+from dunnock.graph.printing import table
 from dunnock.graph.types import Steps
 
 
@@ -17,18 +18,6 @@ class Text(str):
 
     def __repr__(self) -> str:
         return str(self)
-
-
-def table(rows: Sequence[Sequence[str]], *, left: int) -> str:
-    """Rows in columns, of which the first `left` are aligned left and the others right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if number < left else cell.rjust(width)
-            for number, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    )
 
 
 def owner(weight: str, layers: Sequence[str]) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -43,6 +44,16 @@ class Executable:
     def direct(self, batch: Batch) -> Callable[..., Array]:
         """The quickest way to call a graph with one output, again and again on one batch size."""
         return lambda *arguments: self(batch, *arguments)[0]
+
+    @contextlib.contextmanager
+    def restoring_variables(self) -> Iterator[None]:
+        """Undo the updates of the calls that are made in here. No other thread sees them."""
+        with self._lock:
+            saved = [leaf.op.evaluate(Batch(0)).copy() for leaf, _ in self.graph.updates]
+            try:
+                yield
+            finally:
+                self._commit(saved)
 
     def _commit(self, values: Sequence[Array]) -> None:
         copies = [value.copy() for value in values]  # One may be a view of another's variable.

@@ -19,7 +19,9 @@ from dunnock.ops.tracing import Trace, trace
 from dunnock.runtime.backends import backend_named
 from dunnock.runtime.executable import Executable
 from dunnock.runtime.feed import Data, Field, count_samples, feed, require_lengths, returned
+from dunnock.runtime.native import explain
 from dunnock.runtime.pool import pool
+from dunnock.runtime.profile import Profile, profile
 from dunnock.runtime.ragged import Ragged
 
 # A large data set is worked through in parts that hold about this many values at once.
@@ -98,9 +100,12 @@ class Variant:
         return any(isinstance(y.rows, Steps) for y in self.graph.outputs)
 
     def run(self, batch: Batch, arrays: Sequence[Array]) -> Any:
+        self.require_paired_lengths(batch)
+        return self.arranged(batch, self.executable(batch, *arrays))
+
+    def require_paired_lengths(self, batch: Batch) -> None:
         for declared, layout in self.paired:
             require_lengths(declared, layout, batch)
-        return self.arranged(batch, self.executable(batch, *arrays))
 
     def arranged(self, batch: Batch, outputs: Sequence[Data]) -> Any:
         results = self.trace.returned.results
@@ -160,11 +165,7 @@ class Function:
             if variant.trace.fits(batch):
                 return variant.run(batch, arrays)
 
-        signature, values = self.describe(*arguments)
-        batch, fed = feed(signature.fields, values)
-        variant = self.variant(signature, batch)
-        if variant.fixed_samples is not None:
-            batch = Batch(variant.fixed_samples, batch.sources)
+        variant, batch, fed = self._prepared(arguments)
         result = variant.run(batch, fed)
         given = list(map(id, arrays))
         # One array under two names would hide that a dict isn't in the order of the fields.
@@ -189,6 +190,22 @@ class Function:
         )
         variants.append(variant := Variant(signature, traced, self._backend))
         return variant
+
+    def explain(self, *arguments: Any, form: str) -> str:
+        return explain(self._prepared(arguments)[0].graph, form)
+
+    def profile(self, *arguments: Any, seconds: float) -> Profile:
+        variant, batch, arrays = self._prepared(arguments)
+        variant.require_paired_lengths(batch)
+        return profile(variant.graph, batch, arrays, seconds)
+
+    def _prepared(self, arguments: Sequence[Any]) -> tuple[Variant, Batch, list[Array]]:
+        signature, values = self.describe(*arguments)
+        batch, arrays = feed(signature.fields, values)
+        variant = self.variant(signature, batch)
+        if variant.fixed_samples is not None:
+            batch = Batch(variant.fixed_samples, batch.sources)
+        return variant, batch, arrays
 
     def of_two(self, *rest: Any) -> Callable[[Any, Any], Any]:
         """This function of `(x, y, *rest)`, which gives one array, at the least cost per call."""

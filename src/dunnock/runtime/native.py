@@ -27,12 +27,14 @@ _DATA_WORD = object.__basicsize__ // ctypes.sizeof(ctypes.c_void_p)
 
 
 class NativeExecutable(Executable):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, timed: bool = False) -> None:
         super().__init__(graph)
-        compiled = compile_graph(graph)
+        compiled = compile_graph(graph, timed=timed)
+        self.schedule = compiled.program.schedule
         self._checks = compiled.checks
         self._library = machine.load(_with_entry(compiled.program), ["call"])
         self._workspace = Workspace(compiled.program)
+        self.counters = self._workspace.counters
         regions = compiled.program.memory.sizes.items()
         scratch = sum(size for region, size in regions if isinstance(region, Rows))
         self.elements_per_row = scratch // 4 + row_elements(graph.inputs + graph.outputs)

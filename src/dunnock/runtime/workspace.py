@@ -35,6 +35,10 @@ class Workspace:
         self.address = self._frame.ctypes.data
         self._held: dict[int, Array] = {}  # Everything that the frame points to, by word.
         self._point(Word.SCRATCH, aligned_zeros((self._size(Home.SCRATCH),), "uint8"))
+        self.counters = np.zeros(
+            (len(program.schedule.calls) + 1, 2) if program.timed else 0, "int64"
+        )
+        self._point(Word.COUNTERS, self.counters)
         self._arena, self._arena_address = aligned_zeros((0,), "uint8"), 0
 
         self._tables: dict[Node, list[int]] = defaultdict(list)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.graph.printing import table as aligned
 from dunnock.graph.types import Array
 from dunnock.nn.model import Model
-from dunnock.nn.summary import table as aligned
 from dunnock.ops.tensor import Tensor
 from dunnock.tables.inputs import Category, Date, Identity, Input, Number
 from dunnock.tables.reading import Table

@@ -56,7 +56,7 @@ def check_derivatives(
     given = [_random(f, rng) for f in fields] if x is None else model._inference.in_order(x)
     batch, point = feed(fields, given)
     # Away from their initial zeros and ones, where a wrong term could vanish.
-    weights = {name: model._weights.arrays[name] for name in model._trainable}
+    weights = model._weights.split(model.get_flat(), model._trainable)
     point += [np.array(w + 0.1 * rng.standard_normal(w.shape)) for w in weights.values()]
     fields += tuple(Field(f"weight {n!r}", model._weights.tensors[n].type) for n in weights)
     floats = [n for n, field in enumerate(fields) if field.type.dtype in FLOATS]

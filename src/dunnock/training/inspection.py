@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dunnock.graph.printing import table
 from dunnock.graph.types import Array
-from dunnock.nn.summary import table
 from dunnock.runtime.ragged import Ragged
 from dunnock.training.patterns import matching
 

@@ -16,6 +16,7 @@ from dunnock.ops.arithmetic import sqrt
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import count_samples
 from dunnock.runtime.function import Function, Traced
+from dunnock.runtime.profile import Profile
 from dunnock.training import curvature
 from dunnock.training.batches import Arguments, Dataset
 from dunnock.training.losses import Penalty
@@ -112,6 +113,12 @@ class Objective:
         functions = self._gradient, self._hvp_alone, self._gauss_newton_alone
         bound = (functools.partial(self._mean, function, *data) for function in functions)
         return ScipyObjective(self.model.get_flat(), *bound)
+
+    def profile(self, x: Any, y: Any = None, v: Any = None, *, seconds: float = 1.0) -> Profile:
+        """Time each of the CPU's kernels in `gradient` or, given `v`, in `hvp`."""
+        if v is None:
+            return self._gradient.profile(x, y, None, None, seconds=seconds)
+        return self._hvp.profile(x, y, None, None, v, seconds=seconds)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self.model, self.loss, self._problem.penalties, self._problem.comm)

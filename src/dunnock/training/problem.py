@@ -12,7 +12,7 @@ import numpy as np
 from dunnock.formats import scaling
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch
-from dunnock.graph.node import Graph
+from dunnock.graph.node import Graph, made_for
 from dunnock.graph.types import DTYPES, Samples, ShapeError, Steps, Type
 from dunnock.nn import network, pairs
 from dunnock.nn.model import Model
@@ -131,9 +131,10 @@ class Problem:
         weights = {**self.model._weights.tensors, **weights}
         blueprint = self.model._fixed_blueprint()
         applied = network.apply(blueprint, examples.inputs, weights, training=training)
-        losses = self._losses_of(applied, examples)
-        loss, count, skipped = mean_and_count(losses, examples.sample_weight, "loss")
-        return Outcome(applied, loss + self.penalty(weights), count, skipped)
+        with made_for("loss"):
+            losses = self._losses_of(applied, examples)
+            loss, count, skipped = mean_and_count(losses, examples.sample_weight, "loss")
+            return Outcome(applied, loss + self.penalty(weights), count, skipped)
 
     def _losses_of(self, applied: network.Applied, examples: Examples) -> Any:
         return self.loss(applied.normalised, self._normalised(applied.normalised, examples.target))

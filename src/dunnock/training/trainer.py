@@ -9,8 +9,7 @@ from typing import Any
 from dunnock.graph.types import Array
 from dunnock.nn.model import Model
 from dunnock.nn.summary import Text
-from dunnock.runtime.feed import feed
-from dunnock.runtime.native import explain
+from dunnock.runtime.profile import Profile
 from dunnock.training import checkpoints
 from dunnock.training.evaluation import traced_names
 from dunnock.training.fitting import OnEpoch, Tallied
@@ -116,9 +115,11 @@ class Trainer(Learner):
 
     def explain(self, x: Any, y: Any = None, *, form: str = "schedule") -> str:
         """What `step(x, y)` runs, in one of the forms of `Model.explain`."""
-        signature, values = self._stepper.step.describe(x, y, None)
-        variant = self._stepper.step.variant(signature, feed(signature.fields, values)[0])
-        return Text(explain(variant.graph, form))
+        return Text(self._stepper.step.explain(x, y, None, form=form))
+
+    def profile(self, x: Any, y: Any = None, *, seconds: float = 1.0) -> Profile:
+        """Time each of the CPU's kernels in `step(x, y)`, for about `seconds`. Nothing changes."""
+        return self._stepper.step.profile(x, y, None, seconds=seconds)
 
     def _capture(self) -> tuple[dict[str, Any], dict[str, Array]]:
         return checkpoints.capture(self._stepper, self._run)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.graph.node import made_for
 from dunnock.graph.types import ShapeError, require
 from dunnock.nn.model import Model
 from dunnock.nn.store import Store
@@ -62,6 +63,7 @@ class Updater:
             for name, value in self._initial.items():
                 self.state.arrays[name][...] = value
 
+    @made_for("update")
     def updates(self, gradients: Mapping[str, Tensor]) -> Updates:
         """The new weights and state. They carry a check that the gradient is finite."""
         gradients = {name: gradients[name] for name in self.assigned}

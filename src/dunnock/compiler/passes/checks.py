@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dunnock.graph.node import Graph, Node
+from dunnock.graph.node import Graph, Node, made_for
 from dunnock.graph.rewrite import rewrite
 from dunnock.ops import arithmetic, leaves
 from dunnock.ops.control import Check
@@ -27,6 +27,7 @@ def gather_checks(graph: Graph) -> tuple[Graph, list[Check]]:
     found.sort(key=lambda check: check[0].numeric)  # Bad input explains a bad number.
     fault = leaves.as_tensor(0)
     for code, (_, valid) in enumerate(reversed(found), 1):
-        fault = arithmetic.where((~Tensor(valid)).astype("int32").max() > 0, code, fault)
+        with made_for("checks"):
+            fault = arithmetic.where((~Tensor(valid)).astype("int32").max() > 0, code, fault)
     checks = [check for check, _ in found]
     return Graph(graph.inputs, (fault.node, *graph.outputs), graph.updates), checks

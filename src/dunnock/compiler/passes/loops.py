@@ -23,7 +23,7 @@ from dunnock.compiler.passes.lowered import (
 )
 from dunnock.compiler.passes.simplify import column_letter
 from dunnock.compiler.target import CACHE_LINE
-from dunnock.graph.node import Graph, Node, Op, Placeholder, ancestors, between
+from dunnock.graph.node import Graph, Node, Op, Placeholder, ancestors, between, made_for
 from dunnock.graph.rewrite import inline, rebuild, substitute, with_rows
 from dunnock.graph.types import ITEM_BYTES, Rows, Steps, Type
 from dunnock.ops import shapes
@@ -95,7 +95,9 @@ def close_loops(graph: Graph) -> Graph:
         loop = _carry(feedback[0]).loop
         own = [node for node in feedback if _carry(node).loop == loop]
         others = [*roots, *feedback[len(own) :]]
-        others = substitute(others, _LoopBuilder(own).results(others))
+        with made_for(own[0].origin):
+            results = _LoopBuilder(own).results(others)
+        others = substitute(others, results)
         roots, feedback = others[: len(roots)], others[len(roots) :]
     updates = zip((leaf for leaf, _ in graph.updates), roots[len(outputs) :], strict=True)
     return Graph(graph.inputs, tuple(roots[: len(outputs)]), tuple(updates))
@@ -168,6 +170,7 @@ class _LoopBuilder:
                 inner = Node(with_rows(node.op, self.running), *map(self._inside, node.inputs))
             else:
                 inner = Node(TakeRows(drift=self.drift), self._capture(node), self.rows)
+            inner.origin = node.origin
             self.inner[node] = inner
         return self.inner[node]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
-from dunnock.graph.node import Graph, Node, Op
+from dunnock.graph.node import Graph, Node, Op, made_for
 from dunnock.graph.types import Array, Rows, Steps, Type
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.indexing import gathered, scattered
@@ -152,4 +152,5 @@ class Loop(Op):
 
 
 def copy(node: Node) -> Node:
-    return Node(Elementwise("copy"), node)
+    with made_for(node.origin):
+        return Node(Elementwise("copy"), node)

@@ -1,0 +1,131 @@
+"""The back end "guarded": native code whose every buffer lies against a page that it can't touch.
+
+Inputs, outputs, weights, constants, tables, each shard's scratch buffers and the packed panels all
+get a mapping of their own. Each call runs twice, once with the buffers' first bytes after a guard
+and once with their last bytes before one. A stray read or write kills the process.
+"""
+
+import ctypes
+import itertools
+import mmap
+from unittest import mock
+
+import numpy as np
+
+from dunnock.compiler import program
+from dunnock.compiler.kernels import builder
+from dunnock.compiler.kernels.builder import POINTER, STORED, Pointer
+from dunnock.compiler.layout import Home
+from dunnock.compiler.memory import region_of
+from dunnock.compiler.program import Word
+from dunnock.graph.types import ITEM_BYTES, Rows
+from dunnock.runtime.native import NativeExecutable
+
+_protect = ctypes.CDLL(None).mprotect
+_protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_STAGE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_PANELS = np.zeros(4096, "int64")  # Where the code finds what would be on its stack.
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, _STAGE, ctypes.c_void_p, ctypes.c_int64)
+def _one_after_another(pool, stage, frame, parts):
+    """In place of the threads, which would need panels of their own."""
+    for part in range(parts):
+        stage(frame, part, parts)
+
+
+def guarded_bytes(size, at_end):
+    """Bytes that begin just after a guard page, or end just before one. As floats they are NaN."""
+    page = mmap.PAGESIZE
+    inner = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    memory[:] = 0xFF
+    for start in (0, page + inner):
+        assert _protect(memory.ctypes.data + start, page, 0) == 0
+    return np.ndarray(size, np.uint8, memory, page + (inner - size) * at_end)
+
+
+def guarded_copy(array, at_end):
+    copy = np.ndarray(array.shape, array.dtype, guarded_bytes(array.nbytes, at_end))
+    copy[...] = array
+    return copy
+
+
+class GuardedExecutable(NativeExecutable):
+    def __init__(self, graph):
+        self._panels, self._scratch = [], {}
+        find, allocate = program._Frame.buffer, builder.Function.allocate
+
+        def buffer(frame, buffer, shard):
+            if buffer.home is Home.EXTERNAL:
+                return find(frame, buffer, shard)
+            number = self._scratch.setdefault(buffer, len(self._scratch))
+            shards = Pointer(frame.address(Word.SCRATCH), POINTER)[number]
+            return Pointer(Pointer(shards, POINTER)[shard], STORED[buffer.type.dtype])
+
+        def panel(code, element, count=1):
+            if count == 1:
+                return allocate(code, element)
+            word = _PANELS.ctypes.data + 8 * len(self._panels)
+            self._panels.append(count * element.bits // 8)
+            name = f"%panel{len(self._panels)}"
+            code._allocations.append(f"  {name} = load ptr, ptr inttoptr (i64 {word} to ptr)")
+            return Pointer(builder.Value(code, POINTER, name), element)
+
+        with (
+            mock.patch.object(program._Frame, "buffer", buffer),
+            mock.patch.object(builder.Function, "allocate", panel),
+        ):
+            super().__init__(graph)
+
+    def __call__(self, batch, *arguments):
+        with self.restoring_variables():
+            self._run(batch, arguments, at_end=False)
+        return self._run(batch, arguments, at_end=True)
+
+    def direct(self, batch):
+        return lambda *arguments: self(batch, *arguments)[0]
+
+    def _run(self, batch, arguments, at_end):
+        workspace, self._kept = self._workspace, []
+        workspace.prepare(batch)
+        frame = workspace._frame.copy()
+        frame[Word.DISPATCH] = ctypes.cast(_one_after_another, ctypes.c_void_p).value
+        edges = workspace._shard_edges(batch)
+        shards = [batch.part(*pair) for pair in itertools.pairwise(edges)]
+
+        bound = {}
+        for buffer in self.schedule.bound:
+            word, shape = workspace._program.slots[buffer], batch.shape(buffer.type.shape)
+            held = workspace._held[word].reshape(-1)[: int(np.prod(shape))]
+            bound[word] = held, guarded_copy(held, at_end)
+            frame[word] = bound[word][1].ctypes.data
+        tables = [
+            self._addresses(self._sizes(b, shards), len(shards), at_end) for b in self._scratch
+        ]
+        table = np.array([each.ctypes.data for each in tables], "int64")
+        frame[Word.SCRATCH] = table.ctypes.data
+        _PANELS[: len(self._panels)] = self._addresses(self._panels, 0, at_end)
+
+        outputs = [np.empty(batch.shape(y.shape), y.dtype) for y in self.graph.outputs]
+        arrays = [guarded_copy(array, at_end) for array in (*arguments, *outputs)]
+        if fault := self._call(frame.ctypes.data, *arrays):
+            self._explain(self._checks[-fault], batch, arguments)
+        for held, copy in bound.values():
+            held[...] = copy
+        return [array.copy() for array in arrays[len(arguments) :]]
+
+    def _addresses(self, sizes, count, at_end):
+        blocks = [guarded_bytes(size, at_end) for size in sizes]
+        self._kept += blocks
+        addresses = [block.ctypes.data for block in blocks]
+        return np.array(addresses + addresses[:1] * (count - len(blocks)), "int64")
+
+    @staticmethod
+    def _sizes(buffer, shards):
+        """Its exact bytes for each shard or, if the shards share it, just once."""
+        region, size = region_of(buffer), buffer.type.row_size * ITEM_BYTES[buffer.type.dtype]
+        if not isinstance(region, Rows):
+            return [size] * (len(shards) if buffer.home is Home.PARTIAL else 1)
+        rows = (shard.size(region) for shard in shards)
+        return [count and (count - 1) * buffer.row_bytes + size for count in rows]
