@@ -1,7 +1,8 @@
-"""Start-up, long sequences and augmentation, each as a ratio: `python -m benchmarks.costs`."""
+"""Start-up, long sequences, crowded cores and more, as ratios: `python -m benchmarks.costs`."""
 
 import functools
 import gc
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -12,9 +13,10 @@ import tracemalloc
 import numpy as np
 
 import dunnock as dn
-from benchmarks.sides.dunnock_side import model_of
-from benchmarks.workloads import BY_NAME
+from benchmarks.sides.dunnock_side import model_of, train
+from benchmarks.workloads import BATCHES, BY_NAME
 from dunnock import nn
+from dunnock.runtime.pool import available_cores
 
 rng = np.random.default_rng(0)
 
@@ -80,6 +82,55 @@ def augmentation():
     print(f"Random crop and flip take at most {augmenting / whole:.1%} of a ResNet-20 step")
 
 
+def denormals():
+    workload = BY_NAME["mlp-mnist"]
+    x, y = next(workload.batches())
+
+    def timed_step(x, moments=None):
+        trainer = dn.Trainer(model_of(workload), dn.losses.cross_entropy, dn.optim.adam())
+        state = trainer._stepper.updater.state.arrays
+
+        def step():
+            for name in ("0.weight/mean", "0.weight/mean_square"):
+                state[name].fill(moments or 1e-3)
+            return best_times(lambda: trainer.step(x, y), rounds=1)[0]
+
+        return step
+
+    calls = timed_step(x), timed_step(x * np.float32(1e-41)), timed_step(x * 0, 1e-41)
+    plain, inputs, moments = np.min([[call() for call in calls] for _ in range(300)], axis=0)
+    print(f"A step takes {inputs / plain:.2f} times as long on denormal inputs,")
+    print(f"  and {moments / plain:.2f} times as long with denormal moments")
+
+
+def steps_per_second(name, threads, start):
+    """Over the two seconds after `start`."""
+    dn.set_threads(threads)
+    step = train(BY_NAME[name])["step"]
+    step(0)
+    time.sleep(max(start - time.time(), 0))
+    steps = 0
+    while time.time() < start + 2:
+        step(steps % BATCHES)
+        steps += 1
+    return steps / 2
+
+
+def crowding():
+    cores, context = available_cores(), multiprocessing.get_context("spawn")
+
+    def rate(name, processes, threads):
+        with context.Pool(processes) as pool:
+            jobs = [(name, threads, time.time() + 2 * processes / cores + 1)] * processes
+            return sum(pool.starmap(steps_per_second, jobs, chunksize=1))
+
+    print(f"Speed on {cores} cores, against one thread in each process:")
+    for name in ("mlp-mnist", "gru-ragged"):
+        for processes, threads in ((1, 4 * cores), (1, 32 * cores), (2 * cores, 2 * cores)):
+            ratio = rate(name, processes, threads) / rate(name, processes, 1)
+            print(f"  {name}, {processes} x {threads} threads: {ratio:.2f}")
+
+
 if __name__ == "__main__":
     dn.set_threads(1)
     with tempfile.TemporaryDirectory() as temporary:
@@ -87,3 +138,5 @@ if __name__ == "__main__":
         start_up(temporary)
         long_sequences(temporary)
         augmentation()
+        denormals()
+        crowding()

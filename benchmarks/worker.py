@@ -20,12 +20,13 @@ def seconds_per_call(form, calls):
     return (time.perf_counter() - start) / calls
 
 
-def main(side, name, threads):
+def main(side, described, threads):
     if hasattr(os, "sched_setaffinity"):  # Before any library sizes its pool.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(threads)])
-    from benchmarks.workloads import BATCHES, BY_NAME
+    from benchmarks.workloads import BATCHES, Workload
 
-    module, workload = importlib.import_module(f"benchmarks.sides.{side}_side"), BY_NAME[name]
+    module = importlib.import_module(f"benchmarks.sides.{side}_side")
+    workload = Workload(**json.loads(described))
     if not hasattr(module, workload.task):
         return
     module.set_threads(int(threads))
@@ -37,9 +38,10 @@ def main(side, name, threads):
 
     def round_length(form):
         """Whole rotations of the batches, unless they are all alike and a call is slow."""
-        each = seconds_per_call(form, BATCHES if workload.steps else 2)
+        ragged = workload.steps and workload.steps[0] < workload.steps[1]
+        each = seconds_per_call(form, BATCHES if ragged else 2)
         calls = max(round(ROUND_SECONDS / each), 1)
-        return -(-calls // BATCHES) * BATCHES if workload.steps or calls > BATCHES else calls
+        return -(-calls // BATCHES) * BATCHES if ragged or calls > BATCHES else calls
 
     lengths = {form: round_length(form) for form in forms.values()}
     print(json.dumps({"cold": cold}), flush=True)

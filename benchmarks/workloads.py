@@ -92,4 +92,11 @@ WORKLOADS = (
     Workload("act-and-update", "act_and_update", "mlp", (48, 128, 128, 12), 32, 3.0),
     Workload("stream-gru", "stream", "gru", (26, 64, 11), 1, 3.0),
 )
+# The ten whose geometric mean is the headline. The others check that the speed is general.
+CORE = {workload.name for workload in WORKLOADS} - {
+    "mlp-odd",
+    "resnet-20",
+    "own-cell",
+    "act-and-update",
+}
 BY_NAME = {workload.name: workload for workload in WORKLOADS}

@@ -1,12 +1,17 @@
 """dunnock, through its public interface."""
 
+import os
+
 import dunnock as dn
 from benchmarks.sides.hvp import with_dunnock
 from dunnock import nn
+from dunnock.runtime import machine
 
 
 def set_threads(threads):
     dn.set_threads(threads)
+    if bits := os.environ.get("BENCHMARK_VECTOR_BITS"):
+        machine._forced_bits = int(bits)
 
 
 class Minimal(nn.Cell):

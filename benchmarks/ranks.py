@@ -1,0 +1,71 @@
+"""What more ranks gain and what they cost: `mpiexec -n 2 python -m benchmarks.ranks`."""
+
+import dataclasses
+import functools
+import time
+
+import numpy as np
+from mpi4py import MPI
+
+import dunnock as dn
+from benchmarks import timing
+from benchmarks.sides.dunnock_side import data_of, loss_of, model_of
+from benchmarks.workloads import BATCHES, BY_NAME
+from dunnock.runtime.mpi import team_for
+
+WORLD = MPI.COMM_WORLD
+TEAM = team_for(WORLD)
+CASES = [("cnn-mnist", 128), ("lstm-text", 32), ("mlp-mnist", 64), ("mlp-mnist", 512)]
+CASES += [("mlp-small", 32), ("mlp-small", 1024)]
+
+
+def seconds(function, calls):
+    """For each call, as the slowest rank sees it. A rank that waits here sleeps."""
+    TEAM.gather(0)
+    start = time.perf_counter()
+    for number in range(calls):
+        function(number % BATCHES)
+    return max(TEAM.collect(time.perf_counter() - start)) / calls
+
+
+def best(functions, rounds=9):
+    calls = [max(round(0.2 / min(seconds(f, 1) for _ in range(3))), 2) for f in functions]
+    return np.min([list(map(seconds, functions, calls)) for _ in range(rounds)], axis=0)
+
+
+def speed_up(name, batch):
+    workload = dataclasses.replace(BY_NAME[name], batch=batch)
+    whole, share = data_of(workload), TEAM.share(batch)
+    own = [(x[share], y[share]) for x, y in whole]
+    alone, shared = (
+        dn.Trainer(model_of(workload), loss_of(workload), dn.optim.adam(), comm=comm)
+        for comm in (None, WORLD)
+    )
+    one, all_ = best(
+        [lambda n: WORLD.rank or alone.step(*whole[n]), lambda n: shared.step(*own[n])]
+    )
+    sizes = name, f"{alone.model.get_flat().size:,}", str(batch)
+    return *sizes, timing.duration(one), timing.duration(all_), f"{one / all_:.2f}x"
+
+
+def all_reduce(values):
+    combine = functools.partial(TEAM.combine, [np.zeros(values, "float32")], "add")
+    return f"{values:,}", timing.duration(*best([lambda _: combine()], rounds=5))
+
+
+def main():
+    dn.set_threads(1)
+    steps = [speed_up(*each) for each in CASES]
+    sums = [all_reduce(10**power) for power in (0, 4, 5, 6, 7)]
+    if WORLD.rank == 0:
+        timing.print_header("Workload", "Weights", "Batch", "1 rank", f"{WORLD.size} ranks", "Gain")
+        for row in steps:
+            timing.print_row(*row)
+        print()
+        timing.print_header("Values", "All-reduce")
+        for row in sums:
+            timing.print_row(*row)
+
+
+if __name__ == "__main__":
+    main()

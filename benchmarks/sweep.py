@@ -1,0 +1,53 @@
+"""Training steps of seeded random sizes, on one thread, beside the peers."""
+
+import argparse
+import dataclasses
+import statistics
+
+import numpy as np
+
+from benchmarks import timing
+from benchmarks.workloads import Workload
+
+NETWORKS = ("mlp", "gru", "mlp", "lstm", "minimal", "mlp", "normlstm")
+MOST_FLOPS = 4e9  # A larger recurrent case gets shorter sequences, so that a sweep takes minutes.
+
+
+def case(seed, number):
+    """Widths from 8 to 1024 and a batch from 1 to 512, each uniform in its logarithm."""
+    rng, network = np.random.default_rng([seed, number]), NETWORKS[number % len(NETWORKS)]
+
+    def between(low, high):
+        return round(np.exp(rng.uniform(np.log(low), np.log(high))))
+
+    sizes = tuple(between(8, 1024) for _ in range(rng.integers(3, 6) if network == "mlp" else 3))
+    workload = Workload(f"{network} {'-'.join(map(str, sizes))}", "train", network, sizes, 1, 1)
+    workload = dataclasses.replace(workload, batch=between(1, 512))
+    if network == "mlp":
+        return workload
+    longest = max(min(between(8, 64), int(MOST_FLOPS / workload.flops())), 4)
+    return dataclasses.replace(workload, steps=(longest // rng.choice([1, 2]).item(), longest))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
+    parser.add_argument("numbers", nargs="*", type=int, help="the cases to run (default: 0 to 34)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    sides, ratios = [side for side in timing.sides(False) if side != "onnxruntime"], {}
+    timing.print_header("Case", "Network", "Batch", "Steps", "dunnock", "PyTorch", "JAX", "Ratio")
+    for number in arguments.numbers or range(35):
+        workload = case(arguments.seed, number)
+        results = timing.measure(workload, [1], sides, arguments.rounds)[1]
+        ratios[number] = timing.ratio(results)
+        steps = " to ".join(map(str, sorted(set(workload.steps or ()))))
+        cells = str(number), workload.name, str(workload.batch), steps
+        timing.print_row(*cells, *timing.times(results)[:3], f"{ratios[number]:.2f}x")
+    worst = min(ratios, key=ratios.get)
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios.values()):.2f}x")
+    print(f"Worst: {ratios[worst]:.2f}x, on case {worst}")
+
+
+if __name__ == "__main__":
+    main()
