@@ -12,19 +12,22 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from dunnock.formats.errors import reading
 from dunnock.graph.types import Array
 from dunnock.runtime.files import PathLike, write_atomically
 
 FORMAT_VERSION = 1
-
-
-class FileFormatError(ValueError):
-    """A file that is damaged, or that isn't what it was opened as."""
+# What comes of using JSON that isn't shaped as its reader expects.
+MALFORMED = (TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
 def write_archive(
     path: PathLike, kind: str, description: Mapping[str, Any], arrays: Mapping[str, Array]
 ) -> None:
+    write_atomically(path, serialise(kind, description, arrays))
+
+
+def serialise(kind: str, description: Mapping[str, Any], arrays: Mapping[str, Array]) -> bytes:
     if "__metadata__" in arrays:
         raise ValueError("A weight can't be saved as '__metadata__', which safetensors keeps.")
     text = json.dumps(description, separators=(",", ":"))
@@ -35,15 +38,13 @@ def write_archive(
         "description": text,
         "sha256": _checksum(text, arrays),
     }
-    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    return safetensors.numpy.save(arrays, metadata)
 
 
 @contextlib.contextmanager
 def read_archive(path: PathLike, kind: str) -> Iterator[tuple[Any, dict[str, Array]]]:
     """A file's description and arrays. Failing to make sense of them, too, names the file."""
-    with open(path, "rb"):  # For Python's own errors about a missing file or a folder.
-        pass
-    try:
+    with reading(path, f"a {kind}", damage=(safetensors.SafetensorError, *MALFORMED)):
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             _require_format(metadata, kind)
@@ -51,16 +52,6 @@ def read_archive(path: PathLike, kind: str) -> Iterator[tuple[Any, dict[str, Arr
         if _checksum(metadata["description"], arrays) != metadata["sha256"]:
             raise ValueError("It is damaged: its contents don't match their checksum.")
         yield json.loads(metadata["description"]), arrays
-    except ValueError as error:
-        raise FileFormatError(f"Can't use {path} as a {kind}. {error}") from None
-    except (
-        safetensors.SafetensorError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        RecursionError,
-    ) as error:
-        raise FileFormatError(f"Can't use {path} as a {kind}. It is damaged: {error!r}.") from None
 
 
 def _require_format(metadata: Mapping[str, str], kind: str) -> None:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from dunnock.formats.archive import FileFormatError
 from dunnock.formats.patterns import without_copies
 from dunnock.formats.record import Blueprint, LayerOutput, Weight
 from dunnock.graph.node import Graph
-from dunnock.graph.types import LayoutError, Type, require
+from dunnock.graph.types import Type, require
 from dunnock.ops import arithmetic, leaves, random, shapes
 from dunnock.ops.reductions import Max
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.ops.windows import Windows
-from dunnock.runtime.files import PathLike
 
 MAXIMUM_SAMPLE = 2**24  # Values in one sample of any tensor.
 MAXIMUM_TOTAL = 2**26  # And of all the layers together.
@@ -61,28 +58,6 @@ class Assembly:
             tuple(Weight(name, True) for name in self.weights),
             tuple(LayerOutput(name, kind) for name, (kind, _) in self.layers.items()),
         )
-
-
-@contextlib.contextmanager
-def reading(path: PathLike, kind: str) -> Iterator[None]:
-    """Name the file in whatever is found wrong with it."""
-    try:
-        yield
-    except FileFormatError:
-        raise
-    except ValueError as error:
-        raise FileFormatError(f"Can't use {path} as {kind}. {error}") from None
-
-
-@contextlib.contextmanager
-def inside(part: str) -> Iterator[None]:
-    """Name a node or layer in whatever is found wrong with it."""
-    try:
-        yield
-    except LayoutError:  # The tracer mends these.
-        raise
-    except ValueError as error:
-        raise ValueError(f"{part}: {error}") from None
 
 
 def require_size(shape: Sequence[int]) -> None:

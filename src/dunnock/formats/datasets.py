@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.archive import FileFormatError
+from dunnock.formats.errors import reading
 from dunnock.graph.types import ShapeError
 from dunnock.runtime.extras import optional
 from dunnock.runtime.files import PathLike, replacing
@@ -22,9 +22,7 @@ def read_hdf5(path: PathLike) -> tuple[Any, Any]:
     Rows of shape (1, 1, features) come as (features,), and any others as they are.
     """
     h5py = optional("h5py", extra="hdf5")
-    with open(path, "rb"):  # For Python's own errors about a missing file or a folder.
-        pass
-    try:
+    with reading(path, "a data set", damage=(OSError,)):
         file = h5py.File(path, "r")
         found = {name: file.get(name) for name in ("data", "label") if name in file}
         if "data" not in found:
@@ -35,8 +33,6 @@ def read_hdf5(path: PathLike) -> tuple[Any, Any]:
             as_rows(dataset, repr(name))
         _require_equal_lengths(found)
         stored = {name: _stored(dataset) for name, dataset in found.items()}
-    except (OSError, ValueError) as error:
-        raise FileFormatError(f"Can't use {path} as a data set. {error}") from None
     return stored["data"], stored.get("label")
 
 

@@ -13,6 +13,7 @@ import types
 import typing
 from typing import Any
 
+from dunnock.formats.archive import MALFORMED
 from dunnock.graph.node import Graph, Node, Op, Placeholder
 from dunnock.graph.types import Samples, Steps, Type
 from dunnock.ops import (
@@ -72,7 +73,7 @@ def decode(value: Any, expected: Any) -> Any:
     """The inverse of `encode`. Whatever isn't an `expected` raises `ValueError`."""
     try:
         result = _decode(value)
-    except (TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+    except MALFORMED as error:
         raise ValueError(f"The graph is malformed ({type(error).__name__}: {error}).") from None
     if not _conforms(result, expected):
         raise ValueError(f"Expected a {expected}, found {str(value)[:80]}.")

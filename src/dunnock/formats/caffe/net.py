@@ -7,9 +7,10 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dunnock.formats.assembly import Assembly, inside, require_size
+from dunnock.formats.assembly import Assembly, require_size
 from dunnock.formats.caffe.layers import KINDS, Call
 from dunnock.formats.caffe.schema import Message, parse, word
+from dunnock.formats.errors import inside
 from dunnock.graph.node import ancestors
 from dunnock.graph.types import Array, Samples, Type, require
 from dunnock.ops import control, leaves, scope

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.assembly import inside
 from dunnock.formats.caffe.net import Parameter
 from dunnock.formats.caffe.schema import word
+from dunnock.formats.errors import inside
 from dunnock.graph.types import Array, require
 from dunnock.runtime.extras import optional
 from dunnock.runtime.files import PathLike

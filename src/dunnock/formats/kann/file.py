@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.assembly import inside, require_size
+from dunnock.formats.assembly import require_size
+from dunnock.formats.errors import inside
 from dunnock.graph.types import Array, require
 
 MAGIC = b"KAN\x01"
@@ -31,13 +32,13 @@ COSTS = (Code.MSE, Code.CE_BIN, Code.CE_BIN_NEG, Code.CE_MULTI)
 POOLS = (Code.AVG, Code.MAX, Code.STACK, Code.SELECT)
 
 # Any operation that isn't listed has one operand, and no aux numbers.
-_OPERAND_COUNTS: dict[Code, Sequence[int]] = {
+OPERAND_COUNTS: dict[Code, Sequence[int]] = {
     **dict.fromkeys([Code.ADD, Code.SUB, Code.MUL, Code.CMUL, Code.MATMUL, Code.DROPOUT], (2,)),
     **dict.fromkeys([Code.CONV1D, Code.CONV2D, *COSTS], (2,)),
     **dict.fromkeys([Code.CONCAT, *POOLS], range(1, MAXIMUM_OPERANDS + 1)),
     Code.CE_MULTI: (2, 3),
 }
-_AUX_COUNTS: dict[Code, Sequence[int]] = {
+AUX_COUNTS: dict[Code, Sequence[int]] = {
     **dict.fromkeys([Code.SUM, Code.MEAN, Code.CONCAT, Code.REVERSE, Code.SELECT], (1,)),
     **dict.fromkeys([Code.CONV1D, Code.MAX1D, Code.AVG1D], (4,)),
     **dict.fromkeys([Code.CONV2D, Code.MAX2D], (8,)),
@@ -140,10 +141,10 @@ def _parse_entry(reader: _Reader, index: int, spare: int) -> Entry:
     )
     for other in [*operands, *([] if pre == -1 else [pre])]:
         require(0 <= other < index, f"It refers to node {other}, which doesn't come before it.")
-    require(count in _OPERAND_COUNTS.get(entry.code, (1,)), f"{entry.kind} has {count} operands.")
+    require(count in OPERAND_COUNTS.get(entry.code, (1,)), f"{entry.kind} has {count} operands.")
     aux = reader.take(aux_bytes)
     if entry.code not in (Code.DROPOUT, Code.SAMPLE_NORMAL):  # Theirs is a generator's state.
-        fits = aux_bytes / 4 in _AUX_COUNTS.get(entry.code, (0,))
+        fits = aux_bytes / 4 in AUX_COUNTS.get(entry.code, (0,))
         require(fits, f"{entry.kind} can't have {aux_bytes} bytes of settings.")
         entry.aux = struct.unpack(f"<{aux_bytes // 4}i", aux)
     return entry

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dunnock.formats.assembly import Assembly, inside, reading
+from dunnock.formats.assembly import Assembly
+from dunnock.formats.errors import inside, reading
 from dunnock.formats.kann.file import COST, COSTS, OUTPUT, Code, Entry, parse, reach
 from dunnock.formats.kann.operations import Value, compute
 from dunnock.formats.record import Record

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dunnock.formats.errors import reading
 from dunnock.formats.native import as_tuples
 from dunnock.formats.onnx import files
 from dunnock.formats.onnx.imports import graphs
@@ -38,10 +39,8 @@ class _Input:
 
 
 def read(path: PathLike) -> Record:
-    try:
+    with reading(path, "an ONNX model", damage=(RecursionError,)):
         return _Importer(files.parse(Path(path)), Path(path).parent).record()
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"Can't import {path}. {error}") from error
 
 
 class _Importer:
