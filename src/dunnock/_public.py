@@ -1,8 +1,8 @@
 """Every name that `import dunnock` offers. The rest of the package is private."""
 
 import dunnock.nn as nn
-from dunnock.formats.archive import FileFormatError
 from dunnock.formats.datasets import read_hdf5, write_hdf5
+from dunnock.formats.errors import FileFormatError
 from dunnock.graph.types import ShapeError
 from dunnock.nn.loading import load
 from dunnock.nn.model import Model

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from dunnock.formats.assembly import reading
 from dunnock.formats.caffe.model import net_text
 from dunnock.formats.caffe.net import Net
 from dunnock.formats.caffe.schema import Message, parse, read_text, word
+from dunnock.formats.errors import reading
 from dunnock.graph.types import require
 from dunnock.nn.model import Model
 from dunnock.ops import arithmetic, leaves
