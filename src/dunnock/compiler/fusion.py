@@ -77,7 +77,7 @@ def fuse(graph: Graph, last: list[Node]) -> list[Group]:
     groups = []
     for node in graph.nodes:
         if isinstance(node.op, Contract | Loop):
-            looked_up = {x for x in node.inputs if _streams(node, x) and x not in stored}
+            looked_up = {x for x in node.inputs if _streams(node, x)}
             groups.append(Group(times[node], [node], {node, *looked_up}, node))
         elif node in stored:
             alike[min(homes[node]), domain(node)].append(node)
