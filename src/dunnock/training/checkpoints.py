@@ -8,7 +8,7 @@ from typing import Any
 from dunnock.graph.types import Array
 from dunnock.nn.store import Store
 from dunnock.ops.random import random_seed
-from dunnock.training.run import Run, under
+from dunnock.training.run import Run, saved_count, under
 from dunnock.training.stepper import Stepper
 
 
@@ -50,14 +50,17 @@ def restore(
     groups = {name: under(name + "/", arrays) for name in _stores(stepper)}
     for name, store in _stores(stepper).items():
         ours, theirs = (
-            {n: x.shape for n, x in each.items()} for each in (store.arrays, groups[name])
+            {n: f"{x.shape} of {x.dtype}" for n, x in each.items()}
+            for each in (store.arrays, groups[name])
         )
         if wrong := [n for n in ours | theirs if ours.get(n) != theirs.get(n)]:
             raise ValueError(
                 f"It is from another model or optimizer: in its {name}, {wrong[0]!r} has shape "
                 f"{theirs.get(wrong[0])}, where this trainer has {ours.get(wrong[0])}."
             )
-    run = Run.from_saved(description["run"], under("run/", arrays)) if description["run"] else None
+    saved_count(groups["optimizer"]["updates"].item())
+    saved, weights = description["run"], stepper.model._weights
+    run = Run.from_saved(saved, under("run/", arrays), weights) if saved else None
     seed = random_seed(description["seed"])
     with stepper.lock:
         for name, store in _stores(stepper).items():

@@ -22,7 +22,7 @@ from dunnock.training.losses import Penalty
 from dunnock.training.metrics import Metrics
 from dunnock.training.newton_step import Step, newton_step
 from dunnock.training.objective import Objective
-from dunnock.training.run import Run, under
+from dunnock.training.run import Run, saved_count, under
 from dunnock.training.scoring import Score
 
 _KIND = "Hessian-free checkpoint"
@@ -100,8 +100,11 @@ class HessianFree(Learner):
                     f"It is from another model: {wrong[0]!r} is {theirs.get(wrong[0], 'absent')}, "
                     f"where this one's is {ours.get(wrong[0], 'absent')}."
                 )
-            run = Run.from_saved(state["run"], under("run/", arrays)) if state["run"] else None
-            damping, updates = float(state["damping"]), int(state["updates"])
+            saved, store = state["run"], self.model._weights
+            run = Run.from_saved(saved, under("run/", arrays), store) if saved else None
+            damping, updates = float(state["damping"]), saved_count(state["updates"])
+            if not 0 < damping < math.inf:
+                raise ValueError(f"Its damping is {damping}.")
             seed = random_seed(state["seed"])
         with self.model._weights.lock:
             self.model.set_weights(weights)

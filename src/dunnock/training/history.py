@@ -65,5 +65,12 @@ class History(dict[str, list[float]]):
         history = cls(tag=saved["tag"])
         history.best_epoch = saved["best_epoch"]
         history.update({name: list(values) for name, values in dict(saved["figures"]).items()})
+        if not (
+            isinstance(history.tag, str | None)
+            and history.best_epoch in (None, *range(1, history.epochs + 1))
+            and all(len(values) == history.epochs for values in history.values())
+            and all(type(x) in (int, float) for values in history.values() for x in values)
+        ):
+            raise ValueError("Its history is damaged.")
         history.inspections = {n: Inspection._from_json(each) for n, each in saved["inspections"]}
         return history

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dunnock.graph.types import Array
+from dunnock.nn.store import Store
 from dunnock.training.history import History
 
 
@@ -35,15 +36,31 @@ class Run:
         return description, {"totals": self.totals.copy(), **best}
 
     @classmethod
-    def from_saved(cls, description: Mapping[str, Any], arrays: Mapping[str, Array]) -> Run:
-        return cls(
+    def from_saved(
+        cls, description: Mapping[str, Any], arrays: Mapping[str, Array], weights: Store
+    ) -> Run:
+        run = cls(
             dict(description["settings"]),
             History._from_json(description["history"]),
-            int(description["epoch_start"]),
+            saved_count(description["epoch_start"]),
             arrays["totals"].copy(),
             float(description["best_loss"]),
-            under("best/", arrays),
+            weights.checked(under("best/", arrays)),
         )
+        if (
+            run.totals.shape != (len(run.settings["metrics"]), 2)
+            or run.totals.dtype != "float64"
+            or not all(0 <= count < 2**63 for count in (*run.totals[1], *run.totals[:, 1]))
+            or (run.best_weights and run.best_weights.keys() != weights.arrays.keys())
+        ):
+            raise ValueError("Its record of the run is damaged.")
+        return run
+
+
+def saved_count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise ValueError(f"It has {value!r} where a count belongs.")
+    return value
 
 
 def under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
