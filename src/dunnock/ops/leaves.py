@@ -41,6 +41,7 @@ class Constant(Primitive):
     def infer(self) -> Type:
         size = self.type.row_size * ITEM_BYTES[self.type.dtype]
         require(not self.type.rows and len(self.data) == size, f"The data isn't a {self.type}.")
+        require(self.type.dtype != "bool" or max(self.data, default=0) < 2, "A boolean is 0 or 1.")
         return self.type
 
     def evaluate(self, batch: Batch) -> Array:
@@ -86,6 +87,7 @@ class Count(Measure):
     rows: Rows | int
 
     def infer(self) -> Type:
+        require(isinstance(self.rows, Rows) or 0 <= self.rows < 2**63, "A count is out of range.")
         return Type("int64", ())
 
     def evaluate(self, batch: Batch) -> int:
