@@ -83,6 +83,7 @@ class Collector:
         self._rng = np.random.default_rng(seed)
         self._paths: dict[int, str] = {}
         self._layers: dict[str, object] = {}  # Also keeps them alive, so that ids aren't reused.
+        self._owners: dict[str, Layer] = {}  # Of the weights: a name may itself have dots.
         self._stack = [""]
         if isinstance(net, Layer):
             self._register(net, "")
@@ -123,6 +124,8 @@ class Collector:
         name = _joined(self._path(layer), name)
         wanted = Type(scope.current().float_type, shape)
         require(not wanted.rows, f"The weight {name!r} can't have a row for each sample.")
+        if self._owners.setdefault(name, layer) is not layer:
+            raise ValueError(f"Two different layers have a weight named {name!r}.")
         if name not in self.weights:
             value = initial_value(init, self._rng, shape)
             self.weights[name] = CollectedWeight(leaves.placeholder(wanted), value, bool(trainable))
