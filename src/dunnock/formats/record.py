@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from dunnock.graph import tree
 from dunnock.graph.node import Graph, Node, Op, Placeholder
 from dunnock.graph.rewrite import inner_graphs, rebuild
-from dunnock.graph.types import FLOATS, Array, Samples, Steps, require
+from dunnock.graph.types import FLOATS, Array, Type, require, samples_of
 from dunnock.graph.verify import verify
 from dunnock.ops import leaves
 from dunnock.ops.elementwise import Cast
@@ -45,18 +45,33 @@ class Blueprint:
 
     def __post_init__(self) -> None:
         verify(self.graph)
-        count = len(self.graph.outputs) - len(self.layers)
-        running = {self.weight_nodes.get(w.name) for w in self.weights if not w.trainable}
+        count, weights = len(self.graph.outputs) - len(self.layers), self.weight_nodes
+        names = [""] if self.inputs is None else self.inputs
+        numbers = tree.leaves(self.outputs)
+        running = {weights.get(weight.name) for weight in self.weights if not weight.trainable}
         require(
             self.dtype in FLOATS
-            and len(self.input_nodes) == len(set(self.inputs or [""])) == len(self.inputs or [""])
-            and len(self.weight_nodes) == len(self.weights)
+            and 0 < len(self.input_nodes) == len(set(names)) == len(names)
+            and len(weights) == len(self.weights)
             and count > 0
-            and tree.leaves(self.outputs) == list(range(count))
-            and all(isinstance(node.rows, Samples | Steps) for node in self.input_nodes)
-            and all(not n.rows and n.dtype == self.dtype for n in self.weight_nodes.values())
+            and len(self.layer_nodes) == len(self.layers)
+            and numbers == list(range(count))
+            and all(type(number) is int for number in numbers)
+            and all(not node.rows and node.dtype == self.dtype for node in weights.values())
             and all(leaf in running for leaf, _ in self.graph.updates),
             "The graph doesn't have the inputs, weights and outputs that are named for it.",
+        )
+        for node in self.input_nodes:
+            require(self._can_be_fed(node.type), f"A {self.dtype} model can't take a {node.type}.")
+
+    def _can_be_fed(self, type: Type) -> bool:
+        """Whether a `dn.Input` could have declared it: the caller alone sets the batch's sizes."""
+        rows = type.rows
+        return (
+            rows is not None
+            and samples_of(rows).count is None
+            and type.row_size > 0
+            and (type.dtype == self.dtype or type.dtype not in FLOATS)
         )
 
     @property
@@ -71,6 +86,11 @@ class Blueprint:
     @property
     def output_nodes(self) -> tuple[Node, ...]:
         return self.graph.outputs[: len(self.graph.outputs) - len(self.layers)]
+
+    @property
+    def output_names(self) -> list[str | None]:
+        """Nested outputs go by their paths, such as "heads.0". A lone one has no name."""
+        return list(_paths(self.outputs, None))
 
     @property
     def layer_nodes(self) -> dict[str, Node]:
@@ -96,6 +116,14 @@ class Record:
         found = {name: value.shape for name, value in self.values.items()}
         wrong = sorted(name for name in needed | found if needed.get(name) != found.get(name))
         require(not wrong, f"These weights are missing, unused or of the wrong shape: {wrong}.")
+
+
+def _paths(nested: Any, path: str | None) -> Iterator[str | None]:
+    if isinstance(nested, int):
+        yield path
+    elif nested is not None:
+        for key, item in nested.items() if isinstance(nested, dict) else enumerate(nested):
+            yield from _paths(item, str(key) if path is None else f"{path}.{key}")
 
 
 def _in_float_type(graph: Graph, dtype: str) -> Graph:

@@ -8,7 +8,7 @@ So whatever runs, saves or exports a graph needs to know nothing of scaling.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,11 +49,11 @@ class Port(NamedTuple):
 
 
 def ports(blueprint: Blueprint, side: str) -> list[Port]:
-    """The inputs or the outputs, in order. Nested outputs go by their paths, such as "heads.0"."""
+    """The inputs or the outputs, in order."""
     names: Sequence[str | None] = blueprint.inputs or [None]
     nodes = blueprint.input_nodes
     if side == "output":
-        names, nodes = list(_paths(blueprint.outputs, None)), blueprint.output_nodes
+        names, nodes = blueprint.output_names, blueprint.output_nodes
     return [Port(side, name, node) for name, node in zip(names, nodes, strict=True)]
 
 
@@ -62,6 +62,8 @@ def matched(blueprint: Blueprint, side: str, given: Any) -> list[tuple[Port, Any
     known = {port.name: port for port in ports(blueprint, side)}
     if given is None:
         return []
+    if alike := [port for port in ports(blueprint, side) if known[port.name] != port]:
+        raise ValueError(f"Two {side}s go by {alike[0].name!r}. Rename one to scale them.")
     if not isinstance(given, Mapping):
         if len(known) > 1:
             raise ValueError(f"The model has the {side}s {list(known)}. Give a dict of those.")
@@ -103,14 +105,6 @@ def scaling_of(record: Record) -> dict[str, Any]:
         }
         found[side] = pairs.get(None, pairs or None)
     return found
-
-
-def _paths(nested: Any, path: str | None) -> Iterator[str | None]:
-    if isinstance(nested, int):
-        yield path
-    elif nested is not None:
-        for key, item in nested.items() if isinstance(nested, dict) else enumerate(nested):
-            yield from _paths(item, str(key) if path is None else f"{path}.{key}")
 
 
 def _checked(port: Port, pair: Any, dtype: str) -> tuple[Array, Array]:

@@ -167,7 +167,7 @@ def time_name(layout: Steps) -> str | None:
     """The name of a time axis, if it is as wide as an input's."""
     if layout.resizes or isinstance(layout.source, int):
         return None
-    return "time" + layout.source.removeprefix("input").replace(" ", "_")
+    return "time" + layout.source.removeprefix("input").replace(" ", "_", 1)
 
 
 def _before_resizing(layout: Steps) -> Steps:

@@ -34,13 +34,14 @@ def _model(record: Record) -> Any:
         named_inputs=blueprint.inputs is not None,
         outputs=blueprint.outputs,
         shortest=max(_shortest(node) for node in ancestors(graph.outputs)),
-        frozen=[weight.name for weight in blueprint.weights if not weight.trainable],
         metadata=dict(record.metadata),
     )
     # These take their names first, so that only a clash among them changes one.
     input_names = [b.fresh(name or "input") for name in blueprint.inputs or [""]]
-    output_names = [b.fresh(name) for name in _output_names(blueprint.outputs)]
+    prefix = "output." if isinstance(blueprint.outputs, tuple) else ""
+    output_names = [b.fresh(prefix + (name or "output")) for name in blueprint.output_names]
     weights = {b.fresh(w.name): record.values[w.name] for w in blueprint.weights}
+    notes.frozen = [n for n, w in zip(weights, blueprint.weights, strict=True) if not w.trainable]
     b.names = dict(zip(graph.inputs, [*input_names, *weights], strict=True))
 
     inputs = _inputs(b, dict(zip(input_names, graph.inputs, strict=False)), notes)
@@ -55,16 +56,6 @@ def _model(record: Record) -> Any:
     )
     onnx.helper.set_model_props(model, {NOTES: notes.text()})
     return model
-
-
-def _output_names(nested: Any, path: str = "") -> list[str]:
-    if isinstance(nested, dict):
-        parts = [(f"{path}.{key}" if path else str(key), item) for key, item in nested.items()]
-    elif isinstance(nested, tuple):
-        parts = [(f"{path or 'output'}.{index}", item) for index, item in enumerate(nested)]
-    else:
-        return [path or "output"]
-    return [name for place, item in parts for name in _output_names(item, place)]
 
 
 def _shortest(node: Node) -> int:
