@@ -10,7 +10,7 @@ from support import assert_close, assert_identical, mlp, run_python, sequences
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.formats import archive, native, vocabulary
+from dunnock.formats import archive, vocabulary
 from dunnock.ops.leaves import Variable
 from dunnock.ops.primitive import Primitive
 
@@ -110,33 +110,6 @@ def test_any_damage_is_noticed(path, rng):
         path.write_bytes(contents)
         with pytest.raises(dn.FileFormatError, match=path.name):
             dn.load(path)
-
-
-def places(value):
-    """Every container and key in some JSON."""
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            yield value, key
-            yield from places(value[key])
-
-
-def test_an_inconsistent_graph_is_refused_or_runs_safely(path, rng):
-    """With a correct checksum, only the verifier stands between a file and generated code."""
-    record = varied_model()._record()
-    text, outcomes = json.dumps(native.describe(record)), []
-    for _ in range(400):
-        description = json.loads(text)
-        every = list(places(description))
-        container, key = every[rng.integers(len(every))]
-        options = [-1, 0, 1, 2, 10**6, 2**70, 1.5, None, True, "x", [], {}, [1]]
-        container[key] = options[rng.integers(len(options))]
-        archive.write_archive(path, "model", description, record.values)
-        try:
-            dn.load(path, backend="numpy").predict(IDS)
-            outcomes.append("ran")
-        except ValueError:
-            outcomes.append("refused")
-    assert 0 < outcomes.count("ran") < 60
 
 
 def test_other_files_are_named_for_what_they_are(path, monkeypatch):

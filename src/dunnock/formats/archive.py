@@ -13,10 +13,11 @@ import safetensors
 import safetensors.numpy
 
 from dunnock.formats.errors import reading
-from dunnock.graph.types import Array
+from dunnock.graph.types import DTYPES, Array, require
 from dunnock.runtime.files import PathLike, write_atomically
 
 FORMAT_VERSION = 1
+MAXIMUM_DEPTH = 100  # Of the description. Whatever copies or prints it recurses.
 # What comes of using JSON that isn't shaped as its reader expects.
 MALFORMED = (TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
@@ -30,6 +31,7 @@ def write_archive(
 def serialise(kind: str, description: Mapping[str, Any], arrays: Mapping[str, Array]) -> bytes:
     if "__metadata__" in arrays:
         raise ValueError("A weight can't be saved as '__metadata__', which safetensors keeps.")
+    _require_shallow(description)
     text = json.dumps(description, separators=(",", ":"))
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {
@@ -51,7 +53,11 @@ def read_archive(path: PathLike, kind: str) -> Iterator[tuple[Any, dict[str, Arr
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _checksum(metadata["description"], arrays) != metadata["sha256"]:
             raise ValueError("It is damaged: its contents don't match their checksum.")
-        yield json.loads(metadata["description"]), arrays
+        for name, array in arrays.items():
+            require(array.dtype.name in DTYPES, f"The array {name!r} holds {array.dtype}.")
+        description = json.loads(metadata["description"])
+        _require_shallow(description)
+        yield description, arrays
 
 
 def _require_format(metadata: Mapping[str, str], kind: str) -> None:
@@ -65,6 +71,16 @@ def _require_format(metadata: Mapping[str, str], kind: str) -> None:
             f"It has format version {metadata['version']}, and this dunnock reads up to "
             f"{FORMAT_VERSION}. Upgrade dunnock."
         )
+
+
+def _require_shallow(description: Any) -> None:
+    level = [description]
+    for _ in range(MAXIMUM_DEPTH):
+        containers = [each for each in level if isinstance(each, dict | list | tuple)]
+        level = [
+            x for each in containers for x in (each.values() if isinstance(each, dict) else each)
+        ]
+    require(not level, f"A file's metadata and outputs nest less than {MAXIMUM_DEPTH} deep.")
 
 
 def _checksum(text: str, arrays: Mapping[str, Array]) -> str:

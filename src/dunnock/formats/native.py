@@ -9,7 +9,8 @@ from dunnock.formats.archive import read_archive, write_archive
 from dunnock.formats.record import Blueprint, LayerOutput, Record, Weight
 from dunnock.formats.vocabulary import decode, encode
 from dunnock.graph.node import Graph
-from dunnock.graph.types import Array
+from dunnock.graph.types import Array, require
+from dunnock.ops.random import random_seed
 from dunnock.runtime.files import PathLike
 
 
@@ -47,9 +48,13 @@ def from_description(description: Mapping[str, Any], arrays: Mapping[str, Array]
         tuple(Weight(*weight) for weight in weights),
         tuple(LayerOutput(*layer) for layer in layers),
     )
-    return Record(
-        blueprint, arrays, decode(description["seed"], int), dict(description["metadata"])
+    require(
+        all(array.dtype == blueprint.dtype for array in arrays.values()),
+        f"Its weights aren't all {blueprint.dtype}.",
     )
+    require(isinstance(description["metadata"], dict), "Its metadata isn't a dict.")
+    seed = random_seed(decode(description["seed"], int))
+    return Record(blueprint, arrays, seed, description["metadata"])
 
 
 def as_tuples(nested: Any) -> Any:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dunnock.graph.node import Graph, Placeholder
-from dunnock.graph.rewrite import inner_graphs
+from dunnock.graph.rewrite import attributes, inner_graphs
 from dunnock.graph.types import Samples, Steps, require, samples_of
 
 
 def verify(graph: Graph) -> None:
     """Raise `ShapeError` unless `graph` is a closed function that one batch can run."""
     _verify_closed(graph)
-    rows = {node.rows for node in graph.nodes if isinstance(node.rows, Samples | Steps)}
+    # An op can measure rows that its result doesn't have.
+    named = (each for node in graph.nodes for each in (node.rows, *attributes(node.op).values()))
+    rows = {each for each in named if isinstance(each, Samples | Steps)}
     counts = {samples_of(kind).count for kind in rows}
     require(len(counts) <= 1, f"One function can't mix batches of different sizes: {counts}.")
 

@@ -118,6 +118,7 @@ def compute(entry: Entry, operands: Sequence[Value]) -> Value:
             return _reduce(code, a, *entry.aux)
         case Code.SLICE:
             axis, start, stop = entry.aux
+            require(start < stop, f"Its slice from {start} to {stop} is empty.")
             part = shapes.Slice(a.axis(axis), start, stop)(a.tensor)
             return a.holding(part, shapes.replaced(a.shape, axis % len(a.shape), stop - start))
         case Code.REVERSE if a.stacked and a.batch and entry.aux[0] in (0, -len(a.shape)):
