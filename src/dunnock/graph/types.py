@@ -62,7 +62,8 @@ class Steps(Rows):
                 raise ShapeError(f"Sequences can't be resized by {factor, offset, stride}.")
 
     def __hash__(self) -> int:
-        return hash(self.source)  # Layouts are looked up at every call, so this must be quick.
+        # Layouts are looked up at every call, so this must be quick.
+        return hash((self.source, self.resizes) if self.resizes else self.source)
 
     def resized(self, factor: int, offset: int, stride: int) -> Steps:
         match self.resizes:

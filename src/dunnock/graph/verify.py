@@ -12,12 +12,12 @@ def verify(graph: Graph) -> None:
     _verify_closed(graph)
     # An op can measure rows that its result doesn't have.
     named = (each for node in graph.nodes for each in (node.rows, *attributes(node.op).values()))
-    rows = {each for each in named if isinstance(each, Samples | Steps)}
+    rows = [each for each in named if isinstance(each, Samples | Steps)]
     counts = {samples_of(kind).count for kind in rows}
     require(len(counts) <= 1, f"One function can't mix batches of different sizes: {counts}.")
 
     given = {node.rows for node in graph.inputs}
-    for layout in rows:
+    for layout in set(rows):
         if isinstance(layout, Steps) and isinstance(layout.source, str):
             require(
                 Steps(layout.source, layout.samples) in given,
