@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dunnock.formats import assembly
-from dunnock.formats.assembly import channels_first, pointwise
+from dunnock.formats import channels
 from dunnock.formats.caffe.schema import Message, word
+from dunnock.formats.channels import channels_first, pointwise
 from dunnock.graph.types import require
 from dunnock.ops import activations, arithmetic, control, leaves, shapes
 from dunnock.ops.products import einsum
@@ -73,7 +73,7 @@ def _convolution(call: Call, x: Tensor) -> Tensor:
     )
     sizes, strides, pads = _geometry(settings, axes)
     dilations = _each_axis(settings, "dilation", axes, 1)
-    taps = assembly.windows(x, sizes, strides, [(p, p) for p in pads], dilations=dilations)
+    taps = channels.windows(x, sizes, strides, [(p, p) for p in pads], dilations=dilations)
     weight = call.parameter(0, (*sizes, x.shape[1] // groups, filters))
     places, offsets, group = "zyx"[:axes], "ijk"[:axes], "g" * (groups > 1)
     if group:
@@ -103,10 +103,10 @@ def _pooling(call: Call, x: Tensor) -> Tensor:
         margins.append((pad, last + size - pad - extent))
         spans.append((extent + 2 * pad, size, stride, last + size - 2 * pad - extent))
     if word(settings, "pool") == "MAX":
-        taps = assembly.windows(x, sizes, strides, margins, fill=-math.inf)
-        return channels_first(assembly.largest(taps, (3, 4)))
-    total = assembly.windows(x, sizes, strides, margins).sum((3, 4))
-    height, width = (leaves.as_tensor(assembly.taps_within(*span), x.dtype) for span in spans)
+        taps = channels.windows(x, sizes, strides, margins, fill=-math.inf)
+        return channels_first(channels.largest(taps, (3, 4)))
+    total = channels.windows(x, sizes, strides, margins).sum((3, 4))
+    height, width = (leaves.as_tensor(channels.taps_within(*span), x.dtype) for span in spans)
     return channels_first(total / (height[..., None] * width))
 
 
@@ -118,7 +118,7 @@ def _relu(call: Call, x: Tensor) -> Tensor:
 
 def _softmax(call: Call, x: Tensor) -> Tensor:
     axis = _axis(x, call.settings.axis)
-    if axis == 1 and assembly.is_carried(x):
+    if axis == 1 and channels.is_carried(x):
         return pointwise(activations.softmax, x)
     return activations.softmax(x, axis)
 
@@ -126,13 +126,13 @@ def _softmax(call: Call, x: Tensor) -> Tensor:
 def _dropout(call: Call, x: Tensor) -> Tensor:
     rate = call.settings.dropout_ratio
     require(0 <= rate < 1, f"Its dropout_ratio is at least 0 and below 1, not {rate}.")
-    return pointwise(lambda x: control.by_mode(assembly.dropped(x, rate), x), x)
+    return pointwise(lambda x: control.by_mode(channels.dropped(x, rate), x), x)
 
 
 def _concat(call: Call, *pieces: Tensor) -> Tensor:
     axis = call.settings.concat_dim if call.settings.HasField("concat_dim") else call.settings.axis
     require(len({piece.ndim for piece in pieces}) == 1, "Its bottoms have different ranks.")
-    return assembly.joined(pieces, _axis(pieces[0], axis))
+    return channels.joined(pieces, _axis(pieces[0], axis))
 
 
 def _slice(call: Call, x: Tensor) -> list[Tensor]:
@@ -185,7 +185,7 @@ def _eltwise(call: Call, *terms: Tensor) -> Tensor:
 
     def combined(*terms: Tensor) -> Tensor:
         if operation == "MAX":
-            return assembly.largest(shapes.stack(terms, 1), (1,))
+            return channels.largest(shapes.stack(terms, 1), (1,))
         scaled = [x * factor for x, factor in zip(terms, factors, strict=False)] or terms
         return functools.reduce(
             arithmetic.add if operation == "SUM" else arithmetic.multiply, scaled

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -10,9 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dunnock.formats import assembly
-from dunnock.formats.assembly import channels_first, pointwise
+from dunnock.formats import assembly, channels
+from dunnock.formats.channels import channels_first, pointwise
 from dunnock.formats.kann.file import POOLING, SHARED_DRAW, Code, Entry
+from dunnock.formats.rows import common_rows, with_rows
 from dunnock.graph.types import Rows, Steps, require
 from dunnock.ops import activations, arithmetic, control, random, sequences, shapes
 from dunnock.ops.products import einsum
@@ -66,13 +66,7 @@ class Value:
 
     def with_rows(self, rows: Rows | None) -> Value:
         """The same for every sample, or for every step of each sample."""
-        x = self.tensor
-        if rows is None or x.rows == rows:
-            return self
-        if not x.rows:
-            return Value.of(shapes.broadcast_to(x, (rows, *x.shape)), self.shape)
-        assert isinstance(rows, Steps)
-        return dataclasses.replace(self, tensor=sequences.Spread(rows)(x))
+        return self.holding(with_rows(self.tensor, rows)) if rows else self
 
 
 def standardised(x: Tensor) -> Tensor:
@@ -104,7 +98,7 @@ def compute(entry: Entry, operands: Sequence[Value]) -> Value:
         return _pivot(entry, a)
     match code:
         case Code.ADD | Code.SUB | Code.MUL:
-            a = a.with_rows(_common_rows(operands))
+            a = a.with_rows(common_rows([operand.tensor for operand in operands]))
             return a.holding(pointwise(_POINTWISE[code], a.tensor, _repeated(operands[1], a)))
         case _ if code in _POINTWISE:
             return a.holding(pointwise(_POINTWISE[code], a.tensor))
@@ -140,14 +134,8 @@ def compute(entry: Entry, operands: Sequence[Value]) -> Value:
     raise ValueError("A cost can't be part of an output. Give the trainer a loss in its place.")
 
 
-def _common_rows(values: Sequence[Value]) -> Rows | None:
-    rows = [value.tensor.rows for value in values if value.tensor.rows]
-    layouts = [each for each in rows if isinstance(each, Steps)]
-    return shapes.common_extent(layouts or rows or [None])
-
-
 def _alike(values: Sequence[Value]) -> list[Value]:
-    rows = _common_rows(values)
+    rows = common_rows([value.tensor for value in values])
     alike = [value.with_rows(rows) for value in values]
     require(len({(value.batch, value.stacked) for value in alike}) == 1, _MIXES)
     return alike
@@ -220,7 +208,7 @@ def _concatenate(pieces: Sequence[Value], axis: int) -> Value:
         len({(len(piece.shape), shapes.replaced(piece.shape, axis)) for piece in pieces}) == 1,
         f"Shapes {[piece.shape for piece in pieces[:8]]} can't be joined along axis {axis}.",
     )
-    result = assembly.joined([piece.tensor for piece in pieces], first.axis(axis))
+    result = channels.joined([piece.tensor for piece in pieces], first.axis(axis))
     extent = sum(piece.shape[axis] for piece in pieces)
     return first.holding(result, shapes.replaced(first.shape, axis, extent))
 
@@ -239,7 +227,7 @@ def _across(entry: Entry, values: Sequence[Value]) -> Value:
         case Code.AVG:
             return first.holding(functools.reduce(arithmetic.add, tensors) / count)
         case Code.MAX:
-            return first.holding(assembly.largest(shapes.stack(tensors, axis), (axis,)))
+            return first.holding(channels.largest(shapes.stack(tensors, axis), (axis,)))
     require(not first.stacked, "It can't stack what is already stacked over time.")
     return Value.of(shapes.stack(tensors, axis), (count, *first.shape), first.batch + 1)
 
@@ -272,7 +260,7 @@ def _random(entry: Entry, a: Value, rate: Value | None = None) -> Value:
     require(rate.size == 1 and not rate.tensor.rows, "A dropout rate is one stored number.")
     chance = arithmetic.stop_gradient(rate.viewed())
     return a.holding(
-        pointwise(lambda x: assembly.dropped(x, chance, draws(random.uniform, x)), a.tensor)
+        pointwise(lambda x: channels.dropped(x, chance, draws(random.uniform, x)), a.tensor)
     )
 
 
@@ -307,7 +295,7 @@ def _slide(a: Value, windows: Sequence[_Window], counts: Sequence[int], fill: fl
         for each, count, extent in zip(windows, counts, a.shape[2:], strict=True)
     ]
     sizes, strides = [each.size for each in windows], [each.stride for each in windows]
-    return assembly.windows(a.viewed(-1, *a.shape[2:]), sizes, strides, margins, fill=fill)
+    return channels.windows(a.viewed(-1, *a.shape[2:]), sizes, strides, margins, fill=fill)
 
 
 def _counts(a: Value, windows: Sequence[_Window]) -> list[int]:
@@ -345,10 +333,10 @@ def _pool(code: Code, a: Value, windows: Sequence[_Window]) -> Value:
         taps = _slide(a, windows, counts, 0)
         extent, size = a.shape[2], windows[0].size
         overhang = (counts[0] - 1) * last.stride + size - extent
-        read = assembly.taps_within(extent, size, last.stride, overhang)
+        read = channels.taps_within(extent, size, last.stride, overhang)
         total = taps.sum(2) + repeats * taps[:, :, 0] if repeats else taps.sum(2)
         y = total / (read + repeats)
     else:
         axes = tuple(range(1 + len(windows), 1 + 2 * len(windows)))
-        y = assembly.largest(_slide(a, windows, counts, -math.inf), axes)
+        y = channels.largest(_slide(a, windows, counts, -math.inf), axes)
     return a.holding(channels_first(y), (*a.shape[:2], *counts))

@@ -13,11 +13,10 @@ from dunnock.formats.onnx.imports.folding import constant_value
 from dunnock.formats.onnx.imports.values import (
     Value,
     aligned,
-    common_rows,
     elementwise,
     only,
-    with_rows,
 )
+from dunnock.formats.rows import common_rows, with_rows
 from dunnock.graph.types import INTEGERS, MAXIMUM_LENGTH, Array, Steps, require
 from dunnock.ops import arithmetic, indexing, leaves, sequences, shapes
 from dunnock.ops.tensor import Tensor

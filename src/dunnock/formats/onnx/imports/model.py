@@ -12,9 +12,10 @@ from dunnock.formats.native import as_tuples
 from dunnock.formats.onnx import files
 from dunnock.formats.onnx.imports import graphs
 from dunnock.formats.onnx.imports.calls import Context
-from dunnock.formats.onnx.imports.values import Value, with_rows
+from dunnock.formats.onnx.imports.values import Value
 from dunnock.formats.onnx.notes import Notes
 from dunnock.formats.record import Blueprint, LayerOutput, Record, Weight
+from dunnock.formats.rows import with_rows
 from dunnock.graph.node import Graph
 from dunnock.graph.types import FLOATS, Samples, Steps, Type, require
 from dunnock.ops import sequences

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from dunnock.formats.onnx.imports.calls import Call, Converter
 from dunnock.formats.onnx.imports.reductions import total
-from dunnock.formats.onnx.imports.values import Value, common_rows, elementwise, only, with_rows
+from dunnock.formats.onnx.imports.values import Value, elementwise, only
+from dunnock.formats.rows import common_rows, with_rows
 from dunnock.graph.types import require
 from dunnock.ops import arithmetic, products
 

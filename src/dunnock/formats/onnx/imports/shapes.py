@@ -14,12 +14,11 @@ from dunnock.formats.onnx.imports.calls import Call, Converter, Stored
 from dunnock.formats.onnx.imports.values import (
     Value,
     aligned,
-    common_rows,
     expanded,
     fixed_size,
     reshaped,
-    with_rows,
 )
+from dunnock.formats.rows import common_rows, with_rows
 from dunnock.graph.types import Rows, Samples, Shape, Steps, require
 from dunnock.ops import arithmetic, leaves, shapes
 from dunnock.ops.tensor import Tensor

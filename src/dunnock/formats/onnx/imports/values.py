@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.onnx.imports.folding import constant_value
+from dunnock.formats.rows import common_rows, with_rows
 from dunnock.graph.types import Rows, Samples, Shape, Steps, require, samples_of
 from dunnock.ops import leaves, sequences, shapes
 from dunnock.ops.tensor import Tensor
@@ -145,21 +146,6 @@ class Value:
             return self
         tensor = sequences.padded(self.tensor, layout.source)
         return Value(tensor, (self.time, *self.fixed), self.batch)
-
-
-def with_rows(tensor: Tensor, rows: Rows | None = None) -> Tensor:
-    """`tensor` with these rows, repeated for them if it has none or has one for each sample."""
-    if tensor.rows is None:
-        return shapes.broadcast_to(tensor, (rows or Samples(), *tensor.shape))
-    if isinstance(rows, Steps) and not isinstance(tensor.rows, Steps):
-        return sequences.Spread(rows)(tensor)
-    return tensor
-
-
-def common_rows(tensors: Sequence[Tensor]) -> Any:
-    kinds = [tensor.rows for tensor in tensors if tensor.rows]
-    layouts = [rows for rows in kinds if isinstance(rows, Steps)]
-    return shapes.common_extent(layouts or kinds)
 
 
 def only(axes: Sequence[Any], kind: str) -> Any:
