@@ -142,6 +142,25 @@ def test_onnx_keeps_a_weight_frozen_that_is_named_as_an_input(tmp_path):
     assert (len(loaded.get_weights()), loaded.get_flat().size) == (1, 0)
 
 
+@pytest.mark.parametrize("name", [*ODD, "conv/3x3", "/top", "a/./b"])
+def test_caffe_weights_keep_a_name_or_refuse_it(name, tmp_path):
+    escaped = "".join(f"\\{byte:03o}" for byte in name.encode())
+    net, weights = tmp_path / "net.prototxt", tmp_path / "weights.h5"
+    net.write_text(
+        f"""input: "x" input_shape {{ dim: 1 dim: 2 }}
+        layer {{ name: "{escaped}" type: "InnerProduct" bottom: "x" top: "y"
+                 inner_product_param {{ num_output: 1 weight_filler {{ type: "xavier" }} }} }}"""
+    )
+    model = dn.load(net)
+    if "\0" in name or name.endswith("/") or name in ("/top", "a/./b"):
+        with pytest.raises(ValueError, match="as another path"):
+            model.save(weights)
+    else:
+        model.save(weights)
+        loaded = dn.load(net, weights=weights).get_weights()
+        assert_identical(loaded[name + ".weight"], model.get_weights()[name + ".weight"])
+
+
 def test_dots_never_make_two_things_one():
     class Shift(nn.Layer):
         def forward(self, x, weight):

@@ -33,7 +33,7 @@ def describe(record: Record) -> dict[str, Any]:
         "weights": [[weight.name, weight.trainable] for weight in blueprint.weights],
         "layers": [[layer.name, layer.kind] for layer in blueprint.layers],
         "seed": record.seed,
-        "metadata": record.metadata,
+        "metadata": dict(record.metadata),
     }
 
 

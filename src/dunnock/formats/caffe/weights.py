@@ -107,5 +107,9 @@ def as_hdf5(parameters: Mapping[str, Parameter], values: Mapping[str, Array]) ->
     with optional("h5py", extra="caffe").File(contents, "w") as file:
         group = file.create_group("data")
         for name, each in parameters.items():
+            require(
+                "\0" not in each.layer and {"", "."}.isdisjoint(each.layer.split("/")),
+                f"HDF5 would read the layer name {each.layer!r} as another path. Rename it.",
+            )
             group[f"{each.layer}/{each.index}"] = values[name].transpose(each.order)
     return contents.getvalue()
