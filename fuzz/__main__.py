@@ -1,6 +1,7 @@
 """python -m fuzz {model,checkpoint,kann} [libFuzzer's options, such as -max_total_time=240]
 
-A failing input is left as `crash-...`; pass that file to run it alone. Needs `pip install atheris`.
+A failing input is left as `crash-...`; pass that file to run it alone. It needs atheris and the
+`test` extra.
 """
 
 import os

@@ -26,7 +26,7 @@ ODD = (None, True, False, 1.0, 1.5, float("nan"), float("inf"), 2**63, 10**400, 
 
 def model(choices: Choices, folder: Path) -> str:
     path, native = folder / "fuzzed.safetensors", choices.rarely(4)
-    edits = [_graft, _graft, _graft, _edit_value, _edit_everywhere, _edit_array]
+    edits = [_graft, _graft, _graft, _expose, _edit_value, _edit_everywhere, _edit_array]
     _write_edited(choices, choices.one_of(MODELS), edits, path)
     return check_model(path, native=native)
 
@@ -128,6 +128,15 @@ def _donors() -> list[list[str]]:
     return list(by_op.values())
 
 
+def _expose(choices: Choices, description: Any, _: Any) -> None:
+    """Make inner nodes outputs too, so that values which would be fused are also stored."""
+    with contextlib.suppress(TypeError, LookupError, ZeroDivisionError):  # Broken by an edit.
+        graph = description["graph"]
+        inner = [choices.below(len(graph["nodes"])) for _ in range(3)]
+        graph["outputs"] = [graph["outputs"][0], *inner]
+        description |= {"outputs": [0, 1, 2, 3], "layers": []}
+
+
 def _graft(choices: Choices, description: Any, _: Any) -> None:
     """Add an edited op, on any operands that its own rule accepts, and make it the output."""
     op, *operands = json.loads(choices.one_of(choices.one_of(_donors())))
@@ -138,12 +147,14 @@ def _graft(choices: Choices, description: Any, _: Any) -> None:
         graph, nodes, decoded = description["graph"], list[Node](), vocabulary.decode(op, Op)
         for each, *numbers in graph["nodes"]:
             nodes.append(Node(vocabulary.decode(each, Op), *(nodes[n] for n in numbers)))
-        (_, *others), last = graph["outputs"], nodes.index(nodes[-1])
+        _, *others = graph["outputs"]
     except Exception:  # An earlier edit broke it. Judging that is the contract's job.
+        return
+    if not nodes:
         return
     # The last node is favoured, so that grafts build on each other.
     for numbers in rng.integers(len(nodes) * 5 // 4, size=(200, len(operands))):
-        numbers = np.minimum(numbers, last).tolist()
+        numbers = np.minimum(numbers, len(nodes) - 1).tolist()
         with contextlib.suppress(ValueError, TypeError):
             Node(decoded, *(nodes[number] for number in numbers))
             graph["nodes"].append([op, *numbers])
