@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dunnock.formats.errors import reading
 from dunnock.formats.native import as_tuples
 from dunnock.formats.onnx import files
 from dunnock.formats.onnx.imports import graphs
 from dunnock.formats.onnx.imports.calls import Context
-from dunnock.formats.onnx.imports.values import Value, with_rows
+from dunnock.formats.onnx.imports.values import Value
 from dunnock.formats.onnx.notes import Notes
 from dunnock.formats.record import Blueprint, LayerOutput, Record, Weight
+from dunnock.formats.rows import with_rows
 from dunnock.graph.node import Graph
 from dunnock.graph.types import FLOATS, Samples, Steps, Type, require
 from dunnock.ops import sequences
@@ -38,10 +40,8 @@ class _Input:
 
 
 def read(path: PathLike) -> Record:
-    try:
+    with reading(path, "an ONNX model", damage=(RecursionError,)):
         return _Importer(files.parse(Path(path)), Path(path).parent).record()
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"Can't import {path}. {error}") from error
 
 
 class _Importer:
