@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import weakref
 from collections.abc import Iterable
+from operator import methodcaller
 from typing import Any
 
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+_ages: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_numbers = itertools.count()
 _registry = threading.RLock()
 _held_for_fork: list[Any] = []
+_FIRST_PATIENCE = 0.002
 
 
 def new_lock() -> Any:
-    lock = threading.RLock()
+    return registered(threading.RLock())
+
+
+def registered(lock: Any) -> Any:
+    """The reentrant `lock`, for which a fork will now wait."""
     with _registry:
-        _locks.add(lock)
+        _ages[lock] = next(_numbers)
     return lock
 
 
@@ -28,50 +36,68 @@ class _Together:
         _acquire_all(self.locks)
 
     def __exit__(self, *_: object) -> None:
-        for lock in self.locks:
-            lock.release()
+        _release_all(self.locks)
 
 
 def all_of(locks: Iterable[Any]) -> Any:
-    """One context manager that holds every lock, or a lock of its own if there are none."""
-    distinct = list(dict.fromkeys(locks)) or [new_lock()]
-    return distinct[0] if len(distinct) == 1 else _Together(distinct)
+    """One context manager that holds every lock, or a lock of its own if there are none.
+
+    Code that holds a model's lock across calls must take with it those that the calls will need.
+    """
+    distinct = {each for x in locks for each in (x.locks if isinstance(x, _Together) else [x])}
+    ordered = _newest_first(distinct) or [new_lock()]
+    return ordered[0] if len(ordered) == 1 else _Together(ordered)
+
+
+def _newest_first(locks: Iterable[Any]) -> list[Any]:
+    """The order in which locks usually nest: a trainer's, its model's, and then the library's."""
+    return sorted(locks, key=lambda lock: -_ages.get(lock, 0))
 
 
 def _acquire_all(locks: list[Any]) -> None:
-    """Take every lock, waiting only while holding none, so that no order can deadlock."""
-    first = locks[0]
+    """Take every lock. Any wait while holding one ends by letting go, so no order can deadlock.
+
+    The waits grow, because the locks of several busy threads may never all be free at once.
+    """
+    patience = _FIRST_PATIENCE
     while True:
-        held = []
+        held: list[Any] = []
         try:
-            first.acquire()
-            held.append(first)
-            for lock in locks:
-                if lock is not held[0]:
-                    if not lock.acquire(blocking=False):
-                        first = lock
-                        break
-                    held.append(lock)
-            else:
-                held = []
-                return
-        finally:
-            for lock in held:
-                lock.release()
+            # `extend` runs no bytecode, so Ctrl-C can't fall between taking a lock and noting it.
+            held.extend(filter(methodcaller("acquire"), locks[:1]))
+            held.extend(itertools.takewhile(methodcaller("acquire", True, patience), locks[1:]))
+        except BaseException:
+            _release_all(held)
+            raise
+        if len(held) == len(locks):
+            return
+        _release_all(held)
+        locks, patience = [locks[len(held)], *held, *locks[len(held) + 1 :]], 2 * patience
+
+
+def _release_all(locks: list[Any]) -> None:
+    for lock in locks:
+        lock.release()
 
 
 def _before_fork() -> None:
     # Waiting for calls in flight gives the child whole weights, and no lock without an owner.
-    with _registry:
-        locks = [_registry, *_locks]
-    _acquire_all(locks)
-    _held_for_fork[:] = locks
+    while True:
+        with _registry:
+            locks = [*_newest_first(_ages), _registry]
+        _acquire_all(locks)
+        # A lock that was made meanwhile is most often free. If it isn't, wait for it too.
+        new = set(_ages).difference(locks)
+        taken = [lock for lock in new if lock.acquire(False)]
+        if len(taken) == len(new):
+            _held_for_fork[:] = locks + taken
+            return
+        _release_all(locks + taken)
 
 
 def _after_fork() -> None:
     locks, _held_for_fork[:] = _held_for_fork[:], []
-    for lock in locks:
-        lock.release()
+    _release_all(locks)
 
 
 if hasattr(os, "register_at_fork"):
