@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import hashlib
 import itertools
+import marshal
+import os
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -15,9 +20,18 @@ import llvmlite.binding as llvm
 
 from dunnock.compiler.kernels.builder import Module
 from dunnock.compiler.target import Target
-from dunnock.runtime import cache
-from dunnock.runtime.locks import new_lock
+from dunnock.runtime import cache, codegen
+from dunnock.runtime.interrupts import uninterrupted
+from dunnock.runtime.locks import new_lock, registered
 
+# Nothing can interrupt LLVM, so IR that could take it a large part of a second goes to a process
+# of its own. Anything shorter is not worth starting one for.
+_LONGEST_SOURCE_IN_PROCESS = 600_000
+
+# llvmlite's own lock, which it also takes on whichever thread happens to free some code.
+_llvm_lock = registered(llvm.ffi.lib._lock._lock)
+# At exit LLVM destroys its globals, so a daemon thread must leave it first, and stay out.
+atexit.register(_llvm_lock.acquire)
 _lock = new_lock()
 _loaded: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _library_numbers = itertools.count()
@@ -52,27 +66,43 @@ def vector_bits(bits: int | None) -> Iterator[None]:
         _forced_bits = before
 
 
-@functools.cache
-def _target_machine(target: Target) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    relocation = "static" if target.is_microcontroller else "pic"
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc=relocation, codemodel="small"
-    )
-
-
 def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
     """An object file's bytes for some LLVM IR, or its assembly as text."""
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        machine = _target_machine(target)
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        # The kernels are written as they should run; only their variables need registers.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-        return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+    relocation = "static" if target.is_microcontroller else "pic"
+    job = source, (target.triple, target.cpu, target.features, relocation), assembly
+    with _lock:  # A fork meanwhile would also inherit the helper's pipes, and keep them open.
+        if len(source) > _LONGEST_SOURCE_IN_PROCESS and (code := _from_helper(job)):
+            return code
+        with _in_llvm():
+            return codegen.generate(*job)
+
+
+@contextlib.contextmanager
+def _in_llvm() -> Iterator[None]:
+    # llvmlite's finalisers would swallow a Ctrl-C, and its lock might never be released.
+    with _llvm_lock, uninterrupted():
+        yield
+
+
+def _from_helper(job: tuple[Any, ...]) -> Any:
+    """`codegen.generate(*job)` in a process that ends with this call, or `None` if that fails."""
+    import subprocess  # Most programs never need it.
+
+    # Where Python is embedded or frozen, `sys.executable` is some other program.
+    if hasattr(sys, "frozen") or not Path(sys.executable or "").name.lower().startswith("python"):
+        return None
+    try:
+        helper = subprocess.run(
+            [sys.executable, "-P", "-S", codegen.__file__],
+            input=marshal.dumps(job),
+            capture_output=True,
+            check=True,
+            env=os.environ | {"PYTHONPATH": str(Path(llvmlite.__file__).parent.parent)},
+            start_new_session=True,  # Whether Ctrl-C stops it is for our own handler to say.
+        )
+        return marshal.loads(helper.stdout)
+    except (OSError, subprocess.SubprocessError, EOFError, ValueError):
+        return None
 
 
 @functools.cache
@@ -88,7 +118,7 @@ def _engine() -> Any:
 def load(module: Module, symbols: Sequence[str]) -> Any:
     """The addresses of a module's functions by name. The code lives as long as the result does."""
     source = str(module)
-    described = f"{llvmlite.__version__}\n{module.target}\n{source}"
+    described = f"{llvmlite.__version__} {llvm.llvm_version_info}\n{module.target}\n{source}"
     key = hashlib.sha256(described.encode()).hexdigest()
     with _lock:
         library = _loaded.get(key)
@@ -100,5 +130,7 @@ def load(module: Module, symbols: Sequence[str]) -> Any:
             builder = llvm.JITLibraryBuilder().add_object_img(code)
             for symbol in symbols:
                 builder.export_symbol(symbol)
-            library = _loaded[key] = builder.link(_engine(), f"library{next(_library_numbers)}")
+            with _in_llvm():
+                library = builder.link(_engine(), f"library{next(_library_numbers)}")
+            _loaded[key] = library
         return library

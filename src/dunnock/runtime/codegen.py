@@ -1,0 +1,35 @@
+"""From LLVM IR to machine code. It imports only llvmlite, so it starts quickly as a script."""
+
+from __future__ import annotations
+
+import functools
+import marshal
+import sys
+from typing import Any
+
+import llvmlite.binding as llvm
+
+
+@functools.cache
+def _target_machine(triple: str, cpu: str, features: str, relocation: str) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu, features, opt=2, reloc=relocation, codemodel="small"
+    )
+
+
+def generate(source: str, processor: tuple[str, ...], assembly: bool) -> Any:
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        machine = _target_machine(*processor)
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        # The kernels are written as they should run; only their variables need registers.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+        return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+
+
+if __name__ == "__main__":
+    marshal.dump(generate(*marshal.load(sys.stdin.buffer)), sys.stdout.buffer)
