@@ -9,11 +9,12 @@ from pathlib import Path
 
 import platformdirs
 
-from dunnock.runtime.files import write_atomically
+from dunnock.runtime.files import remove_abandoned, write_atomically
 
 MAXIMUM_BYTES = 256 * 2**20
 _SUFFIX = ".code"
 _DIGEST_BYTES = 32
+_UNUSABLE = OSError, RuntimeError  # The second is for a user with no home, or a loop of links.
 
 
 def directory() -> Path:
@@ -21,10 +22,10 @@ def directory() -> Path:
 
 
 def read(key: str) -> bytes | None:
-    path = directory() / (key + _SUFFIX)
     try:
+        path = directory() / (key + _SUFFIX)
         entry = path.read_bytes()
-    except OSError:
+    except _UNUSABLE:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # Eviction goes by last use.
@@ -34,8 +35,9 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(*_UNUSABLE):
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+        remove_abandoned(directory())
         write_atomically(directory() / (key + _SUFFIX), _digest(key, code) + code, durable=False)
         _evict()
 
@@ -45,9 +47,14 @@ def _digest(key: str, code: bytes) -> bytes:
 
 
 def _evict() -> None:
-    entries = [(e.stat(), e.path) for e in os.scandir(directory()) if e.name.endswith(_SUFFIX)]
+    # Other processes evict too, so any entry may be gone by the time we come to it.
+    entries = []
+    for path in directory().glob("*" + _SUFFIX):
+        with contextlib.suppress(OSError):
+            entries.append((path.stat(), path))
     kept = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         kept += status.st_size
         if kept > MAXIMUM_BYTES:
-            os.unlink(path)
+            with contextlib.suppress(OSError):
+                path.unlink()
