@@ -10,10 +10,14 @@ import numpy as np
 from dunnock.compiler.target import CACHE_LINE
 from dunnock.graph.types import ITEM_BYTES, Array, ShapeError
 from dunnock.ops.control import SampleError
+from dunnock.runtime.resources import LARGE_BYTES, make_room, require_memory
+
+_SURELY_FITS = LARGE_BYTES // 8
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: str) -> Array:
     size = math.prod(shape) * ITEM_BYTES[dtype]
+    make_room(size)
     memory = np.zeros(size + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)
@@ -29,20 +33,28 @@ def as_numbers(value: Any, what: str) -> Array:
     """`value` as an array of real numbers, without a copy if it is one."""
     if value is None or isinstance(value, dict):
         raise ShapeError(f"Expected an array for {what}, got {'a dict' if value else value}.")
+    if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise ShapeError(f"Some values of {what} are masked. Choose them, with .filled(value).")
     try:
         array = np.asarray(value)
         # A table with columns of several types arrives as objects. So does text, which we refuse.
         if array.dtype.kind == "O" and not any(isinstance(x, str | None) for x in array.flat):
             array = array.astype(float)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise ShapeError(f"Expected an array of numbers for {what}: {error}") from None
     if array.dtype.kind not in "biuf":
         raise ShapeError(f"Expected real numbers for {what}, got an array of {array.dtype}.")
     return array
 
 
+def _is_usable(array: Array) -> bool:
+    return array.flags.c_contiguous and array.flags.aligned
+
+
 def cast(array: Array, dtype: str, what: str) -> Array:
     """A contiguous, aligned array of `dtype`. Ids that the cast would change are refused."""
+    if array.size > _SURELY_FITS and not (array.dtype == dtype and _is_usable(array)):
+        require_memory(array.size * ITEM_BYTES[dtype])
     if array.dtype == dtype or dtype.startswith("float") or np.can_cast(array.dtype, dtype):
         result = np.asarray(array, dtype, order="C")
         return result if result.flags.aligned else result.copy()

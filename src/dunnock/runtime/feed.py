@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dunnock.graph.batch import Batch
-from dunnock.graph.types import Array, ShapeError, Steps, Type
+from dunnock.graph.types import ITEM_BYTES, Array, ShapeError, Steps, Type
 from dunnock.ops.control import SampleError
 from dunnock.runtime.arrays import cast
-from dunnock.runtime.ragged import Ragged
+from dunnock.runtime.ragged import Ragged, as_sequences, no_steps
+from dunnock.runtime.resources import require_memory
 from dunnock.runtime.stored import Stored, as_rows
 
 Data = Array | Ragged | Stored
@@ -29,9 +31,9 @@ class Field:
         """`value` as an array or as sequences, with its shape checked and its type as it came."""
         rows, expected = self.type.rows, self.type.row_shape
         if isinstance(rows, Steps):
-            sequences = value if isinstance(value, Ragged) else Ragged(value)
-            steps = sequences.values
-            if steps.shape == (0,):
+            sequences = as_sequences(value)
+            steps = no_steps(sequences)
+            if steps.ndim == 1 and not sequences.lengths.any():
                 return Ragged.from_values(steps.reshape(0, *expected), sequences.lengths)
             if steps.shape[1:] != expected:
                 raise ShapeError(
@@ -65,16 +67,20 @@ def count_samples(fields: Sequence[Field], data: Sequence[Data]) -> int:
     return next(iter(counts.values()), 0)
 
 
-def feed(
-    fields: Sequence[Field], values: Sequence[Any], first: int = 0
-) -> tuple[Batch, list[Array]]:
-    data = [field.read(value) for field, value in zip(fields, values, strict=True)]
+def batch_of(fields: Sequence[Field], data: Sequence[Data], first: int = 0) -> Batch:
     lengths = {
         str(field.type.rows.source): x.lengths
         for field, x in zip(fields, data, strict=True)
         if isinstance(field.type.rows, Steps) and isinstance(x, Ragged)
     }
-    batch = Batch(count_samples(fields, data), lengths, first)
+    return Batch(count_samples(fields, data), lengths, first)
+
+
+def feed(
+    fields: Sequence[Field], values: Sequence[Any], first: int = 0
+) -> tuple[Batch, list[Array]]:
+    data = [field.read(value) for field, value in zip(fields, values, strict=True)]
+    batch = batch_of(fields, data, first)
     arrays = []
     for field, x in zip(fields, data, strict=True):
         try:
@@ -104,6 +110,23 @@ def returned(array: Array, type: Type, batch: Batch) -> Data:
     if isinstance(type.rows, Steps):
         return Ragged.from_values(array, batch.lengths(type.rows))
     return array
+
+
+def bytes_of(types: Iterable[Type], batch: Batch) -> int:
+    return sum(math.prod(batch.shape(type.shape)) * ITEM_BYTES[type.dtype] for type in types)
+
+
+def gathered(parts: Iterable[Sequence[Data]], types: Sequence[Type], batch: Batch) -> list[Array]:
+    """The outputs for a whole batch, from those for its parts, each dropped once it is copied."""
+    require_memory(bytes_of(types, batch))
+    outputs = [np.empty(batch.shape(type.shape), type.dtype) for type in types]
+    filled = [0] * len(types)
+    for part in parts:
+        for number, (type, y) in enumerate(zip(types, part, strict=True)):
+            values, start = y.values if isinstance(y, Ragged) else y, filled[number]
+            filled[number] += len(values) if type.rows else 0
+            outputs[number][slice(start, filled[number]) if type.rows else ...] = values
+    return outputs
 
 
 def joined(parts: Sequence[Data]) -> Data:

@@ -9,6 +9,7 @@ import numpy as np
 
 from dunnock.graph.types import Array, ShapeError
 from dunnock.runtime.arrays import as_numbers
+from dunnock.runtime.resources import LARGE_BYTES, require_memory
 
 
 class Ragged:
@@ -23,14 +24,10 @@ class Ragged:
 
     def __init__(self, sequences: Any) -> None:
         if isinstance(sequences, Ragged):
-            values, lengths = sequences.values, sequences.lengths
-        elif len(getattr(sequences, "shape", ())) > 1:
-            array = as_numbers(sequences, "the sequences")
-            batch, time, *step = array.shape
-            values, lengths = array.reshape(batch * time, *step), np.full(batch, time)
+            self._set(sequences.values, sequences.lengths)
         else:
-            values, lengths = _join(sequences)
-        self._set(values, lengths)
+            pieces, lengths, _ = _checked(sequences)
+            self._set(_end_to_end(pieces), lengths)
 
     @classmethod
     def from_values(cls, values: Any, lengths: Any) -> Ragged:
@@ -40,12 +37,13 @@ class Ragged:
         whole = (
             lengths.ndim == 1 and ((lengths >= 0) & (lengths <= steps) & (lengths % 1 == 0)).all()
         )
-        if not whole or lengths.sum() != steps:
+        if not whole or lengths.astype(np.int64).sum() != steps:
             raise ShapeError(
                 f"The lengths must be whole numbers that add up to the rows of the values, which "
                 f"have shape {values.shape}; got {lengths}."
             )
-        return cls.__new__(cls)._set(values, lengths)
+        # A view keeps its number of rows, on which generated code relies, if `values` is reshaped.
+        return cls.__new__(cls)._set(values.view(), lengths)
 
     def _set(self, values: Array, lengths: Array) -> Ragged:
         self._values, self._lengths = values, lengths.astype(np.int64)
@@ -89,19 +87,77 @@ class Ragged:
         return f"Ragged({len(self)} sequences, {len(self._values)} steps of {step})"
 
 
-def _join(sequences: Any) -> tuple[Array, Array]:
+class _Unjoined(Ragged):
+    """Sequences that stay where they are until some are asked for, since they are large."""
+
+    __slots__ = ("_pieces",)
+
+    def __init__(self, pieces: Any, lengths: Array, empty: Array) -> None:
+        self._pieces = pieces
+        self._set(empty, lengths)
+
+    @property
+    def values(self) -> Array:
+        return _end_to_end(self._pieces)
+
+    def __getitem__(self, index: Any) -> Any:
+        lengths = self._lengths[index]
+        if lengths.ndim == 0:
+            return self._pieces[index]
+        # Whichever are chosen, their steps have the shape and the type of all.
+        values = _end_to_end(self._pieces[index]) if lengths.any() else self._values
+        return Ragged.__new__(Ragged)._set(values.astype(self._values.dtype, copy=False), lengths)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_sequences, (self._pieces,)
+
+
+def as_sequences(sequences: Any) -> Ragged:
+    """Like `Ragged(sequences)`, but a large data set is not copied until its `values` are read."""
+    if isinstance(sequences, Ragged):
+        return sequences
+    pieces, lengths, size = _checked(sequences)
+    if size < LARGE_BYTES or (isinstance(pieces, np.ndarray) and pieces.flags.c_contiguous):
+        return Ragged.__new__(Ragged)._set(_end_to_end(pieces), lengths)
+    if isinstance(pieces, np.ndarray):
+        return _Unjoined(pieces, lengths, _end_to_end(pieces[:0]))
+    empty = np.concatenate([piece[:0] for piece in pieces if len(piece)])
+    return _Unjoined(np.fromiter(pieces, object, len(pieces)), lengths, empty)
+
+
+def no_steps(sequences: Ragged) -> Array:
+    """An empty array with the shape and the type of their steps, at no cost."""
+    return sequences._values[:0]
+
+
+def _end_to_end(pieces: Any) -> Array:
+    if isinstance(pieces, np.ndarray) and pieces.ndim > 1:
+        batch, time, *step = pieces.shape
+        require_memory(0 if pieces.flags.c_contiguous else pieces.nbytes)
+        return pieces.reshape(batch * time, *step)
+    # An empty list says nothing about the shape or the type of a step.
+    present = [array for array in pieces if len(array)]
+    require_memory(sum([array.nbytes for array in present]))
+    return np.concatenate(present or [max(pieces, key=np.ndim, default=np.zeros(0))])
+
+
+def _checked(sequences: Any) -> tuple[Any, Array, int]:
+    """One array or a list of them, which agree in their steps; their lengths; and their bytes."""
+    if len(getattr(sequences, "shape", ())) > 1:
+        array = as_numbers(sequences, "the sequences")
+        return array, np.full(*array.shape[:2]), array.nbytes
     if not isinstance(sequences, Iterable) or isinstance(sequences, dict | str):
         raise ShapeError(f"Expected a list of sequences, got {type(sequences).__name__}.")
     arrays = [as_numbers(sequence, f"sequence {n}") for n, sequence in enumerate(sequences)]
-    # An empty list says nothing about the shape or the type of a step.
-    present = [array for array in arrays if array.shape[:1] != (0,)]
-    present = present or [max(arrays, key=np.ndim, default=np.zeros(0))]
+    step = next((array.shape[1:] for array in arrays if array.shape[:1] != (0,)), ())
+    size = 0
     for number, array in enumerate(arrays):
         if array.ndim == 0:
             raise ShapeError(f"Sequence {number} is one number. Put a single sequence in a list.")
-        if len(array) and array.shape[1:] != present[0].shape[1:]:
+        if len(array) and array.shape[1:] != step:
             raise ShapeError(
                 f"The steps of sequence {number} have shape {array.shape[1:]}, but those before "
-                f"it have {present[0].shape[1:]}. Time is the first axis of each sequence."
+                f"it have {step}. Time is the first axis of each sequence."
             )
-    return np.concatenate(present), np.array([len(array) for array in arrays])
+        size += array.nbytes
+    return arrays, np.array([len(array) for array in arrays]), size
