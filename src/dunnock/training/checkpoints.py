@@ -8,6 +8,8 @@ from typing import Any
 from dunnock.graph.types import Array
 from dunnock.nn.store import Store
 from dunnock.ops.random import random_seed
+from dunnock.runtime.interrupts import uninterrupted
+from dunnock.training.identity import identity, require_same
 from dunnock.training.run import Run, under
 from dunnock.training.stepper import Stepper
 
@@ -20,21 +22,14 @@ def _stores(stepper: Stepper) -> dict[str, Store]:
     }
 
 
-def _outline(stepper: Stepper) -> dict[str, Any]:
-    """What tells one network from another, without depending on how a release builds its graph."""
-    blueprint = stepper.model._blueprint
-    return {
-        "dtype": blueprint.dtype,
-        "input shapes": [list(node.type.row_shape) for node in blueprint.input_nodes],
-        "layers": [[layer.name, layer.kind] for layer in blueprint.layers],
-    }
-
-
-def capture(stepper: Stepper, run: Run | None) -> tuple[dict[str, Any], dict[str, Array]]:
+def capture(
+    stepper: Stepper, run: Run | None, *, probed: bool = True
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    model = identity(stepper.model._blueprint, probed=probed)
     with stepper.lock:
         groups = {name: store.get() for name, store in _stores(stepper).items()}
         progress, groups["run"] = run.saved() if run else (None, {})
-    description = {"model": _outline(stepper), "seed": stepper.model.seed, "run": progress}
+    description = {"model": model, "seed": stepper.model.seed, "run": progress}
     arrays = {f"{group}/{name}": x for group, each in groups.items() for name, x in each.items()}
     return description, arrays
 
@@ -43,10 +38,7 @@ def restore(
     stepper: Stepper, description: Mapping[str, Any], arrays: Mapping[str, Array]
 ) -> Run | None:
     """Put a checkpoint's state in place or, if any of it doesn't fit, none of it."""
-    for what, ours in _outline(stepper).items():
-        if description["model"][what] != ours:
-            theirs = description["model"][what]
-            raise ValueError(f"It is from another model, with the {what} {theirs} and not {ours}.")
+    require_same(stepper.model._blueprint, description["model"])
     groups = {name: under(name + "/", arrays) for name in _stores(stepper)}
     for name, store in _stores(stepper).items():
         ours, theirs = (
@@ -59,7 +51,7 @@ def restore(
             )
     run = Run.from_saved(description["run"], under("run/", arrays)) if description["run"] else None
     seed = random_seed(description["seed"])
-    with stepper.lock:
+    with stepper.lock, uninterrupted():
         for name, store in _stores(stepper).items():
             store.set(groups[name])
         stepper.model._reseed(seed)
