@@ -6,7 +6,6 @@ import contextlib
 import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from dunnock.compiler.kernels.builder import (
     BYTE,
@@ -29,6 +28,7 @@ from dunnock.compiler.layout import Buffer, Home, Layout
 from dunnock.compiler.memory import MemoryPlan, region_of
 from dunnock.compiler.schedule import Call, Mode, Schedule, Stage, TimeLoop
 from dunnock.compiler.scheduler import THREAD_WORK
+from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import Rows
 
 _RANGE_MULTIPLE = 48  # Whole cache lines, and whole tiles of every height.

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 from dunnock.graph.batch import Batch
+from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import Rows, Shape, Type
 
 

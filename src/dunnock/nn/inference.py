@@ -6,13 +6,13 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from dunnock.formats.record import Blueprint
 from dunnock.graph import tree
+from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph
 from dunnock.graph.types import ShapeError, Type
 from dunnock.nn import network, pairs

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import json
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from dunnock.formats import native, scaling
 from dunnock.formats.record import Blueprint, Record
 from dunnock.formats.suffixes import write_model
+from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import FLOATS, Array
 from dunnock.nn import moments, network, pairs
 from dunnock.nn.backward import backward_function

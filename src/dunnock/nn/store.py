@@ -24,9 +24,10 @@ class Store:
 
     def add(self, name: str, value: Any, dtype: str) -> Tensor:
         """The tensor `name`, which starts as `value` if it is new."""
-        if name not in self.arrays:
-            self.arrays[name] = aligned_copy(np.asarray(value), dtype)
-            self.tensors[name] = Variable(Cell(self.arrays[name], self.lock))()
+        with self.lock:
+            if name not in self.arrays:
+                self.arrays[name] = aligned_copy(np.asarray(value), dtype)
+                self.tensors[name] = Variable(Cell(self.arrays[name], self.lock))()
         return self.tensors[name]
 
     def get(self) -> dict[str, Array]:

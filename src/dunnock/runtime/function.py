@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch
+from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph
 from dunnock.graph.types import Array, Samples, Steps
 from dunnock.ops import control, leaves

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
 
+from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import Array
 from dunnock.tables.wording import counted, label_key, tidied
 

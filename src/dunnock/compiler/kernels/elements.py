@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 
 from dunnock.compiler.kernels.builder import (
     BOOL,
@@ -20,6 +19,7 @@ from dunnock.compiler.kernels.functions import FUNCTIONS
 from dunnock.compiler.kernels.iteration import Lanes, Position
 from dunnock.compiler.kernels.nest import Lookup, Nest, Store
 from dunnock.compiler.target import CACHE_LINE
+from dunnock.graph.lazy import cached_property
 from dunnock.ops.leaves import lowest
 
 Offset = tuple[Value, Value | None]  # What a lookup adds to an address, and whether it is valid.
