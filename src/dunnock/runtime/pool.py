@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import ctypes
 import math
 import numbers
@@ -17,17 +16,13 @@ from dunnock.compiler.threads import MAXIMUM_THREADS, POOL_WORDS, Own, Shared, e
 from dunnock.runtime import machine
 from dunnock.runtime.arrays import aligned_zeros
 from dunnock.runtime.locks import new_lock
+from dunnock.runtime.resources import cpu_quota
 
 
-def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+def available_cores(root: Path = Path("/")) -> int:
     """The cores that this process may run on, and that its container may keep busy."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1, MAXIMUM_THREADS]
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # No such file, or "max" for no limit.
-            quota, period = map(int, " ".join((cgroups / f).read_text() for f in files).split())
-            limits += [math.ceil(quota / period)] if quota > 0 else []
-    return min(limits)
+    return math.ceil(min(cores or 1, MAXIMUM_THREADS, cpu_quota(root)))
 
 
 class Pool:
