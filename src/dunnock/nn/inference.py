@@ -22,6 +22,7 @@ from dunnock.ops import leaves, random
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field, joined
 from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.locks import all_of
 
 
 class Inference:
@@ -35,6 +36,8 @@ class Inference:
             )
             for name, declared in network.declared_inputs(blueprint).items()
         )
+        read = (n.op.cell.lock for n in blueprint.graph.nodes if isinstance(n.op, leaves.Variable))
+        self.lock = all_of([weights.lock, *read])  # With those of the models that this one reads.
         self._batch = self.function(self._describe, self._outputs)
         self._layers = self.function(self._describe, self._activations)
         self.pullback: Function | None = None  # For `input_jacobian`, which makes it.
@@ -108,7 +111,7 @@ class Inference:
         """The results for any number of samples, in bounded memory where the network allows."""
         if self.mixes_samples:
             return function(*arguments)
-        with self.weights.lock:  # Every part must see the same weights.
+        with self.lock:  # Every part must see the same weights.
             parts = list(function.in_parts(*arguments))
         if len(parts) == 1:
             return parts[0]

@@ -254,7 +254,7 @@ class Model:
         """
         from dunnock.nn.exporting import export  # Most programs never need it.
 
-        with self._weights.lock:
+        with self._inference.lock:
             export(self._inference.graph, path, name, target)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -74,7 +74,7 @@ class HessianFree(Learner):
 
         A loss or gradient that is not finite raises `FloatingPointError`, and nothing changes.
         """
-        with self.model._weights.lock:
+        with self._problem.lock(x, y, sample_weight):
             loss, step = self._propose((x, y, sample_weight))
             with uninterrupted():
                 self._commit(step)
@@ -152,7 +152,7 @@ class HessianFree(Learner):
         totals = np.zeros((len(names), 2))
 
         def step(x: Any, y: Any, sample_weight: Any) -> None:
-            with self.model._weights.lock:
+            with self._problem.lock(x, y, sample_weight):
                 found = self._evaluator(metrics)(x, y, sample_weight, None) if metrics else {}
                 loss, move = self._propose((x, y, sample_weight))
                 found |= {"loss": loss, "damping": self._damping, "cg_iterations": move.iterations}

@@ -52,7 +52,7 @@ def input_jacobian(model: Model, x: Any) -> Any:
         named = {names[n]: _by_sample(found, output, inputs[n]) for n, found in pairs}
         return named.get(None, named)
 
-    with model._weights.lock:  # Every pass must see the same weights.
+    with inference.lock:  # Every pass must see the same weights.
         outputs = model.predict(x)
         return tree.refill(outputs, [of_output(*each) for each in enumerate(tree.leaves(outputs))])
 

@@ -144,7 +144,7 @@ class Objective:
 
     def _mean(self, function: Function, *arguments: Any) -> list[Array]:
         """The mean over a data set, from the means over its parts."""
-        with self.model._weights.lock:  # Every part must see the same weights.
+        with self._problem.lock(*arguments[:3]):  # Every part must see the same weights.
             total, *means = _pooled(self._problem.parts(function, *arguments))
         if not total:
             raise ValueError("There are no samples or steps to take the mean of the loss over.")
@@ -157,7 +157,7 @@ class Objective:
                 "A sample has no gradient of its own here: the network or the loss combines the "
                 "samples of a batch. The loss must return a value for each sample, not their mean."
             )
-        with self.model._weights.lock:
+        with self._problem.lock(*data):
             parts = function.in_parts(*data, at, samples=1)
             return np.fromiter((part[-1] for part in parts), row, size)
 

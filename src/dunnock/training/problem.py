@@ -21,6 +21,7 @@ from dunnock.ops.tensor import Operand, Tensor
 from dunnock.ops.tracing import trace
 from dunnock.runtime.feed import Data, Field, feed
 from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.locks import all_of
 from dunnock.runtime.ragged import Ragged
 from dunnock.runtime.stored import as_rows
 from dunnock.training.losses import Penalty
@@ -65,6 +66,7 @@ class Problem:
         self._signatures: dict[Hashable, Signature] = {}
         self._losses = self.function(self._unaveraged)
         self._mixing: dict[Signature, bool] = {}
+        self._lock: Any = None
 
     def function(self, body: Callable[[Examples], Traced], *vectors: str) -> Function:
         """`body` as a function of `(x, y, sample_weight, *vectors)`."""
@@ -85,10 +87,20 @@ class Problem:
         """Whether the network or the loss lets one sample's loss depend on the others."""
         signature, values = self._losses.describe(*arguments)
         if signature not in self._mixing:
-            first = [f.read(x)[:1] for f, x in zip(signature.fields, values, strict=True)]
-            variant = self._losses.variant(signature, feed(signature.fields, first)[0])
-            self._mixing[signature] = network.mixes_samples(variant.graph)
+            self._mixing[signature] = network.mixes_samples(self._graph(signature, values))
         return self._mixing[signature]
+
+    def lock(self, *arguments: Any) -> Any:
+        """What to hold across calls: the locks of the model, and of any that the loss reads."""
+        if self._lock is None:
+            nodes = self._graph(*self._losses.describe(*arguments)).nodes
+            read = (n.op.cell.lock for n in nodes if isinstance(n.op, leaves.Variable))
+            self._lock = all_of([self.model._inference.lock, *read])
+        return self._lock
+
+    def _graph(self, signature: Signature, values: Sequence[Any]) -> Graph:
+        first = [f.read(x)[:1] for f, x in zip(signature.fields, values, strict=True)]
+        return self._losses.variant(signature, feed(signature.fields, first)[0]).graph
 
     def _unaveraged(self, examples: Examples) -> Traced:
         losses = self._losses_of(self.model._inference.apply(examples.inputs), examples)

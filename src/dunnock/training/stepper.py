@@ -86,7 +86,7 @@ class Stepper:
 
     def inspect(self, layers: str | Sequence[str] | None, x: Any, y: Any) -> Inspection:
         chosen = chosen_layers(list(self.model._blueprint.layer_nodes), layers)
-        with self.lock:
+        with self.problem.lock(x, y, None):
             gradients, outputs = self._inside(x, y, None)
             weights = {name: self.model._weights.arrays[name] for name in self.model._trainable}
             return Inspection._of({name: outputs[name] for name in chosen}, weights, gradients)
