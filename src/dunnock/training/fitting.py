@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import signal
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +13,7 @@ import numpy as np
 from dunnock.graph.types import Array
 from dunnock.nn.model import Model
 from dunnock.ops.control import SampleError
+from dunnock.runtime.interrupts import uninterrupted
 from dunnock.training.batches import FromArrays, FromFunction
 from dunnock.training.evaluation import figures
 from dunnock.training.history import History
@@ -114,23 +113,6 @@ class Fitting:
                 run.best_weights = self.model.get_weights() if self.keep_best else {}
             run.totals[...] = 0
         return found
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the end of a few lines that must happen together."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or not signal.getsignal(signal.SIGINT):
-        yield
-        return
-    received: list[int] = []
-    handler = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            signal.raise_signal(signal.SIGINT)
 
 
 def _bar(title: str, done: int, count: int | None, shown: bool) -> Any:

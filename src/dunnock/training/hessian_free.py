@@ -15,8 +15,9 @@ from dunnock.nn.layer import positive
 from dunnock.nn.model import Model
 from dunnock.ops.random import random_seed
 from dunnock.runtime.files import PathLike
+from dunnock.runtime.interrupts import uninterrupted
 from dunnock.training.batches import Arguments, Dataset, FromArrays
-from dunnock.training.fitting import Tallied, uninterrupted
+from dunnock.training.fitting import Tallied
 from dunnock.training.learner import Learner
 from dunnock.training.losses import Penalty
 from dunnock.training.metrics import Metrics

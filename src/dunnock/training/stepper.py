@@ -16,6 +16,7 @@ from dunnock.ops.arithmetic import where
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field
 from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.interrupts import uninterrupted
 from dunnock.runtime.locks import new_lock
 from dunnock.training.evaluation import tally, traced_names
 from dunnock.training.inspection import Inspection, chosen_layers
@@ -81,8 +82,13 @@ class Stepper:
     def apply_gradient(self, flat: Any) -> None:
         with self._turn, self.lock:
             pending = self._pending
-            self.run(self._apply, flat)
-            self.model._weights.set(pending)
+            if not pending:
+                self.run(self._apply, flat)
+                return
+            _ = self._apply.variant(self._apply.describe(flat)[0]).executable  # Compile first.
+            with uninterrupted():
+                self.run(self._apply, flat)
+                self.model._weights.set(pending)
 
     def inspect(self, layers: str | Sequence[str] | None, x: Any, y: Any) -> Inspection:
         chosen = chosen_layers(list(self.model._blueprint.layer_nodes), layers)
