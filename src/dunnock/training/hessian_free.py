@@ -18,6 +18,7 @@ from dunnock.runtime.files import PathLike
 from dunnock.runtime.interrupts import uninterrupted
 from dunnock.training.batches import Arguments, Dataset, FromArrays
 from dunnock.training.fitting import Tallied
+from dunnock.training.identity import identity, require_same
 from dunnock.training.learner import Learner
 from dunnock.training.losses import Penalty
 from dunnock.training.metrics import Metrics
@@ -88,7 +89,9 @@ class HessianFree(Learner):
             arrays = _prefixed("run/", arrays) | _prefixed("weights/", self.model.get_weights())
             arrays["solution"] = self._solution
             state = {"damping": self._damping, "updates": self._updates, "seed": self.model.seed}
-        write_archive(path, _KIND, state | {"run": run}, arrays)
+        write_archive(
+            path, _KIND, state | {"run": run, "model": identity(self.model._blueprint)}, arrays
+        )
 
     def restore(self, path: PathLike) -> None:
         """Load a checkpoint of the same network, and take its seed."""
@@ -101,6 +104,7 @@ class HessianFree(Learner):
                     f"It is from another model: {wrong[0]!r} is {theirs.get(wrong[0], 'absent')}, "
                     f"where this one's is {ours.get(wrong[0], 'absent')}."
                 )
+            require_same(self.model._blueprint, state.get("model", {}))
             run = Run.from_saved(state["run"], under("run/", arrays)) if state["run"] else None
             damping, updates = float(state["damping"]), int(state["updates"])
             seed = random_seed(state["seed"])

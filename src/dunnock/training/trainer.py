@@ -132,7 +132,7 @@ class Trainer(Learner):
         return Tallied(traced_names(metrics), totals, step, lambda: self.updates)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._settings, checkpoints.capture(self._stepper, self._run)
+        return self._settings, checkpoints.capture(self._stepper, self._run, probed=False)
 
     def __setstate__(self, state: tuple[Mapping[str, Any], Any]) -> None:
         settings, saved = state
