@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from itertools import starmap
 from typing import NoReturn
@@ -110,8 +111,9 @@ class NativeExecutable(Executable):
         previous, self._batch = self._batch, None  # Stays unset if we are interrupted.
         version = pool.version
         if previous is None or version != self._version or not batch.same_as(previous):
-            self._workspace.prepare(batch)
             self._outputs = [(batch.shape(y.shape), np.dtype(y.dtype)) for y in self.graph.outputs]
+            sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self._outputs]
+            self._workspace.prepare(batch, sum(sizes))
         self._batch, self._version = batch, version
 
     def _explain(self, fault: int, batch: Batch, arguments: Sequence[Array]) -> NoReturn:

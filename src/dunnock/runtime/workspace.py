@@ -19,6 +19,7 @@ from dunnock.graph.types import Array, Rows, Steps
 from dunnock.ops.leaves import Measure, Variable
 from dunnock.runtime.arrays import aligned_copy, aligned_zeros
 from dunnock.runtime.pool import pool
+from dunnock.runtime.resources import LARGE_BYTES, require_memory
 
 # What it costs, in units of work, to add in one element of another core's partial result.
 _MERGE_WORK = 24
@@ -59,13 +60,15 @@ class Workspace:
                 elif stage.mode is Mode.MERGE and call.rows:
                     self._work_per_shard += _MERGE_WORK * call.rows
 
-    def prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: Batch, other_bytes: int = 0) -> None:
+        """Raises `MemoryError` unless the scratch fits, together with `other_bytes`."""
+        require_memory(other_bytes)
         edges = self._shard_edges(batch)
         shards = [batch.part(start, stop) for start, stop in itertools.pairwise(edges)]
         self._frame[Word.THREADS], self._frame[Word.SHARDS] = pool.threads, len(shards)
         if len(shards) > 1 or (self._splits and pool.threads > 1):
             self._frame[[Word.DISPATCH, Word.POOL]] = pool.start()
-        self._lay_out(shards)
+        self._lay_out(shards, other_bytes)
         for leaf, words in self._tables.items():
             if isinstance(leaf.op, ShardTable) and len(shards) > 1:
                 table = np.concatenate([leaf.op.evaluate(shard) for shard in shards])
@@ -88,7 +91,7 @@ class Workspace:
         cuts = np.searchsorted(middles, np.sum(each) * np.arange(1, count) / count)
         return sorted({0, *cuts.tolist(), batch.samples})
 
-    def _lay_out(self, shards: list[Batch]) -> None:
+    def _lay_out(self, shards: list[Batch], other_bytes: int) -> None:
         words: list[int] = []
         offsets: list[int] = []  # The words that become addresses, once the arena is known.
         size = 0
@@ -105,7 +108,10 @@ class Workspace:
                 size += count * self._size(rows)
         if size > self._arena.size:
             # Some room to grow, since the next batch of sequences may be a little longer.
-            self._arena = aligned_zeros((size + size // 4,), "uint8")
+            spare = min(size // 4, LARGE_BYTES)
+            self._arena = aligned_zeros((0,), "uint8")  # The old one may be what leaves no room.
+            require_memory(size + spare + other_bytes)
+            self._arena = aligned_zeros((size + spare,), "uint8")
             self._arena_address = self._arena.ctypes.data
         for word in offsets:
             words[word] += self._arena_address
