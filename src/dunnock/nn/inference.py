@@ -20,7 +20,7 @@ from dunnock.nn.edits import ByLayer, Edits, taken_apart
 from dunnock.nn.store import Store
 from dunnock.ops import leaves, random
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.feed import Field, joined
+from dunnock.runtime.feed import Field
 from dunnock.runtime.function import Function, Signature, Traced
 from dunnock.runtime.locks import all_of
 
@@ -112,13 +112,7 @@ class Inference:
         if self.mixes_samples:
             return function(*arguments)
         with self.lock:  # Every part must see the same weights.
-            parts = list(function.in_parts(*arguments))
-        if len(parts) == 1:
-            return parts[0]
-        nodes = self.blueprint.output_nodes
-        nodes = tuple(self.blueprint.layer_nodes.values()) if function is self._layers else nodes
-        columns = zip(nodes, *map(tree.leaves, parts), strict=True)
-        return tree.refill(parts[0], (joined(ys) if y.rows else ys[0] for y, *ys in columns))
+            return function.whole(*arguments)
 
     @cached_property
     def mixes_samples(self) -> bool:

@@ -17,7 +17,16 @@ from dunnock.ops import control, leaves
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import Trace, trace
 from dunnock.runtime.executable import Executable, backend_named
-from dunnock.runtime.feed import Data, Field, count_samples, feed, require_lengths, returned
+from dunnock.runtime.feed import (
+    Data,
+    Field,
+    batch_of,
+    count_samples,
+    feed,
+    gathered,
+    require_lengths,
+    returned,
+)
 from dunnock.runtime.pool import pool
 from dunnock.runtime.ragged import Ragged
 
@@ -232,9 +241,26 @@ class Function:
 
     def in_parts(self, *arguments: Any, samples: int | None = None) -> Iterator[Any]:
         """The results for successive parts of a data set: of `samples`, or of a bounded size."""
+        return self._parts(*self._read(arguments), samples)
+
+    def whole(self, *arguments: Any) -> Any:
+        """The results for samples that stand alone, in little more memory than the results take."""
+        signature, data = self._read(arguments)
+        batch = batch_of(signature.fields, data)
+        if self._part_size(signature, data, 0) >= batch.samples:
+            batch, arrays = feed(signature.fields, data)
+            return self.variant(signature, batch).run(batch, arrays)
+        parts = self._parts(signature, data, None)
+        variant = self.variant(signature)
+        types = [y.type for y in variant.graph.outputs]
+        return variant.arranged(batch, gathered(map(tree.leaves, parts), types, batch))
+
+    def _read(self, arguments: Sequence[Any]) -> tuple[Signature, list[Data]]:
         signature, values = self.describe(*arguments)
+        return signature, [f.read(x) for f, x in zip(signature.fields, values, strict=True)]
+
+    def _parts(self, signature: Signature, data: list[Data], samples: int | None) -> Iterator[Any]:
         fields = signature.fields
-        data = [field.read(value) for field, value in zip(fields, values, strict=True)]
         start, total = 0, count_samples(fields, data)
         while True:
             stop = start + (samples or self._part_size(signature, data, start))

@@ -45,9 +45,11 @@ class Dataset:
         )
 
     def take(self, indices: Any) -> Arguments:
-        # `take` is the quicker, but would first copy the whole of an array that isn't contiguous.
+        # `take` is the quicker, but first copies the whole of an array that is strided or unaligned.
         parts = [
-            x.take(indices, 0) if type(x) is np.ndarray and x.flags.c_contiguous else x[indices]
+            x.take(indices, 0)
+            if type(x) is np.ndarray and x.flags.c_contiguous and x.flags.aligned
+            else x[indices]
             for x in self._data
         ]
         if self._plain:

@@ -22,7 +22,7 @@ from dunnock.ops.tracing import trace
 from dunnock.runtime.feed import Data, Field, feed
 from dunnock.runtime.function import Function, Signature, Traced
 from dunnock.runtime.locks import all_of
-from dunnock.runtime.ragged import Ragged
+from dunnock.runtime.ragged import Ragged, as_sequences, no_steps
 from dunnock.runtime.stored import as_rows
 from dunnock.training.losses import Penalty
 from dunnock.training.scoring import Score, mean_and_count, same_shape
@@ -158,7 +158,7 @@ class Problem:
 
         data = {name: self._as_data(value, name) for name, value in named.items()}
         kinds = (
-            (True, each.values.dtype, each.values.shape[1:])
+            (True, no_steps(each).dtype, no_steps(each).shape[1:])
             if isinstance(each, Ragged)
             else (False, each.dtype, each.shape[1:], each.ndim)
             for each in data.values()
@@ -190,7 +190,7 @@ class Problem:
             value = list(value)
         listed = isinstance(value, list | tuple) and all(np.ndim(item) for item in value)
         if listed and len(value) and len(set(map(len, value))) > 1:
-            return Ragged(value)
+            return as_sequences(value)
         return as_rows(value, name)
 
     def _interpret(self, arrangement: Arrangement, data: Mapping[str, Data]) -> Signature:
@@ -209,7 +209,7 @@ class Problem:
         return max(readings, key=self._plausibility) if doubtful else readings[0]
 
     def _field(self, name: str, data: Data, sequence: bool) -> Field:
-        array = data.values if isinstance(data, Ragged) else data
+        array = no_steps(data) if isinstance(data, Ragged) else data
         if array.ndim == 0:
             raise ShapeError(f"Expected a row for each sample in {name}, got one number.")
         dtype = array.dtype.name if array.dtype.name in DTYPES else "int64"
