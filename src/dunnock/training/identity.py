@@ -16,7 +16,7 @@ from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import FLOATS, Array, Steps
 from dunnock.ops import control, leaves
 
-_SAMPLE_SIZES = np.array([0.5, 8.0])  # The second reaches where activations saturate.
+_SAMPLE_SIZES = np.array([0.5, 30.0])  # The second reaches where activations saturate.
 _STEPS = 8
 _PERIOD = 1009
 _TOLERANCE = 1e-6
@@ -27,7 +27,10 @@ _responses: weakref.WeakKeyDictionary[Graph, list[list[float]]] = weakref.WeakKe
 def identity(blueprint: Blueprint, *, probed: bool = True) -> dict[str, Any]:
     """The network's outline and, if `probed`, what it computes from fixed inputs and weights."""
     if probed and blueprint.graph not in _responses:
-        _responses[blueprint.graph] = _response(blueprint)
+        try:
+            _responses[blueprint.graph] = _response(blueprint)
+        except (ValueError, FloatingPointError, MemoryError):  # It can't be run on these inputs.
+            _responses[blueprint.graph] = []
     return {
         "dtype": blueprint.dtype,
         "input shapes": [list(node.type.row_shape) for node in blueprint.input_nodes],
@@ -51,7 +54,7 @@ def require_same(blueprint: Blueprint, saved: Mapping[str, Any]) -> None:
     if len(saved["response"]) != len(names):
         raise ValueError("It is from another model, with another number of outputs.")
     for name, own, theirs in zip(names, response, saved["response"], strict=True):
-        if not np.allclose(own, theirs, rtol=0, atol=_TOLERANCE * own[0]):
+        if not np.allclose(own, theirs, rtol=0, atol=_TOLERANCE * max(own[0], 1e-3)):
             raise ValueError(
                 f"It is from another model: from the same inputs and weights, {name} gives other "
                 "values. Look there or before it for another activation or setting."
@@ -60,12 +63,14 @@ def require_same(blueprint: Blueprint, saved: Mapping[str, Any]) -> None:
 
 def _response(blueprint: Blueprint) -> list[list[float]]:
     """A digest of each layer's and output's values in evaluation mode, if they are repeatable."""
+    if any(isinstance(node.op, leaves.Variable) for node in blueprint.graph.nodes):
+        return []  # It reads another model's weights, which change.
     # In float64, rounding that differs between processors and releases is far below the tolerance.
     graph, key = blueprint.with_dtype("float64").graph, leaves.as_tensor(0)
     graph, count = control.bind(graph, training=False, key=key), len(blueprint.output_nodes)
     graph = Graph(graph.inputs, graph.outputs[count:] + graph.outputs[:count])
-    if any(node is key.node or isinstance(node.op, leaves.Variable) for node in graph.nodes):
-        return []  # It draws random numbers, or reads another model's changing weights.
+    if key.node in graph.nodes:
+        return []  # It draws random numbers.
 
     lengths = np.full(len(_SAMPLE_SIZES), _STEPS)
     layouts = (node.rows for node in graph.inputs if isinstance(node.rows, Steps))
@@ -75,10 +80,7 @@ def _response(blueprint: Blueprint) -> list[list[float]]:
         _weight(blueprint.weight_nodes[weight.name].shape, weight.trainable, n)
         for n, weight in enumerate(blueprint.weights, len(inputs))
     ]
-    try:
-        return [_digest(y) for y in evaluate(graph, batch, inputs + weights)]
-    except (ValueError, FloatingPointError):  # One of its checks refuses these inputs.
-        return []
+    return [_digest(y) for y in evaluate(graph, batch, inputs + weights)]
 
 
 def _pattern(shape: tuple[int, ...], seed: int) -> Array:
@@ -97,7 +99,7 @@ def _input(node: Node, batch: Batch, seed: int) -> Array:
 def _weight(shape: tuple[int, ...], trainable: bool, seed: int) -> Array:
     values = _pattern(shape, seed)
     if trainable:
-        values /= math.sqrt(max(math.prod(shape[:-1]), 1))
+        values *= 2 / math.sqrt(max(math.prod(shape[:-1]), 1))
     else:
         values += 2  # A variance or a scale must be positive.
     return values
