@@ -26,10 +26,16 @@ def capture(
     stepper: Stepper, run: Run | None, *, probed: bool = True
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     model = identity(stepper.model._blueprint, probed=probed)
-    with stepper.lock:
+    with stepper._turn, stepper.lock:
         groups = {name: store.get() for name, store in _stores(stepper).items()}
         progress, groups["run"] = run.saved() if run else (None, {})
-    description = {"model": model, "seed": stepper.model.seed, "run": progress}
+        groups["pending"], taken = stepper._pending, stepper._taken
+    description = {
+        "gradients taken": taken,
+        "model": model,
+        "seed": stepper.model.seed,
+        "run": progress,
+    }
     arrays = {f"{group}/{name}": x for group, each in groups.items() for name, x in each.items()}
     return description, arrays
 
@@ -51,9 +57,12 @@ def restore(
             )
     run = Run.from_saved(description["run"], under("run/", arrays)) if description["run"] else None
     seed = random_seed(description["seed"])
-    with stepper.lock, uninterrupted():
+    # Between `gradient` and `apply_gradient`, these wait to become the running statistics.
+    pending = stepper.model._weights.checked(under("pending/", arrays))
+    taken = int(description.get("gradients taken", 0))
+    with stepper._turn, stepper.lock, uninterrupted():
         for name, store in _stores(stepper).items():
             store.set(groups[name])
         stepper.model._reseed(seed)
-        stepper.forget_gradients()
+        stepper._pending, stepper._taken = pending, taken
     return run
