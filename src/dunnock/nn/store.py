@@ -38,8 +38,15 @@ class Store:
         """Write all of `values` or, if one doesn't fit, none."""
         checked = self.checked(values)
         with self.lock:
-            for name, value in checked.items():
-                self.arrays[name][...] = value
+            try:
+                self._write(checked)
+            except KeyboardInterrupt:  # Finishing costs nothing, unlike holding the signal back.
+                self._write(checked)
+                raise
+
+    def _write(self, values: Mapping[str, Array]) -> None:
+        for name, value in values.items():
+            self.arrays[name][...] = value
 
     def checked(self, values: Mapping[str, Any]) -> dict[str, Array]:
         checked = {}

@@ -58,9 +58,8 @@ class Updater:
             cell[...] = rate
 
     def reset(self) -> None:
-        with self.state.lock:
-            for name, value in self._initial.items():
-                self.state.arrays[name][...] = value
+        arrays = self.state.arrays
+        self.state.set({n: np.broadcast_to(x, arrays[n].shape) for n, x in self._initial.items()})
 
     def updates(self, gradients: Mapping[str, Tensor]) -> Updates:
         """The new weights and state. They carry a check that the gradient is finite."""
