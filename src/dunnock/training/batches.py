@@ -45,7 +45,7 @@ class Dataset:
         )
 
     def take(self, indices: Any) -> Arguments:
-        # `take` is the quicker, but first copies the whole of an array that is strided or unaligned.
+        # `take` is the quicker, but first copies the whole of a strided or unaligned array.
         parts = [
             x.take(indices, 0)
             if type(x) is np.ndarray and x.flags.c_contiguous and x.flags.aligned
