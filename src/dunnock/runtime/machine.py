@@ -27,13 +27,15 @@ from dunnock.runtime.locks import new_lock, registered
 # Nothing can interrupt LLVM, so IR that could take it a large part of a second goes to a process
 # of its own. Anything shorter is not worth starting one for.
 _LONGEST_SOURCE_IN_PROCESS = 600_000
+# An engine keeps some kilobytes for every library that it ever held, so engines are replaced.
+_LIBRARIES_PER_ENGINE = 64
 
 # llvmlite's own lock, which it also takes on whichever thread happens to free some code.
 _llvm_lock = registered(llvm.ffi.lib._lock._lock)
 # At exit LLVM destroys its globals, so a daemon thread must leave it first, and stay out.
 atexit.register(_llvm_lock.acquire)
 _lock = new_lock()
-_loaded: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
 _library_numbers = itertools.count()
 _forced_bits: int | None = None
 
@@ -105,18 +107,36 @@ def _from_helper(job: tuple[Any, ...]) -> Any:
         return None
 
 
-@functools.cache
-def _engine() -> Any:
+@functools.lru_cache(maxsize=1)
+def _engine(generation: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # JITLink keeps code beside its constants. The other linker may put them out of its reach.
-    engine = llvm.create_lljit_compiler(use_jit_link=True)
-    engine._owned = True  # Never destroyed: at exit, libraries may be collected after it.
-    return engine
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def load(module: Module, symbols: Sequence[str]) -> Any:
-    """The addresses of a module's functions by name. The code lives as long as the result does."""
+class Library(dict[str, int]):
+    """The addresses of functions by name. The code lives as long as this does."""
+
+    def __init__(self, code: bytes, symbols: Sequence[str]) -> None:
+        builder, number = llvm.JITLibraryBuilder().add_object_img(code), next(_library_numbers)
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        with _in_llvm():
+            engine = _engine(number // _LIBRARIES_PER_ENGINE)
+            linked = builder.link(engine, f"library{number}")
+            # At exit the code stays, since a daemon thread may be running it.
+            weakref.finalize(self, _unload, linked, engine).atexit = False
+        super().__init__({symbol: linked[symbol] for symbol in symbols})
+
+
+def _unload(linked: Any, engine: Any) -> None:
+    """Free a library's code. Its engine is an argument so that it lives until then."""
+    linked.close()
+
+
+def load(module: Module, symbols: Sequence[str]) -> Library:
+    """A module's code: already loaded, from the cache, or compiled now."""
     source = str(module)
     described = f"{llvmlite.__version__} {llvm.llvm_version_info}\n{module.target}\n{source}"
     key = hashlib.sha256(described.encode()).hexdigest()
@@ -127,10 +147,5 @@ def load(module: Module, symbols: Sequence[str]) -> Any:
             if code is None:
                 code = machine_code(source, module.target)
                 cache.write(key, code)
-            builder = llvm.JITLibraryBuilder().add_object_img(code)
-            for symbol in symbols:
-                builder.export_symbol(symbol)
-            with _in_llvm():
-                library = builder.link(_engine(), f"library{next(_library_numbers)}")
-            _loaded[key] = library
+            library = _loaded[key] = Library(code, symbols)
         return library
