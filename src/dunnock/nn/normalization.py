@@ -32,6 +32,8 @@ class LayerNorm(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         features = features_of(x, self)
+        # Otherwise the mean of equal values may round to another, and epsilon would magnify that.
+        x = x - arithmetic.stop_gradient(x[..., :1])
         mean = x.mean(-1, keepdims=True)
         variance = _squares(x, mean, features, -1) / features
         normal = (x - mean) * (variance + self.epsilon) ** -0.5

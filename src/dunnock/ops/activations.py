@@ -6,6 +6,7 @@ import math
 
 from dunnock.ops.arithmetic import (
     apply,
+    clip,
     erf,
     exp,
     expm1,
@@ -41,7 +42,8 @@ def gelu(x: Operand, *, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function of `x`, or its tanh approximation."""
     x = as_tensor(x)
     if approximate:
-        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        near = clip(x, -10, 10)  # tanh is flat beyond, and a huge cube would make the slope NaN.
+        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (near + 0.044715 * near**3)))
     return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
 
 

@@ -67,7 +67,9 @@ def _log_probability(
 
     (in_blank, in_label), peaks = scan.scan(step, start, emitted)
     ended = _log_sum(in_blank, _shifted(in_label, _NEVER))
-    return indexing.Take(1)(ended, count) + sequences.sum_steps(peaks)[:, 0]
+    # Steps are added one after another, so in float32 the rounding of a long sum would pile up.
+    taken_out = sequences.sum_steps(peaks.astype("float64"))[:, 0].astype(peaks.dtype)
+    return indexing.Take(1)(ended, count) + taken_out
 
 
 def _shifted(x: Tensor, first: float) -> Tensor:
