@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Container, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 from dunnock.graph.batch import Batch
+from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import Rows, Shape, Type
 
 

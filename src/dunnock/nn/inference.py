@@ -6,13 +6,13 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from dunnock.formats.record import Blueprint
 from dunnock.graph import tree
+from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph
 from dunnock.graph.types import ShapeError, Type
 from dunnock.nn import network, pairs
@@ -20,8 +20,9 @@ from dunnock.nn.edits import ByLayer, Edits, taken_apart
 from dunnock.nn.store import Store
 from dunnock.ops import leaves, random
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.feed import Field, joined
+from dunnock.runtime.feed import Field
 from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.locks import all_of
 from dunnock.runtime.profile import Profile
 
 
@@ -36,6 +37,8 @@ class Inference:
             )
             for name, declared in network.declared_inputs(blueprint).items()
         )
+        read = (n.op.cell.lock for n in blueprint.graph.nodes if isinstance(n.op, leaves.Variable))
+        self.lock = all_of([weights.lock, *read])  # With those of the models that this one reads.
         self._batch = self.function(self._describe, self._outputs)
         self._layers = self.function(self._describe, self._activations)
         self.pullback: Function | None = None  # For `input_jacobian`, which makes it.
@@ -112,14 +115,8 @@ class Inference:
         """The results for any number of samples, in bounded memory where the network allows."""
         if self.mixes_samples:
             return function(*arguments)
-        with self.weights.lock:  # Every part must see the same weights.
-            parts = list(function.in_parts(*arguments))
-        if len(parts) == 1:
-            return parts[0]
-        nodes = self.blueprint.output_nodes
-        nodes = tuple(self.blueprint.layer_nodes.values()) if function is self._layers else nodes
-        columns = zip(nodes, *map(tree.leaves, parts), strict=True)
-        return tree.refill(parts[0], (joined(ys) if y.rows else ys[0] for y, *ys in columns))
+        with self.lock:  # Every part must see the same weights.
+            return function.whole(*arguments)
 
     @cached_property
     def mixes_samples(self) -> bool:

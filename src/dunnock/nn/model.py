@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import json
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from dunnock.formats import native, scaling
 from dunnock.formats.record import Blueprint, Record
 from dunnock.formats.suffixes import write_model
 from dunnock.graph.devices import to_host
+from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import FLOATS, Array
 from dunnock.nn import moments, network, pairs
 from dunnock.nn.backward import backward_function
@@ -267,7 +267,7 @@ class Model:
         """
         from dunnock.nn.exporting import export  # Most programs never need it.
 
-        with self._weights.lock:
+        with self._inference.lock:
             export(self._inference.graph, path, name, target)
 
     def __reduce__(self) -> tuple[Any, ...]:

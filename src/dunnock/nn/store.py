@@ -28,9 +28,10 @@ class Store:
 
     def add(self, name: str, value: Any, dtype: str) -> Tensor:
         """The tensor `name`, which starts as `value` if it is new."""
-        if name not in self.arrays:
-            self.arrays[name] = self.xp.asarray(aligned_copy(np.asarray(value), dtype))
-            self.tensors[name] = Variable(Cell(self.arrays[name], self.lock))()
+        with self.lock:
+            if name not in self.arrays:
+                self.arrays[name] = self.xp.asarray(aligned_copy(np.asarray(value), dtype))
+                self.tensors[name] = Variable(Cell(self.arrays[name], self.lock))()
         return self.tensors[name]
 
     def get(self) -> dict[str, Array]:
@@ -41,8 +42,15 @@ class Store:
         """Write all of `values` or, if one doesn't fit, none."""
         checked = self.checked(values)
         with self.lock:
-            for name, value in checked.items():
-                assign(self.arrays[name], value)
+            try:
+                self._write(checked)
+            except KeyboardInterrupt:  # Finishing costs nothing, unlike holding the signal back.
+                self._write(checked)
+                raise
+
+    def _write(self, values: Mapping[str, Array]) -> None:
+        for name, value in values.items():
+            assign(self.arrays[name], value)
 
     def checked(self, values: Mapping[str, Any]) -> dict[str, Array]:
         checked = {}

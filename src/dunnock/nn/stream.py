@@ -25,7 +25,7 @@ class Stream:
     def __init__(self, inference: Inference, fixed: Mapping[str, Any]) -> None:
         self._inference = inference
         self._step = step = stepwise(inference.graph)
-        self._state = Store(inference.weights.lock)
+        self._state = Store(inference.weights.lock, inference.weights.xp)
         self._started = self._state.add("started", False, "bool")
         self._carried = [
             self._state.add(str(number), np.zeros(state.shape[1:]), state.dtype)

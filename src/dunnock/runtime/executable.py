@@ -17,6 +17,7 @@ from dunnock.graph.verify import verify
 from dunnock.ops.control import Check
 from dunnock.ops.leaves import Variable
 from dunnock.ops.primitive import View
+from dunnock.runtime.interrupts import uninterrupted
 from dunnock.runtime.locks import all_of
 
 
@@ -57,9 +58,10 @@ class Executable:
 
     def _commit(self, values: Sequence[Array]) -> None:
         copies = [value.copy() for value in values]  # One may be a view of another's variable.
-        for (leaf, _), value in zip(self.graph.updates, copies, strict=True):
-            assert isinstance(leaf.op, Variable)
-            assign(leaf.op.cell.array, value)
+        with uninterrupted() if copies else contextlib.nullcontext():
+            for (leaf, _), value in zip(self.graph.updates, copies, strict=True):
+                assert isinstance(leaf.op, Variable)
+                assign(leaf.op.cell.array, value)
 
     def _explain(self, check: Check, batch: Batch, arguments: Sequence[Array]) -> NoReturn:
         """Raise for a failed check. The evaluator finds the value and the sample to name."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 from collections.abc import Callable
 from itertools import starmap
 
@@ -85,8 +86,9 @@ class NativeExecutable(Executable):
         previous, self._batch = self._batch, None  # Stays unset if we are interrupted.
         version = pool.version
         if previous is None or version != self._version or not batch.same_as(previous):
-            self._workspace.prepare(batch)
             self._outputs = [(batch.shape(y.shape), np.dtype(y.dtype)) for y in self.graph.outputs]
+            sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self._outputs]
+            self._workspace.prepare(batch, sum(sizes))
         self._batch, self._version = batch, version
 
 

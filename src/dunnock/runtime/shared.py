@@ -26,14 +26,14 @@ class SharedFunction(Function):
 
     def __call__(self, *arguments: Any) -> Any:
         with self._team.together():
-            signature, data, total, offset = self._read(arguments)
+            signature, data, total, offset = self._read_together(arguments)
             return self._run(signature, data, 0, total, offset)
 
     def takes_at_once(self, x: Any) -> bool:
         return False
 
     def in_parts(self, *arguments: Any, samples: int | None = None) -> Iterator[Any]:
-        signature, data, total, offset = self._read(arguments)
+        signature, data, total, offset = self._read_together(arguments)
         start = 0
         while True:
             size = samples or self._part_size(signature, data, start)
@@ -44,7 +44,7 @@ class SharedFunction(Function):
             if not self._team.any((start := stop) < total):
                 return
 
-    def _read(self, arguments: Sequence[Any]) -> tuple[Signature, list[Data], int, int]:
+    def _read_together(self, arguments: Sequence[Any]) -> tuple[Signature, list[Data], int, int]:
         """The signature, the data, its number of samples, and the number of the first."""
         signature, values = self.describe(*arguments)
         data = signature.read(values)
@@ -58,8 +58,8 @@ class SharedFunction(Function):
 
     def _agreed(self, signature: Signature, data: Sequence[Data]) -> Signature:
         """An empty list doesn't show its type, so the rank with the most data decides."""
-        arrays = (x.values if isinstance(x, Ragged) else x for x in data)
-        offers = self._team.collect((sum(map(len, arrays)), signature))
+        rows = sum(int(x.lengths.sum()) if isinstance(x, Ragged) else len(x) for x in data)
+        offers = self._team.collect((rows, signature))
         for rank, (_, other) in enumerate(offers):
             if other.arrangement != signature.arrangement:
                 ours, theirs = ([field.name for field in s.fields] for s in (signature, other))

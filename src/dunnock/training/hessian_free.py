@@ -13,8 +13,10 @@ from dunnock.graph.types import Array
 from dunnock.nn.layer import positive
 from dunnock.nn.model import Model
 from dunnock.ops.random import random_seed
+from dunnock.runtime.interrupts import uninterrupted
 from dunnock.training.batches import Arguments, Dataset, FromArrays
-from dunnock.training.fitting import Tallied, uninterrupted
+from dunnock.training.fitting import Tallied
+from dunnock.training.identity import identity, require_same
 from dunnock.training.learner import Learner
 from dunnock.training.losses import Penalty
 from dunnock.training.metrics import Metrics
@@ -73,7 +75,7 @@ class HessianFree(Learner):
 
         A loss or gradient that is not finite raises `FloatingPointError`, and nothing changes.
         """
-        with self.model._weights.lock, self._problem.team.together():
+        with self._problem.team.together(), self._problem.lock(x, y, sample_weight):
             loss, step = self._propose((x, y, sample_weight))
             with uninterrupted():
                 self._commit(step)
@@ -85,7 +87,7 @@ class HessianFree(Learner):
             arrays = _prefixed("run/", arrays) | _prefixed("weights/", self.model.get_weights())
             arrays["solution"] = self._solution
             state = {"damping": self._damping, "updates": self._updates, "seed": self.model.seed}
-        return state | {"run": run}, arrays
+        return state | {"run": run, "model": identity(self.model._blueprint)}, arrays
 
     def _restore(self, state: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         weights, solution = under("weights/", arrays), arrays["solution"]
@@ -96,6 +98,7 @@ class HessianFree(Learner):
                 f"It is from another model: {wrong[0]!r} is {theirs.get(wrong[0], 'absent')}, "
                 f"where this one's is {ours.get(wrong[0], 'absent')}."
             )
+        require_same(self.model._blueprint, state.get("model", {}))
         saved, store = state["run"], self.model._weights
         run = Run.from_saved(saved, under("run/", arrays), store) if saved else None
         damping, updates = float(state["damping"]), saved_count(state["updates"])
@@ -159,7 +162,7 @@ class HessianFree(Learner):
         evaluate = self._evaluator(metrics, divides=False)
 
         def step(x: Any, y: Any, sample_weight: Any) -> None:
-            with self.model._weights.lock:
+            with self._problem.lock(x, y, sample_weight):
                 found = evaluate(x, y, sample_weight, None) if metrics else {}
                 loss, move = self._propose((x, y, sample_weight))
                 found |= {"loss": loss, "damping": self._damping, "cg_iterations": move.iterations}

@@ -21,8 +21,9 @@ from dunnock.ops.tensor import Operand, Tensor
 from dunnock.ops.tracing import trace
 from dunnock.runtime.feed import Data, Field, feed
 from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.locks import all_of
 from dunnock.runtime.mpi import team_for
-from dunnock.runtime.ragged import Ragged
+from dunnock.runtime.ragged import Ragged, as_sequences, no_steps
 from dunnock.runtime.shared import SharedFunction
 from dunnock.runtime.stored import as_rows
 from dunnock.training.losses import Penalty
@@ -68,6 +69,7 @@ class Problem:
         self._signatures: dict[Hashable, Signature] = {}
         self._losses = self.function(self._unaveraged, alone=True)
         self._mixing: dict[Signature, bool] = {}
+        self._lock: Any = None
         if self.team.size > 1:
             self._start_from_first_rank()
 
@@ -105,12 +107,22 @@ class Problem:
         """Whether the network or the loss lets one sample's loss depend on the others."""
         signature, values = self._losses.describe(*arguments)
         if signature not in self._mixing:
-            batch, _ = feed(signature.fields, signature.samples(signature.read(values), 0, 1))
-            if not batch.samples:  # An empty list doesn't show its type, so it can't be traced.
+            if (graph := self._graph(signature, values)) is None:
                 return False
-            graph = self._losses.variant(signature, batch).graph
             self._mixing[signature] = network.mixes_samples(graph)
         return self._mixing[signature]
+
+    def lock(self, *arguments: Any) -> Any:
+        """What to hold across calls: the locks of the model, and of any that the loss reads."""
+        if self._lock is None and (graph := self._graph(*self._losses.describe(*arguments))):
+            read = (n.op.cell.lock for n in graph.nodes if isinstance(n.op, leaves.Variable))
+            self._lock = all_of([self.model._inference.lock, *read])
+        return self._lock or self.model._inference.lock
+
+    def _graph(self, signature: Signature, values: Sequence[Any]) -> Graph | None:
+        """The unaveraged losses, unless there are no samples: an empty list hides its type."""
+        batch, _ = feed(signature.fields, signature.samples(signature.read(values), 0, 1))
+        return self._losses.variant(signature, batch).graph if batch.samples else None
 
     def _start_from_first_rank(self) -> None:
         model = self.model
@@ -177,7 +189,7 @@ class Problem:
 
         data = {name: self._as_data(value, name) for name, value in named.items()}
         kinds = (
-            (True, each.values.dtype, each.values.shape[1:])
+            (True, no_steps(each).dtype, no_steps(each).shape[1:])
             if isinstance(each, Ragged)
             else (False, each.dtype, each.shape[1:], each.ndim)
             for each in data.values()
@@ -209,7 +221,7 @@ class Problem:
             value = list(value)
         listed = isinstance(value, list | tuple) and all(np.ndim(item) for item in value)
         if listed and len(value) and len(set(map(len, value))) > 1:
-            return Ragged(value)
+            return as_sequences(value)
         return as_rows(value, name)
 
     def _interpret(self, arrangement: Arrangement, data: Mapping[str, Data]) -> Signature:
@@ -228,7 +240,7 @@ class Problem:
         return max(readings, key=self._plausibility) if doubtful else readings[0]
 
     def _field(self, name: str, data: Data, sequence: bool) -> Field:
-        array = data.values if isinstance(data, Ragged) else data
+        array = no_steps(data) if isinstance(data, Ragged) else data
         if array.ndim == 0:
             raise ShapeError(f"Expected a row for each sample in {name}, got one number.")
         dtype = array.dtype.name if array.dtype.name in DTYPES else "int64"
