@@ -83,8 +83,8 @@ class GuardedExecutable(NativeExecutable):
             self._run(batch, arguments, at_end=False)
         return self._run(batch, arguments, at_end=True)
 
-    def direct(self, batch):
-        return lambda *arguments: self(batch, *arguments)[0]
+    def repeater(self, batch, arguments, otherwise):
+        return otherwise
 
     def _run(self, batch, arguments, at_end):
         workspace, self._kept = self._workspace, []

@@ -77,14 +77,15 @@ def test_a_step_moves_its_batch_once_and_no_weights(stand_in, rng):
 
 def test_a_model_and_its_checkpoint_move_between_back_ends(tmp_path, rng):
     net, declared, loss, x, y = images(rng)
-    there = dn.Trainer(dn.Model(net, declared, backend="cuda"), loss, dn.optim.rmsprop(1e-3))
+    model = dn.Model(net, declared, seed=0, backend="cuda")
+    there = dn.Trainer(model, loss, dn.optim.rmsprop(1e-3))
     there.step(x, y)
     there.model.save(tmp_path / "model.safetensors")
     there.checkpoint(tmp_path / "run")
     here = dn.Trainer(dn.load(tmp_path / "model.safetensors"), loss, dn.optim.rmsprop(1e-3))
     assert_identical(here.model.get_weights(), there.model.get_weights())
     here.restore(tmp_path / "run")
-    assert_close(here.step(x, y), pickle.loads(pickle.dumps(there)).step(x, y))
+    assert_close(np.float32(here.step(x, y)), pickle.loads(pickle.dumps(there)).step(x, y))
     here.model.save(tmp_path / "model.safetensors")
     back = dn.load(tmp_path / "model.safetensors", backend="cuda")
     assert back.backend == "cuda"

@@ -97,6 +97,22 @@ def test_sums_over_a_million_rows(threads, always_shard, rng):
     assert_close(dn.jit(lambda x: x.mean(0))(x), x.mean(0, dtype=float))
 
 
+def test_a_million_terms_scattered_to_one_place():
+    tenths, ids = np.full((10**6, 1), 0.1, np.float32), np.zeros(10**6, int)
+    assert_close(dn.jit(dn.sum_steps)(dn.Ragged([tenths])), np.float32([[1e5]]))
+    model = dn.Model(nn.Embedding(2, 1), dn.Input((), dtype="int32"))
+    assert_close(model.backward(ids, tenths)[1], np.float32([1e5, 0]))
+
+
+def test_batch_norm_of_a_constant_channel(rng):
+    x = np.c_[np.full(999, 1234.567), rng.normal(1e4, 1, 999)].astype(np.float32)
+    trainer = dn.Trainer(dn.Model(nn.BatchNorm(), dn.Input(2)), dn.losses.mse, dn.optim.sgd(0))
+    centred = x - x.mean(0, dtype=float)
+    assert_close(
+        trainer.step(x, x * 0, return_output=True)[1], centred / (centred.var(0) + 1e-5) ** 0.5
+    )
+
+
 @pytest.mark.parametrize("spread", [0, 30])
 def test_ctc_of_ten_thousand_flat_or_peaked_steps(spread, rng):
     logits = dn.Ragged([spread * rng.standard_normal((10_000, 9), np.float32)])

@@ -1,10 +1,11 @@
 """Generated code, the thread pool, and what a call leaves behind."""
 
+import sys
 import tracemalloc
 
 import numpy as np
 import pytest
-from support import mlp, run_python
+from support import assert_close, assert_identical, mlp, run_python
 
 import dunnock as dn
 from dunnock import nn
@@ -52,3 +53,31 @@ def test_bad_settings_are_named():
 def test_a_forced_width_is_the_one_emitted(vector_bits):
     code = dn.Model(nn.Dense(64), dn.Input(8)).explain("llvm")
     assert f"declare <{vector_bits // 32} x float> @llvm.fmuladd" in code
+
+
+def test_a_repeated_call_notices_every_change_of_argument(rng):
+    model, x = dn.Model(mlp(6, 2), dn.Input(4), seed=0), rng.standard_normal((8, 4), np.float32)
+    oracle = dn.Model(mlp(6, 2), dn.Input(4), seed=0, backend="numpy")
+    unaligned = np.frombuffer(b" " + x.tobytes(), x.dtype, offset=1).reshape(8, 4)
+    others = [x[:5], x[::-1], x.T.copy().T, x.astype(">f4"), x.view("int32") % 3, x.tolist()]
+    for other in [*others, unaligned, x.astype(float), x.view(np.matrix)]:
+        for each in (x, x, x, other, other, other, other):
+            assert_close(model.predict(each), oracle.predict(each))
+    for wrong in (x.ravel(), x.reshape(8, 4, 1), x.reshape(4, 8), None):
+        kept = [model.predict(x) for _ in range(3)]
+        with pytest.raises(ValueError, match="Expected"):
+            model.predict(wrong)
+    assert not np.shares_memory(*kept[1:])
+    assert sys.getrefcount(kept[2]) == sys.getrefcount(kept[0])
+
+
+def test_a_repeated_step_that_fails_changes_nothing(rng):
+    model = dn.Model(mlp(3), dn.Input(4))
+    trainer = dn.Trainer(model, dn.losses.cross_entropy, dn.optim.sgd(0.1))
+    x, y = rng.standard_normal((2, 4), np.float32), np.array([0, 1])
+    for _ in range(4):
+        trainer.step(x, y)
+    before = model.get_flat()
+    with pytest.raises(ValueError, match=r"label 3 .* in sample 1"):
+        trainer.step(x, y * 3)
+    assert_identical((model.get_flat(), trainer.updates), (before, 4))

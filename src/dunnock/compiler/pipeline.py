@@ -8,6 +8,7 @@ from dunnock.compiler.memory import plan_memory
 from dunnock.compiler.passes.addressing import address_steps
 from dunnock.compiler.passes.checks import gather_checks
 from dunnock.compiler.passes.loops import close_loops, open_scans
+from dunnock.compiler.passes.precision import widen_scatters
 from dunnock.compiler.passes.simplify import simplify
 from dunnock.compiler.program import Program
 from dunnock.compiler.scheduler import schedule
@@ -23,15 +24,18 @@ class Compiled:
     program: Program
 
 
-def lower(graph: Graph) -> tuple[Graph, list[Check]]:
-    """The optimised graph, whose first output is the fault code, and the checks that it numbers."""
-    graph, checks = gather_checks(open_scans(graph))
+def lower(graph: Graph, *, doubles: bool = True) -> tuple[Graph, list[Check]]:
+    """The optimised graph, whose first output is the fault code, and the checks that it numbers.
+
+    `doubles` says whether the processor has float64.
+    """
+    graph, checks = gather_checks(open_scans(widen_scatters(graph) if doubles else graph))
     return close_loops(simplify(address_steps(graph))), checks
 
 
-def compile_graph(graph: Graph, *, timed: bool = False) -> Compiled:
+def compile_graph(graph: Graph, *, timed: bool = False, doubles: bool = True) -> Compiled:
     """Everything short of emitting code, which alone depends on the target."""
-    graph, checks = lower(graph)
+    graph, checks = lower(graph, doubles=doubles)
     stages = schedule(graph)
     used = [node.rows for node in graph.nodes if node.rows]
     row_types = list(dict.fromkeys([*map(samples_of, used), *used]))

@@ -89,8 +89,12 @@ class _Library:
         ]
         return "\n\n".join(parts)
 
+    def _standalone(self, graph: Graph, prefix: str) -> Standalone:
+        compiled = compile_graph(graph, doubles=not self.module.target.is_microcontroller)
+        return Standalone(self.module, compiled.program, prefix)
+
     def add_predict(self, graph: Graph) -> None:
-        program = Standalone(self.module, compile_graph(graph).program, "predict.")
+        program = self._standalone(graph, "predict.")
         arrays = _named("x", graph.inputs) | _named("y", graph.outputs)
         self._declarations.append(
             "\n".join(
@@ -127,7 +131,7 @@ class _Library:
             code.finish(code.literal(0, INT32))
 
     def add_step(self, graph: Graph) -> None:
-        program = Standalone(self.module, compile_graph(graph).program, "step.")
+        program = self._standalone(graph, "step.")
         states = [leaf for leaf, _ in graph.updates]
         inputs = [node for node in graph.inputs if node not in states]
         sizes = (-(-_row_bytes(x) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT for x in states)

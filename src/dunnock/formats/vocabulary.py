@@ -14,6 +14,7 @@ import typing
 from typing import Any
 
 from dunnock.formats.archive import MALFORMED
+from dunnock.graph.devices import to_host
 from dunnock.graph.node import Graph, Node, Op, Placeholder
 from dunnock.graph.types import Samples, Steps, Type
 from dunnock.ops import (
@@ -58,7 +59,7 @@ def encode(value: Any) -> Any:
             }
         case leaves.Variable(cell):  # Another model's live weight is saved as it is now.
             with cell.lock:
-                return encode(leaves.constant(cell.array, cell.array.dtype).node.op)
+                return encode(leaves.constant(to_host(cell.array), cell.array.dtype).node.op)
         case Op() | Type() | Samples() | Steps():
             fields = {name: encode(item) for name, item in vars(value).items()}
             return {"is": _NAMES[type(value)], **fields}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -42,6 +41,7 @@ class Inference:
         self._batch = self.function(self._describe, self._outputs)
         self._layers = self.function(self._describe, self._activations)
         self.pullback: Function | None = None  # For `input_jacobian`, which makes it.
+        self.one = None if network.has_steps(blueprint) else self._function_of_one(Edits())
         self._edited_one: dict[Edits, Function] = {}
         self._blenders: weakref.WeakKeyDictionary[Inference, Any] = weakref.WeakKeyDictionary()
 
@@ -62,7 +62,7 @@ class Inference:
 
     def predict(self, x: Any, replace: ByLayer, noise: ByLayer) -> Any:
         if replace is noise is None and self._batch.takes_at_once(x):
-            return self._batch(x)
+            return self._batch.quickly(x)
         return self._whole(self._batch, x, replace, noise)
 
     def profile(self, x: Any, seconds: float) -> Profile:
@@ -71,28 +71,22 @@ class Inference:
     def activations(self, x: Any) -> Any:
         return self._whole(self._layers, x)
 
-    @cached_property
-    def predict_one(self) -> Callable[[Any], Any]:
-        if network.has_steps(self.blueprint):
-            return self._as_batch_of_one
-        signature = Signature(tuple(map(one_row, self.fields)), Edits())
-        function = self.function(lambda x: (signature, self.in_order(x)), self._outputs_of_one)
-        return function.of_one(signature)
-
-    def predict_one_edited(self, x: Any, replace: ByLayer, noise: ByLayer) -> Any:
+    def predict_one(self, x: Any, replace: ByLayer, noise: ByLayer) -> Any:
+        if self.one is None:
+            return self._as_batch_of_one(x, replace, noise)
         edits, values = taken_apart(replace, noise)
-        function = self._edited_one.get(edits)
-        if function is None:
-            if network.has_steps(self.blueprint):
-                return self._as_batch_of_one(x, replace, noise)
-            describe = functools.partial(self._describe_one, edits)
-            function = self._edited_one[edits] = self.function(describe, self._outputs_of_one)
-        # Only arrays that need no conversion take a function's shortcut.
-        dtype = self.blueprint.dtype
-        values = [np.array(each, dtype) if type(each) is float else each for each in values]
-        if type(x) is np.ndarray and x.dtype.kind == "f" and self.fields[0].type.dtype == dtype:
-            x = np.asarray(x, dtype)
-        return function(*self.in_order(x), *values)
+        if edits not in self._edited_one:
+            self._edited_one[edits] = self._function_of_one(edits)
+        # Only arrays take a function's shortcut.
+        values = [np.array(v, self.blueprint.dtype) if type(v) is float else v for v in values]
+        return self._edited_one[edits].quickly(x, *values)
+
+    def _function_of_one(self, edits: Edits) -> Function:
+        def describe(x: Any, *values: Any) -> tuple[Signature, Sequence[Any]]:
+            fields = self.fields + edits.fields(self.blueprint, values)
+            return Signature(tuple(map(one_row, fields)), edits), [*self.in_order(x), *values]
+
+        return self.function(describe, self._outputs_of_one)
 
     def blend(self, other: Inference, amount: float) -> None:
         blend = self._blenders.get(other)
@@ -101,7 +95,7 @@ class Inference:
             self._blenders[other] = blend
         blend(amount)
 
-    def _as_batch_of_one(self, x: Any, replace: ByLayer = None, noise: ByLayer = None) -> Any:
+    def _as_batch_of_one(self, x: Any, replace: ByLayer, noise: ByLayer) -> Any:
         names, layers = self.blueprint.inputs, self.blueprint.layer_nodes
         batch = [[value] for value in self.in_order(x)]
         replace = {
@@ -128,10 +122,6 @@ class Inference:
         edits, values = taken_apart(replace, noise)
         fields = self.fields + edits.fields(self.blueprint, values)
         return Signature(fields, edits), [*self.in_order(x), *values]
-
-    def _describe_one(self, edits: Edits, *values: Any) -> tuple[Signature, Sequence[Any]]:
-        fields = self.fields + edits.fields(self.blueprint, values[len(self.fields) :])
-        return Signature(tuple(map(one_row, fields)), edits), values
 
     def _outputs(self, edits: Edits, *tensors: Tensor) -> Traced:
         inputs, values = tensors[: len(self.fields)], tensors[len(self.fields) :]

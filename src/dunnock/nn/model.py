@@ -131,9 +131,9 @@ class Model:
 
     def predict_one(self, x: Any, *, replace: ByLayer = None, noise: ByLayer = None) -> Any:
         """Like `predict`, for one sample, with no batch axis on either side."""
-        if replace is None and noise is None:
-            return self._inference.predict_one(x)
-        return self._inference.predict_one_edited(x, replace, noise)
+        if replace is noise is None and (function := self._inference.one):
+            return function.quickly(x)
+        return self._inference.predict_one(x, replace, noise)
 
     def activations(self, x: Any) -> dict[str, Any]:
         """Each layer's output for a batch, by name, in evaluation mode."""

@@ -8,17 +8,8 @@ from dunnock.nn.layer import Layer
 from dunnock.nn.moments import Moments
 from dunnock.nn.plain import Rescale, features_of
 from dunnock.ops import arithmetic, control
+from dunnock.ops.activations import relu
 from dunnock.ops.tensor import Tensor
-
-
-def _squares(x: Tensor, mean: Tensor, count: Any, axes: Any) -> Tensor:
-    """`sum((x - mean) ** 2)`, where `mean` is that of the `count` values along `axes`.
-
-    The identity below holds about any point. Taken about a constant, the gradient's two sums over
-    `x` don't wait for each other, and share one pass.
-    """
-    point = arithmetic.stop_gradient(mean)
-    return ((x - point) ** 2).sum(axes, keepdims=mean.ndim == x.ndim) - count * (mean - point) ** 2
 
 
 class LayerNorm(Layer):
@@ -35,7 +26,10 @@ class LayerNorm(Layer):
         # Otherwise the mean of equal values may round to another, and epsilon would magnify that.
         x = x - arithmetic.stop_gradient(x[..., :1])
         mean = x.mean(-1, keepdims=True)
-        variance = _squares(x, mean, features, -1) / features
+        # This holds about any point. Taken about a constant, the gradient's two sums over `x`
+        # don't wait for each other, and share one pass.
+        point = arithmetic.stop_gradient(mean)
+        variance = ((x - point) ** 2).mean(-1, keepdims=True) - (mean - point) ** 2
         normal = (x - mean) * (variance + self.epsilon) ** -0.5
         y = normal * self.weight("weight", features, 1.0)
         return y + self.weight("bias", features, 0.0) if self.bias else y
@@ -65,18 +59,24 @@ class BatchNorm(Layer):
 
         count = arithmetic.divide(x.size, channels)
         divisor = arithmetic.maximum(count, 2)
-        mean = arithmetic.where(count > 1, x.sum(axes) / divisor, running_mean)
-        squares = _squares(x, mean, count, axes)
+        # The mean is `centre + error`. The second pass finds what the first lost to rounding, which
+        # epsilon would magnify in a constant channel. The gradient's two sums also share one pass.
+        centre = arithmetic.where(count > 1, x.sum(axes) / divisor, running_mean)
+        centre = arithmetic.stop_gradient(centre)
+        deviations = x - centre
+        error = arithmetic.where(count > 1, deviations.sum(axes) / divisor, 0)
+        squares = relu((deviations**2).sum(axes) - count * error**2)
         variance, unbiased = (
             arithmetic.where(count > 1, squares / n, running_variance)
             for n in (divisor, divisor - 1)
         )
-        self.update("running_mean", running_mean + self.momentum * (mean - running_mean))
+        self.update("running_mean", running_mean + self.momentum * (centre + error - running_mean))
         self.update(
             "running_variance", running_variance + self.momentum * (unbiased - running_variance)
         )
 
-        training = (x - mean) * (weight * (variance + self.epsilon) ** -0.5) + bias
+        gain = weight * (variance + self.epsilon) ** -0.5
+        training = deviations * gain + (bias - error * gain)
         gain = weight * (running_variance + self.epsilon) ** -0.5
         return control.by_mode(training, (x - running_mean) * gain + bias)
 

@@ -42,14 +42,13 @@ class Stream:
             self._fixed.add(name, feed([field], [value])[1][0], field.type.dtype)
         self._names, self._given = names, [name for name in names if name not in fixed]
         signature = Signature(tuple(one_row(fields[name]) for name in self._given))
-        function = inference.function(
+        self._function = inference.function(
             lambda x: (signature, in_order(x, self._given)), self._advance
         )
-        self._call = function.of_one(signature)
 
     def __call__(self, x: Any) -> Any:
         """The output for the next step."""
-        return self._call(x)
+        return self._function.quickly(x)
 
     def reset(self) -> None:
         """Begin a new sequence."""

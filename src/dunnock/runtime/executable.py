@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -42,9 +42,14 @@ class Executable:
     def __call__(self, batch: Batch, *arguments: Array) -> list[Array]:
         raise NotImplementedError
 
-    def direct(self, batch: Batch) -> Callable[..., Array]:
-        """The quickest way to call a graph with one output, again and again on one batch size."""
-        return lambda *arguments: self(batch, *arguments)[0]
+    def repeater(
+        self, batch: Batch, arguments: Sequence[Array | None], otherwise: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """The quickest way to the graph's one output, for arguments like these of a call just made.
+
+        `None` among them stands for nothing. Any other call goes to `otherwise`.
+        """
+        return otherwise
 
     @contextlib.contextmanager
     def restoring_variables(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from dunnock.graph.types import Array, Samples, Steps
 from dunnock.ops import control, leaves
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import Trace, trace
+from dunnock.runtime.arrays import cast
 from dunnock.runtime.backends import backend_named
 from dunnock.runtime.executable import Executable
 from dunnock.runtime.feed import (
@@ -132,7 +133,10 @@ class Variant:
 
 class Function:
     """`describe(*arguments)` gives a signature and a value for each of its fields, and
-    `body(arrangement, *tensors)` is the code to trace for that signature."""
+    `body(arrangement, *tensors)` is the code to trace for that signature.
+
+    `quickly` does what a call does, at the least cost if the arguments are like the last call's.
+    """
 
     def __init__(
         self,
@@ -146,6 +150,9 @@ class Function:
         self._elements_at_once = 0  # Of the first input in one part, once that is known.
         self._variants: dict[Signature, list[Variant]] = {}
         self._shortcuts: dict[Hashable, tuple[Variant, Batch]] = {}
+        self._casts: dict[Hashable, list[str]] = {}
+        self._repeaters: dict[Hashable, Callable[..., Any]] = {}
+        self.quickly: Callable[..., Any] = self
 
     def __call__(self, *arguments: Any) -> Any:
         # Arguments like those of an earlier call, which needed no conversion, skip its checks.
@@ -166,9 +173,13 @@ class Function:
             else:
                 kinds.append(x is None)
         key = tuple(kinds)
+        if dtypes := self._casts.get(key):
+            return self.quickly(*map(_converted, arguments, dtypes))
         if shortcut := self._shortcuts.get(key):
             variant, batch = shortcut
             if not lengths:
+                if not named and type(variant.trace.returned.results) is Tensor:
+                    self._expect_again(key, arguments)
                 return variant.arranged(batch, variant.executable(batch, *arrays))
             batch = Batch(batch.samples, dict(zip(batch.sources, lengths, strict=True)))
             if variant.trace.fits(batch):
@@ -176,14 +187,25 @@ class Function:
 
         variant, batch, fed = self._prepared(arguments)
         result = variant.run(batch, fed)
+        if len(self._shortcuts) + len(self._casts) >= _REMEMBERED_SHAPES:
+            self._shortcuts, self._casts, self._repeaters = {}, {}, {}
         given = list(map(id, arrays))
         # One array under two names would hide that a dict isn't in the order of the fields.
-        ambiguous = named and len(set(given)) < len(given)
-        if False not in key and list(map(id, fed)) == given and not ambiguous:
-            if len(self._shortcuts) >= _REMEMBERED_SHAPES:
-                self._shortcuts.clear()
+        if False in key or len(fed) != len(arrays) or (named and len(set(given)) < len(given)):
+            return result
+        if list(map(id, fed)) == given:
             self._shortcuts[key] = variant, batch
+        elif not named and not lengths and all(map(_always_converts, arrays, fed)):
+            remaining = iter(fed)
+            self._casts[key] = ["" if x is None else next(remaining).dtype.name for x in arguments]
         return result
+
+    def _expect_again(self, key: Hashable, arguments: Sequence[Any]) -> None:
+        repeater = self._repeaters.get(key)
+        if repeater is None and (shortcut := self._shortcuts.get(key)):
+            variant, batch = shortcut
+            repeater = self._repeaters[key] = variant.executable.repeater(batch, arguments, self)
+        self.quickly = repeater or self
 
     def variant(self, signature: Signature, batch: Batch | None = None) -> Variant:
         variants = self._variants.setdefault(signature, [])
@@ -215,49 +237,6 @@ class Function:
         if variant.fixed_samples is not None:
             batch = Batch(variant.fixed_samples, batch.sources)
         return variant, batch, arrays
-
-    def of_two(self, *rest: Any) -> Callable[[Any, Any], Any]:
-        """This function of `(x, y, *rest)`, which gives one array, at the least cost per call."""
-        direct: dict[Hashable, Callable[..., Array]] = {}
-        ndarray = np.ndarray
-
-        def call(x: Any, y: Any) -> Any:
-            if type(x) is not ndarray or type(y) is not ndarray:
-                return self(x, y, *rest)
-            key = (x.shape, x.dtype, x.flags.num), (y.shape, y.dtype, y.flags.num)
-            if run := direct.get(key):
-                return run(x, y)
-            result = self(x, y, *rest)
-            if shortcut := self._shortcuts.get((*key, *(each is None for each in rest))):
-                if len(direct) >= _REMEMBERED_SHAPES:
-                    direct.clear()
-                direct[key] = shortcut[0].executable.direct(shortcut[1])
-            return result
-
-        return call
-
-    def of_one(self, signature: Signature) -> Callable[[Any], Any]:
-        """This function of one argument with fixed shapes, at the least cost for each call."""
-        variant = self.variant(signature)
-        if len(signature.fields) > 1 or not isinstance(variant.trace.returned.results, Tensor):
-            return self
-        [only] = signature.fields
-        run, shape, dtype = (
-            variant.executable.direct(Batch(0)),
-            only.type.shape,
-            np.dtype(only.type.dtype),
-        )
-        ndarray, array = np.ndarray, np.array
-
-        def call(x: Any) -> Any:
-            if type(x) is ndarray and x.shape == shape:
-                if x.dtype is dtype and x.flags.carray:
-                    return run(x)
-                if x.dtype.kind == dtype.kind == "f":
-                    return run(array(x, dtype, order="C"))
-            return run(*feed([only], self.describe(x)[1])[1])
-
-        return call
 
     def takes_at_once(self, x: Any) -> bool:
         """Whether the input `x` is known to fit in one part. A quick "no" may be wrong."""
@@ -303,3 +282,13 @@ class Function:
         steps = [x.lengths[start : start + rows].cumsum() for x in data if isinstance(x, Ragged)]
         samples = min([rows, *(int(np.searchsorted(each, rows)) + 1 for each in steps)])
         return max(samples, pool.threads)  # A thread works on whole samples.
+
+
+def _always_converts(given: Array, fed: Array) -> bool:
+    """Whether any values of this kind would be fed after a plain cast, with nothing to check."""
+    safe = fed.dtype.kind == "f" or np.can_cast(given.dtype, fed.dtype)
+    return safe and given.dtype.kind in "biuf" and given.shape == fed.shape
+
+
+def _converted(x: Array | None, dtype: str) -> Array | None:
+    return x if x is None else cast(x, dtype, "an argument")

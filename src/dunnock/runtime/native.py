@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import starmap
+from typing import Any
 
 import numpy as np
 
@@ -19,12 +20,10 @@ from dunnock.graph.printing import format_graph
 from dunnock.graph.types import Array, Rows
 from dunnock.runtime import machine
 from dunnock.runtime.executable import Executable, row_elements
+from dunnock.runtime.gate import ArrayWord, gate
 from dunnock.runtime.pool import pool
 from dunnock.runtime.team import SharedBatch
 from dunnock.runtime.workspace import Workspace
-
-# An ndarray begins with Python's object header, and then the address of its data.
-_DATA_WORD = object.__basicsize__ // ctypes.sizeof(ctypes.c_void_p)
 
 
 class NativeExecutable(Executable):
@@ -33,7 +32,7 @@ class NativeExecutable(Executable):
         compiled = compile_graph(graph, timed=timed)
         self.schedule = compiled.program.schedule
         self._checks = compiled.checks
-        self._library = machine.load(_with_entry(compiled.program), ["call"])
+        self._library = machine.load(_with_entry(compiled.program), ["call", "enter"])
         self._workspace = Workspace(compiled.program)
         self.counters = self._workspace.counters
         regions = compiled.program.memory.sizes.items()
@@ -65,22 +64,20 @@ class NativeExecutable(Executable):
             faults = (self._call(self._workspace.address, *arrays) for _ in segments)
             return next(filter(None, faults), 0)
 
-    def direct(self, batch: Batch) -> Callable[..., Array]:
-        [output] = self.graph.outputs
-        shape, dtype, empty = batch.shape(output.shape), np.dtype(output.dtype), np.empty
-        # ctypes would convert a plain number anew at each call.
-        lock, call, frame = self._lock, self._call, ctypes.c_void_p(self._workspace.address)
+    def repeater(
+        self, batch: Batch, arguments: Sequence[Array | None], otherwise: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        [output], lock, version = self.graph.outputs, self._lock, pool.version
+        empty = batch.shape(output.shape), np.dtype(output.dtype)
+        attempt = gate(self._library["enter"], self._workspace.address, arguments, empty)
 
-        def run(*arguments: Array) -> Array:
-            y = empty(shape, dtype)
+        def call(*arguments: Any) -> Any:
             with lock:
-                if batch is not self._batch or pool.version != self._version:
-                    self._prepare(batch)
-                if fault := call(frame, *arguments, y):
-                    self._explain(self._checks[-fault], batch, arguments)
-            return y
+                prepared = batch is self._batch and version == pool.version == self._version
+                y = attempt(*arguments) if prepared else None
+            return otherwise(*arguments) if y is None else y
 
-        return run
+        return call
 
     def _prepare(self, batch: Batch) -> None:
         previous, self._batch = self._batch, None  # Stays unset if we are interrupted.
@@ -93,14 +90,16 @@ class NativeExecutable(Executable):
 
 
 def _with_entry(program: Program) -> Module:
-    """The program, with `call(frame, *ndarrays)`: passing the objects is quicker than addresses."""
+    """The program, with `enter(frame)` for a gate, and `call(frame, *ndarrays)` for ctypes."""
     module = Module(machine.host())
     run = emit_program(module, program)
+    with module.function("enter", INT32, POINTER, public=True) as code:
+        code.finish(code.call(run, INT32, *code.parameters))
     arrays = [POINTER] * len(program.schedule.arguments)
     with module.function("call", INT32, POINTER, *arrays, public=True) as code:
         frame, *objects = (Pointer(parameter, POINTER) for parameter in code.parameters)
         for number, array in enumerate(objects):
-            frame[Word.EXTERNAL + number] = array[_DATA_WORD]
+            frame[Word.EXTERNAL + number] = array[int(ArrayWord.DATA)]
         code.finish(code.call(run, INT32, frame.address))
     return module
 

@@ -44,7 +44,6 @@ class Stepper:
         self._tallying: dict[Metrics, tuple[Function, Array]] = {}
 
         self.step = problem.function(lambda examples: self._step(examples)[0])
-        self._unweighted_step = self.step.of_two(None)
         self.step_with_output = problem.function(self._step_with_output)
         self._inside = problem.function(self._gradients_and_outputs)
         self._gradient = problem.function(self._flat_gradient)
@@ -56,8 +55,8 @@ class Stepper:
         """Make one update through `function`, at the rates that the schedules give for it."""
         with self._turn:
             self.updater.set_rates()
-            result = function(*arguments)
-            self._pending, self._taken = {}, 0
+            result = function.quickly(*arguments)
+            self.forget_gradients()
         return result
 
     def plain_step(self, x: Any, y: Any) -> float:
@@ -65,7 +64,7 @@ class Stepper:
         with self._turn:
             if self.updater.schedules:
                 self.updater.set_rates()
-            loss = self._unweighted_step(x, y)
+            loss = self.step.quickly(x, y, None)
             if self._taken:
                 self.forget_gradients()
         return loss.item()

@@ -10,6 +10,7 @@ import numpy as np
 
 from dunnock.formats.onnx.exports.builder import Builder
 from dunnock.graph.batch import Batch
+from dunnock.graph.devices import to_host
 from dunnock.graph.node import Node
 from dunnock.graph.types import Type
 from dunnock.ops import control, indexing, leaves, products, reductions, shapes, windows
@@ -37,7 +38,7 @@ def emit(b: Builder, node: Node) -> str | None:
             return b.constant(node.op.array)
         case leaves.Variable(cell):  # Another model's live weight is saved as it is now.
             with cell.lock:
-                return b.constant(cell.array)
+                return b.constant(to_host(cell.array))
         case control.Check():  # ONNX can't raise an error.
             return x[0]
         case Elementwise(function):
