@@ -105,11 +105,22 @@ def test_fork_while_other_threads_train():
 
 def test_fork_and_exit_while_another_thread_compiles(tmp_path):
     script = """
+        from dunnock.runtime import executable
+        compile_graph, inside, forked = executable.compile_graph, *map(threading.Semaphore, (0, 0))
+        def paused(graph):
+            executable.compile_graph = compile_graph
+            inside.release(), forked.acquire()
+            return compile_graph(graph)
+        executable.compile_graph = paused
+        threading.Thread(target=trainer(1).model.predict_one, args=[x[0]], daemon=True).start()
+        inside.acquire()
+        in_a_fork(lambda: trainer(1).model.predict(x))
+        forked.release()
+
         widths = iter(range(2, 10**6))
         keep_calling(lambda: trainer(next(widths)).step(x, x))
-        for _ in range(3):
-            time.sleep(0.05)
-            in_a_fork(lambda: trainer(1).model.predict(x))
+        time.sleep(0.05)
+        in_a_fork(lambda: trainer(1).model.predict(x))
     """
     run_script(script, DUNNOCK_CACHE=tmp_path)
 
