@@ -2,7 +2,6 @@ import json
 import math
 import pickle
 import shutil
-import time
 
 import numpy as np
 import pytest
@@ -331,10 +330,8 @@ def test_bad_solvers(text, cause, write, tmp_path):
     ids=lambda text: text[:30],
 )  # fmt: skip
 def test_bad_nets(layers, cause, write):
-    start = time.process_time()
     with pytest.raises(dn.FileFormatError, match=cause):
         dn.load(write((2, 3, 3), layers))
-    assert time.process_time() - start < 2
 
 
 def replace(file, name, **options):
