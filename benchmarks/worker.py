@@ -39,7 +39,7 @@ def main(side, described, threads):
     def round_length(form):
         """Whole rotations of the batches, unless they are all alike and a call is slow."""
         ragged = workload.steps and workload.steps[0] < workload.steps[1]
-        each = seconds_per_call(form, BATCHES if ragged else 2)
+        each = min(seconds_per_call(form, BATCHES if ragged else 2) for _ in range(2))
         calls = max(round(ROUND_SECONDS / each), 1)
         return -(-calls // BATCHES) * BATCHES if ragged or calls > BATCHES else calls
 

@@ -23,7 +23,8 @@ def test_a_warm_step_allocates_nothing_that_grows(rng):
         dn.Model(mlp(300, 3), dn.Input(50)), dn.losses.cross_entropy, dn.optim.adam()
     )
     x, y = rng.standard_normal((64, 50), np.float32), rng.integers(0, 3, 64)
-    trainer.step(x, y)
+    for _ in range(2):
+        trainer.step(x, y)
     tracemalloc.start()
     for _ in range(1000):
         trainer.step(x, y)

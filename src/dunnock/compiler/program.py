@@ -46,7 +46,9 @@ class Word(enum.IntEnum):
     SCRATCH = 5
     SEGMENT = 6  # The only segment to run, counting from 1, or 0 for all.
     COUNTERS = 7  # If timed: (ticks, rows) for each call, and then the clock as the run ends.
-    EXTERNAL = 8
+    BATCH = 8  # For a gate: the batch that the frame is prepared for, and the pool's version then.
+    VERSION = 9
+    EXTERNAL = 10
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class Batch:
     def starts(self, layout: Steps) -> Array:
         """The row at which each sequence begins."""
         lengths = self.lengths(layout)
-        return lengths.cumsum() - lengths
+        return np.add.accumulate(lengths) - lengths
 
     def owners(self, rows: Rows) -> Array:
         """The sample to which each row belongs."""
@@ -77,12 +77,15 @@ class Batch:
     def size(self, extent: Rows | int) -> int:
         if not isinstance(extent, Steps):
             return extent if isinstance(extent, int) else self.samples
-        if extent not in self._totals:
-            total = int(self.lengths(extent).sum())
+        total = self._totals.get(extent)
+        if total is None:
+            lengths = self.lengths(extent)
+            # For a usual batch, Python's sum is the quicker.
+            total = sum(lengths.tolist()) if len(lengths) < 100 else int(lengths.sum())
             if total > MAXIMUM_LENGTH:
                 raise ValueError(f"A batch holds at most {MAXIMUM_LENGTH} steps, not {total}.")
             self._totals[extent] = total
-        return self._totals[extent]
+        return total
 
     def shape(self, shape: Shape) -> tuple[int, ...]:
         return (self.size(shape[0]), *shape[1:]) if shape else ()

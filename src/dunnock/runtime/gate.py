@@ -14,14 +14,37 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.compiler.kernels.builder import INT32, INT64, POINTER, VOID, Module, Pointer, Value
+from dunnock.compiler.kernels.builder import (
+    INT32,
+    INT64,
+    POINTER,
+    VOID,
+    Function,
+    Kind,
+    Module,
+    Pointer,
+    Value,
+)
 from dunnock.compiler.program import Word
+from dunnock.graph.batch import Batch
 from dunnock.graph.types import Array
 from dunnock.runtime import machine
+from dunnock.runtime.pool import pool
 
 _HEADER = object.__basicsize__ // ctypes.sizeof(ctypes.c_void_p)
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _FASTCALL = 0x80
+_NEW_LIKE_ARRAY = 277  # Its place in the table of NumPy's C API.
+_PYTHON = (
+    "PyObject_Vectorcall",
+    "PyObject_CallNoArgs",
+    "PyEval_SaveThread",
+    "PyEval_RestoreThread",
+    "Py_DecRef",
+)
+# A gate's words, which an example of each argument follows.
+_OBJECTS = "none", "batch", "output", "acquire", "release", "otherwise"
+_PLAN = "run", "frame", "count", "version", *_OBJECTS, *_PYTHON, "PyArray_NewLikeArray"
 
 
 class ArrayWord(enum.IntEnum):
@@ -35,103 +58,136 @@ class ArrayWord(enum.IntEnum):
     FLAGS = _HEADER + 6
 
 
-class _Plan(enum.IntEnum):
-    """A gate's words. An example of each argument follows them."""
-
-    RUN = 0
-    FRAME = 1
-    COUNT = 2
-    NONE = 3
-    EMPTY = 4  # np.empty, and the next its arguments.
-    OUTPUT = 5
-    PYTHON = 6  # The addresses of `_PYTHON`.
-    EXAMPLES = 11
-
-
-_PYTHON = "PyObject_Call", "PyEval_SaveThread", "PyEval_RestoreThread", "Py_IncRef", "Py_DecRef"
+def like(shape: tuple[int, ...], dtype: Any) -> Array:
+    """An example of an array, which takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def gate(
-    run: int, frame: int, arguments: Sequence[Array | None], output: tuple[Any, ...]
-) -> Callable[..., Array | None]:
-    """A function of arguments like these, which has `run(frame)` fill `np.empty(*output)`.
+    run: int,
+    frame: int,
+    batch: Batch,
+    arguments: Sequence[Array | None],
+    output: Array,
+    lock: Any,
+    otherwise: Callable[..., Any],
+) -> Callable[..., Any]:
+    """A function that takes the lock, and has `run(frame)` fill a new array like `output`.
 
-    It gives `None` for any other arguments, and after a fault. The caller holds the locks.
+    It calls `otherwise` instead unless its arguments are like these, and the frame is prepared for
+    `batch`. It does so after a fault too, which changed nothing and now needs explaining.
     """
-    examples = [
-        x if x is None else np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in arguments
-    ]
-    python = [ctypes.cast(getattr(ctypes.pythonapi, f), ctypes.c_void_p).value for f in _PYTHON]
-    objects = map(id, (None, np.empty, output))
-    plan = np.array([run, frame, len(examples), *objects, *python, *map(id, examples)], "int64")
+    definition, functions, _ = _compiled()
+    examples = [x if x is None else like(x.shape, x.dtype) for x in arguments]
+    objects = None, batch, output, lock.acquire, lock.release, otherwise
+    numbers = run, frame, len(examples), ctypes.addressof(pool.version)
+    plan = np.array([*numbers, *map(id, objects), *functions, *map(id, examples)], "int64")
     new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
     # The last argument, meant for a module's name, keeps alive what the plan points to.
-    return new(("PyCFunction_NewEx", ctypes.pythonapi))(_definition(), plan, (output, examples))
-
-
-_definitions: list[Any] = []
+    return new(("PyCFunction_NewEx", ctypes.pythonapi))(definition, plan, (objects, examples))
 
 
 @functools.cache
-def _definition() -> int:
-    """The address of the gate's `PyMethodDef`. It and its code are never freed."""
+def _compiled() -> tuple[int, list[Any], Any]:
+    """The address of a `PyMethodDef`, those of the functions that it calls, and its memory."""
     library, name = machine.load(_emit(), ["gate"]), ctypes.create_string_buffer(b"gate")
-    words = np.array([ctypes.addressof(name), library["gate"], _FASTCALL, 0], "int64")
-    _definitions.append((library, name, words))
-    return words.ctypes.data
+    definition = np.array([ctypes.addressof(name), library["gate"], _FASTCALL, 0], "int64")
+    python = [ctypes.cast(getattr(ctypes.pythonapi, f), ctypes.c_void_p).value for f in _PYTHON]
+    opened = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_void_p)
+    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
+    table = opened(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    kept = library, name, definition
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))  # At exit, gates may outlive this module.
+    return definition.ctypes.data, [*python, table[_NEW_LIKE_ARRAY]], kept
 
 
 def _emit() -> Module:
     module = Module(machine.host())
     with module.function("gate", POINTER, POINTER, POINTER, INT64, public=True) as code:
-        plan_array, arguments, count = code.parameters
-        plan = Pointer(_word(plan_array, ArrayWord.DATA).load(), POINTER)
-        frame, none = Pointer(plan[_Plan.FRAME], POINTER), plan[_Plan.NONE]
-
-        def python(name: str, result: Any, *given: Value) -> Value:
-            return code.call(plan[_Plan.PYTHON + _PYTHON.index(name)], result, *given)
-
-        def refuse_unless(condition: Value) -> None:
-            with code.when(~condition):
-                python("Py_IncRef", VOID, none)
-                code.finish(none)
-
-        refuse_unless(count.equals(plan.to(INT64)[_Plan.COUNT]))
-        slot = code.variable(int(Word.EXTERNAL))
-        for number in code.range(0, count):
-            x, example = Pointer(arguments, POINTER)[number], plan[number + int(_Plan.EXAMPLES)]
-            refuse_unless(_same(x, example, ArrayWord.TYPE, POINTER))
-            with code.when(~example.equals(none)):
-                flags = _word(x, ArrayWord.FLAGS).to(INT32).load() & _CONTIGUOUS_AND_ALIGNED
-                refuse_unless(
-                    flags.equals(_CONTIGUOUS_AND_ALIGNED)
-                    & _same(x, example, ArrayWord.DTYPE, POINTER)
-                    & _same(x, example, ArrayWord.RANK, INT32)
-                )
-                shapes = [Pointer(_word(a, ArrayWord.SHAPE).load(), INT64) for a in (x, example)]
-                for axis in code.range(0, _word(x, ArrayWord.RANK).to(INT32).load().convert("i64")):
-                    refuse_unless(shapes[0][axis].equals(shapes[1][axis]))
-                frame[slot.load()] = _word(x, ArrayWord.DATA).load()
-                slot.store(slot.load() + 1)
-
-        null = Value(code, POINTER, "null")
-        y = python("PyObject_Call", POINTER, plan[_Plan.EMPTY], plan[_Plan.OUTPUT], null)
-        with code.when(y.equals(null)):  # Out of memory, and NumPy has set the error.
-            code.finish(null)
-        frame[slot.load()] = _word(y, ArrayWord.DATA).load()
-        thread = python("PyEval_SaveThread", POINTER)
-        fault = code.call(plan[_Plan.RUN], INT32, frame.address)
-        python("PyEval_RestoreThread", VOID, thread)
-        with code.when(fault > 0):
-            python("Py_DecRef", VOID, y)
-        refuse_unless(fault.equals(0))
-        code.finish(y)
+        _GateWriter(code).write()
     return module
 
 
-def _word(array: Value, word: ArrayWord) -> Pointer:
-    return Pointer(array, POINTER) + int(word)
+class _GateWriter:
+    """Writes `PyObject *gate(plan, PyObject **arguments, count)`."""
+
+    def __init__(self, code: Function) -> None:
+        self.code, self.null = code, Value(code, POINTER, "null")
+        plan, arguments, self.count = code.parameters
+        self.plan = Pointer(_field(plan, ArrayWord.DATA), POINTER)
+        self.arguments, self.frame = Pointer(arguments, POINTER), Pointer(self["frame"], POINTER)
+
+    def __getitem__(self, name: str) -> Value:
+        return self.plan[_PLAN.index(name)]
+
+    def write(self) -> None:
+        code = self.code
+        self._give_up_unless(self.count.equals(self.plan.to(INT64)[_PLAN.index("count")]))
+        for number in code.range(0, self.count):
+            self._require_like(self.arguments[number], self.plan[number + len(_PLAN)])
+
+        zero = code.literal(0, INT32)
+        y = self._call("PyArray_NewLikeArray", self["output"], zero, self.null, zero)
+        self._fail_if_null(y, self.null)
+        acquired = self._call("PyObject_CallNoArgs", self["acquire"])
+        self._fail_if_null(acquired, y)
+        self._drop(acquired)
+        fault = code.variable(code.literal(1, INT32))
+        version = Pointer(self["version"], INT64).load().equals(self.frame.to(INT64)[Word.VERSION])
+        with code.when(version & self["batch"].equals(self.frame[Word.BATCH])):
+            fault.store(self._run(y))
+        self._drop(self._call("PyObject_CallNoArgs", self["release"]))
+        with code.when(fault.load().equals(0)):
+            code.finish(y)
+        self._drop(y)
+        self._give_up()
+
+    def _require_like(self, x: Value, example: Value) -> None:
+        def same(word: ArrayWord, kind: Kind = POINTER) -> Value:
+            return _field(x, word, kind).equals(_field(example, word, kind))
+
+        self._give_up_unless(same(ArrayWord.TYPE))
+        with self.code.when(~example.equals(self["none"])):
+            flags = _field(x, ArrayWord.FLAGS, INT32) & _CONTIGUOUS_AND_ALIGNED
+            usable = flags.equals(_CONTIGUOUS_AND_ALIGNED)
+            self._give_up_unless(usable & same(ArrayWord.DTYPE) & same(ArrayWord.RANK, INT32))
+            ours, theirs = (Pointer(_field(a, ArrayWord.SHAPE), INT64) for a in (x, example))
+            for axis in self.code.range(0, _field(x, ArrayWord.RANK, INT32).convert("i64")):
+                self._give_up_unless(ours[axis].equals(theirs[axis]))
+
+    def _run(self, y: Value) -> Value:
+        code, slot = self.code, self.code.variable(int(Word.EXTERNAL))
+        for number in code.range(0, self.count):
+            x = self.arguments[number]
+            with code.when(~x.equals(self["none"])):
+                self.frame[slot.load()] = _field(x, ArrayWord.DATA)
+                slot.store(slot.load() + 1)
+        self.frame[slot.load()] = _field(y, ArrayWord.DATA)
+        thread = self._call("PyEval_SaveThread")
+        fault = code.call(self["run"], INT32, self.frame.address)
+        code.call(self["PyEval_RestoreThread"], VOID, thread)
+        return fault
+
+    def _call(self, name: str, *arguments: Value) -> Value:
+        return self.code.call(self[name], POINTER, *arguments)
+
+    def _drop(self, reference: Value) -> None:
+        self.code.call(self["Py_DecRef"], VOID, reference)
+
+    def _fail_if_null(self, result: Value, held: Value) -> None:
+        """Pass on the exception that a call has set."""
+        with self.code.when(result.equals(self.null)):
+            self._drop(held)
+            self.code.finish(self.null)
+
+    def _give_up_unless(self, condition: Value) -> None:
+        with self.code.when(~condition):
+            self._give_up()
+
+    def _give_up(self) -> None:
+        arguments = self["otherwise"], self.arguments.address, self.count, self.null
+        self.code.finish(self._call("PyObject_Vectorcall", *arguments))
 
 
-def _same(first: Value, second: Value, word: ArrayWord, kind: Any) -> Value:
-    return _word(first, word).to(kind).load().equals(_word(second, word).to(kind).load())
+def _field(array: Value, word: ArrayWord, kind: Kind = POINTER) -> Value:
+    return (Pointer(array, POINTER) + int(word)).to(kind).load()

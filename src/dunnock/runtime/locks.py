@@ -32,11 +32,13 @@ class _Together:
     def __init__(self, locks: list[Any]) -> None:
         self.locks = locks
 
-    def __enter__(self) -> None:
+    def acquire(self) -> None:
         _acquire_all(self.locks)
 
-    def __exit__(self, *_: object) -> None:
+    def release(self, *_: object) -> None:
         _release_all(self.locks)
+
+    __enter__, __exit__ = acquire, release
 
 
 def all_of(locks: Iterable[Any]) -> Any:

@@ -20,7 +20,7 @@ from dunnock.graph.printing import format_graph
 from dunnock.graph.types import Array, Rows
 from dunnock.runtime import machine
 from dunnock.runtime.executable import Executable, row_elements
-from dunnock.runtime.gate import ArrayWord, gate
+from dunnock.runtime.gate import ArrayWord, gate, like
 from dunnock.runtime.pool import pool
 from dunnock.runtime.team import SharedBatch
 from dunnock.runtime.workspace import Workspace
@@ -43,12 +43,12 @@ class NativeExecutable(Executable):
             self._library["call"]
         )
         self._batch: Batch | None = None
-        self._version = pool.version
+        self._version = pool.version.value
         self._outputs: list[tuple[tuple[int, ...], np.dtype]] = []
 
     def __call__(self, batch: Batch, *arguments: Array) -> list[Array]:
         with self._lock:
-            if batch is not self._batch or pool.version != self._version:
+            if batch is not self._batch or pool.version.value != self._version:
                 self._prepare(batch)
             outputs = [*starmap(np.empty, self._outputs)]
             if type(batch) is SharedBatch:
@@ -67,26 +67,20 @@ class NativeExecutable(Executable):
     def repeater(
         self, batch: Batch, arguments: Sequence[Array | None], otherwise: Callable[..., Any]
     ) -> Callable[..., Any]:
-        [output], lock, version = self.graph.outputs, self._lock, pool.version
-        empty = batch.shape(output.shape), np.dtype(output.dtype)
-        attempt = gate(self._library["enter"], self._workspace.address, arguments, empty)
-
-        def call(*arguments: Any) -> Any:
-            with lock:
-                prepared = batch is self._batch and version == pool.version == self._version
-                y = attempt(*arguments) if prepared else None
-            return otherwise(*arguments) if y is None else y
-
-        return call
+        output = like(batch.shape(self.graph.outputs[0].shape), self.graph.outputs[0].dtype)
+        run, frame = self._library["enter"], self._workspace.address
+        return gate(run, frame, batch, arguments, output, self._lock, otherwise)
 
     def _prepare(self, batch: Batch) -> None:
         previous, self._batch = self._batch, None  # Stays unset if we are interrupted.
-        version = pool.version
+        self._workspace.mark(None, 0)
+        version = pool.version.value
         if previous is None or version != self._version or not batch.same_as(previous):
             self._outputs = [(batch.shape(y.shape), np.dtype(y.dtype)) for y in self.graph.outputs]
             sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self._outputs]
             self._workspace.prepare(batch, sum(sizes))
         self._batch, self._version = batch, version
+        self._workspace.mark(batch, version)
 
 
 def _with_entry(program: Program) -> Module:

@@ -31,7 +31,8 @@ def available_cores(root: Path = Path("/")) -> int:
 
 class Pool:
     def __init__(self) -> None:
-        self.version = 0  # Changes whenever an executable's plan for its threads goes stale.
+        # Changes whenever an executable's plan for its threads goes stale. Gates read it too.
+        self.version = ctypes.c_int64()
         self._threads: int | None = None
         self._chosen: int | None = None
         self._sharers = 1
@@ -52,7 +53,7 @@ class Pool:
     def resize(self, threads: int | None) -> None:
         self._chosen = None if threads is None else _checked(threads, "The number of threads")
         self._threads = self._chosen
-        self.version += 1
+        self.version.value += 1
 
     def share_with(self, processes: int) -> None:
         """By default, use only this process's part of cores that `processes` in all run on."""
@@ -104,7 +105,7 @@ class Pool:
     def _forget_workers(self) -> None:
         self._words[:] = 0
         self._workers = []
-        self.version += 1
+        self.version.value += 1
 
     def _stop(self) -> None:
         if self._workers:

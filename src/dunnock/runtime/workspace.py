@@ -33,9 +33,13 @@ class Workspace:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._frame = aligned_zeros((Word.EXTERNAL + len(program.slots),), "int64")
+        self._words = self._frame.data.cast("B").cast("q")  # Quicker to write, a word at a time.
         self.address = self._frame.ctypes.data
         self._held: dict[int, Array] = {}  # Everything that the frame points to, by word.
-        self._point(Word.SCRATCH, aligned_zeros((self._size(Home.SCRATCH),), "uint8"))
+        sizes = program.memory.sizes
+        self._partial_bytes = sizes.get(Home.PARTIAL, 0)
+        self._row_bytes = [(rows, sizes.get(rows, 0)) for rows in program.row_types]
+        self._point(Word.SCRATCH, aligned_zeros((sizes.get(Home.SCRATCH, 0),), "uint8"))
         self.counters = np.zeros(
             (len(program.schedule.calls) + 1, 2) if program.timed else 0, "int64"
         )
@@ -74,9 +78,8 @@ class Workspace:
     def prepare(self, batch: Batch, other_bytes: int = 0) -> None:
         """Raises `MemoryError` unless the scratch fits, together with `other_bytes`."""
         require_memory(other_bytes)
-        edges = self._shard_edges(batch)
-        shards = [batch.part(start, stop) for start, stop in itertools.pairwise(edges)]
-        self._frame[Word.THREADS], self._frame[Word.SHARDS] = pool.threads, len(shards)
+        shards = [*itertools.starmap(batch.part, itertools.pairwise(self._shard_edges(batch)))]
+        self._words[Word.THREADS], self._words[Word.SHARDS] = pool.threads, len(shards)
         if len(shards) > 1 or (self._splits and pool.threads > 1):
             self._frame[[Word.DISPATCH, Word.POOL]] = pool.start()
         self._lay_out(shards, other_bytes)
@@ -86,6 +89,10 @@ class Workspace:
             else:
                 table = leaf.op.evaluate(batch)
             self._fill(words, table, leaf.dtype)
+
+    def mark(self, batch: Batch | None, version: int) -> None:
+        """Tell the gates what the frame is prepared for."""
+        self._words[Word.BATCH], self._words[Word.VERSION] = id(batch), version
 
     def segments(self, team: Team) -> Generator[None, None, None]:
         """Select each segment in turn and, once it has run, total its partial results."""
@@ -128,17 +135,17 @@ class Workspace:
         words: list[int] = []
         offsets: list[int] = []  # The words that become addresses, once the arena is known.
         size = 0
-        firsts = dict.fromkeys(self._program.row_types, 0)
+        firsts = [0] * len(self._row_bytes)
         for shard in shards:
             offsets.append(len(words))
             words.append(size)
-            size += self._size(Home.PARTIAL)
-            for rows, first in firsts.items():
+            size += self._partial_bytes
+            for number, (rows, row_bytes) in enumerate(self._row_bytes):
                 count = shard.size(rows)
-                words += [first, count, size]
-                offsets.append(len(words) - 1)
-                firsts[rows] += count
-                size += count * self._size(rows)
+                offsets.append(len(words) + 2)
+                words += firsts[number], count, size
+                firsts[number] += count
+                size += count * row_bytes
         if size > self._arena.size:
             # Some room to grow, since the next batch of sequences may be a little longer.
             spare = min(size // 4, LARGE_BYTES)
@@ -150,17 +157,15 @@ class Workspace:
             words[word] += self._arena_address
         self._fill([Word.SHARD_TABLE], words, "int64")
 
-    def _size(self, region: Home | Rows) -> int:
-        return self._program.memory.sizes.get(region, 0)
-
     def _fill(self, words: list[int], values: Any, dtype: str) -> None:
         """Write a table, in the memory that it had last time if that is large enough."""
         size = 1 if isinstance(values, int) else len(values)
-        if words[0] not in self._held or self._held[words[0]].size < size:
+        table = self._held.get(words[0])
+        if table is None or table.size < size:
             table = np.empty(2 * size, dtype)
             for word in words:
                 self._point(word, table)
-        self._held[words[0]][:size] = values
+        table[:size] = values
 
     def _point(self, word: int, array: Array) -> None:
         self._held[word] = array

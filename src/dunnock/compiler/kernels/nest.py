@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dunnock.compiler.kernels.functions import cost
+
+LEFT, RIGHT = 0, 1  # The accesses that are a product's operands.
 
 
 class Role(enum.Enum):
@@ -74,7 +77,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Nest:
-    """Loops around terms and stores. In a product, accesses 0 and 1 are the two operands."""
+    """Loops around terms and stores."""
 
     axes: tuple[Axis, ...]
     accesses: tuple[Access, ...]
@@ -94,6 +97,9 @@ class Nest:
         """Roughly, the simple operations on single elements, for each row if an axis is scaled."""
         elements = math.prod(axis.extent for axis in self.axes)
         return elements if self.is_product else elements * self.term_cost
+
+    def size(self, numbers: Sequence[int]) -> int:
+        return math.prod(self.axes[number].extent for number in numbers)
 
     def axes_of(self, role: Role) -> list[int]:
         return [number for number, axis in enumerate(self.axes) if axis.role is role]

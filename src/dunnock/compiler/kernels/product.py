@@ -7,33 +7,23 @@ only addressing. Vectors run along the last column axis.
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dunnock.compiler.kernels.builder import BYTE, Function, Pointer, Value
-from dunnock.compiler.kernels.elements import Elements, load_vector, offset
+from dunnock.compiler.kernels.elements import Elements, offset
 from dunnock.compiler.kernels.iteration import Lanes, Position, Span, Walker
-from dunnock.compiler.kernels.nest import Axis, Nest, Role, Store
+from dunnock.compiler.kernels.nest import LEFT, RIGHT, Axis, Nest, Role, Store
+from dunnock.compiler.kernels.panels import Panel, Panels
 from dunnock.compiler.kernels.tiling import UNBLOCKED_DEPTH, Tiling, choose_tiling
 from dunnock.compiler.target import CACHE_LINE
 
-LEFT, RIGHT = 0, 1
 _DEPTH_BLOCK = 256
 _ROWS_DEPTH_BLOCK = 64
 _BLOCK_BYTES = 192 * 1024  # Of the left operand and the result, which are read again from L2.
-_L1_SETS, _L1_WAYS = 64, 8
 _FEW_ROWS = 3
-_NEAR_BYTES = 128 * 1024  # Weights this small stay in L2, which feeds a tile fast enough.
-
-
-@dataclass(frozen=True)
-class _Panel:
-    """The columns of the right operand that one tile spans, where the tile reads them."""
-
-    pointer: Pointer
-    strides: Sequence[int]
-    vectors: Sequence[Lanes]
+# A matrix too large for L2 is streamed for up to so many rows, in blocks of this depth and width.
+_FAR_BYTES, _STREAMED_ROWS, _STREAMED_DEPTH, _STREAMED_BYTES = 320 * 1024, 16, 16, 4096
 
 
 @dataclass(frozen=True)
@@ -61,76 +51,142 @@ class _Product:
         self.depth = nest.axes_of(Role.REDUCED)
         self.walker = Walker(code, nest.axes, rows)
         self.elements = Elements(code, nest, addresses, self.columns[-1])
-        self.lanes = code.target.lanes(nest.accesses[RIGHT].dtype)
-        self.element = self.elements.pointers[RIGHT].element
-        self.right_strides = nest.accesses[RIGHT].strides
+        self.panels = Panels(self.elements, self.walker)
+        self.lanes, self.element = self.panels.lanes, self.panels.element
+        self.item_bytes = self.element.bits // 8
 
-        self.depth_block = self._size(self.depth)
+        self.depth_block = nest.size(self.depth)
         if any(nest.axes[number].scaled for number in self.depth):
             self.depth_block = _ROWS_DEPTH_BLOCK * min(len(self.depth), 2)
         elif self.depth_block > UNBLOCKED_DEPTH:
             self.depth_block = _DEPTH_BLOCK
 
     def emit(self) -> None:
-        row_axis = self.nest.axes[self.rows[-1]]
-        vectors = -(-self.nest.axes[self.columns[-1]].extent // self.lanes)
-        tiling = choose_tiling(row_axis, vectors, self.code.target.registers)
-        single = choose_tiling(Axis(1), vectors, self.code.target.registers)
-        adjacent = self.right_strides[self.columns[-1]] == 1
-        several_tiles = self._size(self.rows) > 2 * tiling.heights[0] or self.nest.axes[0].scaled
-        pack = not adjacent or (several_tiles and self._evicts_itself(tiling))
-        if row_axis.scaled and adjacent and single.vectors > tiling.vectors:
+        code, nest, row_axis = self.code, self.nest, self.nest.axes[self.rows[-1]]
+        vectors = -(-nest.axes[self.columns[-1]].extent // self.lanes)
+        tiling = choose_tiling(row_axis, vectors, code.target.registers)
+        if nest.accesses[RIGHT].strides[self.columns[-1]] != 1:
+            self._blocks(tiling, pack=True)
+            return
+        several_tiles = nest.size(self.rows) > 2 * tiling.heights[0] or nest.axes[0].scaled
+        crowded = self.panels.crowd_l1(tiling.vectors, self.depth_block)
+        single = choose_tiling(Axis(1), vectors, code.target.registers)
+        rows = code.index(self.walker.extent(self.rows[-1]))
+        if self._may_stream(crowded):
+            with code.when(rows <= _STREAMED_ROWS):
+                self._stream(tiling)
+                code.finish()
+        elif row_axis.scaled and single.vectors > tiling.vectors:
             # One or two rows fill too few registers in a tall tile to hide the latency.
-            few = self.code.index(self.walker.extent(self.rows[-1])) < _FEW_ROWS
-            with self.code.when(few):
+            with code.when(rows < _FEW_ROWS):
                 self._blocks(single, pack=False)
-                self.code.finish()
-        self._blocks(tiling, pack=pack)
+                code.finish()
+        self._blocks(tiling, pack=several_tiles and crowded)
 
     def _blocks(self, tiling: Tiling, *, pack: bool) -> None:
-        walker = self.walker
-        row_bytes = (self.depth_block + self._size(self.columns)) * self.element.bits // 8
-        row_block = max(_BLOCK_BYTES // row_bytes, 96)
-        width = tiling.vectors * self.lanes
+        walker, panels = self.walker, self.panels
+        row_bytes = (self.depth_block + self.nest.size(self.columns)) * self.item_bytes
+        # Each block of rows reads the right operand again, which may cost a copy or a trip to L3.
+        far = pack or self.nest.axes[self.depth[0]].scaled
+        row_block = max(_BLOCK_BYTES // row_bytes, 192 if far else 96)
         for shared in walker.grid(walker.whole(self.nest.axes_of(Role.KEPT))):
             for rows, _ in walker.blocks(self.rows, row_block, tiling.heights[0]):
                 for depth, first in walker.blocks(self.depth, self.depth_block):
                     ahead = self._next_block(shared, rows, depth, tiling)
-                    for columns, vectors in self._panels(width):
+                    for columns, vectors in self._strips(walker.whole(self.columns), tiling):
                         at = shared | columns
-                        panel = _Panel(self.elements.locate(RIGHT, at), self.right_strides, vectors)
-                        if pack:
-                            panel = self._pack(at, depth, vectors)
+                        panel = (
+                            panels.packed(at, depth, vectors)
+                            if pack
+                            else panels.in_place(at, vectors)
+                        )
                         for corner, height in self._tiles(rows, tiling):
                             for cursor in ahead:
                                 cursor.advance()
+                            if first is not None:
+                                self._prefetch_result(at | corner, height, len(vectors))
                             sums = self._sums(at | corner, height, depth, panel)
                             self._write(at | corner, sums, vectors, first)
+
+    def _may_stream(self, crowded: bool) -> bool:
+        axes = self.nest.axes
+        if len(axes) != 3 or axes[self.depth[0]].scaled or self.code.target.is_microcontroller:
+            return False
+        rows, columns, depth = (axes[n].extent for n in (*self.rows, *self.columns, *self.depth))
+        large = crowded or depth * columns * self.item_bytes > _FAR_BYTES
+        return large and rows <= _STREAMED_ROWS and depth > 2 * _STREAMED_DEPTH and columns >= 128
+
+    def _stream(self, tiling: Tiling) -> None:
+        """With few rows the time goes on fetching the right operand, so read it nearly in order.
+
+        Each pass takes a few of its rows across many columns, and leaves the sums on the stack.
+        """
+        code, walker, [row_axis], [column_axis] = self.code, self.walker, self.rows, self.columns
+        [columns], width = walker.whole(self.columns), tiling.vectors * self.lanes
+        wide = min(_STREAMED_BYTES // self.item_bytes // width, -(-columns.most // width)) * width
+        pitch = wide + CACHE_LINE // self.item_bytes
+        stack = code.allocate(self.element, _STREAMED_ROWS * pitch)
+        for start, lanes in walker.vectors(columns, [wide]):
+            span = Span(column_axis, start, lanes.count, wide)
+            for [block], first in walker.blocks(self.depth, _STREAMED_DEPTH):
+                assert first is not None
+                last = code.index(block.start + block.count) >= self.nest.size(self.depth)
+                for at, vectors in self._strips([span], tiling):
+                    panel = self.panels.in_place(at, vectors)
+                    for corner, height in self._tiles(walker.whole(self.rows), tiling):
+                        tile = stack + (corner[row_axis] * pitch + at[column_axis] - start)
+                        sums = self._sums(at | corner, height, [block], panel)
+                        rows = [tile + row * pitch for row in range(height)]
+                        with code.when(first):
+                            _keep(rows, sums)
+                        with code.when(~first):
+                            sums = [
+                                [
+                                    total + (row + n * self.lanes).load(self.lanes)
+                                    for n, total in enumerate(totals)
+                                ]
+                                for row, totals in zip(rows, sums, strict=True)
+                            ]
+                            _keep(rows, sums)
+                            with code.when(last):
+                                self._write(at | corner, sums, vectors, None)
+
+    def _prefetch_result(self, at: Position, height: int, vectors: int) -> None:
+        """A wide result has left the cache by the time that the next block is added to it."""
+        if self.nest.size(self.columns) < 256 or self.nest.stores[0].accumulates:
+            return
+        slot, row_axis = self.nest.stores[0].access, self.rows[-1]
+        for row in range(height):
+            start = self.elements.locate(slot, at | {row_axis: at[row_axis] + row})
+            for column in range(vectors * self.lanes - 1, 0, -CACHE_LINE // self.item_bytes):
+                (start + column).prefetch()
 
     def _next_block(
         self, at: Position, rows: list[Span], depth: list[Span], tiling: Tiling
     ) -> list[_Prefetcher]:
         """In a sum over the batch, both operands stream through; fetch their next rows early."""
-        span, height = depth[0], self._size(self.rows)
+        span, height = depth[0], self.nest.size(self.rows)
         if not self.nest.axes[span.axis].scaled or len(depth) > 1 or rows[-1].most < height:
             return []
         tiles = -(-height // tiling.heights[0]) * -(
-            -self._size(self.columns) // (tiling.vectors * self.lanes)
+            -self.nest.size(self.columns) // (tiling.vectors * self.lanes)
         )
         cursors = []
         for slot in (LEFT, RIGHT):
-            pitch = self.nest.accesses[slot].strides[span.axis] * self.element.bits // 8
+            pitch = self.nest.accesses[slot].strides[span.axis] * self.item_bytes
             lines = -(-pitch * span.most // CACHE_LINE // tiles)
             if 0 < lines <= 16 and not self.nest.accesses[slot].lookup:
                 start = self.elements.locate(slot, at | {span.axis: span.start + span.most})
                 cursors.append(_Prefetcher(self.code.variable(start.address), lines))
         return cursors
 
-    def _panels(self, width: int) -> Iterator[tuple[Position, list[Lanes]]]:
+    def _strips(
+        self, columns: list[Span], tiling: Tiling
+    ) -> Iterator[tuple[Position, list[Lanes]]]:
         walker = self.walker
-        *outer, last = walker.whole(self.columns)
+        *outer, last = columns
         for position in walker.grid(outer):
-            for column, lanes in walker.vectors(last, [width]):
+            for column, lanes in walker.vectors(last, [tiling.vectors * self.lanes]):
                 assert isinstance(lanes.count, int)
                 counts = (min(rest, self.lanes) for rest in range(lanes.count, 0, -self.lanes))
                 yield position | {last.axis: column}, [Lanes(self.lanes, n) for n in counts]
@@ -153,7 +209,7 @@ class _Product:
                     done.store(row + height)
 
     def _sums(
-        self, at: Position, height: int, depth: list[Span], panel: _Panel
+        self, at: Position, height: int, depth: list[Span], panel: Panel
     ) -> list[list[Value]]:
         zero = self.code.literal(0, self.element.times(self.lanes))
         sums = [[self.code.variable(zero) for _ in panel.vectors] for _ in range(height)]
@@ -167,16 +223,12 @@ class _Product:
                 factors = self._left_rows([row | k for row in rows])
             else:
                 factors = [start + offset(strides, k) for start in starts]
-            right = panel.pointer + offset(panel.strides, k)
-            vectors = [
-                load_vector(right + number * self.lanes, lanes)
-                for number, lanes in enumerate(panel.vectors)
-            ]
+            vectors = panel.load(k)
             for pointer, row_sums in zip(factors, sums, strict=True):
                 factor = pointer.load().splat(self.lanes)
                 for vector, total in zip(vectors, row_sums, strict=True):
                     total.store(factor.multiply_add(vector, total.load()))
-        return [[total.load() for total in row_sums] for row_sums in sums]
+        return [panel.in_order([total.load() for total in row_sums]) for row_sums in sums]
 
     def _left_rows(self, rows: Sequence[Position]) -> list[Pointer]:
         access = self.nest.accesses[LEFT]
@@ -209,68 +261,8 @@ class _Product:
         with self.code.when(~first):
             write([dataclasses.replace(stores[0], combine="add", accumulates=True)])
 
-    def _evicts_itself(self, tiling: Tiling) -> bool:
-        """Whether a panel's rows, where they lie, compete for too few sets of the L1 cache."""
-        if self.code.target.is_microcontroller:  # It has no such cache, and little stack.
-            return False
-        pitch = self.right_strides[self.depth[-1]] * self.element.bits // 8
-        over_batch = self.nest.axes[self.depth[0]].scaled
-        if not over_batch and pitch * self._size(self.depth) <= _NEAR_BYTES:
-            return False
-        sets = _L1_SETS * CACHE_LINE // max(math.gcd(pitch, _L1_SETS * CACHE_LINE), CACHE_LINE)
-        spread = abs(pitch) > 2 * tiling.vectors * self.code.target.vector_bits // 8
-        return spread and sets <= _L1_SETS // 4 and self.depth_block > sets * _L1_WAYS // 2
 
-    def _pack(self, at: Position, depth: list[Span], vectors: Sequence[Lanes]) -> _Panel:
-        """Copy a panel to the stack, row after row, filling its last vector with zeros."""
-        strides = [0] * len(self.nest.axes)
-        size = len(vectors) * self.lanes
-        for span in reversed(depth):
-            strides[span.axis], size = size, size * span.most
-        starts = {span.axis: span.start for span in depth}
-        packed = self.code.allocate(self.element, size) + (0 - offset(strides, starts))
-
-        column_axis, (*outer, last) = self.columns[-1], depth
-        transposed = self.elements.is_scattered(RIGHT) and self.right_strides[last.axis] == 1
-        for k in self.walker.grid(outer if transposed else depth):
-            for number, lanes in enumerate(vectors):
-                source = at | k | {column_axis: at[column_axis] + number * self.lanes}
-                target = packed + offset(strides, k) + number * self.lanes
-                if transposed:
-                    self._transpose(source, last, lanes, target, strides[last.axis])
-                else:
-                    target.store(self.elements.load(RIGHT, source, lanes))
-        return _Panel(packed, strides, [Lanes(self.lanes, self.lanes)] * len(vectors))
-
-    def _transpose(
-        self, at: Position, span: Span, columns: Lanes, target: Pointer, pitch: int
-    ) -> None:
-        """Pack one vector of columns that each run along `span`, a square at a time."""
-        assert isinstance(columns.count, int)
-        column_stride = self.right_strides[self.columns[-1]]
-        for k, lanes in self.walker.vectors(span, [self.lanes]):
-            source = self.elements.locate(RIGHT, at | {span.axis: k})
-            square = [load_vector(source + n * column_stride, lanes) for n in range(columns.count)]
-            square += [square[0].like(0)] * (self.lanes - columns.count)
-            for number, vector in enumerate(_transposed(square)):
-                if isinstance(lanes.count, Value):
-                    with self.code.when(lanes.count > number):
-                        (target + k * pitch + number * pitch).store(vector)
-                elif number < lanes.count:
-                    (target + k * pitch + number * pitch).store(vector)
-
-    def _size(self, numbers: Sequence[int]) -> int:
-        return math.prod(self.nest.axes[number].extent for number in numbers)
-
-
-def _transposed(square: list[Value]) -> list[Value]:
-    """Swap the off-diagonal blocks of 2 x 2 blocks, for each block size."""
-    size = len(square)
-    for block in (2**n for n in range(size.bit_length() - 1)):
-        low = [size + lane - block if lane & block else lane for lane in range(size)]
-        high = [size + lane if lane & block else lane + block for lane in range(size)]
-        square = [
-            square[row & ~block].shuffle(high if row & block else low, square[row | block])
-            for row in range(size)
-        ]
-    return square
+def _keep(rows: Sequence[Pointer], sums: Sequence[Sequence[Value]]) -> None:
+    for row, totals in zip(rows, sums, strict=True):
+        for number, total in enumerate(totals):
+            row[number * total.kind.lanes] = total

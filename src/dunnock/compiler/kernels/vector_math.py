@@ -43,8 +43,8 @@ class _Format:
 
 
 _FORMATS = {
-    "float": _Format("i32", 23, 127, 6, 4, 6, 10, 7),
-    "double": _Format("i64", 52, 1023, 12, 10, 10, 18, 19),
+    "float": _Format("i32", 23, 127, 5, 4, 6, 10, 7),
+    "double": _Format("i64", 52, 1023, 11, 10, 10, 18, 19),
 }
 
 
@@ -55,6 +55,9 @@ def _polynomial(x: Value, coefficients: Sequence[float | Value]) -> Value:
         for low, high in zip(coefficients[::2], coefficients[1::2], strict=False)
     ]
     terms = [*pairs, *coefficients[2 * len(pairs) :]]
+    if len(terms) == 3:  # Horner's rule is as short here, and needs no further power.
+        square = x * x
+        return square.multiply_add(square.multiply_add(terms[2], terms[1]), terms[0])
     return _polynomial(x * x, terms) if len(terms) > 1 else x.like(terms[0])
 
 
@@ -74,6 +77,17 @@ def _remove_multiple(x: Value, multiple: Value, constant: Fraction, pieces: int)
     return x
 
 
+@functools.cache
+def _exp_coefficients(terms: int) -> list[float]:
+    """Of `(exp(r) - 1 - r) / r**2`. Chebyshev's economisation saves a term of Taylor's series."""
+    reach, taylor = math.log(2) / 2, [1 / math.factorial(n + 2) for n in range(terms + 1)]
+    chebyshev = np.polynomial.chebyshev.cheb2poly([0] * terms + [1]).tolist()
+    dropped = [
+        taylor[-1] * c / chebyshev[-1] * reach ** (terms - n) for n, c in enumerate(chebyshev)
+    ]
+    return [a - b for a, b in zip(taylor[:-1], dropped, strict=False)]
+
+
 def _exponential(x: Value, shift: int = 0, pieces: int = 2) -> tuple[Value, Value]:
     """`(scale, fraction)` such that `exp(x) * 2**shift = scale * (1 + fraction)`."""
     format_ = _FORMATS[x.kind.element]
@@ -81,7 +95,7 @@ def _exponential(x: Value, shift: int = 0, pieces: int = 2) -> tuple[Value, Valu
     biased = x.multiply_add(1 / math.log(2), rounder)
     scale = (biased.reinterpret(format_.integer) << format_.mantissa).reinterpret(x.kind.element)
     r = _remove_multiple(x, biased - rounder, _LN2, pieces)
-    series = _polynomial(r, [1 / math.factorial(n + 2) for n in range(format_.exp_terms)])
+    series = _polynomial(r, _exp_coefficients(format_.exp_terms))
     return scale, series.multiply_add(r * r, r)
 
 

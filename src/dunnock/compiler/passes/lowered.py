@@ -51,7 +51,7 @@ class LongestFirst(ShardTable):
     name = "longest_first"
 
     def evaluate(self, batch: Batch) -> Array:
-        return np.argsort(-batch.lengths(self.layout), kind="stable")
+        return (-batch.lengths(self.layout)).argsort(kind="stable")
 
 
 @dataclass(frozen=True)
