@@ -53,6 +53,16 @@ def run_python(*arguments, check=True, cwd=ROOT, **environment):
     return result
 
 
+def mpiexec(ranks, *arguments):
+    """The launcher's own time limit ends every rank, so a hang fails and leaves nothing behind."""
+    command = [Path(sys.executable).with_name("mpiexec"), "-n", ranks, sys.executable, *arguments]
+    environment = os.environ | {"MPIEXEC_TIMEOUT": "240", "OPENBLAS_NUM_THREADS": "1"}
+    environment.pop("DUNNOCK_THREADS", None)
+    result = subprocess.run([*map(str, command)], capture_output=True, text=True, env=environment)
+    assert "TIMED OUT" not in result.stdout + result.stderr
+    return result
+
+
 def mlp(*widths):
     hidden = (layer for width in widths[:-1] for layer in (nn.Dense(width), dn.tanh))
     return nn.Sequential(*hidden, nn.Dense(widths[-1], name="head"))

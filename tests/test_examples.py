@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from support import ROOT, assert_identical, peer, run_python, shared
+from support import mpiexec, ROOT, assert_identical, peer, run_python, shared
 
 import dunnock as dn
 
@@ -87,6 +87,10 @@ def test_the_manual(page, tmp_path, monkeypatch):
     if "\nimport torch\n" in text:
         peer("torch")
     for block in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if "mpi4py" in block:
+            result = mpiexec(2, "-c", block)
+            assert result.returncode == 0, result.stderr
+            continue
         exec(compile(block, page.name, "exec"), namespace)
     prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", prose):

@@ -7,20 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, assert_close, mlp
+from support import ROOT, assert_close, mlp, mpiexec
 
 import dunnock as dn
 from dunnock.formats.archive import read_archive
-
-
-def mpiexec(ranks, *arguments):
-    """The launcher's own time limit ends every rank, so a hang fails and leaves nothing behind."""
-    command = [Path(sys.executable).with_name("mpiexec"), "-n", ranks, sys.executable, *arguments]
-    environment = os.environ | {"MPIEXEC_TIMEOUT": "240", "OPENBLAS_NUM_THREADS": "1"}
-    environment.pop("DUNNOCK_THREADS", None)
-    result = subprocess.run([*map(str, command)], capture_output=True, text=True, env=environment)
-    assert "TIMED OUT" not in result.stdout + result.stderr
-    return result
 
 
 def run(ranks, *jobs, check=True):
