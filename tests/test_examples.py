@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from support import mpiexec, ROOT, assert_identical, peer, run_python, shared
+from support import ROOT, assert_identical, mpiexec, peer, run_python, shared
 
 import dunnock as dn
 

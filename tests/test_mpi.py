@@ -1,9 +1,6 @@
 """Training on ranks that `mpiexec` really starts. The ranks' side is in mpi_jobs.py."""
 
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest

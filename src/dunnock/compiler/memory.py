@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dunnock.compiler.kernels.nest import Access
 from dunnock.compiler.layout import Buffer, Home
 from dunnock.compiler.passes.lowered import Running
 from dunnock.compiler.schedule import Mode, Schedule, TimeLoop
@@ -35,6 +36,12 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
         if buffer.home is not Home.EXTERNAL:
             start, stop = lives.get(buffer, (first, last))
             lives[buffer] = min(start, first), max(stop, last)
+    hosts: dict[Buffer, Buffer] = {}
+    for result, operand in _overwritable(schedule):
+        host = hosts.get(operand, operand)
+        # Lives meet only in the call that they share, if one ends there and the other begins.
+        if result not in hosts and lives[host][1] - lives[result][0] == 1:
+            lives[host], hosts[result] = (lives[host][0], lives.pop(result)[1]), host
 
     offsets: dict[Buffer, int] = {}
     sizes: dict[Region, int] = defaultdict(int)
@@ -50,7 +57,27 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
         offsets[buffer] = offset
         taken[region].append((offset, offset + size, last))
         sizes[region] = max(sizes[region], offset + size)
+    offsets |= {buffer: offsets[host] for buffer, host in hosts.items()}
     return MemoryPlan(offsets, dict(sizes))
+
+
+def _overwritable(schedule: Schedule) -> Iterator[tuple[Buffer, Buffer]]:
+    """Pairs of a call's result and an operand that it reads only at the element being written.
+
+    Writing over the operand finds each line already in the cache.
+    """
+    sharded = (stage for stage in schedule.stages if stage.mode is Mode.SHARDED)
+    for call in (call for stage in sharded for call in stage.calls if not call.nest.is_product):
+        ways: dict[Buffer, set[tuple[int, Access]]] = defaultdict(set)
+        for layout, access in zip(call.layouts, call.nest.accesses, strict=True):
+            ways[layout.buffer].add((layout.offset, access))
+        for store, result in zip(call.nest.stores, call.written, strict=True):
+            if store.combine or call.nest.accesses[store.access].lookup or len(ways[result]) > 1:
+                continue
+            for operand in ways:
+                alike = operand.type == result.type and operand.home is result.home is Home.SCRATCH
+                if alike and ways[operand] == ways[result] and operand not in call.written:
+                    yield result, operand
 
 
 def _padded(size: int) -> int:
@@ -69,8 +96,8 @@ def _uses(schedule: Schedule) -> Iterator[tuple[Buffer, int, int]]:
             lasting = step.layouts
             if isinstance(step, TimeLoop):
                 for call in step.calls:
-                    now = next(clock)
-                    yield from ((layout.buffer, now, now) for layout in call.layouts)
+                    span = next(clock), next(clock)
+                    yield from ((layout.buffer, *span) for layout in call.layouts)
                 outer = (x for x in lasting if not isinstance(x.buffer.type.rows, Running))
                 lasting = (step.rows, *outer)
             last = next(clock)

@@ -25,6 +25,7 @@ from dunnock.compiler.kernels.builder import (
 from dunnock.compiler.kernels.loop import emit_loop
 from dunnock.compiler.kernels.nest import Nest
 from dunnock.compiler.kernels.product import emit_product
+from dunnock.compiler.kernels.transpose import emit_transpose, is_transpose
 from dunnock.compiler.layout import Buffer, Home, Layout
 from dunnock.compiler.memory import MemoryPlan, region_of
 from dunnock.compiler.schedule import Call, Mode, Schedule, Stage, TimeLoop
@@ -76,7 +77,13 @@ def emit_program(module: Module, program: Program, prefix: str = "") -> str:
     kernels = {nest: f"{prefix}kernel{number}" for number, nest in enumerate(nests)}
     for nest, name in kernels.items():
         with module.function(name, VOID, word, *[POINTER] * len(nest.accesses)) as code:
-            emit = emit_product if nest.is_product else emit_loop
+            emit = (
+                emit_product
+                if nest.is_product
+                else emit_transpose
+                if is_transpose(nest)
+                else emit_loop
+            )
             emit(code, nest, code.parameters[0], code.parameters[1:])
 
     for number, stage in enumerate(program.schedule.stages):

@@ -87,8 +87,10 @@ def cross_entropy(
     if ids is None:
         shares = _within(same_shape(output, target), 0, 1, "probability")
     else:
-        labels = indexing.as_ids(ids, classes, "label")
-        shares = (labels[..., None] == leaves.arange(classes)).astype(output.dtype)
+        chosen = indexing.as_ids(ids, classes, "label")[..., None] == leaves.arange(classes)
+        if not label_smoothing and class_weights is None:
+            return over_features(_surprise(output, chosen))
+        shares = chosen.astype(output.dtype)
     if label_smoothing:
         shares = shares * (1 - label_smoothing) + label_smoothing / classes
     if class_weights is not None:
@@ -98,6 +100,13 @@ def cross_entropy(
         )
         shares = shares * weights
     return over_features(-_weighted(log_softmax(output), shares).sum(-1))
+
+
+def _surprise(logits: Tensor, chosen: Tensor) -> Tensor:
+    """`-log_softmax(logits)` of the one chosen class, in fewer passes over the classes."""
+    peak = arithmetic.stop_gradient(logits.max(-1, keepdims=True))
+    total = arithmetic.exp(logits - peak).sum(-1)
+    return arithmetic.log(total) + (peak[..., 0] - where(chosen, logits, 0).sum(-1))
 
 
 @configurable

@@ -66,6 +66,7 @@ class Elements:
         pairs = zip(addresses, nest.accesses, strict=True)
         self.pointers = [Pointer(address, STORED[access.dtype]) for address, access in pairs]
         self._row_offsets: dict[Lookup, Offset] = {}
+        self._row_values: dict[int, Value] = {}
 
     def is_scattered(self, slot: int) -> bool:
         """Whether the lanes of an access are neither neighbours nor all the same element."""
@@ -85,8 +86,17 @@ class Elements:
             if lookup and not self.nest.accesses[lookup.ids].strides[self.axis]
         }
 
+    def hoist(self, position: Position) -> None:
+        """Read the values that stay the same along the vector axis. LLVM can't know they do."""
+        loads = (int(term.source) for term in self.nest.terms if term.function == "load")
+        self._row_values = {
+            slot: self.locate(slot, position).load()
+            for slot in loads
+            if not self.nest.accesses[slot].strides[self.axis] and not self.is_scattered(slot)
+        }
+
     def leave_row(self) -> None:
-        self._row_offsets = {}
+        self._row_offsets, self._row_values = {}, {}
 
     def compute(
         self, position: Position, lanes: Lanes, product: Value | None = None
@@ -110,6 +120,8 @@ class Elements:
         return values
 
     def load(self, slot: int, position: Position, lanes: Lanes) -> Value:
+        if slot in self._row_values:
+            return self._row_values[slot].splat(lanes.width)
         if self.is_scattered(slot):
             vector = self.code.literal(0, self.pointers[slot].element.times(lanes.width))
             for lane, pointer in self._each_lane(slot, position, lanes, self._zeros):

@@ -88,6 +88,8 @@ class _Loop:
         axis = self.nest.axes[-1]
         if axis.extent and not axis.scaled:  # Otherwise there may be no id to read.
             self.elements.enter_row(position)
+        if axis.extent:
+            self.elements.hoist(position)
         for column, lanes in self.walker.vectors(span, self.widths):
             self._vector(position | {self.last: column}, lanes, totals.get(lanes.width, []))
 

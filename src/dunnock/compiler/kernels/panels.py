@@ -10,6 +10,7 @@ from dunnock.compiler.kernels.builder import Pointer, Value
 from dunnock.compiler.kernels.elements import Elements, load_vector, offset
 from dunnock.compiler.kernels.iteration import Lanes, Position, Span, Walker
 from dunnock.compiler.kernels.nest import RIGHT, Role
+from dunnock.compiler.kernels.transpose import copy_columns
 from dunnock.compiler.target import CACHE_LINE
 
 _L1_SETS, _L1_WAYS = 64, 8
@@ -85,37 +86,9 @@ class Panels:
                 source = at | k | {self.axis: at[self.axis] + number * self.lanes}
                 target = copy + offset(strides, k) + number * self.lanes
                 if transposed:
-                    self._transpose(source, last, lanes, target, strides[last.axis])
+                    first, stride = self.elements.locate(RIGHT, source), self.strides[self.axis]
+                    pitch = strides[last.axis]
+                    copy_columns(self.walker, last, lanes, first, stride, target, pitch, fill=True)
                 else:
                     target.store(self.elements.load(RIGHT, source, lanes))
         return Panel(copy, strides, [Lanes(self.lanes, self.lanes)] * len(vectors))
-
-    def _transpose(
-        self, at: Position, span: Span, columns: Lanes, target: Pointer, pitch: int
-    ) -> None:
-        """Pack one vector of columns that each run along `span`, a square at a time."""
-        assert isinstance(columns.count, int)
-        column_stride = self.strides[self.axis]
-        for k, lanes in self.walker.vectors(span, [self.lanes]):
-            source = self.elements.locate(RIGHT, at | {span.axis: k})
-            square = [load_vector(source + n * column_stride, lanes) for n in range(columns.count)]
-            square += [square[0].like(0)] * (self.lanes - columns.count)
-            for number, vector in enumerate(_transposed(square)):
-                if isinstance(lanes.count, Value):
-                    with self.code.when(lanes.count > number):
-                        (target + k * pitch + number * pitch).store(vector)
-                elif number < lanes.count:
-                    (target + k * pitch + number * pitch).store(vector)
-
-
-def _transposed(square: list[Value]) -> list[Value]:
-    """Swap the off-diagonal blocks of 2 x 2 blocks, for each block size."""
-    size = len(square)
-    for block in (2**n for n in range(size.bit_length() - 1)):
-        low = [size + lane - block if lane & block else lane for lane in range(size)]
-        high = [size + lane if lane & block else lane + block for lane in range(size)]
-        square = [
-            square[row & ~block].shuffle(high if row & block else low, square[row | block])
-            for row in range(size)
-        ]
-    return square

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable
 
+from dunnock.compiler.passes import winograd
 from dunnock.compiler.passes.lowered import PutRows
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
@@ -213,4 +214,6 @@ _RULES: tuple[Rule, ...] = (
     _add_pieces,
     _fold_each_product,
     _multiply_and_sum,
+    winograd.weight_gradient,
+    winograd.input_gradient,
 )
