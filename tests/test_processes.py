@@ -105,13 +105,13 @@ def test_fork_while_other_threads_train():
 
 def test_fork_and_exit_while_another_thread_compiles(tmp_path):
     script = """
-        from dunnock.runtime import executable
-        compile_graph, inside, forked = executable.compile_graph, *map(threading.Semaphore, (0, 0))
-        def paused(graph):
-            executable.compile_graph = compile_graph
+        from dunnock.runtime import native
+        compile_graph, inside, forked = native.compile_graph, *map(threading.Semaphore, (0, 0))
+        def paused(graph, **options):
+            native.compile_graph = compile_graph
             inside.release(), forked.acquire()
-            return compile_graph(graph)
-        executable.compile_graph = paused
+            return compile_graph(graph, **options)
+        native.compile_graph = paused
         threading.Thread(target=trainer(1).model.predict_one, args=[x[0]], daemon=True).start()
         inside.acquire()
         in_a_fork(lambda: trainer(1).model.predict(x))

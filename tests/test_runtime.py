@@ -1,5 +1,6 @@
 """Generated code, the thread pool, and what a call leaves behind."""
 
+import pickle
 import sys
 import tracemalloc
 
@@ -61,7 +62,13 @@ def test_a_repeated_call_notices_every_change_of_argument(rng):
     oracle = dn.Model(mlp(6, 2), dn.Input(4), seed=0, backend="numpy")
     unaligned = np.frombuffer(b" " + x.tobytes(), x.dtype, offset=1).reshape(8, 4)
     others = [x[:5], x[::-1], x.T.copy().T, x.astype(">f4"), x.view("int32") % 3, x.tolist()]
-    for other in [*others, unaligned, x.astype(float), x.view(np.matrix)]:
+    for other in [
+        *others,
+        pickle.loads(pickle.dumps(x)),
+        unaligned,
+        x.astype(float),
+        x.view(np.matrix),
+    ]:
         for each in (x, x, x, other, other, other, other):
             assert_close(model.predict(each), oracle.predict(each))
     for wrong in (x.ravel(), x.reshape(8, 4, 1), x.reshape(4, 8), None):

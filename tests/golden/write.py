@@ -18,7 +18,8 @@ from dunnock.formats.archive import FORMAT_VERSION
 
 
 def dense():
-    net = nn.Sequential(nn.Dense(4), nn.BatchNorm(), nn.Dropout(0.3), nn.Dense(2, name="head"))
+    first = nn.Dense(4, bias_init=0.5)  # Its gradient is only rounding, which zeros would show.
+    net = nn.Sequential(first, nn.BatchNorm(), nn.Dropout(0.3), nn.Dense(2, name="head"))
     model = dn.Model(net, dn.Input(3), seed=1)
     model.set_scaling(input=([1, 0, -1], 0.5), output=(-3, [2, 0.25]))
     model.metadata = {"classes": ["yes", "nein ✓"], "threshold": 0.5, "nested": {"none": None}}

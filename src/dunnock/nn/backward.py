@@ -13,7 +13,8 @@ from dunnock.nn.inference import Inference
 from dunnock.ops import leaves
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field
-from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.function import Function
+from dunnock.runtime.variant import Signature, Traced
 
 
 def cotangent_field(name: str, output: Type) -> Field:

@@ -20,9 +20,10 @@ from dunnock.nn.store import Store
 from dunnock.ops import leaves, random
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field
-from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.function import Function
 from dunnock.runtime.locks import all_of
 from dunnock.runtime.profile import Profile
+from dunnock.runtime.variant import Signature, Traced
 
 
 class Inference:

@@ -14,8 +14,9 @@ from dunnock.nn.store import Store
 from dunnock.ops.arithmetic import where
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field
-from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.function import Function
 from dunnock.runtime.locks import all_of
+from dunnock.runtime.variant import Signature, Traced
 
 
 def require_alike(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> None:

@@ -15,7 +15,7 @@ from dunnock.nn.store import Store
 from dunnock.ops import leaves
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import feed
-from dunnock.runtime.function import Signature, Traced
+from dunnock.runtime.variant import Signature, Traced
 
 
 class Stream:

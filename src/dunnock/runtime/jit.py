@@ -20,8 +20,9 @@ from dunnock.ops import scan as scans
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.arrays import as_numbers
 from dunnock.runtime.feed import Field
-from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.function import Function
 from dunnock.runtime.ragged import Ragged
+from dunnock.runtime.variant import Signature, Traced
 
 
 def _is_array(value: Any) -> bool:

@@ -9,9 +9,10 @@ from typing import Any
 
 from dunnock.graph.types import ShapeError
 from dunnock.runtime.feed import Data, count_samples, feed
-from dunnock.runtime.function import Function, Signature
+from dunnock.runtime.function import Function
 from dunnock.runtime.ragged import Ragged
 from dunnock.runtime.team import SharedBatch, Team
+from dunnock.runtime.variant import Signature
 
 
 class SharedFunction(Function):

@@ -19,7 +19,7 @@ from dunnock.ops.arithmetic import sin
 from dunnock.ops.primitive import or_zeros
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field, feed
-from dunnock.runtime.function import Signature, Traced
+from dunnock.runtime.variant import Signature, Traced
 
 _LENGTHS = (7, 1, 0, 4)
 # A long step may cross a kink and a short one drowns in rounding, so any one of them may agree.

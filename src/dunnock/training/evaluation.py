@@ -11,7 +11,7 @@ import numpy as np
 from dunnock.graph.types import Array
 from dunnock.ops import shapes
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.function import Traced
+from dunnock.runtime.variant import Traced
 from dunnock.training.metrics import Metrics, OnArrays
 from dunnock.training.problem import Examples, Outcome, Problem
 from dunnock.training.scoring import mean_and_count

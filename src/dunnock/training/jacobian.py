@@ -16,8 +16,9 @@ from dunnock.nn.inference import Inference
 from dunnock.nn.model import Model
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Data, joined
-from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.function import Function
 from dunnock.runtime.ragged import Ragged
+from dunnock.runtime.variant import Signature, Traced
 
 
 def input_jacobian(model: Model, x: Any) -> Any:

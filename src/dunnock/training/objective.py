@@ -15,8 +15,9 @@ from dunnock.nn.network import flattened
 from dunnock.ops.arithmetic import sqrt
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import count_samples
-from dunnock.runtime.function import Function, Traced
+from dunnock.runtime.function import Function
 from dunnock.runtime.profile import Profile
+from dunnock.runtime.variant import Traced
 from dunnock.training import curvature
 from dunnock.training.batches import Arguments, Dataset
 from dunnock.training.losses import Penalty

@@ -20,12 +20,13 @@ from dunnock.ops import leaves
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.ops.tracing import trace
 from dunnock.runtime.feed import Data, Field, feed
-from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.function import Function
 from dunnock.runtime.locks import all_of
 from dunnock.runtime.mpi import team_for
 from dunnock.runtime.ragged import Ragged, as_sequences, no_steps
 from dunnock.runtime.shared import SharedFunction
 from dunnock.runtime.stored import as_rows
+from dunnock.runtime.variant import Signature, Traced
 from dunnock.training.losses import Penalty
 from dunnock.training.scoring import Score, mean_and_count, same_shape
 

@@ -16,9 +16,10 @@ from dunnock.ops import control, leaves, random
 from dunnock.ops.arithmetic import where
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.feed import Field
-from dunnock.runtime.function import Function, Signature, Traced
+from dunnock.runtime.function import Function
 from dunnock.runtime.interrupts import uninterrupted
 from dunnock.runtime.locks import new_lock
+from dunnock.runtime.variant import Signature, Traced
 from dunnock.training.evaluation import tally, traced_names
 from dunnock.training.inspection import Inspection, chosen_layers
 from dunnock.training.metrics import Metrics
