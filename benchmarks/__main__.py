@@ -37,7 +37,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(BY_NAME)} (default: all)")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
     parser.add_argument("--avx2", action="store_true", help="hold the libraries to 256-bit vectors")
     arguments = parser.parse_args()

@@ -33,7 +33,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("numbers", nargs="*", type=int, help="the cases to run (default: 0 to 34)")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
     sides, ratios = [side for side in timing.sides(False) if side != "onnxruntime"], {}
     timing.print_header("Case", "Network", "Batch", "Steps", "dunnock", "PyTorch", "JAX", "Ratio")

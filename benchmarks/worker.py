@@ -7,7 +7,7 @@ import resource
 import sys
 import time
 
-ROUND_SECONDS = 0.15
+ROUND_SECONDS = 0.08
 
 
 def seconds_per_call(form, calls):

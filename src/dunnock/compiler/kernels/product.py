@@ -1,7 +1,8 @@
 """The product: register tiles of sums, over operands with any strides.
 
 Rows, columns and the summed depth may each be several axes, so the windows of a convolution are
-only addressing. Vectors run along the last column axis.
+only addressing. Vectors run along the last column axis. A call with only a few rows waits on the
+weights and not on arithmetic, so it may take one of two other walks: `_stream` or `_dots`.
 """
 
 from __future__ import annotations
@@ -11,17 +12,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dunnock.compiler.kernels.builder import BYTE, Function, Pointer, Value
-from dunnock.compiler.kernels.elements import Elements, offset
+from dunnock.compiler.kernels.elements import Elements, load_vector, offset
 from dunnock.compiler.kernels.iteration import Lanes, Position, Span, Walker
 from dunnock.compiler.kernels.nest import LEFT, RIGHT, Axis, Nest, Role, Store
 from dunnock.compiler.kernels.panels import Panel, Panels
 from dunnock.compiler.kernels.tiling import UNBLOCKED_DEPTH, Tiling, choose_tiling
+from dunnock.compiler.kernels.transpose import lane_sums
 from dunnock.compiler.target import CACHE_LINE
 
 _DEPTH_BLOCK = 256
 _ROWS_DEPTH_BLOCK = 64
 _BLOCK_BYTES = 192 * 1024  # Of the left operand and the result, which are read again from L2.
 _FEW_ROWS = 3
+_DOTTED_ROWS = 8
 # A matrix too large for L2 is streamed for up to so many rows, in blocks of this depth and width.
 _FAR_BYTES, _STREAMED_ROWS, _STREAMED_DEPTH, _STREAMED_BYTES = 320 * 1024, 16, 16, 4096
 
@@ -65,13 +68,17 @@ class _Product:
         code, nest, row_axis = self.code, self.nest, self.nest.axes[self.rows[-1]]
         vectors = -(-nest.axes[self.columns[-1]].extent // self.lanes)
         tiling = choose_tiling(row_axis, vectors, code.target.registers)
+        rows = code.index(self.walker.extent(self.rows[-1]))
         if nest.accesses[RIGHT].strides[self.columns[-1]] != 1:
+            if self._may_take_dots():
+                with code.when(rows <= _DOTTED_ROWS):
+                    self._dots()
+                    code.finish()
             self._blocks(tiling, pack=True)
             return
         several_tiles = nest.size(self.rows) > 2 * tiling.heights[0] or nest.axes[0].scaled
         crowded = self.panels.crowd_l1(tiling.vectors, self.depth_block)
         single = choose_tiling(Axis(1), vectors, code.target.registers)
-        rows = code.index(self.walker.extent(self.rows[-1]))
         if self._may_stream(crowded):
             with code.when(rows <= _STREAMED_ROWS):
                 self._stream(tiling)
@@ -107,6 +114,32 @@ class _Product:
                                 self._prefetch_result(at | corner, height, len(vectors))
                             sums = self._sums(at | corner, height, depth, panel)
                             self._write(at | corner, sums, vectors, first)
+
+    def _may_take_dots(self) -> bool:
+        nest = self.nest
+        along = all(nest.accesses[slot].strides[self.depth[0]] == 1 for slot in (LEFT, RIGHT))
+        matrix = len(nest.axes) == 3 and not nest.axes[self.depth[0]].scaled
+        few = nest.size(self.rows) <= _DOTTED_ROWS
+        return matrix and along and few and nest.size(self.depth) >= 2 * self.lanes
+
+    def _dots(self) -> None:
+        """For too few rows to repay a transposing copy: vectors along the sum, folded at its end."""
+        walker, zero = self.walker, self.code.literal(0, self.element.times(self.lanes))
+        [columns], [depth] = walker.whole(self.columns), walker.whole(self.depth)
+        stride = self.nest.accesses[RIGHT].strides[columns.axis]
+        for column, lanes in walker.vectors(columns, [self.lanes]):
+            assert isinstance(lanes.count, int)
+            for row in walker.grid(walker.whole(self.rows)):
+                at = row | {columns.axis: column}
+                left, right = (self.elements.locate(slot, at) for slot in (LEFT, RIGHT))
+                sums = [self.code.variable(zero) for _ in range(lanes.count)]
+                for k, part in walker.vectors(depth, [self.lanes]):
+                    x = load_vector(left + k, part)
+                    for number, total in enumerate(sums):
+                        weights = load_vector(right + k + number * stride, part)
+                        total.store(x.multiply_add(weights, total.load()))
+                square = [total.load() for total in sums] + [zero] * (self.lanes - lanes.count)
+                self._write(at, [[lane_sums(square)]], [lanes], None)
 
     def _may_stream(self, crowded: bool) -> bool:
         axes = self.nest.axes

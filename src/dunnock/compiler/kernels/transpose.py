@@ -58,14 +58,29 @@ def copy_columns(
                 store_vector(target + k * pitch + number * pitch, vector, stored)
 
 
+def lane_sums(square: list[Value]) -> Value:
+    """A vector of each vector's sum. It is a transpose that adds its halves as it goes."""
+    block = len(square) // 2
+    while block:
+        low, high = _swaps(square[0].kind.lanes, block)
+        pairs = zip(square[:block], square[block:], strict=True)
+        square, block = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in pairs], block // 2
+    return square[0]
+
+
 def _transposed(square: list[Value]) -> list[Value]:
     """Swap the off-diagonal blocks of 2 x 2 blocks, for each block size."""
     size = len(square)
     for block in (2**n for n in range(size.bit_length() - 1)):
-        low = [size + lane - block if lane & block else lane for lane in range(size)]
-        high = [size + lane if lane & block else lane + block for lane in range(size)]
+        low, high = _swaps(size, block)
         square = [
             square[row & ~block].shuffle(high if row & block else low, square[row | block])
             for row in range(size)
         ]
     return square
+
+
+def _swaps(size: int, block: int) -> tuple[list[int], list[int]]:
+    """The lanes of two vectors that interleave their even blocks, and their odd ones."""
+    low = [size + lane - block if lane & block else lane for lane in range(size)]
+    return low, [lane + block for lane in low]
