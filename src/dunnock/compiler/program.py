@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from dunnock.compiler.kernels.builder import (
@@ -77,14 +77,7 @@ def emit_program(module: Module, program: Program, prefix: str = "") -> str:
     kernels = {nest: f"{prefix}kernel{number}" for number, nest in enumerate(nests)}
     for nest, name in kernels.items():
         with module.function(name, VOID, word, *[POINTER] * len(nest.accesses)) as code:
-            emit = (
-                emit_product
-                if nest.is_product
-                else emit_transpose
-                if is_transpose(nest)
-                else emit_loop
-            )
-            emit(code, nest, code.parameters[0], code.parameters[1:])
+            _emitter(nest)(code, nest, code.parameters[0], code.parameters[1:])
 
     for number, stage in enumerate(program.schedule.stages):
         with module.function(f"{prefix}stage{number}", VOID, POINTER, word, word) as code:
@@ -107,6 +100,12 @@ def emit_program(module: Module, program: Program, prefix: str = "") -> str:
             fault = code.call(prefix + "stages", INT32, *code.parameters)
         code.finish(fault)
     return prefix + "run"
+
+
+def _emitter(nest: Nest) -> Callable[[Function, Nest, Value, Sequence[Value]], None]:
+    if nest.is_product:
+        return emit_product
+    return emit_transpose if is_transpose(nest) else emit_loop
 
 
 @contextlib.contextmanager
