@@ -169,6 +169,12 @@ def errors(backend):
         shared.restore("absent") if last else shared.step(ours, labels)
     with pytest.raises(FileNotFoundError):
         shared.restore("absent")
+    with pytest.raises(ValueError, match="epochs must be"):
+        shared.fit(x, y, epochs=-1 if last else 1)
+    with pytest.raises(ValueError, match="in the options of fit"):
+        shared.fit(x, y, batch_size=4 + last)
+    with pytest.raises(ValueError, match="in the gradient that it applies"):
+        shared.apply_gradient(shared.model.get_flat() * (np.nan if last else 1))
     assert_identical(shared.model.get_weights(), before)
     with pytest.raises(ZeroDivisionError):
         shared.fit(x, y, epochs=2, progress=False, on_epoch=lambda *_: 1 / (not last))
@@ -176,6 +182,45 @@ def errors(backend):
     assert_steps_alike(shared, alone, x[:9], y[:9])
     with pytest.raises(ValueError, match="don't match"):
         dn.Trainer(dn.Model(mlp(2 + last), dn.Input(2)), dn.losses.mse, dn.optim.sgd(1), comm=WORLD)
+    unlike, _ = pair(
+        nn.Sequential(nn.Dense(2), [dn.tanh, dn.relu][last]), dn.Input(2), dn.losses.mse
+    )
+    with pytest.raises(ValueError, match="in its network"):
+        unlike.step([[1, 2]], [[3, 4]])
+    with pytest.raises(ValueError, match="in its learning rate"):
+        dn.Trainer(shared.model, dn.losses.mse, dn.optim.sgd(1 + last), comm=WORLD)
+
+
+def targets_as_they_come():
+    def loss(output, target):
+        return dn.losses.mse(output, target["a"]) + dn.losses.mse(output, 2 * target["b"])
+
+    shared, alone = pair(mlp(1), dn.Input(1), loss)
+    x, a, b = [[1], [2], [3]], [1, 2, 0.5], [4, 5, 6]
+    ours = {"a": own(a, (2, 3)), "b": own(b, (2, 3))}
+    found = shared.step(own(x, (2, 3)), dict(reversed(ours.items())) if RANK else ours)
+    assert found == pytest.approx(alone.step(x, {"a": a, "b": b}), 1e-9)
+
+
+def interrupt_everywhere():
+    """Ctrl-C reaches the other ranks late, and must not stop them a second time."""
+
+    def rate(updates):
+        if updates == 5 and RANK == 0:
+            signal.raise_signal(signal.SIGINT)
+        return 0.1
+
+    model, x = dn.Model(mlp(1), dn.Input(1)), np.ones((20, 1))
+    trainer = dn.Trainer(model, dn.losses.mse, dn.optim.sgd(rate), comm=WORLD)
+
+    def batches(rng):
+        try:
+            yield from [(x, x)] * 9
+        finally:  # The epoch is being abandoned.
+            signal.raise_signal(signal.SIGINT)
+
+    trainer.fit(batches, epochs=None, progress=False)
+    assert trainer.updates == 5
 
 
 def threads():

@@ -23,7 +23,9 @@ def test_steps_equal_one_process_and_errors_reach_every_rank(ranks, backend):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_fit_evaluate_and_curvature_equal_one_process(ranks):
-    result = run(ranks, "fit_and_evaluate", "curvature")
+    result = run(
+        ranks, "fit_and_evaluate", "curvature", "targets_as_they_come", "interrupt_everywhere"
+    )
     assert result.stderr.count("Epoch 1/2:   0%") == 1  # One progress bar.
 
 

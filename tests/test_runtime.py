@@ -89,3 +89,9 @@ def test_a_repeated_step_that_fails_changes_nothing(rng):
     with pytest.raises(ValueError, match=r"label 3 .* in sample 1"):
         trainer.step(x, y * 3)
     assert_identical((model.get_flat(), trainer.updates), (before, 4))
+
+
+def test_a_repeated_call_still_gives_sequences():
+    model = dn.Model(dn.as_sequences, dn.Input((5, 3)))
+    for _ in range(5):
+        assert model.predict(np.ones((2, 5, 3), np.float32)).lengths.tolist() == [5, 5]

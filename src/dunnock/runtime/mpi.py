@@ -72,6 +72,7 @@ class MpiTeam(Team):
         self._in_place = _mpi().IN_PLACE
         self._meeting = False  # Stays set if a meeting is broken off, which can't be mended.
         self._all_failed = self._interrupted = False
+        self._stopping = False  # One Ctrl-C reaches every rank, and counts only the first time.
         _teams.append(self)
 
         host = self._comm.Split_type(_mpi().COMM_TYPE_SHARED)
@@ -96,13 +97,14 @@ class MpiTeam(Team):
         if not ours or threading.current_thread() is not threading.main_thread():
             yield
             return
+        self._interrupted = self._stopping = False
         signal.signal(signal.SIGINT, lambda *_: setattr(self, "_interrupted", True))
         try:
             yield
         finally:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-        if self._interrupted:  # It came after the last meeting.
-            self._interrupted = False
+            unheard, self._interrupted = self._interrupted and not self._stopping, False
+        if unheard:  # It came after the last meeting.
             raise KeyboardInterrupt
 
     def gather(self, number: int) -> list[int]:
@@ -145,8 +147,8 @@ class MpiTeam(Team):
         """Each rank's number, if all have come for one purpose and with the same `outline`."""
         if self._meeting:
             raise RuntimeError("The ranks lost touch in an earlier call, so they can't go on.")
-        if self._interrupted:
-            self._interrupted, purpose, error = False, _Purpose.FAIL, error or KeyboardInterrupt()
+        if self._interrupted and not self._stopping:
+            purpose, error = _Purpose.FAIL, error or KeyboardInterrupt()
         _wait([self._post(purpose, outline, number)])
         purposes, outlines, numbers = self._read.T.tolist()
         if _Purpose.EXIT in purposes:
@@ -157,6 +159,7 @@ class MpiTeam(Team):
             first = purposes.index(_Purpose.FAIL)
             raised = self._comm.bcast(_portable(error) if self.rank == first else None, first)
             raised = error if error and self.rank == first else raised
+            self._stopping |= isinstance(raised, KeyboardInterrupt)
             raised.add_note(f"Raised on rank {first} of {self.size}.")
             raise raised
         if self._all_failed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -61,6 +62,8 @@ def _figures(seconds: float, total: float, flops: float) -> tuple[str, str, str]
 
 def profile(graph: Graph, batch: Batch, arguments: Sequence[Array], seconds: float) -> Profile:
     """The medians over calls that take about `seconds` in all. No call's updates are kept."""
+    if not isinstance(seconds, numbers.Real):
+        raise ValueError(f"seconds is how long to measure for, not {seconds!r}.")
     executable = NativeExecutable(graph, timed=True)
     counters, durations = executable.counters, []
     rounds: list[Array] = []

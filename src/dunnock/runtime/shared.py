@@ -7,7 +7,9 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dunnock.graph.types import ShapeError
+from dunnock.graph.node import Graph
+from dunnock.graph.printing import format_graph
+from dunnock.graph.types import FLOATS, ShapeError
 from dunnock.runtime.feed import Data, count_samples, feed
 from dunnock.runtime.function import Function
 from dunnock.runtime.ragged import Ragged
@@ -24,6 +26,7 @@ class SharedFunction(Function):
     def __init__(self, *definition: Any, team: Team, divides: bool) -> None:
         super().__init__(*definition)
         self._team, self._divides = team, divides
+        self._compared: set[Graph] = set()
 
     def __call__(self, *arguments: Any) -> Any:
         with self._team.together():
@@ -58,9 +61,11 @@ class SharedFunction(Function):
         return signature, data, total, 0 if self._divides else self._team.offset(total)
 
     def _agreed(self, signature: Signature, data: Sequence[Data]) -> Signature:
-        """An empty list doesn't show its type, so the rank with the most data decides."""
-        rows = sum(int(x.lengths.sum()) if isinstance(x, Ragged) else len(x) for x in data)
-        offers = self._team.collect((rows, signature))
+        """An empty list hides its type, so a rank with data decides, and floats beat integers."""
+        rows = [int(x.lengths.sum()) if isinstance(x, Ragged) else len(x) for x in data]
+        pairs = zip(signature.fields, rows, strict=True)
+        floats = sum(field.type.dtype in FLOATS for field, count in pairs if count)
+        offers = self._team.collect(((sum(map(bool, rows)), floats, sum(rows)), signature))
         for rank, (_, other) in enumerate(offers):
             if other.arrangement != signature.arrangement:
                 ours, theirs = ([field.name for field in s.fields] for s in (signature, other))
@@ -77,7 +82,12 @@ class SharedFunction(Function):
         part = signature.samples(data, start, stop)
         batch, arrays = feed(signature.fields, part, first=offset + start)
         batch = SharedBatch(batch, self._team)
-        return self.variant(signature, batch).run(batch, arrays)
+        variant = self.variant(signature, batch)
+        if variant.graph not in self._compared:
+            code = zlib.crc32(format_graph(variant.graph).encode(errors="replace"))
+            self._team.require_same("its network, loss or optimizer", code)
+            self._compared.add(variant.graph)
+        return variant.run(batch, arrays)
 
 
 @functools.lru_cache(maxsize=64)

@@ -55,7 +55,9 @@ class AsTheyAre:
 
     @property
     def can_repeat(self) -> bool:
-        return type(self.variant.trace.returned.results) is Tensor
+        """Whether the result is one plain array."""
+        variant = self.variant
+        return type(variant.trace.returned.results) is Tensor and not variant.gives_sequences
 
 
 @dataclass(frozen=True)

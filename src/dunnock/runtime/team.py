@@ -51,6 +51,11 @@ class Team:
         """This rank's part of some samples. Sequences are balanced by their `lengths`."""
         return slice(*balanced_edges(samples, self.size, lengths)[self.rank : self.rank + 2])
 
+    def require_same(self, what: str, value: Any) -> None:
+        for rank, other in enumerate(values := self.collect(value)):
+            if rank and other != values[0]:
+                raise ValueError(f"Rank {rank} differs from rank 0 in {what}.")
+
     def require_same_data(self, samples: int) -> None:
         if len(set(counts := self.gather(samples))) > 1:
             raise ValueError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import copy
 import math
+import numbers
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -94,8 +95,9 @@ class Learner(abc.ABC):
 
         A metric is a name such as "accuracy" or "top5", or tensor code like a loss.
         """
-        batch_size = None if batch_size is None else positive(batch_size, "The batch size")
-        return self._evaluator(resolve(metrics))(x, y, sample_weight, batch_size)
+        with self._problem.team.together():
+            batch_size = None if batch_size is None else positive(batch_size, "The batch size")
+            return self._evaluator(resolve(metrics))(x, y, sample_weight, batch_size)
 
     def fit(
         self,
@@ -129,15 +131,18 @@ class Learner(abc.ABC):
             resumes from it bit for bit, and `epochs` counts the epochs that it holds.
         tag: a label that is kept in the history and the checkpoint.
         """
-        limit = math.inf if epochs is None else 0 if epochs == 0 else positive(epochs, "epochs")
-        if patience:
-            positive(patience, "The patience")
-        if tag is not None and not isinstance(tag, str):
-            raise ValueError(f"A tag is text, not {tag!r}.")
-        callbacks = [on_epoch] if callable(on_epoch) else on_epoch or []
-        chosen = resolve(metrics)
         team = self._problem.team
         with team.sharing_interrupts(), team.together():
+            limit = math.inf if epochs is None else 0 if epochs == 0 else positive(epochs, "epochs")
+            if patience:
+                positive(patience, "The patience")
+            if tag is not None and not isinstance(tag, str):
+                raise ValueError(f"A tag is text, not {tag!r}.")
+            callbacks = [on_epoch] if callable(on_epoch) else on_epoch or []
+            chosen = resolve(metrics)
+            fraction = validation if isinstance(validation, numbers.Real) else validation is None
+            options = epochs, batch_size, shuffle, similar_lengths, fraction, patience
+            team.require_same("the options of fit", (*options, checkpoint is None))
             resumed = self._resume(checkpoint)  # First: its seed splits off the validation data.
             size = self._default_batch_size if batch_size is None else batch_size
             batches, held_out = sources(

@@ -179,6 +179,8 @@ class Problem:
         self, x: Any, y: Any, sample_weight: Any, vectors: Mapping[str, Any]
     ) -> tuple[Signature, list[Any]]:
         targets = dict(y) if isinstance(y, Mapping) else {} if y is None else {None: y}
+        if self.team.size > 1:  # The ranks' dicts may be in different orders.
+            targets = {key: targets[key] for key in sorted(targets, key=str)}
         named = {
             "the target" if key is None else f"target {key!r}": each
             for key, each in targets.items()

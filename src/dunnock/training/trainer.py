@@ -9,6 +9,7 @@ from typing import Any
 from dunnock.graph.types import Array
 from dunnock.nn.model import Model
 from dunnock.nn.summary import Text
+from dunnock.runtime.arrays import as_numbers
 from dunnock.runtime.profile import Profile
 from dunnock.training import checkpoints
 from dunnock.training.evaluation import traced_names
@@ -53,6 +54,10 @@ class Trainer(Learner):
         self._settings |= {"clip_norm": clip_norm, "penalty": penalty, "comm": comm}
         super().__init__(Problem(model, loss, penalty, comm))
         self._stepper = Stepper(self._problem, Updater(model, optimizer, clip_norm))
+        with self._problem.team.together():
+            rates = {n: o.rate for n, o in self._stepper.updater.assigned.items()}
+            fixed = {name: rate for name, rate in rates.items() if not callable(rate)}
+            self._problem.team.require_same("its learning rate", fixed)
 
     @property
     def updates(self) -> int:
@@ -85,7 +90,12 @@ class Trainer(Learner):
 
     def apply_gradient(self, flat: Any) -> None:
         """The second half: clip, update, and keep the last `gradient`'s running statistics."""
-        self._stepper.apply_gradient(flat)
+        team = self._problem.team
+        with team.together():
+            if team.size > 1:
+                total = as_numbers(flat, "the gradient").sum(dtype=float)
+                team.require_same("the gradient that it applies", str(total))
+            self._stepper.apply_gradient(flat)
 
     def inspect(
         self, x: Any, y: Any = None, *, layers: str | Sequence[str] | None = None
