@@ -13,7 +13,6 @@ from dunnock.formats import native, scaling
 from dunnock.formats.record import Blueprint, Record
 from dunnock.formats.suffixes import write_model
 from dunnock.graph.devices import to_host
-from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import FLOATS, Array
 from dunnock.nn import moments, network, pairs
 from dunnock.nn.backward import backward_function
@@ -68,7 +67,6 @@ class Model:
         return model
 
     def _adopt(self, record: Record, backend: str) -> None:
-        network.name_origins(record.blueprint)
         self._blueprint, self._backend = record.blueprint, backend
         self._weights = Store(new_lock(), backend_named(backend).namespace())
         for name in record.blueprint.weight_nodes:
@@ -78,7 +76,15 @@ class Model:
         self._key = self._random.add("key", 0, "int32")
         self._reseed(random_seed(record.seed))
         self._graph_in_use = False
+        self._follow(record.blueprint)
         self.metadata: dict[str, Any] = copy.deepcopy(dict(record.metadata))
+
+    def _follow(self, blueprint: Blueprint) -> None:
+        """Take a blueprint, with functions of it that compile when they are first called."""
+        network.name_origins(blueprint)
+        self._blueprint = blueprint
+        self._inference = Inference(blueprint, self._weights, self._random, self._backend)
+        self._backward = backward_function(self._inference)
 
     def _reseed(self, seed: int) -> None:
         self._seed = seed
@@ -91,14 +97,6 @@ class Model:
         """The blueprint, for code that is compiled elsewhere and so can't follow a change to it."""
         self._graph_in_use = True
         return self._blueprint
-
-    @cached_property
-    def _inference(self) -> Inference:
-        return Inference(self._blueprint, self._weights, self._random, self._backend)
-
-    @cached_property
-    def _backward(self) -> Callable[[Any, Any], Any]:
-        return backward_function(self._inference)
 
     @property
     def inputs(self) -> Any:
@@ -205,9 +203,7 @@ class Model:
                     )
                 for name, value in values.items():
                     self._weights.add(name, value, self.dtype)
-                self._blueprint = blueprint
-                for compiled in ("_inference", "_backward"):
-                    vars(self).pop(compiled, None)
+                self._follow(blueprint)
             self._weights.set(values)
 
     def fit_scaling(self, x: Any = None, y: Any = None) -> None:

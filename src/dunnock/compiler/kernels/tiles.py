@@ -47,10 +47,7 @@ class Tiles:
             for height in tiling.heights:
 
                 def fits(height: int = height, done: Pointer = done) -> Value:
-                    left = last.count - done.load()
-                    if height == tiling.heights[0] and tiling.awkward:
-                        return (left >= height) & ~left.equals(tiling.awkward)
-                    return left >= height
+                    return tiling.takes(height, last.count - done.load())
 
                 with self.code.loop(fits):
                     row = done.load()

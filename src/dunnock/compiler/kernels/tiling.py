@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from dunnock.compiler.kernels.builder import Value
 from dunnock.compiler.kernels.nest import Axis
 
 # A sum no longer than this is taken in one piece, so further work can follow it in registers.
@@ -13,6 +14,7 @@ _MULTIPLY_ADDS_PER_CYCLE = 2
 _LOADS_PER_CYCLE = 2
 _LATENCY = 4
 _TYPICAL_ROWS = 64
+_TALLEST_WITH_EVERY_HEIGHT = 7  # Each height is more code to compile.
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,18 @@ class Tiling:
 
     vectors: int
     heights: tuple[int, ...]
+
+    def takes(self, height: int, left: Value) -> Value:
+        """Whether to use this height next, with `left` rows to go. The tallest is asked first.
+
+        A low tile waits on the latency of its few sums, so the last two share their rows evenly.
+        """
+        tallest = self.heights[0]
+        if len(self.heights) == tallest > 2:
+            return left.equals(height) | (left >= max(2 * height - 1, tallest + 1))
+        if height == tallest and self.awkward:
+            return (left >= height) & ~left.equals(self.awkward)
+        return left >= height
 
     @property
     def awkward(self) -> int | None:
@@ -63,4 +77,7 @@ def choose_tiling(rows: Axis, vectors: int, registers: int) -> Tiling:
             if rest == 2 and height % 2 == 0 and height > 4:
                 candidates.append(Tiling(width, (height, height // 2 + 1)))
     extent = _TYPICAL_ROWS if rows.scaled else rows.extent
-    return min(candidates, key=lambda tiling: tiling.cycles(extent, vectors))
+    best = min(candidates, key=lambda tiling: tiling.cycles(extent, vectors))
+    if rows.scaled and 2 < best.heights[0] <= _TALLEST_WITH_EVERY_HEIGHT:
+        return Tiling(best.vectors, tuple(range(best.heights[0], 0, -1)))
+    return best
