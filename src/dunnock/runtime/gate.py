@@ -44,7 +44,7 @@ _PYTHON = (
 )
 # A gate's words, which an example of each argument follows.
 _OBJECTS = "none", "batch", "output", "acquire", "release", "otherwise"
-_PLAN = "run", "frame", "count", "version", *_OBJECTS, *_PYTHON, "PyArray_NewLikeArray"
+_PLAN = "run", "frame", "count", "brief", "version", *_OBJECTS, *_PYTHON, "PyArray_NewLikeArray"
 
 
 class ArrayWord(enum.IntEnum):
@@ -71,16 +71,19 @@ def gate(
     output: Array,
     lock: Any,
     otherwise: Callable[..., Any],
+    *,
+    brief: bool,
 ) -> Callable[..., Any]:
     """A function that takes the lock, and has `run(frame)` fill a new array like `output`.
 
     It calls `otherwise` instead unless its arguments are like these, and the frame is prepared for
-    `batch`. It does so after a fault too, which changed nothing and now needs explaining.
+    `batch`. It does so after a fault too, which changed nothing and now needs explaining. A
+    `brief` run keeps the GIL, which could take far longer than the run to get back.
     """
     definition, functions, _ = _compiled()
     examples = [x if x is None else like(x.shape, x.dtype) for x in arguments]
     objects = None, batch, output, lock.acquire, lock.release, otherwise
-    numbers = run, frame, len(examples), ctypes.addressof(pool.version)
+    numbers = run, frame, len(examples), brief, ctypes.addressof(pool.version)
     plan = np.array([*numbers, *map(id, objects), *functions, *map(id, examples)], "int64")
     new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
     # The last argument, meant for a module's name, keeps alive what the plan points to.
@@ -163,9 +166,12 @@ class _GateWriter:
                 self.frame[slot.load()] = _field(x, ArrayWord.DATA)
                 slot.store(slot.load() + 1)
         self.frame[slot.load()] = _field(y, ArrayWord.DATA)
-        thread = self._call("PyEval_SaveThread")
+        releases, thread = self["brief"].equals(self.null), code.variable(self.null)
+        with code.when(releases):
+            thread.store(self._call("PyEval_SaveThread"))
         fault = code.call(self["run"], INT32, self.frame.address)
-        code.call(self["PyEval_RestoreThread"], VOID, thread)
+        with code.when(releases):
+            code.call(self["PyEval_RestoreThread"], VOID, thread.load())
         return fault
 
     def _call(self, name: str, *arguments: Value) -> Value:

@@ -69,7 +69,8 @@ class NativeExecutable(Executable):
     ) -> Callable[..., Any]:
         output = like(batch.shape(self.graph.outputs[0].shape), self.graph.outputs[0].dtype)
         run, frame = self._library["enter"], self._workspace.address
-        return gate(run, frame, batch, arguments, output, self._lock, otherwise)
+        brief = self._workspace.is_brief(batch)
+        return gate(run, frame, batch, arguments, output, self._lock, otherwise, brief=brief)
 
     def _prepare(self, batch: Batch) -> None:
         previous, self._batch = self._batch, None  # Stays unset if we are interrupted.

@@ -90,6 +90,15 @@ class Workspace:
                 table = leaf.op.evaluate(batch)
             self._fill(words, table, leaf.dtype)
 
+    def is_brief(self, batch: Batch) -> bool:
+        """Whether all of a call is less work than another thread would be given."""
+        fixed = (call for call in self._program.schedule.calls if not isinstance(call.rows, Rows))
+        work = sum(call.nest.work * batch.size(call.rows or 1) for call in fixed)
+        return work + self._row_work(batch) < THREAD_WORK
+
+    def _row_work(self, batch: Batch) -> int:
+        return sum(batch.size(rows) * each for rows, each in self._work_per_row.items())
+
     def mark(self, batch: Batch | None, version: int) -> None:
         """Tell the gates what the frame is prepared for."""
         self._words[Word.BATCH], self._words[Word.VERSION] = id(batch), version
@@ -122,7 +131,7 @@ class Workspace:
         """Whole samples, balanced by their work, in as many shards as make the step quicker."""
         if pool.threads == 1:
             return [0, batch.samples]
-        work = sum(batch.size(rows) * each for rows, each in self._work_per_row.items())
+        work = self._row_work(batch)
         counts = range(1, min(pool.threads, max(batch.samples, 1)) + 1)
         count = min(counts, key=lambda n: work / n + self._work_per_shard * (n - 1) ** 0.5)
         layouts = [rows for rows in self._work_per_row if isinstance(rows, Steps)]
