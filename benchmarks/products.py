@@ -3,8 +3,8 @@
 import argparse
 
 import dunnock as dn
-from benchmarks.__main__ import duration
 from benchmarks.sides.dunnock_side import data_of, loss_of, model_of
+from benchmarks.timing import duration
 from benchmarks.worker import ROUND_SECONDS, seconds_per_call
 from benchmarks.workloads import BATCHES, BY_NAME
 

@@ -4,9 +4,10 @@ import dataclasses
 
 import numpy as np
 import pytest
-from support import assert_close, peer, run_python, sequences
+from support import ROOT, assert_close, peer, run_python, sequences
 
 import dunnock as dn
+from benchmarks import sweep
 from benchmarks.workloads import BY_NAME
 
 
@@ -39,3 +40,15 @@ def test_the_ctc_written_for_jax_is_ours(rng):
         jax_side.padded(logits, 12), real, peer("jax.numpy").array(jax_side.padded(labels, 4).T)
     )
     assert_close(dn.jit(dn.losses.ctc)(dn.Ragged(logits), dn.Ragged(labels)), theirs)
+
+
+def test_every_script_imports():
+    peer("stable_baselines3")
+    names = {path.stem for path in (ROOT / "benchmarks").glob("*.py")}
+    run_python("-c", "; ".join(f"import benchmarks.{name}" for name in names))
+
+
+def test_the_sweep_is_seeded_and_within_its_ranges():
+    cases = [sweep.case(0, number) for number in range(35)]
+    assert cases[3] == sweep.case(0, 3) != sweep.case(1, 3)
+    assert all(8 <= min(c.sizes) <= max(c.sizes) <= 1024 and 1 <= c.batch <= 512 for c in cases)
