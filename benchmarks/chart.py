@@ -26,9 +26,7 @@ def main():
     axes.bar_label(axes.barh(names, ratios, color="#7a5c3e"), labels, padding=4, fontsize=9)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xlim=(0, 1.25 * max(ratios)), ylim=(-0.6, len(names) - 0.4))
-    axes.set_xlabel(
-        "Times as fast as the fastest of PyTorch, JAX and ONNX Runtime, on one AVX2 core"
-    )
+    axes.set_xlabel("Speed over the best of PyTorch, JAX and ONNX Runtime, on one core")
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.hashsalt": "dunnock"}):  # The same table gives the same file.
         figure.savefig(DOCS / "benchmark.svg", metadata={"Date": None, "Creator": None})
