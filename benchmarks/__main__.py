@@ -7,7 +7,7 @@ import statistics
 from benchmarks import timing
 from benchmarks.peak import peak_flops
 from benchmarks.workloads import BY_NAME, CORE
-from dunnock.runtime import machine
+from dunnock.runtime.native import llvm
 
 SHARE_THAT_MEETS_ANY_FLOOR = 0.7
 # ONNX Runtime has no such switch, so it keeps whatever the processor offers.
@@ -45,7 +45,7 @@ def main():
         parser.error(f"there is no workload {unknown.pop()!r}")
     os.environ.update(AVX2 if arguments.avx2 else {})
 
-    with machine.vector_bits(256 if arguments.avx2 else None):
+    with llvm.vector_bits(256 if arguments.avx2 else None):
         peak = peak_flops()
     print(f"Multiply-add peak of one core: {peak / 1e9:.0f} GFLOP/s\n")
     figures = "Ratio", "Floor", "Of peak", "Cold", "Memory / PyTorch's"

@@ -16,7 +16,7 @@ import dunnock as dn
 from benchmarks.sides.dunnock_side import model_of, train
 from benchmarks.workloads import BATCHES, BY_NAME
 from dunnock import nn
-from dunnock.runtime.pool import available_cores
+from dunnock.runtime.native.pool import available_cores
 
 rng = np.random.default_rng(0)
 

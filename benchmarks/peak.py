@@ -4,13 +4,13 @@ import ctypes
 import time
 
 from dunnock.compiler.kernels.builder import INT64, POINTER, VOID, Kind, Module, Pointer
-from dunnock.runtime import machine
+from dunnock.runtime.native import llvm
 
 PASSES = 2_000_000
 
 
 def peak_flops() -> float:
-    target = machine.host()
+    target = llvm.host()
     lanes, chains, module = target.lanes("float32"), target.registers - 4, Module(target)
     with module.function("spin", VOID, POINTER, INT64, public=True) as code:
         memory = Pointer(code.parameters[0], Kind("float"))
@@ -21,7 +21,7 @@ def peak_flops() -> float:
                 total.store(factor.multiply_add(factor, total.load()))
         for number, total in enumerate(sums):
             (memory + number * lanes).store(total.load())
-    library = machine.load(module, ["spin"])
+    library = llvm.load(module, ["spin"])
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library["spin"])
     memory, times = (ctypes.c_float * (lanes * (chains + 2)))(), []
     for _ in range(40):

@@ -11,21 +11,21 @@ import dunnock as dn
 from benchmarks import timing
 from benchmarks.sides.dunnock_side import data_of, loss_of, model_of
 from benchmarks.workloads import BATCHES, BY_NAME
-from dunnock.runtime.mpi import team_for
+from dunnock.runtime.distributed.mpi import group_for
 
 WORLD = MPI.COMM_WORLD
-TEAM = team_for(WORLD)
+GROUP = group_for(WORLD)
 CASES = [("cnn-mnist", 128), ("lstm-text", 32), ("mlp-mnist", 64), ("mlp-mnist", 512)]
 CASES += [("mlp-small", 32), ("mlp-small", 1024)]
 
 
 def seconds(function, calls):
     """For each call, as the slowest rank sees it. A rank that waits here sleeps."""
-    TEAM.gather(0)
+    GROUP.all_gather(0)
     start = time.perf_counter()
     for number in range(calls):
         function(number % BATCHES)
-    return max(TEAM.collect(time.perf_counter() - start)) / calls
+    return max(GROUP.all_gather_objects(time.perf_counter() - start)) / calls
 
 
 def best(functions, rounds=9):
@@ -35,7 +35,7 @@ def best(functions, rounds=9):
 
 def speed_up(name, batch):
     workload = dataclasses.replace(BY_NAME[name], batch=batch)
-    whole, share = data_of(workload), TEAM.share(batch)
+    whole, share = data_of(workload), GROUP.share(batch)
     own = [(x[share], y[share]) for x, y in whole]
     alone, shared = (
         dn.Trainer(model_of(workload), loss_of(workload), dn.optim.adam(), comm=comm)
@@ -49,7 +49,7 @@ def speed_up(name, batch):
 
 
 def all_reduce(values):
-    combine = functools.partial(TEAM.combine, [np.zeros(values, "float32")], "add")
+    combine = functools.partial(GROUP.combine, [np.zeros(values, "float32")], "add")
     return f"{values:,}", timing.duration(*best([lambda _: combine()], rounds=5))
 
 

@@ -1,5 +1,7 @@
 """Writes api.md, beside this file, from the docstrings. Run it with `make docs`."""
 
+import ast
+import functools
 import inspect
 import re
 import textwrap
@@ -11,8 +13,8 @@ from typing import Any
 import dunnock as dn
 import dunnock.sklearn
 import dunnock.tables
-from dunnock.runtime.profile import KernelTime, Profile
-from dunnock.training.inspection import Inspection, Statistics
+from dunnock.runtime.native.profile import KernelTime, Profile
+from dunnock.training.diagnostics.inspection import Inspection, Statistics
 from dunnock.training.scipy_bridge import ScipyObjective
 
 PAGE = Path(__file__).with_name("api.md")
@@ -27,10 +29,10 @@ underscore. `make docs` writes it from the docstrings. It assumes `import dunnoc
 # A name in `dn` or `nn` goes under the heading that has the longest start of its module's name.
 SECTIONS = {
     "dn": {
-        "Models": ["nn", "runtime.pool"],
+        "Models": ["model", "runtime.native.pool"],
         "Training": ["training"],
-        "Data": ["formats.datasets", "nn.moments", "runtime.ragged"],
-        "Transforms": ["runtime", "ops.control", "training.derivative_check", "training.jacobian"],
+        "Data": ["formats.datasets", "data"],
+        "Transforms": ["runtime", "ops.control", "training.diagnostics", "model.jacobian"],
         "Tensors": ["ops.tensor", "ops.leaves"],
         "Elementwise functions": ["ops.arithmetic"],
         "Activations": ["ops.activations"],
@@ -42,7 +44,13 @@ SECTIONS = {
     "nn": {
         "Layers": ["nn"],
         "Layers for sequences": ["nn.cells", "nn.recurrent"],
-        "Layers for images": ["nn.augmentation", "nn.convolution", "nn.residual_networks"],
+        "Layers for images": [
+            "nn.augmentation",
+            "nn.convolutions",
+            "nn.pooling",
+            "nn.resizing",
+            "nn.residual_networks",
+        ],
     },
 }
 # The headings that most readers want. The others follow, in the order in which they are found.
@@ -59,7 +67,7 @@ BASES = {dn.Tensor: "dn.Tensor"} | {
 
 
 def is_ours(value: Any) -> bool:
-    return (value.__module__ or "").startswith("dunnock.")
+    return (value.__module__ or "").startswith("dunnock")
 
 
 def is_builtin(cls: type) -> bool:
@@ -117,8 +125,16 @@ def entry(name: str, value: Any, *, method: bool = False) -> str:
     return "\n\n".join(paragraphs)
 
 
-def heading(prefix: str, value: Any) -> str:
-    module = value.__module__.removeprefix("dunnock.")
+@functools.cache
+def homes(prefix: str) -> dict[str, str]:
+    """The module that defines each name. Its `__module__` is the public one, for pickles."""
+    source = Path((dunnock._public if prefix == "dn" else dn.nn).__file__).read_text()
+    imports = (node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom))
+    return {f"{prefix}.{each.name}": node.module for node in imports for each in node.names}
+
+
+def heading(prefix: str, name: str) -> str:
+    module = homes(prefix)[name].removeprefix("dunnock.")
     starts = {start: title for title, each in SECTIONS[prefix].items() for start in each}
     return starts[max((start for start in starts if module.startswith(start)), key=len)]
 
@@ -130,7 +146,7 @@ def sections(prefix: str, module: ModuleType) -> Iterator[tuple[str, list[str]]]
     own = {name: value for name, value in values.items() if not inspect.ismodule(value)}
     if prefix in SECTIONS:
         for title in SECTIONS[prefix]:
-            yield title, [entry(*each) for each in own.items() if heading(prefix, each[1]) == title]
+            yield title, [entry(*each) for each in own.items() if heading(prefix, each[0]) == title]
     else:
         yield prefix, [docstring(prefix, module), *(entry(*each) for each in own.items())]
     for name, value in values.items():

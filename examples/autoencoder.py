@@ -37,14 +37,14 @@ def batches(images, size, rng):
             yield images[chosen]
 
 
-def race(trainer, batches, test, seconds):
+def race(trainer, batches, test, seconds, steps):
     """(seconds of training, test error) pairs. Compiling counts as training; measuring doesn't."""
     error, spent, curve = dn.Objective(trainer.model, squared_error), 0.0, []
-    while spent < seconds:
+    while trainer.updates < steps if steps else spent < seconds:
         start = time.perf_counter()
         for x in batches:
             trainer.step(x, x)
-            if time.perf_counter() - start > seconds / MEASUREMENTS:
+            if time.perf_counter() - start > seconds / MEASUREMENTS or trainer.updates == steps:
                 break
         spent += time.perf_counter() - start
         curve.append((spent, error.value(test, test)))
@@ -71,6 +71,7 @@ def plot(curves, pictures, path):
 def main():
     options = data.parser(__doc__, epochs=None)
     options.add_argument("--seconds", type=float, default=60, help="for each optimizer")
+    options.add_argument("--steps", type=int, help="for each optimizer, in place of a time")
     arguments = data.parse(options)
     train, test = (
         data.mnist(arguments.data, split)[0][: arguments.limit].reshape(-1, 784) / np.float32(255)
@@ -83,7 +84,7 @@ def main():
     curves, pictures = {}, {"Test images": test[:10]}
     for name, trainer, size in [("Hessian-free", newton, 2000), ("Adam", adam, 128)]:
         stream = batches(train, size, np.random.default_rng(arguments.seed))
-        curves[name] = race(trainer, stream, test, arguments.seconds)
+        curves[name] = race(trainer, stream, test, arguments.seconds, arguments.steps)
         pictures[name] = dn.jit(dn.sigmoid)(trainer.model.predict(test[:10]))
         seconds, error = curves[name][-1]
         print(f"{name}: test error {error:.2f} after {trainer.updates} steps in {seconds:.0f} s")

@@ -42,7 +42,7 @@ def check_model(path: Path, *, native: bool) -> str:
 
 
 def _values(model: dn.Model) -> int:
-    nodes = model._blueprint.graph.nodes
+    nodes = model.internals.blueprint.graph.nodes
     sources = {node.rows.source for node in nodes if isinstance(node.rows, Steps)}
     batch = Batch(len(cases.LENGTHS), dict.fromkeys(sources, np.array(cases.LENGTHS)))
 

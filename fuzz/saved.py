@@ -51,7 +51,8 @@ def _write_edited(choices: Choices, seed: Path, edits: list[Any], path: Path) ->
     description, arrays = json.loads(text), dict(arrays)
     for _ in range(choices.one_of([1, 1, 2, 3, 6])):
         choices.one_of(edits)(choices, description, arrays)
-    data = archive.serialise(kind, description, arrays)
+    archive.write_archive(path, kind, description, arrays)
+    data = path.read_bytes()
     path.write_bytes(choices.damaged(data) if choices.rarely(16) else data)
 
 

@@ -7,8 +7,8 @@ import strict_cupy
 from guarded import GuardedExecutable
 
 import dunnock as dn
-from dunnock.runtime import machine, workspace
 from dunnock.runtime.backends import BACKENDS
+from dunnock.runtime.native import llvm, workspace
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -51,7 +51,7 @@ def rng():
 
 @pytest.fixture(params=[128, 256, 512])
 def vector_bits(request):
-    with machine.vector_bits(request.param):
+    with llvm.vector_bits(request.param):
         yield request.param
 
 

@@ -13,13 +13,13 @@ from unittest import mock
 import numpy as np
 
 from dunnock.compiler import program
+from dunnock.compiler.buffers import Home
 from dunnock.compiler.kernels import builder
 from dunnock.compiler.kernels.builder import POINTER, STORED, Pointer
-from dunnock.compiler.layout import Home
 from dunnock.compiler.memory import region_of
 from dunnock.compiler.program import Word
 from dunnock.graph.types import ITEM_BYTES, Rows
-from dunnock.runtime.native import NativeExecutable
+from dunnock.runtime.native.executable import NativeExecutable
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -54,7 +54,7 @@ def guarded_copy(array, at_end):
 class GuardedExecutable(NativeExecutable):
     def __init__(self, graph):
         self._panels, self._scratch = [], {}
-        find, allocate = program._Frame.buffer, builder.Function.allocate
+        find, allocate = program._Frame.buffer, builder.FunctionBuilder.allocate
 
         def buffer(frame, buffer, shard):
             if buffer.home is Home.EXTERNAL:
@@ -74,7 +74,7 @@ class GuardedExecutable(NativeExecutable):
 
         with (
             mock.patch.object(program._Frame, "buffer", buffer),
-            mock.patch.object(builder.Function, "allocate", panel),
+            mock.patch.object(builder.FunctionBuilder, "allocate", panel),
         ):
             super().__init__(graph)
 

@@ -16,8 +16,9 @@ from support import assert_close, assert_identical, mlp, sequences
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.runtime import function, workspace
-from dunnock.runtime.pool import available_cores
+from dunnock.runtime import function
+from dunnock.runtime.native import workspace
+from dunnock.runtime.native.pool import available_cores
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size

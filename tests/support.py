@@ -68,19 +68,6 @@ def mlp(*widths):
     return nn.Sequential(*hidden, nn.Dense(widths[-1], name="head"))
 
 
-class Minimal(nn.Cell):
-    """A cell of the user's own."""
-
-    def __init__(self, hidden):
-        super().__init__(state_size=hidden)
-        self.from_input, self.from_state = nn.Dense(2 * hidden), nn.Dense(2 * hidden, bias=False)
-
-    def step(self, h, x):
-        gate, candidate = dn.split(self.from_input(x) + self.from_state(h), 2, axis=-1)
-        h = h + dn.sigmoid(gate) * (dn.tanh(candidate) - h)
-        return h, h
-
-
 def sequences(rng, lengths, *step):
     return [rng.standard_normal((length, *step)) for length in lengths]
 
@@ -163,3 +150,17 @@ def assert_derivatives(function, *arguments, backend="numpy"):
     for way in ("forward over reverse", "reverse over forward"):
         for ours, expected in zip(arrays(here[way]), curvature, strict=True):
             np.testing.assert_allclose(ours, expected, rtol=1e-5, atol=1e-6)
+
+
+def assert_agrees(actual, expected):
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        for key in expected:
+            assert_agrees(actual[key], expected[key])
+    elif isinstance(expected, tuple | list) and isinstance(actual, tuple):
+        for ours, theirs in zip(actual, expected, strict=True):
+            assert_agrees(ours, theirs)
+    elif np.asarray(expected).dtype.kind == "f":
+        assert_close(np.array(actual), np.array(expected, np.float32))
+    else:
+        assert actual == expected

@@ -5,13 +5,13 @@ import os
 import dunnock as dn
 from benchmarks.sides.hvp import with_dunnock
 from dunnock import nn
-from dunnock.runtime import machine
+from dunnock.runtime.native import llvm
 
 
 def set_threads(threads):
     dn.set_threads(threads)
     if bits := os.environ.get("BENCHMARK_VECTOR_BITS"):
-        machine._forced_bits = int(bits)
+        llvm._forced_bits = int(bits)
 
 
 class Minimal(nn.Cell):

@@ -1,9 +1,15 @@
 """Small and medium neural networks on the CPU, through generated SIMD code."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from dunnock.system.pickling import AliasImporter
+from dunnock.system.version import VERSION
+
+__version__ = VERSION
+
+sys.meta_path.append(AliasImporter())
 
 if TYPE_CHECKING:
     from dunnock._public import *  # noqa: F403
@@ -12,9 +18,10 @@ else:
     def __getattr__(name: str) -> Any:
         public = importlib.import_module("dunnock._public")
         globals().update({each: getattr(public, each) for each in ["__all__", *public.__all__]})
-        if name not in globals():
+        value = globals().get(name, getattr(public, name, None))
+        if name not in globals() and getattr(value, "__module__", None) != __name__:
             raise AttributeError(f"module 'dunnock' has no attribute {name!r}")
-        return globals()[name]
+        return value
 
     def __dir__() -> list[str]:
         return [*__getattr__("__all__"), "__version__"]

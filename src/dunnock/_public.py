@@ -1,14 +1,19 @@
 """Every name that `import dunnock` offers. docs/api.md lists the whole public surface."""
 
 import dunnock.nn as nn
+from dunnock.data.lazy_rows import LazyRows
+from dunnock.data.moments import Moments
+from dunnock.data.ragged import Ragged
 from dunnock.formats.datasets import read_hdf5, write_hdf5
 from dunnock.formats.errors import FileFormatError
 from dunnock.graph.types import ShapeError
-from dunnock.nn.loading import load
-from dunnock.nn.model import Model
-from dunnock.nn.moments import Moments
-from dunnock.nn.network import Input
-from dunnock.nn.stream import Stream
+from dunnock.model.inputs import Input
+from dunnock.model.jacobian import input_jacobian
+from dunnock.model.loading import load
+from dunnock.model.model import Model, _unpickle
+from dunnock.model.pretrained import Pretrained
+from dunnock.model.stream import Stream
+from dunnock.model.summary import Text
 from dunnock.ops import random
 from dunnock.ops.activations import (
     elu,
@@ -65,7 +70,7 @@ from dunnock.ops.arithmetic import (
     tanh,
     where,
 )
-from dunnock.ops.control import by_mode
+from dunnock.ops.control import SampleError, by_mode
 from dunnock.ops.indexing import one_hot, take, take_along_axis
 from dunnock.ops.leaves import (
     arange,
@@ -124,14 +129,18 @@ from dunnock.ops.shapes import (
 )
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.jit import grad, jit, jvp, scan, value_and_grad
-from dunnock.runtime.pool import get_threads, set_threads
-from dunnock.runtime.ragged import Ragged
-from dunnock.training import caffe, decoding, losses, metrics, optim, plots
-from dunnock.training.derivative_check import check_derivatives
-from dunnock.training.hessian_free import HessianFree
-from dunnock.training.history import History
-from dunnock.training.jacobian import input_jacobian
+from dunnock.runtime.native.pool import get_threads, set_threads
+from dunnock.runtime.native.profile import KernelTime, Profile
+from dunnock.system.pickling import publish
+from dunnock.training import caffe, losses, metrics, optim
+from dunnock.training.diagnostics import plots
+from dunnock.training.diagnostics.derivative_check import check_derivatives
+from dunnock.training.diagnostics.inspection import Inspection, Statistics
+from dunnock.training.fit.history import History
+from dunnock.training.hessian_free.trainer import HessianFree
+from dunnock.training.metrics import decoding
 from dunnock.training.objective import Objective
+from dunnock.training.stepper import EmptyBatchError
 from dunnock.training.trainer import Trainer
 
 __all__ = [
@@ -273,3 +282,19 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+
+publish(
+    "dunnock",
+    globals(),
+    _unpickle,
+    Pretrained,
+    Text,
+    Profile,
+    KernelTime,
+    Inspection,
+    Statistics,
+    SampleError,
+    EmptyBatchError,
+    LazyRows,
+)

@@ -1,4 +1,4 @@
-"""The two sweeps, and the scan's rule for each, which runs the same sweep on its body."""
+"""Forward mode (JVP) and reverse mode (VJP), with each one's rule for a scan."""
 
 from __future__ import annotations
 

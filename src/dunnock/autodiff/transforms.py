@@ -12,8 +12,6 @@ from dunnock.ops import leaves, shapes
 from dunnock.ops.primitive import or_zeros
 from dunnock.ops.tensor import Operand, Tensor
 
-Function = Callable[..., Any]
-
 
 def _variable(value: Operand) -> Tensor:
     """A float to differentiate by. Whole numbers count as the reals that they equal."""
@@ -21,7 +19,9 @@ def _variable(value: Operand) -> Tensor:
     return independent(x if x.is_float else x.astype(float))
 
 
-def value_and_grad(function: Function, argnums: int | Sequence[int] = 0) -> Function:
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0
+) -> Callable[..., Any]:
     def differentiated(*arguments: Any, **keywords: Any) -> tuple[Tensor, Any]:
         given = list(arguments)
         chosen = [argnums] if isinstance(argnums, int) else list(argnums)
@@ -41,7 +41,9 @@ def value_and_grad(function: Function, argnums: int | Sequence[int] = 0) -> Func
     return differentiated
 
 
-def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+def jvp(
+    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[Any, Any]:
     def direction(x: Tensor, tangent: Operand) -> Tensor:
         return shapes.broadcast_to(leaves.asarray(tangent, x.dtype), x.shape)
 

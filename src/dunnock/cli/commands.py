@@ -14,10 +14,10 @@ from typing import Any
 from dunnock import tables
 from dunnock.graph.printing import table as aligned
 from dunnock.graph.types import Array
-from dunnock.nn.loading import load
-from dunnock.nn.model import Model
-from dunnock.runtime.extras import optional
-from dunnock.runtime.mpi import launched_world, team_for
+from dunnock.model.loading import load
+from dunnock.model.model import Model
+from dunnock.runtime.distributed.mpi import group_for, launched_world
+from dunnock.system.extras import optional
 from dunnock.tables.schema import KEY, Schema
 
 _ROWS_AT_ONCE = 2**14
@@ -32,19 +32,19 @@ _METRICS = {
 
 def train(table: Any, output: str, quiet: bool, **options: Any) -> None:
     comm = launched_world()
-    team = team_for(comm)
+    group = group_for(comm)
     # The first rank speaks for all, and hears of the others' errors.
-    muted = contextlib.redirect_stderr(io.StringIO()) if team.rank else contextlib.nullcontext()
+    muted = contextlib.redirect_stderr(io.StringIO()) if group.rank else contextlib.nullcontext()
     try:
-        with muted, team.together():
-            team.from_first(lambda: _check_output(Path(output)))
+        with muted, group.sharing_errors():
+            group.broadcast(lambda: _check_output(Path(output)))
             model = tables.train(table, progress=not quiet, comm=comm, **options)
-            team.from_first(lambda: model.save(output))
+            group.broadcast(lambda: model.save(output))
     except (Exception, KeyboardInterrupt):
-        if team.rank == 0:
+        if group.rank == 0:
             raise
         sys.exit(1)
-    if team.rank == 0:
+    if group.rank == 0:
         if not quiet:
             print(f"Saved the model as {output}.", file=sys.stderr)
         _report(model)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from dunnock.compiler.buffers import StridedView
 from dunnock.compiler.costs import function_name
 from dunnock.compiler.fusion import Group, domain, left_operand
 from dunnock.compiler.kernels.elements import identity
 from dunnock.compiler.kernels.nest import Access, Axis, Lookup, Nest, Role, Store, Term
-from dunnock.compiler.layout import Layout
 from dunnock.compiler.passes.lowered import PutRows, RowAccess, TakeRows
 from dunnock.compiler.schedule import Call
 from dunnock.graph.node import Node, ancestors
@@ -20,16 +20,16 @@ from dunnock.ops.reductions import Reduce, Sum
 from dunnock.ops.shapes import replaced
 from dunnock.ops.windows import Fold, Windows
 
-Locate = Callable[[Node], Layout]
+Locate = Callable[[Node], StridedView]
 
 
 def calls_for(group: Group, locate: Locate) -> Iterator[Call]:
     """The group's kernel, after any that clear the memory it accumulates into."""
     builder = _CallBuilder(domain(group.stored[0]), locate)
     outside = {each for member in group.members for each in member.inputs} - group.members
-    if group.product:
-        builder.start_product(group.product, group.members)
-        outside.add(group.product)
+    if group.matmul:
+        builder.start_matmul(group.matmul, group.members)
+        outside.add(group.matmul)
     for node in ancestors(group.stored, stop=outside):
         if node not in outside:
             builder.compute(node)
@@ -37,7 +37,7 @@ def calls_for(group: Group, locate: Locate) -> Iterator[Call]:
         store = builder.store(node)
         if store.accumulates and store.combine:
             yield _fill(node, identity(store.combine, node.dtype), locate)
-    yield builder.call((group.product or group.stored[-1]).origin)
+    yield builder.call((group.matmul or group.stored[-1]).origin)
 
 
 def _fill(node: Node, value: float, locate: Locate) -> Call:
@@ -52,8 +52,8 @@ class _CallBuilder:
         self.locate = locate
         self.extents = list(shape)
         self.roles = [Role.KEPT] * len(shape)
-        self.slots: dict[tuple[Layout, Lookup | None], int] = {}
-        self.accesses: list[tuple[Layout, Lookup | None]] = []
+        self.slots: dict[tuple[StridedView, Lookup | None], int] = {}
+        self.accesses: list[tuple[StridedView, Lookup | None]] = []
         self.terms: list[Term] = []
         self.numbers: dict[Node, int] = {}
         self.stores: list[Store] = []
@@ -62,23 +62,21 @@ class _CallBuilder:
         pairs = zip(self.extents, self.roles, strict=True)
         axes = [Axis(1, role, True) if isinstance(n, Rows) else Axis(n, role) for n, role in pairs]
         accesses = [
-            Access(
-                layout.buffer.type.dtype, (*layout.strides, *(0,) * len(axes))[: len(axes)], lookup
-            )
-            for layout, lookup in self.accesses
+            Access(view.buffer.type.dtype, (*view.strides, *(0,) * len(axes))[: len(axes)], lookup)
+            for view, lookup in self.accesses
         ]
         nest = Nest(tuple(axes), tuple(accesses), tuple(self.terms), tuple(self.stores))
         rows = next((extent for extent in self.extents if isinstance(extent, Rows)), None)
-        return Call(nest.coalesced(), tuple(layout for layout, _ in self.accesses), rows, origin)
+        return Call(nest.coalesced(), tuple(view for view, _ in self.accesses), rows, origin)
 
-    def access(self, layout: Layout, lookup: Lookup | None = None) -> int:
-        """The slot for a layout over the leading axes of the nest."""
-        if (layout, lookup) not in self.slots:
-            self.slots[layout, lookup] = len(self.accesses)
-            self.accesses.append((layout, lookup))
-        return self.slots[layout, lookup]
+    def access(self, view: StridedView, lookup: Lookup | None = None) -> int:
+        """The slot for a view over the leading axes of the nest."""
+        if (view, lookup) not in self.slots:
+            self.slots[view, lookup] = len(self.accesses)
+            self.accesses.append((view, lookup))
+        return self.slots[view, lookup]
 
-    def start_product(self, node: Node, members: set[Node]) -> None:
+    def start_matmul(self, node: Node, members: set[Node]) -> None:
         contract = node.op
         assert isinstance(contract, Contract)
         sides = [(contract.left, node.inputs[0]), (contract.right, node.inputs[1])]
@@ -90,22 +88,20 @@ class _CallBuilder:
         self.extents = [extents[c] for c in letters]
         self.roles = [_role(c in left, c in right, c in contract.result) for c in letters]
 
-        def along_letters(layout: Layout, term: str) -> Layout:
-            strides = dict(zip(term, layout.strides, strict=False))
-            return _restrided(layout, [strides.get(c, 0) for c in letters])
+        def along_letters(view: StridedView, term: str) -> StridedView:
+            strides = dict(zip(term, view.strides, strict=False))
+            return _restrided(view, [strides.get(c, 0) for c in letters])
 
         ids = []
         for term, operand in sides:
-            if operand in members:  # Rows that the product looks up for itself.
-                layout, stride, limit = self._table(operand, operand.inputs[0])
+            if operand in members:  # Rows that the matmul looks up for itself.
+                view, stride, limit = self._table(operand, operand.inputs[0])
                 ids.append((along_letters(self.locate(operand.inputs[1]), term), None))
-                self.accesses.append(
-                    (along_letters(layout, term), Lookup(len(sides), stride, limit))
-                )
+                self.accesses.append((along_letters(view, term), Lookup(len(sides), stride, limit)))
             else:
                 self.accesses.append((along_letters(self.locate(operand), term), None))
         self.accesses += ids
-        self._define(node, Term("product", node.dtype))
+        self._define(node, Term("matmul", node.dtype))
 
     def compute(self, node: Node) -> None:
         if isinstance(node.op, Take | TakeRows):
@@ -118,16 +114,16 @@ class _CallBuilder:
             self._define(node, Term(function_name(node), node.dtype, operands))
 
     def store(self, node: Node) -> Store:
-        term, layout = self.numbers[node], self.locate(node)
+        term, view = self.numbers[node], self.locate(node)
         match op := node.op:
             case Reduce(axes):
                 for axis in axes:
                     self.roles[axis] = Role.REDUCED
-                strides = [0 if axis in axes else s for axis, s in enumerate(layout.strides)]
+                strides = [0 if axis in axes else s for axis, s in enumerate(view.strides)]
                 combine = "add" if isinstance(op, Sum) else "maximum"
-                store = Store(term, self.access(_restrided(layout, strides)), combine)
+                store = Store(term, self.access(_restrided(view, strides)), combine)
             case Fold():
-                windows = layout.viewed(
+                windows = view.viewed(
                     Windows(op.axis, op.sizes, op.strides, op.dilations), node.shape
                 )
                 assert windows
@@ -139,35 +135,35 @@ class _CallBuilder:
             case PutRows(combine=combine):
                 store = Store(term, self._indexed(node, table=node), combine, combine is not None)
             case _:
-                store = Store(term, self.access(layout))
+                store = Store(term, self.access(view))
         self.stores.append(store)
         return store
 
     def _indexed(self, node: Node, table: Node) -> int:
         """The access to a table at the ids that are the node's second operand."""
-        layout, stride, limit = self._table(node, table)
+        view, stride, limit = self._table(node, table)
         drift = node.op.drift if isinstance(node.op, RowAccess) else 0
         ids = self.access(self.locate(node.inputs[1]))
-        return self.access(layout, Lookup(ids, stride, limit, drift))
+        return self.access(view, Lookup(ids, stride, limit, drift))
 
-    def _table(self, node: Node, table: Node) -> tuple[Layout, int, int | None]:
-        """The table's layout with the ids' axes for its own, the stride of an id, and its limit."""
-        op, layout = node.op, self.locate(table)
+    def _table(self, node: Node, table: Node) -> tuple[StridedView, int, int | None]:
+        """The table's view with the ids' axes for its own, the stride of an id, and its limit."""
+        op, view = node.op, self.locate(table)
         if isinstance(op, RowAccess):
             axis, gaps, limit = 0, op.window[1:], MAXIMUM_LENGTH if op.sparse else None
         else:
             assert isinstance(op, Take | ScatterAdd)
             axis, gaps, limit = op.axis, (), min(table.shape[op.axis], MAXIMUM_LENGTH)
-        stride, id_axes = layout.strides[axis], len(node.inputs[1].shape) - axis
-        strides = replaced(layout.strides, axis, *(0,) * id_axes, *(gap * stride for gap in gaps))
-        return _restrided(layout, strides), stride, limit
+        stride, id_axes = view.strides[axis], len(node.inputs[1].shape) - axis
+        strides = replaced(view.strides, axis, *(0,) * id_axes, *(gap * stride for gap in gaps))
+        return _restrided(view, strides), stride, limit
 
     def _term(self, node: Node) -> int:
         if node not in self.numbers:
-            layout = self.locate(node)
-            value = _literal(layout)
+            view = self.locate(node)
+            value = _literal(view)
             if value is None:
-                self._define(node, Term("load", node.dtype, source=self.access(layout)))
+                self._define(node, Term("load", node.dtype, source=self.access(view)))
             else:
                 self._define(node, Term("literal", node.dtype, source=value))
         return self.numbers[node]
@@ -183,13 +179,13 @@ def _role(in_left: bool, in_right: bool, in_result: bool) -> Role:
     return Role.KEPT if in_left and in_right else Role.ROW if in_left else Role.COLUMN
 
 
-def _restrided(layout: Layout, strides: Sequence[int]) -> Layout:
-    return Layout(layout.buffer, layout.offset, tuple(strides))
+def _restrided(view: StridedView, strides: Sequence[int]) -> StridedView:
+    return StridedView(view.buffer, view.offset, tuple(strides))
 
 
-def _literal(layout: Layout) -> int | None:
+def _literal(view: StridedView) -> int | None:
     """A constant to write into the code. Other floats are data, so a new rate needs no new code."""
-    op = layout.buffer.leaf and layout.buffer.leaf.op
+    op = view.buffer.leaf and view.buffer.leaf.op
     if not isinstance(op, Constant) or op.array.size != 1:
         return None
     value = op.array.item()

@@ -1,8 +1,8 @@
 """Which nodes share a kernel, which are stored, and in what order the kernels run.
 
-Every node gets the earliest time at which its operands are ready. Elementwise work passes values
-on in registers and so takes no time; anything else is ready a moment later. Connected work of
-one time and one shape becomes one kernel.
+Every node gets the earliest time at which its operands are ready. An elementwise result stays in
+registers, so its users get the same time; any other goes through memory, and its users the next.
+Connected nodes of one time and one shape become one kernel.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from dunnock.compiler.costs import function_name, is_cheap, wide_operands
 from dunnock.compiler.kernels.functions import cost
-from dunnock.compiler.kernels.tiling import UNBLOCKED_DEPTH
+from dunnock.compiler.kernels.matmul.tiling import UNBLOCKED_DEPTH
 from dunnock.compiler.passes.lowered import Loop, PutRows, TakeRows
 from dunnock.compiler.passes.simplify import column_letter
 from dunnock.graph.node import Graph, Node
@@ -53,7 +53,7 @@ class Group:
     time: Time
     stored: list[Node]
     members: set[Node] = field(default_factory=set)
-    product: Node | None = None
+    matmul: Node | None = None
 
 
 def domain(node: Node) -> Shape:
@@ -61,10 +61,10 @@ def domain(node: Node) -> Shape:
     return node.inputs[0].shape if isinstance(node.op, Sink) else node.shape
 
 
-def left_operand(product: Node) -> int:
-    """The position of the operand that gives a product its rows, and not its vectors."""
-    assert isinstance(product.op, Contract)
-    return int(str(column_letter(product.op, *product.inputs)) in product.op.left)
+def left_operand(matmul: Node) -> int:
+    """The position of the operand that gives a matmul its rows, and not its vectors."""
+    assert isinstance(matmul.op, Contract)
+    return int(str(column_letter(matmul.op, *matmul.inputs)) in matmul.op.left)
 
 
 def fuse(graph: Graph, last: list[Node]) -> list[Group]:
@@ -76,16 +76,16 @@ def fuse(graph: Graph, last: list[Node]) -> list[Group]:
     groups = []
     for node in graph.nodes:
         if isinstance(node.op, Contract | Loop):
-            looked_up = {x for x in node.inputs if _streams(node, x)}
+            looked_up = {x for x in node.inputs if _fuses(node, x)}
             groups.append(Group(times[node], [node], {node, *looked_up}, node))
         elif node in stored:
             alike[min(homes[node]), domain(node)].append(node)
     for (time, _), nodes in alike.items():
         groups += _connected(time, nodes, homes, variables)
-    return sorted(_attach_products(graph, groups, set(last)), key=lambda group: group.time)
+    return sorted(_fuse_epilogues(graph, groups, set(last)), key=lambda group: group.time)
 
 
-def _streams(user: Node, operand: Node) -> bool:
+def _fuses(user: Node, operand: Node) -> bool:
     """Whether `user` can take `operand` from a register."""
     if not isinstance(operand.op, Producer):
         return False
@@ -102,7 +102,7 @@ def _earliest_times(graph: Graph, last: list[Node]) -> dict[Node, Time]:
     ready: dict[Node, Time] = {}  # When it can be read from memory.
     reduced_axes: dict[tuple[Time, Shape], tuple[int, ...]] = {}
     for node in graph.nodes:
-        waits = (times[each] if _streams(node, each) else ready[each] for each in node.inputs)
+        waits = (times[each] if _fuses(node, each) else ready[each] for each in node.inputs)
         time = max(waits, default=Time(0, 0))
         if not node.inputs or isinstance(node.op, View | Concatenate | Result):
             times[node] = ready[node] = time  # No kernel: it is ready when its memory is.
@@ -145,7 +145,7 @@ def _choose_stored(
         if not isinstance(node.op, Producer | Sink):
             continue
         users = graph.users[node]
-        if node in roots or not all(_streams(user, node) for user in users):
+        if node in roots or not all(_fuses(user, node) for user in users):
             stored.add(node)
             homes[node] = {times[node]}
             continue
@@ -171,7 +171,7 @@ def _connected(
             touched |= {node} | (
                 wide_operands(node) if isinstance(node.op, Pointwise) else {node.inputs[0]}
             )
-            inside = (each for each in node.inputs if _streams(node, each) and time in homes[each])
+            inside = (each for each in node.inputs if _fuses(node, each) and time in homes[each])
             pending += [each for each in inside if each not in group.members]
         for other in [other for other, theirs in groups.items() if touched & theirs]:
             group.stored[:0] = other.stored
@@ -181,8 +181,8 @@ def _connected(
     return list(groups)
 
 
-def _attach_products(graph: Graph, groups: list[Group], last: set[Node]) -> list[Group]:
-    """Let a product hand its tiles straight to the one light kernel that uses them."""
+def _fuse_epilogues(graph: Graph, groups: list[Group], last: set[Node]) -> list[Group]:
+    """Fuse a cheap elementwise epilogue into each matmul whose result has no other user."""
     kernels: dict[Node, list[Group]] = defaultdict(list)
     for group in groups:
         for member in group.members:
@@ -190,28 +190,28 @@ def _attach_products(graph: Graph, groups: list[Group], last: set[Node]) -> list
 
     remaining = []
     for group in groups:
-        product = group.stored[0]
-        users = graph.users[product]
-        if isinstance(product.op, Contract) and users and product not in graph.outputs:
+        matmul = group.stored[0]
+        users = graph.users[matmul]
+        if isinstance(matmul.op, Contract) and users and matmul not in graph.outputs:
             taker, *others = {each: None for user in users for each in kernels[user] or [group]}
-            alone = not others and not taker.product and last.isdisjoint(taker.stored)
-            if alone and not product.is_partial and _can_follow(product, product.op, taker):
-                taker.product = product
+            alone = not others and not taker.matmul and last.isdisjoint(taker.stored)
+            if alone and not matmul.is_partial and _fits_epilogue(matmul, matmul.op, taker):
+                taker.matmul = matmul
                 taker.members |= group.members
                 continue
         remaining.append(group)
     return remaining
 
 
-def _can_follow(product: Node, contract: Contract, group: Group) -> bool:
+def _fits_epilogue(matmul: Node, contract: Contract, group: Group) -> bool:
     first, *others = (member.op for member in group.members)
     if not others and (isinstance(first, Fold) or (isinstance(first, PutRows) and first.window)):
-        return True  # Adding windows back is linear, so it takes a sum in pieces too.
-    extents = contract.extents(*product.inputs)
+        return True  # Folding windows is linear, so it can take partial sums too.
+    extents = contract.extents(*matmul.inputs)
     depth = math.prod(extent for letter, extent in extents.items() if letter not in contract.result)
     return (
         depth <= UNBLOCKED_DEPTH
         and all(isinstance(member.op, Pointwise | TakeRows) for member in group.members)
-        and all(product not in m.inputs for m in group.members if isinstance(m.op, TakeRows))
+        and all(matmul not in m.inputs for m in group.members if isinstance(m.op, TakeRows))
         and sum(cost(function_name(member)) for member in group.members) <= _LONGEST_EPILOGUE
     )

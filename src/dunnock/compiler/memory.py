@@ -1,4 +1,4 @@
-"""The memory plan: buffers whose lives don't overlap share bytes."""
+"""The memory plan: buffers whose live ranges don't overlap share bytes."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dunnock.compiler.buffers import Buffer, Home
 from dunnock.compiler.kernels.nest import Access
-from dunnock.compiler.layout import Buffer, Home
 from dunnock.compiler.passes.lowered import Running
 from dunnock.compiler.schedule import Mode, Schedule, TimeLoop
 from dunnock.compiler.target import CACHE_LINE
@@ -39,7 +39,7 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
     hosts: dict[Buffer, Buffer] = {}
     for result, operand in _overwritable(schedule):
         host = hosts.get(operand, operand)
-        # Lives meet only in the call that they share, if one ends there and the other begins.
+        # In place only if the operand's last use and the result's first are this one call.
         if result not in hosts and lives[host][1] - lives[result][0] == 1:
             lives[host], hosts[result] = (lives[host][0], lives.pop(result)[1]), host
 
@@ -67,10 +67,10 @@ def _overwritable(schedule: Schedule) -> Iterator[tuple[Buffer, Buffer]]:
     Writing over the operand finds each line already in the cache.
     """
     sharded = (stage for stage in schedule.stages if stage.mode is Mode.SHARDED)
-    for call in (call for stage in sharded for call in stage.calls if not call.nest.is_product):
+    for call in (call for stage in sharded for call in stage.calls if not call.nest.is_matmul):
         ways: dict[Buffer, set[tuple[int, Access]]] = defaultdict(set)
-        for layout, access in zip(call.layouts, call.nest.accesses, strict=True):
-            ways[layout.buffer].add((layout.offset, access))
+        for view, access in zip(call.views, call.nest.accesses, strict=True):
+            ways[view.buffer].add((view.offset, access))
         for store, result in zip(call.nest.stores, call.written, strict=True):
             if store.combine or call.nest.accesses[store.access].lookup or len(ways[result]) > 1:
                 continue
@@ -86,23 +86,23 @@ def _padded(size: int) -> int:
 
 
 def _uses(schedule: Schedule) -> Iterator[tuple[Buffer, int, int]]:
-    """Each buffer, with a span of the clock in which it must keep its contents."""
+    """Each use of a buffer, with the interval in which it is live."""
     clock = itertools.count()
     for stage in schedule.stages:
         start = next(clock)
-        for step in stage.steps:
+        for task in stage.tasks:
             # The calls of a split stage overlap in time, as the passes of a loop do.
             first = start if stage.mode is Mode.SPLIT else next(clock)
-            lasting = step.layouts
-            if isinstance(step, TimeLoop):
-                for call in step.calls:
+            lasting = task.views
+            if isinstance(task, TimeLoop):
+                for call in task.calls:
                     span = next(clock), next(clock)
-                    yield from ((layout.buffer, *span) for layout in call.layouts)
+                    yield from ((view.buffer, *span) for view in call.views)
                 outer = (x for x in lasting if not isinstance(x.buffer.type.rows, Running))
-                lasting = (step.rows, *outer)
+                lasting = (task.rows, *outer)
             last = next(clock)
-            yield from ((layout.buffer, first, last) for layout in lasting)
-        # Shards run at their own pace, so a partial result is spoken for throughout its stage.
+            yield from ((view.buffer, first, last) for view in lasting)
+        # Shards run at their own pace, so partial sums stay live for the whole stage.
         end = next(clock)
         partials = (b for call in stage.calls for b in call.written if b.home is Home.PARTIAL)
         yield from ((buffer, start, end) for buffer in partials)

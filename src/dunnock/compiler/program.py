@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.kernels.builder import (
     BYTE,
     INT32,
@@ -15,7 +16,7 @@ from dunnock.compiler.kernels.builder import (
     POINTER,
     STORED,
     VOID,
-    Function,
+    FunctionBuilder,
     Index,
     Kind,
     Module,
@@ -23,10 +24,9 @@ from dunnock.compiler.kernels.builder import (
     Value,
 )
 from dunnock.compiler.kernels.loop import emit_loop
+from dunnock.compiler.kernels.matmul.blocking import emit_matmul
 from dunnock.compiler.kernels.nest import Nest
-from dunnock.compiler.kernels.product import emit_product
 from dunnock.compiler.kernels.transpose import emit_transpose, is_transpose
-from dunnock.compiler.layout import Buffer, Home, Layout
 from dunnock.compiler.memory import MemoryPlan, region_of
 from dunnock.compiler.schedule import Call, Mode, Schedule, Stage, TimeLoop
 from dunnock.compiler.scheduler import THREAD_WORK
@@ -102,14 +102,14 @@ def emit_program(module: Module, program: Program, prefix: str = "") -> str:
     return prefix + "run"
 
 
-def _emitter(nest: Nest) -> Callable[[Function, Nest, Value, Sequence[Value]], None]:
-    if nest.is_product:
-        return emit_product
+def _emitter(nest: Nest) -> Callable[[FunctionBuilder, Nest, Value, Sequence[Value]], None]:
+    if nest.is_matmul:
+        return emit_matmul
     return emit_transpose if is_transpose(nest) else emit_loop
 
 
 @contextlib.contextmanager
-def denormals_flushed(code: Function) -> Iterator[None]:
+def denormals_flushed(code: FunctionBuilder) -> Iterator[None]:
     """Treat denormal numbers, which can be a hundred times slower, as zero; then undo that."""
     if code.target.architecture == "x86_64":
         saved, ours = code.allocate(INT32), code.variable(code.literal(0x9FC0, INT32))
@@ -126,7 +126,7 @@ def denormals_flushed(code: Function) -> Iterator[None]:
         yield
 
 
-def _clock(code: Function) -> Value:
+def _clock(code: FunctionBuilder) -> Value:
     """Ticks at a steady rate, which the caller measures."""
     if code.target.architecture == "aarch64":  # Its cycle counter is for the kernel alone.
         return code.emit(INT64, 'call i64 asm sideeffect "mrs $0, cntvct_el0", "=r"()')
@@ -136,7 +136,7 @@ def _clock(code: Function) -> Value:
 class _Frame:
     """Reads the frame, which is the function's first parameter."""
 
-    def __init__(self, code: Function, program: Program) -> None:
+    def __init__(self, code: FunctionBuilder, program: Program) -> None:
         self.code, self.program = code, program
         self.words = Pointer(code.parameters[0], code.word)
 
@@ -189,7 +189,7 @@ def _start(frame: _Frame, stage: Stage, function: Value) -> None:
         parts = frame.word(Word.SHARDS)
     else:
         work = sum(call.nest.work * call.rows for call in stage.calls if isinstance(call.rows, int))
-        # A merge waits on other cores' caches, so it is far slower than its arithmetic suggests.
+        # A merge reads other cores' caches, so it is far slower than its arithmetic suggests.
         work *= 8 if stage.mode is Mode.MERGE else 1
         threads = frame.word(Word.SHARDS if stage.mode is Mode.MERGE else Word.THREADS)
         parts = threads.at_most(min(max(1, work // THREAD_WORK), 2**16))
@@ -204,7 +204,7 @@ class _StageWriter:
     """Writes `void stage(frame, part, parts)`."""
 
     def __init__(
-        self, code: Function, program: Program, kernels: dict[Nest, str], stage: Stage
+        self, code: FunctionBuilder, program: Program, kernels: dict[Nest, str], stage: Stage
     ) -> None:
         self.code, self.kernels, self.stage = code, kernels, stage
         self.frame = _Frame(code, program)
@@ -212,23 +212,23 @@ class _StageWriter:
         self.written = {buffer for call in stage.calls for buffer in call.written}
 
     def write(self) -> None:
-        for step in self.stage.steps:
-            if isinstance(step, TimeLoop):
-                self._time_loop(step)
-            elif isinstance(step.rows, int):
-                self._range(step, step.rows)
+        for task in self.stage.tasks:
+            if isinstance(task, TimeLoop):
+                self._time_loop(task)
+            elif isinstance(task.rows, int):
+                self._range(task, task.rows)
             else:
-                rows = self.frame.count(self.part, step.rows) if step.rows else 1
-                self._call(step, rows, self._pointers(step))
+                rows = self.frame.count(self.part, task.rows) if task.rows else 1
+                self._call(task, rows, self._pointers(task))
 
-    def _pointer(self, layout: Layout) -> Pointer:
-        buffer = layout.buffer
+    def _pointer(self, view: StridedView) -> Pointer:
+        buffer = view.buffer
         total = buffer.home is Home.PARTIAL and buffer not in self.written
         own = self.stage.mode is Mode.SHARDED and not total
-        return self.frame.buffer(buffer, self.part if own else 0) + layout.offset
+        return self.frame.buffer(buffer, self.part if own else 0) + view.offset
 
     def _pointers(self, call: Call) -> list[Pointer]:
-        return [self._pointer(layout) for layout in call.layouts]
+        return [self._pointer(view) for view in call.views]
 
     def _call(self, call: Call, rows: Index, pointers: Sequence[Pointer]) -> None:
         code, program = self.code, self.frame.program
@@ -253,13 +253,13 @@ class _StageWriter:
             self._call(call, stop - start, pointers)
             return
         for shard in self.code.range(1, self.frame.word(Word.SHARDS)):
-            theirs = self.frame.buffer(call.layouts[0].buffer, shard) + start
+            theirs = self.frame.buffer(call.views[0].buffer, shard) + start
             self._call(call, stop - start, [theirs, pointers[1]])
 
     def _time_loop(self, loop: TimeLoop) -> None:
         """Sequences are visited longest first, so those still running are always a prefix."""
         code, word = self.code, self.code.word.element
-        order, starts, lengths, rows = map(self._pointer, loop.layouts[:4])
+        order, starts, lengths, rows = map(self._pointer, loop.views[:4])
         pointers = [self._pointers(call) for call in loop.calls]
         running, time = (
             code.variable(self.frame.count(self.part, loop.layout.samples)),

@@ -6,23 +6,23 @@ import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from dunnock.compiler.buffers import Buffer, StridedView
 from dunnock.compiler.kernels.nest import Nest
-from dunnock.compiler.layout import Buffer, Layout
 from dunnock.graph.types import Rows, Steps
 
 
 @dataclass(frozen=True)
 class Call:
-    """A kernel on one layout per access. `rows` scales its scaled axis."""
+    """A kernel on one view per access. `rows` scales its scaled axis."""
 
     nest: Nest
-    layouts: tuple[Layout, ...]
+    views: tuple[StridedView, ...]
     rows: Rows | int | None
     origin: str
 
     @property
     def written(self) -> list[Buffer]:
-        return [self.layouts[store.access].buffer for store in self.nest.stores]
+        return [self.views[store.access].buffer for store in self.nest.stores]
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,15 @@ class TimeLoop:
 
     layout: Steps
     reverse: bool
-    order: Layout
-    starts: Layout
-    lengths: Layout
-    rows: Layout  # Filled in at each step: the row of each running sequence.
+    order: StridedView
+    starts: StridedView
+    lengths: StridedView
+    rows: StridedView  # Filled in at each step: the row of each running sequence.
     calls: tuple[Call, ...]
 
     @property
-    def layouts(self) -> tuple[Layout, ...]:
-        inner = (layout for call in self.calls for layout in call.layouts)
+    def views(self) -> tuple[StridedView, ...]:
+        inner = (view for call in self.calls for view in call.views)
         return (self.order, self.starts, self.lengths, self.rows, *inner)
 
 
@@ -53,15 +53,15 @@ class Mode(enum.Enum):
 
 @dataclass(frozen=True)
 class Stage:
-    """Work between two points at which the threads meet."""
+    """The work between two barriers."""
 
     mode: Mode
-    steps: tuple[Call | TimeLoop, ...]
+    tasks: tuple[Call | TimeLoop, ...]
 
     @property
     def calls(self) -> Iterator[Call]:
-        for step in self.steps:
-            yield from step.calls if isinstance(step, TimeLoop) else [step]
+        for task in self.tasks:
+            yield from task.calls if isinstance(task, TimeLoop) else [task]
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Schedule:
 
     @property
     def segments(self) -> list[list[Stage]]:
-        """The stages, cut after each merge: where processes that share a batch must meet."""
+        """The stages, split at each all-reduce: after a merge, MPI ranks add their results too."""
         segments: list[list[Stage]] = [[]]
         for stage in self.stages:
             segments[-1].append(stage)
@@ -87,27 +87,25 @@ class Schedule:
     def __str__(self) -> str:
         names: dict[Buffer, str] = {}
 
-        def name(layout: Layout) -> str:
-            buffer = layout.buffer
+        def name(view: StridedView) -> str:
+            buffer = view.buffer
             kind = buffer.leaf.op.name if buffer.leaf else buffer.home.value
             return names.setdefault(buffer, f"{kind}{len(names)}")
 
-        def lines(step: Call | TimeLoop) -> Iterator[str]:
-            if isinstance(step, TimeLoop):
-                yield f"for each time of {step.layout}{', backwards' * step.reverse}:"
-                yield from ("  " + line for call in step.calls for line in lines(call))
+        def lines(task: Call | TimeLoop) -> Iterator[str]:
+            if isinstance(task, TimeLoop):
+                yield f"for each time of {task.layout}{', backwards' * task.reverse}:"
+                yield from ("  " + line for call in task.calls for line in lines(call))
                 return
-            stores = {store.access for store in step.nest.stores}
+            stores = {store.access for store in task.nest.stores}
             written, read = (
-                ", ".join(
-                    name(x) for slot, x in enumerate(step.layouts) if (slot in stores) == side
-                )
+                ", ".join(name(x) for slot, x in enumerate(task.views) if (slot in stores) == side)
                 for side in (True, False)
             )
-            yield f"{written} = {step.nest} <- {read}".removesuffix(" <- ")
+            yield f"{written} = {task.nest} <- {read}".removesuffix(" <- ")
 
         text = []
         for stage in self.stages:
-            text.append(stage.mode.value + ":" * bool(stage.steps))
-            text += ["  " + line for step in stage.steps for line in lines(step)]
+            text.append(stage.mode.value + ":" * bool(stage.tasks))
+            text += ["  " + line for task in stage.tasks for line in lines(task)]
         return "\n".join(text)

@@ -6,10 +6,10 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
+from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.calls import calls_for
 from dunnock.compiler.fusion import Group, Time, fuse
 from dunnock.compiler.kernels.nest import Access, Axis, Nest, Role, Store, Term
-from dunnock.compiler.layout import Buffer, Home, Layout
 from dunnock.compiler.passes.copies import add_copies
 from dunnock.compiler.passes.lowered import Loop
 from dunnock.compiler.schedule import Call, Mode, Schedule, Stage, TimeLoop
@@ -28,7 +28,7 @@ def schedule(graph: Graph) -> Schedule:
     outputs = [Buffer(node.type, Home.EXTERNAL) for node in graph.outputs[1:]]
     fault = Buffer(graph.outputs[0].type, Home.SCRATCH)
     block = _Block(
-        graph, *([Layout.whole(b) for b in each] for each in (inputs, [fault, *outputs]))
+        graph, *([StridedView.whole(b) for b in each] for each in (inputs, [fault, *outputs]))
     )
 
     updates = [value for _, value in block.graph.updates]
@@ -45,33 +45,35 @@ def schedule(graph: Graph) -> Schedule:
 class _Block:
     """A graph, or the body of a loop, with a place in memory for each value that is stored."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> None:
+    def __init__(
+        self, graph: Graph, inputs: Sequence[StridedView], outputs: Sequence[StridedView]
+    ) -> None:
         self.graph = graph = add_copies(graph, dict(zip(graph.inputs, inputs, strict=True)))
-        self.layouts = dict(zip(graph.inputs + graph.outputs, [*inputs, *outputs], strict=True))
+        self.views = dict(zip(graph.inputs + graph.outputs, [*inputs, *outputs], strict=True))
         self.bound: list[Buffer] = []
         for leaf, value in graph.updates:
-            self.layouts[value] = self.locate(leaf)
+            self.views[value] = self.locate(leaf)
 
-    def locate(self, node: Node) -> Layout:
-        if node not in self.layouts:
-            self.layouts[node] = self._place(node)
-        return self.layouts[node]
+    def locate(self, node: Node) -> StridedView:
+        if node not in self.views:
+            self.views[node] = self._place(node)
+        return self.views[node]
 
-    def _place(self, node: Node) -> Layout:
+    def _place(self, node: Node) -> StridedView:
         if not node.inputs:
             self.bound.append(Buffer(node.type, Home.EXTERNAL, node))
-            return Layout.whole(self.bound[-1])
-        layout = None
+            return StridedView.whole(self.bound[-1])
+        view = None
         if isinstance(node.op, View):
-            layout = self.locate(node.inputs[0]).viewed(node.op, node.inputs[0].shape)
+            view = self.locate(node.inputs[0]).viewed(node.op, node.inputs[0].shape)
         for user in self.graph.users[node]:
             if isinstance(user.op, Concatenate):
                 start, stop = user.op.bounds(user.inputs)[user.inputs.index(node)]
-                layout = self.locate(user).viewed(Slice(user.op.axis, start, stop), user.shape)
+                view = self.locate(user).viewed(Slice(user.op.axis, start, stop), user.shape)
         home = Home.PARTIAL if node.is_partial else Home.SCRATCH
-        return layout or Layout.whole(Buffer(node.type, home))
+        return view or StridedView.whole(Buffer(node.type, home))
 
-    def steps(self, group: Group) -> Iterator[Call | TimeLoop]:
+    def tasks(self, group: Group) -> Iterator[Call | TimeLoop]:
         node = group.stored[0]
         if isinstance(node.op, Loop):
             yield self._time_loop(node, node.op)
@@ -80,7 +82,7 @@ class _Block:
 
     def _time_loop(self, node: Node, loop: Loop) -> TimeLoop:
         order, starts, lengths, *operands = map(self.locate, node.inputs)
-        rows = Layout.whole(Buffer(loop.body.inputs[0].type, Home.SCRATCH))
+        rows = StridedView.whole(Buffer(loop.body.inputs[0].type, Home.SCRATCH))
         results: Mapping[object, Node] = {user.op: user for user in self.graph.users[node]}
         outputs = [self.locate(results[Result(n)]) for n in range(len(loop.body.outputs))]
         body = _Block(loop.body, [rows, *operands], outputs)
@@ -91,14 +93,14 @@ class _Block:
 
 def _stages(block: _Block, groups: Sequence[Group]) -> Iterator[Stage]:
     for number, members in itertools.groupby(groups, key=lambda group: group.time.stage):
-        timed = [(group.time, step) for group in members for step in block.steps(group)]
+        timed = [(group.time, task) for group in members for task in block.tasks(group)]
         if number % 2:
-            stage = Stage(Mode.SHARDED, tuple(step for _, step in timed))
+            stage = Stage(Mode.SHARDED, tuple(task for _, task in timed))
             yield stage
             yield from _merge(stage)
         else:
             yield from _fixed_stages(
-                [(time, step) for time, step in timed if isinstance(step, Call)]
+                [(time, task) for time, task in timed if isinstance(task, Call)]
             )
 
 
@@ -128,20 +130,20 @@ def _by_range(call: Call) -> Call | None:
     if nest.work < 2 * THREAD_WORK or ordered or first.role not in (Role.KEPT, Role.ROW):
         return None
     axes = (Axis(1, first.role, scaled=True), *nest.axes[1:])
-    return Call(dataclasses.replace(nest, axes=axes), call.layouts, first.extent, call.origin)
+    return Call(dataclasses.replace(nest, axes=axes), call.views, first.extent, call.origin)
 
 
 def _merge(stage: Stage) -> Iterator[Stage]:
     """For each partial result of a stage, a call that joins another shard's to the first's."""
     combines = {
-        call.layouts[store.access].buffer: store.combine or "add"
+        call.views[store.access].buffer: store.combine or "add"
         for call in stage.calls
         for store in call.nest.stores
     }
     calls = []
     for buffer, combine in combines.items():
         if buffer.home is Home.PARTIAL:
-            dtype, flat = buffer.type.dtype, Layout(buffer, 0, (1,))
+            dtype, flat = buffer.type.dtype, StridedView(buffer, 0, (1,))
             nest = Nest(
                 (Axis(1, scaled=True),),
                 (Access(dtype, (1,)),) * 2,

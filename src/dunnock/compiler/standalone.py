@@ -8,18 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from dunnock.compiler.buffers import Buffer, Home
 from dunnock.compiler.kernels.builder import (
     BYTE,
     INT32,
     POINTER,
     STORED,
-    Function,
+    FunctionBuilder,
     Index,
     Module,
     Pointer,
     Value,
 )
-from dunnock.compiler.layout import Buffer, Home
 from dunnock.compiler.passes.lowered import ShardTable
 from dunnock.compiler.program import Program, Word, emit_program
 from dunnock.compiler.target import CACHE_LINE
@@ -44,7 +44,7 @@ class Standalone:
             if buffer not in self._tables
         }
 
-    def count(self, code: Function, extent: Rows | int, rows: Index) -> Value:
+    def count(self, code: FunctionBuilder, extent: Rows | int, rows: Index) -> Value:
         """How many rows of one type a call on `rows` has."""
         if not isinstance(extent, Steps):
             samples = 1 if self._has_sequences else rows
@@ -54,11 +54,11 @@ class Standalone:
             count = (count > 0).select((count * factor + offset).at_least(0) // stride, 0)
         return count
 
-    def scratch_bytes(self, code: Function, rows: Index) -> Value:
+    def scratch_bytes(self, code: FunctionBuilder, rows: Index) -> Value:
         return code.index(sum(self._regions(code, rows).values(), CACHE_LINE))
 
     def call(
-        self, code: Function, arguments: Sequence[Value], rows: Index, scratch: Value
+        self, code: FunctionBuilder, arguments: Sequence[Value], rows: Index, scratch: Value
     ) -> Value:
         """Run the program on the inputs and then the outputs, and give its fault code."""
         misalignment = code.emit(code.word, f"ptrtoint {scratch} to {code.word}")
@@ -86,7 +86,7 @@ class Standalone:
             self._run, INT32, _table(code, {int(w): x for w, x in words.items()} | slots)
         )
 
-    def _regions(self, code: Function, rows: Index) -> dict[object, Index]:
+    def _regions(self, code: FunctionBuilder, rows: Index) -> dict[object, Index]:
         """The bytes of each part of the scratch, in whole cache lines."""
         sizes = self._program.memory.sizes
         regions: dict[object, Index] = {
@@ -99,7 +99,9 @@ class Standalone:
             regions[buffer] = (size + (CACHE_LINE - 1)) & -CACHE_LINE
         return regions
 
-    def _fill(self, code: Function, buffer: Buffer, op: Op, address: Value, rows: Index) -> None:
+    def _fill(
+        self, code: FunctionBuilder, buffer: Buffer, op: Op, address: Value, rows: Index
+    ) -> None:
         table = Pointer(address, STORED[buffer.type.dtype])
         for row in code.range(0, self.count(code, buffer.type.rows or 1, rows)):
             match op:
@@ -112,7 +114,7 @@ class Standalone:
             table[row] = code.index(value).convert(table.element.element)
 
 
-def _table(code: Function, words: dict[int, Value]) -> Value:
+def _table(code: FunctionBuilder, words: dict[int, Value]) -> Value:
     table = code.allocate(code.word, max(words) + 1)
     for number, value in words.items():
         table[number] = value

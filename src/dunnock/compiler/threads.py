@@ -13,7 +13,7 @@ from dunnock.compiler.kernels.builder import (
     INT64,
     POINTER,
     VOID,
-    Function,
+    FunctionBuilder,
     Index,
     Module,
     Pointer,
@@ -56,7 +56,7 @@ POOL_WORDS = Shared.THREADS + MAXIMUM_THREADS * Own.SIZE
 
 
 class _Pool:
-    def __init__(self, code: Function) -> None:
+    def __init__(self, code: FunctionBuilder) -> None:
         self.code = code
         self.words = Pointer(code.parameters[0], INT64)
 
@@ -96,7 +96,7 @@ class _Pool:
         with code.when(self.read(word).equals(seen)):
             asleep = self.own(thread, Own.ASLEEP)
             self.change("xchg", asleep, 1)
-            # Whoever clears the flag settles it: we carry on, or our waker releases the lock.
+            # If we clear the flag, no wake-up is coming. If a waker does, it releases the lock.
             sleep = code.variable(self.read(word).equals(seen))
             with code.when(~sleep.load()):
                 sleep.store(~self.take(asleep))

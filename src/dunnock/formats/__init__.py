@@ -1,1 +1,1 @@
-"""Files. Each format reads or writes a plain record of a graph and its arrays."""
+"""Model and data files. Each model format reads or writes a `Record`."""

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from dunnock.formats.errors import reading
 from dunnock.graph.types import DTYPES, Array, require
-from dunnock.runtime.files import PathLike, write_atomically
+from dunnock.system.files import PathLike, replacing
 
 FORMAT_VERSION = 1
 MAXIMUM_DEPTH = 100  # Of the description. Whatever copies or prints it recurses.
@@ -25,10 +25,7 @@ MALFORMED = (TypeError, LookupError, AttributeError, OverflowError, RecursionErr
 def write_archive(
     path: PathLike, kind: str, description: Mapping[str, Any], arrays: Mapping[str, Array]
 ) -> None:
-    write_atomically(path, serialise(kind, description, arrays))
-
-
-def serialise(kind: str, description: Mapping[str, Any], arrays: Mapping[str, Array]) -> bytes:
+    """The arrays go from their own memory to the file, since they may be too large to copy."""
     if "__metadata__" in arrays:
         raise ValueError("A weight can't be saved as '__metadata__', which safetensors keeps.")
     _require_shallow(description)
@@ -40,7 +37,11 @@ def serialise(kind: str, description: Mapping[str, Any], arrays: Mapping[str, Ar
         "description": text,
         "sha256": _checksum(text, arrays),
     }
-    return safetensors.numpy.save(arrays, metadata)
+    with replacing(path) as temporary:
+        try:
+            safetensors.numpy.save_file(arrays, temporary, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Can't write {path}: {error}") from None
 
 
 @contextlib.contextmanager
@@ -87,5 +88,5 @@ def _checksum(text: str, arrays: Mapping[str, Array]) -> str:
     digest = hashlib.sha256(text.encode())
     for name, array in sorted(arrays.items()):
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
-        digest.update(array.tobytes())
+        digest.update(array.reshape(-1).data)
     return digest.hexdigest()

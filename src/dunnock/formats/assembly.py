@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from dunnock.formats.record import Blueprint, LayerOutput, Weight
 from dunnock.graph.node import Graph
 from dunnock.graph.types import Type, require
+from dunnock.network.blueprint import Blueprint, LayerOutput, Weight
 from dunnock.ops import arithmetic, leaves
 from dunnock.ops.tensor import Tensor
 

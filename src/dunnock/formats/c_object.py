@@ -13,7 +13,7 @@ from dunnock.compiler.kernels.builder import (
     INT32,
     POINTER,
     VOID,
-    Function,
+    FunctionBuilder,
     Index,
     Kind,
     Module,
@@ -24,8 +24,8 @@ from dunnock.compiler.standalone import Standalone
 from dunnock.compiler.target import Target
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import ITEM_BYTES, Steps
-from dunnock.runtime import machine
-from dunnock.runtime.files import PathLike, write_atomically
+from dunnock.runtime.native import llvm
+from dunnock.system.files import PathLike, write_atomically
 
 TARGETS = {
     "x86-64": Target("x86_64-unknown-linux-gnu", "x86-64", "", 128, 16),
@@ -55,7 +55,7 @@ def write(
         raise ValueError(
             "A model whose sequence inputs may differ in length can't be exported to C."
         )
-    chosen = TARGETS.get(target or "") or machine.host()
+    chosen = TARGETS.get(target or "") or llvm.host()
     if chosen.is_microcontroller and any(node.dtype == "float64" for node in predict.nodes):
         raise ValueError(f"A {target} has no float64. Load the model with dtype='float32'.")
 
@@ -63,7 +63,7 @@ def write(
     library.add_predict(predict)
     if step:
         library.add_step(step)
-    code = machine.machine_code(str(library.module), chosen)
+    code = llvm.machine_code(str(library.module), chosen)
     write_atomically(path, code)
     write_atomically(path.with_suffix(".h"), library.header.encode())
 
@@ -159,7 +159,7 @@ class _Library:
     @contextmanager
     def _function(
         self, result: str, name: str, parameters: Sequence[str], purpose: str
-    ) -> Iterator[Function]:
+    ) -> Iterator[FunctionBuilder]:
         word, symbol = Kind(f"i{self.module.target.pointer_bits}"), f"{self.name}_{name}"
         self._declarations.append(
             f"/* {purpose} */\n{result} {symbol}({', '.join(parameters) or 'void'});"
@@ -196,5 +196,5 @@ def _row_bytes(node: Node) -> int:
     return node.type.row_size * ITEM_BYTES[node.dtype]
 
 
-def _sample_bytes(program: Standalone, code: Function, node: Node) -> Index:
+def _sample_bytes(program: Standalone, code: FunctionBuilder, node: Node) -> Index:
     return program.count(code, node.rows, 1) * _row_bytes(node) if node.rows else 0

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from dunnock.formats.assembly import require_size
-from dunnock.formats.patterns import without_copies
 from dunnock.graph.types import require
+from dunnock.network.patterns import without_copies
 from dunnock.ops import arithmetic, leaves, random, shapes
 from dunnock.ops.reductions import Max
 from dunnock.ops.tensor import Operand, Tensor
@@ -29,7 +29,7 @@ def is_carried(x: Tensor) -> bool:
 
 
 def pointwise(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
-    """An elementwise function, in the layout in which its operands were computed.
+    """An elementwise function, with its axes in the order in which its operands were computed.
 
     Each layer then ends with the transpose that the next undoes, and the compiler drops both.
     """
@@ -39,7 +39,7 @@ def pointwise(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
 
 
 def joined(pieces: Sequence[Tensor], axis: int) -> Tensor:
-    """A concatenation, in the layout in which its pieces were computed."""
+    """A concatenation, with its axes in the order in which its pieces were computed."""
     if not axis or not all(map(is_carried, pieces)):
         return shapes.concatenate(pieces, axis)
     moved = [channels_last(piece) for piece in pieces]

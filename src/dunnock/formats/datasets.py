@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.data.lazy_rows import LazyRows, as_rows
 from dunnock.formats.errors import reading
 from dunnock.graph.types import ShapeError
-from dunnock.runtime.extras import optional
-from dunnock.runtime.files import PathLike, replacing
-from dunnock.runtime.stored import Stored, as_rows
+from dunnock.system.extras import optional
+from dunnock.system.files import PathLike, replacing
 
 _ELEMENTS_AT_ONCE = 2**22
 
@@ -71,11 +71,11 @@ def _require_equal_lengths(arrays: dict[str, Any]) -> None:
         raise ShapeError(f"The numbers of samples differ: {found}.")
 
 
-def _stored(dataset: Any) -> Stored:
+def _stored(dataset: Any) -> LazyRows:
     shape, offset = dataset.shape, dataset.id.get_offset()
     row_shape = shape[3:] if len(shape) == 4 and shape[1:3] == (1, 1) else shape[1:]
     # Mapping gathers scattered rows far quicker than HDF5 does, where the bytes are a plain array.
     usual = optional("h5py", extra="hdf5").h5t.py_create(dataset.dtype)
     if offset is not None and dataset.id.get_storage_size() and dataset.id.get_type() == usual:
         dataset = np.asarray(np.memmap(dataset.file.filename, dataset.dtype, "r", offset, shape))
-    return Stored(dataset, row_shape=row_shape)
+    return LazyRows(dataset, row_shape=row_shape)

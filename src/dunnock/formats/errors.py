@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from dunnock.graph.types import LayoutError
-from dunnock.runtime.files import PathLike
+from dunnock.system.files import PathLike
 
 
 class FileFormatError(ValueError):

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from dunnock.formats.archive import read_archive, write_archive
-from dunnock.formats.record import Blueprint, LayerOutput, Record, Weight
 from dunnock.formats.vocabulary import decode, encode
 from dunnock.graph.node import Graph
 from dunnock.graph.types import Array, require
+from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples
 from dunnock.ops.random import random_seed
-from dunnock.runtime.files import PathLike
+from dunnock.system.files import PathLike
 
 
 def write(path: PathLike, record: Record) -> None:
@@ -55,10 +55,3 @@ def from_description(description: Mapping[str, Any], arrays: Mapping[str, Array]
     require(isinstance(description["metadata"], dict), "Its metadata isn't a dict.")
     seed = random_seed(decode(description["seed"], int))
     return Record(blueprint, arrays, seed, description["metadata"])
-
-
-def as_tuples(nested: Any) -> Any:
-    """Outputs nested in dicts and plain tuples, which is what JSON can give back."""
-    if isinstance(nested, dict):
-        return {key: as_tuples(item) for key, item in nested.items()}
-    return tuple(map(as_tuples, nested)) if isinstance(nested, list | tuple) else nested

@@ -7,8 +7,8 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from dunnock.formats.record import Record
-from dunnock.runtime.files import PathLike
+from dunnock.network.blueprint import Record
+from dunnock.system.files import PathLike
 
 # Each module has `read(path)` and `write(path, record)`, and is imported only when it is used.
 _MODULES = {

@@ -57,9 +57,9 @@ def encode(value: Any) -> Any:
                 "outputs": [numbers[node] for node in value.outputs],
                 "updates": [[numbers[leaf], numbers[new]] for leaf, new in value.updates],
             }
-        case leaves.Variable(cell):  # Another model's live weight is saved as it is now.
-            with cell.lock:
-                return encode(leaves.constant(to_host(cell.array), cell.array.dtype).node.op)
+        case leaves.Variable(storage):  # Another model's live weight is saved as it is now.
+            with storage.lock:
+                return encode(leaves.constant(to_host(storage.array), storage.array.dtype).node.op)
         case Op() | Type() | Samples() | Steps():
             fields = {name: encode(item) for name, item in vars(value).items()}
             return {"is": _NAMES[type(value)], **fields}

@@ -42,8 +42,8 @@ class Batch:
         """The batch that counts and sums are over, which may span several processes."""
         return self
 
-    def completed(self, partial: Array, function: str) -> Array:
-        """The "add" or "maximum" over the whole batch, given that over this one."""
+    def all_reduced(self, partial: Array, function: str) -> Array:
+        """The all-reduce ("add" or "maximum") of a partial result, over the whole batch."""
         return partial
 
     def confirm(self) -> None:
@@ -79,9 +79,7 @@ class Batch:
             return extent if isinstance(extent, int) else self.samples
         total = self._totals.get(extent)
         if total is None:
-            lengths = self.lengths(extent)
-            # For a usual batch, Python's sum is the quicker.
-            total = sum(lengths.tolist()) if len(lengths) < 100 else int(lengths.sum())
+            total = int(self.lengths(extent).sum())
             if total > MAXIMUM_LENGTH:
                 raise ValueError(f"A batch holds at most {MAXIMUM_LENGTH} steps, not {total}.")
             self._totals[extent] = total

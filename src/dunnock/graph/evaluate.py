@@ -22,7 +22,7 @@ def evaluate(graph: Graph, batch: Batch, arguments: Sequence[Array]) -> list[Arr
                 continue
             value = node.op.evaluate(batch, *(values[operand] for operand in node.inputs))
             if node.is_partial:
-                value = batch.completed(batch.xp.asarray(value, node.dtype), node.op.merged_by)
+                value = batch.all_reduced(batch.xp.asarray(value, node.dtype), node.op.merged_by)
             values[node] = value if node.type.parts else batch.xp.asarray(value, node.dtype)
             for operand in node.inputs:
                 if graph.users[operand][-1] is node and operand not in roots:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,7 +81,7 @@ class Steps(Rows):
 
 
 class LayoutError(ShapeError):
-    """Two layouts met. The tracer may resolve this by requiring their lengths to agree."""
+    """Two layouts were combined. The tracer may then require their lengths to agree."""
 
     def __init__(self, first: Steps, second: Steps) -> None:
         super().__init__(
@@ -144,3 +145,10 @@ def samples_of(rows: Rows) -> Samples:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise ShapeError(message)
+
+
+def positive(value: Any, what: str) -> int:
+    """`value`, which must be a count of at least one."""
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1:
+        raise ValueError(f"{what} must be a whole number of at least 1, not {value!r}.")
+    return int(value)

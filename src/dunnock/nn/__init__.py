@@ -2,23 +2,8 @@
 
 from dunnock.nn import init
 from dunnock.nn.augmentation import RandomCrop, RandomFlip
-from dunnock.nn.cells import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
-from dunnock.nn.convolution import (
-    AveragePool1d,
-    AveragePool2d,
-    Conv1d,
-    Conv2d,
-    GlobalAveragePool1d,
-    GlobalAveragePool2d,
-    GlobalMaxPool1d,
-    GlobalMaxPool2d,
-    MaxPool1d,
-    MaxPool2d,
-    Upsample1d,
-    Upsample2d,
-    ZeroPad1d,
-    ZeroPad2d,
-)
+from dunnock.nn.cells import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, _Projection
+from dunnock.nn.convolutions import Conv1d, Conv2d
 from dunnock.nn.layer import Layer
 from dunnock.nn.normalization import BatchNorm, LayerNorm, Standardize
 from dunnock.nn.plain import (
@@ -31,6 +16,16 @@ from dunnock.nn.plain import (
     Residual,
     Sequential,
 )
+from dunnock.nn.pooling import (
+    AveragePool1d,
+    AveragePool2d,
+    GlobalAveragePool1d,
+    GlobalAveragePool2d,
+    GlobalMaxPool1d,
+    GlobalMaxPool2d,
+    MaxPool1d,
+    MaxPool2d,
+)
 from dunnock.nn.recurrent import (
     Bidirectional,
     Cell,
@@ -42,7 +37,12 @@ from dunnock.nn.recurrent import (
     Reverse,
     SumOverTime,
 )
-from dunnock.nn.residual_networks import resnet
+from dunnock.nn.residual_networks import Block, resnet
+from dunnock.nn.resizing import Upsample1d, Upsample2d, ZeroPad1d, ZeroPad2d
+from dunnock.nn.spatial import _Window
+from dunnock.ops.activations import relu
+from dunnock.ops.arithmetic import tanh
+from dunnock.system.pickling import publish
 
 __all__ = [
     "GRU",
@@ -91,3 +91,7 @@ __all__ = [
     "init",
     "resnet",
 ]
+
+
+publish("dunnock.nn", globals(), _Projection, _Window, Block)
+publish("dunnock", {}, relu, tanh)  # Layers hold these, perhaps before `dn` has been used.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from dunnock.graph.types import require
-from dunnock.nn.layer import Layer, positive
+from dunnock.graph.types import positive, require
+from dunnock.nn.layer import Layer
 from dunnock.ops import arithmetic, control, leaves, random, shapes
 from dunnock.ops.indexing import Take
 from dunnock.ops.tensor import Tensor

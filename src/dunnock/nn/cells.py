@@ -23,14 +23,14 @@ _ACTIVATIONS = {"tanh": tanh, "relu": relu}
 
 
 class _Projection(Dense):
-    """A product, normalised if asked, and then its bias."""
+    """A matmul, normalised if asked, and then its bias."""
 
     def __init__(self, units: int, layer_norm: bool, **options: Any) -> None:
         super().__init__(units, **options)
         self.norm = LayerNorm(bias=False) if layer_norm else None
 
-    def _product(self, x: Tensor) -> Any:
-        y = super()._product(x)
+    def _matmul(self, x: Tensor) -> Any:
+        y = super()._matmul(x)
         return self.norm(y) if self.norm else y
 
 
@@ -107,9 +107,10 @@ class LSTMCell(Cell):
 
     def step(self, state: tuple[Tensor, Tensor], x: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
         h, c = state
-        admit, keep, candidate, reveal = split(self.from_input(x) + self.from_state(h), 4, axis=-1)
-        c = sigmoid(keep) * c + sigmoid(admit) * tanh(candidate)
-        h = sigmoid(reveal) * tanh(self.norm(c) if self.norm else c)
+        gates = self.from_input(x) + self.from_state(h)
+        input_gate, forget_gate, candidate, output_gate = split(gates, 4, axis=-1)
+        c = sigmoid(forget_gate) * c + sigmoid(input_gate) * tanh(candidate)
+        h = sigmoid(output_gate) * tanh(self.norm(c) if self.norm else c)
         return (h, c), h
 
 

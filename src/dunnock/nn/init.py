@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.data.arrays import as_numbers
 from dunnock.graph.types import Array, ShapeError
-from dunnock.runtime.arrays import as_numbers
 
 __all__ = [
     "glorot",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-import numbers
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -47,11 +47,11 @@ class Layer:
 
         `init` is a number, an array, or an initialiser from `nn.init` or its name.
         """
-        return _active(self).weight(self, name, shapes.as_shape(shape), init, trainable)
+        return collector_for(self).weight(self, name, shapes.as_shape(shape), init, trainable)
 
     def update(self, name: str, value: Operand) -> None:
         """Have each training step set the untrainable weight `name` to `value`."""
-        _active(self).update(self, name, value)
+        collector_for(self).update(self, name, value)
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[Collector | None]:
@@ -60,14 +60,11 @@ class Layer:
         with collector.inside(self) if collector else contextlib.nullcontext():
             yield collector
 
-    def _name_part(self, name: str, kind: str, output: Tensor) -> None:
-        """Have a tensor inside this layer count as the output of a layer of its own."""
-        collector = _active(self)
-        collector.outputs.setdefault(_joined(collector._path(self), name), (kind, output))
 
-    def _parts(self) -> dict[str, Any]:
-        """What may hold this layer's own layers, by the name that it gives them."""
-        return vars(self)
+@functools.singledispatch
+def sublayers(layer: Layer) -> dict[str, Any]:
+    """What may hold a layer's own layers, by the name that it gives them."""
+    return vars(layer)
 
 
 @dataclass
@@ -102,7 +99,7 @@ class Collector:
 
     @contextlib.contextmanager
     def inside(self, layer: Layer) -> Iterator[None]:
-        self._stack.append(path := self._path(layer))
+        self._stack.append(path := self.path(layer))
         try:
             yield
         except ShapeError as error:
@@ -114,7 +111,7 @@ class Collector:
 
     def record(self, layer: Layer, output: Any) -> Any:
         """Remember a layer's output, as a node of its own so that it can be replaced."""
-        path = self._path(layer)
+        path = self.path(layer)
         if not path or not isinstance(output, Tensor):
             return output
         names = itertools.chain([path], (f"{path}#{call}" for call in itertools.count(2)))
@@ -122,8 +119,12 @@ class Collector:
         self.outputs[next(n for n in names if n not in self.outputs)] = type(layer).__name__, output
         return output
 
+    def name_part(self, layer: Layer, name: str, kind: str, output: Tensor) -> None:
+        """Have a tensor inside `layer` count as the output of a layer of its own."""
+        self.outputs.setdefault(_joined(self.path(layer), name), (kind, output))
+
     def weight(self, layer: Layer, name: str, shape: Any, init: Any, trainable: bool) -> Tensor:
-        name = _joined(self._path(layer), name)
+        name = _joined(self.path(layer), name)
         wanted = Type(scope.current().float_type, shape)
         require(not wanted.rows, f"The weight {name!r} can't have a row for each sample.")
         if self._owners.setdefault(name, layer) is not layer:
@@ -142,7 +143,7 @@ class Collector:
         return control.ByMode()(weight.updated, weight.tensor)
 
     def update(self, layer: Layer, name: str, value: Operand) -> None:
-        name = _joined(self._path(layer), name)
+        name = _joined(self.path(layer), name)
         weight = self.weights.get(name)
         if weight is None or weight.trainable:
             raise ValueError(f"To update {name!r}, make it with self.weight(..., trainable=False).")
@@ -150,7 +151,7 @@ class Collector:
         require(new.shape == weight.tensor.shape, f"{name!r} is {weight.tensor}, not {new}.")
         weight.updated = arithmetic.stop_gradient(new)
 
-    def _path(self, layer: Layer) -> str:
+    def path(self, layer: Layer) -> str:
         if id(layer) not in self._paths:
             paths = (_joined(self._stack[-1], str(number)) for number in itertools.count())
             self._register(layer, next(path for path in paths if path not in self._layers))
@@ -162,7 +163,7 @@ class Collector:
             if self._layers.setdefault(path, value) is not value:
                 raise ValueError(f"Two different layers are named {path!r}.")
             self._paths[id(value)] = path
-            self._register(value._parts(), path)
+            self._register(sublayers(value), path)
         elif isinstance(value, dict | list | tuple):
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 if isinstance(item, Layer | dict | list | tuple):
@@ -172,7 +173,7 @@ class Collector:
 _collector: ContextVar[Collector | None] = ContextVar("collector", default=None)
 
 
-def _active(layer: Layer) -> Collector:
+def collector_for(layer: Layer) -> Collector:
     collector = _collector.get()
     if collector is None:
         raise ValueError(
@@ -184,10 +185,3 @@ def _active(layer: Layer) -> Collector:
 
 def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
-
-
-def positive(value: Any, what: str) -> int:
-    """`value`, which must be a count of at least one."""
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1:
-        raise ValueError(f"{what} must be a whole number of at least 1, not {value!r}.")
-    return int(value)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from dunnock.data.moments import Moments
 from dunnock.nn.layer import Layer
-from dunnock.nn.moments import Moments
 from dunnock.nn.plain import Rescale, features_of
 from dunnock.ops import arithmetic, control
 from dunnock.ops.activations import relu
@@ -23,11 +23,11 @@ class LayerNorm(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         features = features_of(x, self)
-        # Otherwise the mean of equal values may round to another, and epsilon would magnify that.
+        # Shift first: the mean of a constant row may be rounded, and dividing would magnify that.
         x = x - arithmetic.stop_gradient(x[..., :1])
         mean = x.mean(-1, keepdims=True)
-        # This holds about any point. Taken about a constant, the gradient's two sums over `x`
-        # don't wait for each other, and share one pass.
+        # Var(x) = E[(x - c)^2] - (E[x] - c)^2 for any c. With c a constant, the gradient's two
+        # sums over `x` are independent, and share one pass.
         point = arithmetic.stop_gradient(mean)
         variance = ((x - point) ** 2).mean(-1, keepdims=True) - (mean - point) ** 2
         normal = (x - mean) * (variance + self.epsilon) ** -0.5

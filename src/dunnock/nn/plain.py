@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.graph.types import Array, require
+from dunnock.data.arrays import as_numbers
+from dunnock.graph.types import Array, positive, require
 from dunnock.nn import init as initialisers
-from dunnock.nn.layer import Layer, positive
+from dunnock.nn.layer import Layer, sublayers
 from dunnock.ops import arithmetic, control, indexing, random
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.arrays import as_numbers
 
 Net = Callable[..., Any]
 
@@ -46,9 +46,6 @@ class Sequential(Layer):
             x = layer(x)
         return x
 
-    def _parts(self) -> dict[str, Any]:
-        return {str(index): layer for index, layer in enumerate(self.layers)}
-
 
 class Residual(Sequential):
     """`x + layers(x)`, or `shortcut(x) + layers(x)` where the shape changes."""
@@ -66,8 +63,11 @@ class Residual(Sequential):
         )
         return kept + change
 
-    def _parts(self) -> dict[str, Any]:
-        return super()._parts() | {"shortcut": self.shortcut}
+
+@sublayers.register
+def _numbered(layer: Sequential) -> dict[str, Any]:
+    shortcut = {"shortcut": layer.shortcut} if isinstance(layer, Residual) else {}
+    return {str(index): each for index, each in enumerate(layer.layers)} | shortcut
 
 
 class Dense(Layer):
@@ -87,10 +87,10 @@ class Dense(Layer):
         self.init, self.bias_init = init, bias_init
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self._product(x)
+        y = self._matmul(x)
         return y + self.weight("bias", self.units, self.bias_init) if self.bias else y
 
-    def _product(self, x: Tensor) -> Tensor:
+    def _matmul(self, x: Tensor) -> Tensor:
         return x @ self.weight("weight", (features_of(x, self), self.units), self.init)
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from dunnock.graph import tree
-from dunnock.graph.types import Samples, ShapeError, Steps
-from dunnock.nn.directions import after_reading
-from dunnock.nn.layer import Layer, positive
+from dunnock.graph.types import Samples, ShapeError, Steps, positive
+from dunnock.network.directions import after_reading
+from dunnock.nn.layer import Layer, sublayers
 from dunnock.nn.plain import Net
 from dunnock.ops import arithmetic, leaves, scan, sequences, shapes
 from dunnock.ops.tensor import Tensor
@@ -121,8 +121,10 @@ class Bidirectional(Layer):
         forward, backward = self.directions
         return shapes.concatenate([forward(x), _backwards(backward, x)], axis=-1)
 
-    def _parts(self) -> dict[str, Any]:
-        return dict(zip(("forward", "backward"), self.directions, strict=True))
+
+@sublayers.register
+def _by_direction(layer: Bidirectional) -> dict[str, Any]:
+    return dict(zip(("forward", "backward"), layer.directions, strict=True))
 
 
 def _backwards(layer: Net, x: Tensor) -> Any:

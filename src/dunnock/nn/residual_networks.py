@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dunnock.graph.types import positive
 from dunnock.nn import init
-from dunnock.nn.convolution import Conv2d, GlobalAveragePool2d
-from dunnock.nn.layer import Layer, positive
+from dunnock.nn.convolutions import Conv2d
+from dunnock.nn.layer import Layer
 from dunnock.nn.normalization import BatchNorm
 from dunnock.nn.plain import Dense, Sequential
+from dunnock.nn.pooling import GlobalAveragePool2d
 from dunnock.ops.activations import relu
 from dunnock.ops.shapes import pad_axis
 from dunnock.ops.tensor import Tensor

@@ -21,7 +21,7 @@ from dunnock.ops.tensor import Operand, Tensor
 
 
 def relu(x: Operand) -> Tensor:
-    """`max(x, 0)`, with slope 0 at 0."""
+    """`max(x, 0)`, with derivative 0 at 0."""
     return apply("relu", x)
 
 
@@ -42,7 +42,7 @@ def gelu(x: Operand, *, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function of `x`, or its tanh approximation."""
     x = as_tensor(x)
     if approximate:
-        near = clip(x, -10, 10)  # tanh is flat beyond, and a huge cube would make the slope NaN.
+        near = clip(x, -10, 10)  # tanh is flat beyond, and a huge cube would make the gradient NaN.
         return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (near + 0.044715 * near**3)))
     return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -39,6 +39,7 @@ class Check(Primitive):
     """
 
     name = "check"
+    raises: ClassVar[type[SampleError]] = SampleError
     message: str
     rows: Rows | int | None
     numeric: bool = False
@@ -56,9 +57,9 @@ class Check(Primitive):
         place = tuple(np.argwhere(~valid)[0])
         cause = self.message.replace("{}", str(value[place]))
         if not isinstance(self.rows, Rows):
-            raise SampleError(cause)
+            raise self.raises(cause)
         step = int(batch.times(self.rows)[place[0]]) if isinstance(self.rows, Steps) else None
-        raise SampleError(cause, batch.first + int(batch.owners(self.rows)[place[0]]), step)
+        raise self.raises(cause, batch.first + int(batch.owners(self.rows)[place[0]]), step)
 
     def tangent(
         self, result: Tensor, operands: Sequence[Tensor], tangents: Sequence[Derivative]

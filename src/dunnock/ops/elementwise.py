@@ -18,15 +18,15 @@ from dunnock.ops import leaves
 from dunnock.ops.primitive import Derivative, Linear, Primitive, total
 from dunnock.ops.tensor import Operand, Tensor
 
-# (d, result, *operands) -> d times the slope. A diagonal map is its own transpose, so one rule
+# (d, result, *operands) -> d times the derivative. A diagonal map is its own transpose, so one rule
 # serves both modes. Most use the result, so that the operand needn't be kept.
-Slope = Callable[..., Tensor]
+DerivativeRule = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
 class Definition:
     reference: str | Callable[..., Any]  # A name in NumPy, or a function of (xp, *operands).
-    slopes: tuple[Slope | None, ...]
+    derivatives: tuple[DerivativeRule | None, ...]
     accepts: tuple[str, ...] = FLOATS
     returns: str | None = None
 
@@ -123,7 +123,7 @@ class Elementwise(Pointwise):
         require(self.function in DEFINITIONS, f"There is no function {self.function!r}.")
         definition = DEFINITIONS[self.function]
         if (
-            len(operands) != len(definition.slopes)
+            len(operands) != len(definition.derivatives)
             or operands[0] != operands[-1]
             or operands[0].dtype not in definition.accepts
         ):
@@ -148,8 +148,8 @@ class Elementwise(Pointwise):
     def cotangent(
         self, result: Tensor, operands: Sequence[Tensor], cotangent: Tensor, position: int
     ) -> Derivative:
-        slope = DEFINITIONS[self.function].slopes[position]
-        return slope(cotangent, result, *operands) if slope else None
+        derivative = DEFINITIONS[self.function].derivatives[position]
+        return derivative(cotangent, result, *operands) if derivative else None
 
 
 @dataclass(frozen=True)

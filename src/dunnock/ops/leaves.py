@@ -54,7 +54,7 @@ class Constant(Primitive):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Cell:
+class Storage:
     """An array that compiled code reads and updates in place, and the lock that guards it."""
 
     array: Array
@@ -66,16 +66,16 @@ class Cell:
 
 @dataclass(frozen=True)
 class Variable(Primitive):
-    """The value that a cell holds when the code runs."""
+    """The value that a storage holds when the code runs."""
 
     name = "variable"
-    cell: Cell
+    storage: Storage
 
     def infer(self) -> Type:
-        return Type(self.cell.array.dtype.name, self.cell.array.shape)
+        return Type(self.storage.array.dtype.name, self.storage.array.shape)
 
     def evaluate(self, batch: Batch) -> Array:
-        return to_host(self.cell.array)
+        return to_host(self.storage.array)
 
 
 class Measure(Primitive):

@@ -1,4 +1,4 @@
-"""The one product: a sum over shared axes of two tensors, and its usual spellings."""
+"""Tensor contraction, and the functions built on it: matmul, einsum, dot and outer."""
 
 from __future__ import annotations
 

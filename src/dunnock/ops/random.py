@@ -15,6 +15,7 @@ from typing import Any
 from dunnock.graph.types import Rows, Shape, Steps
 from dunnock.ops import arithmetic, control, leaves, scope, sequences, shapes
 from dunnock.ops.tensor import Operand, Tensor
+from dunnock.system.pickling import publish
 
 __all__ = ["bernoulli", "categorical", "normal", "uniform"]
 
@@ -83,3 +84,6 @@ def categorical(logits: Operand) -> Tensor:
     logits = leaves.as_tensor(logits)
     gumbel = -arithmetic.log(-arithmetic.log(uniform(logits.shape, dtype=logits.dtype)))
     return (logits + gumbel).argmax(-1)
+
+
+publish("dunnock.random", globals())

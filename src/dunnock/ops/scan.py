@@ -71,7 +71,7 @@ class Scan(Primitive):
             rows = starts[running] + (lengths[running] - 1 - time if self.reverse else time)
             before = [state[running] for state in states]
             others = [value[rows] if node.rows else value for node, value in captured]
-            after = evaluate(self.body, _Step(batch, rows), before + others)
+            after = evaluate(self.body, _RunningRows(batch, rows), before + others)
             for result, value in zip(results, before + after, strict=True):
                 result[rows] = value
             for state, value in zip(states, after, strict=True):
@@ -79,7 +79,7 @@ class Scan(Primitive):
         return results
 
 
-class _Step(Batch):
+class _RunningRows(Batch):
     """The rows that one step of a scan sees."""
 
     def __init__(self, batch: Batch, rows: Array) -> None:

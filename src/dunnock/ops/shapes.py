@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.graph.batch import Batch
+from dunnock.graph.node import Node
 from dunnock.graph.types import (
     Array,
     LayoutError,
@@ -351,3 +352,7 @@ def repeat(x: Operand, repeats: int, axis: int) -> Tensor:
     extent = fixed_extent(x.type, axis, "be repeated")
     copies = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, extent, repeats))
     return reshape(copies, replaced(x.shape, axis, extent * repeats))
+
+
+def unbroadcast(node: Node) -> Node:
+    return node.inputs[0] if isinstance(node.op, Broadcast) else node

@@ -1,1 +1,1 @@
-"""Running graphs: executables, the code cache, the thread pool, and arrays in and out."""
+"""Running graphs: traced functions, the back ends, and the variables that they update."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dunnock.runtime.cuda import CudaExecutable
 from dunnock.runtime.executable import ArrayExecutable, Executable
-from dunnock.runtime.native import NativeExecutable
+from dunnock.runtime.native.executable import NativeExecutable
 
 BACKENDS: dict[str, type[Executable]] = {
     "native": NativeExecutable,

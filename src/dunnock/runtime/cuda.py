@@ -42,10 +42,12 @@ class CudaExecutable(Executable):
         lowered, self._checks = lower(graph)
         # What stays on the device is passed in as arguments, so the evaluator doesn't fetch it.
         constants = [node for node in lowered.nodes if isinstance(node.op, Constant)]
-        cells = {node: node.op.cell for node in lowered.nodes if isinstance(node.op, Variable)}
+        storages = {
+            node: node.op.storage for node in lowered.nodes if isinstance(node.op, Variable)
+        }
         self._bound = [xp.asarray(node.op.evaluate(Batch(0))) for node in constants]
-        self._bound += [cell.array for cell in cells.values()]
-        inputs = (*lowered.inputs, *constants, *cells)
+        self._bound += [storage.array for storage in storages.values()]
+        inputs = (*lowered.inputs, *constants, *storages)
         self._lowered = Graph(inputs, lowered.outputs, lowered.updates)
 
     def __call__(self, batch: Batch, *arguments: Array) -> list[Array]:

@@ -17,8 +17,9 @@ from dunnock.graph.verify import verify
 from dunnock.ops.control import Check
 from dunnock.ops.leaves import Variable
 from dunnock.ops.primitive import View
-from dunnock.runtime.interrupts import uninterrupted
-from dunnock.runtime.locks import all_of
+from dunnock.runtime.variables import locks_of
+from dunnock.system.interrupts import uninterrupted
+from dunnock.system.locks import all_of
 
 
 class Executable:
@@ -37,7 +38,7 @@ class Executable:
         verify(graph)
         self.graph = graph
         self.elements_per_row = row_elements(graph.nodes)
-        self._lock = all_of(n.op.cell.lock for n in graph.nodes if isinstance(n.op, Variable))
+        self._lock = all_of(locks_of(graph))
 
     def __call__(self, batch: Batch, *arguments: Array) -> list[Array]:
         raise NotImplementedError
@@ -66,7 +67,7 @@ class Executable:
         with uninterrupted() if copies else contextlib.nullcontext():
             for (leaf, _), value in zip(self.graph.updates, copies, strict=True):
                 assert isinstance(leaf.op, Variable)
-                assign(leaf.op.cell.array, value)
+                assign(leaf.op.storage.array, value)
 
     def _explain(self, check: Check, batch: Batch, arguments: Sequence[Array]) -> NoReturn:
         """Raise for a failed check. The evaluator finds the value and the sample to name."""

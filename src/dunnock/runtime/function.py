@@ -7,22 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.data.fields import Data, batch_of, concatenated, count_samples, feed
+from dunnock.data.ragged import Ragged
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import Array
 from dunnock.ops.tracing import trace
 from dunnock.runtime.backends import backend_named
-from dunnock.runtime.feed import (
-    Data,
-    batch_of,
-    count_samples,
-    feed,
-    gathered,
-)
-from dunnock.runtime.native import explain
-from dunnock.runtime.pool import pool
-from dunnock.runtime.profile import Profile, profile
-from dunnock.runtime.ragged import Ragged
+from dunnock.runtime.native.executable import explain
+from dunnock.runtime.native.pool import pool
+from dunnock.runtime.native.profile import Profile, profile
 from dunnock.runtime.shortcuts import AfterCasts, AsTheyAre, shortcut_for, taken_apart
 from dunnock.runtime.variant import Signature, Traced, Variant
 
@@ -117,7 +111,7 @@ class Function:
         return self._parts(*self._read(arguments), samples)
 
     def whole(self, *arguments: Any) -> Any:
-        """The results for samples that stand alone, in little more memory than the results take."""
+        """The results for independent samples, in little more memory than the results take."""
         signature, data = self._read(arguments)
         batch = batch_of(signature.fields, data)
         if self._part_size(signature, data, 0) >= batch.samples:
@@ -126,7 +120,7 @@ class Function:
         parts = self._parts(signature, data, None)
         variant = self.variant(signature)
         types = [y.type for y in variant.graph.outputs]
-        return variant.arranged(batch, gathered(map(tree.leaves, parts), types, batch))
+        return variant.arranged(batch, concatenated(map(tree.leaves, parts), types, batch))
 
     def _read(self, arguments: Sequence[Any]) -> tuple[Signature, list[Data]]:
         signature, values = self.describe(*arguments)

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from dunnock.autodiff import transforms
+from dunnock.data.arrays import as_numbers
+from dunnock.data.fields import Field
+from dunnock.data.ragged import Ragged
 from dunnock.graph import tree
 from dunnock.graph.types import DTYPES, Samples, ShapeError, Steps, Type
 from dunnock.ops import leaves, random, scope
 from dunnock.ops import scan as scans
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.arrays import as_numbers
-from dunnock.runtime.feed import Field
 from dunnock.runtime.function import Function
-from dunnock.runtime.ragged import Ragged
 from dunnock.runtime.variant import Signature, Traced
 
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dunnock.data.arrays import cast
+from dunnock.data.ragged import Ragged
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import Array
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.arrays import cast
-from dunnock.runtime.ragged import Ragged
 from dunnock.runtime.variant import Variant
 
 

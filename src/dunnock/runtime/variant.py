@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.data.fields import Data, Field, require_lengths, returned
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.lazy import cached_property
@@ -17,12 +18,6 @@ from dunnock.ops import control, leaves
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import Trace
 from dunnock.runtime.executable import Executable
-from dunnock.runtime.feed import (
-    Data,
-    Field,
-    require_lengths,
-    returned,
-)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,15 @@
 """Replacements for scikit-learn's multi-layer perceptrons."""
 
-from dunnock.runtime.extras import optional
+import dunnock._public  # noqa: F401  The models that they give must pickle under public paths.
+from dunnock.system.extras import optional
+from dunnock.system.pickling import publish
 
 optional("sklearn", extra="sklearn")
 
 from dunnock.sklearn.estimators import MLPClassifier, MLPRegressor  # noqa: E402
+from dunnock.sklearn.perceptron import Momentum  # noqa: E402
+from dunnock.sklearn.solvers import Stochastic  # noqa: E402
 
 __all__ = ["MLPClassifier", "MLPRegressor"]
+
+publish(__name__, globals(), Momentum, Stochastic)

@@ -15,8 +15,8 @@ from sklearn.utils.multiclass import unique_labels
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from dunnock.graph.types import Array
-from dunnock.nn.model import Model
-from dunnock.nn.network import Input
+from dunnock.model.inputs import Input
+from dunnock.model.model import Model
 from dunnock.nn.plain import Sequential
 from dunnock.sklearn import solvers
 from dunnock.sklearn.perceptron import ACTIVATIONS, Perceptron
@@ -76,7 +76,9 @@ class _Training:
                 return self
             if not once or self._solver is None:
                 self._solver = solvers.Stochastic(self)
-            self._solver.run(self, X, y, target, random, once=once)
+            self._solver.stalled = self._stalled  # It outlasts a solver, with `warm_start`.
+            self._solver.run(self, X, y, target, random, self._held_out_score, once=once)
+            self._stalled = self._solver.stalled
         except FloatingPointError:
             raise ValueError(
                 "Training reached non-finite parameter weights. Scale the data, or lower the rate."

@@ -12,7 +12,7 @@ from dunnock.ops import arithmetic
 from dunnock.ops.activations import relu, softmax
 from dunnock.ops.tensor import Tensor
 from dunnock.training import losses
-from dunnock.training.optim import Step
+from dunnock.training.optim.rules import Step
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,

@@ -6,6 +6,7 @@ import functools
 import itertools
 import threading
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,13 +16,16 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
 
 from dunnock.graph.types import Array
-from dunnock.nn.model import Model
-from dunnock.nn.network import Input
+from dunnock.model.inputs import Input
+from dunnock.model.model import Model
 from dunnock.sklearn import perceptron
-from dunnock.training.losses import l2
+from dunnock.training.losses.penalties import l2
 from dunnock.training.objective import Objective
-from dunnock.training.optim import EarlyEpsilonAdam, Optimizer, Rule
-from dunnock.training.trainer import Trainer
+from dunnock.training.optim.optimizers import Optimizer
+from dunnock.training.optim.rules import EarlyEpsilonAdam, Rule
+from dunnock.training.optim.updater import Updater
+from dunnock.training.problem import Problem
+from dunnock.training.stepper import Stepper
 
 _AUTOMATIC_BATCH = 200
 _LOWEST_ADAPTIVE_RATE = 1e-6
@@ -65,18 +69,21 @@ def lbfgs(estimator: Any, x: Any, target: Array) -> None:
 
 
 @functools.lru_cache(maxsize=8)
-def _lent_trainer(
+def _shared_stepper(
     thread: int, sizes: tuple[int, ...], dtype: Any, activation: str, link: str, rule: Rule
-) -> tuple[Trainer, perceptron.Rate]:
-    """Tracing takes longer than a small fit, so a thread's estimators of one shape take turns."""
+) -> tuple[Stepper, perceptron.Rate]:
+    """Tracing takes longer than a small fit, so a thread's estimators of one shape share a step."""
     weights = [np.zeros(shape) for shape in itertools.pairwise(sizes)]
     net = perceptron.Penalised(weights, [each[0] for each in weights], activation)
     model, rate = Model(net, Input(sizes[0]), seed=0, dtype=dtype), perceptron.Rate(0)
-    return Trainer(model, partial(perceptron.batch_loss, link), Optimizer(rate, rule)), rate
+    problem = Problem(model, partial(perceptron.batch_loss, link), None, None)
+    return Stepper(problem, Updater(model.internals, Optimizer(rate, rule), None)), rate
 
 
 class Stochastic:
     """Adam or SGD, with the state that `partial_fit` carries from one call to the next."""
+
+    stalled = 0  # Epochs since the score last gained `tol`.
 
     def __init__(self, estimator: Any) -> None:
         betas = float(estimator.beta_1), float(estimator.beta_2)
@@ -89,13 +96,22 @@ class Stochastic:
         self.state: dict[str, Array] = {}
 
     def run(
-        self, estimator: Any, x: Any, y: Array, target: Array, random: Any, *, once: bool
+        self,
+        estimator: Any,
+        x: Any,
+        y: Array,
+        target: Array,
+        random: Any,
+        score: Callable[..., float],
+        *,
+        once: bool,
     ) -> None:
+        """`score(x, y, weights)` is the estimator's, for early stopping."""
         sizes = x.shape[1], *map(len, estimator.intercepts_)
         kind = target.dtype, estimator.activation, estimator.out_activation_, self.rule
-        trainer, rate = _lent_trainer(threading.get_ident(), sizes, *kind)
-        model, state = trainer.model, trainer._stepper.updater.state
-        trainer.reset()
+        stepper, rate = _shared_stepper(threading.get_ident(), sizes, *kind)
+        model, state = stepper.problem.model, stepper.updater.state
+        stepper.updater.reset()
         state.set(self.state)
         model.set_weights(
             {f"{number}.weight": each for number, each in enumerate(estimator.coefs_)}
@@ -112,13 +128,13 @@ class Stochastic:
             for _ in range(1 if once else estimator.max_iter):
                 order = order[random.permutation(len(order))] if estimator.shuffle else order
                 rate.value = self.rate
-                estimator.loss_ = _epoch(trainer, x, target, order, estimator.batch_size)
+                estimator.loss_ = _epoch(stepper, x, target, order, estimator.batch_size)
                 estimator.loss_curve_.append(estimator.loss_)
                 estimator.n_iter_ += 1
                 estimator.t_ += len(order)
                 if estimator.verbose:
                     print(f"Iteration {estimator.n_iter_}, loss = {estimator.loss_:.8f}")
-                if _is_best(estimator, model, held_out) and held_out:
+                if self._is_best(estimator, model, held_out, score) and held_out:
                     best = model.get_weights()
                 if self._should_stop(estimator) or once:
                     break
@@ -132,47 +148,52 @@ class Stochastic:
         self.state = state.get()
         _copy_out(model, estimator)
 
+    def _is_best(
+        self,
+        estimator: Any,
+        model: Model,
+        held_out: tuple[Any, Array, Array] | None,
+        scorer: Callable[..., float],
+    ) -> bool:
+        """Record the epoch's score, and count the epochs since it last gained `tol`."""
+        if held_out:
+            _copy_out(model, estimator)
+            score = scorer(*held_out)
+            estimator.validation_scores_.append(score)
+            gain = score - estimator.best_validation_score_
+            estimator.best_validation_score_ = max(score, estimator.best_validation_score_)
+            if estimator.verbose:
+                print(f"Validation score: {score:f}")
+        else:
+            gain = estimator.best_loss_ - estimator.loss_
+            estimator.best_loss_ = min(estimator.loss_, estimator.best_loss_)
+        self.stalled = self.stalled + 1 if gain < estimator.tol else 0
+        return gain > 0
+
     def _should_stop(self, estimator: Any) -> bool:
         """Move the rate on, and say whether a stall has ended the run."""
         schedule = estimator.learning_rate if estimator.solver == "sgd" else "constant"
         if schedule == "invscaling":
             self.rate = estimator.learning_rate_init / (estimator.t_ + 1) ** estimator.power_t
-        if estimator._stalled <= estimator.n_iter_no_change:
+        if self.stalled <= estimator.n_iter_no_change:
             return False
         if schedule != "adaptive" or self.rate <= _LOWEST_ADAPTIVE_RATE:
             return True
         self.rate /= 5
-        estimator._stalled = 0
+        self.stalled = 0
         return False
 
 
-def _epoch(trainer: Trainer, x: Any, target: Array, order: Array, batch_size: Any) -> float:
+def _epoch(stepper: Stepper, x: Any, target: Array, order: Array, batch_size: Any) -> float:
     size = _AUTOMATIC_BATCH if batch_size == "auto" else batch_size
     block = size * max(_ELEMENTS_AT_ONCE // (size * x.shape[1]), 1)
-    step, total = trainer.step, 0.0
+    step, total = stepper.plain_step, 0.0
     for first in range(0, len(order), block):
         inputs, targets = (_rows(each, order[first : first + block]) for each in (x, target))
         for start in range(0, len(inputs), size):
             batch = inputs[start : start + size]
             total += step(batch, targets[start : start + size]) * len(batch)
     return total / len(order)
-
-
-def _is_best(estimator: Any, model: Model, held_out: tuple[Any, Array, Array] | None) -> bool:
-    """Record the epoch's score, and count the epochs since it last gained `tol`."""
-    if held_out:
-        _copy_out(model, estimator)
-        score = estimator._held_out_score(*held_out)
-        estimator.validation_scores_.append(score)
-        gain = score - estimator.best_validation_score_
-        estimator.best_validation_score_ = max(score, estimator.best_validation_score_)
-        if estimator.verbose:
-            print(f"Validation score: {score:f}")
-    else:
-        gain = estimator.best_loss_ - estimator.loss_
-        estimator.best_loss_ = min(estimator.loss_, estimator.best_loss_)
-    estimator._stalled = estimator._stalled + 1 if gain < estimator.tol else 0
-    return gain > 0
 
 
 def _split(estimator: Any, y: Array, random: Any) -> tuple[Array, Array]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from dunnock.graph.types import Array
-from dunnock.nn.loading import load
-from dunnock.nn.model import Model
-from dunnock.runtime.files import PathLike
+from dunnock.model.loading import load
+from dunnock.model.model import Model
+from dunnock.system.files import PathLike
 from dunnock.tables.reading import opened
 from dunnock.tables.schema import Schema, names
 

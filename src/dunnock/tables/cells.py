@@ -122,7 +122,7 @@ class Column:
         with_point, with_comma = self._doubles(both, _as_number("text"), _as_number("swapped"))
         return with_point, with_comma
 
-    def _evident_mark(self) -> str | None:
+    def evident_mark(self) -> str | None:
         """The decimal mark with which more of the cells are numbers."""
         not_point, not_comma = (np.count_nonzero(np.isnan(each)) for each in self._readings)
         return None if not_point == not_comma else "," if not_comma < not_point else "."
@@ -131,17 +131,17 @@ class Column:
         """1,234 reads both ways. The other cells of the column, or else of the table, settle it."""
         with_point, with_comma = self._readings
         doubtful = _differ(with_point, with_comma)
-        mark = self.decimal or self._evident_mark()
+        mark = self.decimal or self.evident_mark()
         if self.decimal or not doubtful.any():
             return mark or "."
         has_comma = np.abs(with_point) > np.abs(with_comma)
         if mark:
-            # One cell alone with a mark between thousands is as likely to be a slip.
+            # One cell alone with a mark between thousands is as likely to be a typo.
             doubtful &= has_comma == (mark == ".")
             mark = None if np.count_nonzero(doubtful) == 1 else mark
         else:
             numbers = (each for each in self.neighbours.values() if each.kind == "number")
-            marks = {found for each in numbers if (found := each._evident_mark())}
+            marks = {found for each in numbers if (found := each.evident_mark())}
             if len(marks) == 1 or not (marks or has_comma.any()):
                 mark = marks.pop() if marks else "."
         if mark is None:

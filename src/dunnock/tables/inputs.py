@@ -17,7 +17,7 @@ _PERIODS = (365.2425, 7.0, 1.0)  # In days.
 
 
 def origin_of(values: Array) -> float:
-    """What to subtract from values that are so far from zero that float32 would blur them."""
+    """What to subtract from values so far from zero that float32 would lose their digits."""
     return float(values.mean()) if abs(values.mean()) > 1000 * values.std() else 0.0
 
 

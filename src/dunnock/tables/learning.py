@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.graph.types import Array
-from dunnock.nn.layer import positive
-from dunnock.nn.model import Model
+from dunnock.graph.types import Array, positive
+from dunnock.model.model import Model
 from dunnock.ops.random import random_seed
-from dunnock.runtime.extras import optional
-from dunnock.runtime.files import PathLike
-from dunnock.runtime.mpi import team_for
+from dunnock.runtime.distributed.mpi import group_for
+from dunnock.system.extras import optional
+from dunnock.system.files import PathLike
 from dunnock.tables.cells import Column
 from dunnock.tables.inputs import learn_input
 from dunnock.tables.network import build
@@ -28,7 +27,7 @@ from dunnock.tables.schema import KEY, Schema
 from dunnock.tables.targets import TASKS, Classes, Quantity, task_for
 from dunnock.tables.wording import counted, listed, warn
 from dunnock.training import optim
-from dunnock.training.history import History
+from dunnock.training.fit.history import History
 from dunnock.training.trainer import Trainer
 
 Names = str | Sequence[str]
@@ -79,8 +78,8 @@ def train(
         raise ValueError("Name at least one target column.")
     if plot is not None:
         _check_plot(Path(plot))
-    team = team_for(comm)
-    seed, progress = team.from_first(lambda: random_seed(seed)), progress and team.rank == 0
+    group = group_for(comm)
+    seed, progress = group.broadcast(lambda: random_seed(seed)), progress and group.rank == 0
 
     with opened(table, _as_list(target), decimal, encoding) as read:
         targets, labelled = read.require(_as_list(target)), read.require(_as_list(categorical))
@@ -123,7 +122,7 @@ def train(
         "best_epoch": history.best_epoch,
         "validation": schema.metrics(model.predict(held[0]), held[1]),
     }
-    if plot is not None and team.rank == 0:
+    if plot is not None and group.rank == 0:
         history.plot(plot)
     return model
 
@@ -188,7 +187,7 @@ def _fit(
     tag = None
     if checkpoint is not None:
         tag = _fingerprint([model.seed, recipe.layers, recipe.batch_size], data)
-        if team_for(comm).from_first(Path(checkpoint).exists):
+        if group_for(comm).broadcast(Path(checkpoint).exists):
             trainer.restore(checkpoint)
             if trainer.history.tag != tag:
                 raise ValueError(
@@ -201,9 +200,9 @@ def _fit(
     done = trainer.history.epochs
     with tqdm(initial=done, total=recipe.epochs, unit="epoch", disable=not progress) as bar:
 
-        def on_epoch(epoch: int, figures: dict[str, float]) -> None:
-            schedule.record(figures["validation_loss"])
-            bar.set_postfix(figures, refresh=False)
+        def on_epoch(epoch: int, metrics: dict[str, float]) -> None:
+            schedule.record(metrics["validation_loss"])
+            bar.set_postfix(metrics, refresh=False)
             bar.update()
 
         history = trainer.fit(

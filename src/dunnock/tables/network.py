@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from dunnock import nn
+from dunnock.data.moments import Moments
 from dunnock.graph.types import Array
-from dunnock.nn.model import Model
-from dunnock.nn.moments import Moments
-from dunnock.nn.network import Input
+from dunnock.model.inputs import Input
+from dunnock.model.model import Model
 from dunnock.ops.activations import relu
 from dunnock.ops.shapes import concatenate
 from dunnock.ops.tensor import Tensor

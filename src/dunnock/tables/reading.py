@@ -15,7 +15,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dunnock.runtime.extras import optional
+from dunnock.system.extras import optional
+from dunnock.system.interrupts import raising_interrupts
 from dunnock.tables.cells import Column, trimmed
 from dunnock.tables.wording import counted, find, listed, name_key, tidied, warn
 
@@ -72,7 +73,7 @@ def opened(
     is_path = isinstance(source, str | os.PathLike)
     # Left to itself, DuckDB downloads extensions, and spills into the working folder.
     settings = {"autoinstall_known_extensions": False, "temp_directory": ""}
-    with duckdb.connect(config=settings) as database:
+    with raising_interrupts(), duckdb.connect(config=settings) as database:
         database.execute("SET enable_progress_bar = false")
         try:
             if is_path:
@@ -82,16 +83,10 @@ def opened(
             yield Table(database, [tidied(name) for name in names], decimal)
         except duckdb.Error as error:
             name = source if is_path else "the DataFrame"
-            if "Invalid unicode" in str(error):
-                raise ValueError(
-                    f"{name} is not {encoding} text. Say what it is with the `encoding` option."
-                ) from None
-            cause = str(error).partition("\n")[0]
-            raise ValueError(f"Can't read {name} as a table: {cause[:300]}") from None
-        except RuntimeError as error:  # This is what DuckDB makes of Ctrl-C.
-            if str(error) != "Query interrupted":
-                raise
-            raise KeyboardInterrupt from None
+            cause = str(error).partition("\n")[0][:300]
+            hint = f" If it is text, but not {encoding}, say what it is with the `encoding` option."
+            unparsed = is_path and isinstance(error, duckdb.InvalidInputException)
+            raise ValueError(f"Can't read {name} as a table: {cause}.{hint * unparsed}") from None
 
 
 def _from_frame(database: Any, frame: Any) -> list[str]:

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.training.schedules import cosine_decay
+from dunnock.training.optim.schedules import cosine_decay
 
 _ROWS_IN_A_RUN = 30_000_000
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from dunnock.graph.printing import table as aligned
 from dunnock.graph.types import Array
-from dunnock.nn.model import Model
+from dunnock.model.model import Model
 from dunnock.ops.tensor import Tensor
 from dunnock.tables.inputs import Category, Date, Identity, Input, Number
 from dunnock.tables.reading import Table

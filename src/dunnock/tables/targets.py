@@ -13,7 +13,7 @@ from dunnock.ops.tensor import Tensor
 from dunnock.tables.cells import Column
 from dunnock.tables.inputs import origin_of, warn_of_twins
 from dunnock.tables.wording import find, label_key, listed, warn
-from dunnock.training import losses
+from dunnock.training.losses import standard as losses
 
 TASKS = ("classification", "regression")
 _MOST_NUMBERED_CLASSES = 30

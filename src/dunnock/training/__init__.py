@@ -1,1 +1,1 @@
-"""Losses, optimizers, the objective and the trainer."""
+"""Fitting a model to a loss: the trainer, its compiled step, and the flat objective."""

@@ -12,22 +12,23 @@ from dunnock.formats.caffe.net import Net
 from dunnock.formats.caffe.schema import Message, parse, read_text, word
 from dunnock.formats.errors import reading
 from dunnock.graph.types import require
-from dunnock.nn.model import Model
+from dunnock.model.model import Model
+from dunnock.network.targets import same_shape
 from dunnock.ops import arithmetic, leaves
 from dunnock.ops.arithmetic import sqrt
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.files import PathLike
-from dunnock.training.optim import (
+from dunnock.system.files import PathLike
+from dunnock.system.pickling import publish
+from dunnock.training.losses.scores import configurable
+from dunnock.training.optim.optimizers import Optimizer, with_momentum
+from dunnock.training.optim.rules import (
     EarlyEpsilonAdam,
-    Optimizer,
     Rule,
     Step,
     average,
     by_mean_square,
     by_sum_of_squares,
-    with_momentum,
 )
-from dunnock.training.scoring import configurable, same_shape
 
 __all__ = ["euclidean_loss", "optimizer"]
 
@@ -150,3 +151,6 @@ def _adadelta(direction: Tensor, step: Step, keep: float, delta: float) -> Tenso
     move = direction * sqrt((step.state("moves") + delta) / (mean_square + delta))
     average(step, "moves", move**2, keep)
     return move
+
+
+publish("dunnock.caffe", globals(), _decay, _Rate, _adadelta)

@@ -30,9 +30,9 @@ def gauss_newton(outcome: Outcome, weights: Sequence[Tensor], direction: Sequenc
     outputs = [y for y in tree.leaves(outcome.network.normalised) if y.is_float]
     copies = {x.node: independent(x).node for x in [*outputs, *weights]}
     before, after = list(map(Tensor, copies)), list(map(Tensor, copies.values()))
-    slopes = gradients(Tensor(*substitute([outcome.loss.node], copies)), after)
-    moved = forward(slopes, after, forward(before, weights, direction))
+    cotangents = gradients(Tensor(*substitute([outcome.loss.node], copies)), after)
+    moved = forward(cotangents, after, forward(before, weights, direction))
     gradient, product = (
-        list(map(or_zeros, reverse(before, weights, each), weights)) for each in (slopes, moved)
+        list(map(or_zeros, reverse(before, weights, each), weights)) for each in (cotangents, moved)
     )
     return gradient, product

@@ -9,26 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats import scaling
-from dunnock.graph import tree
+from dunnock.data.fields import Data, Field, count_samples, feed
+from dunnock.data.lazy_rows import as_rows
+from dunnock.data.ragged import Ragged, as_sequences, no_steps
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, made_for
 from dunnock.graph.types import DTYPES, Samples, ShapeError, Steps, Type
-from dunnock.nn import network, pairs
-from dunnock.nn.model import Model
+from dunnock.model.model import Model
+from dunnock.model.weights import require_alike
+from dunnock.network.applying import Applied, apply_network
+from dunnock.network.blueprint import mixes_samples
+from dunnock.network.scaling import normalised_target
 from dunnock.ops import leaves
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.ops.tracing import trace
-from dunnock.runtime.feed import Data, Field, feed
+from dunnock.runtime.distributed.function import DistributedFunction
+from dunnock.runtime.distributed.mpi import group_for
 from dunnock.runtime.function import Function
-from dunnock.runtime.locks import all_of
-from dunnock.runtime.mpi import team_for
-from dunnock.runtime.ragged import Ragged, as_sequences, no_steps
-from dunnock.runtime.shared import SharedFunction
-from dunnock.runtime.stored import as_rows
+from dunnock.runtime.variables import locks_of
 from dunnock.runtime.variant import Signature, Traced
-from dunnock.training.losses import Penalty
-from dunnock.training.scoring import Score, mean_and_count, same_shape
+from dunnock.system.locks import all_of
+from dunnock.training.losses.masking import mean_and_count
+from dunnock.training.losses.penalties import Penalty
+from dunnock.training.losses.scores import Score
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Examples:
 
 @dataclass(frozen=True)
 class Outcome:
-    network: network.Applied
+    network: Applied
     loss: Tensor
     count: Tensor
     skipped: Operand
@@ -66,12 +69,12 @@ class Problem:
             raise TypeError(f"Expected a dn.Model and a loss function, got {model!r} and {loss!r}.")
         self.model, self.loss = model, loss
         self.penalties: Sequence[Penalty] = [penalty] if callable(penalty) else penalty or []
-        self.comm, self.team = comm, team_for(comm)
+        self.comm, self.group = comm, group_for(comm)
         self._signatures: dict[Hashable, Signature] = {}
         self._losses = self.function(self._unaveraged, alone=True)
         self._mixing: dict[Signature, bool] = {}
         self._lock: Any = None
-        if self.team.size > 1:
+        if self.group.size > 1:
             self._start_from_first_rank()
 
     def function(
@@ -83,7 +86,7 @@ class Problem:
     ) -> Function:
         """`body` as a function of `(x, y, sample_weight, *vectors)`.
 
-        Unless it is `alone`, the team calls it together: see `SharedFunction`.
+        Unless it is `alone`, the group calls it together: see `DistributedFunction`.
         """
 
         def describe(x: Any, y: Any, weight: Any, *values: Any) -> tuple[Signature, list[Any]]:
@@ -93,14 +96,14 @@ class Problem:
             return body(self._examples(arrangement, tensors))
 
         definition = describe, traced, self.model.dtype, self.model.backend
-        if alone or self.team.size == 1:
+        if alone or self.group.size == 1:
             return Function(*definition)
-        return SharedFunction(*definition, team=self.team, divides=divides)
+        return DistributedFunction(*definition, group=self.group, divides=divides)
 
     def parts(self, function: Function, *arguments: Any) -> Iterator[Any]:
-        """The results over a data set: in parts of a bounded size, if samples stand alone."""
+        """The results over a data set: in parts of a bounded size, if samples are independent."""
         small = function.takes_at_once(arguments[0])
-        if small or self.team.any(self.mixes_samples(*arguments[:3])):
+        if small or self.group.any(self.mixes_samples(*arguments[:3])):
             return iter([function(*arguments)])
         return function.in_parts(*arguments)
 
@@ -110,76 +113,58 @@ class Problem:
         if signature not in self._mixing:
             if (graph := self._graph(signature, values)) is None:
                 return False
-            self._mixing[signature] = network.mixes_samples(graph)
+            self._mixing[signature] = mixes_samples(graph)
         return self._mixing[signature]
 
     def lock(self, *arguments: Any) -> Any:
         """What to hold across calls: the locks of the model, and of any that the loss reads."""
         if self._lock is None and (graph := self._graph(*self._losses.describe(*arguments))):
-            read = (n.op.cell.lock for n in graph.nodes if isinstance(n.op, leaves.Variable))
-            self._lock = all_of([self.model._inference.lock, *read])
-        return self._lock or self.model._inference.lock
+            self._lock = all_of([self.model.internals.inference.lock, *locks_of(graph)])
+        return self._lock or self.model.internals.inference.lock
 
     def _graph(self, signature: Signature, values: Sequence[Any]) -> Graph | None:
-        """The unaveraged losses, unless there are no samples: an empty list hides its type."""
+        """The unaveraged losses, unless there are no samples: an empty list has no dtype."""
         batch, _ = feed(signature.fields, signature.samples(signature.read(values), 0, 1))
         return self._losses.variant(signature, batch).graph if batch.samples else None
 
     def _start_from_first_rank(self) -> None:
         model = self.model
-        with self.team.together():
-            weights, seed = self.team.from_first(lambda: (model.get_weights(), model.seed))
-            pairs.require_alike(model._weights.arrays, weights)
+        with self.group.sharing_errors():
+            weights, seed = self.group.broadcast(lambda: (model.get_weights(), model.seed))
+            require_alike(model.internals.weights.arrays, weights)
             model.set_weights(weights)
-            model._reseed(seed)
+            model.internals.reseed(seed)
 
     def _unaveraged(self, examples: Examples) -> Traced:
-        losses = self._losses_of(self.model._inference.apply(examples.inputs), examples)
+        losses = self._losses_of(self.model.internals.inference.apply(examples.inputs), examples)
         return Traced([losses] if isinstance(losses, Tensor) else [])
 
     def outcome(
         self, examples: Examples, weights: Mapping[str, Tensor], *, training: bool
     ) -> Outcome:
         """The objective, with `weights` in place of the model's own."""
-        weights = {**self.model._weights.tensors, **weights}
-        blueprint = self.model._fixed_blueprint()
-        applied = network.apply(blueprint, examples.inputs, weights, training=training)
+        weights = {**self.model.internals.weights.tensors, **weights}
+        blueprint = self.model.internals.fixed_blueprint()
+        applied = apply_network(blueprint, examples.inputs, weights, training=training)
         with made_for("loss"):
             losses = self._losses_of(applied, examples)
             loss, count, skipped = mean_and_count(losses, examples.sample_weight, "loss")
             return Outcome(applied, loss + self.penalty(weights), count, skipped)
 
-    def _losses_of(self, applied: network.Applied, examples: Examples) -> Any:
-        return self.loss(applied.normalised, self._normalised(applied.normalised, examples.target))
-
-    def _normalised(self, output: Any, target: Any) -> Any:
-        """The target in the units of the normalised output. Several go by their outputs' names."""
-        blueprint, weights = self.model._blueprint, self.model._weights.tensors
-        outputs = zip(scaling.ports(blueprint, "output"), tree.leaves(output), strict=True)
-        scaled = [(port, y) for port, y in outputs if port.is_scaled(blueprint)]
-        if target is None or not scaled:
-            return target
-        targets = dict(target) if isinstance(target, dict) else {scaled[0][0].name: target}
-        for port, y in scaled:
-            if port.name not in targets:
-                raise ValueError(
-                    f"The model scales {port}, so its target must be scaled too, but it isn't "
-                    "clear which that is. Give the output and its target the same key in dicts."
-                )
-            given, (offset, scale) = targets[port.name], (weights[name] for name in port.weights)
-            normalised = (same_shape(y, given) + offset) * scale
-            targets[port.name] = normalised.reshape(normalised.shape[0], *given.shape[1:])
-        return targets if isinstance(target, dict) else targets[scaled[0][0].name]
+    def _losses_of(self, applied: Applied, examples: Examples) -> Any:
+        model, output = self.model.internals, applied.normalised
+        target = normalised_target(model.blueprint, model.weights.tensors, output, examples.target)
+        return self.loss(output, target)
 
     def penalty(self, weights: Mapping[str, Tensor]) -> Operand:
-        trainable = {name: weights[name] for name in self.model._trainable}
+        trainable = {name: weights[name] for name in self.model.internals.trainable}
         return sum(leaves.as_tensor(penalty(trainable)).sum() for penalty in self.penalties)
 
     def describe(
         self, x: Any, y: Any, sample_weight: Any, vectors: Mapping[str, Any]
     ) -> tuple[Signature, list[Any]]:
         targets = dict(y) if isinstance(y, Mapping) else {} if y is None else {None: y}
-        if self.team.size > 1:  # The ranks' dicts may be in different orders.
+        if self.group.size > 1:  # The ranks' dicts may be in different orders.
             targets = {key: targets[key] for key in sorted(targets, key=str)}
         named = {
             "the target" if key is None else f"target {key!r}": each
@@ -201,17 +186,31 @@ class Problem:
         signature = self._signatures.get(key)
         if signature is None:
             signature = self._signatures[key] = self._interpret(arrangement, data)
-        return signature, [*self.model._inference.in_order(x), *data.values(), *vectors.values()]
+        return signature, [
+            *self.model.internals.inference.in_order(x),
+            *data.values(),
+            *vectors.values(),
+        ]
+
+    def checked(self, data: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        """`(x, y, sample_weight)`, checked now, in a form that later calls needn't convert."""
+        signature, values = self.describe(*data, {})
+        read = signature.read(values)
+        count_samples(signature.fields, read)
+        return self.arguments(signature, read)
 
     def arguments(self, signature: Signature, data: Sequence[Data]) -> tuple[Any, Any, Any]:
         """The `(x, y, sample_weight)` that `describe` would take apart into `data`."""
-        examples, names = self._examples(signature.arrangement, data), self.model._blueprint.inputs
+        examples, names = (
+            self._examples(signature.arrangement, data),
+            self.model.internals.blueprint.inputs,
+        )
         x = dict(zip(names, examples.inputs, strict=True)) if names else examples.inputs[0]
         return x, examples.target, examples.sample_weight
 
     def _examples(self, arrangement: Any, values: Sequence[Any]) -> Examples:
         remaining = iter(values)
-        inputs = [next(remaining) for _ in self.model._inference.fields]
+        inputs = [next(remaining) for _ in self.model.internals.inference.fields]
         targets = {key: next(remaining) for key in arrangement.targets}
         sample_weight = next(remaining) if arrangement.weighted else None
         vectors = {name: next(remaining) for name in arrangement.vectors}
@@ -228,19 +227,31 @@ class Problem:
         return as_rows(value, name)
 
     def _interpret(self, arrangement: Arrangement, data: Mapping[str, Data]) -> Signature:
-        """Type the targets. An array with a second axis may be sequences, if the model has any."""
-        size = self.model._weights.size(self.model._trainable)
-        vectors = [Field(name, Type(self.model.dtype, (size,))) for name in arrangement.vectors]
-        doubtful = [name for name, x in data.items() if not isinstance(x, Ragged) and x.ndim > 1]
-        doubtful *= network.has_steps(self.model._blueprint)
-        readings = []  # Sequences come first if the model gives them.
-        gives_steps = any(isinstance(y.rows, Steps) for y in self.model._blueprint.output_nodes)
-        for reading in itertools.product([gives_steps, not gives_steps], repeat=len(doubtful)):
-            chosen = set(itertools.compress(doubtful, reading))
-            targets = [self._field(name, x, name in chosen) for name, x in data.items()]
-            fields = (*self.model._inference.fields, *targets, *vectors)
-            readings.append(Signature(fields, arrangement))
-        return max(readings, key=self._plausibility) if doubtful else readings[0]
+        """Type the targets. An array with a second axis may be sequences, if the model has any.
+
+        The first guess follows the output of the same name, or else any that is sequences. Others
+        are tried only if the loss refuses it.
+        """
+        model, blueprint = self.model.internals, self.model.internals.blueprint
+        vectors = [Field(name, Type(model.dtype, (model.size,))) for name in arrangement.vectors]
+        outputs = zip(blueprint.output_names, blueprint.output_nodes, strict=True)
+        steps = {name: isinstance(y.rows, Steps) for name, y in outputs}
+        guesses = []
+        for x, key in itertools.zip_longest(data.values(), arrangement.targets):
+            guess = steps.get(key, any(steps.values()))
+            doubtful = blueprint.has_steps and not isinstance(x, Ragged) and x.ndim > 1
+            guesses.append([guess, not guess] if doubtful else [False])
+        by_plausibility: dict[int, Signature] = {}
+        for reading in itertools.product(*guesses):
+            targets = map(self._field, data, data.values(), reading)
+            signature = Signature((*model.inference.fields, *targets, *vectors), arrangement)
+            if (
+                max(map(len, guesses), default=1) == 1
+                or (found := self._plausibility(signature)) == 2
+            ):
+                return signature
+            by_plausibility.setdefault(found, signature)
+        return by_plausibility[max(by_plausibility)]
 
     def _field(self, name: str, data: Data, sequence: bool) -> Field:
         array = no_steps(data) if isinstance(data, Ragged) else data
@@ -269,4 +280,4 @@ class Problem:
         except ShapeError:
             return 0
         losses = Graph((), tuple(each.node for each in traced.returned.results))
-        return 1 if network.mixes_samples(losses) else 2
+        return 1 if mixes_samples(losses) else 2

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.graph.types import Array
-from dunnock.runtime.extras import optional
+from dunnock.system.extras import optional
 
 Means = Callable[..., list[Array]]
 

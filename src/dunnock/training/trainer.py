@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from dunnock.data.arrays import as_numbers
 from dunnock.graph.types import Array
-from dunnock.nn.model import Model
-from dunnock.nn.summary import Text
-from dunnock.runtime.arrays import as_numbers
-from dunnock.runtime.profile import Profile
-from dunnock.training import checkpoints
-from dunnock.training.evaluation import traced_names
-from dunnock.training.fitting import OnEpoch, Tallied
-from dunnock.training.inspection import Inspection, chosen_layers
-from dunnock.training.learner import Learner
-from dunnock.training.losses import Penalty
-from dunnock.training.metrics import Metrics
+from dunnock.model.model import Model
+from dunnock.model.summary import Text
+from dunnock.runtime.native.profile import Profile
+from dunnock.training.checkpoints.contents import Saved
+from dunnock.training.diagnostics.inspection import Inspection, chosen_layers
+from dunnock.training.fit.epochs import OnEpoch, Tallied
+from dunnock.training.fit.learner import Learner
+from dunnock.training.losses.penalties import Penalty
+from dunnock.training.losses.scores import Score
+from dunnock.training.metrics.evaluation import traced_names
+from dunnock.training.metrics.naming import Metrics
+from dunnock.training.optim.updater import Optimizers, Updater
 from dunnock.training.problem import Problem
-from dunnock.training.scoring import Score
 from dunnock.training.stepper import Stepper
-from dunnock.training.updater import Optimizers, Updater
 
 
 class Trainer(Learner):
@@ -50,14 +50,15 @@ class Trainer(Learner):
         penalty: Penalty | Sequence[Penalty] | None = None,
         comm: Any = None,
     ) -> None:
-        self._settings = {"model": model, "loss": loss, "optimizer": optimizer}
-        self._settings |= {"clip_norm": clip_norm, "penalty": penalty, "comm": comm}
-        super().__init__(Problem(model, loss, penalty, comm))
-        self._stepper = Stepper(self._problem, Updater(model, optimizer, clip_norm))
-        with self._problem.team.together():
+        settings = {"model": model, "loss": loss, "optimizer": optimizer}
+        settings |= {"clip_norm": clip_norm, "penalty": penalty, "comm": comm}
+        problem = Problem(model, loss, penalty, comm)
+        self._stepper = Stepper(problem, Updater(model.internals, optimizer, clip_norm))
+        super().__init__(problem, settings, self._stepper.turn)
+        with self._problem.group.sharing_errors():
             rates = {n: o.rate for n, o in self._stepper.updater.assigned.items()}
             fixed = {name: rate for name, rate in rates.items() if not callable(rate)}
-            self._problem.team.require_same("its learning rate", fixed)
+            self._problem.group.require_same("its learning rate", fixed)
 
     @property
     def updates(self) -> int:
@@ -90,11 +91,11 @@ class Trainer(Learner):
 
     def apply_gradient(self, flat: Any) -> None:
         """The second half: clip, update, and keep the last `gradient`'s running statistics."""
-        team = self._problem.team
-        with team.together():
-            if team.size > 1:
+        group = self._problem.group
+        with group.sharing_errors():
+            if group.size > 1:
                 total = as_numbers(flat, "the gradient").sum(dtype=float)
-                team.require_same("the gradient that it applies", str(total))
+                group.require_same("the gradient that it applies", str(total))
             self._stepper.apply_gradient(flat)
 
     def inspect(
@@ -110,9 +111,9 @@ class Trainer(Learner):
         self, x: Any, y: Any = None, *, layers: str | Sequence[str] | None = None
     ) -> OnEpoch:
         """A callback for `fit` that records `inspect(x, y)` in the history after each epoch."""
-        chosen_layers(list(self.model._blueprint.layer_nodes), layers)
+        chosen_layers(list(self.model.internals.blueprint.layer_nodes), layers)
 
-        def record(epoch: int, figures: dict[str, float]) -> None:
+        def record(epoch: int, metrics: dict[str, float]) -> None:
             if self._run:
                 self._run.history.inspections[epoch] = self.inspect(x, y, layers=layers)
 
@@ -131,21 +132,17 @@ class Trainer(Learner):
         """Time each of the CPU's kernels in `step(x, y)`, for about `seconds`. Nothing changes."""
         return self._stepper.step.profile(x, y, None, seconds=seconds)
 
-    def _capture(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        return checkpoints.capture(self._stepper, self._run)
-
-    def _restore(self, description: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
-        self._run = checkpoints.restore(self._stepper, description, arrays)
-
     def _tallied(self, metrics: Metrics) -> Tallied:
         function, totals = self._stepper.tallying(metrics)
         step = functools.partial(self._stepper.run, function)
         return Tallied(traced_names(metrics), totals, step, lambda: self.updates)
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self._settings, checkpoints.capture(self._stepper, self._run, probed=False)
+    def _own_state(self) -> Saved:
+        return self._stepper.saved()
 
-    def __setstate__(self, state: tuple[Mapping[str, Any], Any]) -> None:
-        settings, saved = state
-        Trainer.__init__(self, **settings)
-        self._restore(*saved)
+    def _restorer(self, saved: Saved) -> Callable[[], None]:
+        return self._stepper.restorer(saved)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Trainer.__init__(self, **state[0])
+        self._unpickle(*state[1:])

@@ -64,7 +64,7 @@ class Value:
 
     __slots__ = ("code", "kind", "text")
 
-    def __init__(self, code: Function, kind: Kind, text: str) -> None:
+    def __init__(self, code: FunctionBuilder, kind: Kind, text: str) -> None:
         self.code, self.kind, self.text = code, kind, text
 
     def __str__(self) -> str:
@@ -263,7 +263,7 @@ class Pointer:
         return "" if self.element == POINTER else f", align {max(1, self.element.bits // 8)}"
 
 
-class Function:
+class FunctionBuilder:
     """The body of one function, as it is written."""
 
     def __init__(self, module: Module, parameters: Sequence[Kind]) -> None:
@@ -390,9 +390,9 @@ class Module:
     @contextlib.contextmanager
     def function(
         self, name: str, result: Kind, *parameters: Kind, public: bool = False
-    ) -> Iterator[Function]:
+    ) -> Iterator[FunctionBuilder]:
         """Define a function. One that returns a value must `finish` with it."""
-        code = Function(self, parameters)
+        code = FunctionBuilder(self, parameters)
         yield code
         code.emit(VOID, "ret void" if result is VOID else "unreachable")
         signature = f"{result} @{name}({', '.join(map(str, code.parameters))})"

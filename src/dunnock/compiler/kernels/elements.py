@@ -9,7 +9,7 @@ from dunnock.compiler.kernels.builder import (
     BYTE,
     POINTER,
     STORED,
-    Function,
+    FunctionBuilder,
     Index,
     Kind,
     Pointer,
@@ -61,7 +61,9 @@ def store_vector(pointer: Pointer, value: Value, lanes: Lanes) -> None:
 class Elements:
     """The memory of a nest's call, read and written in vectors along one axis."""
 
-    def __init__(self, code: Function, nest: Nest, addresses: Sequence[Value], axis: int) -> None:
+    def __init__(
+        self, code: FunctionBuilder, nest: Nest, addresses: Sequence[Value], axis: int
+    ) -> None:
         self.code, self.nest, self.axis = code, nest, axis
         pairs = zip(addresses, nest.accesses, strict=True)
         self.pointers = [Pointer(address, STORED[access.dtype]) for address, access in pairs]
@@ -78,7 +80,7 @@ class Elements:
 
     def enter_row(self, position: Position) -> None:
         """Read the ids that stay the same along the vector axis, once for the vectors to come."""
-        operands = 2 if self.nest.is_product else 0
+        operands = 2 if self.nest.is_matmul else 0
         lookups = dict.fromkeys(access.lookup for access in self.nest.accesses[operands:])
         self._row_offsets = {
             lookup: self._look_up(lookup, position)
@@ -98,17 +100,15 @@ class Elements:
     def leave_row(self) -> None:
         self._row_offsets, self._row_values = {}, {}
 
-    def compute(
-        self, position: Position, lanes: Lanes, product: Value | None = None
-    ) -> list[Value]:
+    def compute(self, position: Position, lanes: Lanes, matmul: Value | None = None) -> list[Value]:
         """The value of each term."""
         values: list[Value] = []
         for term in self.nest.terms:
             operands = [values[number] for number in term.operands]
             kind = (BOOL if term.dtype == "bool" else STORED[term.dtype]).times(lanes.width)
-            if term.function == "product":
-                assert product is not None
-                values.append(product)
+            if term.function == "matmul":
+                assert matmul is not None
+                values.append(matmul)
             elif term.function == "literal":
                 values.append(self.code.literal(term.source, kind))
             elif term.function == "load":
@@ -138,7 +138,7 @@ class Elements:
         value = value.convert(self.pointers[slot].element.element)
         shared = store.accumulates and not self.nest.accesses[slot].strides[self.axis]
         if self.is_scattered(slot) or shared:
-            # Lane by lane, since two of them may meet at one address.
+            # Lane by lane, since two of them may have one address.
             for lane, pointer in self._each_lane(slot, position, lanes, self._waste):
                 pointer.store(self._joined(store, pointer, None, value.lane(lane)))
         else:
@@ -158,7 +158,7 @@ class Elements:
         return _either(valid, pointer + distance, otherwise or self._zeros)
 
     def _prefetch(self, slot: int, pointer: Pointer, lanes: Lanes) -> None:
-        """Fetch the next time step's row: the processor can't follow so many sequences at once."""
+        """Fetch the next time step's row: the hardware prefetcher can't track so many streams."""
         lookup = self.nest.accesses[slot].lookup
         if lookup and lookup.drift:
             for lane in range(0, lanes.width, 8 * CACHE_LINE // pointer.element.bits):
@@ -181,7 +181,7 @@ class Elements:
     ) -> Iterator[tuple[int, Pointer]]:
         count = lanes.count
         for lane in range(count if isinstance(count, int) else lanes.width):
-            # A lane past the end goes through the motions on the last real one's id.
+            # A lane past the end reuses the last real lane's id, and goes to a dummy address.
             step = lane if isinstance(count, int) else (count - 1).at_most(lane)
             at = position | {self.axis: position.get(self.axis, 0) + step}
             real = None if isinstance(count, int) else count > lane

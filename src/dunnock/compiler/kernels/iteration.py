@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.kernels.builder import BOOL, Function, Index, Value
+from dunnock.compiler.kernels.builder import BOOL, FunctionBuilder, Index, Value
 from dunnock.compiler.kernels.nest import Axis
 
 Position = dict[int, Index]  # An index for each axis, by its number. A missing one is 0.
@@ -32,7 +32,7 @@ class Lanes:
     def is_full(self) -> bool:
         return isinstance(self.count, int) and self.count == self.width
 
-    def mask(self, code: Function) -> Value:
+    def mask(self, code: FunctionBuilder) -> Value:
         if isinstance(self.count, int):
             return code.vector([int(lane < self.count) for lane in range(self.width)], "i1")
         return code.vector(range(self.width), "i32") < self.count.convert("i32").splat(self.width)
@@ -41,7 +41,7 @@ class Lanes:
 class Walker:
     """Emits loops over the axes of a nest that is called with `rows` rows."""
 
-    def __init__(self, code: Function, axes: Sequence[Axis], rows: Value) -> None:
+    def __init__(self, code: FunctionBuilder, axes: Sequence[Axis], rows: Value) -> None:
         self.code, self.axes, self.rows = code, axes, rows
 
     def whole(self, numbers: Sequence[int]) -> list[Span]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from dunnock.compiler.kernels.builder import STORED, Function, Pointer, Value
+from dunnock.compiler.kernels.builder import STORED, FunctionBuilder, Pointer, Value
 from dunnock.compiler.kernels.elements import Elements, combine, identity
 from dunnock.compiler.kernels.iteration import Lanes, Position, Span, Walker
 from dunnock.compiler.kernels.nest import Nest, Role, Store
@@ -20,12 +20,14 @@ _BLOCK = 128
 _STRIP_BLOCK = 32
 
 
-def emit_loop(code: Function, nest: Nest, rows: Value, addresses: Sequence[Value]) -> None:
+def emit_loop(code: FunctionBuilder, nest: Nest, rows: Value, addresses: Sequence[Value]) -> None:
     _Loop(code, nest, rows, addresses).emit()
 
 
 class _Loop:
-    def __init__(self, code: Function, nest: Nest, rows: Value, addresses: Sequence[Value]) -> None:
+    def __init__(
+        self, code: FunctionBuilder, nest: Nest, rows: Value, addresses: Sequence[Value]
+    ) -> None:
         self.code, self.nest = code, nest
         self.last = len(nest.axes) - 1
         self.walker = Walker(code, nest.axes, rows)

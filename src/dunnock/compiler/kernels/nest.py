@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 from dunnock.compiler.kernels.functions import cost
 
-LEFT, RIGHT = 0, 1  # The accesses that are a product's operands.
+LEFT, RIGHT = 0, 1  # The accesses that are a matmul's operands.
 
 
 class Role(enum.Enum):
-    KEPT = "kept"  # In a product: an axis of both operands and the result.
+    KEPT = "kept"  # In a matmul: an axis of both operands and the result.
     REDUCED = "reduced"
-    ROW = "row"  # Of a product's left operand and its result.
-    COLUMN = "column"  # Of a product's right operand and its result.
+    ROW = "row"  # Of a matmul's left operand and its result.
+    COLUMN = "column"  # Of a matmul's right operand and its result.
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Term:
-    """A function of earlier terms, a "literal", a "load" of an access, or the "product"."""
+    """A function of earlier terms, a "literal", a "load" of an access, or the "matmul"."""
 
     function: str
     dtype: str
@@ -63,10 +63,10 @@ class Term:
 
 @dataclass(frozen=True)
 class Store:
-    """Writes a term. `combine` joins the values that meet at one address.
+    """Writes a term. `combine` reduces the values that go to one address.
 
-    They meet along the reduced axes or, if the store `accumulates`, anywhere and with what the
-    memory held before.
+    They lie along the reduced axes or, if the store `accumulates`, anywhere, and then include what
+    the memory held before.
     """
 
     term: int
@@ -85,8 +85,8 @@ class Nest:
     stores: tuple[Store, ...]
 
     @property
-    def is_product(self) -> bool:
-        return self.terms[0].function == "product"
+    def is_matmul(self) -> bool:
+        return self.terms[0].function == "matmul"
 
     @property
     def term_cost(self) -> int:
@@ -96,7 +96,7 @@ class Nest:
     def work(self) -> int:
         """Roughly, the simple operations on single elements, for each row if an axis is scaled."""
         elements = math.prod(axis.extent for axis in self.axes)
-        return elements if self.is_product else elements * self.term_cost
+        return elements if self.is_matmul else elements * self.term_cost
 
     def size(self, numbers: Sequence[int]) -> int:
         return math.prod(self.axes[number].extent for number in numbers)
@@ -114,7 +114,7 @@ class Nest:
                 continue
             continues = axes and axes[-1].role is axis.role and not axis.scaled
             if continues and axes[-1].scaled and axis.role is Role.COLUMN:
-                continues = False  # A product's vectors run along a fixed axis.
+                continues = False  # A matmul's vectors run along a fixed axis.
             if continues and columns[-1] == [stride * axis.extent for stride in strides]:
                 axes[-1] = dataclasses.replace(axes[-1], extent=axes[-1].extent * axis.extent)
                 columns[-1] = strides
@@ -122,7 +122,7 @@ class Nest:
                 axes.append(axis)
                 columns.append(strides)
         # The emitters expect an innermost loop of each role that they use.
-        for role in (Role.ROW, Role.REDUCED) if self.is_product else () if axes else (Role.KEPT,):
+        for role in (Role.ROW, Role.REDUCED) if self.is_matmul else () if axes else (Role.KEPT,):
             if all(axis.role is not role for axis in axes):
                 axes.append(Axis(1, role))
                 columns.append([0] * len(self.accesses))

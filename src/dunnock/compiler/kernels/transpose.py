@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dunnock.compiler.kernels.builder import STORED, Function, Pointer, Value
+from dunnock.compiler.kernels.builder import STORED, FunctionBuilder, Pointer, Value
 from dunnock.compiler.kernels.elements import load_vector, store_vector
 from dunnock.compiler.kernels.iteration import Lanes, Span, Walker
 from dunnock.compiler.kernels.nest import Nest
@@ -20,7 +20,9 @@ def is_transpose(nest: Nest) -> bool:
     return plain and source.strides[0] == target.strides[1] == 1 < source.strides[1]
 
 
-def emit_transpose(code: Function, nest: Nest, rows: Value, addresses: Sequence[Value]) -> None:
+def emit_transpose(
+    code: FunctionBuilder, nest: Nest, rows: Value, addresses: Sequence[Value]
+) -> None:
     walker, dtype = Walker(code, nest.axes, rows), nest.accesses[0].dtype
     source, target = (Pointer(address, STORED[dtype]) for address in addresses)
     stride, pitch = nest.accesses[0].strides[1], nest.accesses[1].strides[0]

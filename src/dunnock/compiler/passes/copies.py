@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from dunnock.compiler.layout import Buffer, Home, Layout
+from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.passes.lowered import PutRows, TakeRows, copy
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.rewrite import rebuild
@@ -14,14 +14,14 @@ from dunnock.ops.primitive import View
 from dunnock.ops.shapes import Concatenate, Reshape
 
 
-def add_copies(graph: Graph, inputs: Mapping[Node, Layout]) -> Graph:
+def add_copies(graph: Graph, inputs: Mapping[Node, StridedView]) -> Graph:
     """Make every node addressable, and give every destination a node to write it.
 
     An output, or a piece of a concatenation, is computed straight into its place where it can be.
     A reshape that strides can't express reads a copy. An update is a copy onto its variable.
     """
     placed: set[Node] = set()
-    layouts = dict(inputs)
+    views = dict(inputs)
     overwritten = _read_while_overwritten(graph)
 
     def placeable(node: Node) -> Node:
@@ -30,8 +30,8 @@ def add_copies(graph: Graph, inputs: Mapping[Node, Layout]) -> Graph:
         placed.add(node)
         return node
 
-    def layout(node: Node) -> Layout:
-        return layouts.get(node) or Layout.whole(Buffer(node.type, Home.SCRATCH))
+    def view(node: Node) -> StridedView:
+        return views.get(node) or StridedView.whole(Buffer(node.type, Home.SCRATCH))
 
     def build(node: Node, operands: list[Node]) -> Node:
         if node in overwritten:
@@ -44,11 +44,11 @@ def add_copies(graph: Graph, inputs: Mapping[Node, Layout]) -> Graph:
         if not isinstance(node.op, View):
             return node.with_inputs(operands)
         [base] = operands
-        if not layout(base).viewed(node.op, base.shape):
+        if not view(base).viewed(node.op, base.shape):
             base = copy(base)
-        view = node.with_inputs([base])
-        layouts[view] = layout(base).viewed(node.op, base.shape) or layout(view)
-        return view
+        viewed = node.with_inputs([base])
+        views[viewed] = view(base).viewed(node.op, base.shape) or view(viewed)
+        return viewed
 
     new = rebuild(graph, build)
     updates = tuple((leaf, copy(value)) for leaf, value in new.updates)
@@ -57,8 +57,8 @@ def add_copies(graph: Graph, inputs: Mapping[Node, Layout]) -> Graph:
 
 def _is_reshaped(graph: Graph, node: Node) -> bool:
     """Whether a reshape relies on the node's elements lying side by side."""
-    views = (user for user in graph.users[node] if isinstance(user.op, View))
-    return any(isinstance(view.op, Reshape) or _is_reshaped(graph, view) for view in views)
+    users = (user for user in graph.users[node] if isinstance(user.op, View))
+    return any(isinstance(user.op, Reshape) or _is_reshaped(graph, user) for user in users)
 
 
 def _read_while_overwritten(graph: Graph) -> set[Node]:

@@ -149,7 +149,7 @@ class _LoopBuilder:
         return {node: Node(Result(index), loop) for index, node in enumerate(written)}
 
     def _written_out(self, users: Sequence[Node]) -> list[Node]:
-        """What the outside reads, less what it can cheaply recompute from the rest."""
+        """The values that later code reads, except those that it can cheaply recompute."""
         kept = {node for node in ancestors(users, stop=self.members) if node in self.members}
         for node in reversed(self.members):
             derived = is_simple(node) and wide_operands(node) <= kept and node not in self.nexts
@@ -186,7 +186,7 @@ def _moves_in(node: Node) -> bool:
 
 
 def _lay_out_weights(contract: Contract, node: Node) -> tuple[Contract, list[Node]]:
-    """Copy the fixed operand of a product in a loop, once, into the layout that its tiles read.
+    """Copy the fixed operand of a matmul in a loop, once, into the layout that its tiles read.
 
     Its columns go last, and its rows an odd number of cache lines apart, so that they spread over
     the whole cache.

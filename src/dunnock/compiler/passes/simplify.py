@@ -52,7 +52,7 @@ def _operand(x: Tensor) -> Tensor:
 
 
 def _unbroadcast(x: Tensor) -> Tensor:
-    return _operand(x) if isinstance(x.node.op, Broadcast) else x
+    return Tensor(shapes.unbroadcast(x.node))
 
 
 def _is_all(x: Tensor, value: float) -> bool:
@@ -150,27 +150,27 @@ def _add_pieces(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     return join(*(cut(operands[0]) + cut(operands[1]) for cut in cuts))
 
 
-def _fold_each_product(x: Tensor, operands: list[Tensor]) -> Tensor | None:
+def _fold_each_matmul(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     """fold(a @ b + c @ d) -> fold(a @ b) + fold(c @ d), so that no windows are stored"""
     op = x.node.op
     folds = isinstance(op, Fold) or (isinstance(op, PutRows) and op.window and op.combine == "add")
     if (
         not folds
         or isinstance(operands[0].node.op, Contract)
-        or not _adds_products(operands[0].node)
+        or not _adds_matmuls(operands[0].node)
     ):
         return None
     first, second = (Node(op, term, *x.node.inputs[1:]) for term in operands[0].node.inputs)
     return Tensor(first) + Tensor(second)
 
 
-def _adds_products(node: Node) -> bool:
-    adds = node.op == Elementwise("add") and all(map(_adds_products, node.inputs))
+def _adds_matmuls(node: Node) -> bool:
+    adds = node.op == Elementwise("add") and all(map(_adds_matmuls, node.inputs))
     return adds or isinstance(node.op, Contract)
 
 
 def column_letter(contract: Contract, left: Node, right: Node) -> str | None:
-    """The result's axis along which a product kernel would run its vectors, if it has one."""
+    """The result's axis along which a matmul kernel would run its vectors, if it has one."""
     extents = contract.extents(left, right)
     letter = next((c for c in reversed(contract.result) if extents[c] != 1), None)
     if letter is None or not isinstance(extents[letter], int) or 0 in extents.values():
@@ -179,7 +179,7 @@ def column_letter(contract: Contract, left: Node, right: Node) -> str | None:
 
 
 def _multiply_and_sum(x: Tensor, operands: list[Tensor]) -> Tensor | None:
-    """A product with no columns to tile, such as a dot product -> sum(a * b)"""
+    """A contraction with no columns to tile, such as a dot product -> sum(a * b)"""
     op = x.node.op
     if not isinstance(op, Contract) or column_letter(op, *x.node.inputs):
         return None
@@ -212,7 +212,7 @@ _RULES: tuple[Rule, ...] = (
     _fold_constants,
     _slice_of_piece,
     _add_pieces,
-    _fold_each_product,
+    _fold_each_matmul,
     _multiply_and_sum,
     winograd.weight_gradient,
     winograd.input_gradient,

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dunnock.formats import scaling
 from dunnock.formats.caffe import scales
 from dunnock.formats.caffe.net import Net
 from dunnock.formats.caffe.schema import read_text
 from dunnock.formats.caffe.weights import as_hdf5, filled, read_weights
 from dunnock.formats.errors import reading
-from dunnock.formats.record import Record
+from dunnock.network import scaling
+from dunnock.network.blueprint import Record
 from dunnock.ops.random import random_seed
-from dunnock.runtime.files import PathLike, write_atomically
+from dunnock.system.files import PathLike, write_atomically
 
 _TEXT = "caffe_net"
 

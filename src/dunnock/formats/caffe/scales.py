@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dunnock.formats import scaling
-from dunnock.formats.record import Record
 from dunnock.graph.types import Array, require
-from dunnock.runtime.files import PathLike
+from dunnock.network import scaling
+from dunnock.network.blueprint import Record
+from dunnock.system.files import PathLike
 
 _KEYS = {"input": ("InputOffset", "InputScale"), "output": ("OutputOffset", "OutputScale")}
 _NEUTRAL = (0.0, 1.0)

@@ -6,8 +6,8 @@ import functools
 from typing import Any
 
 from dunnock.graph.types import require
-from dunnock.runtime.extras import optional
-from dunnock.runtime.files import PathLike
+from dunnock.system.extras import optional
+from dunnock.system.files import PathLike
 
 MAXIMUM_TEXT = 2**20  # Bytes.
 

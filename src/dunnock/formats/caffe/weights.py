@@ -14,8 +14,8 @@ from dunnock.formats.caffe.net import Parameter
 from dunnock.formats.caffe.schema import word
 from dunnock.formats.errors import inside
 from dunnock.graph.types import Array, require
-from dunnock.runtime.extras import optional
-from dunnock.runtime.files import PathLike
+from dunnock.system.extras import optional
+from dunnock.system.files import PathLike
 
 MAXIMUM_FILLED = 2**26  # Values in a net that comes without weights.
 MAXIMUM_COMPRESSION = 16

@@ -1,7 +1,7 @@
 """Writing KANN's nodes, and moving elements into the order in which an operation needs them.
 
 KANN has no transpose and no broadcasting. So a tensor is held as a node's buffer and the place of
-each element in it: views only change the places, and nodes are spent when an order is needed.
+each element in it: views only change the places, and nodes are added only when an order is needed.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Stored:
+class Fixed:
     """A tensor that is the same for every sample: `values[places]`, made from these weights."""
 
     values: Array
@@ -36,7 +36,7 @@ class Stored:
     trained: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, array: Array | float, trained: frozenset[str] = frozenset()) -> Stored:
+    def of(cls, array: Array | float, trained: frozenset[str] = frozenset()) -> Fixed:
         return cls(np.ravel(array), numbered(np.shape(array)), trained)
 
     @property
@@ -155,7 +155,7 @@ class Builder:
         rows = self.sliced(rows, 1, start // stride, count)
         return self.flat(self.sliced(rows, 2, start % stride, run))
 
-    def repeating(self, x: Stored, places: Array) -> int:
+    def repeating(self, x: Fixed, places: Array) -> int:
         """The shortest leaf that gives these places of `x` when KANN repeats it."""
         flat = places.ravel()
         periods = np.flatnonzero(flat == flat[0])[1:]
@@ -167,7 +167,7 @@ class Builder:
         column = self.apply(Code.TANH, self.sliced(self.flat(like), 1, 0, 1))
         return self.apply(Code.CMUL, column, self.leaf(np.zeros((size, 1))), shape=(1, size))
 
-    def lifted(self, x: Held | Stored, like: int) -> Held:
+    def lifted(self, x: Held | Fixed, like: int) -> Held:
         """`x` with a batch axis, which a stored tensor takes from node `like`."""
         if isinstance(x, Held):
             return x

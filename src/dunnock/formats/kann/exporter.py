@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dunnock.formats.kann import lowering
-from dunnock.formats.kann.builder import Builder, Held, Stored, numbered
+from dunnock.formats.kann.builder import Builder, Fixed, Held, numbered
 from dunnock.formats.kann.file import (
     CONSTANT,
     COST,
@@ -23,11 +23,11 @@ from dunnock.formats.kann.file import (
 )
 from dunnock.formats.kann.idioms import Native, State, in_kann_terms
 from dunnock.formats.kann.lowering import Value
-from dunnock.formats.record import Record
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.rewrite import with_rows
 from dunnock.graph.types import FLOATS, Array, Steps, require
+from dunnock.network.blueprint import Record
 from dunnock.ops import leaves, sequences
 from dunnock.ops.elementwise import Cast, Elementwise, Pointwise
 from dunnock.ops.primitive import View
@@ -35,7 +35,7 @@ from dunnock.ops.products import Contract
 from dunnock.ops.reductions import Max, Sum
 from dunnock.ops.shapes import Concatenate
 from dunnock.ops.windows import Windows
-from dunnock.runtime.files import PathLike, write_atomically
+from dunnock.system.files import PathLike, write_atomically
 
 _ROW_BY_ROW = Pointwise | Concatenate | leaves.Constant | leaves.Variable
 _COSTS: dict[Code | None, Code] = {
@@ -73,7 +73,7 @@ class _Exporter:
             self.feeds[index], self.values[node] = node, Held(index, numbered(node.shape[1:]))
         for weight, node in zip(blueprint.weights, self.graph.inputs[count:], strict=True):
             trained = frozenset([weight.name] * weight.trainable)
-            self.values[node] = Stored.of(record.values[weight.name], trained)
+            self.values[node] = Fixed.of(record.values[weight.name], trained)
 
     def _shape(self, node: Node, what: str) -> tuple[int, ...]:
         require(node.rows and len(node.shape) <= 4, f"It can't have an {what} of {node.shape}.")
@@ -128,11 +128,11 @@ class _Exporter:
         require(node.type.row_size, "It has no empty tensors.")
         if isinstance(op, View):
             return dataclasses.replace(operands[0], places=_on_one_row(node, [operands[0].places]))
-        stored = [x for x in operands if isinstance(x, Stored)]
+        stored = [x for x in operands if isinstance(x, Fixed)]
         fixed = operands and not any(x.rows for x in (node, *node.inputs))
         if len(stored) == len(operands) and (fixed or isinstance(op, _ROW_BY_ROW)):
             trained = frozenset[str]().union(*(x.trained for x in stored))
-            return Stored.of(_on_one_row(node, [x.array for x in stored]), trained)
+            return Fixed.of(_on_one_row(node, [x.array for x in stored]), trained)
         require(
             node.rows, f"It has no operation for a {op.name} over the whole batch or at random."
         )
@@ -165,7 +165,7 @@ class _Exporter:
         if weight.rows:
             x, weight, op = weight, x, Contract(op.right, op.left, op.result)
         stored = self.values[weight]
-        if weight.rows or not isinstance(stored, Stored):
+        if weight.rows or not isinstance(stored, Fixed):
             raise ValueError("It multiplies matrices only by stored weights.")
         return lowering.contract(self.builder, op, self._held(x), stored, self._sliding(x))
 
@@ -186,7 +186,7 @@ class _Exporter:
             aux = [op.setting] * (op.code == Code.SELECT)
             return Held(self._pivot(op.code, x.index, aux), x.places)
         rate = self.values[node.inputs[1]]
-        assert isinstance(rate, Stored)
+        assert isinstance(rate, Fixed)
         dropped = builder.apply(Code.DROPOUT, x.index, builder.leaf(rate.array))
         return Held(builder.apply(Code.SELECT, x.index, dropped, aux=[0]), x.places)
 
@@ -196,7 +196,7 @@ class _Exporter:
         The copy also gives it a batch axis, which the initial value lacks.
         """
         builder, shape = self.builder, (1, initial.places.size)
-        if isinstance(initial, Stored):
+        if isinstance(initial, Fixed):
             flags = VARIABLE if initial.trained else CONSTANT
             state = builder.add(Entry(shape=shape, flags=flags, values=initial.array))
         else:

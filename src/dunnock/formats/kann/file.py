@@ -143,7 +143,10 @@ def _parse_entry(reader: _Reader, index: int, spare: int) -> Entry:
         require(0 <= other < index, f"It refers to node {other}, which doesn't come before it.")
     require(count in OPERAND_COUNTS.get(entry.code, (1,)), f"{entry.kind} has {count} operands.")
     aux = reader.take(aux_bytes)
-    if entry.code not in (Code.DROPOUT, Code.SAMPLE_NORMAL):  # Theirs is a generator's state.
+    if entry.code not in (
+        Code.DROPOUT,
+        Code.SAMPLE_NORMAL,
+    ):  # Their aux data is a random generator's state.
         fits = aux_bytes / 4 in AUX_COUNTS.get(entry.code, (0,))
         require(fits, f"{entry.kind} can't have {aux_bytes} bytes of settings.")
         entry.aux = struct.unpack(f"<{aux_bytes // 4}i", aux)

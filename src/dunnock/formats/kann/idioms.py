@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from dunnock.formats.kann.file import Code
 from dunnock.formats.kann.operations import standardised
-from dunnock.formats.patterns import operands_of, softmax_of
 from dunnock.graph.node import Graph, Node, Op, ancestors
 from dunnock.graph.rewrite import inline, rebuild, rewrite
 from dunnock.graph.types import Steps, Type, require
+from dunnock.network.patterns import operands_of, softmax_of
 from dunnock.ops import arithmetic, leaves, sequences
 from dunnock.ops.activations import relu
 from dunnock.ops.arithmetic import expm1, where

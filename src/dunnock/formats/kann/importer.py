@@ -15,13 +15,13 @@ from dunnock.formats.assembly import Assembly
 from dunnock.formats.errors import inside, reading
 from dunnock.formats.kann.file import COST, COSTS, OUTPUT, Code, Entry, parse, reach
 from dunnock.formats.kann.operations import Value, compute
-from dunnock.formats.record import Record
 from dunnock.graph.types import Samples, Steps, Type, require
+from dunnock.network.blueprint import Record
 from dunnock.ops import leaves, sequences, shapes
 from dunnock.ops.scan import close_loop
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import trace
-from dunnock.runtime.files import PathLike
+from dunnock.system.files import PathLike
 
 MAXIMUM_INPUTS = 32
 MAXIMUM_STATES = 64

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dunnock.formats.kann.builder import Builder, Held, Stored, numbered, order_of
+from dunnock.formats.kann.builder import Builder, Fixed, Held, numbered, order_of
 from dunnock.formats.kann.file import Code
 from dunnock.graph.types import Array, require
 from dunnock.ops.products import Contract
 from dunnock.ops.windows import Windows
 
-Value = Held | Stored
+Value = Held | Fixed
 
 _DIRECT = {
     "add": Code.ADD,
@@ -41,13 +41,13 @@ def elementwise(builder: Builder, function: str, *operands: Value) -> Held:
     def apply(name: str, *arguments: Value | float) -> Held:
         like = operands[0].places.shape
         values = [
-            x if isinstance(x, Value) else Stored(np.array([x]), np.zeros(like, int))
+            x if isinstance(x, Value) else Fixed(np.array([x]), np.zeros(like, int))
             for x in arguments
         ]
         return elementwise(builder, name, *values)
 
     a, b = operands[0], operands[-1]
-    if isinstance(a, Stored) and function != "divide":  # KANN wants the batch axis first.
+    if isinstance(a, Fixed) and function != "divide":  # KANN wants the batch axis first.
         if function == "subtract":
             return apply("add", apply("negative", b), a)
         a, b = b, a
@@ -57,8 +57,8 @@ def elementwise(builder: Builder, function: str, *operands: Value) -> Held:
             return a
         case "negative":
             return apply("multiply", a, -1)
-        case "divide" if isinstance(b, Stored):
-            return apply("multiply", a, Stored(1 / b.values, b.places, b.trained))
+        case "divide" if isinstance(b, Fixed):
+            return apply("multiply", a, Fixed(1 / b.values, b.places, b.trained))
         case "divide":  # 1 / b = (b / |b|) / |b|, as the logarithm needs a positive number.
             inverse = apply("exp", apply("negative", apply("log", apply("abs", b))))
             return apply("multiply", apply("multiply", apply("multiply", b, inverse), inverse), a)
@@ -87,7 +87,7 @@ def elementwise(builder: Builder, function: str, *operands: Value) -> Held:
     if function == "maximum":
         b = builder.lifted(b, a.index)
     places = b.places.ravel()[np.argsort(a.places, axis=None)]
-    if isinstance(b, Stored):
+    if isinstance(b, Fixed):
         second = builder.repeating(b, places)
     else:
         second = builder.gathered(b.index, places, builder.entries[a.index].shape)
@@ -102,8 +102,8 @@ def concatenate(builder: Builder, axis: int, pieces: Sequence[Value]) -> Held:
     outer = math.prod(shape[each] for each in order[: order.index(axis)])
     parts = []
     for piece in pieces:
-        if isinstance(piece, Stored):
-            moved = Stored(piece.values, piece.places.transpose(order), piece.trained)
+        if isinstance(piece, Fixed):
+            moved = Fixed(piece.values, piece.places.transpose(order), piece.trained)
             moved_piece = builder.lifted(moved, first.index)
         else:
             moved_piece = Held(piece.index, piece.places.transpose(order))
@@ -171,7 +171,7 @@ def pool(builder: Builder, windows: Windows, source: Held, *, largest: bool) -> 
 
 
 def contract(
-    builder: Builder, op: Contract, x: Held, weight: Stored, sliding: tuple[Windows, Held] | None
+    builder: Builder, op: Contract, x: Held, weight: Fixed, sliding: tuple[Windows, Held] | None
 ) -> Held:
     """A product with stored weights. `sliding` has what `x` is the windows of, if anything."""
     left, result = op.left[1:], op.result[1:]

@@ -1,4 +1,4 @@
-"""An ONNX file's messages and arrays. No size is believed until the bytes for it are found."""
+"""An ONNX file's messages and arrays. Each declared size is checked against the bytes present."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.graph.types import DTYPES, MAXIMUM_RANK, Array, require
-from dunnock.runtime.extras import optional
+from dunnock.system.extras import optional
 
 onnx = optional("onnx", extra="onnx")
 
@@ -63,7 +63,7 @@ class Arrays:
         require(path.is_relative_to(self._folder), f"{location!r} is outside the model's folder.")
         require(path.is_file(), f"There is no file {location!r} in the model's folder.")
         status = path.stat()
-        # Counting the bytes keeps many tensors from multiplying one file by overlapping in it.
+        # Tensors may overlap in a file, so the total is bounded by the file's size.
         identity = status.st_dev, status.st_ino
         self._unclaimed[identity] = self._unclaimed.get(identity, status.st_size) - size
         require(

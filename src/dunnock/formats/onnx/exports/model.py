@@ -10,11 +10,11 @@ from dunnock.formats.onnx.exports.builder import Builder, read_by, time_name
 from dunnock.formats.onnx.exports.graphs import emit_all
 from dunnock.formats.onnx.files import MAXIMUM_FILE_BYTES, NOTES, onnx
 from dunnock.formats.onnx.notes import Notes
-from dunnock.formats.record import Record
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.types import Array, Samples, Steps, Type, require
+from dunnock.network.blueprint import Record
 from dunnock.ops import control
-from dunnock.runtime.files import PathLike, write_atomically
+from dunnock.system.files import PathLike, write_atomically
 
 OPSET, IR_VERSION = 18, 8
 _LENGTHS = Type("int64", (Samples(),))

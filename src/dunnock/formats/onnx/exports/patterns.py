@@ -9,8 +9,9 @@ import numpy as np
 
 from dunnock.formats.onnx.exports.builder import Builder
 from dunnock.graph.node import Node
+from dunnock.network.patterns import softmax_of
 from dunnock.ops import leaves, products, reductions, sequences, shapes, windows
-from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.shapes import unbroadcast
 
 
 def emit(b: Builder, node: Node) -> str | None:
@@ -25,26 +26,14 @@ def emit(b: Builder, node: Node) -> str | None:
 
 
 def _softmax(b: Builder, node: Node) -> str | None:
-    if node.op != Elementwise("divide") or node.inputs[0].op != Elementwise("exp"):
+    if not (found := softmax_of(node)):
         return None
-    powers, total = node.inputs[0], _unbroadcast(node.inputs[1])
-    shifted = powers.inputs[0]
-    if not isinstance(total.op, reductions.Sum) or shifted.op != Elementwise("subtract"):
-        return None
-    x, peak, axes = shifted.inputs[0], _unbroadcast(shifted.inputs[1]), total.op.axes
-    peak = peak.inputs[0] if peak.op == Elementwise("stop_gradient") else peak
-    same = (total.inputs, peak.op, peak.inputs) == ((powers,), reductions.Max(axes), (x,))
-    if not same or len(axes) != 1 or (x.rows and axes == (0,)):
-        return None
-    return b.op("Softmax", b.names[x], axis=b.axis(x, axes[0]))
-
-
-def _unbroadcast(node: Node) -> Node:
-    return node.inputs[0] if isinstance(node.op, shapes.Broadcast) else node
+    logits, axis = found
+    return b.op("Softmax", b.names[logits], axis=b.axis(logits, axis))
 
 
 def _filled_with(node: Node, fill: float) -> bool:
-    op = _unbroadcast(node).op
+    op = unbroadcast(node).op
     return isinstance(op, leaves.Constant) and bool((op.array == fill).all())
 
 

@@ -36,10 +36,10 @@ def emit(b: Builder, node: Node) -> str | None:
     match node.op:
         case leaves.Constant():
             return b.constant(node.op.array)
-        case leaves.Variable(cell):  # Another model's live weight is saved as it is now.
-            with cell.lock:
-                return b.constant(to_host(cell.array))
-        case control.Check():  # ONNX can't raise an error.
+        case leaves.Variable(storage):  # Another model's live weight is saved as it is now.
+            with storage.lock:
+                return b.constant(to_host(storage.array))
+        case control.Check():  # Checks are dropped, since ONNX can't raise an error.
             return x[0]
         case Elementwise(function):
             return _elementwise(b, function, node.dtype, *_unexpanded(b, node))
@@ -123,7 +123,7 @@ def _elementwise(b: Builder, function: str, dtype: str, *x: str) -> str:
             t = b.op("Tanh", b.op("Mul", x[0], one / 2))
             near = b.op("Div", b.op("Add", t, t), b.op("Sub", one, t))
             return b.op("Where", b.op("Less", x[0], one), near, b.op("Sub", b.op("Exp", x[0]), one))
-        case "log1p":  # What 1 + x rounds away is added back, times the slope.
+        case "log1p":  # What 1 + x rounds away is added back, times the derivative.
             u = b.op("Add", x[0], one)
             lost = b.op("Div", b.op("Sub", x[0], b.op("Sub", u, one)), u)
             small = b.op("Less", b.op("Abs", x[0]), one)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dunnock.formats.onnx.files import dtype_of
-from dunnock.formats.onnx.imports.calls import Call, Converter, Stored
+from dunnock.formats.onnx.imports.calls import Call, Converter, Initializer
 from dunnock.formats.onnx.imports.values import Value, elementwise
 from dunnock.graph.types import require
 from dunnock.ops import activations, control, leaves, random
@@ -175,12 +175,12 @@ def _cast(call: Call) -> Value:
     return call.x.holding(call.x.tensor.astype(dtype))
 
 
-def _identity(call: Call) -> Value | Stored:
+def _identity(call: Call) -> Value | Initializer:
     # PyTorch stores equal weights once, and gives each of the others its name in this way.
     source = call.entry(0)
-    if isinstance(source, Stored):
+    if isinstance(source, Initializer):
         call.context.allowance += min(source.array.size, 2**12)
-        return Stored(str(call.node.output[0]), source.array)
+        return Initializer(str(call.node.output[0]), source.array)
     return call.x
 
 

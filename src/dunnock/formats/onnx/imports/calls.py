@@ -21,7 +21,7 @@ REQUIRED: Any = object()
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class Initializer:
     """A float initialiser. It becomes a weight when an op first computes with it."""
 
     name: str
@@ -50,10 +50,10 @@ class Context:
     weights: dict[str, Parameter] = field(default_factory=dict)
     layers: dict[str, tuple[str, Tensor]] = field(default_factory=dict)
     allowance: int = MAXIMUM_GENERATED
-    _values: dict[Stored, Value] = field(default_factory=dict)
+    _values: dict[Initializer, Value] = field(default_factory=dict)
 
     def spend(self, elements: int) -> None:
-        """To be called before making an array whose size the file merely claims."""
+        """Count an array against the import's budget, before making it at a declared size."""
         self.allowance -= max(elements, 0)
         require(self.allowance >= 0, f"It asks for {elements:,} values that the file doesn't hold.")
 
@@ -68,7 +68,7 @@ class Context:
         steps = isinstance(x.tensor.rows, Steps)
         return steps and x.time is None and x.batch is not None and not self.looping
 
-    def value(self, entry: Value | Stored, order: Sequence[int] | None = None) -> Value:
+    def value(self, entry: Value | Initializer, order: Sequence[int] | None = None) -> Value:
         """`entry` to compute with. A weight is held in the `order` that its first user asks for."""
         if isinstance(entry, Value):
             return entry
@@ -77,7 +77,9 @@ class Context:
             self._values[entry] = held.holding(held.tensor.astype(entry.array.dtype))
         return self._values[entry]
 
-    def new_weight(self, stored: Stored, order: Sequence[int] | None, trainable: bool) -> Parameter:
+    def new_weight(
+        self, stored: Initializer, order: Sequence[int] | None, trainable: bool
+    ) -> Parameter:
         self.spend(stored.array.size)
         order = tuple(range(stored.array.ndim) if order is None else order)
         require(len(order) == stored.array.ndim, f"{stored.name!r} must have {len(order)} axes.")
@@ -100,7 +102,7 @@ class Call:
     def __init__(
         self,
         node: Any,
-        operands: Sequence[Value | Stored | None],
+        operands: Sequence[Value | Initializer | None],
         context: Context,
         run: Callable[[Any, Sequence[Value]], list[Value]],
     ) -> None:
@@ -125,7 +127,7 @@ class Call:
         require(value in supported, f"The attribute {name}={value!r} is not supported.")
         return value
 
-    def entry(self, index: int) -> Value | Stored | None:
+    def entry(self, index: int) -> Value | Initializer | None:
         return self.operands[index] if index < len(self.operands) else None
 
     def has(self, index: int) -> bool:
@@ -155,7 +157,7 @@ class Call:
     def setting(self, index: int) -> Value:
         """An operand that isn't trained even if the file stores it, such as a bound."""
         entry = self.entry(index)
-        if isinstance(entry, Stored):
+        if isinstance(entry, Initializer):
             self.context.spend(entry.array.size)
             return Value.constant(entry.array)
         return self.value(index)
@@ -180,4 +182,4 @@ class Call:
         return entries
 
 
-Converter = Callable[[Call], Value | Stored | Sequence[Value]]
+Converter = Callable[[Call], Value | Initializer | Sequence[Value]]

@@ -17,7 +17,7 @@ from dunnock.formats.onnx.imports import (
     reductions,
     shapes,
 )
-from dunnock.formats.onnx.imports.calls import Call, Context, Converter, Stored, unused_name
+from dunnock.formats.onnx.imports.calls import Call, Context, Converter, Initializer, unused_name
 from dunnock.formats.onnx.imports.folding import constant_value
 from dunnock.formats.onnx.imports.values import Value
 from dunnock.graph.types import LayoutError, Steps, require
@@ -34,7 +34,7 @@ MAXIMUM_NODES = 20_000
 MAXIMUM_TENSOR = 2**28  # Elements in one sample or step of a value.
 _FOLDED_SIZE = 256
 
-Names = MutableMapping[str, Value | Stored]
+Names = MutableMapping[str, Value | Initializer]
 
 
 def all_nodes(graph: Any) -> list[Any]:
@@ -57,7 +57,7 @@ def run(graph: Any, given: Names, context: Context) -> list[Value]:
     names = ChainMap(dict(own), given)
     needed = {name for node in all_nodes(graph) for name in node.input}
     needed |= {output.name for output in graph.output}
-    unused = [name for name in own if isinstance(own[name], Stored) and name not in needed]
+    unused = [name for name in own if isinstance(own[name], Initializer) and name not in needed]
     require(not unused, f"No node uses these weights: {unused}.")
 
     for node in graph.node:
@@ -79,11 +79,13 @@ def _initialisers(graph: Any, context: Context) -> Names:
         array = context.arrays.read(tensor)
         context.allowance += 2 * array.size
         weight = array.dtype.kind == "f" and array.size and (array.ndim or context.scalar_weights)
-        names[tensor.name] = Stored(str(tensor.name), array) if weight else Value.constant(array)
+        names[tensor.name] = (
+            Initializer(str(tensor.name), array) if weight else Value.constant(array)
+        )
     return names
 
 
-def _named(names: Names, name: str) -> Value | Stored:
+def _named(names: Names, name: str) -> Value | Initializer:
     require(name in names, f"{name!r} is missing, or is part of a cycle: nothing earlier gives it.")
     return names[name]
 
@@ -102,7 +104,7 @@ def _convert(node: Any, names: Names, needed: set[str], context: Context) -> Non
     call = Call(node, operands, context, run_inner)
     returned = CONVERTERS[node.op_type](call)
     require(not call.unread, f"These attributes are not supported: {sorted(call.unread)}.")
-    results = [returned] if isinstance(returned, Value | Stored) else returned
+    results = [returned] if isinstance(returned, Value | Initializer) else returned
     for name in node.output[len(results) :]:
         require(not name or name not in needed, f"Its output {name!r} is not supported.")
 
@@ -110,13 +112,13 @@ def _convert(node: Any, names: Names, needed: set[str], context: Context) -> Non
     for name, result in zip(node.output, results, strict=False):
         require(not name or name not in names, f"{name!r} is defined twice.")
         names[name] = _admitted(result, constants, context) if isinstance(result, Value) else result
-    weights = [operand.name for operand in operands if isinstance(operand, Stored)]
+    weights = [operand.name for operand in operands if isinstance(operand, Initializer)]
     if weights and isinstance(results[0], Value) and results[0].tensor.rows:
         name = weights[0].rpartition(".")[0] or str(node.name or node.output[0])
         context.layers[unused_name(name, context.layers)] = node.op_type, results[0].tensor
 
 
-def _is_small_constant(entry: Value | Stored) -> bool:
+def _is_small_constant(entry: Value | Initializer) -> bool:
     op = entry.tensor.node.op if isinstance(entry, Value) else None
     return isinstance(op, Constant) and op.type.row_size <= _FOLDED_SIZE
 

@@ -8,21 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from dunnock.formats.errors import reading
-from dunnock.formats.native import as_tuples
 from dunnock.formats.onnx import files
 from dunnock.formats.onnx.imports import graphs
 from dunnock.formats.onnx.imports.calls import Context
 from dunnock.formats.onnx.imports.values import Value
 from dunnock.formats.onnx.notes import Notes
-from dunnock.formats.record import Blueprint, LayerOutput, Record, Weight
 from dunnock.formats.rows import with_rows
 from dunnock.graph.node import Graph
 from dunnock.graph.types import FLOATS, Samples, Steps, Type, require
+from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples
 from dunnock.ops import sequences
 from dunnock.ops.primitive import View
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import trace
-from dunnock.runtime.files import PathLike
+from dunnock.system.files import PathLike
 
 OLDEST_OPSET = 7
 _RECURRENT = {"RNN", "GRU", "LSTM", "Scan"}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dunnock.formats.onnx.imports.calls import Call, Converter, Stored
+from dunnock.formats.onnx.imports.calls import Call, Converter, Initializer
 from dunnock.formats.onnx.imports.reductions import REDUCTIONS, mean
 from dunnock.formats.onnx.imports.values import Value, elementwise, fixed_size, reshaped
 from dunnock.graph.types import require
@@ -37,7 +37,7 @@ def _batch_norm(call: Call) -> Value:
     call.choice("spatial", 1)
     x, epsilon, momentum = call.x, call.get("epsilon", 1e-5), 1 - call.get("momentum", 0.9)
     weight, bias = call.value(1), call.value(2)
-    stored = [entry for entry in call.operands[3:] if isinstance(entry, Stored)]
+    stored = [entry for entry in call.operands[3:] if isinstance(entry, Initializer)]
     # Each node gets its own statistics, even where the file stores equal ones once.
     running = [call.context.new_weight(entry, None, trainable=False) for entry in stored]
     centre, variance = [p.value for p in running] if len(running) == 2 else call.values[3:]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.onnx.imports.calls import Call, Converter, Stored
+from dunnock.formats.onnx.imports.calls import Call, Converter, Initializer
 from dunnock.formats.onnx.imports.values import (
     Value,
     aligned,
@@ -61,7 +61,7 @@ def _as_number(extent: Any) -> Tensor:
 
 def _shape_of(call: Call) -> Shape:
     entry = call.entry(0)
-    if isinstance(entry, Stored):
+    if isinstance(entry, Initializer):
         return entry.array.shape
     require(not call.context.is_merged(call.x), "Its batch and time axes are merged.")
     return call.x.shape

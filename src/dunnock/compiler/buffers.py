@@ -1,0 +1,103 @@
+"""Buffers, and where a tensor's elements lie in one."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+
+from dunnock.compiler.target import CACHE_LINE
+from dunnock.graph.node import Node, Op
+from dunnock.graph.types import ITEM_BYTES, Rows, Shape, Type
+from dunnock.ops.shapes import Broadcast, Flip, Reshape, Slice, Transpose, replaced
+from dunnock.ops.windows import Windows
+
+_WIDEST_SPACED_ROW = 2**15
+
+
+class Home(enum.Enum):
+    EXTERNAL = "external"  # The caller's memory: arguments, results, variables and constants.
+    SCRATCH = "scratch"
+    PARTIAL = "partial"  # A sum over rows: each shard has its own, and the first gets the total.
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    type: Type
+    home: Home
+    leaf: Node | None = None
+
+    @property
+    def row_bytes(self) -> int:
+        """The distance between rows, or the whole size of a fixed buffer.
+
+        Scratch rows are padded so as not to be a multiple of four cache lines apart: a column
+        would then map to a few cache sets, and cause conflict misses.
+        """
+        size = self.type.row_size * ITEM_BYTES[self.type.dtype]
+        crowded = size % (4 * CACHE_LINE) == 0 and 4 * CACHE_LINE < size <= _WIDEST_SPACED_ROW
+        return size + CACHE_LINE * bool(crowded and self.type.rows and self.home is Home.SCRATCH)
+
+
+@dataclass(frozen=True)
+class StridedView:
+    """Element `index` is at `offset + sum(index * strides)` in the buffer."""
+
+    buffer: Buffer
+    offset: int
+    strides: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, buffer: Buffer) -> StridedView:
+        shape = buffer.type.row_shape
+        pitch = (buffer.row_bytes // ITEM_BYTES[buffer.type.dtype],) if buffer.type.rows else ()
+        return cls(buffer, 0, (*pitch, *(math.prod(shape[n + 1 :]) for n in range(len(shape)))))
+
+    def viewed(self, op: Op, shape: Shape) -> StridedView | None:
+        """The view of `op` of a tensor of `shape`, or `None` if that needs a copy."""
+        offset, strides = self.offset, self.strides
+        match op:
+            case Reshape(new):
+                rows = 1 if shape and isinstance(shape[0], Rows) else 0
+                fixed = _reshaped(shape[rows:], strides[rows:], new[rows:])
+                if fixed is None:
+                    return None
+                strides = strides[:rows] + fixed
+            case Transpose(axes):
+                strides = tuple(strides[axis] for axis in axes)
+            case Broadcast(new):
+                kept = (0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True))
+                strides = (*(0,) * (len(new) - len(shape)), *kept)
+            case Slice(axis, start):
+                offset += start * strides[axis]
+            case Flip(axis):
+                offset += (shape[axis] - 1) * strides[axis]
+                strides = replaced(strides, axis, -strides[axis])
+            case Windows(axis, sizes, steps, dilations):
+                own = strides[axis : axis + len(sizes)]
+                sliding = (a * b for a, b in zip(own + own, steps + dilations, strict=True))
+                strides = (*strides[:axis], *sliding, *strides[axis + len(sizes) :])
+            case _:
+                raise NotImplementedError(op)
+        return StridedView(self.buffer, offset, strides)
+
+
+def _reshaped(shape: Shape, strides: tuple[int, ...], new: Shape) -> tuple[int, ...] | None:
+    if 0 in shape:
+        return (0,) * len(new)
+    runs: list[tuple[int, int]] = []  # Stretches of axes that step evenly: (extent, stride).
+    for extent, stride in zip(shape, strides, strict=True):
+        if runs and extent != 1 and runs[-1][1] == extent * stride:
+            runs[-1] = runs[-1][0] * extent, stride
+        elif extent != 1:
+            runs.append((extent, stride))
+    result = []
+    remaining = stride = 1
+    for extent in new:
+        if remaining == 1 and extent != 1:
+            remaining, stride = runs.pop(0)
+        if remaining % extent:
+            return None
+        remaining //= extent
+        result.append(stride * remaining)
+    return tuple(result)

@@ -1,0 +1,1 @@
+"""The matmul kernel: register tiles, packed panels and cache blocks."""

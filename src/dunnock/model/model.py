@@ -1,0 +1,247 @@
+"""The model: a traced network, and the values of its weights."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dunnock.data.arrays import as_numbers
+from dunnock.formats import native
+from dunnock.formats.suffixes import write_model
+from dunnock.graph.devices import to_host
+from dunnock.graph.types import FLOATS, Array
+from dunnock.model.edits import ByLayer
+from dunnock.model.inputs import Input, declared_inputs, given_tensors
+from dunnock.model.pretrained import Pretrained
+from dunnock.model.state import ModelState
+from dunnock.model.stream import Stream
+from dunnock.model.summary import Text, summarise
+from dunnock.model.tracing import trace_network
+from dunnock.model.weights import copy_weights, differences
+from dunnock.network import scaling
+from dunnock.network.applying import apply_network
+from dunnock.network.blueprint import Record
+from dunnock.nn.layer import Layer
+from dunnock.ops import scope
+from dunnock.ops.random import random_seed
+from dunnock.runtime.native.executable import explain
+from dunnock.runtime.native.profile import Profile
+from dunnock.system.files import PathLike
+
+
+class Model:
+    """A network traced on `inputs`, with its weights.
+
+    `net` is any callable on tensors. `inputs` is an `Input`, or a dict of them that `net` takes as
+    keywords; if `net` returns a dict, so does `predict`. `seed` fixes the initial weights and every
+    random draw of training. `backend="numpy"` runs the reference evaluator, not generated code,
+    and `"cuda"` runs on a GPU through CuPy.
+
+    `metadata` is a dict of JSON values that is saved with the model.
+    A model can be pickled, survives `fork`, and may be called from several threads.
+    """
+
+    def __init__(
+        self,
+        net: Callable[..., Any],
+        inputs: Input | Mapping[str, Input],
+        *,
+        seed: int | None = None,
+        dtype: Any = "float32",
+        backend: str = "native",
+    ) -> None:
+        if np.dtype(dtype).name not in FLOATS:
+            raise ValueError(f"A model's dtype is 'float32' or 'float64', not {dtype!r}.")
+        record = trace_network(net, inputs, np.dtype(dtype).name, random_seed(seed))
+        self.internals = ModelState(record, backend)  # For dunnock's own code: not public.
+        self.metadata: dict[str, Any] = {}
+
+    @property
+    def inputs(self) -> Any:
+        """The `Input`, or the dict of them."""
+        declared = declared_inputs(self.internals.blueprint)
+        return declared.get(None, declared)
+
+    @property
+    def seed(self) -> int:
+        """The seed that was given, or the fresh one that was drawn."""
+        return self.internals.seed
+
+    @property
+    def dtype(self) -> str:
+        """The float type: "float32" or "float64"."""
+        return self.internals.blueprint.dtype
+
+    @property
+    def backend(self) -> str:
+        """What runs the model: "native", "numpy" or "cuda"."""
+        return self.internals.backend
+
+    def predict(self, x: Any, *, replace: ByLayer = None, noise: ByLayer = None) -> Any:
+        """The outputs for a batch, in evaluation mode.
+
+        `replace={layer name: array}` overrides the outputs of layers. `noise={layer name: std}`
+        adds Gaussian noise to them, which is new at each call and follows from the model's seed.
+        """
+        return self.internals.inference.predict(x, replace, noise)
+
+    def predict_one(self, x: Any, *, replace: ByLayer = None, noise: ByLayer = None) -> Any:
+        """Like `predict`, for one sample, with no batch axis on either side."""
+        if replace is noise is None and (function := self.internals.inference.one):
+            return function.quickly(x)
+        return self.internals.inference.predict_one(x, replace, noise)
+
+    def activations(self, x: Any) -> dict[str, Any]:
+        """Each layer's output for a batch, by name, in evaluation mode."""
+        return self.internals.inference.activations(x)
+
+    def backward(self, x: Any, dy: Any) -> tuple[Any, Array]:
+        """`(input gradient, flat weight gradient)` of `sum(dy * output)`, in evaluation mode.
+
+        `dy` is nested as the outputs are, and may leave some out. An id's gradient is `None`.
+        """
+        return self.internals.backward(x, dy)
+
+    def stream(self, **fixed: Any) -> Stream:
+        """An object that takes one step of a sequence at a time, and keeps its own state.
+
+        Keywords give the inputs that aren't sequences, for one sample.
+        """
+        self.internals.fixed_blueprint()
+        return Stream(self.internals.inference, fixed)
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        """In traced code: the output in evaluation mode, from the live weights, not trained."""
+        if not scope.is_tracing():
+            raise TypeError("Call a model only in a network or a loss. For arrays, use predict().")
+        blueprint = self.internals.fixed_blueprint()
+        tensors = given_tensors(blueprint, inputs, named)
+        return apply_network(
+            blueprint, tensors, self.internals.weights.tensors, training=False
+        ).output
+
+    def as_layer(self, output: str | None = None, *, name: str | None = None) -> Layer:
+        """A trainable copy for another network, which ends at the layer `output` if given."""
+        return Pretrained(self.internals.record(self.metadata), output, name)
+
+    def get_weights(self) -> dict[str, Array]:
+        """A copy of every weight, running statistics included."""
+        return self.internals.weights.get()
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Overwrite the weights named. If one is unknown or misshapen, nothing changes."""
+        self.internals.weights.set(weights)
+
+    def get_flat(self) -> Array:
+        """The trainable weights as one vector: in the order of `get_weights`, each row-major."""
+        weights, names = self.internals.weights, self.internals.trainable
+        with weights.lock:
+            arrays = [to_host(weights.arrays[name]).ravel() for name in names]
+            return np.concatenate(arrays or [np.zeros(0, self.dtype)])
+
+    def set_flat(self, vector: Any) -> None:
+        """Overwrite the trainable weights, from a vector like that of `get_flat`."""
+        self.set_weights(self.internals.split(as_numbers(vector, "the weights")))
+
+    def get_scaling(self) -> dict[str, Any]:
+        """A copy of the scalings, as the keywords of `set_scaling`."""
+        return scaling.scaling_of(self.internals.record(self.metadata))
+
+    def set_scaling(self, *, input: Any = None, output: Any = None) -> None:
+        """Have the network work on `(value + offset) * scale`, and callers in their own units.
+
+        Each side is `(offset, scale)`, a dict of such pairs by name, or `None` to leave it alone.
+        A loss sees normalised outputs and targets. The values can be changed at any time, but a
+        side's first scaling changes the graph, so it must come before any training step.
+        """
+        self.internals.set_scaling(input, output)
+
+    def fit_scaling(self, x: Any = None, y: Any = None) -> None:
+        """Set the scalings that give inputs `x` and targets `y` zero mean and unit variance.
+
+        Each is data, a `dn.Moments`, or a dict of these by name. Features are on the last axis.
+        """
+        self.set_scaling(
+            input=scaling.fitted_scaling(self.internals.blueprint, "input", x),
+            output=scaling.fitted_scaling(self.internals.blueprint, "output", y),
+        )
+
+    def copy(self, *, seed: int | None = None) -> Model:
+        """An equal model that shares nothing with this one. A `seed` gives it other draws."""
+        model = from_record(self.internals.record(self.metadata), self.backend)
+        if seed is not None:
+            model.internals.reseed(random_seed(seed))
+        return model
+
+    def copy_from(self, other: Model) -> None:
+        """Take every weight of a matching model, running statistics and scalings included."""
+        copy_weights(self.internals.weights, _model(other).internals.weights)
+
+    def blend(self, other: Model, amount: float) -> None:
+        """Move every weight to `(1 - amount) * self + amount * other`, in one pass."""
+        self.internals.inference.blend(_model(other).internals.inference, amount)
+
+    def compare(self, other: Model) -> dict[str, float]:
+        """The largest absolute difference in each weight that differs from a matching model's."""
+        return differences(self.get_weights(), _model(other).get_weights())
+
+    def summary(self) -> str:
+        """A table of the layers, their output shapes and their numbers of weights."""
+        return Text(summarise(self.internals.blueprint))
+
+    def explain(self, form: str = "schedule") -> str:
+        """What `predict` runs, as a "graph", "lowered", "schedule", "llvm" or "assembly"."""
+        return Text(explain(self.internals.inference.graph, form))
+
+    def profile(self, x: Any, *, seconds: float = 1.0) -> Profile:
+        """Time each of the CPU's kernels in `predict(x)`, for about `seconds`."""
+        return self.internals.inference.profile(x, seconds)
+
+    def save(self, path: PathLike) -> None:
+        """Write the graph, the weights and `.metadata`. An existing file is replaced atomically."""
+        try:
+            json.dumps(self.metadata)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"model.metadata must hold only what JSON can: {error}.") from None
+        write_model(path, self.internals.record(self.metadata))
+
+    def export(self, path: PathLike, *, name: str, target: str | None = None) -> None:
+        """Write `predict` as an object file for C programs, and its header beside it.
+
+        The functions' names begin with `name`. `target` is "x86-64", "aarch64" or "cortex-m4f";
+        by default, the code is for this very processor.
+        """
+        from dunnock.model.exporting import export  # Most programs never need it.
+
+        with self.internals.inference.lock:
+            export(self.internals.inference.graph, path, name, target)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        record = self.internals.record(self.metadata)
+        return _unpickle, (native.describe(record), record.values, self.backend)
+
+    def __repr__(self) -> str:
+        return f"<Model of {self.internals.size:,} trainable values, {self.dtype}>"
+
+
+def from_record(record: Record, backend: str) -> Model:
+    model = Model.__new__(Model)
+    model.internals, model.metadata = (
+        ModelState(record, backend),
+        copy.deepcopy(dict(record.metadata)),
+    )
+    return model
+
+
+def _model(other: Any) -> Model:
+    if not isinstance(other, Model):
+        raise TypeError(f"Expected another dn.Model, not a {type(other).__name__}.")
+    return other
+
+
+def _unpickle(description: Mapping[str, Any], values: Mapping[str, Array], backend: str) -> Model:
+    return from_record(native.from_description(description, values), backend)

@@ -1,0 +1,69 @@
+"""Everything that a `dn.Model` holds, for the trainers and the other code that works on one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from dunnock.model.gradients import pullback
+from dunnock.model.inference import Inference
+from dunnock.network import scaling
+from dunnock.network.blueprint import Blueprint, Record
+from dunnock.ops.random import key_from, random_seed
+from dunnock.runtime.backends import backend_named
+from dunnock.runtime.variables import Variables
+from dunnock.system.locks import new_lock
+
+
+class ModelState:
+    """A blueprint, its live weights, its random key, and the compiled functions of the three."""
+
+    def __init__(self, record: Record, backend: str) -> None:
+        self.backend, self.dtype = backend, record.blueprint.dtype
+        self.weights = Variables(new_lock(), backend_named(backend).namespace())
+        for name in record.blueprint.weight_nodes:
+            self.weights.add(name, record.values[name], self.dtype)
+        self.trainable = [weight.name for weight in record.blueprint.weights if weight.trainable]
+        self.size = self.weights.size(self.trainable)
+        self._random = Variables(self.weights.lock)
+        self.key = self._random.add("key", 0, "int32")
+        self.reseed(random_seed(record.seed))
+        self._blueprint_is_fixed = False
+        self._use(record.blueprint)
+
+    def _use(self, blueprint: Blueprint) -> None:
+        blueprint.name_origins()
+        self.blueprint = blueprint
+        self.inference = Inference(blueprint, self.weights, self._random, self.backend)
+        self.backward = pullback(self.inference, with_weights=True)
+        self.input_gradient = pullback(self.inference, with_weights=False)
+
+    def reseed(self, seed: int) -> None:
+        self.seed = seed
+        self._random.set({"key": key_from(seed)})
+
+    def record(self, metadata: Mapping[str, Any]) -> Record:
+        return Record(self.blueprint, self.weights.get(), self.seed, metadata)
+
+    def fixed_blueprint(self) -> Blueprint:
+        """The blueprint, for code that is traced elsewhere. No scaling can be added after this."""
+        self._blueprint_is_fixed = True
+        return self.blueprint
+
+    def split(self, flat: Any) -> dict[str, Any]:
+        """A flat array or tensor, cut into the trainable weights by name."""
+        return self.weights.split(flat, self.trainable)
+
+    def set_scaling(self, input: Any, output: Any) -> None:
+        with self.weights.lock:
+            blueprint, values = scaling.scaled(self.blueprint, input, output)
+            if blueprint is not self.blueprint:
+                if self._blueprint_is_fixed:
+                    raise ValueError(
+                        "A scaling can't be added once a trainer, a loss or a stream has run this "
+                        "model. Set one before that, even (0, 1), or add it to model.copy()."
+                    )
+                for name, value in values.items():
+                    self.weights.add(name, value, self.dtype)
+                self._use(blueprint)
+            self.weights.set(values)

@@ -1,0 +1,70 @@
+"""Tracing a network into a blueprint and its first weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from dunnock.graph import tree
+from dunnock.graph.node import Graph, Node, Placeholder, ancestors
+from dunnock.graph.rewrite import substitute
+from dunnock.model.inputs import Input, input_type
+from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples
+from dunnock.nn.layer import Collector
+from dunnock.ops import scope
+from dunnock.ops.tensor import Tensor
+from dunnock.ops.tracing import trace
+
+
+def trace_network(
+    net: Callable[..., Any], inputs: Input | Mapping[str, Input], dtype: str, seed: int
+) -> Record:
+    named: Mapping[Any, Input] = inputs if isinstance(inputs, Mapping) else {None: inputs}
+    if not named or not all(isinstance(declared, Input) for declared in named.values()):
+        raise TypeError(f"A model's inputs are a dn.Input or a dict of them, not {inputs!r}.")
+    names = tuple(inputs) if isinstance(inputs, Mapping) else None
+
+    def run(*tensors: Tensor) -> tuple[Any, Collector]:
+        collector = Collector(net, seed)
+        with collector.collecting():
+            returned = net(**dict(zip(names, tensors, strict=True))) if names else net(*tensors)
+        for outside in scope.current().closed_loops:  # An update may be from inside a cell.
+            for weight in collector.weights.values():
+                if weight.updated is not None:
+                    weight.updated = Tensor(*substitute([weight.updated.node], outside))
+        return returned, collector
+
+    traced = trace(run, [input_type(each, name, dtype) for name, each in named.items()], dtype)
+    returned, collector = traced.returned
+    outputs = tree.leaves(returned)
+    if not outputs or not all(isinstance(output, Tensor) for output in outputs):
+        raise TypeError(f"A network returns a tensor or a dict of tensors, not {returned!r}.")
+
+    weights = collector.weights
+    placeholders = [x.node for x in traced.inputs] + [w.tensor.node for w in weights.values()]
+    # A layer that reads the state inside a scan has no output outside it.
+    inside = _depending_on_others(placeholders, [y.node for _, y in collector.outputs.values()])
+    layers = {name: each for name, each in collector.outputs.items() if each[1].node not in inside}
+    graph = Graph(
+        tuple(placeholders),
+        tuple(y.node for y in [*outputs, *(y for _, y in layers.values())]),
+        tuple((w.tensor.node, w.updated.node) for w in weights.values() if w.updated is not None),
+    )
+    blueprint = Blueprint(
+        graph,
+        dtype,
+        names,
+        as_tuples(tree.refill(returned, range(len(outputs)))),
+        tuple(Weight(name, weight.trainable) for name, weight in weights.items()),
+        tuple(LayerOutput(name, kind) for name, (kind, _) in layers.items()),
+    )
+    return Record(blueprint, {name: weight.value for name, weight in weights.items()}, seed)
+
+
+def _depending_on_others(placeholders: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
+    known, found = set(placeholders), set[Node]()
+    for node in ancestors(roots):
+        foreign = isinstance(node.op, Placeholder) and node not in known
+        if foreign or not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found

@@ -1,0 +1,71 @@
+"""Which end of a sequence has seen all of it: the last step, or the first if read backwards."""
+
+from __future__ import annotations
+
+import enum
+
+from dunnock.graph.node import Node, ancestors
+from dunnock.graph.rewrite import with_rows
+from dunnock.graph.types import ShapeError, Steps
+from dunnock.network.patterns import operands_of
+from dunnock.ops import sequences
+from dunnock.ops.scan import Scan
+from dunnock.ops.tensor import Tensor
+
+
+class _Read(enum.Flag):
+    NOT = 0
+    FORWARDS = 1
+    BACKWARDS = 2
+    BOTH = 3
+
+
+_TURNED = {
+    _Read.NOT: _Read.NOT,
+    _Read.FORWARDS: _Read.BACKWARDS,
+    _Read.BACKWARDS: _Read.FORWARDS,
+    _Read.BOTH: _Read.BOTH,
+}
+
+
+def after_reading(y: Tensor, x: Tensor) -> Tensor:
+    """One row for each sequence of `y`, which was computed from the sequences `x`.
+
+    Where two directions have been joined, each is taken at its own end, and joined again.
+    """
+    sequences.layout_of(y, "Final")
+    read: dict[Node, _Read] = {}
+    ends: dict[Node, Node | None] = {}  # For the nodes that have both directions.
+
+    def end(node: Node) -> Node | None:
+        if not isinstance(node.rows, Steps) or node in ends:
+            return ends.get(node, node)
+        pick = sequences.first_step if read[node] is _Read.BACKWARDS else sequences.last_step
+        return pick(Tensor(node)).node
+
+    for node in ancestors([y.node], stop={x.node}):
+        read[node] = _Read.NOT
+        if node is x.node or not (node.type.parts or isinstance(node.rows, Steps)):
+            continue
+        if isinstance(node.op, Scan):
+            read[node] = _Read.BACKWARDS if node.op.reverse else _Read.FORWARDS
+        elif operands_of(node, sequences.reverse_steps, node.type):
+            read[node] = _TURNED[read[node.inputs[0]]]
+            if read[node] is _Read.BOTH:
+                ends[node] = end(node.inputs[0])
+        else:
+            for operand in node.inputs:
+                read[node] |= read[operand]
+            if not read[node] and isinstance(node.op, sequences.StepWindows):
+                read[node] = _Read.FORWARDS
+            if read[node] is _Read.BOTH and isinstance(node.rows, Steps):
+                ends[node] = _for_samples(node, node.rows, list(map(end, node.inputs)))
+    if (found := end(y.node)) is None:
+        raise ShapeError("Final can't tell the two directions apart once their steps are mixed.")
+    return Tensor(found)
+
+
+def _for_samples(node: Node, layout: Steps, operands: list[Node | None]) -> Node | None:
+    if None in operands or getattr(node.op, "mixes_rows", False):
+        return None
+    return Node(with_rows(node.op, {layout: layout.samples}), *filter(None, operands))

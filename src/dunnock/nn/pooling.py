@@ -1,0 +1,105 @@
+"""Max and average pooling, over windows or over everything."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dunnock.nn.spatial import Spatial, _Window, along_time
+from dunnock.ops import sequences
+from dunnock.ops.reductions import Max
+from dunnock.ops.tensor import Tensor
+
+
+class _Pool(Spatial):
+    def __init__(
+        self, size: Any, *, stride: Any = None, padding: Any = "valid", name: str | None = None
+    ) -> None:
+        super().__init__(name=name)
+        self._window = _Window.of(self._axes, size, size if stride is None else stride, 1, padding)
+        if any(
+            max(pair) >= n for pair, n in zip(self._window.margins, self._window.sizes, strict=True)
+        ):
+            raise ValueError(f"Padding of {padding} would fill whole windows of size {size}.")
+
+    def _taps(self, windows: Tensor) -> tuple[int, ...]:
+        return tuple(range(windows.ndim - 1 - self._axes, windows.ndim - 1))
+
+
+class _MaxPool(_Pool):
+    def forward(self, x: Tensor) -> Tensor:
+        windows = self._window.over(self._checked(x), fill=-float("inf"))
+        return Max(self._taps(windows), first=True)(windows).squeeze(self._taps(windows))
+
+
+class _AveragePool(_Pool):
+    def forward(self, x: Tensor) -> Tensor:
+        windows = self._window.over(self._checked(x))
+        return windows.mean(self._taps(windows))
+
+
+class MaxPool1d(_MaxPool):
+    """The maximum of each window. The stride is the size, unless it is given."""
+
+    _axes = 1
+
+
+class MaxPool2d(_MaxPool):
+    """The maximum of each window. Of equal maxima, the first gets the gradient, as in PyTorch."""
+
+    _axes = 2
+
+
+class AveragePool1d(_AveragePool):
+    """The mean of each window, counting any padding as zeros, as in PyTorch."""
+
+    _axes = 1
+
+
+class AveragePool2d(_AveragePool):
+    """The mean of each window, counting any padding as zeros, as in PyTorch."""
+
+    _axes = 2
+
+
+class _GlobalMaxPool(Spatial):
+    def forward(self, x: Tensor) -> Tensor:
+        x, axes = self._checked(x), tuple(range(1, 1 + self._axes))
+        return (
+            sequences.max_steps(x)
+            if along_time(x, self._axes)
+            else Max(axes, True)(x).squeeze(axes)
+        )
+
+
+class _GlobalAveragePool(Spatial):
+    def forward(self, x: Tensor) -> Tensor:
+        x = self._checked(x)
+        return (
+            sequences.mean_steps(x)
+            if along_time(x, self._axes)
+            else x.mean(range(1, 1 + self._axes))
+        )
+
+
+class GlobalMaxPool1d(_GlobalMaxPool):
+    """Each channel's maximum over the length, or over time."""
+
+    _axes = 1
+
+
+class GlobalMaxPool2d(_GlobalMaxPool):
+    """Each channel's maximum over the image."""
+
+    _axes = 2
+
+
+class GlobalAveragePool1d(_GlobalAveragePool):
+    """Each channel's mean over the length, or over time."""
+
+    _axes = 1
+
+
+class GlobalAveragePool2d(_GlobalAveragePool):
+    """Each channel's mean over the image."""
+
+    _axes = 2

@@ -1,0 +1,1 @@
+"""Data parallelism over MPI: one call on the joined batch of several processes."""

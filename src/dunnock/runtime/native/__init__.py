@@ -1,0 +1,1 @@
+"""The native back end: compiling and caching machine code, and calling it on threads."""

@@ -1,0 +1,138 @@
+"""The worker threads: daemons that live in native code, without the GIL."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import math
+import numbers
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from dunnock.compiler.threads import MAXIMUM_THREADS, POOL_WORDS, Own, Shared, emit_pool
+from dunnock.data.arrays import aligned_zeros
+from dunnock.runtime.native import llvm
+from dunnock.system.locks import new_lock
+from dunnock.system.resources import cpu_quota
+
+
+def allowed_cores() -> set[int]:
+    known = hasattr(os, "sched_getaffinity")
+    return os.sched_getaffinity(0) if known else set(range(os.cpu_count() or 1))
+
+
+def available_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may run on, and that its container may keep busy."""
+    return math.ceil(min(len(allowed_cores()), MAXIMUM_THREADS, cpu_quota(root)))
+
+
+class Pool:
+    def __init__(self) -> None:
+        # Changes whenever an executable's plan for its threads goes stale. Gates read it too.
+        self.version = ctypes.c_int64()
+        self._threads: int | None = None
+        self._chosen: int | None = None
+        self._sharers = 1
+        self._words = aligned_zeros((POOL_WORDS,), "int64")
+        self._workers: list[threading.Thread] = []
+        self._library: Any = None
+        self._lock = new_lock()
+
+    @property
+    def threads(self) -> int:
+        if self._threads is None:
+            setting = os.environ.get("DUNNOCK_THREADS", "").strip()
+            default = max(available_cores() // self._sharers, 1)
+            wanted = int(setting) if setting.isdecimal() else setting or default
+            self._threads = _checked(wanted, "DUNNOCK_THREADS")
+        return self._threads
+
+    def resize(self, threads: int | None) -> None:
+        self._chosen = None if threads is None else _checked(threads, "The number of threads")
+        self._threads = self._chosen
+        self.version.value += 1
+
+    def share_with(self, processes: int) -> None:
+        """By default, use only this process's part of cores that `processes` in all run on."""
+        self._sharers = max(self._sharers, processes)
+        self.resize(self._chosen)
+
+    def start(self) -> tuple[int, int]:
+        """Make any missing workers, and give the addresses of `dispatch` and of the pool."""
+        address = self._words.ctypes.data
+        with self._lock:
+            if not self._words[Shared.YIELD]:
+                self._prepare()
+            work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._library["work"])
+            for number in range(len(self._workers) + 1, self.threads):
+                self._give_lock(number)
+                name = f"dunnock-{number}"
+                worker = threading.Thread(
+                    target=work, args=(address, number), name=name, daemon=True
+                )
+                worker.start()
+                self._workers.append(worker)
+        return self._library["dispatch"], address
+
+    def _prepare(self) -> None:
+        self._library = llvm.load(emit_pool(llvm.host()), ["dispatch", "work", "stop"])
+        if sys.platform == "win32":
+            yield_ = ctypes.windll.kernel32.SwitchToThread
+        else:
+            yield_ = ctypes.CDLL(None).sched_yield
+        # CPython's own locks are a portable way to sleep, and need no GIL.
+        acquire, release = (
+            ctypes.pythonapi.PyThread_acquire_lock,
+            ctypes.pythonapi.PyThread_release_lock,
+        )
+        for word, function in (
+            (Shared.YIELD, yield_),
+            (Shared.ACQUIRE, acquire),
+            (Shared.RELEASE, release),
+        ):
+            self._words[word] = ctypes.cast(function, ctypes.c_void_p).value
+        self._give_lock(0)
+
+    def _give_lock(self, thread: int) -> None:
+        """A lock that is already held, so that acquiring it sleeps until a release."""
+        lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
+        ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
+        self._words[Shared.THREADS + thread * Own.SIZE + Own.LOCK] = lock
+
+    def forget_workers(self) -> None:
+        self._words[:] = 0
+        self._workers = []
+        self.version.value += 1
+
+    def stop(self) -> None:
+        if self._workers:
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["stop"])(self._words.ctypes.data)
+        for worker in self._workers:
+            worker.join(timeout=1)
+
+
+def _checked(threads: Any, what: str) -> int:
+    if not isinstance(threads, numbers.Integral) or not 1 <= int(threads) <= MAXIMUM_THREADS:
+        raise ValueError(
+            f"{what} must be a whole number from 1 to {MAXIMUM_THREADS}, not {threads!r}."
+        )
+    return int(threads)
+
+
+pool = Pool()
+atexit.register(pool.stop)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=pool.forget_workers)
+
+
+def set_threads(threads: int | None) -> None:
+    """Use up to `threads` threads. `None` goes back to `DUNNOCK_THREADS`, or the cores we have."""
+    pool.resize(threads)
+
+
+def get_threads() -> int:
+    """The most threads that one call will use."""
+    return pool.threads

@@ -1,0 +1,84 @@
+"""Named arrays that compiled code reads and updates in place."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dunnock.data.arrays import aligned_copy, as_numbers
+from dunnock.graph.devices import Namespace, assign, to_host
+from dunnock.graph.node import Graph
+from dunnock.graph.types import Array, ShapeError
+from dunnock.ops.leaves import Storage, Variable
+from dunnock.ops.tensor import Tensor
+
+
+class Variables:
+    """Arrays under one lock. `tensors` stand for their live values in traced code.
+
+    The arrays are made by `xp`, so they may be on a GPU. What `get` and `set` pass is on the host.
+    """
+
+    def __init__(self, lock: Any, xp: Namespace = np) -> None:
+        self.lock, self.xp = lock, xp
+        self.arrays: dict[str, Array] = {}
+        self.tensors: dict[str, Tensor] = {}
+
+    def add(self, name: str, value: Any, dtype: str) -> Tensor:
+        """The tensor `name`, which starts as `value` if it is new."""
+        with self.lock:
+            if name not in self.arrays:
+                self.arrays[name] = self.xp.asarray(aligned_copy(np.asarray(value), dtype))
+                self.tensors[name] = Variable(Storage(self.arrays[name], self.lock))()
+        return self.tensors[name]
+
+    def get(self) -> dict[str, Array]:
+        with self.lock:
+            return {name: to_host(array).copy() for name, array in self.arrays.items()}
+
+    def set(self, values: Mapping[str, Any]) -> None:
+        """Write all of `values` or, if one doesn't fit, none."""
+        checked = self.checked(values)
+        with self.lock:
+            try:
+                self._write(checked)
+            except KeyboardInterrupt:  # Redo the write: cheaper than deferring Ctrl-C every time.
+                self._write(checked)
+                raise
+
+    def _write(self, values: Mapping[str, Array]) -> None:
+        for name, value in values.items():
+            assign(self.arrays[name], value)
+
+    def checked(self, values: Mapping[str, Any]) -> dict[str, Array]:
+        checked = {}
+        for name, value in values.items():
+            if name not in self.arrays:
+                close = difflib.get_close_matches(str(name), self.arrays, 5, 0)
+                raise ValueError(f"There is no weight {name!r}. The nearest names are {close}.")
+            checked[name], shape = as_numbers(value, repr(name)), self.arrays[name].shape
+            if checked[name].shape != shape:
+                raise ShapeError(f"Expected shape {shape} for {name!r}, got {checked[name].shape}.")
+        return checked
+
+    def size(self, names: Iterable[str]) -> int:
+        return sum(self.arrays[name].size for name in names)
+
+    def split(self, flat: Any, names: Sequence[str]) -> dict[str, Any]:
+        """A flat array or tensor, cut into the shapes of `names`."""
+        if flat.shape != (self.size(names),):
+            raise ShapeError(f"Expected a vector of {self.size(names)} values, got {flat.shape}.")
+        parts, start = {}, 0
+        for name in names:
+            array = self.arrays[name]
+            parts[name] = flat[start : start + array.size].reshape(array.shape)
+            start += array.size
+        return parts
+
+
+def locks_of(graph: Graph) -> list[Any]:
+    """The locks of the variables that a graph reads or updates."""
+    return [node.op.storage.lock for node in graph.nodes if isinstance(node.op, Variable)]

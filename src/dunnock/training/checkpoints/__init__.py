@@ -1,0 +1,1 @@
+"""What a checkpoint holds, and how one from another model is told apart."""

@@ -1,0 +1,101 @@
+"""What a checkpoint holds: a JSON description, and arrays in groups such as "weights/".
+
+The model, its seed and the progress of `fit` are common to all trainers. Each adds its own state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from dunnock.graph.devices import to_host
+from dunnock.graph.types import Array
+from dunnock.model.state import ModelState
+from dunnock.ops.random import random_seed
+from dunnock.runtime.variables import Variables
+from dunnock.system.interrupts import uninterrupted
+from dunnock.training.checkpoints.identity import identity, require_same_network
+from dunnock.training.fit.history import history_as_json, history_from_json
+from dunnock.training.fit.run import Run
+
+
+class Saved(NamedTuple):
+    description: Mapping[str, Any]
+    arrays: Mapping[str, Array]
+
+    def group(self, name: str) -> dict[str, Array]:
+        prefix, arrays = f"{name}/", self.arrays.items()
+        return {key.removeprefix(prefix): x for key, x in arrays if key.startswith(prefix)}
+
+
+def grouped(**groups: Mapping[str, Array]) -> dict[str, Array]:
+    return {f"{group}/{name}": x for group, each in groups.items() for name, x in each.items()}
+
+
+def capture(model: ModelState, run: Run | None, own: Saved, *, probed: bool) -> Saved:
+    """A trainer's `own` state, with the common parts. Arrays are not copied, so hold the locks."""
+    description: dict[str, Any] = {
+        "model": identity(model.blueprint, probed=probed),
+        "seed": model.seed,
+        "run": None,
+    }
+    arrays = grouped(weights=model.weights.arrays) | dict(own.arrays)
+    if run:
+        description["run"] = {
+            "settings": run.settings,
+            "history": history_as_json(run.history),
+            "epoch_start": run.epoch_start,
+            "best_loss": run.best_loss,
+        }
+        arrays |= grouped(run={"totals": run.totals} | grouped(best=run.best_weights))
+    return Saved({**own.description, **description}, {n: to_host(x) for n, x in arrays.items()})
+
+
+def restore(model: ModelState, saved: Saved, restore_own: Callable[[], None]) -> Run | None:
+    """Put the common parts in place, with the trainer's own. If one doesn't fit, none is."""
+    require_same_arrays("weights", model.weights.arrays, saved.group("weights"))
+    require_same_network(model.blueprint, saved.description.get("model", {}))
+    run = _run_from(saved, model.weights) if saved.description["run"] else None
+    seed = random_seed(saved.description["seed"])
+    with uninterrupted():
+        model.weights.set(saved.group("weights"))
+        model.reseed(seed)
+        restore_own()
+    return run
+
+
+def require_same_arrays(what: str, ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> None:
+    own, found = (
+        {n: f"{x.shape} of {x.dtype}" for n, x in each.items()} for each in (ours, theirs)
+    )
+    if wrong := [name for name in own | found if own.get(name) != found.get(name)]:
+        raise ValueError(
+            f"It is from another model or optimizer: in its {what}, {wrong[0]!r} has shape "
+            f"{found.get(wrong[0])}, where this trainer has {own.get(wrong[0])}."
+        )
+
+
+def saved_count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise ValueError(f"It has {value!r} where a count belongs.")
+    return value
+
+
+def _run_from(saved: Saved, weights: Variables) -> Run:
+    description = saved.description["run"]
+    run = Run(
+        dict(description["settings"]),
+        history_from_json(description["history"]),
+        saved_count(description["epoch_start"]),
+        saved.arrays["run/totals"].copy(),
+        float(description["best_loss"]),
+        weights.checked(saved.group("run/best")),
+    )
+    if (
+        run.totals.shape != (len(run.settings["metrics"]), 2)
+        or run.totals.dtype != "float64"
+        or not all(0 <= count < 2**63 for count in (*run.totals[1], *run.totals[:, 1]))
+        or (run.best_weights and run.best_weights.keys() != weights.arrays.keys())
+    ):
+        raise ValueError("Its record of the run is damaged.")
+    return run

@@ -1,0 +1,78 @@
+"""Telling one network from another, however a release names its classes or builds its graph."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dunnock.graph.types import Steps, require
+from dunnock.network.blueprint import Blueprint
+from dunnock.system.version import VERSION
+from dunnock.training.checkpoints.probe import LONGEST_PROBE, SHORTEST_PROBE, probe_length, response
+
+_TOLERANCE = 1e-6
+
+
+def identity(blueprint: Blueprint, *, probed: bool) -> dict[str, Any]:
+    """The network's outline and, if `probed`, its response to fixed inputs and weights."""
+    steps = probe_length(blueprint)
+    return {
+        "dtype": blueprint.dtype,
+        "input shapes": [list(node.type.row_shape) for node in blueprint.input_nodes],
+        "sequence inputs": [isinstance(node.rows, Steps) for node in blueprint.input_nodes],
+        "layer names": list(blueprint.layer_nodes),
+        "release": VERSION,
+        "steps": steps,
+        "response": response(blueprint, steps) if probed else [],
+    }
+
+
+def require_same_network(blueprint: Blueprint, saved: Mapping[str, Any]) -> None:
+    """Raise if `saved` is the identity of another network. What it leaves out is not compared.
+
+    Another release may compute a layer differently, so there a different response only warns.
+    """
+    ours = identity(blueprint, probed=False)
+    for what in ("dtype", "input shapes", "sequence inputs"):
+        if (theirs := saved.get(what, ours[what])) != ours[what]:
+            raise ValueError(
+                f"It is from another model, with the {what} {theirs} and not {ours[what]}."
+            )
+    if not (difference := _difference(blueprint, saved)):
+        return
+    if saved.get("release") == ours["release"]:
+        raise ValueError(f"It is from another model: {difference}")
+    warnings.warn(
+        f"The checkpoint is from another release of dunnock, and perhaps from another model: "
+        f"{difference} Its weights fit, so it is used.",
+        stacklevel=2,
+    )
+
+
+def _difference(blueprint: Blueprint, saved: Mapping[str, Any]) -> str | None:
+    ours = list(blueprint.layer_nodes)
+    # 0.1.0 listed each layer with its class, and probed with the shortest sequences.
+    theirs = (
+        [name for name, _ in saved["layers"]]
+        if "layers" in saved
+        else saved.get("layer names", ours)
+    )
+    if theirs != ours:
+        return f"it has the layers {theirs} and not {ours}."
+    steps = saved.get("steps", SHORTEST_PROBE)
+    require(type(steps) is int and 0 < steps <= LONGEST_PROBE, f"Its probe has {steps!r} steps.")
+    if not saved.get("response") or not (own := response(blueprint, steps)):
+        return None
+    names = [f"its layer {name!r}" for name in ours] + ["its output"] * len(blueprint.output_nodes)
+    if len(saved["response"]) != len(names):
+        return "it has another number of outputs."
+    for name, here, there in zip(names, own, saved["response"], strict=True):
+        if not np.allclose(here, there, rtol=0, atol=_TOLERANCE * max(here[0], 1e-3)):
+            return (
+                f"from the same inputs and weights, {name} gives other values. Look there or "
+                "before it for another activation or setting."
+            )
+    return None

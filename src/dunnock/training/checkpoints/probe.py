@@ -1,0 +1,133 @@
+"""A digest of what a network computes from fixed inputs and weights.
+
+Checkpoints hold these digests, so the inputs, the weights and the digest must never change.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+
+from dunnock.graph.batch import Batch
+from dunnock.graph.evaluate import evaluate
+from dunnock.graph.node import Graph, Node, Op, ancestors
+from dunnock.graph.rewrite import rewrite, substitute
+from dunnock.graph.types import FLOATS, Array, Steps, Type
+from dunnock.network.blueprint import Blueprint
+from dunnock.ops import control, leaves
+from dunnock.ops.arithmetic import where
+from dunnock.ops.indexing import Take
+from dunnock.ops.sequences import SlidingSteps
+from dunnock.ops.tensor import Tensor
+from dunnock.runtime.variables import locks_of
+
+SHORTEST_PROBE, LONGEST_PROBE = 8, 2**16  # In steps.
+_SAMPLE_SIZES = np.array([0.5, 30.0])  # The second reaches where activations saturate.
+_PERIOD = 1009
+Digests = list[list[float]]
+_known: weakref.WeakKeyDictionary[Graph, dict[int, Digests]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class _Weight(Op):
+    """A probe's weight. As an op, it takes memory only while the evaluator needs it."""
+
+    name = "probe_weight"
+    shape: tuple[int, ...]
+    seed: int
+    scale: float
+    offset: float
+
+    def infer(self) -> Type:
+        return Type("float64", self.shape)
+
+    def evaluate(self, batch: Batch) -> Array:
+        values = _pattern(self.shape, self.seed)
+        values *= self.scale
+        values += self.offset
+        return values
+
+
+def probe_length(blueprint: Blueprint) -> int:
+    """The steps with which each window along time is filled, and several are left after it."""
+    nodes = blueprint.graph.nodes
+    windows = [node.op for node in nodes if isinstance(node.op, SlidingSteps)]
+    layouts = {node.rows for node in nodes if isinstance(node.rows, Steps)}
+    needs = [_input_steps(layout, SHORTEST_PROBE) for layout in layouts]
+    needs += [_input_steps(op.layout, op.span + SHORTEST_PROBE - 1) for op in windows]
+    return min(max([SHORTEST_PROBE, *needs]), LONGEST_PROBE)
+
+
+def _input_steps(layout: Steps, length: int) -> int:
+    for factor, offset, stride in reversed(layout.resizes):
+        length = max(-(-(length * stride - offset) // factor), 1)
+    return length
+
+
+def response(blueprint: Blueprint, steps: int) -> Digests:
+    """A digest of each layer and output in evaluation mode, or none if that isn't repeatable."""
+    known = _known.setdefault(blueprint.graph, {})
+    if steps not in known:
+        try:
+            known[steps] = _response(blueprint, steps)
+        except (ValueError, FloatingPointError, MemoryError):  # It can't be run on these inputs.
+            known[steps] = []
+    return known[steps]
+
+
+def _response(blueprint: Blueprint, steps: int) -> Digests:
+    if locks_of(blueprint.graph):
+        return []  # It reads another model's weights, which change.
+    # In float64, rounding that differs between processors and releases is far below the tolerance.
+    graph, key = blueprint.with_dtype("float64").graph, leaves.as_tensor(0)
+    graph, count = control.bind(graph, training=False, key=key), len(blueprint.output_nodes)
+    inputs = graph.inputs[: len(blueprint.input_nodes)]
+    pairs = enumerate(zip(graph.inputs[len(inputs) :], blueprint.weights, strict=True), len(inputs))
+    weights = {node: _weight(node.shape, weight.trainable, seed) for seed, (node, weight) in pairs}
+    outputs = substitute(graph.outputs[count:] + graph.outputs[:count], weights)
+    if key.node in ancestors(outputs):
+        return []  # It draws random numbers.
+    graph = rewrite(Graph(inputs, tuple(outputs)), _shorten_table)
+    lengths = np.full(len(_SAMPLE_SIZES), steps)
+    layouts = (node.rows for node in inputs if isinstance(node.rows, Steps))
+    batch = Batch(len(lengths), {str(layout.source): lengths for layout in layouts})
+    values = [_input(node, batch, seed) for seed, node in enumerate(inputs)]
+    return [_digest(y) for y in evaluate(graph, batch, values)]
+
+
+def _weight(shape: tuple[int, ...], trainable: bool, seed: int) -> Node:
+    if trainable:
+        return Node(_Weight(shape, seed, 2 / math.sqrt(max(math.prod(shape[:-1]), 1)), 0))
+    return Node(_Weight(shape, seed, 1, 2))  # A variance or a scale must be positive.
+
+
+def _shorten_table(node: Node) -> Node | None:
+    """The pattern's rows repeat, so a lookup in a large table needs only one period of them."""
+    if node.op != Take(0) or not isinstance(table := node.inputs[0].op, _Weight):
+        return None
+    ids, rows = Tensor(node.inputs[1]), table.shape[0]
+    short = Node(dataclasses.replace(table, shape=(min(rows, _PERIOD), *table.shape[1:])))
+    return Take(0)(Tensor(short), where((ids >= 0) & (ids < rows), ids % _PERIOD, -1)).node
+
+
+def _pattern(shape: tuple[int, ...], seed: int) -> Array:
+    """Numbers between -1 and 1. NumPy has promised never to change `RandomState`'s."""
+    return np.resize(np.random.RandomState(seed).uniform(-1, 1, _PERIOD), shape)
+
+
+def _input(node: Node, batch: Batch, seed: int) -> Array:
+    assert node.rows
+    values = _pattern(batch.shape(node.shape), seed)
+    if node.dtype not in FLOATS:
+        return (values > 0).astype(node.dtype)
+    return (values.T * _SAMPLE_SIZES[batch.owners(node.rows)]).T
+
+
+def _digest(y: Array) -> list[float]:
+    """The norm, and a projection that no symmetry leaves unchanged."""
+    values = np.arcsinh(np.nan_to_num(y.astype(float).ravel()))
+    return [math.sqrt((values**2).sum()), float((values * _pattern(values.shape, 0)).sum())]

@@ -1,0 +1,1 @@
+"""Looking inside a model: statistics, plots, and a check of its derivatives."""

@@ -1,0 +1,1 @@
+"""The loop of `fit`: batches, epochs, early stopping and the history."""

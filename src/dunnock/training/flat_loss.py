@@ -1,0 +1,91 @@
+"""A loss's compiled functions of one flat vector of weights, and their means over a data set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from dunnock.autodiff.modes import gradients, independent
+from dunnock.graph.types import Array
+from dunnock.model.gradients import flattened
+from dunnock.ops.arithmetic import sqrt
+from dunnock.ops.tensor import Tensor
+from dunnock.runtime.function import Function
+from dunnock.runtime.variant import Traced
+from dunnock.training import curvature
+from dunnock.training.problem import Examples, Outcome, Problem
+
+
+class FlatLoss:
+    """Each function takes `(x, y, sample_weight, at)`, and a product then takes `v`."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._model = problem, problem.model.internals
+        self.value = self._function(lambda examples, weights, outcome: [outcome.loss])
+        self.gradient = self._function(self._value_and_gradient)
+        self.own_gradient = self._function(self._value_and_gradient, alone=True)
+        self.own_norm = self._function(self._gradient_norm, alone=True)
+        self.hvp, self.hvp_alone = self._products(curvature.hessian)
+        self.gauss_newton, self.gauss_newton_alone = self._products(curvature.gauss_newton)
+
+    def _value_and_gradient(
+        self, _: Examples, weights: list[Tensor], outcome: Outcome
+    ) -> list[Tensor]:
+        return [outcome.loss, flattened(gradients(outcome.loss, weights), self._model.dtype)]
+
+    def _gradient_norm(self, _: Examples, weights: list[Tensor], outcome: Outcome) -> list[Tensor]:
+        return [sqrt(sum((each * each).sum() for each in gradients(outcome.loss, weights)))]
+
+    def _products(self, product: curvature.Product) -> tuple[Function, Function]:
+        """A function for `(gradient, product)`, and a cheaper one for the product alone."""
+
+        def both(examples: Examples, weights: list[Tensor], outcome: Outcome) -> list[Tensor]:
+            direction = self._model.split(examples.vectors["v"])
+            found = product(outcome, weights, list(direction.values()))
+            return [flattened(each, self._model.dtype) for each in found]
+
+        return self._function(both, "v"), self._function(lambda *given: both(*given)[1:], "v")
+
+    def _function(
+        self,
+        results: Callable[[Examples, list[Tensor], Outcome], list[Tensor]],
+        *vectors: str,
+        alone: bool = False,
+    ) -> Function:
+        """`results`, which are means over the batch, preceded by the count that they are over."""
+        store, names = self._model.weights, self._model.trainable
+
+        def body(examples: Examples) -> Traced:
+            at = examples.vectors.get("at")
+            given = store.tensors if at is None else store.split(at, names)
+            weights = {name: independent(given[name]) for name in names}
+            outcome = self._problem.outcome(examples, weights, training=False)
+            found = results(examples, list(weights.values()), outcome)
+            return Traced([outcome.count, *found], key=self._model.key)
+
+        return self._problem.function(body, "at", *vectors, alone=alone)
+
+    def mean(self, function: Function, *arguments: Any) -> list[Array]:
+        """The mean over a data set, from the means over its parts."""
+        # Every part must see the same weights.
+        with self._problem.group.sharing_errors(), self._problem.lock(*arguments[:3]):
+            total, *means = _pooled(self._problem.parts(function, *arguments))
+        if not total:
+            raise ValueError("There are no samples or steps to take the mean of the loss over.")
+        return [np.asarray(mean, self._model.dtype) for mean in means]
+
+
+def _pooled(parts: Iterator[list[Array]]) -> list[Array]:
+    """`[count, *means]` over all the parts, each of which gives its own."""
+    total, *means = next(parts)
+    sums: list[Array] = []
+    for count, *others in parts:
+        sums = sums or [np.asarray(mean * np.float64(total)) for mean in means]
+        for running, mean in zip(sums, others, strict=True):
+            running += mean * mean.dtype.type(count)
+        total = total + count
+    for running in sums:
+        running /= max(total, 1)
+    return [total, *(sums or means)]

@@ -1,0 +1,85 @@
+"""From CTC's logits to labels, and how far those are from the truth."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dunnock.data.ragged import Ragged
+from dunnock.graph.types import Array, ShapeError, positive
+from dunnock.system.pickling import publish
+from dunnock.training.losses.connectionist import BLANK
+
+__all__ = ["beam_search", "best_path", "edit_distance", "label_error_rate"]
+
+
+def _as_logits(logits: Any) -> Ragged:
+    sequences = Ragged(logits)
+    if sequences.values.ndim != 2 and sequences.values.size:
+        raise ShapeError("Expected a batch of logits of shape (time, classes). Put one in a list.")
+    return sequences
+
+
+def best_path(logits: Any) -> list[list[int]]:
+    """For each sequence, its likeliest class at every step, without repeats and then blanks."""
+    paths = (steps.argmax(-1) if len(steps) else np.zeros(0, int) for steps in _as_logits(logits))
+    return [path[(np.diff(path, prepend=BLANK) != 0) & (path != BLANK)].tolist() for path in paths]
+
+
+def beam_search(logits: Any, *, width: int = 16) -> list[list[int]]:
+    """For each sequence, the likeliest labels that a prefix search of `width` finds.
+
+    Unlike `best_path`, it adds up all the alignments of a prefix.
+    """
+    return [_search(steps, positive(width, "The beam's width")) for steps in _as_logits(logits)]
+
+
+def _search(logits: Array, width: int) -> list[int]:
+    # For each prefix, the probability of its alignments that end in a blank, and in its last label.
+    beam: dict[tuple[int, ...], Sequence[float]] = {(): (1.0, 0.0)}
+    for step in logits.astype(float):
+        p = np.exp(step - step.max()).tolist()
+        # Only so many new prefixes can survive from each old one: its repeat may not be among them.
+        likeliest = heapq.nlargest(width + 1, range(BLANK + 1, len(p)), key=p.__getitem__)
+        labels = {*likeliest, *(prefix[-1] for prefix in beam if prefix)}
+        grown: dict[tuple[int, ...], list[float]] = defaultdict(lambda: [0.0, 0.0])
+        for prefix, (in_blank, in_label) in beam.items():
+            grown[prefix][0] += (in_blank + in_label) * p[BLANK]
+            grown[prefix][1] += in_label * p[prefix[-1]] if prefix else 0
+            for label in labels:
+                reaching = in_blank if prefix[-1:] == (label,) else in_blank + in_label
+                grown[(*prefix, label)][1] += reaching * p[label]
+        best = heapq.nlargest(width, grown.items(), key=lambda item: sum(item[1]))
+        scale = sum(best[0][1]) or math.nan  # Rescaled at each step, so nothing underflows.
+        beam = {prefix: [share / scale for share in shares] for prefix, shares in best}
+    return list(next(iter(beam)))
+
+
+def edit_distance(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """The fewest insertions, deletions and substitutions that turn `a` into `b`."""
+    others, positions = np.array(list(b)), np.arange(len(b) + 1)
+    row = positions
+    for item in a:
+        cheapest = np.minimum(row[1:] + 1, row[:-1] + (others != item))
+        row = np.minimum.accumulate(np.append(row[0] + 1, cheapest) - positions) + positions
+    return int(row[-1])
+
+
+def label_errors(decoded: Sequence[Any], targets: Sequence[Any]) -> tuple[int, int]:
+    if len(decoded) != len(targets):
+        raise ShapeError(f"There are {len(decoded)} decoded sequences and {len(targets)} targets.")
+    return sum(map(edit_distance, decoded, targets)), sum(map(len, targets))
+
+
+def label_error_rate(decoded: Sequence[Any], targets: Sequence[Any]) -> float:
+    """The edits that turn the decoded labels into the targets, per target label."""
+    errors, labels = label_errors(decoded, targets)
+    return errors / max(labels, 1)
+
+
+publish("dunnock.decoding", globals())

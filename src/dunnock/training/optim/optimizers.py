@@ -1,0 +1,127 @@
+"""`Optimizer`, and the built-in chains of rules."""
+
+from __future__ import annotations
+
+import copy
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dunnock.training.optim.rules import (
+    Rule,
+    _by_moments,
+    _decay,
+    _velocity,
+    by_mean_square,
+    by_sum_of_squares,
+)
+from dunnock.training.optim.schedules import (
+    RateSchedule,
+)
+
+Rate = Any  # A number, a schedule, or what `Optimizer.scaled` takes.
+
+
+class Optimizer:
+    """A rate, or a schedule `f(updates so far)`, and the rules that find the direction."""
+
+    def __init__(self, rate: Rate, *rules: Rule) -> None:
+        per_element = isinstance(rate, dict) or (not callable(rate) and np.ndim(rate) > 0)
+        self.rate: float | RateSchedule = 1.0 if per_element else rate
+        self.factors: tuple[Any, ...] = (rate,) if per_element else ()
+        self.rules = rules
+        if not callable(self.rate):
+            _require_between(0, math.inf, rate=self.rate)
+
+    def scaled(self, factors: Any) -> Optimizer:
+        """This optimizer with its rate multiplied element by element.
+
+        `factors` is a number or an array that broadcasts to each weight, a dict of those by weight
+        name, or one vector in the order of `get_flat`.
+        """
+        scaled = copy.copy(self)
+        scaled.factors = (*self.factors, factors)
+        return scaled
+
+
+def _require_between(low: float, high: float, **settings: float) -> None:
+    for name, value in settings.items():
+        if not low <= value < high:
+            raise ValueError(f"The {name} must be at least {low} and below {high}, not {value}.")
+
+
+def _weight_decay(strength: float) -> Rule:
+    _require_between(0, math.inf, weight_decay=strength)
+    return partial(_decay, strength=strength)
+
+
+def with_momentum(momentum: float, dampening: float = 0.0, nesterov: bool = False) -> Rule:
+    _require_between(0, 1, momentum=momentum, dampening=dampening)
+    if nesterov and (not momentum or dampening):
+        raise ValueError("Nesterov's method needs a momentum, and no dampening.")
+    return partial(_velocity, momentum=momentum, dampening=dampening, nesterov=nesterov)
+
+
+def _moments(betas: tuple[float, float], epsilon: float) -> Rule:
+    _require_between(0, 1, first_beta=betas[0], second_beta=betas[1])
+    return partial(_by_moments, betas=betas, epsilon=epsilon)
+
+
+def sgd(
+    rate: Rate,
+    *,
+    momentum: float = 0.0,
+    dampening: float = 0.0,
+    nesterov: bool = False,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """Gradient descent. A momentum makes it follow `momentum * velocity + gradient`."""
+    velocity = with_momentum(momentum, dampening, nesterov)
+    return Optimizer(rate, _weight_decay(weight_decay), velocity)
+
+
+def adagrad(
+    rate: Rate = 1e-2, *, initial: float = 0.0, epsilon: float = 1e-10, weight_decay: float = 0.0
+) -> Optimizer:
+    """Duchi et al. (2011). The sum of squared gradients starts at `initial`."""
+    scale = partial(by_sum_of_squares, initial=initial, epsilon=epsilon)
+    return Optimizer(rate, _weight_decay(weight_decay), scale)
+
+
+def rmsprop(
+    rate: Rate = 1e-2,
+    *,
+    alpha: float = 0.99,
+    epsilon: float = 1e-8,
+    momentum: float = 0.0,
+    centered: bool = False,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """Divides by the root of the gradient's mean square, which keeps `alpha` of its old value."""
+    _require_between(0, 1, alpha=alpha)
+    scale = partial(by_mean_square, alpha=alpha, epsilon=epsilon, centered=centered)
+    return Optimizer(rate, _weight_decay(weight_decay), scale, with_momentum(momentum))
+
+
+def adam(
+    rate: Rate = 1e-3,
+    *,
+    betas: tuple[float, float] = (0.9, 0.999),
+    epsilon: float = 1e-8,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """Kingma and Ba (2015). The weight decay is added to the gradient."""
+    return Optimizer(rate, _weight_decay(weight_decay), _moments(betas, epsilon))
+
+
+def adamw(
+    rate: Rate = 1e-3,
+    *,
+    betas: tuple[float, float] = (0.9, 0.999),
+    epsilon: float = 1e-8,
+    weight_decay: float = 1e-2,
+) -> Optimizer:
+    """Loshchilov and Hutter (2019). The weight decay bypasses the moments."""
+    return Optimizer(rate, _moments(betas, epsilon), _weight_decay(weight_decay))

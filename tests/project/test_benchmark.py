@@ -1,0 +1,54 @@
+"""The benchmark runs, and its peers compute what we do. Nothing here is timed."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from support import ROOT, assert_close, peer, run_python, sequences
+
+import dunnock as dn
+from benchmarks import sweep
+from benchmarks.workloads import BY_NAME
+
+
+def test_the_table_is_printed():
+    peer("onnxruntime")
+    result = run_python("-m", "benchmarks", "act-policy", "--threads", 1, "--rounds", 1)
+    header, _, row = (line.split("|") for line in result.stdout.splitlines()[-3:])
+    assert len(header) == len(row)
+    assert all(cell.strip() for cell in row[1:-1])
+
+
+@pytest.mark.parametrize("side", ["torch", "jax"])
+@pytest.mark.parametrize("name", ["mlp-odd", "own-cell", "normlstm", "bigru-ctc"])
+def test_each_peer_learns(side, name):
+    peer(side)
+    workload = BY_NAME[name]
+    workload = dataclasses.replace(workload, batch=2, steps=workload.steps and (20, 24))
+    for step in peer(f"benchmarks.sides.{side}_side").train(workload).values():
+        losses = [float(step(0)) for _ in range(4)]
+        assert (np.diff(losses) < 0).all()
+
+
+def test_the_ctc_written_for_jax_is_ours(rng):
+    peer("jax")
+    from benchmarks.sides import jax_side
+
+    logits, labels = sequences(rng, [9, 6], 4), [np.array([1, 1, 3]), np.array([2])]
+    real = jax_side.padded([np.ones(len(each)) for each in logits], 12)
+    theirs = jax_side.ctc(
+        jax_side.padded(logits, 12), real, peer("jax.numpy").array(jax_side.padded(labels, 4).T)
+    )
+    assert_close(dn.jit(dn.losses.ctc)(dn.Ragged(logits), dn.Ragged(labels)), theirs)
+
+
+def test_every_script_imports():
+    peer("stable_baselines3")
+    names = {path.stem for path in (ROOT / "benchmarks").glob("*.py")}
+    run_python("-c", "; ".join(f"import benchmarks.{name}" for name in names))
+
+
+def test_the_sweep_is_seeded_and_within_its_ranges():
+    cases = [sweep.case(0, number) for number in range(35)]
+    assert cases[3] == sweep.case(0, 3) != sweep.case(1, 3)
+    assert all(8 <= min(c.sizes) <= max(c.sizes) <= 1024 and 1 <= c.batch <= 512 for c in cases)

@@ -1,0 +1,181 @@
+"""Object code on disk and in memory: never trusted when damaged, and never without a bound."""
+
+import dataclasses
+import gc
+import os
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import assert_identical, mlp, run_python, sequences
+
+import dunnock as dn
+from dunnock import nn
+from dunnock.runtime.native import cache, llvm
+from dunnock.system import resources
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    """An empty code cache, and a list that grows with each compilation."""
+    monkeypatch.setenv("DUNNOCK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(llvm, "_loaded", type(llvm._loaded)())
+    made, compile_ = [], llvm.machine_code
+    monkeypatch.setattr(llvm, "machine_code", lambda *given: made.append(1) or compile_(*given))
+    return made
+
+
+def predict_afresh():
+    gc.collect()  # Drops the code that is already loaded.
+    return dn.Model(mlp(7, 2), dn.Input(3), seed=0).predict(np.ones((2, 3)))
+
+
+def test_code_is_cached_and_a_damaged_entry_is_replaced(compilations):
+    expected = predict_afresh()
+    assert_identical(predict_afresh(), expected)
+    assert len(compilations) == 1
+    [entry] = cache.directory().iterdir()
+    whole = entry.read_bytes()
+    for count, damaged in enumerate([b"", whole[:-9], whole[:99] + b"??" + whole[101:]], 2):
+        entry.write_bytes(damaged)
+        assert_identical(predict_afresh(), expected)
+        assert len(compilations) == count
+
+
+def test_a_cache_that_cant_be_written_only_costs_time(compilations):
+    cache.directory().write_text("a file where the folder should be")
+    assert_identical(predict_afresh(), predict_afresh())
+    assert len(compilations) == 2
+
+
+def test_the_cache_is_bounded(compilations, monkeypatch):
+    monkeypatch.setattr(cache, "MAXIMUM_BYTES", 2500)
+    for key in "abcde":
+        cache.write(key, bytes(1000))
+    assert len(list(cache.directory().iterdir())) == 2
+
+
+def test_new_sizes_rates_and_seeds_compile_nothing(compilations, rng):
+    for seed, rate, lengths in [(0, 0.02, [3, 1]), (1, 0.03, [40]), (2, 0.04, [0, 5, 5, 9, 2])]:
+        net = nn.Sequential(nn.GRU(4), nn.Dropout(rate * 3), nn.Dense(2))
+        model = dn.Model(net, dn.Input(3, sequence=True), seed=seed)
+        trainer = dn.Trainer(model, dn.losses.mse, dn.optim.adam(rate))
+        for each in (lengths, lengths * 3):
+            trainer.step(sequences(rng, each, 3), sequences(rng, each, 2))
+    assert len(compilations) == 1
+
+
+def test_a_read_only_cache_is_still_read(compilations, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError  # Permission bits don't stop the root user.
+
+    expected = predict_afresh()
+    monkeypatch.setattr(os, "utime", refuse)
+    monkeypatch.setattr(cache, "write_atomically", refuse)
+    assert_identical(predict_afresh(), expected)
+    assert len(compilations) == 1
+    dn.Model(mlp(6, 2), dn.Input(3)).predict(np.ones((2, 3)))
+    assert len(compilations) == 2
+
+
+@pytest.mark.parametrize("other", ["version", "processor"])
+def test_code_from_another_version_or_processor_is_never_loaded(other, compilations, monkeypatch):
+    with monkeypatch.context() as elsewhere:
+        if other == "version":
+            elsewhere.setattr(llvm.llvmlite, "__version__", "0.1")
+        else:
+            target = dataclasses.replace(llvm.host(), cpu="generic")
+            elsewhere.setattr(llvm, "host", lambda: target)
+        expected = predict_afresh()
+    [foreign] = cache.directory().iterdir()
+    assert_identical(predict_afresh(), expected)
+    [own] = set(cache.directory().iterdir()) - {foreign}
+    foreign.replace(own)
+    assert_identical(predict_afresh(), expected)
+    assert len(compilations) == 3
+
+
+def test_four_cold_processes_share_one_folder(tmp_path):
+    script = """
+import dunnock as dn
+print(dn.Model(dn.nn.Dense(2), dn.Input(3), seed=0).predict([[1, 2, 3]]).tolist())
+"""
+    folder = tmp_path / "not" / "yet"
+    with ThreadPoolExecutor(4) as threads:
+        results = threads.map(lambda _: run_python("-c", script, DUNNOCK_CACHE=folder), range(4))
+    expected = dn.Model(nn.Dense(2), dn.Input(3), seed=0).predict([[1, 2, 3]]).tolist()
+    assert {(each.stdout, each.stderr) for each in results} == {(f"{expected}\n", "")}
+    assert [entry.suffix for entry in folder.iterdir()] == [".code"]
+
+
+def test_only_what_a_killed_writer_left_is_swept_up(compilations, monkeypatch):
+    cache.directory().mkdir()
+    names = [".a.code.0123456789ab.partial", "notes.partial", ".b.code.0123456789ab.partial"]
+    paths = abandoned, unrelated, _ = [cache.directory() / name for name in names]
+    for path in paths:
+        path.touch()
+    for path in (abandoned, unrelated):
+        os.utime(path, (0, 0))
+    cache.write("key", b"code")
+    assert [path.exists() for path in paths] == [False, True, True]
+
+
+def test_eviction_passes_over_an_entry_that_has_gone(compilations, monkeypatch):
+    monkeypatch.setattr(cache, "MAXIMUM_BYTES", 2500)
+    cache.directory().mkdir()
+    (cache.directory() / "gone.code").symlink_to("nowhere")
+    for key in "abcde":
+        cache.write(key, bytes(1000))
+    assert sum(path.exists() for path in cache.directory().iterdir()) == 2
+
+
+def test_a_dropped_model_leaves_no_code_graph_or_weights(compilations, tmp_path):
+    def use_and_drop():
+        model, x = dn.Model(mlp(3, 2), dn.Input(2)), np.ones((2, 2), np.float32)
+        trainer = dn.Trainer(model, dn.losses.mse, dn.optim.adam())
+        trainer.fit(x, x, checkpoint=tmp_path / "run", progress=False)
+        model.predict(x), model.predict_one(x[0]), trainer.evaluate(x, x)
+        parts = (
+            model.internals.blueprint.graph,
+            *model.internals.weights.arrays.values(),
+            *llvm._loaded.values(),
+        )
+        return list(map(weakref.ref, parts))
+
+    references = use_and_drop()
+    gc.collect()
+    assert len(references) > 5 and not any(each() is not None for each in references)
+
+
+def test_an_engine_goes_with_the_last_of_its_code(compilations, monkeypatch):
+    monkeypatch.setattr(llvm, "_LIBRARIES_PER_ENGINE", 1)
+    engines, create = [], llvm.binding.create_lljit_compiler
+
+    def noted(**options):
+        engines.append(weakref.ref(engine := create(**options)))
+        return engine
+
+    monkeypatch.setattr(llvm.binding, "create_lljit_compiler", noted)
+    llvm._engine.cache_clear()
+    kept, x = dn.Model(mlp(1), dn.Input(3)), np.ones((2, 3))
+    expected = kept.predict(x)
+    for _ in range(3):
+        predict_afresh()
+    gc.collect()
+    assert [engine() is not None for engine in engines] == [True, False, False, True]
+    assert_identical(kept.predict(x), expected)
+
+
+def test_dropped_models_dont_wait_for_pythons_own_collections(monkeypatch):
+    monkeypatch.setattr(resources, "_BYTES_BETWEEN_COLLECTIONS", 2**22)
+    thresholds, weights = gc.get_threshold(), []
+    gc.set_threshold(10**9)  # In a large program, a full collection is about this rare.
+    try:
+        for _ in range(12):
+            model = dn.Model(nn.Dense(512, name="only"), dn.Input(512), backend="numpy")
+            model.predict(np.ones((1, 512)))
+            weights.append(weakref.ref(model.internals.weights.arrays["only.weight"]))
+        assert sum(each() is not None for each in weights) <= 6
+    finally:
+        gc.set_threshold(*thresholds)
