@@ -16,6 +16,7 @@ import dunnock as dn
 from benchmarks.sides.dunnock_side import model_of, train
 from benchmarks.workloads import BATCHES, BY_NAME
 from dunnock import nn
+from dunnock.runtime.native import code
 from dunnock.runtime.native.pool import available_cores
 
 rng = np.random.default_rng(0)
@@ -53,6 +54,7 @@ def long_sequences(folder):
     lengths, cold, memories, calls = (1_000, 10_000), [], [], []
     for length in lengths:
         os.environ["DUNNOCK_CACHE"] = f"{folder}/{length}"
+        code._recent.clear()
         gc.collect()  # Unloads the code, so that each length compiles it.
         cold += [*best_times(functools.partial(dn.Trainer.step, *gru_step(length)), rounds=1)]
     for length in lengths:

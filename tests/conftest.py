@@ -8,7 +8,7 @@ from guarded import GuardedExecutable
 
 import dunnock as dn
 from dunnock.runtime.backends import BACKENDS
-from dunnock.runtime.native import llvm, workspace
+from dunnock.runtime.native import cpython, llvm, workspace
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -22,6 +22,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use CuPy itself, not the strict stand-in")
+    parser.addoption("--slow-calls", action="store_true", help="make every call through ctypes")
     parser.addoption("--cuda-by-default", action="store_true", help="use it in place of native")
 
 
@@ -29,6 +30,8 @@ def pytest_configure(config):
     BACKENDS["guarded"] = GuardedExecutable
     if not config.getoption("gpu"):
         strict_cupy.install()
+    if config.getoption("slow_calls"):
+        cpython.api = lambda: None
     if config.getoption("cuda_by_default"):
         BACKENDS["native"] = BACKENDS["cuda"]
 

@@ -6,7 +6,6 @@ and once with their last bytes before one. A stray read or write kills the proce
 """
 
 import ctypes
-import itertools
 import mmap
 from unittest import mock
 
@@ -17,8 +16,11 @@ from dunnock.compiler.buffers import Home
 from dunnock.compiler.kernels import builder
 from dunnock.compiler.kernels.builder import POINTER, STORED, Pointer
 from dunnock.compiler.memory import region_of
+from dunnock.compiler.pipeline import compile_graph
 from dunnock.compiler.program import Word
+from dunnock.data.fields import bytes_of
 from dunnock.graph.types import ITEM_BYTES, Rows
+from dunnock.runtime.native.code import Code
 from dunnock.runtime.native.executable import NativeExecutable
 
 _protect = ctypes.CDLL(None).mprotect
@@ -45,6 +47,10 @@ def guarded_bytes(size, at_end):
     return np.ndarray(size, np.uint8, memory, page + (inner - size) * at_end)
 
 
+def _at(address, size):
+    return np.frombuffer((ctypes.c_char * int(size)).from_address(int(address)), np.uint8)
+
+
 def guarded_copy(array, at_end):
     copy = np.ndarray(array.shape, array.dtype, guarded_bytes(array.nbytes, at_end))
     copy[...] = array
@@ -52,7 +58,7 @@ def guarded_copy(array, at_end):
 
 
 class GuardedExecutable(NativeExecutable):
-    def __init__(self, graph):
+    def _compile(self, canonical):
         self._panels, self._scratch = [], {}
         find, allocate = program._Frame.buffer, builder.FunctionBuilder.allocate
 
@@ -76,30 +82,33 @@ class GuardedExecutable(NativeExecutable):
             mock.patch.object(program._Frame, "buffer", buffer),
             mock.patch.object(builder.FunctionBuilder, "allocate", panel),
         ):
-            super().__init__(graph)
+            compiled = compile_graph(canonical.graph())
+            self._program = compiled.program
+            return Code.of(compiled)
 
     def __call__(self, batch, *arguments):
         with self.restoring_variables():
-            self._run(batch, arguments, at_end=False)
-        return self._run(batch, arguments, at_end=True)
+            self._at_end = False
+            super().__call__(batch, *arguments)
+        self._at_end = True
+        return super().__call__(batch, *arguments)
 
-    def repeater(self, batch, arguments, otherwise):
-        return otherwise
-
-    def _run(self, batch, arguments, at_end):
-        workspace, self._kept = self._workspace, []
-        workspace.prepare(batch)
-        frame = workspace._frame.copy()
+    def _start(self, workspace, batch):
+        self._kept, at_end = [], self._at_end
+        frame = workspace.frame.copy()
         frame[Word.DISPATCH] = ctypes.cast(_one_after_another, ctypes.c_void_p).value
-        edges = workspace._shard_edges(batch)
-        shards = [batch.part(*pair) for pair in itertools.pairwise(edges)]
+        words = self._program.shard_words
+        shards = _at(frame[Word.SHARD_TABLE], 8 * words * frame[Word.SHARDS]).view("int64")
+        shards = [
+            dict(zip(self._program.row_types, s[2::3], strict=True))
+            for s in shards.reshape(-1, words)
+        ]
 
-        bound = {}
-        for buffer in self.schedule.bound:
-            word, shape = workspace._program.slots[buffer], batch.shape(buffer.type.shape)
-            held = workspace._held[word].reshape(-1)[: int(np.prod(shape))]
-            bound[word] = held, guarded_copy(held, at_end)
-            frame[word] = bound[word][1].ctypes.data
+        copies = []
+        for buffer, word in self._program.slots.items():
+            original = _at(frame[word], bytes_of([buffer.type], batch))
+            copies.append((original, guarded_copy(original, at_end)))
+            frame[word] = copies[-1][1].ctypes.data
         tables = [
             self._addresses(self._sizes(b, shards), len(shards), at_end) for b in self._scratch
         ]
@@ -107,13 +116,10 @@ class GuardedExecutable(NativeExecutable):
         frame[Word.SCRATCH] = table.ctypes.data
         _PANELS[: len(self._panels)] = self._addresses(self._panels, 0, at_end)
 
-        outputs = [np.empty(batch.shape(y.shape), y.dtype) for y in self.graph.outputs]
-        arrays = [guarded_copy(array, at_end) for array in (*arguments, *outputs)]
-        if fault := self._call(frame.ctypes.data, *arrays):
-            self._explain(self._checks[-fault], batch, arguments)
-        for held, copy in bound.values():
-            held[...] = copy
-        return [array.copy() for array in arrays[len(arguments) :]]
+        fault = workspace._run(frame.ctypes.data)
+        for original, copy in copies[len(self.graph.inputs) :]:
+            original[...] = copy
+        return fault
 
     def _addresses(self, sizes, count, at_end):
         blocks = [guarded_bytes(size, at_end) for size in sizes]
@@ -127,5 +133,5 @@ class GuardedExecutable(NativeExecutable):
         region, size = region_of(buffer), buffer.type.row_size * ITEM_BYTES[buffer.type.dtype]
         if not isinstance(region, Rows):
             return [size] * (len(shards) if buffer.home is Home.PARTIAL else 1)
-        rows = (shard.size(region) for shard in shards)
+        rows = (int(shard[region]) for shard in shards)
         return [count and (count - 1) * buffer.row_bytes + size for count in rows]

@@ -81,3 +81,26 @@ def test_an_elementwise_result_takes_the_place_of_a_finished_operand():
 
     program = compile_graph(dn.Model(net, dn.Input(9)).internals.inference.graph).program
     assert 4000 < program.memory.sizes[Samples()] < 2 * 4000  # The bytes of one row of `a`.
+
+
+def test_a_long_chain_is_cut_into_kernels_of_a_bounded_length():
+    def chain(x):
+        for _ in range(200):
+            x = x + 0.1 * dn.sin(x)
+        return x
+
+    ours, oracle = (dn.Model(chain, dn.Input(5), backend=b) for b in ("native", "numpy"))
+    calls = compile_graph(ours.internals.inference.graph).program.schedule.calls
+    assert max(len(call.nest.terms) for call in calls) < 100
+    x = np.linspace(0.5, 5, 10).reshape(2, 5)
+    assert_close(ours.predict(x), oracle.predict(x))
+
+
+def test_the_gradient_of_many_slices_grows_with_their_number():
+    def graph_size(count):
+        model = dn.Model(nn.Dense(count), dn.Input(2))
+        loss = lambda y, _: sum(y[:, n : n + 2].max(-1) for n in range(count))  # noqa: E731
+        text = dn.Trainer(model, loss, dn.optim.sgd(1)).explain(np.ones((1, 2)), form="lowered")
+        return len(text)
+
+    assert graph_size(100) < 6 * graph_size(20)

@@ -5,7 +5,6 @@ import pickle
 import numpy as np
 import pytest
 from support import (
-    Minimal,
     assert_close,
     assert_derivatives,
     assert_identical,
@@ -16,6 +15,7 @@ from support import (
 )
 
 import dunnock as dn
+from benchmarks.sides.dunnock_side import Minimal
 from dunnock import nn
 
 LENGTHS = [4, 0, 9, 1, 9, 2, 7, 3]
@@ -345,7 +345,7 @@ def test_only_the_recurrence_stays_in_the_loop(x):
     trainer = dn.Trainer(
         model_of(nn.Recurrent(Minimal(8))), lambda y, _: y.sum(-1), dn.optim.sgd(0)
     )
-    products = [line for line in trainer.explain(x).splitlines() if "] product" in line]
+    products = [line for line in trainer.explain(x).splitlines() if "] matmul" in line]
     assert [line.startswith("    ") for line in products] == [False, True, True, False, False]
 
 

@@ -8,19 +8,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import assert_identical, mlp, run_python, sequences
+from support import assert_close, assert_identical, mlp, run_python, sequences
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.runtime.native import cache, llvm
+from dunnock.runtime.native import cache, code, cpython, llvm
 from dunnock.system import resources
+from dunnock.system.recent import Recent
 
 
 @pytest.fixture
 def compilations(tmp_path, monkeypatch):
     """An empty code cache, and a list that grows with each compilation."""
     monkeypatch.setenv("DUNNOCK_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(llvm, "_loaded", type(llvm._loaded)())
+    monkeypatch.setattr(code, "_loaded", type(code._loaded)())
+    monkeypatch.setattr(code, "_recent", Recent(0))
+    monkeypatch.setattr(cpython, "api", lambda: None)  # The entry is a compilation of its own.
     made, compile_ = [], llvm.machine_code
     monkeypatch.setattr(llvm, "machine_code", lambda *given: made.append(1) or compile_(*given))
     return made
@@ -139,7 +142,7 @@ def test_a_dropped_model_leaves_no_code_graph_or_weights(compilations, tmp_path)
         parts = (
             model.internals.blueprint.graph,
             *model.internals.weights.arrays.values(),
-            *llvm._loaded.values(),
+            *code._loaded.values(),
         )
         return list(map(weakref.ref, parts))
 
@@ -179,3 +182,64 @@ def test_dropped_models_dont_wait_for_pythons_own_collections(monkeypatch):
         assert sum(each() is not None for each in weights) <= 6
     finally:
         gc.set_threshold(*thresholds)
+
+
+@pytest.fixture
+def lowerings(compilations, monkeypatch):
+    monkeypatch.setattr(code, "_recent", Recent())
+    made, lower = [], code.compile_graph
+    monkeypatch.setattr(code, "compile_graph", lambda graph: made.append(1) or lower(graph))
+    return made
+
+
+def test_no_hyperparameter_makes_a_new_graph(lowerings, rng):
+    x, y = rng.standard_normal((8, 3), np.float32), rng.standard_normal((8, 2), np.float32)
+    # Some of these equal each other, or one, or a constant inside the random draws.
+    for rate, dropout, beta, clip in [(0.02, 0.3, 0.8, 5), (1, 0.1, 0.9, 1), (0.5, 0.5, 0.5, 0.5)]:
+        results = []
+        for backend in ("native", "numpy"):
+            net = nn.Sequential(nn.Dense(5), nn.Dropout(dropout), nn.Dense(2))
+            model = dn.Model(net, dn.Input(3), seed=int(10 * beta), backend=backend).copy()
+            optimizer = dn.optim.adam(rate, betas=(beta, 0.99))
+            trainer = dn.Trainer(model, dn.losses.mse, optimizer, clip_norm=clip)
+            trainer.step(x, y)
+            trainer.fit(x, y, batch_size=3, progress=False)
+            results.append(model.get_flat())
+        assert_close(*results)
+    assert len(lowerings) == 1
+
+
+def test_streams_and_copies_share_their_code_and_not_their_arrays(lowerings):
+    model, x = dn.Model(nn.GRU(4), dn.Input(3, sequence=True)), np.ones(3)
+    twin, first = model.copy(), model.stream()(x)
+    twin.set_flat(twin.get_flat() * 0)
+    assert not twin.stream()(x).any() and first.any()
+    assert_identical(model.stream()(x), first)
+    assert len(lowerings) == 1
+
+
+def test_a_warm_cache_skips_lowering(lowerings):
+    expected = predict_afresh()
+    code._recent.clear()
+    gc.collect()
+    assert not code._loaded
+    assert_identical(predict_afresh(), expected)
+    assert len(lowerings) == 1
+
+
+def test_graphs_that_print_alike_keep_their_own_code():
+    for count in (2, 3):
+        batch = dn.Ragged([np.ones((2, 1))] * count)
+        assert len(dn.jit(dn.last_step)(batch)) == count
+    for table in np.eye(2, 40, dtype=int):
+        assert_identical(dn.jit(lambda x, table=table: x + table)(np.zeros(40, int)), table)
+
+
+def test_evaluate_keeps_only_its_recent_metrics():
+    trainer = dn.Trainer(dn.Model(mlp(2), dn.Input(3)), dn.losses.mse, dn.optim.sgd(0.1))
+    kept = weakref.WeakSet()
+    for _ in range(20):
+        kept.add(metric := lambda output, target: output.max(-1))
+        trainer.evaluate(np.ones((2, 3)), np.ones((2, 2)), metrics={"peak": metric})
+    gc.collect()
+    assert len(kept) <= 8

@@ -6,7 +6,7 @@ from dunnock.runtime import function
 
 def part_sizes(net, x):
     model = dn.Model(net, dn.Input(x.shape[1]))
-    return [len(part) for part in model.internals.inference._batch.in_parts(x)]
+    return [len(part) for part in model.internals.inference.batch.in_parts(x)]
 
 
 def test_values_that_stay_in_registers_do_not_shrink_a_part(monkeypatch):

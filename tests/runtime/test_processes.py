@@ -105,7 +105,7 @@ def test_fork_while_other_threads_train():
 
 def test_fork_and_exit_while_another_thread_compiles(tmp_path):
     script = """
-        from dunnock.runtime.native import executable as native
+        from dunnock.runtime.native import code as native
         compile_graph, inside, forked = native.compile_graph, *map(threading.Semaphore, (0, 0))
         def paused(graph, **options):
             native.compile_graph = compile_graph

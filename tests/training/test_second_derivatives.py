@@ -274,7 +274,9 @@ def test_a_convolution_never_stores_its_windows(sequence, rng):
     )
     v = ours.model.get_flat()
     assert_close(ours.hvp(x, None, v), oracle.hvp(x, None, v))
-    executable = ours._hvp.variant(ours._hvp.describe(x, None, None, None, v)[0]).executable
+    executable = ours._flat.hvp.variant(
+        ours._flat.hvp.describe(x, None, None, None, v)[0]
+    ).executable
     assert executable.elements_per_row < 2 * 33 * 8 * (1 if sequence else 40)
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
+from dunnock.autodiff.accumulation import Accumulator
 from dunnock.graph.node import Node, between, made_for
 from dunnock.graph.rewrite import inline
 from dunnock.ops import leaves
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.primitive import Derivative, Primitive, or_zeros, total
 from dunnock.ops.scan import Result, Scan, close_loop, final_state
+from dunnock.ops.shapes import Slice
 from dunnock.ops.tensor import Tensor
 
 
@@ -48,18 +51,18 @@ def reverse(
     path = between(sources, (output.node for output in outputs))
     active = {*sources, *(node for node in path if node.type.parts or Tensor(node).is_float)}
     # A node with several results has a cotangent for each; any other has one, at index 0.
-    known: dict[tuple[Node, int], Derivative] = {}
+    known: dict[tuple[Node, int], Accumulator] = defaultdict(Accumulator)
 
     def send(node: Node, cotangent: Derivative, index: int = 0) -> None:
-        known[node, index] = total([known.get((node, index)), cotangent])
+        known[node, index].add(cotangent)
 
     for output, cotangent in zip(outputs, cotangents, strict=True):
         send(output.node, cotangent)
     for node in reversed(path):
-        received = [known.get((node, index)) for index in range(len(node.type.parts) or 1)]
-        if all(each is None for each in received):
-            continue
         with made_for(_derived(node, "gradient")):
+            received = [known[node, index].total() for index in range(len(node.type.parts) or 1)]
+            if all(each is None for each in received):
+                continue
             if isinstance(node.op, Result):
                 send(node.inputs[0], received[0], node.op.index)
             elif isinstance(node.op, Scan):
@@ -67,13 +70,17 @@ def reverse(
                 for operand, share in zip(node.inputs, shares, strict=True):
                     if operand in active:
                         send(operand, share)
+            elif isinstance(node.op, Slice):
+                [whole], [cotangent] = node.inputs, received
+                assert cotangent is not None
+                known[whole, 0].add_slice(node.op, whole.shape[node.op.axis], cotangent)
             else:
                 assert isinstance(node.op, Primitive) and received[0] is not None
-                result, operands = Tensor(node), _operands(node)
-                for position, operand in enumerate(node.inputs):
-                    if operand in active:
-                        send(operand, node.op.cotangent(result, operands, received[0], position))
-    return [known.get((x.node, 0)) if x.is_float else None for x in inputs]
+                wanted = [n for n, operand in enumerate(node.inputs) if operand in active]
+                shares = node.op.cotangents(Tensor(node), _operands(node), received[0], wanted)
+                for position, share in zip(wanted, shares, strict=True):
+                    send(node.inputs[position], share)
+    return [known[x.node, 0].total() if x.is_float else None for x in inputs]
 
 
 def gradients(objective: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from dunnock.compiler.buffers import StridedView
+from dunnock.compiler.canonical import is_literal
 from dunnock.compiler.costs import function_name
 from dunnock.compiler.fusion import Group, domain, left_operand
 from dunnock.compiler.kernels.elements import identity
@@ -184,11 +185,7 @@ def _restrided(view: StridedView, strides: Sequence[int]) -> StridedView:
 
 
 def _literal(view: StridedView) -> int | None:
-    """A constant to write into the code. Other floats are data, so a new rate needs no new code."""
     op = view.buffer.leaf and view.buffer.leaf.op
-    if not isinstance(op, Constant) or op.array.size != 1:
-        return None
-    value = op.array.item()
-    return (
-        int(value) if not isinstance(value, float) or str(value) in ("0.0", "1.0", "-1.0") else None
-    )
+    if isinstance(op, Constant) and op.array.size == 1 and is_literal(op.array):
+        return int(op.array.item())
+    return None

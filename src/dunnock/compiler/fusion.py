@@ -34,6 +34,8 @@ Producer = Pointwise | Take | TakeRows
 Sink = Reduce | Fold | ScatterAdd | PutRows
 
 _LONGEST_EPILOGUE = 8
+# LLVM's time grows faster than a kernel's length, so a longer chain of operations is cut.
+_LONGEST_CHAIN = 48
 
 
 class Time(NamedTuple):
@@ -69,8 +71,9 @@ def left_operand(matmul: Node) -> int:
 
 def fuse(graph: Graph, last: list[Node]) -> list[Group]:
     """The graph's kernels in order. The updates in `last` are stored after everything else."""
-    times = _earliest_times(graph, last)
-    stored, homes = _choose_stored(graph, times)
+    cuts = _cuts(graph)
+    times = _earliest_times(graph, last, cuts)
+    stored, homes = _choose_stored(graph, times, cuts)
     variables = {value: leaf for leaf, value in graph.updates}
     alike: dict[tuple[Time, Shape], list[Node]] = defaultdict(list)
     groups = []
@@ -97,12 +100,22 @@ def _fuses(user: Node, operand: Node) -> bool:
     )
 
 
-def _earliest_times(graph: Graph, last: list[Node]) -> dict[Node, Time]:
+def _cuts(graph: Graph) -> set[Node]:
+    """The nodes that are stored only because a long chain of fused operations ends at them."""
+    lengths: dict[Node, int] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Producer):
+            before = (lengths[each] % _LONGEST_CHAIN for each in node.inputs if _fuses(node, each))
+            lengths[node] = 1 + max(before, default=0)
+    return {node for node, length in lengths.items() if length == _LONGEST_CHAIN}
+
+
+def _earliest_times(graph: Graph, last: list[Node], cuts: set[Node]) -> dict[Node, Time]:
     times: dict[Node, Time] = {}
     ready: dict[Node, Time] = {}  # When it can be read from memory.
     reduced_axes: dict[tuple[Time, Shape], tuple[int, ...]] = {}
     for node in graph.nodes:
-        waits = (times[each] if _fuses(node, each) else ready[each] for each in node.inputs)
+        waits = (times[x] if _fuses(node, x) and x not in cuts else ready[x] for x in node.inputs)
         time = max(waits, default=Time(0, 0))
         if not node.inputs or isinstance(node.op, View | Concatenate | Result):
             times[node] = ready[node] = time  # No kernel: it is ready when its memory is.
@@ -135,12 +148,12 @@ def _earliest_times(graph: Graph, last: list[Node]) -> dict[Node, Time]:
 
 
 def _choose_stored(
-    graph: Graph, times: dict[Node, Time]
+    graph: Graph, times: dict[Node, Time], cuts: set[Node]
 ) -> tuple[set[Node], dict[Node, set[Time]]]:
     """The nodes that go to memory, and the times at which each node is computed."""
     stored: set[Node] = set()
     homes: dict[Node, set[Time]] = {}
-    roots = set(graph.roots)
+    roots = {*graph.roots, *cuts}
     for node in reversed(graph.nodes):
         if not isinstance(node.op, Producer | Sink):
             continue
@@ -161,6 +174,7 @@ def _connected(
 ) -> list[Group]:
     """Kernels for `nodes`, in which two are together if they compute or read anything in common."""
     groups: dict[Group, set[Node]] = {}
+    touching: dict[Node, Group] = {}
     for root in nodes:
         group = Group(time, [root])
         touched = {variables.get(root, root)}
@@ -173,12 +187,21 @@ def _connected(
             )
             inside = (each for each in node.inputs if _fuses(node, each) and time in homes[each])
             pending += [each for each in inside if each not in group.members]
-        for other in [other for other, theirs in groups.items() if touched & theirs]:
-            group.stored[:0] = other.stored
-            group.members |= other.members
-            touched |= groups.pop(other)
         groups[group] = touched
-    return list(groups)
+        # The largest takes in the others, so that no node is moved more than log n times.
+        linked = [group, *{touching[node]: None for node in touched if node in touching}]
+        largest = max(linked, key=lambda each: len(groups[each]))
+        touching |= dict.fromkeys(touched, largest)
+        for other in linked:
+            if other is not largest:
+                largest.stored += other.stored
+                largest.members |= other.members
+                groups[largest] |= groups[other]
+                touching |= dict.fromkeys(groups.pop(other), largest)
+    order = {node: number for number, node in enumerate(nodes)}
+    for group in groups:  # Sets of nodes have no fixed order, and the code must.
+        group.stored.sort(key=order.__getitem__)
+    return sorted(groups, key=lambda group: order[group.stored[-1]])
 
 
 def _fuse_epilogues(graph: Graph, groups: list[Group], last: set[Node]) -> list[Group]:

@@ -47,9 +47,13 @@ class Word(enum.IntEnum):
     SCRATCH = 5
     SEGMENT = 6  # The only segment to run, counting from 1, or 0 for all.
     COUNTERS = 7  # If timed: (ticks, rows) for each call, and then the clock as the run ends.
-    BATCH = 8  # For a gate: the batch that the frame is prepared for, and the pool's version then.
-    VERSION = 9
-    EXTERNAL = 10
+    SAMPLES = 8  # This and the rest are for `batching`, which exported code does without.
+    ARENA = 9
+    ARENA_BYTES = 10
+    NEEDED_BYTES = 11
+    SHARD_WORK = 12  # What another shard costs, in units of work.
+    WORK = 13
+    EXTERNAL = 14
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,7 @@ def emit_program(module: Module, program: Program, prefix: str = "") -> str:
             frame.counters(len(program.schedule.calls)).store(_clock(code))
         code.finish(code.literal(0, INT32))
 
-    with module.function(prefix + "run", INT32, POINTER) as code:
+    with module.function(prefix + "run", INT32, POINTER, public=not prefix) as code:
         with denormals_flushed(code):
             fault = code.call(prefix + "stages", INT32, *code.parameters)
         code.finish(fault)

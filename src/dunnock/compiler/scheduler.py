@@ -33,9 +33,10 @@ def schedule(graph: Graph) -> Schedule:
 
     updates = [value for _, value in block.graph.updates]
     groups = fuse(block.graph, updates)
-    commit = [group for group in groups if group.stored[0] in set(updates)]
+    committed = set(updates)
+    commit = [group for group in groups if group.stored[0] in committed]
     stages = [
-        *_stages(block, [group for group in groups if group not in commit]),
+        *_stages(block, [group for group in groups if group.stored[0] not in committed]),
         Stage(Mode.GUARD, ()),
         *_stages(block, commit),
     ]
@@ -51,6 +52,12 @@ class _Block:
         self.graph = graph = add_copies(graph, dict(zip(graph.inputs, inputs, strict=True)))
         self.views = dict(zip(graph.inputs + graph.outputs, [*inputs, *outputs], strict=True))
         self.bound: list[Buffer] = []
+        self._pieces = {
+            piece: (whole, Slice(whole.op.axis, *bounds))
+            for whole in graph.nodes
+            if isinstance(whole.op, Concatenate)
+            for piece, bounds in zip(whole.inputs, whole.op.bounds(whole.inputs), strict=True)
+        }
         for leaf, value in graph.updates:
             self.views[value] = self.locate(leaf)
 
@@ -66,10 +73,9 @@ class _Block:
         view = None
         if isinstance(node.op, View):
             view = self.locate(node.inputs[0]).viewed(node.op, node.inputs[0].shape)
-        for user in self.graph.users[node]:
-            if isinstance(user.op, Concatenate):
-                start, stop = user.op.bounds(user.inputs)[user.inputs.index(node)]
-                view = self.locate(user).viewed(Slice(user.op.axis, start, stop), user.shape)
+        elif node in self._pieces:
+            whole, cut = self._pieces[node]
+            view = self.locate(whole).viewed(cut, whole.shape)
         home = Home.PARTIAL if node.is_partial else Home.SCRATCH
         return view or StridedView.whole(Buffer(node.type, home))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from dunnock.compiler.batching import resized, whole_lines
 from dunnock.compiler.buffers import Buffer, Home
 from dunnock.compiler.kernels.builder import (
     BYTE,
@@ -49,10 +50,9 @@ class Standalone:
         if not isinstance(extent, Steps):
             samples = 1 if self._has_sequences else rows
             return code.index(extent if isinstance(extent, int) else samples)
-        count = code.index(rows if isinstance(extent.source, str) else extent.source)
-        for factor, offset, stride in extent.resizes:
-            count = (count > 0).select((count * factor + offset).at_least(0) // stride, 0)
-        return count
+        return resized(
+            code.index(rows if isinstance(extent.source, str) else extent.source), extent
+        )
 
     def scratch_bytes(self, code: FunctionBuilder, rows: Index) -> Value:
         return code.index(sum(self._regions(code, rows).values(), CACHE_LINE))
@@ -96,7 +96,7 @@ class Standalone:
             regions[kind] = self.count(code, kind, rows) * sizes.get(kind, 0)
         for buffer in self._tables:
             size = self.count(code, buffer.type.rows or 1, rows) * buffer.row_bytes
-            regions[buffer] = (size + (CACHE_LINE - 1)) & -CACHE_LINE
+            regions[buffer] = whole_lines(size)
         return regions
 
     def _fill(

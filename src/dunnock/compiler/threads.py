@@ -34,6 +34,9 @@ class Shared(enum.IntEnum):
     ACQUIRE = 1
     RELEASE = 2
     STOP = 3
+    DISPATCH = 4
+    WANTED = 5  # The number of threads to use, or 0 until it is decided.
+    STARTED = 6
     BUSY = 8
     JOB = 16  # Counts the stages started.
     STAGE = 17

@@ -13,6 +13,7 @@ from dunnock.ops.control import SampleError
 from dunnock.system.resources import LARGE_BYTES, make_room, require_memory
 
 _SURELY_FITS = LARGE_BYTES // 8
+_FEW = 4096
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: str) -> Array:
@@ -58,6 +59,10 @@ def cast(array: Array, dtype: str, what: str) -> Array:
     if array.dtype == dtype or dtype.startswith("float") or np.can_cast(array.dtype, dtype):
         result = np.asarray(array, dtype, order="C")
         return result if result.flags.aligned else result.copy()
+    if array.dtype == np.int64 and array.size < _FEW:  # The usual ids, which this checks soonest.
+        result = array.astype(dtype, "C")
+        if result.astype(np.int64).tobytes() == array.tobytes():
+            return result
     with np.errstate(invalid="ignore"):
         result = np.asarray(array, dtype, order="C")
     changed = result != array

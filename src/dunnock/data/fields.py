@@ -112,13 +112,6 @@ def require_lengths(field: Field, layout: Steps, batch: Batch) -> None:
         raise SampleError(f"{cause}, but got {given[sample]}", batch.first + sample)
 
 
-def returned(array: Array, type: Type, batch: Batch) -> Data:
-    """An output as the caller sees it."""
-    if isinstance(type.rows, Steps):
-        return Ragged.from_values(array, batch.lengths(type.rows))
-    return array
-
-
 def bytes_of(types: Iterable[Type], batch: Batch) -> int:
     return sum(math.prod(batch.shape(type.shape)) * ITEM_BYTES[type.dtype] for type in types)
 

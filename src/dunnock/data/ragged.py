@@ -30,7 +30,7 @@ class Ragged:
     __slots__ = ("_lengths", "_starts", "_values")
 
     def __init__(self, sequences: Any) -> None:
-        if isinstance(sequences, Ragged | EndToEnd):
+        if isinstance(sequences, (EndToEnd, Ragged)):
             self._set(sequences.values, sequences.lengths)
         else:
             pieces, lengths, _ = _checked(sequences)
@@ -49,23 +49,24 @@ class Ragged:
                 f"The lengths must be whole numbers that add up to the rows of the values, which "
                 f"have shape {values.shape}; got {lengths}."
             )
-        # A view keeps its number of rows, on which generated code relies, if `values` is reshaped.
-        return cls(EndToEnd(values.view(), lengths))
+        return cls(EndToEnd(values, lengths))
 
     def _set(self, values: Array, lengths: Array) -> None:
-        self._values, self._lengths = values, lengths.astype(np.int64)
-        self._lengths.flags.writeable = False
-        self._starts = self._lengths.cumsum() - self._lengths
+        # Generated code trusts these two to agree. Others get only views, so that reshaping one in
+        # place changes nothing here.
+        self._values, self._lengths = values.view(), lengths.astype(np.int64)
+        self._lengths.setflags(write=False)
+        self._starts: Array | None = None
 
     @property
     def values(self) -> Array:
         """Every step of every sequence, in order: shape `(steps, ...)`."""
-        return self._values
+        return self._values.view()
 
     @property
     def lengths(self) -> Array:
         """The number of steps in each sequence."""
-        return self._lengths
+        return self._lengths.view()
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -74,6 +75,8 @@ class Ragged:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
+        if self._starts is None:
+            self._starts = self._lengths.cumsum() - self._lengths
         starts, lengths = self._starts[index], self._lengths[index]
         if lengths.ndim == 0:
             return self._values[starts : starts + lengths]
@@ -86,7 +89,7 @@ class Ragged:
         return Ragged(EndToEnd(self._values[rows], lengths))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ragged.from_values, (self._values, self._lengths)
+        return Ragged.from_values, (self.values, self.lengths)
 
     def __repr__(self) -> str:
         step = f"{self._values.dtype}{list(self._values.shape[1:])}"
@@ -109,7 +112,7 @@ class _Unjoined(Ragged):
     def __getitem__(self, index: Any) -> Any:
         lengths = self._lengths[index]
         if lengths.ndim == 0:
-            return self._pieces[index]
+            return self._pieces[index].view()
         # Whichever are chosen, their steps have the shape and the type of all.
         values = _end_to_end(self._pieces[index]) if lengths.any() else self._values
         return Ragged(EndToEnd(values.astype(self._values.dtype, copy=False), lengths))
@@ -126,9 +129,9 @@ def as_sequences(sequences: Any) -> Ragged:
     if size < LARGE_BYTES or (isinstance(pieces, np.ndarray) and pieces.flags.c_contiguous):
         return Ragged(EndToEnd(_end_to_end(pieces), lengths))
     if isinstance(pieces, np.ndarray):
-        return _Unjoined(pieces, lengths, _end_to_end(pieces[:0]))
+        return _Unjoined(pieces.view(), lengths, _end_to_end(pieces[:0]))
     empty = np.concatenate([piece[:0] for piece in pieces if len(piece)])
-    return _Unjoined(np.fromiter(pieces, object, len(pieces)), lengths, empty)
+    return _Unjoined(np.fromiter(map(np.ndarray.view, pieces), object, len(pieces)), lengths, empty)
 
 
 def no_steps(sequences: Ragged) -> Array:

@@ -94,13 +94,6 @@ class Batch:
         lengths = {name: whole[start:stop] for name, whole in self.sources.items()}
         return Batch(stop - start, lengths, self.first + start)
 
-    def same_as(self, other: Batch) -> bool:
-        sizes = (type(self), self.samples, self.first) == (type(other), other.samples, other.first)
-        return sizes and all(
-            lengths.tobytes() == other.sources[name].tobytes()
-            for name, lengths in self.sources.items()
-        )
-
 
 def balanced_edges(samples: int, parts: int, work: Array | None = None) -> list[int]:
     """Where to cut samples into parts of about equal `work`, which by default is one for each."""

@@ -68,7 +68,7 @@ class Node:
         self.op = op
         self.inputs = inputs
         self.origin = _origin.get()
-        self.type: Type = op.infer(*(operand.type for operand in inputs))
+        self.type: Type = op.infer(*[operand.type for operand in inputs])
 
     @property
     def shape(self) -> Shape:
@@ -136,7 +136,7 @@ def ancestors(roots: Iterable[Node], *, stop: Container[Node] = ()) -> list[Node
             order[node] = None
         elif node not in order:
             stack.append((node, True))
-            stack.extend((operand, False) for operand in reversed(node.inputs))
+            stack += [(operand, False) for operand in reversed(node.inputs)]
     return list(order)
 
 

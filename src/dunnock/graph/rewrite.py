@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -31,9 +32,10 @@ def inline(graph: Graph, arguments: Sequence[Node]) -> list[Node]:
 def rebuild(graph: Graph, build: Callable[[Node, list[Node]], Node]) -> Graph:
     """The graph in which each node has become `build(node, its rebuilt operands)`."""
     new: dict[Node, Node] = {}
-    for node in graph.nodes:
-        with made_for(node.origin):
-            new[node] = build(node, [new[operand] for operand in node.inputs])
+    for origin, nodes in itertools.groupby(graph.nodes, lambda node: node.origin):
+        with made_for(origin):
+            for node in nodes:
+                new[node] = build(node, [new[operand] for operand in node.inputs])
     return Graph(
         tuple(new[node] for node in graph.inputs),
         tuple(new[node] for node in graph.outputs),

@@ -102,16 +102,22 @@ class Type:
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise ShapeError(f"Tensors hold one of {', '.join(DTYPES)}, not {self.dtype}.")
-        fixed = self.row_shape
-        if any(isinstance(extent, Rows) for extent in fixed):
-            raise ShapeError(
+        size = 1
+        for extent in self.row_shape:
+            if type(extent) is not int or extent < 0 or len(self.shape) > MAXIMUM_RANK:
+                raise ShapeError(self._fault)
+            size *= extent or 1
+        if size > MAXIMUM_ELEMENTS:
+            raise ShapeError(f"A tensor of shape {self.shape} is too large to hold.")
+
+    @property
+    def _fault(self) -> str:
+        if any(isinstance(extent, Rows) for extent in self.row_shape):
+            return (
                 f"Only the first axis may vary with the batch, but the result would be "
                 f"{self.shape}. Keep the rows first; dn.einsum can sum over them."
             )
-        if len(self.shape) > MAXIMUM_RANK or not all(type(n) is int and n >= 0 for n in fixed):
-            raise ShapeError(f"{self.shape} is not a shape of up to {MAXIMUM_RANK} whole numbers.")
-        if math.prod(max(extent, 1) for extent in fixed) > MAXIMUM_ELEMENTS:
-            raise ShapeError(f"A tensor of shape {self.shape} is too large to hold.")
+        return f"{self.shape} is not a shape of up to {MAXIMUM_RANK} whole numbers."
 
     @property
     def rows(self) -> Rows | None:

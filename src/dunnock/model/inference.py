@@ -30,10 +30,15 @@ from dunnock.system.locks import all_of
 
 class Inference:
     def __init__(
-        self, blueprint: Blueprint, weights: Variables, draws: Variables, backend: str
+        self,
+        blueprint: Blueprint,
+        weights: Variables,
+        key: Tensor,
+        noisy_calls: Tensor,
+        backend: str,
     ) -> None:
         self.blueprint, self.weights, self.backend = blueprint, weights, backend
-        self.key, self._noisy_calls = draws.tensors["key"], draws.add("noisy calls", 0, "int64")
+        self.key, self._noisy_calls = key, noisy_calls
         self.fields = tuple(
             Field(
                 "the input" if name is None else f"input {name!r}",
@@ -41,11 +46,12 @@ class Inference:
             )
             for name, declared in declared_inputs(blueprint).items()
         )
-        self.lock = all_of([weights.lock, *locks_of(blueprint.graph)])  # It may read other models.
-        self._batch = self.function(self._describe, self._outputs)
+        self.lock = all_of(
+            [weights.lock, *locks_of(blueprint.graph.nodes)]
+        )  # It may read other models.
+        self.batch = self.function(self._describe, self._outputs)
         self._layers = self.function(self._describe, self._activations)
-        self.one = None if blueprint.has_steps else self._function_of_one(Edits())
-        self._edited_one: dict[Edits, Function] = {}
+        self.one = self.function(self._describe_one, self._outputs_of_one)
         self._blenders: weakref.WeakKeyDictionary[Inference, Any] = weakref.WeakKeyDictionary()
 
     def function(self, describe: Callable[..., Any], body: Callable[..., Traced]) -> Function:
@@ -61,35 +67,25 @@ class Inference:
 
     @property
     def graph(self) -> Graph:
-        return self._batch.variant(Signature(self.fields, Edits())).graph
+        return self.batch.variant(Signature(self.fields, Edits())).graph
 
     def predict(self, x: Any, replace: ByLayer, noise: ByLayer) -> Any:
-        if replace is noise is None and self._batch.takes_at_once(x):
-            return self._batch.quickly(x)
-        return self._whole(self._batch, x, replace, noise)
+        return self._whole(self.batch, x, replace, noise)
 
     def profile(self, x: Any, seconds: float) -> Profile:
-        return self._batch.profile(x, seconds=seconds)
+        return self.batch.profile(x, seconds=seconds)
 
     def activations(self, x: Any) -> Any:
-        return self._whole(self._layers, x)
+        return self._layers.attempt(x) or self._whole(self._layers, x)
 
     def predict_one(self, x: Any, replace: ByLayer, noise: ByLayer) -> Any:
-        if self.one is None:
+        if self.blueprint.has_steps:
             return self._as_batch_of_one(x, replace, noise)
-        edits, values = taken_apart(replace, noise)
-        if edits not in self._edited_one:
-            self._edited_one[edits] = self._function_of_one(edits)
-        # Only arrays take a function's shortcut.
-        values = [np.array(v, self.blueprint.dtype) if type(v) is float else v for v in values]
-        return self._edited_one[edits].quickly(x, *values)
+        return self.one.call(x, replace, noise)
 
-    def _function_of_one(self, edits: Edits) -> Function:
-        def describe(x: Any, *values: Any) -> tuple[Signature, Sequence[Any]]:
-            fields = self.fields + edits.fields(self.blueprint, values)
-            return Signature(tuple(map(one_row, fields)), edits), [*self.in_order(x), *values]
-
-        return self.function(describe, self._outputs_of_one)
+    def _describe_one(self, *arguments: Any) -> tuple[Signature, list[Any]]:
+        signature, values = self._describe(*arguments)
+        return Signature(tuple(map(one_row, signature.fields)), signature.arrangement), values
 
     def blend(self, other: Inference, amount: float) -> None:
         blend = self._blenders.get(other)
@@ -106,14 +102,11 @@ class Inference:
             for name, new in (replace or {}).items()
         }
         x = dict(zip(names, batch, strict=True)) if names else batch[0]
-        return without_rows(self.blueprint, self._batch(x, replace, noise))
+        return without_rows(self.blueprint, self.batch(x, replace, noise))
 
     def _whole(self, function: Function, *arguments: Any) -> Any:
         """The results for any number of samples, in bounded memory where the network allows."""
-        if self.mixes_samples:
-            return function(*arguments)
-        with self.lock:  # Every part must see the same weights.
-            return function.whole(*arguments)
+        return function(*arguments) if self.mixes_samples else function.whole(*arguments)
 
     @cached_property
     def mixes_samples(self) -> bool:

@@ -87,13 +87,15 @@ class Model:
         `replace={layer name: array}` overrides the outputs of layers. `noise={layer name: std}`
         adds Gaussian noise to them, which is new at each call and follows from the model's seed.
         """
-        return self.internals.inference.predict(x, replace, noise)
+        inference = self.internals.inference
+        y = inference.batch.attempt(x, replace, noise)
+        return inference.predict(x, replace, noise) if y is None else y
 
     def predict_one(self, x: Any, *, replace: ByLayer = None, noise: ByLayer = None) -> Any:
         """Like `predict`, for one sample, with no batch axis on either side."""
-        if replace is noise is None and (function := self.internals.inference.one):
-            return function.quickly(x)
-        return self.internals.inference.predict_one(x, replace, noise)
+        inference = self.internals.inference
+        y = inference.one.attempt(x, replace, noise)
+        return inference.predict_one(x, replace, noise) if y is None else y
 
     def activations(self, x: Any) -> dict[str, Any]:
         """Each layer's output for a batch, by name, in evaluation mode."""

@@ -27,6 +27,7 @@ class ModelState:
         self.size = self.weights.size(self.trainable)
         self._random = Variables(self.weights.lock)
         self.key = self._random.add("key", 0, "int32")
+        self._noisy_calls = Variables(new_lock()).add("noisy calls", 0, "int64")
         self.reseed(random_seed(record.seed))
         self._blueprint_is_fixed = False
         self._use(record.blueprint)
@@ -34,7 +35,9 @@ class ModelState:
     def _use(self, blueprint: Blueprint) -> None:
         blueprint.name_origins()
         self.blueprint = blueprint
-        self.inference = Inference(blueprint, self.weights, self._random, self.backend)
+        self.inference = Inference(
+            blueprint, self.weights, self.key, self._noisy_calls, self.backend
+        )
         self.backward = pullback(self.inference, with_weights=True)
         self.input_gradient = pullback(self.inference, with_weights=False)
 

@@ -17,6 +17,7 @@ from dunnock.ops import leaves
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Signature, Traced
+from dunnock.system.locks import new_lock
 
 
 class Stream:
@@ -26,7 +27,7 @@ class Stream:
     def __init__(self, inference: Inference, fixed: Mapping[str, Any]) -> None:
         self._inference = inference
         self._step = step = stepwise(inference.graph)
-        self._state = Variables(inference.weights.lock, inference.weights.xp)
+        self._state = Variables(new_lock(), inference.weights.xp)
         self._started = self._state.add("started", False, "bool")
         self._carried = [
             self._state.add(str(number), np.zeros(state.shape[1:]), state.dtype)
@@ -35,7 +36,7 @@ class Stream:
 
         names = inference.blueprint.input_names
         fields = dict(zip(names, inference.fields, strict=True))
-        self._fixed = Variables(inference.weights.lock)
+        self._fixed = Variables(self._state.lock)
         for name, value in fixed.items():
             if name not in fields or isinstance(fields[name].type.rows, Steps):
                 raise ValueError(f"The model has no input {name!r} that isn't a sequence.")
@@ -49,7 +50,7 @@ class Stream:
 
     def __call__(self, x: Any) -> Any:
         """The output for the next step."""
-        return self._function.quickly(x)
+        return self._function.call(x)
 
     def reset(self) -> None:
         """Begin a new sequence."""

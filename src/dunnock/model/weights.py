@@ -31,6 +31,7 @@ def require_alike(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> Non
 def copy_weights(ours: Variables, theirs: Variables) -> None:
     with all_of([ours.lock, theirs.lock]):
         require_alike(ours.arrays, theirs.arrays)
+        ours.lock.wait_for_readers()
         for name, array in ours.arrays.items():
             assign(array, theirs.arrays[name])
 
@@ -64,6 +65,6 @@ def blender(ours: Variables, theirs: Variables, dtype: str, backend: str) -> Cal
     def blend(amount: Any) -> None:
         if not isinstance(amount, float | numbers.Real) or not 0 <= float(amount) <= 1:
             raise ValueError(f"The amount to blend is a number from 0 to 1, not {amount!r}.")
-        function(np.array(amount, dtype))
+        function.call(float(amount))
 
     return blend

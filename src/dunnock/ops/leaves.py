@@ -12,6 +12,7 @@ from dunnock.graph.devices import to_host
 from dunnock.graph.evaluate import evaluate
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors
 from dunnock.graph.types import (
+    DTYPES,
     ITEM_BYTES,
     Array,
     Rows,
@@ -137,12 +138,14 @@ def placeholder(type: Type) -> Tensor:
 
 def dtype_name(dtype: Any) -> str:
     """The name of an element type. `None` and `float` mean the float type in use."""
-    return scope.current().float_type if dtype is None or dtype is float else np.dtype(dtype).name
+    if dtype is None or dtype is float:
+        return scope.current().float_type
+    return dtype if type(dtype) is str and dtype in DTYPES else np.dtype(dtype).name
 
 
 def constant(value: Any, dtype: Any) -> Tensor:
-    array = np.asarray(value, dtype_name(dtype))
-    return Constant(Type(array.dtype.name, array.shape), Data(array.tobytes()))()
+    array = np.asarray(value, name := dtype_name(dtype))
+    return Constant(Type(name, array.shape), Data(array.tobytes()))()
 
 
 def as_tensor(value: Operand, like: str | None = None) -> Tensor:

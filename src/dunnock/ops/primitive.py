@@ -20,7 +20,7 @@ class Primitive(Op):
     mixes_rows: ClassVar[bool] = False
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        return Tensor(Node(self, *(operand.node for operand in operands)))
+        return Tensor(Node(self, *[operand.node for operand in operands]))
 
     def tangent(
         self, result: Tensor, operands: Sequence[Tensor], tangents: Sequence[Derivative]
@@ -33,6 +33,12 @@ class Primitive(Op):
     ) -> Derivative:
         """Reverse mode: the share of the result's cotangent that goes to one operand."""
         return None
+
+    def cotangents(
+        self, result: Tensor, operands: Sequence[Tensor], cotangent: Tensor, positions: list[int]
+    ) -> list[Derivative]:
+        """The shares of several operands, which an op with very many can find more cheaply."""
+        return [self.cotangent(result, operands, cotangent, position) for position in positions]
 
 
 class Linear(Primitive):

@@ -25,7 +25,7 @@ from dunnock.graph.types import (
     require,
 )
 from dunnock.ops import arithmetic, indexing, leaves
-from dunnock.ops.primitive import JointlyLinear, View
+from dunnock.ops.primitive import Derivative, JointlyLinear, View
 from dunnock.ops.tensor import Axes, Operand, Tensor
 
 
@@ -104,9 +104,6 @@ class Slice(View):
     def evaluate(self, batch: Batch, x: Array) -> Array:
         return x[(slice(None),) * self.axis + (slice(self.start, self.stop),)]
 
-    def transpose(self, cotangent: Tensor, position: int, x: Tensor) -> Tensor:
-        return pad_axis(cotangent, self.axis, self.start, x.shape[self.axis] - self.stop)
-
 
 @dataclass(frozen=True)
 class Flip(View):
@@ -141,8 +138,11 @@ class Concatenate(JointlyLinear):
     def evaluate(self, batch: Batch, *pieces: Array) -> Array:
         return batch.xp.concatenate(pieces, self.axis)
 
-    def transpose(self, cotangent: Tensor, position: int, *pieces: Tensor) -> Tensor:
-        return Slice(self.axis, *self.bounds(pieces)[position])(cotangent)
+    def cotangents(
+        self, result: Tensor, operands: Sequence[Tensor], cotangent: Tensor, positions: list[int]
+    ) -> list[Derivative]:
+        bounds = self.bounds(operands)
+        return [Slice(self.axis, *bounds[position])(cotangent) for position in positions]
 
     def bounds(self, pieces: Iterable[Any]) -> list[tuple[int, int]]:
         """Where each piece starts and stops."""
@@ -228,7 +228,8 @@ def broadcast_arrays(*tensors: Tensor) -> Sequence[Tensor]:
     shapes = dict.fromkeys(tensor.shape for tensor in tensors)
     if len(shapes) == 1:
         return tensors
-    shape = broadcast_shapes(*shapes)
+    shapes.pop((), None)
+    shape = broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes))
     return [broadcast_to(tensor, shape) for tensor in tensors]
 
 

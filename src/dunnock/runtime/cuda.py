@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from dunnock.compiler.pipeline import lower
@@ -50,13 +52,12 @@ class CudaExecutable(Executable):
         inputs = (*lowered.inputs, *constants, *storages)
         self._lowered = Graph(inputs, lowered.outputs, lowered.updates)
 
-    def __call__(self, batch: Batch, *arguments: Array) -> list[Array]:
-        with self._lock:
-            given = [self._xp.asarray(array) for array in (*arguments, *self._bound)]
-            fault, *values = evaluate(self._lowered, batch.on(self._xp), given)
-            if code := int(fault):
-                self._explain(self._checks[-code], batch, arguments)
-            count = len(self.graph.outputs)
-            outputs = [np.asarray(to_host(value), order="C") for value in values[:count]]
-            self._commit(values[count:])
-            return outputs
+    def _run(self, batch: Batch, arguments: Sequence[Array]) -> list[Array]:
+        given = [self._xp.asarray(array) for array in (*arguments, *self._bound)]
+        fault, *values = evaluate(self._lowered, batch.on(self._xp), given)
+        if code := int(fault):
+            self._explain(self._checks[-code], batch, arguments)
+        count = len(self.graph.outputs)
+        outputs = [np.asarray(to_host(value), order="C") for value in values[:count]]
+        self._commit(values[count:])
+        return outputs

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 import numpy as np
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.devices import Namespace, assign
 from dunnock.graph.evaluate import evaluate
+from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import Array
 from dunnock.graph.verify import verify
@@ -19,14 +20,13 @@ from dunnock.ops.leaves import Variable
 from dunnock.ops.primitive import View
 from dunnock.runtime.variables import locks_of
 from dunnock.system.interrupts import uninterrupted
-from dunnock.system.locks import all_of
+from dunnock.system.locks import Access
 
 
 class Executable:
     """Calls take arrays of exactly the inputs' types, contiguous and aligned.
 
-    A call holds the locks of the variables that it uses, and either makes every update or none.
-    `elements_per_row` is about how many values it holds at once for each row of the batch.
+    A call either makes every update or none. Calls that only read a variable run side by side.
     """
 
     @staticmethod
@@ -37,25 +37,23 @@ class Executable:
     def __init__(self, graph: Graph) -> None:
         verify(graph)
         self.graph = graph
-        self.elements_per_row = row_elements(graph.nodes)
-        self._lock = all_of(locks_of(graph))
+        self.access = Access(locks_of(leaf for leaf, _ in graph.updates), locks_of(graph.nodes))
+
+    @cached_property
+    def elements_per_row(self) -> int:
+        """About how many values a call holds at once, for each row of the batch."""
+        return row_elements(self.graph.nodes)
 
     def __call__(self, batch: Batch, *arguments: Array) -> list[Array]:
+        return self.access.run(lambda: self._run(batch, arguments))
+
+    def _run(self, batch: Batch, arguments: Sequence[Array]) -> list[Array]:
         raise NotImplementedError
-
-    def repeater(
-        self, batch: Batch, arguments: Sequence[Array | None], otherwise: Callable[..., Any]
-    ) -> Callable[..., Any]:
-        """The quickest way to the graph's one output, for arguments like these of a call just made.
-
-        `None` among them stands for nothing. Any other call goes to `otherwise`.
-        """
-        return otherwise
 
     @contextlib.contextmanager
     def restoring_variables(self) -> Iterator[None]:
         """Undo the updates of the calls that are made in here. No other thread sees them."""
-        with self._lock:
+        with self.access.exclusive:
             saved = [leaf.op.evaluate(Batch(0)).copy() for leaf, _ in self.graph.updates]
             try:
                 yield
@@ -81,12 +79,11 @@ class Executable:
 class ArrayExecutable(Executable):
     """The graph just as it was traced, in NumPy: the reference for the other back ends."""
 
-    def __call__(self, batch: Batch, *arguments: Array) -> list[Array]:
-        with self._lock:
-            values, count = evaluate(self.graph, batch, arguments), len(self.graph.outputs)
-            outputs = [np.array(value, order="C") for value in values[:count]]
-            self._commit(values[count:])
-            return outputs
+    def _run(self, batch: Batch, arguments: Sequence[Array]) -> list[Array]:
+        values, count = evaluate(self.graph, batch, arguments), len(self.graph.outputs)
+        outputs = [np.array(value, order="C") for value in values[:count]]
+        self._commit(values[count:])
+        return outputs
 
 
 def row_elements(nodes: Sequence[Node]) -> int:

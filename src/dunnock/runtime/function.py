@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,22 +14,34 @@ from dunnock.graph.batch import Batch
 from dunnock.graph.types import Array
 from dunnock.ops.tracing import trace
 from dunnock.runtime.backends import backend_named
+from dunnock.runtime.native.entry import Packed, entry
 from dunnock.runtime.native.executable import explain
 from dunnock.runtime.native.pool import pool
 from dunnock.runtime.native.profile import Profile, profile
-from dunnock.runtime.shortcuts import AfterCasts, AsTheyAre, shortcut_for, taken_apart
+from dunnock.runtime.planning import outline, plan_for
 from dunnock.runtime.variant import Signature, Traced, Variant
+from dunnock.system.recent import Recent
 
 # A large data set is worked through in parts that hold about this many values at once.
 _CHUNK_ELEMENTS = 2**23
-_REMEMBERED_SHAPES = 64
+_MOST_PLANS = 32
+
+
+class _Given(NamedTuple):
+    """A call's arguments, the value among them for each field, and those values as data."""
+
+    arguments: Sequence[Any]
+    signature: Signature
+    values: Sequence[Any]
+    data: list[Data]
 
 
 class Function:
     """`describe(*arguments)` gives a signature and a value for each of its fields, and
     `body(arrangement, *tensors)` is the code to trace for that signature.
 
-    `quickly` does what a call does, at the least cost if the arguments are like the last call's.
+    `call(*arguments)` runs it. Python checks the first calls of each kind, and leaves a
+    plan by which the native entry makes the rest. `attempt` gives `None` where there is no plan.
     """
 
     def __init__(
@@ -41,34 +53,33 @@ class Function:
     ) -> None:
         self.describe, self._body = describe, body
         self._float_type, self._backend = float_type, backend_named(backend)
-        self._elements_at_once = 0  # Of the first input in one part, once that is known.
-        self._variants: dict[Signature, list[Variant]] = {}
-        self._shortcuts: dict[Hashable, AsTheyAre | AfterCasts | None] = {}
-        self.quickly: Callable[..., Any] = self
+        self._variants: Recent[Signature, list[Variant]] = Recent()
+        self._plans: Recent[Hashable, Packed] = Recent(_MOST_PLANS)
+        self.call: Callable[..., Any] = self._call_in_python
+        self.attempt: Callable[..., Any] = _nothing
 
     def __call__(self, *arguments: Any) -> Any:
-        given = taken_apart(arguments)
-        shortcut = self._shortcuts.get(given.key)
-        if type(shortcut) is AfterCasts:
-            return self.quickly(*shortcut(arguments))
-        if type(shortcut) is AsTheyAre:
-            variant, batch = shortcut.variant, shortcut.batch
-            if not given.lengths:
-                if not given.named and shortcut.can_repeat:
-                    if shortcut.repeater is None:
-                        shortcut.repeater = variant.executable.repeater(batch, arguments, self)
-                    self.quickly = shortcut.repeater
-                return variant.arranged(batch, variant.executable(batch, *given.arrays))
-            batch = Batch(batch.samples, dict(zip(batch.sources, given.lengths, strict=True)))
-            if variant.trace.fits(batch):
-                return variant.run(batch, given.arrays)
+        return self.call(*arguments)
 
-        variant, batch, fed = self._prepared(arguments)
-        result = variant.run(batch, fed)
-        if len(self._shortcuts) >= _REMEMBERED_SHAPES:
-            self._shortcuts.clear()
-        self._shortcuts[given.key] = shortcut_for(given, fed, variant, batch)
+    def _call_in_python(self, *arguments: Any) -> Any:
+        return self._run_whole(self._read(arguments))
+
+    def _run_whole(self, given: _Given) -> Any:
+        variant, batch, arrays = self._prepared(given)
+        result = variant.run(batch, arrays)
+        if variant.has_run:  # A function that is called once isn't worth a plan.
+            self._plan(given, variant)
+        variant.has_run = True
         return result
+
+    def _plan(self, given: _Given, variant: Variant) -> None:
+        rows = _rows_at_once(variant)
+        if plan := plan_for(
+            self.describe, given.arguments, given.values, given.data, variant, rows
+        ):
+            self._plans[outline(plan)] = Packed(plan)
+            packed = list(self._plans.values())
+            self.call, self.attempt = entry(packed, self._call_in_python), entry(packed, _nothing)
 
     def variant(self, signature: Signature, batch: Batch | None = None) -> Variant:
         variants = self._variants.setdefault(signature, [])
@@ -86,45 +97,47 @@ class Function:
         return variant
 
     def explain(self, *arguments: Any, form: str) -> str:
-        return explain(self._prepared(arguments)[0].graph, form)
+        return explain(self._prepared(self._read(arguments))[0].graph, form)
 
     def profile(self, *arguments: Any, seconds: float) -> Profile:
-        variant, batch, arrays = self._prepared(arguments)
+        variant, batch, arrays = self._prepared(self._read(arguments))
         variant.require_paired_lengths(batch)
         return profile(variant.graph, batch, arrays, seconds)
 
-    def _prepared(self, arguments: Sequence[Any]) -> tuple[Variant, Batch, list[Array]]:
+    def in_parts(self, *arguments: Any, samples: int | None = None) -> Iterator[Any]:
+        """The results for successive parts of a data set: of `samples`, or of a bounded size."""
+        given = self._read(arguments)
+        if not samples and self._is_one_part(given):
+            return iter([self._run_whole(given)])
+        return self._parts(given.signature, given.data, samples)
+
+    def whole(self, *arguments: Any) -> Any:
+        """The results for independent samples, in little more memory than the results take."""
+        given = self._read(arguments)
+        if self._is_one_part(given):
+            return self._run_whole(given)
+        variant = self.variant(given.signature)
+        batch = batch_of(given.signature.fields, given.data)
+        parts = map(tree.leaves, self._parts(given.signature, given.data, None))
+        types = [y.type for y in variant.graph.outputs]
+        # Every part must see the same weights.
+        outputs = variant.executable.access.run(lambda: concatenated(parts, types, batch))
+        return variant.pack(*outputs, *map(batch.lengths, variant.layouts))
+
+    def _read(self, arguments: Sequence[Any]) -> _Given:
         signature, values = self.describe(*arguments)
-        batch, arrays = feed(signature.fields, values)
-        variant = self.variant(signature, batch)
+        return _Given(arguments, signature, values, signature.read(values))
+
+    def _prepared(self, given: _Given) -> tuple[Variant, Batch, list[Array]]:
+        batch, arrays = feed(given.signature.fields, given.data)
+        variant = self.variant(given.signature, batch)
         if variant.fixed_samples is not None:
             batch = Batch(variant.fixed_samples, batch.sources)
         return variant, batch, arrays
 
-    def takes_at_once(self, x: Any) -> bool:
-        """Whether the input `x` is known to fit in one part. A quick "no" may be wrong."""
-        values = x.values if type(x) is Ragged else x
-        return type(values) is np.ndarray and values.size < self._elements_at_once
-
-    def in_parts(self, *arguments: Any, samples: int | None = None) -> Iterator[Any]:
-        """The results for successive parts of a data set: of `samples`, or of a bounded size."""
-        return self._parts(*self._read(arguments), samples)
-
-    def whole(self, *arguments: Any) -> Any:
-        """The results for independent samples, in little more memory than the results take."""
-        signature, data = self._read(arguments)
-        batch = batch_of(signature.fields, data)
-        if self._part_size(signature, data, 0) >= batch.samples:
-            batch, arrays = feed(signature.fields, data)
-            return self.variant(signature, batch).run(batch, arrays)
-        parts = self._parts(signature, data, None)
-        variant = self.variant(signature)
-        types = [y.type for y in variant.graph.outputs]
-        return variant.arranged(batch, concatenated(map(tree.leaves, parts), types, batch))
-
-    def _read(self, arguments: Sequence[Any]) -> tuple[Signature, list[Data]]:
-        signature, values = self.describe(*arguments)
-        return signature, signature.read(values)
+    def _is_one_part(self, given: _Given) -> bool:
+        samples = count_samples(given.signature.fields, given.data)
+        return self._part_size(given.signature, given.data, 0) >= samples
 
     def _parts(self, signature: Signature, data: list[Data], samples: int | None) -> Iterator[Any]:
         fields = signature.fields
@@ -137,11 +150,17 @@ class Function:
                 return
 
     def _part_size(self, signature: Signature, data: Sequence[Data], start: int) -> int:
-        fields = signature.fields
         if not self._variants.get(signature):
-            self.variant(signature, feed(fields, signature.samples(data, 0, 1))[0])
-        rows = max(1, _CHUNK_ELEMENTS // self.variant(signature).executable.elements_per_row)
-        self._elements_at_once = rows * fields[0].type.row_size
+            self.variant(signature, feed(signature.fields, signature.samples(data, 0, 1))[0])
+        rows = _rows_at_once(self.variant(signature))
         steps = [x.lengths[start : start + rows].cumsum() for x in data if isinstance(x, Ragged)]
         samples = min([rows, *(int(np.searchsorted(each, rows)) + 1 for each in steps)])
         return max(samples, pool.threads)  # A thread works on whole samples.
+
+
+def _rows_at_once(variant: Variant) -> int:
+    return max(1, _CHUNK_ELEMENTS // variant.executable.elements_per_row)
+
+
+def _nothing(*arguments: Any) -> None:
+    return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,12 +16,16 @@ from dunnock.data.arrays import as_numbers
 from dunnock.data.fields import Field
 from dunnock.data.ragged import Ragged
 from dunnock.graph import tree
+from dunnock.graph.node import ancestors
 from dunnock.graph.types import DTYPES, Samples, ShapeError, Steps, Type
 from dunnock.ops import leaves, random, scope
 from dunnock.ops import scan as scans
+from dunnock.ops.control import Key
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.function import Function
+from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Signature, Traced
+from dunnock.system.locks import new_lock
 
 
 def _is_array(value: Any) -> bool:
@@ -50,7 +53,7 @@ class _Arguments:
 _DATA = object()
 
 
-def _describe(arguments: Any, key: Any) -> tuple[Signature, list[Any]]:
+def _describe(*arguments: Any) -> tuple[Signature, list[Any]]:
     example = tree.map(lambda x: _DATA if _is_data(x) else x, arguments, is_leaf=_is_array)
     given = [x for x in tree.leaves(arguments, _is_array) if _is_data(x)]
     data = [x if isinstance(x, Ragged) else as_numbers(x, "an argument") for x in given]
@@ -74,9 +77,8 @@ def _describe(arguments: Any, key: Any) -> tuple[Signature, list[Any]]:
         fields.append(
             Field(f"argument {number}", Type(dtype if dtype in DTYPES else "int64", shape))
         )
-    fields.append(Field("the key", Type("int32", (2,))))
     arrangement = _Arguments(tree.structure(example), tuple(tree.leaves(example)), example)
-    return Signature(tuple(fields), arrangement), [*data, key]
+    return Signature(tuple(fields), arrangement), given
 
 
 def _float_type(signature: Signature) -> str:
@@ -102,7 +104,9 @@ def jit(
     set of shapes and types, though not for new lengths of a `Ragged`. Each call makes new random
     draws, from `seed`. Inside other traced code it is the function itself.
     """
-    key, calls = random.key_from(random.random_seed(seed)), itertools.count()
+    draws = Variables(new_lock())
+    key = draws.add("key", random.key_from(random.random_seed(seed)), "int32")
+    calls = draws.add("calls", 0, "int32")
 
     def body(arrangement: _Arguments, *tensors: Tensor) -> Traced:
         remaining = iter(tensors)
@@ -110,7 +114,10 @@ def jit(
             lambda x: next(remaining) if x is _DATA else x, arrangement.example
         )
         results = tree.map(leaves.as_tensor, function(*positional, **keywords))
-        return Traced(results, key=random.mix(*tensors[-1]))
+        nodes = ancestors(y.node for y in tree.leaves(results))
+        if not any(isinstance(node.op, Key) for node in nodes):
+            return Traced(results)
+        return Traced(results, [(calls, calls + 1)], random.mix(key, calls))
 
     compiled = Function(_describe, body, _float_type, backend)
 
@@ -118,13 +125,12 @@ def jit(
     def call(*positional: Any, **keywords: Any) -> Any:
         if scope.is_tracing():
             return function(*positional, **keywords)
-        arguments, count = (positional, keywords), np.array([key, next(calls) % 2**31], np.int32)
         # A list of arrays is several arguments, unless the function can only take it as sequences.
         try:
-            return compiled(arguments, count)
+            return compiled.call(positional, keywords)
         except ShapeError as error:
             try:
-                return compiled(_lists_as_sequences(arguments), count)
+                return compiled.call(*_lists_as_sequences((positional, keywords)))
             except ShapeError:
                 raise error from None
 

@@ -93,6 +93,3 @@ class DistributedBatch(Batch):
 
     def confirm(self) -> None:
         self.group.all_gather(0)
-
-    def same_as(self, other: Batch) -> bool:
-        return super().same_as(other) and self.whole.same_as(other.whole)

@@ -10,10 +10,11 @@ import numpy as np
 
 from dunnock.data.arrays import aligned_copy, as_numbers
 from dunnock.graph.devices import Namespace, assign, to_host
-from dunnock.graph.node import Graph
+from dunnock.graph.node import Node
 from dunnock.graph.types import Array, ShapeError
 from dunnock.ops.leaves import Storage, Variable
 from dunnock.ops.tensor import Tensor
+from dunnock.system.locks import Lock
 
 
 class Variables:
@@ -43,6 +44,7 @@ class Variables:
         """Write all of `values` or, if one doesn't fit, none."""
         checked = self.checked(values)
         with self.lock:
+            self.lock.wait_for_readers()
             try:
                 self._write(checked)
             except KeyboardInterrupt:  # Redo the write: cheaper than deferring Ctrl-C every time.
@@ -79,6 +81,6 @@ class Variables:
         return parts
 
 
-def locks_of(graph: Graph) -> list[Any]:
-    """The locks of the variables that a graph reads or updates."""
-    return [node.op.storage.lock for node in graph.nodes if isinstance(node.op, Variable)]
+def locks_of(nodes: Iterable[Node]) -> list[Lock]:
+    """The locks of the variables among some nodes."""
+    return [node.op.storage.lock for node in nodes if isinstance(node.op, Variable)]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from dunnock.data.fields import Data, Field, require_lengths, returned
+from dunnock.data.fields import Data, Field, require_lengths
+from dunnock.data.ragged import EndToEnd, Ragged
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.lazy import cached_property
@@ -45,7 +46,7 @@ class Traced:
     training: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Variant:
     """One trace of a function. It is compiled when it first runs."""
 
@@ -53,6 +54,7 @@ class Variant:
     trace: Trace[Traced]
     backend: type[Executable]
     paired: list[tuple[Field, Steps]] = field(init=False)
+    has_run: bool = False
 
     def __post_init__(self) -> None:
         self.paired = [
@@ -73,40 +75,62 @@ class Variant:
         return control.bind(graph, training=traced.training, key=key)
 
     @cached_property
+    def layouts(self) -> list[Steps]:
+        """Those of the results that are sequences."""
+        return [y.rows for y in self.graph.outputs if isinstance(y.rows, Steps)]
+
+    @cached_property
     def executable(self) -> Executable:
-        return self.backend(self.graph)
+        """Its outputs are the results' values, and then the lengths in each of `layouts`."""
+        graph = self.graph
+        lengths = [leaves.Lengths(layout)().astype("int64").node for layout in self.layouts]
+        extended = Graph(graph.inputs, (*graph.outputs, *lengths), graph.updates)
+        return self.backend(extended if lengths else graph)
+
+    @property
+    def gives_one_array(self) -> bool:
+        return type(self.trace.returned.results) is Tensor and not self.layouts
+
+    @cached_property
+    def pack(self) -> Callable[..., Any]:
+        """From the executable's outputs to the results, nested as the traced code gave them."""
+        values, lengths = itertools.count(), itertools.count(len(self.graph.outputs))
+
+        def packer(results: Any) -> Callable[[Sequence[Array]], Any]:
+            if isinstance(results, Tensor):
+                number = next(values)
+                if not isinstance(results.rows, Steps):
+                    return operator.itemgetter(number)
+                pair = operator.itemgetter(number, next(lengths))
+                return lambda outputs: Ragged(EndToEnd(*pair(outputs)))
+            if results is None:
+                return lambda _: None
+            if isinstance(results, dict):
+                named = [(key, packer(item)) for key, item in results.items()]
+                return lambda outputs: {key: part(outputs) for key, part in named}
+            parts, make = [*map(packer, results)], getattr(results, "_make", type(results))
+            return lambda outputs: make([part(outputs) for part in parts])
+
+        whole = packer(self.trace.returned.results)
+        return lambda *outputs: whole(outputs)
 
     @cached_property
     def fixed_samples(self) -> int | None:
         """The number of samples, if the trace is for one batch size alone."""
         return next((n.rows.count for n in self.graph.nodes if isinstance(n.rows, Samples)), None)
 
-    @cached_property
-    def gives_flat_dict(self) -> bool:
-        results = self.trace.returned.results
-        return type(results) is dict and all(isinstance(y, Tensor) for y in results.values())
-
-    @cached_property
-    def gives_sequences(self) -> bool:
-        return any(isinstance(y.rows, Steps) for y in self.graph.outputs)
-
     def run(self, batch: Batch, arrays: Sequence[Array]) -> Any:
         self.require_paired_lengths(batch)
-        return self.arranged(batch, self.executable(batch, *arrays))
+        return self.pack(*self.executable(batch, *arrays))
+
+    def suits(self, batch: Batch) -> bool:
+        """Whether the batch's lengths are as this trace assumes."""
+        for declared, layout in self.paired:
+            assert isinstance(declared.type.rows, Steps)
+            if batch.lengths(declared.type.rows).tobytes() != batch.lengths(layout).tobytes():
+                return False
+        return not self.trace.capacities or self.trace.fits(batch)
 
     def require_paired_lengths(self, batch: Batch) -> None:
         for declared, layout in self.paired:
             require_lengths(declared, layout, batch)
-
-    def arranged(self, batch: Batch, outputs: Sequence[Data]) -> Any:
-        results = self.trace.returned.results
-        if self.gives_sequences:
-            types = (y.type for y in self.graph.outputs)
-            outputs = [
-                returned(np.asarray(y), t, batch) for y, t in zip(outputs, types, strict=True)
-            ]
-        if type(results) is Tensor:
-            return outputs[0]
-        if self.gives_flat_dict:
-            return dict(zip(results, outputs, strict=False))
-        return tree.refill(results, outputs)

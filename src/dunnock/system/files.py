@@ -12,7 +12,7 @@ from pathlib import Path
 
 PathLike = str | os.PathLike[str]
 
-# A partial file that nobody has written to for this long was left by a process that was killed.
+# A partial file or folder of this age was left by a process that was killed.
 _ABANDONED_SECONDS = 3600
 
 
@@ -30,19 +30,22 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
     destination = Path(path).resolve()
     if not destination.parent.is_dir():
         raise FileNotFoundError(f"Can't write {path}: there is no folder {destination.parent}.")
-    temporary = destination.with_name(f".{destination.name[:100]}.{os.urandom(6).hex()}.partial")
+    # A folder, so that a library's own temporary files are swept up with ours.
+    folder = destination.with_name(f".{destination.name[:100]}.{os.urandom(6).hex()}.partial")
     if durable:
         remove_abandoned(destination.parent, destination.name[:100])
     try:
-        yield temporary
+        folder.mkdir()
+        yield (temporary := folder / "contents")
         if durable:
             with open(temporary, "r+b") as file:
                 os.fsync(file.fileno())
+        temporary.chmod(folder.stat().st_mode & 0o666)  # What the umask allows.
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(destination, temporary)
         os.replace(temporary, destination)
     finally:
-        temporary.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def remove_abandoned(folder: Path, name: str | None = None) -> None:
@@ -51,5 +54,6 @@ def remove_abandoned(folder: Path, name: str | None = None) -> None:
     with contextlib.suppress(OSError):
         for found in filter(partial.fullmatch, os.listdir(folder)):
             with contextlib.suppress(OSError):
-                if (folder / found).stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                    (folder / found).unlink()
+                path = folder / found
+                if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()

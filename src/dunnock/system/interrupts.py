@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
+
+_SIGACTION_BYTES = 256  # More than any system's `struct sigaction`.
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Defer Ctrl-C until the end of a few lines that must happen together."""
-    received: list[int] = []
+    received: list[Any] = []
+    handler = signal.getsignal(signal.SIGINT)
     try:
-        with _handled_by(lambda number, _: received.append(number)):
+        with _handled_by(lambda *arguments: received.append(arguments)):
             yield
     finally:
-        if received:
-            signal.raise_signal(signal.SIGINT)
+        if received and callable(handler):
+            handler(*received.pop())
 
 
 @contextlib.contextmanager
@@ -49,11 +55,24 @@ def replacing_default_handler(handler: Callable[..., object]) -> Iterator[None]:
 @contextlib.contextmanager
 def _handled_by(handler: Callable[..., object]) -> Iterator[None]:
     in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or not signal.getsignal(signal.SIGINT):
+    if not in_main_thread or not callable(previous := signal.getsignal(signal.SIGINT)):
         yield
         return
-    previous = signal.signal(signal.SIGINT, handler)
     try:
+        _set_python_handler(handler)
         yield
     finally:
-        signal.signal(signal.SIGINT, previous)
+        _set_python_handler(previous)
+
+
+def _set_python_handler(handler: Callable[..., object]) -> None:
+    """As `signal.signal`, but a handler that C code has put in front of Python's stays there."""
+    if sys.platform == "win32":  # There, C code adds console handlers, which this leaves alone.
+        signal.signal(signal.SIGINT, handler)
+        return
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    ctypes.pythonapi.sigaction(signal.SIGINT, None, action)
+    try:
+        signal.signal(signal.SIGINT, handler)
+    finally:
+        ctypes.pythonapi.sigaction(signal.SIGINT, action, None)

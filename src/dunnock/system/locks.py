@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import _thread
 import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import methodcaller
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _ages: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _numbers = itertools.count()
@@ -17,8 +20,60 @@ _held_for_fork: list[Any] = []
 _FIRST_TIMEOUT = 0.002
 
 
-def new_lock() -> Any:
-    return registered(threading.RLock())
+class Lock(_thread.RLock):  # type: ignore[misc]
+    """A reentrant lock that can also be shared for reading.
+
+    A reader adds a lock that it holds to `readers`, and then lets go of this one. Whoever holds
+    this one may read, and may write after `wait_for_readers`. A reader that is interrupted can
+    therefore leave nothing behind that a writer would wait for.
+    """
+
+    def __init__(self) -> None:
+        self.readers: set[Lock] = set()
+
+    @property
+    def is_ours(self) -> bool:
+        return self._is_owned()  # type: ignore[attr-defined]
+
+    def wait_for_readers(self) -> None:
+        for reader in list(self.readers):
+            if not reader.is_ours:
+                with reader:
+                    self.readers.discard(reader)
+
+
+def new_lock() -> Lock:
+    return registered(Lock())
+
+
+class Access:
+    """The locks of some work that writes under `written`, and only reads under `read`."""
+
+    def __init__(self, written: Iterable[Lock], read: Iterable[Lock]) -> None:
+        self.written = list(dict.fromkeys(written))
+        self.read = [lock for lock in dict.fromkeys(read) if lock not in self.written]
+        self.exclusive = all_of(self.written + self.read)
+
+    def run(self, work: Callable[[], T]) -> T:
+        # A writer may be waiting for this very thread, so a lock that it reads isn't taken again.
+        unread = [x for x in self.read if not any(each.is_ours for each in list(x.readers))]
+        if len(unread) < len(self.read):
+            return Access(self.written, unread).run(work)
+        if self.written:
+            with self.exclusive:
+                for lock in self.written:
+                    lock.wait_for_readers()
+                return work()
+        reader = Lock()
+        with reader:
+            try:
+                with self.exclusive:
+                    for lock in self.read:
+                        lock.readers.add(reader)
+                return work()
+            finally:
+                for lock in self.read:
+                    lock.readers.discard(reader)
 
 
 def registered(lock: Any) -> Any:
@@ -102,7 +157,12 @@ def _after_fork() -> None:
     _release_all(locks)
 
 
+def _in_child() -> None:
+    for lock in _held_for_fork:
+        if isinstance(lock, Lock):  # The other threads' reads don't go on here.
+            lock.readers.intersection_update([each for each in lock.readers if each.is_ours])
+    _after_fork()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -29,6 +29,7 @@ from dunnock.runtime.function import Function
 from dunnock.runtime.variables import locks_of
 from dunnock.runtime.variant import Signature, Traced
 from dunnock.system.locks import all_of
+from dunnock.system.recent import Recent
 from dunnock.training.losses.masking import mean_and_count
 from dunnock.training.losses.penalties import Penalty
 from dunnock.training.losses.scores import Score
@@ -70,9 +71,9 @@ class Problem:
         self.model, self.loss = model, loss
         self.penalties: Sequence[Penalty] = [penalty] if callable(penalty) else penalty or []
         self.comm, self.group = comm, group_for(comm)
-        self._signatures: dict[Hashable, Signature] = {}
+        self._signatures: Recent[Hashable, Signature] = Recent()
         self._losses = self.function(self._unaveraged, alone=True)
-        self._mixing: dict[Signature, bool] = {}
+        self._mixing: Recent[Signature, bool] = Recent()
         self._lock: Any = None
         if self.group.size > 1:
             self._start_from_first_rank()
@@ -102,24 +103,24 @@ class Problem:
 
     def parts(self, function: Function, *arguments: Any) -> Iterator[Any]:
         """The results over a data set: in parts of a bounded size, if samples are independent."""
-        small = function.takes_at_once(arguments[0])
-        if small or self.group.any(self.mixes_samples(*arguments[:3])):
+        if (whole := function.attempt(*arguments)) is not None:
+            return iter([whole])
+        if self.group.any(self.mixes_samples(*arguments[:3])):
             return iter([function(*arguments)])
         return function.in_parts(*arguments)
 
     def mixes_samples(self, *arguments: Any) -> bool:
         """Whether the network or the loss lets one sample's loss depend on the others."""
         signature, values = self._losses.describe(*arguments)
-        if signature not in self._mixing:
-            if (graph := self._graph(signature, values)) is None:
-                return False
-            self._mixing[signature] = mixes_samples(graph)
-        return self._mixing[signature]
+        mixes = self._mixing.get(signature)
+        if mixes is None and (graph := self._graph(signature, values)):
+            mixes = self._mixing[signature] = mixes_samples(graph)
+        return bool(mixes)
 
     def lock(self, *arguments: Any) -> Any:
         """What to hold across calls: the locks of the model, and of any that the loss reads."""
         if self._lock is None and (graph := self._graph(*self._losses.describe(*arguments))):
-            self._lock = all_of([self.model.internals.inference.lock, *locks_of(graph)])
+            self._lock = all_of([self.model.internals.inference.lock, *locks_of(graph.nodes)])
         return self._lock or self.model.internals.inference.lock
 
     def _graph(self, signature: Signature, values: Sequence[Any]) -> Graph | None:

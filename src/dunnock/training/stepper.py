@@ -21,6 +21,7 @@ from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Signature, Traced
 from dunnock.system.interrupts import uninterrupted
 from dunnock.system.locks import new_lock
+from dunnock.system.recent import Recent
 from dunnock.training.checkpoints.contents import Saved, grouped, require_same_arrays, saved_count
 from dunnock.training.diagnostics.inspection import Inspection, chosen_layers, inspection_of
 from dunnock.training.metrics.evaluation import tally, traced_names
@@ -51,9 +52,11 @@ class Stepper:
         # Gradients taken since the last update. Each needs random draws of its own.
         self._taken, self._counts = 0, Variables(self.lock)
         self._counts.add("taken", 0, "int32")
-        self._tallying: dict[Metrics, tuple[Function, Array]] = {}
+        self._tallying: Recent[Metrics, tuple[Function, Array]] = Recent(8)
 
-        self.step = problem.function(lambda examples: self._step(examples)[0])
+        self.step, _ = self._new_tallying(
+            ()
+        )  # Nothing reads its totals, but it shares `fit`'s code.
         self.step_with_output = problem.function(self._step_with_output)
         self._inside = problem.function(self._gradients_and_outputs)
         self._gradient = problem.function(self._flat_gradient)
@@ -64,7 +67,7 @@ class Stepper:
         """Make one update through `function`, at the rates that the schedules give for it."""
         with self.turn:
             self.updater.set_rates()
-            result = function.quickly(*arguments)
+            result = function.call(*arguments)
             self.forget_gradients()
         return result
 
@@ -73,7 +76,7 @@ class Stepper:
         with self.turn:
             if self.updater.schedules:
                 self.updater.set_rates()
-            loss = self.step.quickly(x, y, None)
+            loss = self.step.call(x, y, None)
             if self._taken:
                 self.forget_gradients()
         return loss.item()
@@ -133,11 +136,14 @@ class Stepper:
     def tallying(self, metrics: Metrics) -> tuple[Function, Array]:
         """A step that also adds its loss and metrics to running totals, in the same native call."""
         if metrics not in self._tallying:
-            store = Variables(self.lock)
-            totals = store.add("totals", np.zeros((len(traced_names(metrics)), 2)), "float64")
-            body = functools.partial(self._step_with_tally, totals, metrics)
-            self._tallying[metrics] = self.problem.function(body), store.arrays["totals"]
+            self._tallying[metrics] = self._new_tallying(metrics)
         return self._tallying[metrics]
+
+    def _new_tallying(self, metrics: Metrics) -> tuple[Function, Array]:
+        store = Variables(self.lock)
+        totals = store.add("totals", np.zeros((len(traced_names(metrics)), 2)), "float64")
+        body = functools.partial(self._step_with_tally, totals, metrics)
+        return self.problem.function(body), store.arrays["totals"]
 
     def _differentiate(self, examples: Examples) -> tuple[Outcome, Tensor, dict[str, Tensor]]:
         """The outcome, its checked loss, and the gradient for each weight that isn't frozen."""

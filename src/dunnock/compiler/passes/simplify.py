@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 
@@ -119,35 +118,18 @@ def _compute_before_broadcast(x: Tensor, operands: list[Tensor]) -> Tensor | Non
     return shapes.broadcast_to(smaller, x.shape)
 
 
-def _pieces(x: Tensor) -> list[tuple[Tensor, tuple[int, int]]]:
-    assert isinstance(x.node.op, Concatenate)
-    pieces = [Tensor(piece) for piece in x.node.inputs]
-    return list(zip(pieces, x.node.op.bounds(pieces), strict=True))
-
-
 def _slice_of_piece(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     """concatenate(a, b)[within b] -> b[...]"""
     op = x.node.op
     if isinstance(op, Slice) and operands[0].node.op == Concatenate(op.axis):
-        for piece, (start, stop) in _pieces(operands[0]):
-            if start <= op.start and op.stop <= stop:
-                return Slice(op.axis, op.start - start, op.stop - start)(piece)
+        start = 0
+        for piece in operands[0].node.inputs:
+            stop = start + piece.shape[op.axis]
+            if op.stop <= stop:
+                inside = Slice(op.axis, op.start - start, op.stop - start)
+                return inside(Tensor(piece)) if start <= op.start else None
+            start = stop
     return None
-
-
-def _add_pieces(x: Tensor, operands: list[Tensor]) -> Tensor | None:
-    """concatenate(a, 0) + concatenate(0, b) -> concatenate(a, b): the gradient of a split"""
-    if x.node.op != Elementwise("add"):
-        return None
-    join, other = (operand.node.op for operand in operands)
-    if not isinstance(join, Concatenate) or join != other:
-        return None
-    pieces = [piece for operand in operands for piece in _pieces(operand)]
-    edges = sorted({edge for _, bounds in pieces for edge in bounds})
-    if len(edges) < 2 or not any(_is_all(piece, 0) for piece, _ in pieces):
-        return None
-    cuts = [Slice(join.axis, start, stop) for start, stop in itertools.pairwise(edges)]
-    return join(*(cut(operands[0]) + cut(operands[1]) for cut in cuts))
 
 
 def _fold_each_matmul(x: Tensor, operands: list[Tensor]) -> Tensor | None:
@@ -211,7 +193,6 @@ _RULES: tuple[Rule, ...] = (
     _compute_before_broadcast,
     _fold_constants,
     _slice_of_piece,
-    _add_pieces,
     _fold_each_matmul,
     _multiply_and_sum,
     winograd.weight_gradient,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -26,15 +27,12 @@ class DistributedFunction(Function):
     def __init__(self, *definition: Any, group: ProcessGroup, divides: bool) -> None:
         super().__init__(*definition)
         self._group, self._divides = group, divides
-        self._compared: set[Graph] = set()
+        self._compared: weakref.WeakSet[Graph] = weakref.WeakSet()
 
-    def __call__(self, *arguments: Any) -> Any:
+    def _call_in_python(self, *arguments: Any) -> Any:
         with self._group.sharing_errors():
             signature, data, total, offset = self._read_on_every_rank(arguments)
             return self._run(signature, data, 0, total, offset)
-
-    def takes_at_once(self, x: Any) -> bool:
-        return False
 
     def in_parts(self, *arguments: Any, samples: int | None = None) -> Iterator[Any]:
         signature, data, total, offset = self._read_on_every_rank(arguments)

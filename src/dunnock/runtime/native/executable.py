@@ -1,112 +1,91 @@
-"""The native back end: a graph compiled to machine code for this processor."""
+"""The native back end: a graph's machine code, bound to one model's arrays."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
+from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import starmap
-from typing import Any
 
 import numpy as np
 
-from dunnock.compiler.kernels.builder import INT32, POINTER, Module, Pointer
+from dunnock.compiler.canonical import Canonical
 from dunnock.compiler.pipeline import compile_graph
-from dunnock.compiler.program import Program, Word, emit_program
+from dunnock.data.arrays import aligned_copy
 from dunnock.data.fields import bytes_of
 from dunnock.graph.batch import Batch
+from dunnock.graph.devices import on_host
 from dunnock.graph.node import Graph
 from dunnock.graph.printing import format_graph
-from dunnock.graph.types import Array, Rows
+from dunnock.graph.types import Array, require
+from dunnock.ops.leaves import Constant, Variable
 from dunnock.runtime.executable import Executable, row_elements
 from dunnock.runtime.native import llvm
-from dunnock.runtime.native.gate import ArrayWord, gate, like
-from dunnock.runtime.native.pool import pool
-from dunnock.runtime.native.workspace import Workspace
+from dunnock.runtime.native.code import Code, code_for, emit
+from dunnock.runtime.native.workspace import Idle, Workspace
 from dunnock.runtime.process_group import DistributedBatch
+from dunnock.system.resources import require_memory
 
 
 class NativeExecutable(Executable):
-    def __init__(self, graph: Graph, *, timed: bool = False) -> None:
-        super().__init__(graph)
-        compiled = compile_graph(graph, timed=timed)
-        self.schedule = compiled.program.schedule
-        self._checks = compiled.checks
-        self._library = llvm.load(_with_entry(compiled.program), ["call", "enter"])
-        self._workspace = Workspace(compiled.program)
-        self.counters = self._workspace.counters
-        regions = compiled.program.memory.sizes.items()
-        scratch = sum(size for region, size in regions if isinstance(region, Rows))
-        self.elements_per_row = scratch // 4 + row_elements(graph.inputs + graph.outputs)
-        arrays = [ctypes.py_object] * len(compiled.program.schedule.arguments)
-        self._call = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, *arrays)(
-            self._library["call"]
-        )
-        self._batch: Batch | None = None
-        self._version = pool.version.value
-        self._outputs: list[tuple[tuple[int, ...], np.dtype]] = []
+    """Each call borrows one of the `idle` workspaces, or makes another."""
 
-    def __call__(self, batch: Batch, *arguments: Array) -> list[Array]:
-        with self._lock:
-            if batch is not self._batch or pool.version.value != self._version:
-                self._prepare(batch)
-            outputs = [*starmap(np.empty, self._outputs)]
-            if type(batch) is DistributedBatch:
-                fault = self._call_in_segments(batch, *arguments, *outputs)
-            else:
-                fault = self._call(self._workspace.address, *arguments, *outputs)
-            if fault:
-                self._explain(self._checks[-fault], batch, arguments)
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        canonical = Canonical(graph)
+        self.code = self._compile(canonical)
+        manifest = self.code.manifest
+        leaves = {word: canonical.parameters[n] for word, n in manifest.parameters.items()}
+        self.bound = {word: _array(op) for word, op in (leaves | manifest.constants).items()}
+        self.idle: deque[Idle] = deque()
+        self.elements_per_row = manifest.row_bytes // 4 + row_elements(graph.inputs + graph.outputs)
+
+    def _compile(self, canonical: Canonical) -> Code:
+        return code_for(canonical)
+
+    def _run(self, batch: Batch, arguments: Sequence[Array]) -> list[Array]:
+        for node, array in zip(self.graph.inputs, arguments, strict=True):
+            # Generated code would read past an array that its owner has since reshaped.
+            require(array.shape == batch.shape(node.shape), "An array changed its shape in use.")
+        size = bytes_of((y.type for y in self.graph.outputs), batch)
+        require_memory(size)
+        outputs = [np.empty(batch.shape(y.shape), y.dtype) for y in self.graph.outputs]
+        try:
+            idle = self.idle.pop()
+        except IndexError:
+            addresses = {word: array.ctypes.data for word, array in self.bound.items()}
+            idle = Idle.of(Workspace(self.code, addresses))
+        idle.workspace.prepare(batch, [*arguments, *outputs], size)
+        fault = self._start(idle.workspace, batch)
+        self.idle.append(idle)
+        if fault:
+            self._explain(self.code.manifest.checks[-fault], batch, arguments)
         return outputs
 
-    def _call_in_segments(self, batch: DistributedBatch, *arrays: Array) -> int:
-        with contextlib.closing(self._workspace.segments(batch.group)) as segments:
-            faults = (self._call(self._workspace.address, *arrays) for _ in segments)
-            return next(filter(None, faults), 0)
-
-    def repeater(
-        self, batch: Batch, arguments: Sequence[Array | None], otherwise: Callable[..., Any]
-    ) -> Callable[..., Any]:
-        output = like(batch.shape(self.graph.outputs[0].shape), self.graph.outputs[0].dtype)
-        run, frame = self._library["enter"], self._workspace.address
-        brief = self._workspace.is_brief(batch)
-        return gate(run, frame, batch, arguments, output, self._lock, otherwise, brief=brief)
-
-    def _prepare(self, batch: Batch) -> None:
-        previous, self._batch = self._batch, None  # Stays unset if we are interrupted.
-        self._workspace.mark(None, 0)
-        version = pool.version.value
-        if previous is None or version != self._version or not batch.same_as(previous):
-            self._outputs = [(batch.shape(y.shape), np.dtype(y.dtype)) for y in self.graph.outputs]
-            self._workspace.prepare(batch, bytes_of((y.type for y in self.graph.outputs), batch))
-        self._batch, self._version = batch, version
-        self._workspace.mark(batch, version)
+    def _start(self, workspace: Workspace, batch: Batch) -> int:
+        if isinstance(batch, DistributedBatch):
+            return workspace.run_in_segments(batch.group)
+        return workspace.run()
 
 
-def _with_entry(program: Program) -> Module:
-    """The program, with `enter(frame)` for a gate, and `call(frame, *ndarrays)` for ctypes."""
-    module = Module(llvm.host())
-    run = emit_program(module, program)
-    with module.function("enter", INT32, POINTER, public=True) as code:
-        code.finish(code.call(run, INT32, *code.parameters))
-    arrays = [POINTER] * len(program.schedule.arguments)
-    with module.function("call", INT32, POINTER, *arrays, public=True) as code:
-        frame, *objects = (Pointer(parameter, POINTER) for parameter in code.parameters)
-        for number, array in enumerate(objects):
-            frame[Word.EXTERNAL + number] = array[int(ArrayWord.DATA)]
-        code.finish(code.call(run, INT32, frame.address))
-    return module
+def _array(op: Variable | Constant) -> Array:
+    if isinstance(op, Constant):
+        return op.array.copy() if op.type.row_size == 1 else aligned_copy(op.array, op.type.dtype)
+    if not on_host(op.storage.array):
+        raise ValueError(
+            "Code for the CPU can't read a model whose weights are on the GPU. Give both the same "
+            "back end."
+        )
+    return op.storage.array
 
 
 def explain(graph: Graph, form: str) -> str:
     """A graph as text, at one of the stages on its way to machine code."""
     if form == "graph":
         return format_graph(graph)
-    compiled = compile_graph(graph)
+    compiled = compile_graph(Canonical(graph).graph())
     forms: dict[str, Callable[[], object]] = {
         "lowered": lambda: format_graph(compiled.lowered),
         "schedule": lambda: compiled.program.schedule,
-        "llvm": lambda: _with_entry(compiled.program),
+        "llvm": lambda: emit(compiled.program),
         "assembly": lambda: llvm.machine_code(str(forms["llvm"]()), llvm.host(), assembly=True),
     }
     if form not in forms:

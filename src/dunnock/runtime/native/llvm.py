@@ -135,11 +135,15 @@ def _unload(linked: Any, engine: Any) -> None:
     linked.close()
 
 
+def cache_key(target: Target, source: str) -> str:
+    described = f"{llvmlite.__version__} {binding.llvm_version_info}\n{target}\n{source}"
+    return hashlib.sha256(described.encode()).hexdigest()
+
+
 def load(module: Module, symbols: Sequence[str]) -> Library:
     """A module's code: already loaded, from the cache, or compiled now."""
     source = str(module)
-    described = f"{llvmlite.__version__} {binding.llvm_version_info}\n{module.target}\n{source}"
-    key = hashlib.sha256(described.encode()).hexdigest()
+    key = cache_key(module.target, source)
     with _lock:
         library = _loaded.get(key)
         if library is None:

@@ -31,38 +31,34 @@ def available_cores(root: Path = Path("/")) -> int:
 
 class Pool:
     def __init__(self) -> None:
-        # Changes whenever an executable's plan for its threads goes stale. Gates read it too.
-        self.version = ctypes.c_int64()
-        self._threads: int | None = None
         self._chosen: int | None = None
         self._sharers = 1
         self._words = aligned_zeros((POOL_WORDS,), "int64")
+        self.address = self._words.ctypes.data
         self._workers: list[threading.Thread] = []
         self._library: Any = None
         self._lock = new_lock()
 
     @property
     def threads(self) -> int:
-        if self._threads is None:
+        if not self._words[Shared.WANTED]:
             setting = os.environ.get("DUNNOCK_THREADS", "").strip()
             default = max(available_cores() // self._sharers, 1)
             wanted = int(setting) if setting.isdecimal() else setting or default
-            self._threads = _checked(wanted, "DUNNOCK_THREADS")
-        return self._threads
+            self._words[Shared.WANTED] = self._chosen or _checked(wanted, "DUNNOCK_THREADS")
+        return int(self._words[Shared.WANTED])
 
     def resize(self, threads: int | None) -> None:
         self._chosen = None if threads is None else _checked(threads, "The number of threads")
-        self._threads = self._chosen
-        self.version.value += 1
+        self._words[Shared.WANTED] = self._chosen or 0
 
     def share_with(self, processes: int) -> None:
         """By default, use only this process's part of cores that `processes` in all run on."""
         self._sharers = max(self._sharers, processes)
         self.resize(self._chosen)
 
-    def start(self) -> tuple[int, int]:
-        """Make any missing workers, and give the addresses of `dispatch` and of the pool."""
-        address = self._words.ctypes.data
+    def start(self) -> None:
+        """Make any missing workers."""
         with self._lock:
             if not self._words[Shared.YIELD]:
                 self._prepare()
@@ -71,14 +67,15 @@ class Pool:
                 self._give_lock(number)
                 name = f"dunnock-{number}"
                 worker = threading.Thread(
-                    target=work, args=(address, number), name=name, daemon=True
+                    target=work, args=(self.address, number), name=name, daemon=True
                 )
                 worker.start()
                 self._workers.append(worker)
-        return self._library["dispatch"], address
+            self._words[Shared.STARTED] = len(self._workers) + 1
 
     def _prepare(self) -> None:
         self._library = llvm.load(emit_pool(llvm.host()), ["dispatch", "work", "stop"])
+        self._words[Shared.DISPATCH] = self._library["dispatch"]
         if sys.platform == "win32":
             yield_ = ctypes.windll.kernel32.SwitchToThread
         else:
@@ -105,11 +102,10 @@ class Pool:
     def forget_workers(self) -> None:
         self._words[:] = 0
         self._workers = []
-        self.version.value += 1
 
     def stop(self) -> None:
         if self._workers:
-            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["stop"])(self._words.ctypes.data)
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["stop"])(self.address)
         for worker in self._workers:
             worker.join(timeout=1)
 

@@ -9,11 +9,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dunnock.compiler.canonical import Canonical
+from dunnock.compiler.pipeline import compile_graph
+from dunnock.compiler.program import Word
 from dunnock.compiler.schedule import Schedule, TimeLoop
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph
 from dunnock.graph.printing import table
 from dunnock.graph.types import Array
+from dunnock.runtime.native.code import Code
 from dunnock.runtime.native.executable import NativeExecutable
 
 
@@ -46,7 +50,7 @@ class Profile:
         total = sum(kernel.seconds for kernel in self.kernels)
         rows = [("Layer", "Kernel", "us", "Share", "GFLOP/s")]
         for kernel in self.kernels:
-            work = "each task: " * kernel.looped + kernel.work
+            work = "each step: " * kernel.looped + kernel.work
             work = work if len(work) <= 60 else work[:57] + "..."
             rows.append((kernel.layer, work, *_columns(kernel.seconds, total, kernel.flops)))
         flops = sum(kernel.flops for kernel in self.kernels)
@@ -60,11 +64,25 @@ def _columns(seconds: float, total: float, flops: float) -> tuple[str, str, str]
     return f"{seconds * 1e6:,.1f}", f"{seconds / (total or 1):.1%}", rate
 
 
+class _Timed(NativeExecutable):
+    """Its code adds each call's ticks and rows to `counters`."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.counters = np.zeros((len(self.schedule.calls) + 1, 2), "int64")
+        self.bound[Word.COUNTERS] = self.counters
+
+    def _compile(self, canonical: Canonical) -> Code:
+        compiled = compile_graph(canonical.graph(), timed=True)
+        self.schedule = compiled.program.schedule
+        return Code.of(compiled)
+
+
 def profile(graph: Graph, batch: Batch, arguments: Sequence[Array], seconds: float) -> Profile:
     """The medians over calls that take about `seconds` in all. No call's updates are kept."""
     if not isinstance(seconds, numbers.Real):
         raise ValueError(f"seconds is how long to measure for, not {seconds!r}.")
-    executable = NativeExecutable(graph, timed=True)
+    executable = _Timed(graph)
     counters, durations = executable.counters, []
     rounds: list[Array] = []
     with executable.restoring_variables():

@@ -80,7 +80,7 @@ def response(blueprint: Blueprint, steps: int) -> Digests:
 
 
 def _response(blueprint: Blueprint, steps: int) -> Digests:
-    if locks_of(blueprint.graph):
+    if locks_of(blueprint.graph.nodes):
         return []  # It reads another model's weights, which change.
     # In float64, rounding that differs between processors and releases is far below the tolerance.
     graph, key = blueprint.with_dtype("float64").graph, leaves.as_tensor(0)

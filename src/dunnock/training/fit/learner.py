@@ -17,6 +17,7 @@ from dunnock.formats.archive import read_archive, write_archive
 from dunnock.graph.types import Array, positive
 from dunnock.model.model import Model
 from dunnock.system.files import PathLike
+from dunnock.system.recent import Recent
 from dunnock.training.checkpoints import contents
 from dunnock.training.checkpoints.contents import Saved
 from dunnock.training.fit.batches import FromArrays, sources
@@ -37,7 +38,7 @@ class Learner(abc.ABC):
     def __init__(self, problem: Problem, settings: dict[str, Any], turn: Any) -> None:
         """`settings` are the subclass's arguments, and a step holds the lock `turn`."""
         self._problem, self._settings, self._turn = problem, settings, turn
-        self._evaluators: dict[tuple[Metrics, bool], Evaluator] = {}
+        self._evaluators: Recent[tuple[Metrics, bool], Evaluator] = Recent(8)
         self._run: Run | None = None
 
     @abc.abstractmethod

@@ -28,12 +28,15 @@ class Updater:
     def __init__(self, model: ModelState, optimizers: Optimizers, clip_norm: float | None) -> None:
         if clip_norm is not None and not 0 < clip_norm < math.inf:
             raise ValueError(f"clip_norm must be a positive number, not {clip_norm}.")
-        self.model, self.clip_norm = model, clip_norm
+        self.model = model
         self.assigned = _assign(optimizers, model.trainable)
         self.state = Variables(model.weights.lock, model.weights.xp)
         self.count = self.state.add("updates", 0, "int64")
 
         self._rates = Variables(self.state.lock)
+        self._clip_norm = (
+            None if clip_norm is None else self._rates.add("clip_norm", clip_norm, "float64")
+        )
         self._numbers = {
             each: str(n) for n, each in enumerate(dict.fromkeys(self.assigned.values()))
         }
@@ -67,13 +70,13 @@ class Updater:
     def updates(self, gradients: Mapping[str, Tensor]) -> Updates:
         """The new weights and state. They carry a check that the gradient is finite."""
         gradients = {name: gradients[name] for name in self.assigned}
-        if self.clip_norm is None:
+        if self._clip_norm is None:
             size = nan_unless_finite(gradients)
         else:  # In float64, the squares of a huge but finite gradient don't overflow.
             size = arithmetic.sqrt(
                 sum((g.astype("float64") ** 2).sum() for g in gradients.values())
             )
-            factor = arithmetic.minimum(self.clip_norm / (size + 1e-6), 1).astype(self.model.dtype)
+            factor = arithmetic.minimum(self._clip_norm / (size + 1e-6), 1).astype(self.model.dtype)
             gradients = {name: gradient * factor for name, gradient in gradients.items()}
         updates = [(self.count, require_finite(self.count + 1, size, "gradient"))]
         for name, gradient in gradients.items():
