@@ -19,7 +19,7 @@ from dunnock.ops.elementwise import DEFINITIONS
 from fuzz.choices import Choices
 from fuzz.contract import check_checkpoint, check_model
 
-SEEDS = cases.FOLDER / f"version-{archive.FORMAT_VERSION}"
+SEEDS = cases.FOLDER / "version-1"
 MODELS = sorted(SEEDS.glob("model-*.safetensors"))
 ODD = (None, True, False, 1.0, 1.5, float("nan"), float("inf"), 2**63, 10**400, "", [], {}, [1])
 

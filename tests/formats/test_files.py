@@ -10,7 +10,7 @@ from support import assert_close, assert_identical, mlp, run_python, sequences
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.formats import archive, vocabulary
+from dunnock.formats import native, vocabulary
 from dunnock.ops.leaves import Variable
 from dunnock.ops.primitive import Primitive
 
@@ -119,7 +119,7 @@ def test_other_files_are_named_for_what_they_are(path, monkeypatch):
     with pytest.raises(ValueError, match="dunnock didn't write it"):
         dn.load(path)
     with monkeypatch.context() as later:
-        later.setattr(archive, "FORMAT_VERSION", 99)
+        later.setattr(native, "version_needed", lambda graph: 99)
         varied_model().save(path)
     with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
         dn.load(path)

@@ -5,15 +5,16 @@ import shutil
 from pathlib import Path
 
 import pytest
+import safetensors
 from golden import cases, write
 from support import assert_agrees
 
 import dunnock as dn
-from dunnock.formats import archive, vocabulary
+from dunnock.formats import vocabulary
 from dunnock.ops.elementwise import DEFINITIONS, Elementwise
 
 FILES = sorted(cases.FOLDER.glob("version-*/*.safetensors"))
-PRESENT = cases.FOLDER / f"version-{archive.FORMAT_VERSION}"
+MODELS = [path for path in FILES if path.stem.startswith("model-")]
 
 
 @pytest.mark.filterwarnings("error:The checkpoint is from another release")
@@ -24,12 +25,17 @@ def test_a_stored_file_gives_its_stored_results(path, backend, tmp_path):
     assert_agrees(actual, json.loads(path.with_suffix(".json").read_text()))
 
 
-def test_the_present_version_has_every_kind_of_file_and_every_op():
-    kinds = {path.stem.partition("-")[0] for path in PRESENT.glob("*.safetensors")}
-    assert kinds == set(cases.RESULTS)
-    graphs = [
-        dn.load(path).internals.blueprint.graph for path in PRESENT.glob("model-*.safetensors")
-    ]
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
+def test_a_model_is_saved_in_the_lowest_version_that_has_its_ops(path, tmp_path):
+    dn.load(path).save(tmp_path / path.name)
+    for each in (path, tmp_path / path.name):
+        with safetensors.safe_open(each, "numpy") as file:
+            assert f"version-{file.metadata()['version']}" == path.parent.name
+
+
+def test_every_kind_of_file_and_every_op_is_stored():
+    assert {path.stem.partition("-")[0] for path in FILES} == set(cases.RESULTS)
+    graphs = [dn.load(path).internals.blueprint.graph for path in MODELS]
     ops = [node.op for graph in graphs for node in graph.nodes]
     assert set(map(type, ops)) == set(vocabulary.OPS)
     assert {op.function for op in ops if isinstance(op, Elementwise)} == set(DEFINITIONS)
@@ -37,14 +43,15 @@ def test_the_present_version_has_every_kind_of_file_and_every_op():
 
 def test_the_stored_run_stopped_within_an_epoch_and_ends_as_an_unbroken_one():
     trainer = cases.trainer("numpy")
-    trainer.restore(PRESENT / "trainer.safetensors")
+    trainer.restore(cases.FOLDER / "version-1/trainer.safetensors")
     assert (trainer.history.epochs, trainer.updates) == (1, 6)  # An epoch has four batches.
     unbroken = cases.plain(cases.run_results(cases.trainer("numpy", trainer.model.seed), None))
-    stored = json.loads((PRESENT / "trainer.json").read_text())
+    stored = json.loads((cases.FOLDER / "version-1/trainer.json").read_text())
     assert_agrees(unbroken | {"tag": "golden"}, stored)
 
 
-def test_the_writer_refuses_to_overwrite(tmp_path):
-    with pytest.raises(SystemExit, match="exists"):
-        write.write(tmp_path)
-    assert not list(tmp_path.iterdir())
+def test_the_writer_adds_files_and_overwrites_none(tmp_path):
+    (tmp_path / "model-steps.safetensors").write_text("old")
+    write.write(tmp_path, write.saving(write.dense, write.steps))
+    assert (tmp_path / "model-steps.safetensors").read_text() == "old"
+    assert [path.name for path in tmp_path.glob("*.json")] == ["model-dense.json"]

@@ -1,6 +1,6 @@
-"""Write this format version's files and their results: `cd tests && python -m golden.write`.
+"""Write the missing files and their results: `cd tests && python -m golden.write`.
 
-It never overwrites. Until a version is released, delete its folder to write it anew.
+It never overwrites. Until a version is released, delete a file of it to write that anew.
 """
 
 import contextlib
@@ -10,11 +10,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from golden import cases
+from golden import cases, second_version
 
 import dunnock as dn
 from dunnock import nn, tables
-from dunnock.formats.archive import FORMAT_VERSION
 
 
 def dense():
@@ -107,23 +106,37 @@ def write_interrupted_run(path):
     assert trainer.updates == 6
 
 
-def write(folder):
-    if folder.exists():
-        raise SystemExit(f"{folder} exists, and later releases must open its files as they are.")
-    with tempfile.TemporaryDirectory() as temporary:
-        files, copies = Path(temporary, "files"), Path(temporary)
-        files.mkdir()
-        for build in (dense, functions, images, recurrent, steps):
-            build().save(files / f"model-{build.__name__}.safetensors")
-        table().save(files / "table.safetensors")
-        write_interrupted_run(files / "trainer.safetensors")
-        learner = cases.hessian_free("native", seed=7)
-        cases.fit(learner, files / "hessian_free.safetensors", epochs=2, tag="golden")
-        for path in sorted(files.iterdir()):
+def write_hessian_free_run(path):
+    cases.fit(cases.hessian_free("native", seed=7), path, epochs=2, tag="golden")
+
+
+def saving(*builders):
+    return {f"model-{each.__name__}": lambda path, b=each: b().save(path) for each in builders}
+
+
+WRITERS = {
+    "version-1": {
+        **saving(dense, functions, images, recurrent, steps),
+        "table": lambda path: table().save(path),
+        "trainer": write_interrupted_run,
+        "hessian_free": write_hessian_free_run,
+    },
+    "version-2": saving(*second_version.MODELS),
+}
+
+
+def write(folder, writers):
+    for name, writer in writers.items():
+        path = folder / f"{name}.safetensors"
+        if path.exists():
+            continue  # Later releases must open it as it is.
+        folder.mkdir(exist_ok=True)
+        writer(path)
+        with tempfile.TemporaryDirectory() as copies:
             results = cases.results(Path(shutil.copy(path, copies)), "native")
-            path.with_suffix(".json").write_text(json.dumps(results) + "\n")
-        shutil.copytree(files, folder)
+        path.with_suffix(".json").write_text(json.dumps(results) + "\n")
 
 
 if __name__ == "__main__":
-    write(cases.FOLDER / f"version-{FORMAT_VERSION}")
+    for version, writers in WRITERS.items():
+        write(cases.FOLDER / version, writers)

@@ -13,17 +13,22 @@ import safetensors
 import safetensors.numpy
 
 from dunnock.formats.errors import reading
+from dunnock.formats.versions import LATEST
 from dunnock.graph.types import DTYPES, Array, require
 from dunnock.system.files import PathLike, replacing
 
-FORMAT_VERSION = 1
 MAXIMUM_DEPTH = 100  # Of the description. Whatever copies or prints it recurses.
 # What comes of using JSON that isn't shaped as its reader expects.
 MALFORMED = (TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
 def write_archive(
-    path: PathLike, kind: str, description: Mapping[str, Any], arrays: Mapping[str, Array]
+    path: PathLike,
+    kind: str,
+    description: Mapping[str, Any],
+    arrays: Mapping[str, Array],
+    *,
+    version: int = 1,
 ) -> None:
     """The arrays go from their own memory to the file, since they may be too large to copy."""
     if "__metadata__" in arrays:
@@ -33,7 +38,7 @@ def write_archive(
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     metadata = {
         "format": f"dunnock {kind}",
-        "version": str(FORMAT_VERSION),
+        "version": str(version),
         "description": text,
         "sha256": _checksum(text, arrays),
     }
@@ -67,10 +72,10 @@ def _require_format(metadata: Mapping[str, str], kind: str) -> None:
         raise ValueError("It holds arrays, but dunnock didn't write it.")
     if found != f"dunnock {kind}":
         raise ValueError(f"It is a {found}. dn.load opens models and Trainer.restore checkpoints.")
-    if metadata["version"] != str(FORMAT_VERSION):
+    if metadata["version"] not in map(str, range(1, LATEST + 1)):
         raise ValueError(
             f"It has format version {metadata['version']}, and this dunnock reads up to "
-            f"{FORMAT_VERSION}. Upgrade dunnock."
+            f"{LATEST}. Upgrade dunnock."
         )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dunnock.formats.archive import read_archive, write_archive
+from dunnock.formats.versions import version_needed
 from dunnock.formats.vocabulary import decode, encode
 from dunnock.graph.node import Graph
 from dunnock.graph.types import Array, require
@@ -15,7 +16,9 @@ from dunnock.system.files import PathLike
 
 
 def write(path: PathLike, record: Record) -> None:
-    write_archive(path, "model", describe(record), record.values)
+    description = describe(record)
+    version = version_needed(description["graph"])
+    write_archive(path, "model", description, record.values, version=version)
 
 
 def read(path: PathLike) -> Record:

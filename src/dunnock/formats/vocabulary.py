@@ -1,7 +1,8 @@
 """Graphs as JSON, in a closed vocabulary of ops.
 
 An op is saved as its name and its fields, so renaming either changes the file format. Reading
-checks each field against its annotation, and each node against its shape rule.
+checks each field against its annotation, and each node against its shape rule. An op that is added
+to `OPS` belongs to the latest version of the format, and needs a model in `tests/golden/`.
 """
 
 from __future__ import annotations
