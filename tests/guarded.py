@@ -20,6 +20,7 @@ from dunnock.compiler.pipeline import compile_graph
 from dunnock.compiler.program import Word
 from dunnock.data.fields import bytes_of
 from dunnock.graph.types import ITEM_BYTES, Rows
+from dunnock.runtime.native import llvm
 from dunnock.runtime.native.code import Code
 from dunnock.runtime.native.executable import NativeExecutable
 
@@ -82,7 +83,7 @@ class GuardedExecutable(NativeExecutable):
             mock.patch.object(program._Frame, "buffer", buffer),
             mock.patch.object(builder.FunctionBuilder, "allocate", panel),
         ):
-            compiled = compile_graph(canonical.graph())
+            compiled = compile_graph(canonical.graph(), target=llvm.host())
             self._program = compiled.program
             return Code.of(compiled)
 

@@ -188,7 +188,7 @@ def test_dropped_models_dont_wait_for_pythons_own_collections(monkeypatch):
 def lowerings(compilations, monkeypatch):
     monkeypatch.setattr(code, "_recent", Recent())
     made, lower = [], code.compile_graph
-    monkeypatch.setattr(code, "compile_graph", lambda graph: made.append(1) or lower(graph))
+    monkeypatch.setattr(code, "compile_graph", lambda *a, **k: made.append(1) or lower(*a, **k))
     return made
 
 

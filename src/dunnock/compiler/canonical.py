@@ -23,11 +23,15 @@ _LARGEST_INTEGER_TABLE = 4096
 
 @dataclass(frozen=True)
 class Parameter(Primitive):
-    """An array whose address the caller supplies: a variable, or a constant that may differ."""
+    """An array whose address the caller supplies: a variable, or a constant that may differ.
+
+    A `steady` one is a constant, or a weight with a version that this graph doesn't advance.
+    """
 
     name = "parameter"
     index: int
     type: Type
+    steady: bool
 
     def infer(self) -> Type:
         return self.type
@@ -58,6 +62,8 @@ class Canonical:
         self._entries: list[tuple[Op, tuple[int, ...], str]] = []
         self._known: dict[Node, int | _Uniform] = {}
         self._merged: dict[Hashable, int] = {}
+        written = (leaf.op for leaf, _ in graph.updates)
+        self._changing = {None, *(op.storage.version for op in written if isinstance(op, Variable))}
         with np.errstate(all="ignore"):
             for node in graph.nodes:
                 self._known[node] = self._visit(node)
@@ -120,7 +126,8 @@ class Canonical:
 
     def _parameter(self, op: Variable | Constant, type: Type) -> Parameter:
         self.parameters.append(op)
-        return Parameter(len(self.parameters) - 1, type)
+        steady = isinstance(op, Constant) or op.storage.version not in self._changing
+        return Parameter(len(self.parameters) - 1, type, steady)
 
     def _add(self, op: Op, operands: tuple[int, ...], node: Node) -> int:
         self._entries.append((op, operands, node.origin))

@@ -88,7 +88,7 @@ def _padded(size: int) -> int:
 def _uses(schedule: Schedule) -> Iterator[tuple[Buffer, int, int]]:
     """Each use of a buffer, with the interval in which it is live."""
     clock = itertools.count()
-    for stage in schedule.stages:
+    for stage in (schedule.prologue, *schedule.stages):
         start = next(clock)
         for task in stage.tasks:
             # The calls of a split stage overlap in time, as the passes of a loop do.

@@ -9,9 +9,11 @@ from dunnock.compiler.passes.addressing import address_steps
 from dunnock.compiler.passes.checks import gather_checks
 from dunnock.compiler.passes.loops import close_loops, open_scans
 from dunnock.compiler.passes.precision import widen_scatters
+from dunnock.compiler.passes.prologue import split_prologue
 from dunnock.compiler.passes.simplify import simplify
 from dunnock.compiler.program import Program
 from dunnock.compiler.scheduler import schedule
+from dunnock.compiler.target import Target
 from dunnock.graph.node import Graph
 from dunnock.graph.types import samples_of
 from dunnock.ops.control import Check
@@ -33,10 +35,13 @@ def lower(graph: Graph, *, doubles: bool = True) -> tuple[Graph, list[Check]]:
     return close_loops(simplify(address_steps(graph))), checks
 
 
-def compile_graph(graph: Graph, *, timed: bool = False, doubles: bool = True) -> Compiled:
-    """Everything short of emitting code, which alone depends on the target."""
+def compile_graph(
+    graph: Graph, *, target: Target | None = None, timed: bool = False, doubles: bool = True
+) -> Compiled:
+    """Everything short of emitting code. With no `target`, the program suits any."""
     graph, checks = lower(graph, doubles=doubles)
-    stages = schedule(graph)
+    prologue, main = split_prologue(graph)
+    stages = schedule(main, prologue)
     used = [node.rows for node in graph.nodes if node.rows]
     row_types = list(dict.fromkeys([*map(samples_of, used), *used]))
     return Compiled(graph, checks, Program(stages, plan_memory(stages), row_types, timed))

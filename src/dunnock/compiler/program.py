@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -53,7 +54,8 @@ class Word(enum.IntEnum):
     NEEDED_BYTES = 11
     SHARD_WORK = 12  # What another shard costs, in units of work.
     WORK = 13
-    EXTERNAL = 14
+    VERSIONS = 14  # For the prologue: their sum when it last ran, their number, their addresses.
+    EXTERNAL = 15
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,8 @@ class Program:
 def emit_program(module: Module, program: Program, prefix: str = "") -> str:
     """Add a program to a module, and give the name of its `i32 run(frame)`: the fault code."""
     word = Kind(f"i{module.target.pointer_bits}")
-    nests = dict.fromkeys(call.nest for call in program.schedule.calls)
+    prologue = program.schedule.prologue
+    nests = dict.fromkeys(call.nest for call in (*prologue.calls, *program.schedule.calls))
     kernels = {nest: f"{prefix}kernel{number}" for number, nest in enumerate(nests)}
     for nest, name in kernels.items():
         with module.function(name, VOID, word, *[POINTER] * len(nest.accesses)) as code:
@@ -87,8 +90,15 @@ def emit_program(module: Module, program: Program, prefix: str = "") -> str:
         with module.function(f"{prefix}stage{number}", VOID, POINTER, word, word) as code:
             _StageWriter(code, program, kernels, stage).write()
 
+    if prologue.tasks:
+        with module.function(prefix + "prologue", VOID, POINTER, word, word) as code:
+            _StageWriter(code, dataclasses.replace(program, timed=False), kernels, prologue).write()
+
     with module.function(prefix + "stages", INT32, POINTER) as code:
         frame = _Frame(code, program)
+        if prologue.tasks:
+            with _if_weights_changed(frame):
+                code.call(prefix + "prologue", VOID, code.parameters[0], *map(code.index, (0, 1)))
         functions = (Value(code, POINTER, f"@{prefix}stage{n}") for n in itertools.count())
         only = frame.word(Word.SEGMENT)
         for number, segment in enumerate(program.schedule.segments, 1):
@@ -177,6 +187,19 @@ class _Frame:
             base = self.shard(shard).to(POINTER)[0] if partial else self.address(Word.SCRATCH)
             offset = self.program.memory.offsets[buffer]
         return (Pointer(base, BYTE) + offset).to(STORED[buffer.type.dtype])
+
+
+@contextlib.contextmanager
+def _if_weights_changed(frame: _Frame) -> Iterator[None]:
+    """Versions only grow, so their sum changes whenever one of them does."""
+    code, table = frame.code, Pointer(frame.address(Word.VERSIONS), INT64)
+    now = code.variable(0)
+    for number in code.range(0, table[1]):
+        now.store(now.load() + Pointer(table.to(POINTER)[number + 2], INT64).load())
+    then = code.emit(INT64, f"load atomic i64, {table.address} acquire, align 8")
+    with code.when(~then.equals(now.load())):
+        yield
+        code.emit(VOID, f"store atomic {now.load()}, {table.address} release, align 8")
 
 
 def _start(frame: _Frame, stage: Stage, function: Value) -> None:

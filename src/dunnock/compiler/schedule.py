@@ -70,6 +70,7 @@ class Schedule:
     arguments: Sequence[Buffer]  # Given anew at each call: the inputs, then the outputs.
     bound: Sequence[Buffer]  # The other leaves: variables, constants and the batch's tables.
     fault: Buffer
+    prologue: Stage  # It runs first if a weight has changed since it last did.
 
     @property
     def calls(self) -> list[Call]:
@@ -104,7 +105,8 @@ class Schedule:
             )
             yield f"{written} = {task.nest} <- {read}".removesuffix(" <- ")
 
-        text = []
+        text = ["if the weights have changed:"] * bool(self.prologue.tasks)
+        text += ["  " + line for task in self.prologue.tasks for line in lines(task)]
         for stage in self.stages:
             text.append(stage.mode.value + ":" * bool(stage.tasks))
             text += ["  " + line for task in stage.tasks for line in lines(task)]

@@ -12,6 +12,7 @@ from dunnock.compiler.fusion import Group, Time, fuse
 from dunnock.compiler.kernels.nest import Access, Axis, Nest, Role, Store, Term
 from dunnock.compiler.passes.copies import add_copies
 from dunnock.compiler.passes.lowered import Loop
+from dunnock.compiler.passes.prologue import Prepared
 from dunnock.compiler.schedule import Call, Mode, Schedule, Stage, TimeLoop
 from dunnock.graph.node import Graph, Node
 from dunnock.ops.primitive import View
@@ -22,8 +23,8 @@ from dunnock.ops.shapes import Concatenate, Slice
 THREAD_WORK = 400_000
 
 
-def schedule(graph: Graph) -> Schedule:
-    """Schedule a lowered graph, whose first output is the fault code."""
+def schedule(graph: Graph, prologue: Graph) -> Schedule:
+    """Schedule a lowered graph, whose first output is the fault code, and its prologue."""
     inputs = [Buffer(node.type, Home.EXTERNAL, node) for node in graph.inputs]
     outputs = [Buffer(node.type, Home.EXTERNAL) for node in graph.outputs[1:]]
     fault = Buffer(graph.outputs[0].type, Home.SCRATCH)
@@ -40,7 +41,11 @@ def schedule(graph: Graph) -> Schedule:
         Stage(Mode.GUARD, ()),
         *_stages(block, commit),
     ]
-    return Schedule(stages, inputs + outputs, block.bound, fault)
+    prepared = {node.op.index: node for node in graph.nodes if isinstance(node.op, Prepared)}
+    first = _Block(prologue, [], [block.locate(prepared[n]) for n in range(len(prepared))])
+    tasks = tuple(task for group in fuse(first.graph, []) for task in first.tasks(group))
+    bound = block.bound + first.bound
+    return Schedule(stages, inputs + outputs, bound, fault, Stage(Mode.SERIAL, tasks))
 
 
 class _Block:

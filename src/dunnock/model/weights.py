@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from dunnock.data.fields import Field
-from dunnock.graph.devices import assign
 from dunnock.graph.types import Array, ShapeError, Type
 from dunnock.ops.arithmetic import where
 from dunnock.ops.tensor import Tensor
@@ -31,9 +30,7 @@ def require_alike(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> Non
 def copy_weights(ours: Variables, theirs: Variables) -> None:
     with all_of([ours.lock, theirs.lock]):
         require_alike(ours.arrays, theirs.arrays)
-        ours.lock.wait_for_readers()
-        for name, array in ours.arrays.items():
-            assign(array, theirs.arrays[name])
+        ours.write(theirs.arrays)
 
 
 def differences(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> dict[str, float]:

@@ -56,10 +56,14 @@ class Constant(Primitive):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Storage:
-    """An array that compiled code reads and updates in place, and the lock that guards it."""
+    """An array that compiled code reads and updates in place, and the lock that guards it.
+
+    If it has a `version`, every writer adds one to that, and work on the array can be kept.
+    """
 
     array: Array
     lock: Any
+    version: Storage | None = None
 
     def __repr__(self) -> str:
         return "..."

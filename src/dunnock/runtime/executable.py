@@ -18,7 +18,7 @@ from dunnock.graph.verify import verify
 from dunnock.ops.control import Check
 from dunnock.ops.leaves import Variable
 from dunnock.ops.primitive import View
-from dunnock.runtime.variables import locks_of
+from dunnock.runtime.variables import locks_of, versions_of
 from dunnock.system.interrupts import uninterrupted
 from dunnock.system.locks import Access
 
@@ -63,6 +63,8 @@ class Executable:
     def _commit(self, values: Sequence[Array]) -> None:
         copies = [value.copy() for value in values]  # One may be a view of another's variable.
         with uninterrupted() if copies else contextlib.nullcontext():
+            for version in versions_of(leaf for leaf, _ in self.graph.updates):
+                version.array[...] += 1
             for (leaf, _), value in zip(self.graph.updates, copies, strict=True):
                 assert isinstance(leaf.op, Variable)
                 assign(leaf.op.storage.array, value)

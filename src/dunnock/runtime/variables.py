@@ -21,10 +21,12 @@ class Variables:
     """Arrays under one lock. `tensors` stand for their live values in traced code.
 
     The arrays are made by `xp`, so they may be on a GPU. What `get` and `set` pass is on the host.
+    Code keeps its work on `versioned` arrays, so Python must write those through `set` or `write`.
     """
 
-    def __init__(self, lock: Any, xp: Namespace = np) -> None:
+    def __init__(self, lock: Any, xp: Namespace = np, *, versioned: bool = False) -> None:
         self.lock, self.xp = lock, xp
+        self._version = Storage(np.zeros((), "int64"), lock) if versioned else None
         self.arrays: dict[str, Array] = {}
         self.tensors: dict[str, Tensor] = {}
 
@@ -33,7 +35,9 @@ class Variables:
         with self.lock:
             if name not in self.arrays:
                 self.arrays[name] = self.xp.asarray(aligned_copy(np.asarray(value), dtype))
-                self.tensors[name] = Variable(Storage(self.arrays[name], self.lock))()
+                self.tensors[name] = Variable(
+                    Storage(self.arrays[name], self.lock, self._version)
+                )()
         return self.tensors[name]
 
     def get(self) -> dict[str, Array]:
@@ -42,9 +46,14 @@ class Variables:
 
     def set(self, values: Mapping[str, Any]) -> None:
         """Write all of `values` or, if one doesn't fit, none."""
-        checked = self.checked(values)
+        self.write(self.checked(values))
+
+    def write(self, checked: Mapping[str, Array]) -> None:
+        """As `set`, for arrays that are known to fit. They may be on the device."""
         with self.lock:
             self.lock.wait_for_readers()
+            if self._version:
+                self._version.array[...] += 1
             try:
                 self._write(checked)
             except KeyboardInterrupt:  # Redo the write: cheaper than deferring Ctrl-C every time.
@@ -79,6 +88,12 @@ class Variables:
             parts[name] = flat[start : start + array.size].reshape(array.shape)
             start += array.size
         return parts
+
+
+def versions_of(nodes: Iterable[Node]) -> list[Storage]:
+    """The versions of the variables among some nodes, each once."""
+    versions = (node.op.storage.version for node in nodes if isinstance(node.op, Variable))
+    return list(dict.fromkeys(filter(None, versions)))
 
 
 def locks_of(nodes: Iterable[Node]) -> list[Lock]:

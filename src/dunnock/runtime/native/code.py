@@ -14,10 +14,11 @@ from dunnock.compiler.batching import BatchWords, emit_batching
 from dunnock.compiler.buffers import Home
 from dunnock.compiler.canonical import Canonical, Parameter
 from dunnock.compiler.kernels.builder import Module
+from dunnock.compiler.passes.prologue import Prepared
 from dunnock.compiler.pipeline import Compiled, compile_graph
 from dunnock.compiler.program import Program, emit_program
 from dunnock.compiler.schedule import Mode, Stage
-from dunnock.graph.types import Rows
+from dunnock.graph.types import Rows, Type
 from dunnock.ops.control import Check
 from dunnock.ops.leaves import Constant
 from dunnock.runtime.native import cache, llvm
@@ -42,6 +43,7 @@ class Manifest:
     words: BatchWords
     parameters: dict[int, int]
     constants: dict[int, Constant]
+    prepared: dict[int, Type]
     checks: list[Check]
     scratch_bytes: int
     row_bytes: int
@@ -59,6 +61,7 @@ class Manifest:
             BatchWords.of(program),
             {word: op.index for word, op in leaves.items() if isinstance(op, Parameter)},
             {word: op for word, op in leaves.items() if isinstance(op, Constant)},
+            {word: op.type for word, op in leaves.items() if isinstance(op, Prepared)},
             compiled.checks,
             sizes.get(Home.SCRATCH, 0),
             sum(size for region, size in sizes.items() if isinstance(region, Rows)),
@@ -102,7 +105,7 @@ def code_for(canonical: Canonical) -> Code:
     if code is None:
         entry = cache.read(key)
         if entry is None:
-            compiled = compile_graph(canonical.graph())
+            compiled = compile_graph(canonical.graph(), target=llvm.host())
             machine_code = llvm.machine_code(str(emit(compiled.program)), llvm.host())
             cache.write(key, entry := pickle.dumps((Manifest.of(compiled), machine_code)))
         manifest, machine_code = pickle.loads(entry)

@@ -9,7 +9,8 @@ import numpy as np
 
 from dunnock.compiler.canonical import Canonical
 from dunnock.compiler.pipeline import compile_graph
-from dunnock.data.arrays import aligned_copy
+from dunnock.compiler.program import Word
+from dunnock.data.arrays import aligned_copy, aligned_zeros
 from dunnock.data.fields import bytes_of
 from dunnock.graph.batch import Batch
 from dunnock.graph.devices import on_host
@@ -22,6 +23,7 @@ from dunnock.runtime.native import llvm
 from dunnock.runtime.native.code import Code, code_for, emit
 from dunnock.runtime.native.workspace import Idle, Workspace
 from dunnock.runtime.process_group import DistributedBatch
+from dunnock.runtime.variables import versions_of
 from dunnock.system.resources import require_memory
 
 
@@ -30,11 +32,16 @@ class NativeExecutable(Executable):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        canonical = Canonical(graph)
+        canonical = Canonical(_advancing_versions(graph))
         self.code = self._compile(canonical)
         manifest = self.code.manifest
         leaves = {word: canonical.parameters[n] for word, n in manifest.parameters.items()}
         self.bound = {word: _array(op) for word, op in (leaves | manifest.constants).items()}
+        self.bound |= {
+            word: aligned_zeros(t.shape, t.dtype) for word, t in manifest.prepared.items()
+        }
+        versions = [version.array.ctypes.data for version in versions_of(graph.nodes)]
+        self.bound[Word.VERSIONS] = np.array([-1, len(versions), *versions], "int64")
         self.idle: deque[Idle] = deque()
         self.elements_per_row = manifest.row_bytes // 4 + row_elements(graph.inputs + graph.outputs)
 
@@ -66,6 +73,13 @@ class NativeExecutable(Executable):
         return workspace.run()
 
 
+def _advancing_versions(graph: Graph) -> Graph:
+    """The graph, which now also adds one to the version of the weights that it writes."""
+    versions = (Variable(each)() for each in versions_of(leaf for leaf, _ in graph.updates))
+    counts = tuple((version.node, (version + 1).node) for version in versions)
+    return Graph(graph.inputs, graph.outputs, graph.updates + counts) if counts else graph
+
+
 def _array(op: Variable | Constant) -> Array:
     if isinstance(op, Constant):
         return op.array.copy() if op.type.row_size == 1 else aligned_copy(op.array, op.type.dtype)
@@ -81,7 +95,7 @@ def explain(graph: Graph, form: str) -> str:
     """A graph as text, at one of the stages on its way to machine code."""
     if form == "graph":
         return format_graph(graph)
-    compiled = compile_graph(Canonical(graph).graph())
+    compiled = compile_graph(Canonical(graph).graph(), target=llvm.host())
     forms: dict[str, Callable[[], object]] = {
         "lowered": lambda: format_graph(compiled.lowered),
         "schedule": lambda: compiled.program.schedule,

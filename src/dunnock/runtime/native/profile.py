@@ -17,6 +17,7 @@ from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph
 from dunnock.graph.printing import table
 from dunnock.graph.types import Array
+from dunnock.runtime.native import llvm
 from dunnock.runtime.native.code import Code
 from dunnock.runtime.native.executable import NativeExecutable
 
@@ -73,7 +74,7 @@ class _Timed(NativeExecutable):
         self.bound[Word.COUNTERS] = self.counters
 
     def _compile(self, canonical: Canonical) -> Code:
-        compiled = compile_graph(canonical.graph(), timed=True)
+        compiled = compile_graph(canonical.graph(), target=llvm.host(), timed=True)
         self.schedule = compiled.program.schedule
         return Code.of(compiled)
 

@@ -1,0 +1,95 @@
+"""Work on the weights alone, which is done once and kept until they change."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dunnock.compiler.canonical import Parameter
+from dunnock.compiler.passes.lowered import copy
+from dunnock.graph.batch import Batch
+from dunnock.graph.evaluate import evaluate
+from dunnock.graph.node import Graph, Node, Op, ancestors
+from dunnock.graph.rewrite import rebuild
+from dunnock.graph.types import Type
+from dunnock.ops import leaves
+from dunnock.ops.primitive import View
+from dunnock.ops.shapes import Concatenate
+
+# A result that is larger than this, and than this many times its sources, is not worth keeping.
+_SMALL, _MOST_GROWTH = 2**16, 8
+
+
+@dataclass(frozen=True)
+class Prepared(Op):
+    """An output of the prologue. All the calls of one executable share its memory."""
+
+    name = "prepared"
+    index: int
+    type: Type
+
+    def infer(self) -> Type:
+        return self.type
+
+
+def steady_nodes(graph: Graph) -> set[Node]:
+    """The nodes whose values stay the same from call to call, until a weight is written."""
+    updated = {leaf for leaf, _ in graph.updates}
+    steady: set[Node] = set()
+    for node in graph.nodes:
+        op = node.op
+        if node.inputs:
+            holds = not node.rows and not node.type.parts and steady.issuperset(node.inputs)
+        elif isinstance(op, Parameter):
+            holds = op.steady
+        else:  # Exported code, which alone has variables, fixes them.
+            holds = isinstance(op, leaves.Constant | leaves.Variable) and node not in updated
+        if holds:
+            steady.add(node)
+    return steady
+
+
+def split_prologue(graph: Graph) -> tuple[Graph, Graph]:
+    """The prologue, and the graph that reads its outputs. Known values are computed at once.
+
+    Before: x * (gain * rsqrt(variance))
+    After:  gain * rsqrt(variance), and x * prepared(0)
+    """
+    kept = _worth_keeping(graph)
+    if any(isinstance(node.op, Parameter) for node in ancestors(kept)):
+        prologue = Graph((), tuple(map(_written_once, kept)))
+        new = [Node(Prepared(number, node.type)) for number, node in enumerate(kept)]
+    else:
+        prologue, values = Graph((), ()), evaluate(Graph((), tuple(kept)), Batch(0), ())
+        new = [leaves.constant(x, node.dtype).node for node, x in zip(kept, values, strict=True)]
+    replaced = dict(zip(kept, new, strict=True))
+    return prologue, rebuild(graph, lambda node, xs: replaced.get(node) or node.with_inputs(xs))
+
+
+def _worth_keeping(graph: Graph) -> list[Node]:
+    """The last steady nodes that take a kernel. A scalar costs no more to compute than to read."""
+    steady, needed, kept = steady_nodes(graph), set(graph.roots), []
+    for node in reversed(graph.nodes):
+        if node not in needed:
+            continue
+        computed = node in steady and node.inputs and not isinstance(node.op, View)
+        if computed and node.type.row_size > 1 and not _outgrows_its_sources(node):
+            kept.append(node)
+        else:
+            needed.update(node.inputs)
+    return kept[::-1]
+
+
+def _outgrows_its_sources(node: Node) -> bool:
+    sources = (each.type.row_size for each in ancestors([node]) if not each.inputs)
+    return node.type.row_size > _SMALL and node.type.row_size > _MOST_GROWTH * sum(sources)
+
+
+def _written_once(node: Node) -> Node:
+    """`node`, stored with no sums in between.
+
+    Calls that find the prologue stale at one moment all run it. They need no lock, because each
+    writes only the bytes that the others do.
+    """
+    if isinstance(node.op, Concatenate):
+        return node.with_inputs(map(_written_once, node.inputs))
+    return copy(node)
