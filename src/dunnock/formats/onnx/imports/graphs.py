@@ -6,29 +6,14 @@ from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
 from typing import Any
 
+from dunnock.formats.importing.calls import Call, Context, Initializer, unused_name
+from dunnock.formats.importing.folding import constant_value
+from dunnock.formats.importing.values import Value
 from dunnock.formats.onnx.files import onnx
-from dunnock.formats.onnx.imports import (
-    arithmetic,
-    convolution,
-    indexing,
-    normalization,
-    products,
-    recurrent,
-    reductions,
-    shapes,
-)
-from dunnock.formats.onnx.imports.calls import Call, Context, Converter, Initializer, unused_name
-from dunnock.formats.onnx.imports.folding import constant_value
-from dunnock.formats.onnx.imports.values import Value
+from dunnock.formats.operators.table import CONVERTERS
 from dunnock.graph.types import LayoutError, Steps, require
 from dunnock.ops.leaves import Constant, constant
 
-_FAMILIES = (arithmetic, shapes, indexing, reductions, products, convolution, normalization)
-CONVERTERS: dict[str, Converter] = {
-    name: converter
-    for family in (*_FAMILIES, recurrent)
-    for name, converter in family.CONVERTERS.items()
-}
 STANDARD_DOMAINS = ("", "ai.onnx")
 MAXIMUM_NODES = 20_000
 MAXIMUM_TENSOR = 2**28  # Elements in one sample or step of a value.

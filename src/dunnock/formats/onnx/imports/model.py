@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from dunnock.formats.errors import reading
+from dunnock.formats.importing.calls import Context
+from dunnock.formats.importing.values import Value
 from dunnock.formats.onnx import files
 from dunnock.formats.onnx.imports import graphs
-from dunnock.formats.onnx.imports.calls import Context
-from dunnock.formats.onnx.imports.values import Value
 from dunnock.formats.onnx.notes import Notes
 from dunnock.formats.rows import with_rows
 from dunnock.graph.node import Graph

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from dunnock.formats.onnx.imports.calls import Call, Converter
-from dunnock.formats.onnx.imports.folding import constant_value
-from dunnock.formats.onnx.imports.values import (
+from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.folding import constant_value
+from dunnock.formats.importing.values import (
     Value,
     aligned,
     elementwise,

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.onnx.imports.calls import Call, Converter, Initializer
-from dunnock.formats.onnx.imports.values import (
+from dunnock.formats.importing.calls import Call, Converter, Initializer
+from dunnock.formats.importing.values import (
     Value,
     aligned,
     expanded,

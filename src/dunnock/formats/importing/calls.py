@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.formats.importing import folding
+from dunnock.formats.importing.values import Value
 from dunnock.formats.onnx.files import Arrays, onnx
-from dunnock.formats.onnx.imports import folding
-from dunnock.formats.onnx.imports.values import Value
 from dunnock.graph.types import Array, Rows, Steps, Type, require
 from dunnock.ops import leaves
 from dunnock.ops.tensor import Tensor

@@ -5,9 +5,9 @@ from __future__ import annotations
 import string
 from collections.abc import Sequence
 
-from dunnock.formats.onnx.imports.calls import Call, Converter
-from dunnock.formats.onnx.imports.reductions import total
-from dunnock.formats.onnx.imports.values import Value, elementwise, only
+from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.values import Value, elementwise, only
+from dunnock.formats.operators.reductions import total
 from dunnock.formats.rows import common_rows, with_rows
 from dunnock.graph.types import require
 from dunnock.ops import arithmetic, products

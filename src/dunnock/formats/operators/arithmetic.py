@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from dunnock.formats.importing.calls import Call, Converter, Initializer
+from dunnock.formats.importing.values import Value, elementwise
 from dunnock.formats.onnx.files import dtype_of
-from dunnock.formats.onnx.imports.calls import Call, Converter, Initializer
-from dunnock.formats.onnx.imports.values import Value, elementwise
 from dunnock.graph.types import require
 from dunnock.ops import activations, control, leaves, random
 from dunnock.ops import arithmetic as ops

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dunnock.formats.onnx.imports.calls import Call, Converter, Initializer
-from dunnock.formats.onnx.imports.reductions import REDUCTIONS, mean
-from dunnock.formats.onnx.imports.values import Value, elementwise, fixed_size, reshaped
+from dunnock.formats.importing.calls import Call, Converter, Initializer
+from dunnock.formats.importing.values import Value, elementwise, fixed_size, reshaped
+from dunnock.formats.operators.reductions import REDUCTIONS, mean
 from dunnock.graph.types import require
 from dunnock.ops import arithmetic, control, shapes
 from dunnock.ops.tensor import Tensor

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.formats.onnx.imports.arithmetic import UNARY
-from dunnock.formats.onnx.imports.calls import Call, Converter
-from dunnock.formats.onnx.imports.values import Value, aligned, elementwise, expanded
+from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.values import Value, aligned, elementwise, expanded
+from dunnock.formats.operators.arithmetic import UNARY
 from dunnock.formats.rows import with_rows
 from dunnock.graph.types import Samples, require
 from dunnock.ops import arithmetic, leaves, products, scan, sequences, shapes

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.onnx.imports.folding import constant_value
+from dunnock.formats.importing.folding import constant_value
 from dunnock.formats.rows import common_rows, with_rows
 from dunnock.graph.types import Rows, Samples, Shape, Steps, require, samples_of
 from dunnock.ops import leaves, sequences, shapes

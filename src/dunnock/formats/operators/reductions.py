@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from dunnock.formats.onnx.imports.arithmetic import logarithm
-from dunnock.formats.onnx.imports.calls import Call, Converter
-from dunnock.formats.onnx.imports.values import Value, elementwise, fixed_size, reshaped
+from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.values import Value, elementwise, fixed_size, reshaped
+from dunnock.formats.operators.arithmetic import logarithm
 from dunnock.graph.types import Steps, require
 from dunnock.ops import activations, arithmetic, leaves, reductions, sequences, shapes
 from dunnock.ops.tensor import Tensor

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from dunnock.formats.onnx.imports.calls import Call, Converter
-from dunnock.formats.onnx.imports.values import Value, elementwise
+from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.values import Value, elementwise
 from dunnock.graph.types import Shape, require
 from dunnock.ops import arithmetic, leaves, products, sequences, shapes
 from dunnock.ops.reductions import Max
