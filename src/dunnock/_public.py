@@ -71,6 +71,7 @@ from dunnock.ops.arithmetic import (
     where,
 )
 from dunnock.ops.control import SampleError, by_mode
+from dunnock.ops.fourier import irfft, rfft, stft
 from dunnock.ops.indexing import one_hot, take, take_along_axis
 from dunnock.ops.leaves import (
     arange,
@@ -197,6 +198,7 @@ __all__ = [
     "greater",
     "greater_equal",
     "input_jacobian",
+    "irfft",
     "isfinite",
     "isnan",
     "jit",
@@ -247,6 +249,7 @@ __all__ = [
     "repeat",
     "reshape",
     "reverse_steps",
+    "rfft",
     "rint",
     "scan",
     "set_threads",
@@ -263,6 +266,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stft",
     "stop_gradient",
     "subtract",
     "sum",

@@ -40,6 +40,7 @@ from dunnock.nn.recurrent import (
 from dunnock.nn.residual_networks import Block, resnet
 from dunnock.nn.resizing import Upsample1d, Upsample2d, ZeroPad1d, ZeroPad2d
 from dunnock.nn.spatial import _Window
+from dunnock.nn.spectrogram import MelSpectrogram
 from dunnock.ops.activations import relu
 from dunnock.ops.arithmetic import tanh
 from dunnock.system.pickling import publish
@@ -74,6 +75,7 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "MeanOverTime",
+    "MelSpectrogram",
     "RNNCell",
     "RandomCrop",
     "RandomFlip",

@@ -8,6 +8,7 @@ from dunnock.system.pickling import publish
 from dunnock.training.losses.connectionist import ctc
 from dunnock.training.losses.masking import Masked
 from dunnock.training.losses.penalties import _Norm, l1, l2
+from dunnock.training.losses.spectral import multi_resolution_stft
 from dunnock.training.losses.standard import (
     absolute_error,
     cross_entropy,
@@ -26,6 +27,7 @@ __all__ = [
     "l1",
     "l2",
     "mse",
+    "multi_resolution_stft",
     "sigmoid_cross_entropy",
     "tanh_cross_entropy",
 ]
