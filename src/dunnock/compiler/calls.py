@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dunnock.compiler.buffers import StridedView
 from dunnock.compiler.canonical import is_literal
 from dunnock.compiler.costs import function_name
-from dunnock.compiler.fusion import Group, domain, left_operand
+from dunnock.compiler.fusion import Group, Sink, domain, left_operand
 from dunnock.compiler.kernels.elements import identity
 from dunnock.compiler.kernels.nest import Access, Axis, Lookup, Nest, Role, Store, Term
 from dunnock.compiler.passes.lowered import PutRows, RowAccess, TakeRows
@@ -19,6 +19,7 @@ from dunnock.ops.leaves import Constant
 from dunnock.ops.products import Contract
 from dunnock.ops.reductions import Reduce, Sum
 from dunnock.ops.shapes import replaced
+from dunnock.ops.updates import SetRows
 from dunnock.ops.windows import Fold, Windows
 
 Locate = Callable[[Node], StridedView]
@@ -108,7 +109,7 @@ class _CallBuilder:
         if isinstance(node.op, Take | TakeRows):
             slot = self._indexed(node, table=node.inputs[0])
             self._define(node, Term("load", node.dtype, source=slot))
-        elif isinstance(node.op, Reduce | Fold | ScatterAdd | PutRows):
+        elif isinstance(node.op, Sink):
             self.numbers[node] = self._term(node.inputs[0])
         else:
             operands = tuple(map(self._term, node.inputs))
@@ -133,6 +134,8 @@ class _CallBuilder:
                 store = Store(term, self.access(windows), None if exact else "add", not exact)
             case ScatterAdd():
                 store = Store(term, self._indexed(node, table=node), "add", True)
+            case SetRows():
+                store = Store(term, self._indexed(node, table=node))
             case PutRows(combine=combine):
                 store = Store(term, self._indexed(node, table=node), combine, combine is not None)
             case _:
@@ -153,8 +156,8 @@ class _CallBuilder:
         if isinstance(op, RowAccess):
             axis, gaps, limit = 0, op.window[1:], MAXIMUM_LENGTH if op.sparse else None
         else:
-            assert isinstance(op, Take | ScatterAdd)
-            axis, gaps, limit = op.axis, (), min(table.shape[op.axis], MAXIMUM_LENGTH)
+            axis = op.axis if isinstance(op, Take | ScatterAdd) else 0
+            gaps, limit = (), min(table.shape[axis], MAXIMUM_LENGTH)
         stride, id_axes = view.strides[axis], len(node.inputs[1].shape) - axis
         strides = replaced(view.strides, axis, *(0,) * id_axes, *(gap * stride for gap in gaps))
         return _restrided(view, strides), stride, limit

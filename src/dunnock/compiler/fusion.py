@@ -26,12 +26,13 @@ from dunnock.ops.products import Contract
 from dunnock.ops.reductions import Reduce
 from dunnock.ops.scan import Result
 from dunnock.ops.shapes import Concatenate
+from dunnock.ops.updates import SetRows
 from dunnock.ops.windows import Fold
 
 # These give each element from nothing but loads, so they can run inside their users.
 Producer = Pointwise | Take | TakeRows
 # These take each element of their first operand once, and put it somewhere else.
-Sink = Reduce | Fold | ScatterAdd | PutRows
+Sink = Reduce | Fold | ScatterAdd | PutRows | SetRows
 
 _LONGEST_EPILOGUE = 8
 # LLVM's time grows faster than a kernel's length, so a longer chain of operations is cut.
@@ -90,7 +91,7 @@ def fuse(graph: Graph, last: list[Node]) -> list[Group]:
 
 def _fuses(user: Node, operand: Node) -> bool:
     """Whether `user` can take `operand` from a register."""
-    if not isinstance(operand.op, Producer):
+    if not isinstance(operand.op, Producer) or isinstance(user.op, SetRows):
         return False
     if isinstance(user.op, Contract):  # Windows of rows are too large to store.
         windows = isinstance(operand.op, TakeRows) and bool(operand.op.window)
@@ -143,7 +144,8 @@ def _earliest_times(graph: Graph, last: list[Node], cuts: set[Node]) -> dict[Nod
     for node in last:
         if isinstance(node.op, PutRows) and times[node] < latest and node.inputs[0].inputs:
             continue  # The kernel that computes these rows writes them, which saves a copy.
-        times[node] = end if end.stage % 2 == bool(node.rows) else Time(end.stage + 1, 0)
+        on_rows = any(each.rows for each in node.inputs)
+        times[node] = end if end.stage % 2 == on_rows else Time(end.stage + 1, 0)
     return times
 
 

@@ -19,6 +19,7 @@ class Op:
 
     name: ClassVar[str]
     merged_by: ClassVar[str] = "add"  # How its results on parts of a batch make that on the whole.
+    sums_rows: ClassVar[bool] = True  # Whether it does, if only its operands have rows.
 
     def infer(self, *operands: Any, **_: Any) -> Type:
         """The result's type, given the operands' types. Raises `ShapeError` if they don't fit.
@@ -85,7 +86,8 @@ class Node:
     @property
     def is_partial(self) -> bool:
         """Whether it sums over rows, so that no shard of a batch can finish it alone."""
-        return not self.rows and not self.type.parts and any(each.rows for each in self.inputs)
+        fixed = not self.rows and not self.type.parts
+        return fixed and self.op.sums_rows and any(each.rows for each in self.inputs)
 
     def with_inputs(self, inputs: Iterable[Node]) -> Node:
         inputs = tuple(inputs)

@@ -12,6 +12,7 @@ from dunnock.ops.elementwise import Pointwise
 from dunnock.ops.indexing import Take
 from dunnock.ops.primitive import View
 from dunnock.ops.shapes import Concatenate, Reshape
+from dunnock.ops.updates import SetRows
 
 
 def add_copies(graph: Graph, inputs: Mapping[Node, StridedView]) -> Graph:
@@ -51,8 +52,16 @@ def add_copies(graph: Graph, inputs: Mapping[Node, StridedView]) -> Graph:
         return viewed
 
     new = rebuild(graph, build)
-    updates = tuple((leaf, copy(value)) for leaf, value in new.updates)
+    updates = tuple((leaf, _commit(value)) for leaf, value in new.updates)
     return Graph(new.inputs, tuple(map(placeable, new.outputs)), updates)
+
+
+def _commit(value: Node) -> Node:
+    """The node that writes an update. Rows and their ids are ready before any variable changes."""
+    if not isinstance(value.op, SetRows):
+        return copy(value)
+    rows, ids, table = value.inputs
+    return value.with_inputs([copy(rows), copy(ids), table])
 
 
 def _is_reshaped(graph: Graph, node: Node) -> bool:
