@@ -88,6 +88,9 @@ def test_convert(dunnock):
 def test_convert_to_object_code(dunnock, folder):
     assert "not named columns" in dunnock("convert m.safetensors m.o --name kinds").err
     assert "kinds_predict" in (folder / "m.h").read_text()
+    report = dunnock("convert m.safetensors m.obj --target x86-64-v3 --system windows").out
+    assert re.search(r"Flash.*Scratch.*State.*Stack.*sequence input", report, re.DOTALL)
+    assert "_WIN32" in (folder / "m.h").read_text()
 
 
 def test_demo(dunnock):

@@ -1,12 +1,11 @@
 """Object code, linked into C programs and run: on the host, and under emulation."""
 
-import platform
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
 from support import ROOT, assert_close, program, run_python
+from toolchains import CORTEX_M4F_FLAGS, host_compiler, run, run_c, run_node
 
 import dunnock as dn
 from dunnock import nn
@@ -15,38 +14,46 @@ from dunnock import nn
 # The scratch is at an odd address and full of NaN, and a byte after it must stay as it was.
 DRIVER = r"""
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include "net.h"
-static X_TYPE x[ROWS * net_X_SIZE];
-static float y[OUTPUTS];
-static char *scratch_of(size_t size) { return (char *)memset(malloc(size + 2), 255, size + 2) + 1; }
-int main(void) {
-    char *scratch = scratch_of(net_scratch_bytes(ROWS));
-    if (fread(x, sizeof x, 1, stdin) != 1) return 2;
-    if (net_predict(x, y, ROWS, scratch)) return 3;
-    if (scratch[net_scratch_bytes(ROWS)] != (char)255) return 4;
-    fwrite(y, sizeof y, 1, stdout);
-#ifdef STREAM
-    void *state = memset(malloc(net_state_bytes()), 255, net_state_bytes());
-    scratch = scratch_of(net_step_scratch_bytes());
-    net_reset(state);
-    for (int t = 0; t < ROWS; t++)
-        if (net_step(x + t * net_X_SIZE, y + t * net_Y_SIZE, state, scratch)) return 5;
-    fwrite(y, sizeof y, 1, stdout);
+#ifndef net_Y_ROWS
+#define net_Y_ROWS(rows) (rows)
 #endif
-    return 0;
+static X_TYPE x[ROWS * net_X_SIZE];
+static float y[net_Y_ROWS(ROWS) * net_Y_SIZE];
+static unsigned char scratch[net_SCRATCH_BYTES(ROWS) + 2];
+
+/* Paints the stack below the caller, and tells how deep the last coat had been disturbed. */
+static size_t repaint(void) {
+    volatile unsigned char below[STACK + 4096], *volatile paint = below;
+    size_t untouched = 64; /* This function's own variables may lie beside the array. */
+    while (untouched < sizeof below && paint[untouched] == 165) untouched++;
+    for (size_t i = 0; i < sizeof below; i++) paint[i] = 165;
+    return sizeof below - untouched;
 }
-"""
-# The same predict call with no C library at all, in Linux system calls that the emulator serves.
-BARE_DRIVER = """
-.syntax unified; .thumb; .eabi_attribute Tag_ABI_VFP_args, 1
-.lcomm x, {inputs}; .lcomm y, {outputs}; .lcomm scratch, 1000000
-.global _start; .thumb_func
-_start: movs r0, 0; ldr r1, =x; ldr r2, ={inputs}; movs r7, 3; svc 0
-    ldr r0, =x; ldr r1, =y; ldr r2, ={rows}; ldr r3, =scratch; bl net_predict; mov r4, r0
-    movs r0, 1; ldr r1, =y; ldr r2, ={outputs}; movs r7, 4; svc 0
-    mov r0, r4; movs r7, 1; svc 0
+
+int main(void) {
+    FILE *in = fopen("x", "rb"), *out = fopen("y", "wb");
+    if (fread(x, sizeof x, 1, in) != 1 || net_scratch_bytes(ROWS) != sizeof scratch - 2) return 2;
+    memset(scratch, 255, sizeof scratch);
+    if (net_predict(x, y, ROWS, scratch + 1)) return 3;
+    if (scratch[sizeof scratch - 1] != 255) return 4;
+    fwrite(y, sizeof y, 1, out);
+    repaint();
+    net_predict(x, y, ROWS, scratch + 1);
+    if (repaint() > STACK) return 5;
+#ifdef STREAM
+    static _Alignas(8) char state[net_STATE_BYTES], step_scratch[net_STEP_SCRATCH_BYTES];
+    if (net_state_bytes() != sizeof state) return 6;
+    if (net_step_scratch_bytes() != sizeof step_scratch) return 6;
+    net_reset(memset(state, 255, sizeof state));
+    memset(step_scratch, 255, sizeof step_scratch);
+    for (int t = 0; t < ROWS; t++)
+        if (net_step(x + t * net_X_SIZE, y + t * net_Y_SIZE, state, step_scratch)) return 7;
+    fwrite(y, sizeof y, 1, out);
+#endif
+    return fclose(out);
+}
 """
 
 NETS = {
@@ -86,6 +93,7 @@ NETS = {
         dn.Input(4, sequence=True),
     ),
     "rows as steps": (lambda: [dn.as_sequences, nn.GRU(5), nn.MeanOverTime()], dn.Input((4, 3))),
+    "deep stack": (lambda: [nn.Dense(600), nn.Dense(3)], dn.Input(500)),
 }
 
 
@@ -97,78 +105,172 @@ def case(name, rng):
     return model, x, model.predict_one(x) if declared.sequence else model.predict(x)
 
 
-def run(*command, folder, given=b"", check=True):
-    result = subprocess.run(command, input=given, cwd=folder, capture_output=True, timeout=60)
-    assert not check or result.returncode == 0, result.stderr
-    return result
-
-
-def run_in_c(name, target, x, outputs, folder):
-    machine = {"x86-64": "x86_64"}.get(target, target or platform.machine())
-    native = machine == platform.machine()
-    compiler = program("cc" if native else f"{machine}-linux-gnu-gcc")
+def run_in_c(name, x, report, folder, **platform):
     (folder / "main.c").write_text(DRIVER)
-    defines = [f"-DROWS={len(x)}", f"-DOUTPUTS={outputs}", *["-DSTREAM"] * (name == "stream")]
-    defines.append("-DX_TYPE=" + ("float" if x.dtype.kind == "f" else "int32_t"))
-    linking = [] if native else ["-static"]
-    run(compiler, "-Wall", "-Werror", *defines, *linking, "main.c", "net.o", folder=folder)
-    emulator = [] if native else [program(f"qemu-{machine}")]
-    return run(*emulator, "./a.out", folder=folder, given=x.tobytes(), check=False)
+    x.tofile(folder / "x")
+    defines = [f"-DROWS={len(x)}", f"-DSTACK={report.stack_bytes}"]
+    defines += ["-DX_TYPE=" + ("float" if x.dtype.kind == "f" else "int32_t")]
+    defines += ["-DSTREAM"] * (name == "stream")
+    return run_c(*defines, "main.c", "net.o", folder=folder, check=False, **platform)
 
 
-@pytest.mark.parametrize("target", [None, "x86-64", "aarch64"])
-@pytest.mark.parametrize("name", NETS)
-def test_c_programs_get_the_models_outputs(name, target, tmp_path, rng):
+@pytest.mark.parametrize(
+    ("name", "target", "system"),
+    [(name, target, None) for name in NETS for target in (None, "x86-64", "aarch64", "cortex-m4f")]
+    + [(name, "armv7", None) for name in ("dense", "image", "stream")]
+    + [("stream", "x86-64-v3", "linux"), ("image", "x86-64-v4", None)]
+    + [("stream", "x86-64", "windows"), ("deep stack", "x86-64-v3", "windows")],
+)
+def test_c_programs_get_the_models_outputs(name, target, system, tmp_path, rng):
     model, x, expected = case(name, rng)
-    model.export(tmp_path / "net.o", name="net", target=target)
+    report = model.export(tmp_path / "net.o", name="net", target=target, system=system)
     assert run(program("nm"), "--undefined-only", "net.o", folder=tmp_path).stdout == b""
-    result = run_in_c(name, target, x, expected.size, tmp_path)
-    assert result.returncode == 0
-    outputs = np.frombuffer(result.stdout, np.float32).reshape(-1, *expected.shape)
+    result = run_in_c(name, x, report, tmp_path, target=target, system=system)
+    assert result.returncode == 0, result.stderr
+    outputs = np.fromfile(tmp_path / "y", np.float32).reshape(-1, *expected.shape)
     assert_close(list(outputs), [expected] * (1 + (name == "stream")))
 
 
-@pytest.mark.parametrize("name", NETS)
-def test_cortex_m4f_code_links_alone_and_runs(name, tmp_path, rng):
-    model, x, expected = case(name, rng)
-    model.export(tmp_path / "net.o", name="net", target="cortex-m4f")
-    driver = BARE_DRIVER.format(inputs=x.nbytes, outputs=expected.nbytes, rows=len(x))
-    run(
-        program("arm-none-eabi-as"),
-        "-mcpu=cortex-m4",
-        "-o",
-        "main.o",
-        folder=tmp_path,
-        given=driver.encode(),
+FREESTANDING = """
+#include "net.h"
+static float x[net_X_SIZE], y[net_Y_SIZE];
+static char scratch[net_SCRATCH_BYTES(1)];
+int main(void) { return net_predict(x, y, 1, scratch); }
+"""
+CLANG_TARGETS = {
+    ("aarch64", "macos"): ["--target=arm64-apple-macos11", "-Wl,-fatal_warnings"],
+    ("x86-64", "macos"): ["--target=x86_64-apple-macos11", "-Wl,-fatal_warnings"],
+    ("x86-64", "windows"): ["--target=x86_64-pc-windows-msvc", "-Wl,-entry:main,-WX"],
+    ("x86-64", None): ["--target=x86_64-unknown-freebsd", "-static", "-Wl,-e,main"],
+    ("armv7", None): ["--target=armv7-linux-gnueabihf", "-static", "-Wl,-e,main"],
+    ("cortex-m4f", None): ["--target=arm-none-eabi", *CORTEX_M4F_FLAGS, "-Wl,-e,main"],
+}
+
+
+@pytest.mark.parametrize(("target", "system"), CLANG_TARGETS)
+def test_an_object_links_alone_for_its_own_platform_only(target, system, tmp_path):
+    program("ld.lld")
+    dn.Model(nn.Dense(3), dn.Input(8)).export(
+        tmp_path / "net.o", name="net", target=target, system=system
     )
-    run(program("arm-none-eabi-ld"), "main.o", "net.o", folder=tmp_path)
-    result = run(program("qemu-arm"), "./a.out", folder=tmp_path, given=x.tobytes())
-    assert_close(np.frombuffer(result.stdout, np.float32).reshape(expected.shape), expected)
+    (tmp_path / "main.c").write_text(FREESTANDING)
+    clang = program("clang"), "-ffreestanding", "-fno-exceptions", "main.c"
+    own = CLANG_TARGETS[target, system]
+    run(*clang, *own, "-nostdlib", "-fuse-ld=lld", "net.o", folder=tmp_path)
+    for other in CLANG_TARGETS.values():
+        if other is not own:
+            refused = run(*clang, *other, "-fsyntax-only", folder=tmp_path, check=False)
+            assert b"This model is for another" in refused.stderr
+
+
+def test_the_cortex_m4f_has_hard_floats_and_its_multiply_add(tmp_path):
+    model = dn.Model(nn.Dense(8), dn.Input(8))
+    report = model.export(tmp_path / "net.o", name="net", target="cortex-m4f")
+
+    def ask(tool, *flags):
+        return run(program(f"arm-none-eabi-{tool}"), *flags, "net.o", folder=tmp_path).stdout
+
+    assert b"Tag_ABI_VFP_args: VFP registers" in ask("readelf", "-A")
+    assert b"vfma.f32" in ask("objdump", "-d")
+    assert report.flash_bytes == int(ask("size").splitlines()[1].split()[0])
 
 
 def test_a_bad_id_is_reported_to_c(tmp_path, rng):
-    model, x, expected = case("stream", rng)
-    model.export(tmp_path / "net.o", name="net")
+    model, x, _ = case("stream", rng)
+    report = model.export(tmp_path / "net.o", name="net")
     x[3] = 2**30
-    assert run_in_c("stream", None, x, expected.size, tmp_path).returncode == 3
+    assert run_in_c("stream", x, report, tmp_path).returncode == 3
+    header = (tmp_path / "net.h").read_text()
+    assert f"#define net_STATE_BYTES {report.state_bytes}\n" in header
+    assert report.why_no_streaming is None
+
+
+def test_the_report_says_why_a_model_does_not_stream(tmp_path):
+    model = dn.Model(nn.Bidirectional(nn.RNN(2), nn.RNN(2)), dn.Input(1, sequence=True))
+    report = model.export(tmp_path / "net.obj", name="net", target="x86-64", system="windows")
+    assert report.state_bytes == 0
+    assert "backwards" in report.why_no_streaming
+    assert report.why_no_streaming in str(report)
+    assert report.why_no_streaming in (tmp_path / "net.h").read_text()
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_javascript_gets_the_models_outputs(name, tmp_path, rng):
+    model, x, expected = case(name, rng)
+    model.export(tmp_path / "net.wasm", name="net")
+    x.tofile(tmp_path / "x")
+    script = f"""
+        import {{ load }} from "./net.mjs";
+        const net = await load(read("net.wasm")), x = read("x", {x.dtype.name.title()}Array);
+        write("y", net.predict(x, 11));
+    """
+    if name == "stream":  # Two streams, a step apart, and a call that makes the memory grow.
+        script += """
+            const ahead = net.stream(), behind = net.stream(), y = [];
+            ahead.step(4);
+            ahead.reset();
+            for (let t = 0; t < 11; t++) {
+                y.push(...ahead.step(x.subarray(t, t + 1)));
+                behind.step(t % 5);
+                net.predict(new Int32Array(500 * t));
+            }
+            write("y", Float32Array.from(y), { flag: "a" });
+        """
+    run_node(script, folder=tmp_path)
+    outputs = np.fromfile(tmp_path / "y", np.float32).reshape(-1, *expected.shape)
+    assert_close(list(outputs), [expected] * (1 + (name == "stream")))
+
+
+def test_javascript_names_its_arrays_and_its_callers_mistakes(tmp_path):
+    inputs = {"x`${": dn.Input(2), "ids": dn.Input((), dtype="int64")}
+    table = nn.Embedding(3, 2)
+    model = dn.Model(lambda **x: {"sum": x["x`${"] + table(x["ids"]), "odd": x["ids"] > 0}, inputs)
+    model.set_flat(np.arange(6))
+    model.export(tmp_path / "a net.wasm", name="net")
+    script = """
+        import assert from "node:assert/strict";
+        import { load } from "./a%20net.mjs";
+        const net = await load(read("a net.wasm"));
+        const run = (x, ids) => net.predict({ "x`${": x, ids });
+        const expected = { sum: Float32Array.of(14, 25, 30, 41), odd: Uint8Array.of(1, 0) };
+        assert.deepEqual(run([10, 20, 30, 40], [2, 0]), expected);
+        assert.throws(() => run([1, 2], [3]), /id is out of range/);
+        assert.throws(() => run([1, 2, 3], [0]), /whole rows of 2/);
+        assert.throws(() => run([1, 2], [0, 1]), /ids must have 1 values, not 2/);
+        assert.throws(() => run([[1, 2]], [0]), /flat array/);
+        assert.throws(() => run([1, 2]), /ids must be/);
+        assert.throws(() => net.stream(), /sequence input/);
+    """
+    run_node(script, folder=tmp_path)
 
 
 def test_the_example(tmp_path):
     expected = run_python(ROOT / "examples/c/export.py", cwd=tmp_path).stdout.split()
     shutil.copy(ROOT / "examples/c/main.c", tmp_path)
-    run(program("cc"), "main.c", "mean.o", "-o", "mean", folder=tmp_path)
-    outputs = np.array(run("./mean", folder=tmp_path, given=b"1 0 0 1 1").stdout.split(), float)
+    run(host_compiler(), "main.c", "mean.o", "-o", "mean.exe", folder=tmp_path)
+    printed = run(tmp_path / "mean.exe", folder=tmp_path, given=b"1 0 0 1 1").stdout
+    outputs = np.array(printed.split(), float)
     np.testing.assert_allclose(outputs, np.array(expected, float), atol=1e-5)
     np.testing.assert_allclose(outputs, [1, 1 / 2, 1 / 3, 1 / 2, 3 / 5], atol=0.03)
 
 
-def test_several_inputs_and_outputs_are_numbered(tmp_path):
-    inputs = {"*/ a": dn.Input(2), "b": dn.Input((), dtype="int32")}
-    model = dn.Model(lambda **x: {"\n": x["*/ a"] * 2, "": x["b"] > 0}, inputs, dtype="float64")
+def test_arguments_take_the_names_that_are_safe_in_c(tmp_path):
+    names = ["*/ a", "image", "class", "x0", "rows", "EOF", "Twin", "twin", "größe"]
+    inputs = {name: dn.Input(2) for name in names} | {"ids": dn.Input((), dtype="int32")}
+    model = dn.Model(
+        lambda **x: {"\n": x["*/ a"] * 2, "odd": x["ids"] > 0}, inputs, dtype="float64"
+    )
     model.export(tmp_path / "net.o", name="net")
-    parameters = "const double *x0, const int32_t *x1, double *y0, uint8_t *y1, size_t rows"
-    assert f"int net_predict({parameters}, void *scratch);" in (tmp_path / "net.h").read_text()
-    run(program("cc"), "-fsyntax-only", "net.h", folder=tmp_path)
+    header = (tmp_path / "net.h").read_text()
+    doubles = ["x0", "image", "x2", "x3", "x4", "x5", "x6", "x7", "x8"]
+    parameters = "".join(f"const double *{name}, " for name in doubles)
+    parameters += "const int32_t *ids, double *y0, uint8_t *odd, size_t rows, void *scratch"
+    assert f"int net_predict({parameters});" in header
+    assert "#define net_X1_SIZE 2 " in header
+    assert "#define net_IMAGE_SIZE 2 " in header
+    for language in ("c", "c++"):
+        flags = "-fsyntax-only", "-include", "stdio.h", "-x", language
+        run(host_compiler(), *flags, "net.h", folder=tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -178,6 +280,10 @@ def test_several_inputs_and_outputs_are_numbered(tmp_path):
         ("net.h", {"name": "net"}, "ends in .o"),
         ("net.o", {"name": "net", "target": "z80"}, "cortex-m4f"),
         ("net.o", {"name": "net", "target": "cortex-m4f"}, "no float64"),
+        ("net.o", {"name": "net", "system": "dos"}, "linux, windows, macos"),
+        ("net.o", {"name": "net", "target": "armv7", "system": "macos"}, "for linux, not macos"),
+        ("net.o", {"name": "net", "target": "cortex-m4f", "system": "linux"}, "no system"),
+        ("net.wasm", {"name": "net", "target": "x86-64"}, "no target"),
     ],
 )
 def test_a_bad_export_is_named_and_writes_nothing(file, options, message, tmp_path):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dunnock import tables
+from dunnock.formats import objects
 from dunnock.graph.printing import table as aligned
 from dunnock.graph.types import Array
 from dunnock.model.loading import load
@@ -86,14 +87,15 @@ def info(model: str, weights: str | None) -> None:
 
 
 def convert(
-    source: str, destination: str, weights: str | None, name: str | None, target: str | None
+    source: str, destination: str, weights: str | None, name: str | None, **platform: str | None
 ) -> None:
-    exporting = Path(destination).suffix.lower() == ".o"
-    if not exporting and (name or target):
-        raise ValueError("--name and --target are for object code, whose file name ends in .o.")
+    exporting = Path(destination).suffix.lower() in objects.SUFFIXES
+    if not exporting and (name or any(platform.values())):
+        endings = " or ".join(objects.SUFFIXES)
+        raise ValueError(f"--name, --target and --system are for a file that ends in {endings}.")
     model = _load(source, weights)
     if exporting:
-        model.export(destination, name=name or Path(destination).stem, target=target)
+        print(model.export(destination, name=name or Path(destination).stem, **platform))
     else:
         model.save(destination)
     if KEY in model.metadata and Path(destination).suffix.lower() != ".safetensors":

@@ -70,12 +70,14 @@ def _parser() -> argparse.ArgumentParser:
         "convert",
         "save a model in another format",
         source="a .safetensors, .onnx, .kan or .prototxt file",
-        destination="a .safetensors, .onnx or .kan file, or .o for object code and a C header",
+        destination="a .safetensors, .onnx or .kan file; .o or .obj for C; .wasm for JavaScript",
     )
     for option in (info, convert):
         option("--weights", metavar="FILE", help="the weights that go with a .prototxt")
-    convert("--name", help="for .o: the functions' prefix (default: the file's name)")
-    convert("--target", help="for .o: x86-64, aarch64 or cortex-m4f (default: this processor)")
+    convert("--name", help="for code: the functions' prefix (default: the file's name)")
+    processors = "x86-64, x86-64-v3, x86-64-v4, aarch64, armv7 or cortex-m4f"
+    convert("--target", help=f"for C: {processors} (default: this processor)")
+    convert("--system", help="for C: linux, windows or macos (default: linux, with a --target)")
 
     demo = command("demo", "learn the handwritten digits that come with scikit-learn")
     demo("--output", metavar="MODEL", default="demo.safetensors", help="(default: %(default)s)")

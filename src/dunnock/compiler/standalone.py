@@ -6,7 +6,11 @@ scratch. A call is on a batch of samples or, if the program has sequences, on on
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
 
 from dunnock.compiler.batching import resized, whole_lines
 from dunnock.compiler.buffers import Buffer, Home
@@ -28,6 +32,17 @@ from dunnock.graph.batch import Batch
 from dunnock.graph.node import Op
 from dunnock.graph.types import Rows, Steps
 from dunnock.ops.leaves import Count, Lengths, Measure
+
+
+@dataclass(frozen=True)
+class ScratchSize:
+    """Bytes enough for a call. It is linear in the rows so that a C macro can state it."""
+
+    fixed: int
+    per_row: int
+
+    def at(self, rows: Any) -> Any:
+        return rows * self.per_row + self.fixed
 
 
 class Standalone:
@@ -54,8 +69,24 @@ class Standalone:
             code.index(rows if isinstance(extent.source, str) else extent.source), extent
         )
 
-    def scratch_bytes(self, code: FunctionBuilder, rows: Index) -> Value:
-        return code.index(sum(self._regions(code, rows).values(), CACHE_LINE))
+    @property
+    def scratch(self) -> ScratchSize:
+        # The scratch is aligned first, and each table is rounded up to whole lines.
+        fixed, per_row = Fraction(CACHE_LINE * (1 + len(self._tables))), Fraction(0)
+        for extent, row_bytes in self._regions.values():
+            constant, slope = self._bound(extent)
+            fixed, per_row = fixed + constant * row_bytes, per_row + slope * row_bytes
+        return ScratchSize(math.ceil(fixed), math.ceil(per_row))
+
+    def _bound(self, extent: Rows | int) -> tuple[Fraction, Fraction]:
+        """`(a, b)` such that `count(extent, rows) <= a + b * rows`."""
+        source = extent.source if isinstance(extent, Steps) else extent
+        if isinstance(source, Rows) and self._has_sequences:
+            source = 1
+        a, b = map(Fraction, (source, 0) if isinstance(source, int) else (0, 1))
+        for factor, offset, stride in extent.resizes if isinstance(extent, Steps) else ():
+            a, b = max(a * factor + offset, Fraction(0)) / stride, b * factor / stride
+        return a, b
 
     def call(
         self, code: FunctionBuilder, arguments: Sequence[Value], rows: Index, scratch: Value
@@ -64,8 +95,9 @@ class Standalone:
         misalignment = code.emit(code.word, f"ptrtoint {scratch} to {code.word}")
         cursor = Pointer(scratch, BYTE) + (-misalignment & CACHE_LINE - 1)
         places: dict[object, Value] = {}
-        for region, size in self._regions(code, rows).items():
-            places[region], cursor = cursor.address, cursor + size
+        for region, (extent, row_bytes) in self._regions.items():
+            size = self.count(code, extent, rows) * row_bytes
+            places[region], cursor = cursor.address, cursor + whole_lines(size)
 
         shard = [places[Home.PARTIAL]]
         for kind in self._program.row_types:
@@ -86,17 +118,17 @@ class Standalone:
             self._run, INT32, _table(code, {int(w): x for w, x in words.items()} | slots)
         )
 
-    def _regions(self, code: FunctionBuilder, rows: Index) -> dict[object, Index]:
-        """The bytes of each part of the scratch, in whole cache lines."""
+    @property
+    def _regions(self) -> dict[object, tuple[Rows | int, int]]:
+        """Each part of the scratch, as its rows and the bytes in one."""
         sizes = self._program.memory.sizes
-        regions: dict[object, Index] = {
-            home: sizes.get(home, 0) for home in (Home.SCRATCH, Home.PARTIAL)
+        regions: dict[object, tuple[Rows | int, int]] = {
+            home: (1, sizes.get(home, 0)) for home in (Home.SCRATCH, Home.PARTIAL)
         }
         for kind in self._program.row_types:
-            regions[kind] = self.count(code, kind, rows) * sizes.get(kind, 0)
+            regions[kind] = kind, sizes.get(kind, 0)
         for buffer in self._tables:
-            size = self.count(code, buffer.type.rows or 1, rows) * buffer.row_bytes
-            regions[buffer] = whole_lines(size)
+            regions[buffer] = buffer.type.rows or 1, buffer.row_bytes
         return regions
 
     def _fill(

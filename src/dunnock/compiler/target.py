@@ -34,7 +34,11 @@ class Target:
     @property
     def is_microcontroller(self) -> bool:
         """One with scalar float32 arithmetic alone, and no operating system."""
-        return self.pointer_bits < 64
+        return "-none-" in self.triple
+
+    @property
+    def is_windows(self) -> bool:
+        return "-windows" in self.triple
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

@@ -11,10 +11,12 @@ import numpy as np
 
 from dunnock.data.arrays import as_numbers
 from dunnock.formats import native
+from dunnock.formats.objects.report import ExportReport
 from dunnock.formats.suffixes import write_model
 from dunnock.graph.devices import to_host
 from dunnock.graph.types import FLOATS, Array
 from dunnock.model.edits import ByLayer
+from dunnock.model.exporting import export
 from dunnock.model.inputs import Input, declared_inputs, given_tensors
 from dunnock.model.pretrained import Pretrained
 from dunnock.model.state import ModelState
@@ -211,16 +213,18 @@ class Model:
             raise ValueError(f"model.metadata must hold only what JSON can: {error}.") from None
         write_model(path, self.internals.record(self.metadata))
 
-    def export(self, path: PathLike, *, name: str, target: str | None = None) -> None:
-        """Write `predict` as an object file for C programs, and its header beside it.
+    def export(
+        self, path: PathLike, *, name: str, target: str | None = None, system: str | None = None
+    ) -> ExportReport:
+        """Write `predict` as an object file and a C header, or as WebAssembly and an ES module.
 
-        The functions' names begin with `name`. `target` is "x86-64", "aarch64" or "cortex-m4f";
-        by default, the code is for this very processor.
+        `path` ends in .o, .obj or .wasm, and the functions' names begin with `name`. `target` is
+        "x86-64", "x86-64-v3", "x86-64-v4", "aarch64", "armv7" or "cortex-m4f", and `system` is
+        "linux" (any that uses ELF), "windows" or "macos". With neither, the code is for this very
+        machine. The report says how much memory the code needs.
         """
-        from dunnock.model.exporting import export  # Most programs never need it.
-
         with self.internals.inference.lock:
-            export(self.internals.inference.graph, path, name, target)
+            return export(self.internals.inference, path, name, target, system)
 
     def __reduce__(self) -> tuple[Any, ...]:
         record = self.internals.record(self.metadata)

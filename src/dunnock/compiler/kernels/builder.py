@@ -19,6 +19,7 @@ import numpy as np
 from dunnock.compiler.target import Target
 
 _BITS = {"i1": 1, "i8": 8, "i32": 32, "i64": 64, "float": 32, "double": 64}
+_PAGE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,9 @@ class Value:
 
     def multiply_add(self, factor: Any, addend: Any) -> Value:
         """`self * factor + addend`, in one instruction where the target has it."""
-        return self.intrinsic("fmuladd", factor, addend)
+        # On 32-bit Arm, LLVM would choose a multiplication and an addition.
+        insist = self.code.target.architecture in ("armv7", "thumbv7em")
+        return self.intrinsic("fma" if insist else "fmuladd", factor, addend)
 
     def reinterpret(self, element: str) -> Value:
         kind = self.kind.of(element)
@@ -270,6 +273,7 @@ class FunctionBuilder:
         self.module, self.target = module, module.target
         self.word = Kind(f"i{self.target.pointer_bits}")
         self.parameters = [Value(self, kind, f"%a{n}") for n, kind in enumerate(parameters)]
+        self.callees: set[str] = set()
         self._numbers = itertools.count()
         self._allocations: list[str] = []
         self._lines: list[str] = []
@@ -303,6 +307,7 @@ class FunctionBuilder:
 
     def call(self, function: str | Value, result: Kind, *arguments: Value) -> Value:
         callee = function.text if isinstance(function, Value) else f"@{function}"
+        self.callees.add(callee.removeprefix("@"))
         return self.emit(result, f"call {result} {callee}({', '.join(map(str, arguments))})")
 
     def intrinsic(self, name: str, result: Kind, *arguments: Value) -> Value:
@@ -374,8 +379,15 @@ class Module:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.declarations: dict[str, None] = {}
+        self.functions: dict[str, FunctionBuilder] = {}
         self._definitions: list[str] = []
         self._data: dict[bytes, str] = {}
+        if target.is_windows:
+            self._define_stack_probe()
+
+    @property
+    def data_bytes(self) -> int:
+        return sum(-(-len(contents) // 64) * 64 for contents in self._data)
 
     def data(self, contents: bytes) -> str:
         """The name of a constant that holds `contents`, aligned to a cache line."""
@@ -392,17 +404,37 @@ class Module:
         self, name: str, result: Kind, *parameters: Kind, public: bool = False
     ) -> Iterator[FunctionBuilder]:
         """Define a function. One that returns a value must `finish` with it."""
-        code = FunctionBuilder(self, parameters)
+        code = self.functions[name] = FunctionBuilder(self, parameters)
         yield code
         code.emit(VOID, "ret void" if result is VOID else "unreachable")
         signature = f"{result} @{name}({', '.join(map(str, code.parameters))})"
         linkage = "" if public else "internal "
-        self._definitions.append(f"define {linkage}{signature} #0 {{\n{code.body}\n}}\n")
+        exported = public and self.target.architecture == "wasm32"
+        attributes = "#0" + f' "wasm-export-name"="{name}"' * exported
+        self._definitions.append(f"define {linkage}{signature} {attributes} {{\n{code.body}\n}}\n")
+
+    def _define_stack_probe(self) -> None:
+        """Our own `__chkstk`: Windows grows a stack only if its pages are touched in order.
+
+        A prologue passes its frame's size in RAX, and needs that and every other register kept.
+        RAX is `regcall`'s first argument, and its result.
+        """
+        code = FunctionBuilder(self, [INT64])
+        [size], top = code.parameters, code.intrinsic("addressofreturnaddress.p0", POINTER)
+        for depth in code.range(0, size + _PAGE_BYTES, _PAGE_BYTES):
+            page = Pointer(top, BYTE) + -code.index(depth).at_most(size)
+            code.emit(BYTE, f"load volatile i8, {page.address}")
+        code.emit(VOID, f"ret {size}")
+        self._definitions.append(
+            f"define internal x86_regcallcc i64 @stack.probe({size}) nounwind "
+            f'"no_caller_saved_registers" {{\n{code.body}\n}}\n'
+        )
 
     def __str__(self) -> str:
         # LLVM would otherwise split 512-bit vectors on processors that prefer narrower ones.
         bits = self.target.vector_bits
         widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         header = f'target triple = "{self.target.triple}"\n'
-        attributes = f'attributes #0 = {{ nounwind "no-builtins" {widths} }}\n'
+        probe = ' "probe-stack"="stack.probe"' * self.target.is_windows
+        attributes = f'attributes #0 = {{ nounwind "no-builtins" {widths}{probe} }}\n'
         return "\n".join([header, *self._definitions, *self.declarations, attributes])

@@ -32,4 +32,6 @@ def generate(source: str, processor: tuple[str, ...], assembly: bool) -> Any:
 
 
 if __name__ == "__main__":
+    # LLVM tells each function's frame size only as a remark, on standard error.
+    llvm.set_option("dunnock", "-pass-remarks-analysis=prologepilog")
     marshal.dump(generate(*marshal.load(sys.stdin.buffer)), sys.stdout.buffer)

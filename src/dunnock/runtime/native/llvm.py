@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import marshal
 import os
+import re
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,7 @@ from dunnock.system.locks import new_lock, registered
 _LONGEST_SOURCE_IN_PROCESS = 600_000
 # An engine keeps some kilobytes for every library that it ever held, so engines are replaced.
 _LIBRARIES_PER_ENGINE = 64
+_FRAME_REMARK = re.compile(r"(\d+) stack bytes in function '(.+)'")
 
 # llvmlite's own lock, which it also takes on whichever thread happens to free some code.
 _llvm_lock = registered(binding.ffi.lib._lock._lock)  # noqa: SLF001
@@ -70,13 +72,33 @@ def vector_bits(bits: int | None) -> Iterator[None]:
 
 def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
     """An object file's bytes for some LLVM IR, or its assembly as text."""
-    relocation = "static" if target.is_microcontroller else "pic"
-    job = source, (target.triple, target.cpu, target.features, relocation), assembly
+    job = source, _processor(target), assembly
     with _lock:  # A fork meanwhile would also inherit the helper's pipes, and keep them open.
-        if len(source) > _LONGEST_SOURCE_IN_PROCESS and (code := _from_helper(job)):
-            return code
+        if len(source) > _LONGEST_SOURCE_IN_PROCESS and (answer := _from_helper(job)):
+            return answer[0]
         with _in_llvm():
             return codegen.generate(*job)
+
+
+def object_file(module: Module) -> tuple[bytes, dict[str, int] | None]:
+    """Code for another program to link, and each function's frame size if that can be had."""
+    job = str(module), _processor(module.target), False
+    with _lock:
+        if answer := _from_helper(job):
+            return answer[0], {name: int(size) for size, name in _FRAME_REMARK.findall(answer[1])}
+        with _in_llvm():
+            return codegen.generate(*job), None
+
+
+def section_bytes(code: bytes, prefixes: tuple[bytes, ...]) -> int:
+    """The size of an object file's sections whose names begin with one of `prefixes`."""
+    with _in_llvm(), binding.ObjectFileRef.from_data(code) as file:
+        return sum(x.size() for x in file.sections() if (x.name() or b"").startswith(prefixes))
+
+
+def _processor(target: Target) -> tuple[str, ...]:
+    fixed_addresses = target.is_microcontroller or target.architecture == "wasm32"
+    return target.triple, target.cpu, target.features, "static" if fixed_addresses else "pic"
 
 
 @contextlib.contextmanager
@@ -86,8 +108,8 @@ def _in_llvm() -> Iterator[None]:
         yield
 
 
-def _from_helper(job: tuple[Any, ...]) -> Any:
-    """`codegen.generate(*job)` in a process that ends with this call, or `None` if that fails."""
+def _from_helper(job: tuple[Any, ...]) -> tuple[Any, str] | None:
+    """`codegen.generate(*job)` and LLVM's remarks, from a process of its own if one can run."""
     import subprocess  # Most programs never need it.
 
     # Where Python is embedded or frozen, `sys.executable` is some other program.
@@ -102,7 +124,7 @@ def _from_helper(job: tuple[Any, ...]) -> Any:
             env=os.environ | {"PYTHONPATH": str(Path(llvmlite.__file__).parent.parent)},
             start_new_session=True,  # The terminal's Ctrl-C must reach only this process.
         )
-        return marshal.loads(helper.stdout)
+        return marshal.loads(helper.stdout), helper.stderr.decode(errors="replace")
     except (OSError, subprocess.SubprocessError, EOFError, ValueError):
         return None
 

@@ -1,0 +1,118 @@
+const PAGE = 65536;
+const TYPES = {
+  float32: Float32Array, float64: Float64Array, int32: Int32Array, int64: BigInt64Array,
+  uint8: Uint8Array, bool: Uint8Array,
+};
+const { inputs, outputs } = MODEL;
+const arrays = [...inputs, ...outputs];
+const isSequence = inputs.some((input) => input.per === "step");
+const aligned = (address) => Math.ceil(address / 64) * 64;
+for (const array of arrays) array.size = array.shape.reduce((a, b) => a * b, 1);
+
+/** The model, from the bytes of its .wasm file. By default that is fetched from beside this one. */
+export async function load(bytes) {
+  if (bytes === undefined) {
+    const response = await fetch(new URL(encodeURIComponent(MODEL.file), import.meta.url));
+    if (!response.ok) throw new Error(`Can't fetch ${response.url}: status ${response.status}.`);
+    bytes = await response.arrayBuffer();
+  }
+  // Memory holds the weights, the stack, one stream's state, and then a call's arrays and scratch.
+  const stateAt = aligned(MODEL.stackTop);
+  const memory = new WebAssembly.Memory({ initial: Math.ceil(stateAt / PAGE) });
+  const { instance } = await WebAssembly.instantiate(bytes, {
+    env: {
+      __linear_memory: memory,
+      __stack_pointer: new WebAssembly.Global({ value: "i32", mutable: true }, stateAt),
+      __indirect_function_table: new WebAssembly.Table({ element: "anyfunc", initial: MODEL.functions + 1 }),
+    },
+  });
+  const native = (name) => instance.exports[`${MODEL.name}_${name}`];
+  if (!native("predict")) throw new Error(`These aren't the bytes of ${MODEL.file}.`);
+  const stateBytes = native("state_bytes")?.() ?? 0;
+
+  /** A function that runs `run` on arrays of the given numbers of rows. */
+  function bind(run, rows, scratchBytes) {
+    let end = aligned(stateAt + stateBytes);
+    const addresses = arrays.map(({ dtype, size }, n) => {
+      const address = end;
+      end = aligned(end + rows[n] * size * TYPES[dtype].BYTES_PER_ELEMENT);
+      return address;
+    });
+    if (end + scratchBytes > 2 ** 31) throw new RangeError("This needs over 2 GiB. Use fewer rows in a call.");
+    const missing = end + scratchBytes - memory.buffer.byteLength;
+    if (missing > 0) memory.grow(Math.ceil(missing / PAGE));
+    let views;
+    return (values) => {
+      if (!views?.[0].length) { // Growing the memory empties the views of it.
+        views = arrays.map(({ dtype, size }, n) => new TYPES[dtype](memory.buffer, addresses[n], rows[n] * size));
+      }
+      values.forEach((value, n) => {
+        if (value.length !== views[n].length) {
+          throw new RangeError(`${inputs[n].name} must have ${views[n].length} values, not ${value.length}.`);
+        }
+        views[n].set(inputs[n].dtype === "int64" ? Array.from(value, BigInt) : value);
+      });
+      if (run(addresses, end)) throw new RangeError("An id is out of range.");
+      if (outputs.length === 1) return views[inputs.length].slice();
+      return Object.fromEntries(outputs.map(({ name }, n) => [name, views[inputs.length + n].slice()]));
+    };
+  }
+
+  /** The outputs for `rows` samples, or for one sequence of `rows` steps. */
+  function predict(x, rows) {
+    const values = inOrder(x);
+    const first = isSequence ? inputs.findIndex((input) => input.per === "step") : 0;
+    rows ??= values[first].length / inputs[first].size;
+    if (!Number.isInteger(rows) || rows < 0) {
+      throw new RangeError(`Expected whole rows of ${inputs[first].size} values, not ${rows} rows.`);
+    }
+    const samples = isSequence ? 1 : rows;
+    const counts = arrays.map(({ per, numbered }) =>
+      per === "call" ? 1 : per === "sample" ? samples : samples * (native(`${numbered}_rows`)?.(rows) ?? rows));
+    const scratchBytes = MODEL.scratch.fixed + MODEL.scratch.per_row * rows;
+    return bind((at, scratch) => native("predict")(...at, rows, scratch), counts, scratchBytes)(values);
+  }
+
+  // Only the stream that ran last has its state in memory, so a dropped one leaves nothing to free.
+  let resident = null;
+  function activate(stream) {
+    if (resident === stream) return;
+    const state = new Uint8Array(memory.buffer, stateAt, stateBytes);
+    resident?.saved.set(state);
+    state.set(stream.saved);
+    resident = stream;
+  }
+
+  /** A new stream, at the start of a sequence. */
+  function stream() {
+    if (MODEL.whyNoStreaming) throw new Error(MODEL.whyNoStreaming);
+    const own = { saved: new Uint8Array(stateBytes) };
+    const run = native("step");
+    const step = bind((at, scratch) => run(...at, stateAt, scratch), arrays.map(() => 1), native("step_scratch_bytes")());
+    const made = {
+      step(x) {
+        activate(own);
+        return step(inOrder(x));
+      },
+      reset() {
+        activate(own);
+        native("reset")(stateAt);
+      },
+    };
+    made.reset();
+    return made;
+  }
+
+  return { predict, stream, inputs, outputs };
+}
+
+/** One flat array for each input, from one array or an object of them by name. */
+function inOrder(x) {
+  const alone = inputs.length === 1 && (x?.length !== undefined || typeof x !== "object");
+  return inputs.map(({ name }) => {
+    const value = alone ? x : x?.[name];
+    if (typeof value === "number") return [value];
+    if (ArrayBuffer.isView(value) || (Array.isArray(value) && typeof value[0] !== "object")) return value;
+    throw new TypeError(`${name} must be a typed array, or a flat array of numbers.`);
+  });
+}
