@@ -18,7 +18,7 @@ from dunnock.graph.evaluate import evaluate
 from dunnock.graph.node import Graph, Node, Op, between
 from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import Array, Rows, ShapeError, Steps, Type, require
-from dunnock.ops import arithmetic, leaves, scope, sequences, shapes
+from dunnock.ops import arithmetic, leaves, scope, sequences, shapes, widening
 from dunnock.ops.primitive import Primitive
 from dunnock.ops.tensor import Tensor
 
@@ -190,7 +190,7 @@ def final_state(after: Tensor, initial: Tensor, *, reverse: bool) -> Tensor:
 
 def _for_each_sample(state: Any, layout: Steps) -> Tensor:
     """An initial state with a row per sample. One with no batch axis is shared by all."""
-    state = leaves.as_tensor(state)
+    state = widening.narrowed(leaves.as_tensor(state))
     if state.ndim > 1:
         state = shapes.with_leading(state, layout.samples)
     if state.rows is None:
@@ -202,6 +202,7 @@ def _for_each_sample(state: Any, layout: Steps) -> Tensor:
 
 def _same_type(before: Tensor, after: Any) -> Tensor:
     after = leaves.as_tensor(after, before.dtype)
+    after = widening.narrowed(after) if before.dtype == "int32" else after
     shapes.common_extent([*after.shape[:1], before.rows])
     if after.type != before.type:
         raise ShapeError(

@@ -14,6 +14,7 @@ import numpy as np
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import (
     FLOATS,
+    MAXIMUM_LENGTH,
     Array,
     Rows,
     Samples,
@@ -23,7 +24,7 @@ from dunnock.graph.types import (
     require,
     samples_of,
 )
-from dunnock.ops import arithmetic, leaves, scope, shapes
+from dunnock.ops import arithmetic, leaves, scope, shapes, widening
 from dunnock.ops.primitive import Derivative, Linear, Primitive
 from dunnock.ops.tensor import Operand, Tensor
 
@@ -284,6 +285,9 @@ def take_steps(x: Tensor, times: Tensor) -> Tensor:
     times = shapes.with_leading(leaves.as_tensor(times), layout.samples)
     if times.rows is None:
         raise ShapeError(f"The times need a row for each sample or step, not shape {times.shape}.")
+    times = widening.without_widening(times)
+    if times.dtype == "int64":  # Don't let a distant time wrap into range.
+        times = arithmetic.clip(times, -1, MAXIMUM_LENGTH)
     return TakeSteps(layout, times.rows)(x, times.astype("int32"))
 
 
