@@ -63,6 +63,77 @@ LIKE_NUMPY = {
     "stacked matrices": (lambda m, a, b: a @ b, (2, 1, 5, 7), (3, 7, 9)),
     "einsum": (lambda m, a, b: m.einsum("abc,dcb->da", a, b) / 3, (9, 4, 5), (2, 5, 4)),
     "einsum by channel": (lambda m, a, b: m.einsum("nkc,kc->nc", a, b), (3, 4, 17), (4, 17)),
+    "inverse trigonometry": (
+        lambda m, a, b: m.atan2(a, b) + m.arctan(3 * a) + m.asin(m.tanh(a)) * m.arccos(m.tanh(b)),
+        (37,),
+        (37,),
+    ),
+    "hyperbolic": (
+        lambda m, a: (
+            m.sinh(a) + m.cosh(a) * m.asinh(a) + m.acosh(2 + a * a) + m.atanh(m.sin(a) / 2)
+        ),
+        (21,),
+    ),
+    "other bases": (lambda m, a: m.log2(a * a + 0.1) + m.log10(m.hypot(a, 2 * a + 1)), (21,)),
+    "signs and digits": (
+        lambda m, a: m.copysign(a, a[::-1]) * m.trunc(3 * a) + m.round(a, 1) * m.pow(a, 2),
+        (21,),
+    ),
+    "products": (
+        lambda m, a: m.prod(a, axis=(0, 2)) + m.cumulative_prod(a, axis=1)[0, :, 0],
+        (2, 5, 3),
+    ),
+    "differences": (
+        lambda m, a: (
+            m.diff(a, n=2, prepend=1.0) * m.cumulative_sum(a, axis=1, include_initial=True)[:, 2:]
+        ),
+        (3, 6),
+    ),
+    "sort": (lambda m, a: m.sort(a) * m.sort(a, axis=0) + m.argsort(a), (3, 11)),
+    "searching": (
+        lambda m, a, b: (
+            b * m.searchsorted(m.sort(a), b)
+            + m.isin(m.floor(b), m.floor(a[:2]))
+            + m.count_nonzero(a > 0)
+        ),
+        (6,),
+        (2, 5),
+    ),
+    "roll and tile": (
+        lambda m, a: m.tile(m.roll(a, (1, -7), (0, 1)) * m.roll(a, 2), (2, 1, 3)),
+        (3, 5),
+    ),
+    "triangles": (
+        lambda m, a: m.tril(a, -1) * 2 + m.triu(m.matrix_transpose(a), 1).mT + m.eye(3, 4, k=1),
+        (2, 3, 4),
+    ),
+    "grids": (
+        lambda m, a, b: m.concat([*m.meshgrid(a, b), m.linspace(a, 2 * a, 5)], axis=None),
+        (3,),
+        (4,),
+    ),
+    "unstack": (
+        lambda m, a: m.repeat(
+            m.unstack(m.moveaxis(a, (0, 1), (2, 0)), axis=1)[1], [2, 0, 1], axis=0
+        ),
+        (2, 3, 4),
+    ),
+    "mirrors": (
+        lambda m, a: (
+            m.pad(a, [(1, 2), (5, 0)], mode="reflect") * m.pad(a, [(3, 0), (1, 4)], mode="wrap")
+        ),
+        (3, 4),
+    ),
+    "tensordot": (
+        lambda m, a, b: m.tensordot(a, b, ([0, 2], [1, 0])) + m.vecdot(a, a[0]).sum(),
+        (2, 3, 4),
+        (4, 2, 5),
+    ),
+    "einsum of any rank": (
+        lambda m, a, b: m.einsum("...ij,j...k->k...i", a, b),
+        (2, 1, 3, 4),
+        (4, 5, 6),
+    ),
     "empty": (lambda m, a, b: (a @ b).sum(0) + m.exp(a).sum() + b.sum(0), (3, 0), (0, 5)),
 }
 
@@ -73,6 +144,9 @@ OURS_ALONE = {
     "softmax": (lambda m, a: m.softmax(a) + m.log_softmax(a, 0) + m.logsumexp(a), (7, 10)),
     "windows": (lambda m, a: Windows(1, (2, 3), (2, 1), (1, 2))(a) ** 2, (2, 7, 8, 3)),
     "first maximum": (lambda m, a: Max((1, 2), first=True)(a), (3, 2, 3, 9)),
+    "top k": (lambda m, a: m.top_k(a, 2)[0] * m.top_k(a, 9)[0][:, -2:], (3, 10)),
+    "segments": (lambda m, a: m.segment_sum(a, IDS % 3, 4) ** 2, (2, 3, 5)),
+    "norms": (lambda m, a: m.norm(a, 1) + m.norm(a, 1, ord=3) * m.norm(a, ord=np.inf), (3, 7)),
     "one hot": (lambda m, a: m.one_hot(a.argmax(-1), 9) * a, (4, 9)),
 }
 CASES = LIKE_NUMPY | OURS_ALONE

@@ -7,6 +7,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+from dunnock.graph.verify import require_any_batch
 from dunnock.network.blueprint import Record
 from dunnock.system.files import PathLike
 
@@ -38,4 +39,6 @@ def read_model(path: PathLike, **options: Any) -> Record:
 
 
 def write_model(path: PathLike, record: Record) -> None:
+    if Path(path).suffix.lower() != ".safetensors":
+        require_any_batch(record.blueprint.graph, "file in this format")
     _format_of(path).write(path, record)

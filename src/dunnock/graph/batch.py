@@ -19,6 +19,7 @@ class Batch:
     """
 
     xp: Namespace = np
+    row_zero = 0  # The sample from which tensor code numbers the rows.
 
     def __init__(
         self, samples: int, lengths: Mapping[str, Array] | None = None, first: int = 0
@@ -50,7 +51,18 @@ class Batch:
         """Raise if the rest of the whole batch has failed a check."""
 
     def first_row(self, rows: Rows | int) -> int:
-        return self.first if isinstance(rows, Samples) else 0
+        return self.first - self.row_zero if isinstance(rows, Samples) else 0
+
+    def on_its_own(self) -> Batch:
+        """This batch with its rows numbered from 0, whatever data set it is a part of."""
+        moved = copy.copy(self)
+        moved.row_zero = self.first - self.samples_before
+        return moved
+
+    @property
+    def samples_before(self) -> int:
+        """Those of the whole batch that come before these."""
+        return 0
 
     def lengths(self, layout: Steps) -> Array:
         source = layout.source

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from dunnock.graph.node import Graph, Node, Op, ancestors, made_for
-from dunnock.graph.types import Rows, Steps, Type
+from dunnock.graph.types import BatchSize, Rows, Steps, Type
 
 Rule = Callable[[Node], Node | None]
 
@@ -65,7 +66,7 @@ def inner_graphs(op: Op) -> dict[str, Graph]:
     return {field: value for field, value in attributes(op).items() if isinstance(value, Graph)}
 
 
-def with_rows(value: Any, rows: Mapping[Rows, Rows | int]) -> Any:
+def with_rows(value: Any, rows: Mapping[Any, Any]) -> Any:
     """A graph, op, type or shape with some row types replaced, and the layouts made from them."""
     match value:
         case Graph():
@@ -79,6 +80,8 @@ def with_rows(value: Any, rows: Mapping[Rows, Rows | int]) -> Any:
             return tuple(with_rows(item, rows) for item in value)
         case Rows() if value in rows:
             return rows[value]
+        case BatchSize(factor, power) if BatchSize() in rows:
+            return math.prod([factor, *[rows[BatchSize()]] * power])
         case Steps():
             base = rows.get(Steps(value.source, value.samples))
             if isinstance(base, Steps):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Shape = tuple[Any, ...]  # Integers, except that the first extent may be `Rows`.
+Shape = tuple[Any, ...]  # Integers, but the first may be `Rows`, and any a `BatchSize`.
 
 FLOATS = ("float32", "float64")
 INTEGERS = ("int32", "int64")
@@ -22,6 +23,10 @@ ITEM_BYTES = {"bool": 1, "uint8": 1, "int32": 4, "int64": 8, "float32": 4, "floa
 MAXIMUM_ELEMENTS = 2**40
 MAXIMUM_RANK = 16
 MAXIMUM_LENGTH = 2**31 - 1
+
+_UNKNOWN_SIZE = (
+    "This needs the batch's size as a number, which a loss or dn.jit knows and a network doesn't."
+)
 
 
 class ShapeError(ValueError):
@@ -80,6 +85,78 @@ class Steps(Rows):
         return f"steps({self.source}{resizes})"
 
 
+@functools.total_ordering
+@dataclass(frozen=True)
+class BatchSize:
+    """`factor * samples ** power`, on any axis of a network that works across its batch.
+
+    Unlike rows, it becomes a number before anything is compiled.
+    """
+
+    factor: int = 1
+    power: int = 1
+
+    def __post_init__(self) -> None:
+        require(
+            0 < self.factor <= MAXIMUM_ELEMENTS and 0 < self.power <= MAXIMUM_RANK,
+            "An extent is out of range.",
+        )
+
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, BatchSize):
+            return BatchSize(self.factor * other.factor, self.power + other.power)
+        if isinstance(other, int):
+            return other and BatchSize(self.factor * other, self.power)
+        return NotImplemented
+
+    def __add__(self, other: Any) -> Any:
+        if not isinstance(other, int | BatchSize):
+            return NotImplemented
+        return BatchSize(self.factor + self._factor_of(other), self.power)
+
+    __rmul__, __radd__ = __mul__, __add__
+
+    def __sub__(self, other: Any) -> Any:
+        if not isinstance(other, int | BatchSize):
+            return NotImplemented
+        factor = self.factor - self._factor_of(other)
+        return factor and BatchSize(factor, self.power)
+
+    def __floordiv__(self, divisor: int | BatchSize) -> Any:
+        factor, power = (
+            (divisor, 0) if isinstance(divisor, int) else (divisor.factor, divisor.power)
+        )
+        require(self.factor % factor == 0, _UNKNOWN_SIZE)
+        factor, power = self.factor // factor, self.power - power
+        return BatchSize(factor, power) if power else factor
+
+    def __mod__(self, divisor: int) -> int:
+        require(self.factor % divisor == 0, _UNKNOWN_SIZE)
+        return 0
+
+    def __lt__(self, other: Any) -> Any:
+        if not isinstance(other, int | BatchSize):
+            return NotImplemented
+        return self.factor < self._factor_of(other)
+
+    def __index__(self) -> int:
+        raise ShapeError(_UNKNOWN_SIZE)
+
+    def _factor_of(self, other: int | BatchSize) -> int:
+        require(other == 0 or getattr(other, "power", 0) == self.power, _UNKNOWN_SIZE)
+        return other if isinstance(other, int) else other.factor
+
+    def __repr__(self) -> str:
+        return f"{self.factor} * " * (self.factor > 1) + " * ".join(["batch"] * self.power)
+
+
+# An op's field that may be a `BatchSize`. Only tracing meets one, so other code takes it as an int.
+if TYPE_CHECKING:
+    Extent = int
+else:
+    Extent = int | BatchSize
+
+
 class LayoutError(ShapeError):
     """Two layouts were combined. The tracer may then require their lengths to agree."""
 
@@ -103,7 +180,8 @@ class Type:
         if self.dtype not in DTYPES:
             raise ShapeError(f"Tensors hold one of {', '.join(DTYPES)}, not {self.dtype}.")
         size = 1
-        for extent in self.row_shape:
+        for given in self.shape[bool(self.rows) :]:
+            extent = given.factor if type(given) is BatchSize else given
             if type(extent) is not int or extent < 0 or len(self.shape) > MAXIMUM_RANK:
                 raise ShapeError(self._fault)
             size *= extent or 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dunnock.graph.node import Graph, Placeholder
 from dunnock.graph.rewrite import attributes, inner_graphs
-from dunnock.graph.types import Samples, Steps, require, samples_of
+from dunnock.graph.types import BatchSize, Samples, Steps, require, samples_of
 
 
 def verify(graph: Graph) -> None:
@@ -44,3 +44,17 @@ def _verify_closed(graph: Graph) -> None:
     for node in graph.nodes:
         for inner in inner_graphs(node.op).values():
             _verify_closed(inner)
+
+
+def uses_batch_size(graph: Graph) -> bool:
+    """Whether it works across its batch, and so must be told the batch's size before it runs."""
+    extents = (extent for node in graph.nodes for extent in node.shape)
+    return any(type(extent) is BatchSize for extent in extents)
+
+
+def require_any_batch(graph: Graph, what: str) -> None:
+    require(
+        not uses_batch_size(graph),
+        f"This network works across its batch, so it has code for each batch size, and no {what} "
+        "for them all.",
+    )

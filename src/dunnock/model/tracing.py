@@ -8,10 +8,12 @@ from typing import Any
 from dunnock.graph import tree
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors
 from dunnock.graph.rewrite import substitute
+from dunnock.graph.types import Samples
 from dunnock.model.inputs import Input, input_type
 from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples
 from dunnock.nn.layer import Collector
 from dunnock.ops import scope
+from dunnock.ops.shapes import with_leading
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import trace
 
@@ -28,6 +30,10 @@ def trace_network(
         collector = Collector(net, seed)
         with collector.collecting():
             returned = net(**dict(zip(names, tensors, strict=True))) if names else net(*tensors)
+        # After work across the batch, a result with a row for each sample has rows again.
+        returned = tree.map(
+            lambda y: with_leading(y, Samples()) if isinstance(y, Tensor) else y, returned
+        )
         for outside in scope.current().closed_loops:  # An update may be from inside a cell.
             for weight in collector.weights.values():
                 if weight.updated is not None:

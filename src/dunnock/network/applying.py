@@ -9,10 +9,11 @@ from typing import Any
 from dunnock.graph import tree
 from dunnock.graph.node import Graph
 from dunnock.graph.rewrite import substitute, with_rows
-from dunnock.graph.types import Rows, Samples, ShapeError, Steps, require
+from dunnock.graph.types import BatchSize, Rows, Samples, ShapeError, Steps, require
+from dunnock.graph.verify import uses_batch_size
 from dunnock.network.blueprint import Blueprint
 from dunnock.network.scaling import normalised_outputs
-from dunnock.ops import control, random, sequences, shapes
+from dunnock.ops import control, random, scope, sequences, shapes
 from dunnock.ops.tensor import Tensor
 
 
@@ -70,7 +71,7 @@ def _match_rows(blueprint: Blueprint, given: Sequence[Tensor]) -> tuple[list[Ten
         else x
         for node, x in zip(blueprint.input_nodes, given, strict=True)
     ]
-    rows: dict[Rows, Rows | int] = {}
+    rows: dict[Any, Any] = {}
     leading: list[Rows | int] = []
     for node, x in zip(blueprint.input_nodes, given, strict=True):
         if x.shape[1:] != node.shape[1:] or not x.shape:
@@ -88,6 +89,13 @@ def _match_rows(blueprint: Blueprint, given: Sequence[Tensor]) -> tuple[list[Ten
         require(not isinstance(samples, Steps), "A model with sequences can't run on each step.")
         samples = Samples(samples) if isinstance(samples, int) else samples
     rows[Samples()] = samples
+    if uses_batch_size(blueprint.graph):
+        require(
+            not isinstance(samples, Steps), "A model that mixes samples can't run on each step."
+        )
+        rows[BatchSize()] = (
+            scope.current().batch_size(samples) if isinstance(samples, Samples) else samples
+        )
 
     unchanged = all(old == new for old, new in rows.items())
     graph = blueprint.graph if unchanged else with_rows(blueprint.graph, rows)

@@ -3,9 +3,9 @@
 from dunnock.nn import init
 from dunnock.nn.augmentation import RandomCrop, RandomFlip
 from dunnock.nn.cells import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, _Projection
-from dunnock.nn.convolutions import Conv1d, Conv2d
+from dunnock.nn.convolutions import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from dunnock.nn.layer import Layer
-from dunnock.nn.normalization import BatchNorm, LayerNorm, Standardize
+from dunnock.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, Standardize
 from dunnock.nn.plain import (
     Dense,
     Dropout,
@@ -17,6 +17,8 @@ from dunnock.nn.plain import (
     Sequential,
 )
 from dunnock.nn.pooling import (
+    AdaptiveAveragePool1d,
+    AdaptiveAveragePool2d,
     AveragePool1d,
     AveragePool2d,
     GlobalAveragePool1d,
@@ -38,7 +40,14 @@ from dunnock.nn.recurrent import (
     SumOverTime,
 )
 from dunnock.nn.residual_networks import Block, resnet
-from dunnock.nn.resizing import Upsample1d, Upsample2d, ZeroPad1d, ZeroPad2d
+from dunnock.nn.resizing import (
+    ReflectPad1d,
+    ReflectPad2d,
+    Upsample1d,
+    Upsample2d,
+    ZeroPad1d,
+    ZeroPad2d,
+)
 from dunnock.nn.spatial import _Window
 from dunnock.nn.spectrogram import MelSpectrogram
 from dunnock.ops.activations import relu
@@ -49,6 +58,8 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "AdaptiveAveragePool1d",
+    "AdaptiveAveragePool2d",
     "AveragePool1d",
     "AveragePool2d",
     "BatchNorm",
@@ -56,6 +67,8 @@ __all__ = [
     "Cell",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "Dense",
     "Dropout",
     "Embedding",
@@ -67,6 +80,7 @@ __all__ = [
     "GlobalAveragePool2d",
     "GlobalMaxPool1d",
     "GlobalMaxPool2d",
+    "GroupNorm",
     "LSTMCell",
     "Last",
     "Layer",
@@ -76,10 +90,13 @@ __all__ = [
     "MaxPool2d",
     "MeanOverTime",
     "MelSpectrogram",
+    "RMSNorm",
     "RNNCell",
     "RandomCrop",
     "RandomFlip",
     "Recurrent",
+    "ReflectPad1d",
+    "ReflectPad2d",
     "Rescale",
     "Residual",
     "Reverse",

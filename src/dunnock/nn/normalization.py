@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from dunnock.data.moments import Moments
+from dunnock.graph.types import positive
 from dunnock.nn.layer import Layer
 from dunnock.nn.plain import Rescale, features_of
 from dunnock.ops import arithmetic, control
 from dunnock.ops.activations import relu
+from dunnock.ops.images import group_norm
 from dunnock.ops.tensor import Tensor
 
 
@@ -33,6 +37,39 @@ class LayerNorm(Layer):
         normal = (x - mean) * (variance + self.epsilon) ** -0.5
         y = normal * self.weight("weight", features, 1.0)
         return y + self.weight("bias", features, 0.0) if self.bias else y
+
+
+class RMSNorm(Layer):
+    """Divides each row by its root mean square along the last axis, then scales by `weight`.
+
+    `epsilon` defaults to the float type's own, as in PyTorch.
+    """
+
+    def __init__(self, *, epsilon: float | None = None, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.epsilon = epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight("weight", features_of(x, self), 1.0)
+        x = x.astype(weight.dtype)
+        epsilon = float(np.finfo(x.dtype).eps) if self.epsilon is None else self.epsilon
+        return x * ((x * x).mean(-1, keepdims=True) + epsilon) ** -0.5 * weight
+
+
+class GroupNorm(Layer):
+    """Normalises each sample's groups of channels, over its image or its sequence.
+
+    It then scales each channel by `weight`, and adds `bias`.
+    """
+
+    def __init__(self, groups: int, *, epsilon: float = 1e-5, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.groups, self.epsilon = positive(groups, "The number of groups"), epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        channels = features_of(x, self)
+        weight, bias = self.weight("weight", channels, 1.0), self.weight("bias", channels, 0.0)
+        return group_norm(x.astype(weight.dtype), self.groups, weight, bias, self.epsilon)
 
 
 class BatchNorm(Layer):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from dunnock.nn.spatial import Spatial, _Window, along_time
-from dunnock.ops import sequences
+from dunnock.nn.spatial import Spatial, _Window, along_time, each_axis
+from dunnock.ops import leaves, sequences
+from dunnock.ops.arithmetic import maximum, where
+from dunnock.ops.images import adaptive_mean, in_range
 from dunnock.ops.reductions import Max
 from dunnock.ops.tensor import Tensor
 
@@ -101,5 +103,37 @@ class GlobalAveragePool1d(_GlobalAveragePool):
 
 class GlobalAveragePool2d(_GlobalAveragePool):
     """Each channel's mean over the image."""
+
+    _axes = 2
+
+
+class _AdaptiveAveragePool(Spatial):
+    def __init__(self, size: Any, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.size = each_axis(size, self._axes, "The size")
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self._checked(x)
+        if along_time(x, self._axes):
+            [size], lengths = self.size, sequences.spread(sequences.lengths(x), x)
+            times, lengths = (
+                each[:, None].astype("int64") for each in (sequences.times(x), lengths)
+            )
+            inside = in_range(times, leaves.arange(size), lengths, size)[..., None]
+            counts = maximum(sequences.sum_steps(inside), 1)
+            return sequences.sum_steps(where(inside, x[:, None], 0)) / counts
+        for axis, size in enumerate(self.size, 1):
+            x = adaptive_mean(x, axis, size)
+        return x
+
+
+class AdaptiveAveragePool1d(_AdaptiveAveragePool):
+    """`size` means along the length, as in PyTorch. A sequence becomes (size, channels)."""
+
+    _axes = 1
+
+
+class AdaptiveAveragePool2d(_AdaptiveAveragePool):
+    """An image of `size`, each of whose pixels is the mean of its part, as in PyTorch."""
 
     _axes = 2

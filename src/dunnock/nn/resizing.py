@@ -6,6 +6,8 @@ from typing import Any
 
 from dunnock.nn.spatial import Spatial, _Window, along_time, each_axis, margins_of, with_margins
 from dunnock.ops import leaves, sequences, shapes
+from dunnock.ops.arithmetic import maximum, minimum
+from dunnock.ops.images import resize_linear
 from dunnock.ops.tensor import Tensor
 
 
@@ -33,30 +35,84 @@ class ZeroPad2d(_ZeroPad):
     _axes = 2
 
 
+class _ReflectPad(_ZeroPad):
+    def forward(self, x: Tensor) -> Tensor:
+        x = self._checked(x)
+        if not along_time(x, self._axes):
+            return shapes.pad(x, [(0, 0), *self._margins, (0, 0)], mode="reflect")
+        [(before, after)] = self._margins
+        times = leaves.Times(sequences.layout_of(x).resized(1, before + after, 1))() - before
+        last = sequences.spread(sequences.lengths(x) - 1, times)
+        return sequences.take_steps(x, maximum(last - abs(times % maximum(2 * last, 1) - last), 0))
+
+
+class ReflectPad1d(_ReflectPad):
+    """Each end mirrored, without repeating the edge: a number of places, or (before, after)."""
+
+    _axes = 1
+
+
+class ReflectPad2d(_ReflectPad):
+    """A border that mirrors the image, without repeating its edge. Sizes are as in `ZeroPad2d`."""
+
+    _axes = 2
+
+
 class _Upsample(Spatial):
-    def __init__(self, factor: Any, *, name: str | None = None) -> None:
+    mode, align_corners = "nearest", False  # What a layer that 0.1.0 pickled has.
+
+    def __init__(
+        self,
+        factor: Any,
+        *,
+        mode: str = "nearest",
+        align_corners: bool = False,
+        name: str | None = None,
+    ) -> None:
         super().__init__(name=name)
+        if mode not in ("nearest", "linear", "bilinear") or (align_corners and mode == "nearest"):
+            raise ValueError(
+                "The mode is 'nearest', or 'linear' or 'bilinear', which can align_corners; "
+                f"not {mode!r}{' with align_corners' * align_corners}."
+            )
+        self.mode, self.align_corners = mode, align_corners
         self._factors = each_axis(factor, self._axes, "The factor")
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._checked(x)
         if along_time(x, self._axes):
             longer = sequences.layout_of(x).resized(self._factors[0], 0, 1)
-            return sequences.take_steps(x, leaves.Times(longer)() // self._factors[0])
+            times = leaves.Times(longer)()
+            if self.mode == "nearest":
+                return sequences.take_steps(x, times // self._factors[0])
+            return self._between_steps(x, times.astype("int64"))
+        if self.mode != "nearest":
+            for axis, factor in enumerate(self._factors, 1):
+                x = resize_linear(x, axis, x.shape[axis] * factor, align_corners=self.align_corners)
+            return x
         rows, *extents, channels = x.shape
         spaced = x.reshape(rows, *(n for extent in extents for n in (extent, 1)), channels)
         pairs = list(zip(extents, self._factors, strict=True))
         copies = shapes.broadcast_to(spaced, (rows, *(n for pair in pairs for n in pair), channels))
         return copies.reshape(rows, *(extent * factor for extent, factor in pairs), channels)
 
+    def _between_steps(self, x: Tensor, times: Tensor) -> Tensor:
+        """A new step's place is the fraction `top / bottom`, which is exact however long."""
+        [factor], last = self._factors, sequences.spread(sequences.lengths(x) - 1, times)
+        top, bottom = maximum(2 * times + 1 - factor, 0), leaves.as_tensor(2 * factor)
+        if self.align_corners:
+            top, bottom = times * last, maximum((last + 1) * factor - 1, 1)
+        a, b = (sequences.take_steps(x, minimum(top // bottom + n, last)) for n in (0, 1))
+        return a + (b - a) * (top % bottom / bottom).astype(x.dtype)[:, None]
+
 
 class Upsample1d(_Upsample):
-    """Each position, or each step, `factor` times over."""
+    """Each position, or each step, `factor` times over, or with `mode="linear"` as in PyTorch."""
 
     _axes = 1
 
 
 class Upsample2d(_Upsample):
-    """Each pixel as a block of `factor` pixels each way."""
+    """Each pixel as a block of `factor` pixels each way. `mode="bilinear"` is PyTorch's."""
 
     _axes = 2

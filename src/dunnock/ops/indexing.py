@@ -12,8 +12,8 @@ import numpy as np
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.devices import Namespace
-from dunnock.graph.types import FLOATS, INTEGERS, Array, Shape, Type, require
-from dunnock.ops import arithmetic, control, leaves, shapes, windows
+from dunnock.graph.types import FLOATS, INTEGERS, Array, BatchSize, Samples, Shape, Type, require
+from dunnock.ops import arithmetic, control, leaves, scope, shapes, windows
 from dunnock.ops.primitive import Linear
 from dunnock.ops.tensor import Operand, Tensor
 
@@ -94,17 +94,20 @@ def _places(xp: Namespace, shape: Shape, ids: Array, axis: int) -> tuple[Array, 
 def as_ids(ids: Operand, count: int, what: str, *, lowest: int = 0) -> Tensor:
     """`ids` as int32, with a run-time check that each is a whole number below `count`."""
     ids = leaves.as_tensor(ids)
-    require(count < 2**31, f"There can't be {count} different {what}s.")
+    last = count - 1 if isinstance(count, int | np.integer) else "the last"
+    require(isinstance(last, str) or last < 2**31 - 1, f"There can't be {count} different {what}s.")
     valid = (ids >= lowest) & (ids < count)
     if ids.is_float:
         valid &= ids == arithmetic.floor(ids)
-    message = f"The {what} {{}} is not a whole number from {lowest} to {count - 1}"
+    message = f"The {what} {{}} is not a whole number from {lowest} to {last}"
     return control.check(ids, valid, message).astype("int32")
 
 
 def _from_either_end(indices: Operand, count: int) -> Tensor:
     indices = leaves.as_tensor(indices)
     require(indices.dtype != "bool", "A mask can't index a traced tensor; use dn.where.")
+    if isinstance(count, BatchSize):
+        return as_ids(arithmetic.where(indices < 0, indices + count, indices), count, "index")
     indices = as_ids(indices, count, "index", lowest=-count)
     return arithmetic.where(indices < 0, indices + count, indices)
 
@@ -115,15 +118,30 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
     if axis is None:
         x, axis = shapes.flattened(x), 0
     axis = shapes.as_axis(axis, x.ndim)
-    ids = _from_either_end(indices, shapes.fixed_extent(x.type, axis, "be indexed"))
-    return Take(axis)(x, shapes.broadcast_to(ids, x.shape[:axis] + ids.shape))
+    rows, x = x.rows, shapes.with_fixed(x, axis, "be indexed")
+    ids = _from_either_end(indices, x.shape[axis])
+    ids = shapes.whole_batch(ids) if axis else ids
+    taken = Take(axis)(x, shapes.broadcast_to(ids, x.shape[:axis] + ids.shape))
+    return shapes.with_leading(taken, rows)
+
+
+def take_known(x: Tensor, indices: Array, axis: int) -> Tensor:
+    """As `take`, for indices that are known to be in range."""
+    return Take(axis)(x, shapes.broadcast_to(indices, x.shape[:axis] + indices.shape))
+
+
+def scatter_add(values: Tensor, ids: Tensor, count: int | BatchSize) -> Tensor:
+    """`count` sums of the values, by their ids. Only floats can be scattered."""
+    floats = values if values.is_float else values.astype("float64")
+    return ScatterAdd(0, (count, *values.shape[ids.ndim :]))(floats, ids).astype(values.dtype)
 
 
 def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
     """As `np.take_along_axis`. An index out of range raises."""
     x = leaves.as_tensor(x)
     axis = shapes.as_axis(axis, x.ndim)
-    ids = _from_either_end(indices, shapes.fixed_extent(x.type, axis, "be indexed"))
+    x = shapes.with_fixed(x, axis, "be indexed")
+    ids = _from_either_end(indices, x.shape[axis])
     require(ids.ndim == x.ndim, f"Indices {ids.shape} need as many axes as {x.shape} has.")
     x, ids = (shapes.moveaxis(each, axis, -1) for each in (x, ids))
     shared = shapes.broadcast_shapes(x.shape[:-1], ids.shape[:-1])
@@ -176,7 +194,14 @@ def _element(x: Tensor, axis: int, index: int) -> Tensor:
 def _slice(x: Tensor, axis: int, item: slice) -> Tensor:
     if item == slice(None):
         return x
-    chosen = range(shapes.fixed_extent(x.type, axis, "be sliced"))[item]
+    if item == slice(None, None, -1):
+        return shapes.flip(x, axis)
+    x = shapes.with_fixed(x, axis, "be sliced")
+    ends = item.start, item.stop
+    start, stop = (scope.current().batch_size(n) if isinstance(n, Samples) else n for n in ends)
+    if isinstance(x.shape[axis], BatchSize) and item.step is None:
+        return shapes.Slice(axis, start or 0, x.shape[axis] if stop is None else stop)(x)
+    chosen = range(x.shape[axis])[start : stop : item.step]
     if not chosen:
         return shapes.Slice(axis, 0, 0)(x)
     x = shapes.Slice(axis, min(chosen[0], chosen[-1]), max(chosen[0], chosen[-1]) + 1)(x)
@@ -192,6 +217,7 @@ def _take_together(x: Tensor, arrays: dict[int, Tensor]) -> Tensor:
     if list(arrays) == [0, 1] and x.rows and arrays[0].node.op == leaves.Iota(x.rows):
         ids = _from_either_end(arrays[1], x.shape[1])  # x[arange(rows), labels]
         return Take(1)(x, shapes.broadcast_to(ids, x.shape[:1]))
+    x = shapes.whole_batch(x) if first == 0 else x
     extents = [shapes.fixed_extent(x.type, axis, "be indexed") for axis in arrays]
     flat: Operand = 0
     for extent, indices in zip(extents, arrays.values(), strict=True):

@@ -15,6 +15,8 @@ from dunnock.graph.types import (
     DTYPES,
     ITEM_BYTES,
     Array,
+    BatchSize,
+    Extent,
     Rows,
     Samples,
     Shape,
@@ -90,10 +92,12 @@ class Measure(Primitive):
 @dataclass(frozen=True)
 class Count(Measure):
     name = "count"
-    rows: Rows | int
+    rows: Rows | Extent
 
     def infer(self) -> Type:
-        require(isinstance(self.rows, Rows) or 0 <= self.rows < 2**63, "A count is out of range.")
+        require(
+            not isinstance(self.rows, int) or 0 <= self.rows < 2**63, "A count is out of range."
+        )
         return Type("int64", ())
 
     def evaluate(self, batch: Batch) -> int:
@@ -103,7 +107,7 @@ class Count(Measure):
 @dataclass(frozen=True)
 class Iota(Measure):
     name = "iota"
-    rows: Rows | int
+    rows: Rows | Extent
 
     def infer(self) -> Type:
         return Type("int32", (self.rows,))
@@ -156,7 +160,7 @@ def as_tensor(value: Operand, like: str | None = None) -> Tensor:
     """`value` as a tensor. Plain numbers and arrays take the type `like` if they fit its kind."""
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, Rows):
+    if isinstance(value, Rows | BatchSize):
         return Count(value)()
     if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
         return shapes.stack(value)
@@ -223,14 +227,17 @@ def ones_like(x: Operand, dtype: Any = None) -> Tensor:
 
 def arange(*bounds: Any, dtype: Any = None) -> Tensor:
     """As `np.arange`; `arange(x.shape[0])` numbers the rows of a batch."""
-    if len(bounds) == 1 and isinstance(bounds[0], Samples | Steps):
+    if len(bounds) == 1 and isinstance(bounds[0], Samples | Steps | BatchSize):
         return asarray(Iota(bounds[0])(), dtype)
     return asarray(np.arange(*bounds), dtype)
 
 
-def eye(size: int, dtype: Any = None) -> Tensor:
-    """The identity matrix."""
-    return constant(np.eye(size), dtype)
+def eye(size: Any, dtype: Any = None, *, k: int = 0) -> Tensor:
+    """Ones on the diagonal that is `k` above the main one. `eye(rows, columns)` works too."""
+    columns, dtype = (dtype, None) if isinstance(dtype, int | np.integer) else (size, dtype)
+    if isinstance(size, int | np.integer) and isinstance(columns, int | np.integer):
+        return constant(np.eye(int(size), int(columns), k), dtype)
+    return (arange(size)[:, None] + k == arange(columns)[None]).astype(dtype)
 
 
 def lowest(dtype: str) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dunnock.graph.batch import Batch
-from dunnock.graph.types import FLOATS, Array, ShapeError, Type, require
+from dunnock.graph.types import FLOATS, Array, Rows, ShapeError, Type, require
 from dunnock.ops import arithmetic, shapes
 from dunnock.ops.primitive import Linear
 from dunnock.ops.tensor import Operand, Tensor
@@ -42,7 +42,7 @@ class Contract(Linear):
             f"Shapes {left.shape} and {right.shape} disagree on an axis that they share.",
         )
         require(
-            sum(not isinstance(extent, int) for extent in extents.values()) <= 1,
+            sum(isinstance(extent, Rows) for extent in extents.values()) <= 1,
             f"A product of {left.shape} and {right.shape} would pair every row with every other.",
         )
         return left.with_shape(tuple(extents[c] for c in self.result))
@@ -65,14 +65,17 @@ def einsum(equation: str, *operands: Operand) -> Tensor:
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms = given.split(",")
     tensors = arithmetic.promote(*operands, accepts=FLOATS)
+    if "..." in equation and len(terms) == len(tensors):
+        terms, result, tensors = _without_ellipses(terms, result, tensors)
     require(
         arrow
         and [len(term) for term in terms] == [tensor.ndim for tensor in tensors]
         and all(term == "".join(dict.fromkeys(term)) for term in [*terms, result])
-        and set(result) <= set(given) <= {*string.ascii_letters, ","},
+        and set(result) <= set("".join(terms)) <= set(string.ascii_letters),
         f"{equation!r} doesn't fit shapes {[tensor.shape for tensor in tensors]}. Give each axis "
         "its own letter, and name the result's after '->'.",
     )
+    tensors = _with_one_axis_of_samples(terms, result, tensors)
     product, letters = tensors[0], terms[0]
     for position, (tensor, term) in enumerate(zip(tensors[1:], terms[1:], strict=True), 2):
         later = result + "".join(terms[position:])
@@ -85,6 +88,36 @@ def einsum(equation: str, *operands: Operand) -> Tensor:
         product, letters = Contract(letters, term, kept)(product, tensor), kept
     product, letters = _keep(product, letters, result)
     return shapes.transpose(product, [letters.index(c) for c in result])
+
+
+def _without_ellipses(
+    terms: list[str], result: str, tensors: list[Tensor]
+) -> tuple[list[str], str, list[Tensor]]:
+    """Give letters to the axes that "..." stands for, and broadcast them together."""
+    spans = {
+        number: slice(term.index("..."), term.index("...") + x.ndim - len(term) + 3)
+        for number, (term, x) in enumerate(zip(terms, tensors, strict=True))
+        if "..." in term
+    }
+    common = shapes.broadcast_shapes(*(tensors[n].shape[span] for n, span in spans.items()))
+    unused = "".join(c for c in string.ascii_letters if c not in "".join(terms))[: len(common)]
+    terms, tensors = list(terms), list(tensors)
+    for number, span in spans.items():
+        x = tensors[number]
+        first = len(common) - len(x.shape[span])
+        terms[number] = terms[number].replace("...", unused[first:], 1)
+        shape = (*x.shape[: span.start], *common[first:], *x.shape[span.stop :])
+        tensors[number] = shapes.broadcast_to(x, shape)
+    return terms, result.replace("...", unused, 1), tensors
+
+
+def _with_one_axis_of_samples(terms: list[str], result: str, tensors: list[Tensor]) -> list[Tensor]:
+    """Only one letter can stand for rows, and it must come first wherever it is."""
+    leading = [term[0] for term, x in zip(terms, tensors, strict=True) if x.rows]
+    able = [c for c in leading if all(c not in term[1:] for term in [*terms, result])]
+    kept = next((c for c in able if c in result), able[0] if able else "")
+    pairs = zip(terms, tensors, strict=True)
+    return [x if term[:1] == kept else shapes.whole_batch(x) for term, x in pairs]
 
 
 def _keep(x: Tensor, letters: str, wanted: str) -> tuple[Tensor, str]:
@@ -118,3 +151,24 @@ def dot(a: Operand, b: Operand) -> Tensor:
 def outer(a: Operand, b: Operand) -> Tensor:
     """As `np.outer`."""
     return shapes.reshape(a, (-1, 1)) * shapes.reshape(b, (1, -1))
+
+
+def tensordot(a: Operand, b: Operand, axes: Any = 2) -> Tensor:
+    """As `np.tensordot`, in floats."""
+    a, b = arithmetic.promote(a, b, accepts=FLOATS)
+    pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    ours, theirs = shapes.as_axes(pairs[0], a.ndim), shapes.as_axes(pairs[1], b.ndim)
+    require(len(ours) == len(theirs), f"The axes {axes} aren't in pairs.")
+    left, shared = string.ascii_lowercase[: a.ndim], dict(zip(theirs, ours, strict=True))
+    right = [left[shared[n]] if n in shared else string.ascii_uppercase[n] for n in range(b.ndim)]
+    result = [c for c in [*left, *right] if (c in left) != (c in right)]
+    return einsum(f"{left},{''.join(right)}->{''.join(result)}", a, b)
+
+
+def vecdot(a: Operand, b: Operand, *, axis: int = -1) -> Tensor:
+    """As `np.vecdot`."""
+    a, b = (shapes.moveaxis(x, axis, -1) for x in (a, b))
+    require(
+        a.shape[-1] == b.shape[-1], f"Vectors of {a.shape[-1]} and {b.shape[-1]} have no product."
+    )
+    return (a * b).sum(-1)

@@ -12,12 +12,12 @@ import numbers
 import os
 from typing import Any
 
-from dunnock.graph.types import Rows, Shape, Steps
-from dunnock.ops import arithmetic, control, leaves, scope, sequences, shapes
+from dunnock.graph.types import Rows, Shape, Steps, require
+from dunnock.ops import arithmetic, control, leaves, ordering, scope, sequences, shapes
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.system.pickling import publish
 
-__all__ = ["bernoulli", "categorical", "normal", "uniform"]
+__all__ = ["bernoulli", "categorical", "normal", "permutation", "uniform"]
 
 _FRACTION_BITS = 23
 
@@ -77,6 +77,15 @@ def normal(shape: Any, *, mean: Operand = 0.0, std: Operand = 1.0, dtype: Any = 
 def bernoulli(probability: Operand, shape: Any = None) -> Tensor:
     """Booleans that are true with `probability`."""
     return uniform(leaves.as_tensor(probability).shape if shape is None else shape) < probability
+
+
+def permutation(count: Any) -> Tensor:
+    """The numbers below `count`, in a random order. It may be a batch's `x.shape[0]`."""
+    require(not isinstance(count, Steps), "The steps of sequences can't be shuffled together.")
+    keys = _bits(shapes.as_shape(count))  # The hash of distinct numbers is distinct.
+    if isinstance(count, numbers.Integral):
+        return ordering.argsort(keys)
+    return (keys[None] < keys[:, None]).sum(-1).astype("int32")
 
 
 def categorical(logits: Operand) -> Tensor:

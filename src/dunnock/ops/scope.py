@@ -6,18 +6,20 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Node
-from dunnock.graph.types import ShapeError, Steps
+from dunnock.graph.types import BatchSize, Samples, ShapeError, Steps
 
 
 @dataclass
 class Scope:
     float_type: str = "float32"
-    # The batch that prompted the trace, if one did, and what was assumed about its lengths.
+    # The batch that prompted the trace, if one did, and what was assumed about its sizes.
     batch: Batch | None = None
     capacities: dict[Steps, int] = field(default_factory=dict)
+    samples: int | BatchSize | None = None
     random_sites: int = 0
     # For each scan, what stands outside it for the values that were traced in its step.
     closed_loops: list[dict[Node, Node]] = field(default_factory=list)
@@ -27,6 +29,12 @@ class Scope:
         if self.batch is None:
             raise ShapeError("The longest sequence is known in a loss or dn.jit, not in a network.")
         return self.capacities.setdefault(layout, capacity_for(self.batch, layout))
+
+    def batch_size(self, rows: Samples) -> Any:
+        """The number of samples, as the extent of any axis. Another number causes a new trace."""
+        if rows.count is None and self.samples is None:
+            self.samples = self.batch.whole.samples if self.batch else BatchSize()
+        return self.samples if rows.count is None else rows.count
 
 
 def capacity_for(batch: Batch, layout: Steps) -> int:

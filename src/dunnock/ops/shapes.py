@@ -15,6 +15,8 @@ from dunnock.graph.batch import Batch
 from dunnock.graph.node import Node
 from dunnock.graph.types import (
     Array,
+    BatchSize,
+    Extent,
     LayoutError,
     Rows,
     Samples,
@@ -24,7 +26,7 @@ from dunnock.graph.types import (
     Type,
     require,
 )
-from dunnock.ops import arithmetic, indexing, leaves
+from dunnock.ops import arithmetic, indexing, leaves, scope
 from dunnock.ops.primitive import Derivative, JointlyLinear, View
 from dunnock.ops.tensor import Axes, Operand, Tensor
 
@@ -93,8 +95,8 @@ class Broadcast(View):
 class Slice(View):
     name = "slice"
     axis: int
-    start: int
-    stop: int
+    start: Extent
+    stop: Extent
 
     def infer(self, x: Type) -> Type:
         extent = fixed_extent(x, self.axis, "be sliced")
@@ -150,7 +152,7 @@ class Concatenate(JointlyLinear):
         return list(itertools.pairwise(edges))
 
 
-def fixed_extent(x: Type, axis: int, action: str) -> int:
+def fixed_extent(x: Type, axis: int, action: str) -> Any:
     require(0 <= axis < len(x.shape), f"A tensor of shape {x.shape} has no axis {axis}.")
     extent = x.shape[axis]
     if isinstance(extent, Rows):
@@ -158,7 +160,21 @@ def fixed_extent(x: Type, axis: int, action: str) -> int:
             f"Axis 0 of a tensor of shape {x.shape} holds the rows of the batch, so it can't "
             f"{action}. Did you mean another axis, such as x[:, 0] or axis=-1?"
         )
-    return int(extent)
+    return extent
+
+
+def with_fixed(x: Tensor, axis: int, action: str) -> Tensor:
+    """`x`, ready for work along `axis`. If that holds the samples, they are brought together."""
+    x = whole_batch(x) if axis == 0 else x
+    fixed_extent(x.type, axis, action)
+    return x
+
+
+def whole_batch(x: Tensor) -> Tensor:
+    """`x` with its rows of samples as an axis like any other, which every thread and rank sees."""
+    if not isinstance(x.rows, Samples):
+        return x
+    return indexing.scatter_add(x, leaves.arange(x.rows), scope.current().batch_size(x.rows))
 
 
 def replaced(shape: Shape, axis: int, *extents: Any) -> Shape:
@@ -167,7 +183,9 @@ def replaced(shape: Shape, axis: int, *extents: Any) -> Shape:
 
 def as_shape(shape: Any) -> Shape:
     extents = shape if isinstance(shape, Iterable) else (shape,)
-    return tuple(n if isinstance(n, Rows) else operator.index(n) for n in extents)
+    sizes = [n if isinstance(n, Rows | BatchSize) else operator.index(n) for n in extents]
+    later = (scope.current().batch_size(n) if isinstance(n, Samples) else n for n in sizes[1:])
+    return (*sizes[:1], *later)
 
 
 def as_axis(axis: int, ndim: int) -> int:
@@ -189,9 +207,13 @@ def common_extent(extents: Iterable[Any]) -> Any:
     if len(layouts) > 1:
         raise LayoutError(*layouts[:2])
     # Where the batch size is known, an array with that many rows has one for each sample.
-    counts = [extent.count for extent in distinct if isinstance(extent, Samples)]
+    counts = [_known_count(extent) for extent in distinct if isinstance(extent, Samples)]
     distinct = [extent for extent in distinct if extent not in counts]
     return distinct[0] if len(distinct) == 1 else None
+
+
+def _known_count(rows: Samples) -> Any:
+    return scope.current().samples if rows.count is None else rows.count
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -211,7 +233,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def with_leading(x: Tensor, extent: Any) -> Tensor:
     """`x` with rows of samples, if `extent` is those and `x` has that fixed number of rows."""
-    if isinstance(extent, Samples) and x.shape[:1] == (extent.count,):
+    if isinstance(extent, Samples) and x.shape[:1] == (_known_count(extent),):
         return indexing.Take(0)(x, leaves.arange(extent))
     return x
 
@@ -239,7 +261,7 @@ def reshape(x: Operand, shape: Shape | int) -> Tensor:
     if x.rows and shape[:1] == (-1,) and math.prod(shape[1:]) in (x.type.row_size, -1):
         shape = (x.rows, *shape[1:])
     if shape.count(-1) == 1:
-        known = -math.prod(extent for extent in shape if isinstance(extent, int))
+        known = math.prod(n for n in shape if n != -1 and not isinstance(n, Rows))
         require(known > 0, f"A tensor of shape {x.shape} can't be reshaped to {shape}.")
         shape = replaced(shape, shape.index(-1), x.type.row_size // known)
     return x if shape == x.shape else Reshape(shape)(x)
@@ -250,11 +272,13 @@ def flattened(x: Tensor) -> Tensor:
     return reshape(x, x.type.row_size)
 
 
-def expand_dims(x: Operand, axis: int | Sequence[int]) -> Tensor:
+def expand_dims(x: Operand, axis: int | Sequence[int] = 0) -> Tensor:
     """As `np.expand_dims`."""
     x = leaves.as_tensor(x)
+    axes = sorted(as_axes(axis, x.ndim + len(as_shape(axis))))
+    x = whole_batch(x) if 0 in axes else x
     shape = list(x.shape)
-    for each in sorted(as_axes(axis, x.ndim + len(as_shape(axis)))):
+    for each in axes:
         shape.insert(each, 1)
     return Reshape(tuple(shape))(x)
 
@@ -272,14 +296,18 @@ def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
     """As `np.transpose`."""
     x = leaves.as_tensor(x)
     order = as_axes(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
+    x = whole_batch(x) if order[:1] != (0,) else x
     return x if order == tuple(range(x.ndim)) else Transpose(order)(x)
 
 
-def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
+def moveaxis(x: Operand, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """As `np.moveaxis`."""
     x = leaves.as_tensor(x)
-    order = list(range(x.ndim))
-    order.insert(as_axis(destination, x.ndim), order.pop(as_axis(source, x.ndim)))
+    moved, places = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    require(len(moved) == len(places), f"Axes {source} can't move to {destination}.")
+    order = [axis for axis in range(x.ndim) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
     return transpose(x, order)
 
 
@@ -295,7 +323,7 @@ def flip(x: Operand, axis: Axes = None) -> Tensor:
     """As `np.flip`."""
     result = leaves.as_tensor(x)
     for each in as_axes(axis, result.ndim):
-        result = Flip(each)(result)
+        result = with_leading(Flip(each)(with_fixed(result, each, "be reversed")), result.rows)
     return result
 
 
@@ -307,6 +335,8 @@ def concatenate(pieces: Sequence[Operand], axis: int = 0) -> Tensor:
     if axis:
         leading = common_extent(extent for piece in tensors for extent in piece.shape[:1])
         tensors = [with_leading(piece, leading) for piece in tensors]
+    else:
+        tensors = [whole_batch(piece) for piece in tensors]
     return Concatenate(axis)(*tensors)
 
 
@@ -319,7 +349,8 @@ def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[Tens
     """`x` cut into equal sections, or at the given positions."""
     x = leaves.as_tensor(x)
     axis = as_axis(axis, x.ndim)
-    extent = fixed_extent(x.type, axis, "be split")
+    x = with_fixed(x, axis, "be split")
+    extent = x.shape[axis]
     if not isinstance(sections, Iterable):
         require(
             sections > 0 and extent % sections == 0,
@@ -337,22 +368,36 @@ def pad_axis(x: Tensor, axis: int, before: int, after: int, value: float = 0) ->
     return Concatenate(axis)(*border(before), x, *border(after)) if before or after else x
 
 
-def pad(x: Operand, widths: Any, *, value: float = 0) -> Tensor:
-    """`x` with `(before, after)` copies of `value` around each axis, as `np.pad` adds them."""
+def pad(x: Operand, widths: Any, *, value: float = 0, mode: str = "constant") -> Tensor:
+    """`x` with `(before, after)` more elements around each axis, as `np.pad` adds them.
+
+    They are `value` or, in the modes "reflect", "symmetric", "edge" and "wrap", copies of its own.
+    """
+    modes = "constant", "reflect", "symmetric", "edge", "wrap"
+    require(mode in modes, f"The mode is one of {', '.join(modes)}; not {mode!r}.")
     result = leaves.as_tensor(x)
     pairs = np.broadcast_to(widths, (result.ndim, 2)).tolist()
     for axis in reversed(range(result.ndim)):
-        result = pad_axis(result, axis, pairs[axis][0], pairs[axis][1], value)
+        if mode == "constant":
+            result = pad_axis(result, axis, pairs[axis][0], pairs[axis][1], value)
+        elif any(pairs[axis]):
+            places = np.arange(fixed_extent(result.type, axis, "be padded"))
+            result = indexing.take_known(result, np.pad(places, pairs[axis], mode), axis)  # type: ignore[call-overload]
     return result
 
 
-def repeat(x: Operand, repeats: int, axis: int) -> Tensor:
-    """Each element along `axis`, `repeats` times over."""
+def repeat(x: Operand, repeats: int | Sequence[int], axis: int | None = None) -> Tensor:
+    """Each element along `axis`, `repeats` times over. The counts are known when it is traced."""
     x = leaves.as_tensor(x)
+    if axis is None:
+        x, axis = flattened(x), 0
     axis = as_axis(axis, x.ndim)
-    extent = fixed_extent(x.type, axis, "be repeated")
+    x = with_fixed(x, axis, "be repeated")
+    extent = x.shape[axis]
+    if not isinstance(repeats, int | np.integer):
+        return indexing.take_known(x, np.arange(extent).repeat(np.asarray(repeats)), axis)
     copies = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, extent, repeats))
-    return reshape(copies, replaced(x.shape, axis, extent * repeats))
+    return reshape(copies, replaced(x.shape, axis, extent * int(repeats)))
 
 
 def unbroadcast(node: Node) -> Node:

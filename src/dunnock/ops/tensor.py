@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from dunnock.graph.node import Node
-from dunnock.graph.types import FLOATS, Array, Rows, Shape, ShapeError, Type
+from dunnock.graph.types import FLOATS, Array, Rows, Shape, Type
 
 Operand = Any  # A tensor, a number, an array, or a row count such as `x.shape[0]`.
 Axes = int | Sequence[int] | None
@@ -61,6 +62,11 @@ class Tensor:
     def T(self) -> Tensor:
         """The tensor with its axes in reverse order."""
         return shapes.transpose(self)
+
+    @property
+    def mT(self) -> Tensor:
+        """The tensor with its last two axes exchanged."""
+        return shapes.swapaxes(self, -1, -2)
 
     def astype(self, dtype: Any) -> Tensor:
         """The values in another element type. `float` means the float type in use."""
@@ -120,7 +126,7 @@ class Tensor:
         return arithmetic.abs(self)
 
     def __invert__(self) -> Tensor:
-        return arithmetic.logical_not(_truth(self))
+        return bitwise.bitwise_invert(self)
 
     def __add__(self, other: Operand) -> Tensor:
         return arithmetic.add(self, other)
@@ -171,10 +177,25 @@ class Tensor:
         return products.matmul(other, self)
 
     def __and__(self, other: Operand) -> Tensor:
-        return arithmetic.logical_and(_truth(self), _truth(other))
+        return bitwise.bitwise_and(self, other)
 
     def __or__(self, other: Operand) -> Tensor:
-        return arithmetic.logical_or(_truth(self), _truth(other))
+        return bitwise.bitwise_or(self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return bitwise.bitwise_xor(self, other)
+
+    def __lshift__(self, other: Operand) -> Tensor:
+        return bitwise.bitwise_left_shift(self, other)
+
+    def __rlshift__(self, other: Operand) -> Tensor:
+        return bitwise.bitwise_left_shift(other, self)
+
+    def __rshift__(self, other: Operand) -> Tensor:
+        return bitwise.bitwise_right_shift(self, other)
+
+    def __rrshift__(self, other: Operand) -> Tensor:
+        return bitwise.bitwise_right_shift(other, self)
 
     def __lt__(self, other: Operand) -> Tensor:
         return arithmetic.less(self, other)
@@ -197,6 +218,7 @@ class Tensor:
     __hash__ = object.__hash__
     __rand__ = __and__
     __ror__ = __or__
+    __rxor__ = __xor__
 
     def __len__(self) -> int:
         if self.rows or not self.shape:
@@ -234,23 +256,26 @@ class Tensor:
         return f"Tensor({self.type})"
 
 
+_FAMILIES = [
+    f"dunnock.ops.{family}"
+    for family in (
+        *("arithmetic", "reductions", "shapes", "products", "indexing", "leaves", "elementary"),
+        *("bitwise", "ordering", "aggregates", "arranging"),
+    )
+]
+
+
 def _namesake(function: Any) -> Any:
     name = function.__name__
-    for family in (arithmetic, reductions, shapes, products, indexing, leaves):
+    for family in map(importlib.import_module, _FAMILIES):
         if hasattr(family, name):
             return getattr(family, name)
     raise TypeError(f"np.{name} can't be traced: dunnock has no function of that name.")
 
 
-def _truth(operand: Operand) -> Tensor:
-    tensor = leaves.as_tensor(operand)
-    if tensor.dtype != "bool":
-        raise ShapeError(f"`&`, `|` and `~` take booleans, not {tensor.dtype}. Compare first.")
-    return tensor
-
-
 from dunnock.ops import (  # noqa: E402
     arithmetic,
+    bitwise,
     elementwise,
     indexing,
     leaves,

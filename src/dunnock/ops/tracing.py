@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.rewrite import with_rows
-from dunnock.graph.types import LayoutError, Steps, Type
+from dunnock.graph.types import BatchSize, LayoutError, Steps, Type
 from dunnock.ops import leaves, scope
 from dunnock.ops.tensor import Tensor
 
@@ -20,10 +20,13 @@ class Trace(Generic[Returned]):
     inputs: list[Tensor]
     returned: Returned
     capacities: dict[Steps, int]
+    samples: int | BatchSize | None
 
     def fits(self, batch: Batch) -> bool:
-        """Whether tracing for `batch` would assume the same of its lengths."""
-        return all(scope.capacity_for(batch, layout) == n for layout, n in self.capacities.items())
+        """Whether tracing for `batch` would assume the same of its sizes."""
+        return self.samples in (None, batch.whole.samples) and all(
+            scope.capacity_for(batch, layout) == n for layout, n in self.capacities.items()
+        )
 
 
 def trace(
@@ -41,7 +44,7 @@ def trace(
         inputs = [leaves.placeholder(each) for each in types]
         try:
             with scope.entered(scope.Scope(float_type, batch)) as active:
-                return Trace(inputs, function(*inputs), active.capacities)
+                return Trace(inputs, function(*inputs), active.capacities, active.samples)
         except LayoutError as error:
             types = _share_layout(types, error)
 

@@ -93,6 +93,7 @@ class Function:
             float_type if isinstance(float_type, str) else float_type(signature),
             batch,
         )
+        del variants[:-_MOST_PLANS]
         variants.append(variant := Variant(signature, traced, self._backend))
         return variant
 

@@ -83,6 +83,10 @@ class DistributedBatch(Batch):
     def whole(self) -> Batch:
         return self._joined
 
+    @property
+    def samples_before(self) -> int:
+        return self._earlier.samples
+
     def first_row(self, rows: Rows | int) -> int:
         return self._earlier.size(rows) if isinstance(rows, Steps) else super().first_row(rows)
 

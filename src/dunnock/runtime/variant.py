@@ -117,10 +117,13 @@ class Variant:
     @cached_property
     def fixed_samples(self) -> int | None:
         """The number of samples, if the trace is for one batch size alone."""
+        if isinstance(self.trace.samples, int):
+            return self.trace.samples
         return next((n.rows.count for n in self.graph.nodes if isinstance(n.rows, Samples)), None)
 
     def run(self, batch: Batch, arrays: Sequence[Array]) -> Any:
         self.require_paired_lengths(batch)
+        batch = batch if self.trace.samples is None else batch.on_its_own()
         return self.pack(*self.executable(batch, *arrays))
 
     def suits(self, batch: Batch) -> bool:

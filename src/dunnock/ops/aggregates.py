@@ -1,0 +1,115 @@
+"""Products, running totals, differences and norms, composed from the primitives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from dunnock.graph.types import FLOATS, require
+from dunnock.ops import arithmetic, indexing, leaves, reductions, shapes
+from dunnock.ops.arithmetic import where
+from dunnock.ops.tensor import Axes, Operand, Tensor
+
+
+def _widened(x: Operand, dtype: Any) -> Tensor:
+    x = leaves.asarray(x, dtype)
+    return x if x.is_float or dtype is not None else x.astype("int64")
+
+
+def prod(x: Operand, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """As `np.prod`. It multiplies in pairs, so the gradient is right at zeros too."""
+    x = _widened(x, dtype)
+    axes = shapes.as_axes(axis, x.ndim)
+    for each in axes:
+        x = shapes.with_fixed(x, each, "be multiplied together")
+        while (extent := x.shape[each]) != 1:
+            even = shapes.pad_axis(x, each, 0, extent % 2 if extent else 2, 1)
+            x = arithmetic.multiply(*shapes.split(even, 2, each))
+    return x if keepdims else shapes.squeeze(x, axes)
+
+
+def _running(
+    combine: Callable[[Tensor, Tensor], Tensor],
+    start: int,
+    x: Tensor,
+    axis: int | None,
+    initial: bool,
+) -> Tensor:
+    """Each pass doubles the number of earlier elements that every place has taken in."""
+    if axis is None:
+        x, axis = shapes.flattened(x), 0
+    axis = shapes.as_axis(axis, x.ndim)
+    extent = shapes.fixed_extent(x.type, axis, "have running totals")
+    for shift in (2**level for level in range(max(extent - 1, 0).bit_length())):
+        x = combine(
+            x, shapes.pad_axis(shapes.Slice(axis, 0, extent - shift)(x), axis, shift, 0, start)
+        )
+    return shapes.pad_axis(x, axis, int(initial), 0, start)
+
+
+def cumulative_sum(
+    x: Operand, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """As `np.cumulative_sum`."""
+    return _running(arithmetic.add, 0, _widened(x, dtype), axis, include_initial)
+
+
+def cumulative_prod(
+    x: Operand, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """As `np.cumulative_prod`."""
+    return _running(arithmetic.multiply, 1, _widened(x, dtype), axis, include_initial)
+
+
+def cumprod(x: Operand, axis: int | None = None) -> Tensor:
+    """Running products along a fixed axis, or by default over all the elements."""
+    return cumulative_prod(x, axis=axis)
+
+
+def diff(
+    x: Operand, n: int = 1, axis: int = -1, *, prepend: Operand = None, append: Operand = None
+) -> Tensor:
+    """As `np.diff`."""
+    x = leaves.as_tensor(x)
+    axis = shapes.as_axis(axis, x.ndim)
+    require(n >= 0, f"The order of a difference can't be {n}.")
+    pieces = arithmetic.promote(*(each for each in (prepend, x, append) if each is not None))
+    edge = shapes.replaced(x.shape, axis, 1)
+    x = shapes.concatenate([p if p.ndim else shapes.broadcast_to(p, edge) for p in pieces], axis)
+    for _ in range(n):
+        later, earlier = (x[*[slice(None)] * axis, part] for part in (slice(1, None), slice(-1)))
+        x = later != earlier if x.dtype == "bool" else later - earlier
+    return x
+
+
+def count_nonzero(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """As `np.count_nonzero`."""
+    return leaves.asarray(x, "bool").sum(axis, keepdims=keepdims)
+
+
+def norm(x: Operand, axis: Axes = None, *, ord: float = 2, keepdims: bool = False) -> Tensor:
+    """The vector norm along `axis`, or of all the elements. The gradient at zero is zero."""
+    [x] = arithmetic.promote(x, accepts=FLOATS)
+    if ord in (math.inf, -math.inf):
+        return (reductions.max if ord > 0 else reductions.min)(abs(x), axis, keepdims=keepdims)
+    if ord == 0:
+        return count_nonzero(x, axis, keepdims=keepdims).astype(x.dtype)
+    total = (x * x if ord == 2 else abs(x) ** ord).sum(axis, keepdims=keepdims)
+    return where(total == 0, 0 if ord > 0 else math.inf, where(total == 0, 1, total) ** (1 / ord))
+
+
+def segment_sum(values: Operand, ids: Operand, count: int) -> Tensor:
+    """For each of `count` segments, the sum of the values whose id it is.
+
+    `ids` has the leading axes of `values`. An id out of range raises.
+    """
+    values, ids = _widened(values, None), indexing.as_ids(ids, count, "segment")
+    if values.shape and ids.shape:
+        leading = shapes.common_extent([values.shape[0], ids.shape[0]])
+        values, ids = (shapes.with_leading(each, leading) for each in (values, ids))
+    require(
+        values.shape[: ids.ndim] == ids.shape,
+        f"Ids of shape {ids.shape} aren't for the leading axes of {values.shape}.",
+    )
+    return indexing.scatter_add(values, ids, count)
