@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dunnock.compiler.attention.calls import PairNest
 from dunnock.compiler.buffers import Buffer, Home
 from dunnock.compiler.kernels.builder import (
     BYTE,
@@ -30,7 +31,8 @@ from dunnock.compiler.program import Program, Word
 from dunnock.compiler.schedule import Mode
 from dunnock.compiler.target import CACHE_LINE
 from dunnock.compiler.threads import Shared
-from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Steps
+from dunnock.graph.pairs import Pairs
+from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Samples, Steps
 from dunnock.ops.leaves import Count, Iota, Lengths, Measure, Times
 
 
@@ -93,7 +95,10 @@ class _Batching:
         self.work_per_row: Counter[Rows] = Counter()
         self.fixed_work = 0
         for call in program.schedule.calls:
-            if isinstance(call.rows, Rows):
+            nest = call.nest
+            if isinstance(nest, PairNest) and nest.is_ragged and call.rows == nest.pairs.samples:
+                self.work_per_row[nest.pairs] += nest.pair_work
+            elif isinstance(call.rows, Rows):
                 rows = call.rows.layout if isinstance(call.rows, Running) else call.rows
                 self.work_per_row[rows] += call.nest.work
             else:
@@ -165,7 +170,9 @@ class _Batching:
     def _shards(self, shards: Value) -> Iterator[tuple[Index, Value, Value]]:
         """Each shard's number and its range of samples, balanced by their work."""
         code = self.code
-        layouts = {rows: n for rows, n in self.work_per_row.items() if isinstance(rows, Steps)}
+        layouts = {
+            rows: n for rows, n in self.work_per_row.items() if not isinstance(rows, Samples)
+        }
         total = self._weighted(layouts, self._total)
         edge, done = code.variable(0), code.variable(self._double(0))
 
@@ -241,7 +248,14 @@ class _Batching:
                     moving.store(here - gap)
 
     def _length(self, rows: Rows, sample: Index) -> Value:
-        """As `Batch.lengths`, for one sample."""
+        """As `Batch.lengths`, for one sample. Of pairs, which only weigh work, it is a guess."""
+        if isinstance(rows, Pairs):
+            queries, keys = (
+                self._length(side, sample) if isinstance(side, Steps) else self.code.index(side)
+                for side in (rows.queries, rows.keys)
+            )
+            keys = keys.at_most((queries + 1) // 2) if rows.causal else keys
+            return queries * keys.at_most(rows.window or MAXIMUM_LENGTH)
         assert isinstance(rows, Steps)
         if isinstance(rows.source, str):
             length = Pointer(self.frame.to(POINTER)[self.words.sources[rows.source]], INT64)[sample]
@@ -250,7 +264,7 @@ class _Batching:
         return resized(length, rows)
 
     def _count(self, rows: Rows, start: Index, stop: Value) -> Value:
-        if not isinstance(rows, Steps):
+        if isinstance(rows, Samples):
             return stop - start
         count = self.code.variable(0)
         for sample in self.code.range(start, stop):
@@ -258,6 +272,8 @@ class _Batching:
         return count.load()
 
     def _total(self, rows: Rows) -> Value:
+        if isinstance(rows, Pairs):
+            return self._count(rows, 0, self.samples)
         return self.frame[self.words.rows[rows]]
 
     def _shard_bytes(self, shards: Value) -> Value:

@@ -17,8 +17,10 @@ from typing import Any
 from dunnock.formats.archive import MALFORMED
 from dunnock.graph.devices import to_host
 from dunnock.graph.node import Graph, Node, Op, Placeholder
+from dunnock.graph.pairs import Pairs
 from dunnock.graph.types import BatchSize, Samples, Steps, Type
 from dunnock.ops import (
+    attention,
     control,
     elementwise,
     indexing,
@@ -40,9 +42,17 @@ OPS: tuple[type[Op], ...] = (
     *(sequences.Spread, sequences.SumSteps, sequences.MaxSteps, sequences.TakeSteps),
     *(sequences.ScatterSteps, sequences.StepWindows, sequences.FoldSteps),
     *(scan.Scan, scan.Result, control.Check, control.ByMode, control.Key),
+    *(attention.PairDots, attention.WeightedSums, attention.SpreadPairs, attention.SumPairs),
+    *(attention.PeakScores, attention.KeyTimes),
 )
 _RECORDS: dict[str, Any] = {op.name: op for op in OPS}
-_RECORDS |= {"type": Type, "samples": Samples, "steps": Steps, "batch_size": BatchSize}
+_RECORDS |= {
+    "type": Type,
+    "samples": Samples,
+    "steps": Steps,
+    "pairs": Pairs,
+    "batch_size": BatchSize,
+}
 _NAMES = {record: name for name, record in _RECORDS.items()}
 
 
@@ -61,7 +71,7 @@ def encode(value: Any) -> Any:
         case leaves.Variable(storage):  # Another model's live weight is saved as it is now.
             with storage.lock:
                 return encode(leaves.constant(to_host(storage.array), storage.array.dtype).node.op)
-        case Op() | Type() | Samples() | Steps() | BatchSize():
+        case Op() | Type() | Samples() | Steps() | Pairs() | BatchSize():
             fields = {name: encode(item) for name, item in vars(value).items()}
             return {"is": _NAMES[type(value)], **fields}
         case bytes():

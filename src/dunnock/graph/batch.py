@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from dunnock.graph.devices import Namespace
+from dunnock.graph.pairs import Pairs
 from dunnock.graph.types import MAXIMUM_LENGTH, Array, Rows, Samples, Shape, Steps
 
 
@@ -86,7 +87,27 @@ class Batch:
         """The position of each row in its sequence."""
         return np.arange(self.size(layout)) - self.starts(layout).repeat(self.lengths(layout))
 
+    def seen(self, pairs: Pairs) -> tuple[Array, Array, Array]:
+        """For each query: its sample's first row of keys, and the range of times that it sees."""
+        samples, queries, keys = np.arange(self.size(pairs.samples)), pairs.queries, pairs.keys
+        if isinstance(queries, Steps):
+            owners, times = self.owners(queries), self.times(queries)
+        else:
+            owners, times = samples.repeat(queries), np.tile(np.arange(queries), len(samples))
+        if isinstance(keys, Steps):
+            return self.starts(keys)[owners], *pairs.seen_by(times, self.lengths(keys)[owners])
+        return owners * keys, *pairs.seen_by(times, keys)
+
+    def pairs(self, pairs: Pairs) -> tuple[Array, Array, Array]:
+        """For each pair: its query's row, its key's row, and its key's time."""
+        firsts, starts, stops = self.seen(pairs)
+        queries, times = np.arange(len(firsts)).repeat(stops - starts), ranges(starts, stops)
+        return queries, firsts[queries] + times, times
+
     def size(self, extent: Rows | int) -> int:
+        if isinstance(extent, Pairs):
+            _, starts, stops = self.seen(extent)
+            return int((stops - starts).sum())
         if not isinstance(extent, Steps):
             return extent if isinstance(extent, int) else self.samples
         total = self._totals.get(extent)
@@ -105,6 +126,12 @@ class Batch:
             return self
         lengths = {name: whole[start:stop] for name, whole in self.sources.items()}
         return Batch(stop - start, lengths, self.first + start)
+
+
+def ranges(starts: Array, stops: Array) -> Array:
+    """The numbers from each start up to its stop, end to end."""
+    counts = stops - starts
+    return np.arange(counts.sum()) + (stops - counts.cumsum()).repeat(counts)
 
 
 def balanced_edges(samples: int, parts: int, work: Array | None = None) -> list[int]:

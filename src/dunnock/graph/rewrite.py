@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from dunnock.graph.node import Graph, Node, Op, ancestors, made_for
+from dunnock.graph.pairs import Pairs
 from dunnock.graph.types import BatchSize, Rows, Steps, Type
 
 Rule = Callable[[Node], Node | None]
@@ -71,8 +72,8 @@ def with_rows(value: Any, rows: Mapping[Any, Any]) -> Any:
     match value:
         case Graph():
             return rebuild(value, lambda node, operands: Node(with_rows(node.op, rows), *operands))
-        case Op():
-            changes = {field: with_rows(old, rows) for field, old in attributes(value).items()}
+        case Op() | Pairs():
+            changes = {field: with_rows(old, rows) for field, old in vars(value).items()}
             return dataclasses.replace(value, **changes)
         case Type():
             return value.with_shape(with_rows(value.shape, rows))

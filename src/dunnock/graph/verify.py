@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dunnock.graph.node import Graph, Placeholder
+from dunnock.graph.pairs import Pairs
 from dunnock.graph.rewrite import attributes, inner_graphs
 from dunnock.graph.types import BatchSize, Samples, Steps, require, samples_of
 
@@ -11,7 +12,8 @@ def verify(graph: Graph) -> None:
     """Raise `ShapeError` unless `graph` is a closed function that one batch can run."""
     _verify_closed(graph)
     # An op can measure rows that its result doesn't have.
-    named = (each for node in graph.nodes for each in (node.rows, *attributes(node.op).values()))
+    named = [each for node in graph.nodes for each in (node.rows, *attributes(node.op).values())]
+    named += [side for each in named if isinstance(each, Pairs) for side in vars(each).values()]
     rows = [each for each in named if isinstance(each, Samples | Steps)]
     counts = {samples_of(kind).count for kind in rows}
     require(len(counts) <= 1, f"One function can't mix batches of different sizes: {counts}.")

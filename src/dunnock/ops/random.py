@@ -47,7 +47,8 @@ def site_key() -> Tensor:
     return mix(control.Key()(), active.random_sites)
 
 
-def _bits(shape: Shape) -> Tensor:
+def bits(shape: Shape) -> Tensor:
+    """32 random bits in each element."""
     key = site_key()
     if shape and isinstance(rows := shape[0], Rows):
         if isinstance(rows, Steps):
@@ -64,7 +65,7 @@ def uniform(shape: Any, *, low: Operand = 0.0, high: Operand = 1.0, dtype: Any =
     """Draws between `low` and `high`. The shape may be another tensor's."""
     cells = 2**_FRACTION_BITS
     # The middle of a cell is never 0 or 1, so its logarithm is safe.
-    cell = _bits(shapes.as_shape(shape)) // (2**32 // cells) + cells // 2
+    cell = bits(shapes.as_shape(shape)) // (2**32 // cells) + cells // 2
     return (cell.astype(dtype) + 0.5) * (1 / cells) * (high - low) + low
 
 
@@ -82,7 +83,7 @@ def bernoulli(probability: Operand, shape: Any = None) -> Tensor:
 def permutation(count: Any) -> Tensor:
     """The numbers below `count`, in a random order. It may be a batch's `x.shape[0]`."""
     require(not isinstance(count, Steps), "The steps of sequences can't be shuffled together.")
-    keys = _bits(shapes.as_shape(count))  # The hash of distinct numbers is distinct.
+    keys = bits(shapes.as_shape(count))  # The hash of distinct numbers is distinct.
     if isinstance(count, numbers.Integral):
         return ordering.argsort(keys)
     return (keys[None] < keys[:, None]).sum(-1).astype("int32")

@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 
 from dunnock.graph import tree
-from dunnock.graph.batch import Batch
+from dunnock.graph.batch import Batch, ranges
 from dunnock.graph.evaluate import evaluate
 from dunnock.graph.node import Graph, Node, Op, between
+from dunnock.graph.pairs import Pairs
 from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import Array, Rows, ShapeError, Steps, Type, require
 from dunnock.ops import arithmetic, leaves, scope, sequences, shapes, widening
+from dunnock.ops.attention import PairOp
 from dunnock.ops.primitive import Primitive
 from dunnock.ops.tensor import Tensor
 
@@ -27,7 +29,8 @@ from dunnock.ops.tensor import Tensor
 class Scan(Primitive):
     """(*initial states, *captured) -> (*the state before each step, *the state after it).
 
-    The body maps (*states, *captured) to the next states, row by row.
+    The body maps (*states, *captured) to the next states, row by row. It may also attend: then
+    it sees all the keys, and the pairs of its own queries.
     """
 
     name = "scan"
@@ -40,7 +43,18 @@ class Scan(Primitive):
     def carries(self) -> int:
         return len(self.body.outputs)
 
+    @property
+    def keys(self) -> set[Node]:
+        """The captured values that the body uses only as attention's keys, if at all."""
+        return {
+            value
+            for value in self.body.inputs[self.carries :]
+            if value not in self.body.outputs
+            and all(value not in _own_rows(user) for user in self.body.users[value])
+        }
+
     def infer(self, *operands: Type) -> Type:
+        keys = self.keys
         states = tuple(node.type for node in self.body.inputs[: self.carries])
         initials = tuple(
             state.with_shape((self.layout.samples, *state.row_shape)) for state in states
@@ -51,27 +65,28 @@ class Scan(Primitive):
             and operands == initials + captured
             and states == tuple(node.type for node in self.body.outputs)
             and not self.body.updates
-            and all(value.rows in (None, self.layout) for value in captured),
+            and all(x in keys or not x.rows or _follows(x, self.layout) for x in self.body.inputs),
             "A scan's operands don't match its step.",
         )
         outside = set(self.body.inputs[self.carries :])
         for node in self.body.nodes:
             if node not in outside:
-                _require_rowwise(node, self.layout)
+                _require_rowwise(node, self.layout, keys)
         return Type("bool", (), states + states)
 
     def evaluate(self, batch: Batch, *operands: Array) -> list[Array]:
         lengths, starts = batch.lengths(self.layout), batch.starts(self.layout)
         states = [initial.copy() for initial in operands[: self.carries]]
         captured = list(zip(self.body.inputs, operands, strict=True))[self.carries :]
-        steps = batch.size(self.layout)
+        steps, keys = batch.size(self.layout), self.keys
         results = [np.empty((steps, *state.shape[1:]), state.dtype) for state in states + states]
         for time in range(lengths.max(initial=0)):
             running = np.flatnonzero(lengths > time)
             rows = starts[running] + (lengths[running] - 1 - time if self.reverse else time)
             before = [state[running] for state in states]
-            others = [value[rows] if node.rows else value for node, value in captured]
-            after = evaluate(self.body, _RunningRows(batch, rows), before + others)
+            now = _RunningRows(batch, rows)
+            others = [x if node in keys else now.part_of(x, node.rows) for node, x in captured]
+            after = evaluate(self.body, now, before + others)
             for result, value in zip(results, before + after, strict=True):
                 result[rows] = value
             for state, value in zip(states, after, strict=True):
@@ -87,7 +102,14 @@ class _RunningRows(Batch):
         self._whole, self._rows = batch, rows
 
     def size(self, extent: Rows | int) -> int:
-        return len(self._rows) if isinstance(extent, Rows) else extent
+        return len(self._rows) if isinstance(extent, Steps) else super().size(extent)
+
+    def part_of(self, value: Array, rows: Rows | None) -> Array:
+        if not isinstance(rows, Pairs):
+            return value[self._rows] if rows else value
+        _, starts, stops = self._whole.seen(rows)
+        ends = (stops - starts).cumsum()
+        return value[ranges((ends - stops + starts)[self._rows], ends[self._rows])]
 
     def owners(self, rows: Rows) -> Array:
         return self._whole.owners(rows)[self._rows]
@@ -96,9 +118,29 @@ class _RunningRows(Batch):
         return self._whole.times(layout)[self._rows]
 
 
-def _require_rowwise(node: Node, layout: Steps) -> None:
+def _own_rows(node: Node) -> list[Node]:
+    """The operands of which a step takes only its own rows."""
+    key = node.op.key_operand if isinstance(node.op, PairOp) else None
+    return [operand for position, operand in enumerate(node.inputs) if position != key]
+
+
+def _follows(node: Node, layout: Steps) -> bool:
+    """Whether each of the node's rows belongs to one step of `layout`."""
+    if isinstance(node.rows, Pairs):
+        return node.rows.queries == layout and isinstance(node.rows.keys, Steps)
+    return node.rows == layout
+
+
+def _require_rowwise(node: Node, layout: Steps, keys: set[Node]) -> None:
+    if isinstance(op := node.op, PairOp) and node.inputs and _follows(node, layout):
+        for_keys = getattr(op, "for_keys", False)
+        require(
+            not for_keys and (op.key_operand is None or node.inputs[op.key_operand] in keys),
+            "scan: the keys and values that a step attends to can't depend on the state.",
+        )
+        return
     leaf = isinstance(node.op, Primitive) and not node.inputs
-    if node.rows != layout or leaf or getattr(node.op, "mixes_rows", False):
+    if not _follows(node, layout) or leaf or getattr(node.op, "mixes_rows", False):
         raise ShapeError(
             f"scan: the step takes a {node.op.name} across rows of something that depends on the "
             "state. Each sequence runs alone, so a step can only work along the other axes."

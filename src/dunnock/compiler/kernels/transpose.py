@@ -52,7 +52,7 @@ def copy_columns(
     for k, lanes in walker.vectors(span, [width]):
         square = [load_vector(source + k + n * stride, lanes) for n in range(columns.count)]
         square += [square[0].like(0)] * (width - columns.count)
-        for number, vector in enumerate(_transposed(square)):
+        for number, vector in enumerate(transposed(square)):
             if isinstance(lanes.count, Value):
                 with walker.code.when(lanes.count > number):
                     store_vector(target + k * pitch + number * pitch, vector, stored)
@@ -70,7 +70,7 @@ def lane_sums(square: list[Value]) -> Value:
     return square[0]
 
 
-def _transposed(square: list[Value]) -> list[Value]:
+def transposed(square: list[Value]) -> list[Value]:
     """Swap the off-diagonal blocks of 2 x 2 blocks, for each block size."""
     size = len(square)
     for block in (2**n for n in range(size.bit_length() - 1)):

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dunnock.compiler.attention.attend import Attend
 from dunnock.compiler.costs import is_cheap, is_simple, wide_operands
 from dunnock.compiler.passes.lowered import (
     LongestFirst,
@@ -103,6 +104,15 @@ def close_loops(graph: Graph) -> Graph:
     return Graph(graph.inputs, tuple(roots[: len(outputs)]), tuple(updates))
 
 
+def loop_members(feedback: Sequence[Node]) -> dict[Node, int]:
+    """The number of the loop, for each node that will be inside one."""
+    members: dict[Node, int] = {}
+    for loop in {_carry(node).loop for node in feedback}:
+        own = (node.inputs for node in feedback if _carry(node).loop == loop)
+        members |= dict.fromkeys(between(*zip(*own, strict=True)), loop)
+    return members
+
+
 def _carry(feedback: Node) -> Carry:
     carry = feedback.inputs[0].op
     assert isinstance(carry, Carry)
@@ -135,6 +145,10 @@ class _LoopBuilder:
 
     def results(self, users: Sequence[Node]) -> dict[Node, Node]:
         """For each value inside the loop that `users` need, the loop's result that holds it."""
+        for node in ancestors(users, stop=self.members):  # A result comes with its siblings.
+            if isinstance(node.op, Result) and node.inputs[0] in self.members:
+                self.members[node] = None
+                self._inside(node)
         written = self._written_out(users)
         states = [self.inner[carry] for carry in self.carries]
         updates = tuple(zip(states, map(self._inside, self.nexts), strict=True))
@@ -161,7 +175,9 @@ class _LoopBuilder:
     def _inside(self, node: Node) -> Node:
         """`node` for the running rows. Cheap work moves in, to save storing it for all steps."""
         if node not in self.inner:
-            if not node.rows:
+            if isinstance(node.op, Attend):
+                inner = self._attend(node.op, node)
+            elif not node.rows:
                 inner = self._capture(node)
             elif node in self.members and isinstance(node.op, Contract):
                 op, operands = _lay_out_weights(node.op, node)
@@ -173,6 +189,13 @@ class _LoopBuilder:
             inner.origin = node.origin
             self.inner[node] = inner
         return self.inner[node]
+
+    def _attend(self, op: Attend, node: Node) -> Node:
+        operands = (
+            self._capture(x) if position in op.key_operands else self._inside(x)
+            for position, x in enumerate(node.inputs)
+        )
+        return Node(Attend(op.body, with_rows(op.results, self.running)), *operands)
 
     def _capture(self, node: Node) -> Node:
         return self.captured.setdefault(node, Node(Placeholder(node.type)))

@@ -19,7 +19,9 @@ from dunnock.graph.types import Rows, Samples, Shape, Steps, Type
 
 class Builder:
     def __init__(self, outer: Builder | None = None) -> None:
-        self.inside = outer is not None
+        self.outer, self.inside = outer, outer is not None
+        self.time = ""  # In the body of a scan that attends: the step's position.
+        self.seen: dict[Rows, str] = {}  # The mask of each set of pairs.
         self.nodes: list[Any] = []
         self.names: dict[Node, Any] = {}  # A scan has a list of them.
         self.taken: set[str] = outer.taken if outer else set()

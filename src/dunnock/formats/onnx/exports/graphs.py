@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from dunnock.formats.onnx.exports import patterns, steps, tensors
+from dunnock.formats.onnx.exports import attention, patterns, steps, tensors
 from dunnock.formats.onnx.exports.builder import Builder
 from dunnock.formats.onnx.files import onnx
-from dunnock.graph.node import Node, ancestors
+from dunnock.graph.node import Graph, Node, ancestors
+from dunnock.graph.pairs import Pairs
 from dunnock.ops.control import Key
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.scan import Result, Scan
+from dunnock.ops.shapes import Broadcast
 
 
 def emit_all(b: Builder, roots: Iterable[Node]) -> None:
@@ -28,21 +30,41 @@ def emit_all(b: Builder, roots: Iterable[Node]) -> None:
         elif isinstance(node.op, Result):
             b.names[node] = b.names[node.inputs[0]][node.op.index]
         else:
-            b.names[node] = patterns.emit(b, node) or tensors.emit(b, node) or steps.emit(b, node)
+            names = (family.emit(b, node) for family in (attention, patterns, tensors, steps))
+            b.names[node] = next(filter(None, names), None)
             assert b.names[node], f"{node.op.name} has no ONNX form."
+
+
+def without_unused_captures(node: Node) -> Node | None:
+    """A scan, less the operands that only its training mode read, such as dropout's draws."""
+    if not isinstance(op := node.op, Scan):
+        return None
+    needed = {*op.body.inputs[: op.carries], *ancestors(op.body.outputs)}
+    used = {x: outer for x, outer in zip(op.body.inputs, node.inputs, strict=True) if x in needed}
+    return Node(Scan(op.layout, op.reverse, Graph(tuple(used), op.body.outputs)), *used.values())
 
 
 def _scan(b: Builder, node: Node, op: Scan) -> list[str]:
     """The states before each step, and then those after it."""
     body, states = Builder(b), op.body.inputs[: op.carries]
     captured = list(zip(op.body.inputs, node.inputs, strict=True))[op.carries :]
-    scanned = [(inner, outer) for inner, outer in captured if inner.rows]
-    body.names = {inner: b.names[outer] for inner, outer in captured if not inner.rows}
+    pairs = [outer for _, outer in captured if isinstance(outer.rows, Pairs)]
+    if not all(isinstance(node.op, Broadcast) for node in pairs):
+        raise ValueError("The derivative of a cell that attends has no ONNX form.")
+    keys = op.keys
+    scanned = [(x, outer) for x, outer in captured if x.rows == op.layout and x not in keys]
+    body.names = {inner: b.names[outer] for inner, outer in captured}
     body.names |= {state: b.fresh("state") for state in states}
     body.names |= {inner: b.fresh("step") for inner, _ in scanned}
     inputs = [body.declared(body.names[x], x.type) for x in (*states, *dict(scanned))]
     live = b.fresh("live")
     inputs.append(onnx.helper.make_tensor_value_info(live, onnx.TensorProto.BOOL, ["batch"]))
+
+    sequences = [b.names[outer] for _, outer in scanned] + [b.mask(op.layout)]
+    if any(x.rows for x in keys):
+        body.time = b.fresh("time")
+        inputs.append(onnx.helper.make_tensor_value_info(body.time, onnx.TensorProto.INT64, [1]))
+        sequences.append(b.unsqueeze(b.counting(op.layout), [0]))
 
     emit_all(body, op.body.outputs)
     before = [body.names[state] for state in states]
@@ -55,7 +77,6 @@ def _scan(b: Builder, node: Node, op: Scan) -> list[str]:
     names = [body.op("Identity", name) for name in (*after, *before, *after)]
     outputs = [body.declared(name, x.type) for name, x in zip(names, 3 * states, strict=True)]
 
-    sequences = [b.names[outer] for _, outer in scanned] + [b.mask(op.layout)]
     results = [b.fresh("scan") for _ in names]
     b.nodes.append(
         onnx.helper.make_node(

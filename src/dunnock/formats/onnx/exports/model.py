@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from dunnock.formats.onnx.exports.builder import Builder, read_by, time_name
-from dunnock.formats.onnx.exports.graphs import emit_all
+from dunnock.formats.onnx.exports.graphs import emit_all, without_unused_captures
 from dunnock.formats.onnx.files import MAXIMUM_FILE_BYTES, NOTES, onnx
 from dunnock.formats.onnx.notes import Notes
 from dunnock.graph.node import Graph, Node, ancestors
+from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Array, Samples, Steps, Type, require
 from dunnock.network.blueprint import Record
 from dunnock.ops import control
@@ -30,6 +31,7 @@ def _model(record: Record) -> Any:
     blueprint, b = record.blueprint, Builder()
     whole = Graph(blueprint.graph.inputs, blueprint.output_nodes)
     graph = control.bind(whole, training=False, key=control.Key()())
+    graph = rewrite(graph, without_unused_captures)
     notes = Notes(
         named_inputs=blueprint.inputs is not None,
         outputs=blueprint.outputs,

@@ -1,0 +1,134 @@
+"""From an `Attend` to the plain data that describes its kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dunnock.compiler.attention.attend import TABLES, Attend
+from dunnock.compiler.buffers import Buffer, Home, StridedView
+from dunnock.compiler.costs import function_name
+from dunnock.compiler.kernels.nest import Access, Axis, Nest, Role, Store, Term
+from dunnock.compiler.schedule import Call
+from dunnock.graph.node import Node, Op
+from dunnock.graph.pairs import Pairs
+from dunnock.graph.types import Rows
+from dunnock.ops import attention
+from dunnock.ops.elementwise import Pointwise
+from dunnock.ops.scan import Result
+
+SEGMENT, ROW, HEAD = 0, 1, 2  # The axes. Within a head, values lie side by side.
+_TYPICAL_LENGTH = 64
+
+
+class Dots(NamedTuple):
+    """The accesses whose products are a "dots" term."""
+
+    queries: int
+    keys: int
+    size: int
+
+
+class Sums(NamedTuple):
+    """A store whose term weighs the `vectors` of another access."""
+
+    store: Store
+    vectors: int
+    size: int
+    for_keys: bool
+
+
+@dataclass(frozen=True)
+class PairNest(Nest):
+    """Terms for each pair of a segment and a head. The first accesses are the `Segments`.
+
+    A "load" gives a query's own value. A store that isn't one of `sums` combines a query's pairs.
+    """
+
+    pairs: Pairs
+    queries: int | None  # The most that a segment has, where that is known.
+    keys: int | None
+    dots: tuple[Dots, ...]
+    sums: tuple[Sums, ...]
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.queries is None or self.keys is None
+
+    @property
+    def pair_work(self) -> int:
+        products = sum(each.size for each in self.dots) + sum(each.size for each in self.sums)
+        return self.axes[HEAD].extent * (products + self.term_cost)
+
+    @property
+    def work(self) -> int:
+        queries, keys = (_TYPICAL_LENGTH if n is None else n for n in (self.queries, self.keys))
+        pairs = queries * min(keys, self.pairs.window or keys)
+        return self.axes[SEGMENT].extent * pairs * self.pair_work
+
+    def __str__(self) -> str:
+        products = f"{len(self.dots)} dots, {len(self.sums)} weighted sums"
+        return f"[{self.pairs}, {self.axes[HEAD].extent}] attend: {products}"
+
+
+def attention_call(
+    node: Node, results: Mapping[Op, Node], locate: Callable[[Node], StridedView]
+) -> Call:
+    """`results` has the `Result` nodes that the graph uses, by their op."""
+    op = node.op
+    assert isinstance(op, Attend)
+    body, segments = op.body, node.inputs[0].shape[0]
+    views = [*map(locate, node.inputs)]
+    for index, type_ in enumerate(op.results):
+        result = results.get(Result(index))
+        views.append(locate(result) if result else StridedView.whole(Buffer(type_, Home.SCRATCH)))
+    slots = {each: slot for slot, each in enumerate((*body.inputs, *body.outputs), TABLES)}
+    shapes = [*(x.shape for x in node.inputs), *(each.shape for each in op.results)]
+
+    numbers: dict[Node, int] = {}
+    terms: list[Term] = []
+    dots: list[Dots] = []
+    sums: list[Sums] = []
+    stores: list[Store] = []
+    for each in body.nodes[len(body.inputs) :]:
+        x, numbers[each] = each.inputs, len(terms)
+        match each.op:
+            case attention.PairDots():
+                terms.append(Term("dots", each.dtype, source=len(dots)))
+                dots.append(Dots(slots[x[0]], slots[x[1]], x[0].shape[-1]))
+            case attention.WeightedSums(for_keys=for_keys):
+                stores.append(Store(numbers[x[0]], slots[each], "add"))
+                sums.append(Sums(stores[-1], slots[x[1]], each.shape[-1], for_keys))
+            case attention.ReducePairs(combine=combine):
+                stores.append(Store(numbers[x[0]], slots[each], combine))
+            case attention.KeyTimes():
+                terms.append(Term("key_times", each.dtype))
+            case Pointwise():
+                terms.append(Term(function_name(each), each.dtype, tuple(numbers[y] for y in x)))
+            case _:
+                terms.append(Term("load", each.dtype, source=slots[x[0]]))
+
+    vectors = {slot for each in dots for slot in (each.queries, each.keys)}
+    vectors |= {slot for each in sums for slot in (each.vectors, each.store.access)}
+    accesses = []
+    for slot, view in enumerate(views):
+        strides = view.strides[: len(view.strides) - (slot in vectors)]
+        # Rows that lie end to end have no axis of segments, and a scalar has no axis at all.
+        padded = (*strides, 0, 0) if slot < TABLES else (0, 0, 0, *strides)[-3:]
+        accesses.append(Access(view.buffer.type.dtype, padded))
+
+    def most(slot: int) -> int | None:
+        return shapes[slot][1] if len(shapes[slot]) == 4 else None
+
+    ragged = isinstance(segments, Rows)
+    heads = body.outputs[0].inputs[0].shape[1]
+    axes = (
+        Axis(1 if ragged else segments, scaled=ragged),
+        Axis(1, Role.REDUCED),
+        Axis(heads, Role.REDUCED),
+    )
+    queries, keys = (most(dots[0].queries), most(dots[0].keys)) if dots else (None, None)
+    parts = (axes, tuple(accesses), tuple(terms), tuple(stores))
+    nest = PairNest(*parts, op.pairs, queries, keys, tuple(dots), tuple(sums))
+    return Call(nest, tuple(views), segments if ragged else None, node.origin)
