@@ -277,7 +277,7 @@ def test_a_large_input_goes_in_parts(monkeypatch, rng):
     ("net", "message"),
     [
         (lambda x: x[0], "holds the rows of the batch"),
-        (lambda x: x @ x.T, "Only the first axis may vary"),
+        (lambda x: x + x.sum(-1), "can't be broadcast together"),
         (lambda x: x.reshape(-1, 2), "Each row must stay one row"),
         (nn.Sequential(nn.Dense(2, name="a"), nn.Dense(2, name="a")), "named 'a'"),
         (nn.Sequential(*[nn.Dense(2)] * 2), "called twice shares its weights"),

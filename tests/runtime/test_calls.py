@@ -15,6 +15,7 @@ from dunnock import nn
 from dunnock.graph import tree
 from dunnock.runtime.executable import Executable
 from dunnock.runtime.native import cpython
+from dunnock.system.locks import Access
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -238,3 +239,20 @@ signal.raise_signal({signal.SIGINT})
 """
     result = run_python("-c", script)
     assert result.stdout == "Python's too\n" and "most recent call first" in result.stderr
+
+
+def test_a_warm_step_waits_for_a_reader(rng):
+    shared, (x, y) = model("native"), labelled(rng, 2)
+    learner = trainer(shared)
+    for _ in range(3):
+        learner.step(x, y)
+    step = threading.Thread(target=learner.step, args=(x, y), daemon=True)
+
+    def updates_while_reading():
+        step.start()
+        step.join(0.2)
+        return learner.updates
+
+    assert Access([], [shared.internals.weights.lock]).run(updates_while_reading) == 3
+    step.join()
+    assert learner.updates == 4
