@@ -41,26 +41,23 @@ def test_transposing_copies(shape, threads, vector_bits, rng):
     assert_matches_oracle(lambda a, b: (a.T, b[1:, 2:].T), x.astype(np.float32), x)
 
 
-@pytest.mark.parametrize(
-    ("shape", "convolution", "transformed"),
-    [
-        ((5, 10, 16), {"kernel": 3}, True),
-        ((6, 7, 19), {"kernel": 3, "padding": "same"}, True),
-        ((9, 12, 16), {"kernel": (2, 3), "stride": (2, 1), "dilation": (3, 1)}, True),
-        ((5, 7, 16), {"kernel": 3}, False),
-        ((5, 10, 16), {"kernel": 3, "stride": (1, 2)}, False),
-        ((5, 10, 32), {"kernel": 3, "groups": 2}, False),
-    ],
-)
-def test_winograds_gradients(shape, convolution, transformed, always_shard, rng):
-    dn.set_threads(2)
-    net = nn.Sequential(nn.Conv2d(18, **convolution), dn.tanh)
-    x = rng.standard_normal((3, *shape))
-    assert_gradients_match(net, x)
-    model = dn.Model(net, dn.Input(shape))
-    trainer = dn.Trainer(model, lambda y, _: y.sum((1, 2, 3)), dn.optim.sgd(1))
-    assert ("result='picf'" in trainer.explain(x, form="lowered")) == transformed
-    assert "picf" not in model.explain("lowered")
+@pytest.mark.parametrize("threads", [1, 2])
+def test_blocks_of_rows(threads, always_shard, rng):
+    """Each block takes a few samples of 80 kB, and the last takes fewer."""
+    dn.set_threads(threads)
+
+    def net(x):
+        y = nn.LayerNorm()(nn.Dense(100)(x))
+        y = dn.softmax(y - y.max((0, 1))) + dn.silu(y)
+        return nn.Dense(3)(nn.BatchNorm()(y).mean(1))
+
+    x, results = rng.standard_normal((11, 200, 5)), []
+    for backend in ("numpy", "guarded", "native"):
+        model = dn.Model(net, dn.Input(x.shape[1:]), seed=0, dtype="float64", backend=backend)
+        trainer = dn.Trainer(model, dn.losses.mse, dn.optim.sgd(0.1))
+        results.append([[trainer.step(x[:n], x[:n, 0, :3]) for n in (11, 2)], model.get_flat()])
+        assert_close(results[-1], results[0])
+    assert "for each block" in trainer.explain(x, x[:, 0, :3])
 
 
 def test_a_result_overwrites_only_an_operand_that_is_finished_with(rng):

@@ -6,13 +6,14 @@ import enum
 import math
 from dataclasses import dataclass
 
+from dunnock.compiler.passes.lowered import Unpacked
 from dunnock.compiler.target import CACHE_LINE
 from dunnock.graph.node import Node, Op
 from dunnock.graph.types import ITEM_BYTES, Rows, Shape, Type
 from dunnock.ops.shapes import Broadcast, Flip, Reshape, Slice, Transpose, replaced
 from dunnock.ops.windows import Windows
 
-_WIDEST_SPACED_ROW = 2**15
+_WIDEST_SPACED_ROW, _LARGEST_SPACED_ARRAY = 2**15, 2**12
 
 
 class Home(enum.Enum):
@@ -32,10 +33,13 @@ class Buffer:
         """The distance between rows, or the whole size of a fixed buffer.
 
         Scratch rows are padded so as not to be a multiple of four cache lines apart: a column
-        would then map to a few cache sets, and cause conflict misses.
+        would then map to a few cache sets, and cause conflict misses. A large row of several axes
+        isn't, since a kernel can then run through its first axis and the rows as one.
         """
         size = self.type.row_size * ITEM_BYTES[self.type.dtype]
-        crowded = size % (4 * CACHE_LINE) == 0 and 4 * CACHE_LINE < size <= _WIDEST_SPACED_ROW
+        flat = self.type.row_size in self.type.row_shape
+        most = _WIDEST_SPACED_ROW if flat else _LARGEST_SPACED_ARRAY
+        crowded = size % (4 * CACHE_LINE) == 0 and 4 * CACHE_LINE < size <= most
         return size + CACHE_LINE * bool(crowded and self.type.rows and self.home is Home.SCRATCH)
 
 
@@ -77,6 +81,8 @@ class StridedView:
                 own = strides[axis : axis + len(sizes)]
                 sliding = (a * b for a, b in zip(own + own, steps + dilations, strict=True))
                 strides = (*strides[:axis], *sliding, *strides[axis + len(sizes) :])
+            case Unpacked(axis):
+                strides = (*strides[:axis], *strides[axis + 1 : -1], strides[axis] // shape[-1])
             case _:
                 raise NotImplementedError(op)
         return StridedView(self.buffer, offset, strides)

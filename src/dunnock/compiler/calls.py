@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from dunnock.compiler.buffers import StridedView
-from dunnock.compiler.canonical import is_literal
 from dunnock.compiler.costs import function_name
 from dunnock.compiler.fusion import Group, Sink, domain, left_operand
 from dunnock.compiler.kernels.elements import identity
 from dunnock.compiler.kernels.nest import Access, Axis, Lookup, Nest, Role, Store, Term
-from dunnock.compiler.passes.lowered import PutRows, RowAccess, TakeRows
+from dunnock.compiler.passes.lowered import PutRows, RowAccess, TakeRows, Unpacked
+from dunnock.compiler.passes.simplify import column_letter
 from dunnock.compiler.schedule import Call
 from dunnock.graph.node import Node, ancestors
 from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Shape
@@ -59,6 +59,7 @@ class _CallBuilder:
         self.terms: list[Term] = []
         self.numbers: dict[Node, int] = {}
         self.stores: list[Store] = []
+        self.packed = 0
 
     def call(self, origin: str) -> Call:
         pairs = zip(self.extents, self.roles, strict=True)
@@ -67,7 +68,9 @@ class _CallBuilder:
             Access(view.buffer.type.dtype, (*view.strides, *(0,) * len(axes))[: len(axes)], lookup)
             for view, lookup in self.accesses
         ]
-        nest = Nest(tuple(axes), tuple(accesses), tuple(self.terms), tuple(self.stores))
+        nest = Nest(
+            tuple(axes), tuple(accesses), tuple(self.terms), tuple(self.stores), packed=self.packed
+        )
         rows = next((extent for extent in self.extents if isinstance(extent, Rows)), None)
         return Call(nest.coalesced(), tuple(view for view, _ in self.accesses), rows, origin)
 
@@ -84,11 +87,14 @@ class _CallBuilder:
         sides = [(contract.left, node.inputs[0]), (contract.right, node.inputs[1])]
         if left_operand(node):
             sides.reverse()
-        (left, _), (right, _) = sides
+        (left, _), (right, weights) = sides
+        if isinstance(weights.op, Unpacked):
+            self.packed = weights.inputs[0].shape[-1]
         extents = contract.extents(*node.inputs)
         letters = contract.result + "".join(c for c in left if c not in contract.result)
         self.extents = [extents[c] for c in letters]
         self.roles = [_role(c in left, c in right, c in contract.result) for c in letters]
+        self.roles[letters.index(str(column_letter(contract, *node.inputs)))] = Role.COLUMN
 
         def along_letters(view: StridedView, term: str) -> StridedView:
             strides = dict(zip(term, view.strides, strict=False))
@@ -187,8 +193,9 @@ def _restrided(view: StridedView, strides: Sequence[int]) -> StridedView:
     return StridedView(view.buffer, view.offset, tuple(strides))
 
 
-def _literal(view: StridedView) -> int | None:
+def _literal(view: StridedView) -> float | None:
+    """A constant scalar's value, except for -0.0 and NaN, which nests couldn't compare."""
     op = view.buffer.leaf and view.buffer.leaf.op
-    if isinstance(op, Constant) and op.array.size == 1 and is_literal(op.array):
-        return int(op.array.item())
+    if isinstance(op, Constant) and op.array.size == 1:
+        return None if str(op.array.item()) in ("-0.0", "nan") else op.array.item()
     return None

@@ -16,7 +16,7 @@ from dunnock.compiler.costs import function_name, is_cheap, wide_operands
 from dunnock.compiler.kernels.functions import cost
 from dunnock.compiler.kernels.matmul.tiling import UNBLOCKED_DEPTH
 from dunnock.compiler.passes.lowered import Loop, PutRows, TakeRows
-from dunnock.compiler.passes.simplify import column_letter
+from dunnock.compiler.passes.simplify import column_letter, own_letters
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import Shape
 from dunnock.ops.elementwise import Pointwise
@@ -67,7 +67,10 @@ def domain(node: Node) -> Shape:
 def left_operand(matmul: Node) -> int:
     """The position of the operand that gives a matmul its rows, and not its vectors."""
     assert isinstance(matmul.op, Contract)
-    return int(str(column_letter(matmul.op, *matmul.inputs)) in matmul.op.left)
+    column = str(column_letter(matmul.op, *matmul.inputs))
+    if column in matmul.op.left and column in matmul.op.right:
+        return int(not own_letters(matmul.op, *matmul.inputs)[0])
+    return int(column in matmul.op.left)
 
 
 def fuse(graph: Graph, last: list[Node]) -> list[Group]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from dunnock.compiler.buffers import Buffer, Home
 from dunnock.compiler.kernels.nest import Access
 from dunnock.compiler.passes.lowered import Running
-from dunnock.compiler.schedule import Mode, Schedule, TimeLoop
+from dunnock.compiler.schedule import Call, Mode, RowBlocks, Schedule, TimeLoop
 from dunnock.compiler.target import CACHE_LINE
 from dunnock.graph.types import Rows
 
@@ -31,17 +31,14 @@ def region_of(buffer: Buffer) -> Region:
 
 
 def plan_memory(schedule: Schedule) -> MemoryPlan:
-    lives: dict[Buffer, tuple[int, int]] = {}
-    for buffer, first, last in _uses(schedule):
-        if buffer.home is not Home.EXTERNAL:
-            start, stop = lives.get(buffer, (first, last))
-            lives[buffer] = min(start, first), max(stop, last)
     hosts: dict[Buffer, Buffer] = {}
+    lives = _lives(_uses(schedule, in_one_row=True), hosts)
     for result, operand in _overwritable(schedule):
         host = hosts.get(operand, operand)
         # In place only if the operand's last use and the result's first are this one call.
         if result not in hosts and lives[host][1] - lives[result][0] == 1:
             lives[host], hosts[result] = (lives[host][0], lives.pop(result)[1]), host
+    lives = _lives(_uses(schedule, in_one_row=False), hosts)
 
     offsets: dict[Buffer, int] = {}
     sizes: dict[Region, int] = defaultdict(int)
@@ -61,12 +58,25 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
     return MemoryPlan(offsets, dict(sizes))
 
 
+def _lives(
+    uses: Iterator[tuple[Buffer, int, int]], hosts: dict[Buffer, Buffer]
+) -> dict[Buffer, tuple[int, int]]:
+    lives: dict[Buffer, tuple[int, int]] = {}
+    for used, first, last in uses:
+        if (buffer := hosts.get(used, used)).home is not Home.EXTERNAL:
+            start, stop = lives.get(buffer, (first, last))
+            lives[buffer] = min(start, first), max(stop, last)
+    return lives
+
+
 def _overwritable(schedule: Schedule) -> Iterator[tuple[Buffer, Buffer]]:
     """Pairs of a call's result and an operand that it reads only at the element being written.
 
     Writing over the operand finds each line already in the cache.
     """
-    sharded = (stage for stage in schedule.stages if stage.mode is Mode.SHARDED)
+    sharded = [stage for stage in schedule.stages if stage.mode is Mode.SHARDED]
+    blocks = (task for stage in sharded for task in stage.tasks if isinstance(task, RowBlocks))
+    private = {buffer for task in blocks for buffer in task.private}
     for call in (call for stage in sharded for call in stage.calls if not call.nest.is_matmul):
         ways: dict[Buffer, set[tuple[int, Access]]] = defaultdict(set)
         for view, access in zip(call.views, call.nest.accesses, strict=True):
@@ -76,6 +86,7 @@ def _overwritable(schedule: Schedule) -> Iterator[tuple[Buffer, Buffer]]:
                 continue
             for operand in ways:
                 alike = operand.type == result.type and operand.home is result.home is Home.SCRATCH
+                alike &= (operand in private) == (result in private)
                 if alike and ways[operand] == ways[result] and operand not in call.written:
                     yield result, operand
 
@@ -85,8 +96,8 @@ def _padded(size: int) -> int:
     return (-(-size // CACHE_LINE) | 1) * CACHE_LINE
 
 
-def _uses(schedule: Schedule) -> Iterator[tuple[Buffer, int, int]]:
-    """Each use of a buffer, with the interval in which it is live."""
+def _uses(schedule: Schedule, *, in_one_row: bool) -> Iterator[tuple[Buffer, int, int]]:
+    """Each use of a buffer, with the interval in which it is live, or in which one row of it is."""
     clock = itertools.count()
     for stage in (schedule.prologue, *schedule.stages):
         start = next(clock)
@@ -94,10 +105,13 @@ def _uses(schedule: Schedule) -> Iterator[tuple[Buffer, int, int]]:
             # The calls of a split stage overlap in time, as the passes of a loop do.
             first = start if stage.mode is Mode.SPLIT else next(clock)
             lasting = task.views
-            if isinstance(task, TimeLoop):
-                for call in task.calls:
-                    span = next(clock), next(clock)
-                    yield from ((view.buffer, *span) for view in call.views)
+            for call in () if isinstance(task, Call) else task.calls:
+                span = next(clock), next(clock)
+                yield from ((view.buffer, *span) for view in call.views)
+            if isinstance(task, RowBlocks):
+                shared = (view for view in lasting if view.buffer not in task.private)
+                lasting = () if in_one_row else tuple(shared)
+            elif isinstance(task, TimeLoop):
                 outer = (x for x in lasting if not isinstance(x.buffer.type.rows, Running))
                 lasting = (task.rows, *outer)
             last = next(clock)

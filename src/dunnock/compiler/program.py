@@ -29,7 +29,7 @@ from dunnock.compiler.kernels.matmul.blocking import emit_matmul
 from dunnock.compiler.kernels.nest import Nest
 from dunnock.compiler.kernels.transpose import emit_transpose, is_transpose
 from dunnock.compiler.memory import MemoryPlan, region_of
-from dunnock.compiler.schedule import Call, Mode, Schedule, Stage, TimeLoop
+from dunnock.compiler.schedule import Call, Mode, RowBlocks, Schedule, Stage, TimeLoop
 from dunnock.compiler.scheduler import THREAD_WORK
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import Rows
@@ -242,6 +242,8 @@ class _StageWriter:
         for task in self.stage.tasks:
             if isinstance(task, TimeLoop):
                 self._time_loop(task)
+            elif isinstance(task, RowBlocks):
+                self._row_blocks(task)
             elif isinstance(task.rows, int):
                 self._range(task, task.rows)
             else:
@@ -282,6 +284,28 @@ class _StageWriter:
         for shard in self.code.range(1, self.frame.word(Word.SHARDS)):
             theirs = self.frame.buffer(call.views[0].buffer, shard) + start
             self._call(call, stop - start, [theirs, pointers[1]])
+
+    def _row_blocks(self, task: RowBlocks) -> None:
+        """There is always a block, so that a sum over no rows still writes its zero."""
+        code, count = self.code, self.frame.count(self.part, task.rows)
+        for start in map(code.index, code.range(0, count, task.size, once=True)):
+
+            def pointer(view: StridedView, start: Value = start) -> Pointer:
+                buffer, whole = view.buffer, self._pointer(view)
+                if buffer in task.totals:
+                    total = self._pointer(dataclasses.replace(view, buffer=task.totals[buffer]))
+                    chosen = (start > 0).select(whole.address, total.address)
+                    return Pointer(chosen, whole.element)
+                moves = buffer.type.rows and buffer not in task.private
+                return whole + start * StridedView.whole(buffer).strides[0] if moves else whole
+
+            rows = (count - start).at_most(task.size)
+            for call in task.calls:
+                if isinstance(call.rows, int):
+                    with code.when(start > 0):
+                        self._call(call, call.rows, self._pointers(call))
+                else:
+                    self._call(call, rows, [*map(pointer, call.views)])
 
     def _time_loop(self, loop: TimeLoop) -> None:
         """Sequences are visited longest first, so those still running are always a prefix."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dunnock.compiler.buffers import Buffer, StridedView
-from dunnock.compiler.kernels.nest import Nest
+from dunnock.compiler.kernels.nest import Access, Axis, Nest, Store, Term
 from dunnock.graph.types import Rows, Steps
 
 
@@ -23,6 +23,38 @@ class Call:
     @property
     def written(self) -> list[Buffer]:
         return [self.views[store.access].buffer for store in self.nest.stores]
+
+
+def merging(part: Buffer, total: Buffer, combine: str, origin: str) -> Call:
+    """The call that joins one partial result to another."""
+    dtype = total.type.dtype
+    nest = Nest(
+        (Axis(1, scaled=True),),
+        (Access(dtype, (1,)),) * 2,
+        (Term("load", dtype),),
+        (Store(0, 1, combine, accumulates=True),),
+    )
+    views = StridedView(part, 0, (1,)), StridedView(total, 0, (1,))
+    return Call(nest, views, total.type.row_size, origin)
+
+
+@dataclass(frozen=True)
+class RowBlocks:
+    """Calls that all run on `size` rows, and then on the next.
+
+    Nothing else uses the `private` buffers, so every block has their first rows. A sum over rows
+    goes to a key of `totals`, which the next call merges. The first block's goes straight there.
+    """
+
+    rows: Rows
+    size: int
+    calls: tuple[Call, ...]
+    private: frozenset[Buffer]
+    totals: Mapping[Buffer, Buffer]
+
+    @property
+    def views(self) -> tuple[StridedView, ...]:
+        return tuple(view for call in self.calls for view in call.views)
 
 
 @dataclass(frozen=True)
@@ -43,6 +75,9 @@ class TimeLoop:
         return (self.order, self.starts, self.lengths, self.rows, *inner)
 
 
+Task = Call | RowBlocks | TimeLoop
+
+
 class Mode(enum.Enum):
     SERIAL = "on one thread"
     SHARDED = "on shards of samples"
@@ -56,12 +91,12 @@ class Stage:
     """The work between two barriers."""
 
     mode: Mode
-    tasks: tuple[Call | TimeLoop, ...]
+    tasks: tuple[Task, ...]
 
     @property
     def calls(self) -> Iterator[Call]:
         for task in self.tasks:
-            yield from task.calls if isinstance(task, TimeLoop) else [task]
+            yield from [task] if isinstance(task, Call) else task.calls
 
 
 @dataclass(frozen=True)
@@ -93,9 +128,12 @@ class Schedule:
             kind = buffer.leaf.op.name if buffer.leaf else buffer.home.value
             return names.setdefault(buffer, f"{kind}{len(names)}")
 
-        def lines(task: Call | TimeLoop) -> Iterator[str]:
+        def lines(task: Task) -> Iterator[str]:
             if isinstance(task, TimeLoop):
                 yield f"for each time of {task.layout}{', backwards' * task.reverse}:"
+            elif isinstance(task, RowBlocks):
+                yield f"for each block of {task.size} rows:"
+            if not isinstance(task, Call):
                 yield from ("  " + line for call in task.calls for line in lines(call))
                 return
             stores = {store.access for store in task.nest.stores}

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.calls import calls_for
 from dunnock.compiler.fusion import Group, Time, fuse
-from dunnock.compiler.kernels.nest import Access, Axis, Nest, Role, Store, Term
+from dunnock.compiler.kernels.nest import Axis, Role
 from dunnock.compiler.passes.copies import add_copies
 from dunnock.compiler.passes.lowered import Loop
 from dunnock.compiler.passes.prologue import Prepared
-from dunnock.compiler.schedule import Call, Mode, Schedule, Stage, TimeLoop
+from dunnock.compiler.schedule import Call, Mode, Schedule, Stage, TimeLoop, merging
 from dunnock.graph.node import Graph, Node
 from dunnock.ops.primitive import View
 from dunnock.ops.scan import Result
@@ -42,10 +42,12 @@ def schedule(graph: Graph, prologue: Graph) -> Schedule:
         *_stages(block, commit),
     ]
     prepared = {node.op.index: node for node in graph.nodes if isinstance(node.op, Prepared)}
-    first = _Block(prologue, [], [block.locate(prepared[n]) for n in range(len(prepared))])
-    tasks = tuple(task for group in fuse(first.graph, []) for task in first.tasks(group))
-    bound = block.bound + first.bound
-    return Schedule(stages, inputs + outputs, bound, fault, Stage(Mode.SERIAL, tasks))
+    tasks: list[Call | TimeLoop] = []
+    for number, output in enumerate(prologue.outputs):  # One by one, so that they share scratch.
+        part = _Block(Graph((), (output,)), [], [block.locate(prepared[number])])
+        tasks += [task for group in fuse(part.graph, []) for task in part.tasks(group)]
+        block.bound += part.bound
+    return Schedule(stages, inputs + outputs, block.bound, fault, Stage(Mode.SERIAL, tuple(tasks)))
 
 
 class _Block:
@@ -151,16 +153,7 @@ def _merge(stage: Stage) -> Iterator[Stage]:
         for call in stage.calls
         for store in call.nest.stores
     }
-    calls = []
-    for buffer, combine in combines.items():
-        if buffer.home is Home.PARTIAL:
-            dtype, flat = buffer.type.dtype, StridedView(buffer, 0, (1,))
-            nest = Nest(
-                (Axis(1, scaled=True),),
-                (Access(dtype, (1,)),) * 2,
-                (Term("load", dtype),),
-                (Store(0, 1, combine, accumulates=True),),
-            )
-            calls.append(Call(nest, (flat, flat), buffer.type.row_size, "merging shards"))
+    partials = (buffer for buffer in combines if buffer.home is Home.PARTIAL)
+    calls = [merging(each, each, combines[each], "merging shards") for each in partials]
     if calls:
         yield Stage(Mode.MERGE, tuple(calls))

@@ -77,12 +77,13 @@ class Store:
 
 @dataclass(frozen=True)
 class Nest:
-    """Loops around terms and stores."""
+    """Loops around terms and stores. A matmul's right operand may be in panels `packed` wide."""
 
     axes: tuple[Axis, ...]
     accesses: tuple[Access, ...]
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
+    packed: int = dataclasses.field(default=0, kw_only=True)
 
     @property
     def is_matmul(self) -> bool:
@@ -130,7 +131,7 @@ class Nest:
             dataclasses.replace(access, strides=tuple(column[slot] for column in columns))
             for slot, access in enumerate(self.accesses)
         )
-        return Nest(tuple(axes), accesses, self.terms, self.stores)
+        return dataclasses.replace(self, axes=tuple(axes), accesses=accesses)
 
     def __str__(self) -> str:
         def extent(axis: Axis) -> str:

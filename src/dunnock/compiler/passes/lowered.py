@@ -16,6 +16,7 @@ from dunnock.graph.types import Array, Rows, Steps, Type
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.indexing import gathered, scattered
 from dunnock.ops.leaves import Measure
+from dunnock.ops.primitive import View
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,25 @@ class Loop(Op):
                 result[rows] = value
             states = tuple(values[len(results) :])
         return results
+
+
+@dataclass(frozen=True)
+class Unpacked(View):
+    """(*outer, panels, *depth, width) -> (*outer, *depth, columns), for a matmul alone to read.
+
+    No strides describe it, except for the first column of each panel.
+    """
+
+    name = "unpacked"
+    axis: int
+    columns: int
+
+    def infer(self, x: Type) -> Type:
+        return x.with_shape((*x.shape[: self.axis], *x.shape[self.axis + 1 : -1], self.columns))
+
+    def evaluate(self, batch: Batch, x: Array) -> Array:
+        rows = batch.xp.moveaxis(x, self.axis, -2)
+        return rows.reshape(*rows.shape[:-2], -1)[..., : self.columns]
 
 
 def copy(node: Node) -> Node:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from dunnock.compiler.passes import winograd
 from dunnock.compiler.passes.lowered import PutRows
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
@@ -132,6 +131,26 @@ def _slice_of_piece(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     return None
 
 
+def _pad_before_reshape(x: Tensor, operands: list[Tensor]) -> Tensor | None:
+    """pad(reshape(x)) -> reshape(pad(x)), so that `x` is computed in its place"""
+    op = x.node.op
+    inner = [each for each in operands if _unbroadcast(each).shape]
+    if not isinstance(op, Concatenate) or len(inner) != 1:
+        return None
+    if not isinstance(inner[0].node.op, Reshape):
+        return None
+    source, leading = _operand(inner[0]), op.axis + 1
+    if source.shape[:leading] != inner[0].shape[:leading]:
+        return None
+    pieces = (
+        source
+        if each is inner[0]
+        else shapes.broadcast_to(_unbroadcast(each), each.shape[:leading] + source.shape[leading:])
+        for each in operands
+    )
+    return Reshape(x.shape)(op(*pieces))
+
+
 def _fold_each_matmul(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     """fold(a @ b + c @ d) -> fold(a @ b) + fold(c @ d), so that no windows are stored"""
     op = x.node.op
@@ -157,7 +176,21 @@ def column_letter(contract: Contract, left: Node, right: Node) -> str | None:
     letter = next((c for c in reversed(contract.result) if extents[c] != 1), None)
     if letter is None or not isinstance(extents[letter], int) or 0 in extents.values():
         return None
-    return None if letter in contract.left and letter in contract.right else letter
+    if letter not in contract.left or letter not in contract.right:
+        return letter
+    # Channel by channel, as in a depthwise convolution: vectors of both operands are multiplied.
+    terms = [
+        "".join(c for c in term if extents[c] != 1) for term in (contract.left, contract.right)
+    ]
+    sums = any(c not in contract.result for c in terms[0])
+    one_has_rows = sum(map(bool, own_letters(contract, left, right))) == 1
+    return letter if sums and one_has_rows and terms[0][-1] == terms[1][-1] == letter else None
+
+
+def own_letters(contract: Contract, left: Node, right: Node) -> tuple[set[str], set[str]]:
+    """The axes that only the left operand has, and only the right, apart from those of extent 1."""
+    letters = {c for c, extent in contract.extents(left, right).items() if extent != 1}
+    return letters - set(contract.right), letters - set(contract.left)
 
 
 def _multiply_and_sum(x: Tensor, operands: list[Tensor]) -> Tensor | None:
@@ -169,12 +202,14 @@ def _multiply_and_sum(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     larger = max(
         op.left, op.right, key=lambda term: math.prod(map(_weight, map(extents.get, term)))
     )
-    letters = sorted(
-        dict.fromkeys(larger + op.left + op.right), key=lambda c: type(extents[c]) is int
-    )
+    # With nothing to sum, a product in the result's own shape can fuse with its user.
+    sums = any(extent != 1 and c not in op.result for c, extent in extents.items())
+    order = dict.fromkeys(larger + op.left + op.right if sums else op.result)
+    letters = sorted(order, key=lambda c: type(extents[c]) is int)
 
     def aligned(operand: Tensor, term: str) -> Tensor:
-        ordered = shapes.transpose(operand, [term.index(c) for c in letters if c in term])
+        axes = [term.index(c) for c in dict.fromkeys([*letters, *term]) if c in term]
+        ordered = shapes.transpose(operand, axes)
         return ordered.reshape([extents[c] if c in term else 1 for c in letters])
 
     terms = aligned(operands[0], op.left) * aligned(operands[1], op.right)
@@ -193,8 +228,7 @@ _RULES: tuple[Rule, ...] = (
     _compute_before_broadcast,
     _fold_constants,
     _slice_of_piece,
+    _pad_before_reshape,
     _fold_each_matmul,
     _multiply_and_sum,
-    winograd.weight_gradient,
-    winograd.input_gradient,
 )

@@ -1,112 +1,230 @@
-"""The two gradients of a convolution three wide, in half the multiplications.
+"""Convolutions three wide, in a quarter to two thirds of the multiplications.
 
-Along the width, Winograd's F(4, 3) gets four outputs from six products, not twelve (Lavin and Gray,
-2016): `y = OUTPUT @ ((KERNEL @ w) * (INPUT @ x))`. The gradients are its transposes.
-
-The convolution itself stays direct. The transform leaves rounding errors where a result is exactly
-zero or two are equal, and those would decide which way a ReLU or a maximum goes.
+Along one axis, Winograd's F(m, 3) gets m outputs from m + 2 products, not 3m (Lavin and Gray,
+2016): `y = output @ ((kernel @ w) * (input @ x))`. Each axis has its own m, and 1 leaves it direct.
+An axis with a dilation is that many interleaved axes without one.
 """
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import numpy as np
 
-from dunnock.graph.types import Array, Shape
-from dunnock.ops import shapes
+from dunnock.graph.types import Array
+from dunnock.ops import leaves, shapes
 from dunnock.ops.products import Contract
 from dunnock.ops.tensor import Tensor
-from dunnock.ops.windows import Fold, Sliding, Windows
+from dunnock.ops.windows import Sliding, Windows
 
-# Polynomials are multiplied through their values at 0, 1, -1, 2, -2 and infinity.
-_POINTS = np.array([0, 1, -1, 2, -2])
-_OUTPUT = np.vstack([np.vander(_POINTS, 4, increasing=True), [0, 0, 0, 1]]).T
-_KERNEL = np.vstack([np.vander(_POINTS, 3, increasing=True), [0, 0, 1]])
-_KERNEL = _KERNEL / np.array([4, -6, -6, 24, 24, 1])[:, None]
-_INPUT = np.array(
-    [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ]
-)
-_TILE = 4
-_FEWEST_CHANNELS = 16
-
-# The letters below are the rows n, the points p, the tiles t, the height y and the kernel's i, the
-# channels c and the filters f.
+# Polynomials are multiplied through their values at these points and at infinity. Points near 1
+# lose less to rounding than the usual 1 and 2.
+_POINTS = {2: [0, 1, -1], 4: [0, 0.625, -0.625, 1.5, -1.5]}
+_TRANSFORM_COST = 6  # Of a vector in one pass, in multiply-adds.
+_LEAST_GAIN = 1.2
 
 
-def weight_gradient(x: Tensor, operands: list[Tensor]) -> Tensor | None:
-    """contract(windows(image), dy) -> KERNEL' @ contract(INPUT @ image, OUTPUT' @ dy)"""
-    op = x.node.op
-    if not isinstance(op, Contract) or not isinstance(window := operands[0].node.op, Windows):
-        return None
-    image, dy = Tensor(operands[0].node.inputs[0]), operands[1]
-    if not _pays(window, op.left, op.result, op.right, image.shape, dy.shape):
-        return None
-    points = _dy_points(dy)
-    width = points.shape[3] * _TILE + 2
-    padded = shapes.pad_axis(image, 2, 0, width - image.shape[2])
-    tiles = Windows(2, (6,), (_TILE,), (1,))(padded).transpose(0, 3, 1, 2, 4)
-    taps = Windows(2, *_vertical(window))(_combined(_INPUT, tiles, 1))
-    summed = Contract("npyitc", "npytf", "picf")(taps, points)
-    return _combined(_KERNEL.T, summed.transpose(1, 0, 2, 3), 1)
+class _Matrices(NamedTuple):
+    input: Array
+    kernel: Array
+    output: Array
 
 
-def input_gradient(x: Tensor, operands: list[Tensor]) -> Tensor | None:
-    """fold(contract(dy, w)) -> INPUT' @ fold(contract(OUTPUT' @ dy, KERNEL @ w))"""
-    window = x.node.op
-    if not isinstance(window, Fold) or not isinstance(op := operands[0].node.op, Contract):
-        return None
-    dy, weight = map(Tensor, operands[0].node.inputs)
-    if not _pays(window, op.result, op.right, op.left, x.shape, dy.shape):
-        return None
-    points, (rows, height, width, channels) = _dy_points(dy), x.shape
-    kernel = _combined(_KERNEL, weight.transpose(1, 3, 0, 2), 0)
-    taps = Contract("npytf", "pfic", "npyitc")(points, kernel)
-    tiles = Fold(2, *_vertical(window), (rows, 6, height, points.shape[3], channels))(taps)
-    # A tile's last two columns are the next one's first two.
-    tiles = shapes.pad_axis(tiles, 3, 1, 1).transpose(0, 2, 3, 1, 4)
-    both = [*shapes.split(tiles[:, :, 1:], 6, 3), *shapes.split(tiles[:, :, :-1], 6, 3)]
-    matrix = np.hstack([_INPUT.T[:_TILE], np.pad(_INPUT.T[_TILE:], [(0, 2), (0, 0)])])
-    columns = shapes.concatenate([_weighted(row, both) for row in matrix], 3)
-    return columns.reshape(rows, height, -1, channels)[:, :, :width]
+def _matrices(tile: int) -> _Matrices:
+    points = np.array(_POINTS[tile], float)
+    others = [np.poly(np.delete(points, n)) for n in range(len(points))]
+    scales = np.array([*map(np.polyval, others, points), 1])
+
+    def powers(count: int) -> Array:
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    rows = np.array([*(np.append(0, row) for row in others), np.poly(points)])
+    return _Matrices(rows[:, ::-1], powers(3) / scales[:, None], powers(tile).T)
 
 
-def _pays(window: Sliding, windows: str, kernel: str, result: str, image: Shape, dy: Shape) -> bool:
-    """Whether the terms are a plain convolution's, with enough channels to repay the transforms."""
-    plain = len(image) == len(dy) == 4 and window.axis == 1 and window.axes[1:] == [(3, 1, 1)]
-    if not plain or (kernel, result) != (windows[3:] + result[3], windows[:3] + result[3]):
-        return False
-    width = dy[2]
-    return (
-        min(image[3], dy[3]) >= _FEWEST_CHANNELS and width >= 0.8 * -(-width // _TILE) * _TILE > 0
-    )
+@dataclass(frozen=True)
+class _Axis:
+    size: int
+    stride: int
+    dilation: int
+    places: int
+    tile: int
+
+    @property
+    def phases(self) -> int:
+        return self.dilation if self.tile > 1 else 1
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.places // (self.tile * self.phases))
+
+    @property
+    def points(self) -> int:
+        return self.tile + 2 if self.tile > 1 else 1
 
 
-def _vertical(window: Sliding) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
-    return window.sizes[:1], window.strides[:1], window.dilations[:1]
+@dataclass(frozen=True)
+class Winograd:
+    """An image is (*leading, *extents, channels), and a kernel (*sizes, channels, filters).
+
+    In between, one axis holds the points, and each of the image's is cut into (tiles, phases).
+    """
+
+    leading: int
+    axes: tuple[_Axis, ...]
+
+    @classmethod
+    def quickest(
+        cls,
+        window: Sliding,
+        places: Sequence[int],
+        channels: int,
+        filters: int,
+        lanes: int,
+        weight_cost: float,
+    ) -> Winograd | None:
+        """The best tiles, if any beat a direct convolution.
+
+        `weight_cost` is that of fetching a vector of the kernel for a sample, in multiply-adds.
+        """
+        inputs, outputs = -(-channels // lanes), -(-filters // lanes)
+
+        def cost(axes: Sequence[_Axis]) -> float:
+            points = math.prod(axis.points for axis in axes)
+            pixels = math.prod(axis.tiles * axis.phases for axis in axes)
+            taps = math.prod(axis.size for axis in axes if axis.tile == 1)
+            weights, passes = points * taps * channels * outputs, sum(a.tile > 1 for a in axes)
+            transforms = _TRANSFORM_COST * passes * points * pixels * (inputs + outputs)
+            return weights * math.hypot(pixels, weight_cost) + transforms  # The two mostly overlap.
+
+        choices = (
+            [_Axis(*axis, count, tile) for tile in (1, *(_POINTS if axis[:2] == (3, 1) else ()))]
+            for axis, count in zip(window.axes, places, strict=True)
+        )
+        direct, *others = itertools.product(*choices)
+        best = min(others, key=cost, default=direct)
+        return cls(window.axis, best) if cost(best) * _LEAST_GAIN < cost(direct) else None
+
+    def convolve(self, image: Tensor, kernel: Tensor) -> Tensor:
+        windows, taps, direct, result = self._letters
+        points = Contract(self._matrix_letters, taps, direct)(self._matrix(kernel.dtype), kernel)
+        y = Contract(windows, direct, result)(self._windows(image), points)
+        for number, axis in reversed(list(enumerate(self.axes))):
+            if axis.tile > 1:
+                at = self._position(number)
+                pieces = shapes.split(shapes.expand_dims(y, at + 1), axis.points, self.leading)
+                tiles = shapes.concatenate(_combined(_matrices(axis.tile).output, pieces), at + 1)
+                y = tiles.reshape(*tiles.shape[:at], -1, *tiles.shape[at + 2 :])
+        extents = [axis.tiles * axis.tile * axis.phases for axis in self.axes]
+        y = y.reshape(*y.shape[: self.leading], *extents, y.shape[-1])
+        for position, axis in enumerate(self.axes, self.leading):
+            y = shapes.Slice(position, 0, axis.places)(y)
+        return y
+
+    def kernel_gradient(self, image: Tensor, dy: Tensor) -> Tensor:
+        windows, taps, direct, result = self._letters
+        points = Contract(windows, result, direct)(self._windows(image), self._points(dy, "output"))
+        return Contract(self._matrix_letters, direct, taps)(self._matrix(dy.dtype), points)
+
+    @property
+    def _letters(self) -> tuple[str, str, str, str]:
+        """Of the transformed windows, the kernel, the transformed kernel, and their product."""
+        leading = "ABCDEFGH"[: self.leading] + "p"
+        named = list(zip(self.axes, "xyz", "XYZ", "ijk", strict=False))
+        windows = "".join(t + tap * (axis.tile == 1) + phase for axis, t, phase, tap in named)
+        taps = "".join(tap for axis, _, _, tap in named if axis.tile == 1)
+        result = "".join(t + phase for _, t, phase, _ in named)
+        return (
+            f"{leading}{windows}c",
+            "ijk"[: len(named)] + "cf",
+            f"p{taps}cf",
+            f"{leading}{result}f",
+        )
+
+    @property
+    def _matrix_letters(self) -> str:
+        return "p" + "".join(tap for a, tap in zip(self.axes, "ijk", strict=False) if a.tile > 1)
+
+    def _matrix(self, dtype: str) -> Tensor:
+        """From the taps of all the transformed axes to their points."""
+        matrix = np.ones(1)
+        for axis in self.axes:
+            if axis.tile > 1:
+                matrix = np.einsum("qk,p...->qp...k", _matrices(axis.tile).kernel, matrix)
+                matrix = matrix.reshape(-1, *matrix.shape[2:])
+        return leaves.constant(matrix, dtype)
+
+    def _position(self, number: int) -> int:
+        return self.leading + 1 + 2 * number
+
+    def _windows(self, image: Tensor) -> Tensor:
+        x = self._points(image, "input")
+        for number, axis in reversed(list(enumerate(self.axes))):
+            if axis.tile == 1:
+                at = self._position(number)
+                x = Windows(at, (axis.size,), (axis.stride,), (axis.dilation,))(x)
+        return x
+
+    def _points(self, x: Tensor, side: str) -> Tensor:
+        """Transform an image as the "input", or a gradient as the transpose of the "output"."""
+        overlap, extents = 2 * (side == "input"), []
+        for position, axis in enumerate(self.axes, self.leading):
+            if axis.tile > 1:
+                extent = (axis.tiles * axis.tile + overlap) * axis.phases
+                x = shapes.pad_axis(x, position, 0, extent - x.shape[position])
+            extents += [x.shape[position] // axis.phases, axis.phases]
+        x = x.reshape(*x.shape[: self.leading], 1, *extents, x.shape[-1])
+        for number, axis in enumerate(self.axes):
+            if axis.tile > 1:
+                at, size, matrices = (
+                    self._position(number),
+                    axis.tile + overlap,
+                    _matrices(axis.tile),
+                )
+                tiles = shapes.split(Windows(at, (size,), (axis.tile,), (1,))(x), size, at + 1)
+                matrix = matrices.input if overlap else matrices.output.T
+                points = _combined(matrix, [shapes.squeeze(each, at + 1) for each in tiles])
+                x = shapes.concatenate(points, self.leading)
+        return x
 
 
-def _dy_points(dy: Tensor) -> Tensor:
-    """(n, y, width, f) -> (n, p, y, t, f)"""
-    padded = shapes.pad_axis(dy, 2, 0, -dy.shape[2] % _TILE)
-    tiles = padded.reshape(*dy.shape[:2], -1, _TILE, dy.shape[3])
-    return _combined(_OUTPUT.T, tiles.transpose(0, 3, 1, 2, 4), 1)
+def _combined(matrix: Array, pieces: list[Tensor]) -> list[Tensor]:
+    """A small matrix times some tensors, written out so that it is one elementwise kernel.
 
+    The rows of two opposite points share their even terms and their odd ones.
+    """
+    odd = np.arange(len(pieces)) % 2
 
-def _combined(matrix: Array, x: Tensor, axis: int) -> Tensor:
-    """A small matrix applied along an axis, written out so that it is one elementwise kernel."""
-    pieces = shapes.split(x, x.shape[axis], axis)
-    return shapes.concatenate([_weighted(row, pieces) for row in matrix], axis)
+    def row(factors: Array) -> Tensor:
+        opposite = (matrix == factors * (1 - 2 * odd)).all(1).any()
+        if not opposite or not (factors * odd).any() or not (factors * (1 - odd)).any():
+            return _weighted(factors, pieces)
+        sign = np.sign(factors[1])
+        evens, odds = (
+            _weighted(factors * (1 - odd), pieces),
+            _weighted(sign * factors * odd, pieces),
+        )
+        return evens + odds if sign > 0 else evens - odds
+
+    return [*map(row, matrix)]
 
 
 def _weighted(factors: Array, pieces: list[Tensor]) -> Tensor:
-    (first, x), *rest = ((f, x) for f, x in zip(factors.tolist(), pieces, strict=True) if f)
-    result = x * first
-    for factor, x in rest:
-        result = result + x * factor if factor > 0 else result - x * -factor
-    return result
+    """The sum of `factors * pieces`, with one multiplication for each size of factor."""
+    terms = []
+    for size in sorted({*abs(factors).tolist()} - {0}):
+        (first, total), *rest = (
+            (f, x) for f, x in zip(factors, pieces, strict=True) if abs(f) == size
+        )
+        for factor, x in rest:
+            total = total + x if factor == first else total - x
+        terms.append((float(first), total))
+    (factor, total), *others = sorted(terms, key=lambda term: term[0] == -1)
+    total = total * factor
+    for factor, x in others:
+        total = total - x if factor == -1 else total + x * factor
+    return total

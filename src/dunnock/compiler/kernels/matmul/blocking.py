@@ -6,19 +6,27 @@ only addressing. Vectors run along the last column axis.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.kernels.builder import BYTE, FunctionBuilder, Pointer, Value
+from dunnock.compiler.kernels.builder import BYTE, FunctionBuilder, Index, Pointer, Value
 from dunnock.compiler.kernels.iteration import Position, Span
 from dunnock.compiler.kernels.matmul import few_rows
-from dunnock.compiler.kernels.matmul.tiles import Tiles
-from dunnock.compiler.kernels.matmul.tiling import UNBLOCKED_DEPTH, Tiling, choose_tiling
+from dunnock.compiler.kernels.matmul.tiles import WIDEST_WINDOW, Tiles
+from dunnock.compiler.kernels.matmul.tiling import (
+    UNBLOCKED_DEPTH,
+    Tiling,
+    choose_tiling,
+    short_sum_tiling,
+)
 from dunnock.compiler.kernels.nest import LEFT, RIGHT, Axis, Nest, Role
 from dunnock.compiler.target import CACHE_LINE
 
 _DEPTH_BLOCK = 256
 _ROWS_DEPTH_BLOCK = 64
+_PACKED_ROWS = 256
+_SHORT_SUM = 4
 _BLOCK_BYTES = 192 * 1024  # Of the left operand and the result, which are read again from L2.
 
 
@@ -28,21 +36,23 @@ class _Prefetcher:
 
     cursor: Pointer
     lines: int
+    step: Index = CACHE_LINE  # In bytes, for each line.
 
     def advance(self) -> None:
         start = Pointer(self.cursor.load(), BYTE)
         for line in range(self.lines):
             (start + line * CACHE_LINE).prefetch()
-        self.cursor.store((start + self.lines * CACHE_LINE).address)
+        self.cursor.store((start + self.step * self.lines).address)
 
 
 def emit_matmul(code: FunctionBuilder, nest: Nest, rows: Value, addresses: Sequence[Value]) -> None:
     tiles = Tiles(code, nest, rows, addresses)
     row_axis, count = nest.axes[tiles.rows[-1]], code.index(tiles.walker.extent(tiles.rows[-1]))
     vectors = -(-nest.axes[tiles.columns[-1]].extent // tiles.lanes)
-    tiling, single = (
-        choose_tiling(axis, vectors, code.target.registers) for axis in (row_axis, Axis(1))
-    )
+    tiling, single = _tiling(tiles, vectors), choose_tiling(Axis(1), vectors, code.target.registers)
+    if nest.packed:
+        _packed_blocks(tiles, tiling)
+        return
     adjacent = nest.accesses[RIGHT].strides[tiles.columns[-1]] == 1
     crowded = tiles.panels.crowd_l1(tiling.vectors, _depth_block(tiles))
 
@@ -55,11 +65,29 @@ def emit_matmul(code: FunctionBuilder, nest: Nest, rows: Value, addresses: Seque
         for_up_to(few_rows.DOTTED_ROWS, lambda: few_rows.dot_products(tiles))
     elif adjacent and few_rows.suits_streaming(tiles, crowded):
         for_up_to(few_rows.STREAMED_ROWS, lambda: few_rows.stream(tiles, tiling))
-    elif adjacent and row_axis.scaled and single.vectors > tiling.vectors:
+    elif adjacent and row_axis.scaled and single.vectors > tiling.vectors and not _is_short(tiles):
         # One or two rows fill too few registers in a tall tile to hide the latency.
         for_up_to(2, lambda: _blocks(tiles, single, pack=False))
     several_tiles = nest.size(tiles.rows) > 2 * tiling.heights[0] or nest.axes[0].scaled
     _blocks(tiles, tiling, pack=not adjacent or (several_tiles and crowded))
+
+
+def _tiling(tiles: Tiles, vectors: int) -> Tiling:
+    nest, registers = tiles.nest, tiles.code.target.registers
+    rows = nest.axes[tiles.rows[-1]]
+    if nest.packed:
+        return choose_tiling(rows, vectors, registers, nest.packed // tiles.lanes)
+    if tiles.panels.channelwise:
+        shares_loads = nest.axes[tiles.depth[-1]].extent <= WIDEST_WINDOW  # They need registers.
+        return choose_tiling(rows, vectors, registers // 2 + 2 if shares_loads else registers)
+    if _is_short(tiles):
+        return short_sum_tiling(rows, vectors)
+    return choose_tiling(rows, vectors, registers)
+
+
+def _is_short(tiles: Tiles) -> bool:
+    fixed = not any(tiles.nest.axes[number].scaled for number in tiles.depth)
+    return fixed and tiles.nest.size(tiles.depth) <= _SHORT_SUM
 
 
 def _depth_block(tiles: Tiles) -> int:
@@ -89,7 +117,31 @@ def _blocks(tiles: Tiles, tiling: Tiling, *, pack: bool) -> None:
                             cursor.advance()
                         if first is not None:
                             _prefetch_result(tiles, at | corner, height, len(vectors))
-                        sums = tiles.sums(at | corner, height, depth, panel)
+                        if panels.channelwise:
+                            sums = tiles.channel_sums(at | corner, height, depth, panel, vectors)
+                        else:
+                            sums = tiles.sums(at | corner, height, depth, panel)
+                        tiles.write(at | corner, sums, vectors, first)
+
+
+def _packed_blocks(tiles: Tiles, tiling: Tiling) -> None:
+    """Packed weights are read in the order in which they lie, a block ahead of the arithmetic."""
+    code, walker, nest = tiles.code, tiles.walker, tiles.nest
+    row_bytes = nest.packed * tiles.item_bytes
+    for shared in walker.grid(walker.whole(nest.axes_of(Role.KEPT))):
+        for rows, _ in walker.blocks(tiles.rows, _PACKED_ROWS, tiling.heights[0]):
+            # The tiles of a block share the fetching of the next.
+            count = code.index(math.prod(span.count for span in rows)).at_least(1)
+            step = (code.index(row_bytes * tiling.heights[0]) // count + 1).at_most(CACHE_LINE)
+            for columns, vectors in tiles.strips(walker.whole(tiles.columns), tiling):
+                at = shared | columns
+                panel = tiles.panels.in_place(at, vectors)
+                for depth, first in walker.blocks(tiles.depth, UNBLOCKED_DEPTH):
+                    start = tiles.elements.locate(RIGHT, at | {s.axis: s.start for s in depth})
+                    after = start + nest.packed * math.prod(span.count for span in depth)
+                    ahead = _Prefetcher(code.variable(after.address), 1, step)
+                    for corner, height in tiles.corners(rows, tiling):
+                        sums = tiles.sums(at | corner, height, depth, panel, ahead.advance)
                         tiles.write(at | corner, sums, vectors, first)
 
 

@@ -21,26 +21,31 @@ def suits_dot_products(tiles: Tiles) -> bool:
     nest = tiles.nest
     along = all(nest.accesses[slot].strides[tiles.depth[0]] == 1 for slot in (LEFT, RIGHT))
     few = nest.size(tiles.rows) <= DOTTED_ROWS
-    return tiles.is_matrix and along and few and nest.size(tiles.depth) >= 2 * tiles.lanes
+    return tiles.is_matrix and along and few and nest.size(tiles.depth) >= 2 * _width(tiles)
+
+
+def _width(tiles: Tiles) -> int:
+    return tiles.code.target.lanes(tiles.nest.accesses[RIGHT].dtype)
 
 
 def dot_products(tiles: Tiles) -> None:
     """For transposed weights: each result is a vectorised dot product, reduced across lanes."""
-    walker, zero = tiles.walker, tiles.code.literal(0, tiles.element.times(tiles.lanes))
+    walker, width = tiles.walker, _width(tiles)
+    zero = tiles.code.literal(0, tiles.element.times(width))
     [columns], [depth] = walker.whole(tiles.columns), walker.whole(tiles.depth)
     stride = tiles.nest.accesses[RIGHT].strides[columns.axis]
-    for column, lanes in walker.vectors(columns, [tiles.lanes]):
+    for column, lanes in walker.vectors(columns, [width]):
         assert isinstance(lanes.count, int)
         for row in walker.grid(walker.whole(tiles.rows)):
             at = row | {columns.axis: column}
             left, right = (tiles.elements.locate(slot, at) for slot in (LEFT, RIGHT))
             sums = [tiles.code.variable(zero) for _ in range(lanes.count)]
-            for k, part in walker.vectors(depth, [tiles.lanes]):
+            for k, part in walker.vectors(depth, [width]):
                 x = load_vector(left + k, part)
                 for number, total in enumerate(sums):
                     weights = load_vector(right + k + number * stride, part)
                     total.store(x.multiply_add(weights, total.load()))
-            square = [total.load() for total in sums] + [zero] * (tiles.lanes - lanes.count)
+            square = [total.load() for total in sums] + [zero] * (width - lanes.count)
             tiles.write(at, [[lane_sums(square)]], [lanes], None)
 
 

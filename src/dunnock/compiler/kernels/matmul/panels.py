@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from dunnock.compiler.kernels.builder import Pointer, Value
 from dunnock.compiler.kernels.elements import Elements, load_vector, offset
 from dunnock.compiler.kernels.iteration import Lanes, Position, Span, Walker
-from dunnock.compiler.kernels.nest import RIGHT, Role
+from dunnock.compiler.kernels.matmul.tiling import lanes_for
+from dunnock.compiler.kernels.nest import LEFT, RIGHT, Role
 from dunnock.compiler.kernels.transpose import copy_columns
 from dunnock.compiler.target import CACHE_LINE
 
@@ -46,9 +47,12 @@ class Panels:
     def __init__(self, elements: Elements, walker: Walker) -> None:
         self.elements, self.walker = elements, walker
         self.code, self.nest, self.axis = elements.code, elements.nest, elements.axis
-        self.lanes = self.code.target.lanes(self.nest.accesses[RIGHT].dtype)
+        dtype, columns = self.nest.accesses[RIGHT].dtype, self.nest.axes[self.axis].extent
+        self.lanes = lanes_for(self.code.target, dtype, columns)
         self.element = elements.pointers[RIGHT].element
         self.strides = self.nest.accesses[RIGHT].strides
+        # The left operand has the columns too, as in a depthwise convolution.
+        self.channelwise = self.nest.accesses[LEFT].strides[self.axis] != 0
 
     def crowd_l1(self, vectors: int, depth_block: int) -> bool:
         """Whether a panel, where it lies, straddles cache lines or falls in too few sets."""
@@ -56,7 +60,8 @@ class Panels:
         pitch = abs(self.strides[depth[-1]]) * self.element.bits // 8
         compact = pitch <= 2 * vectors * self.code.target.vector_bits // 8
         near = not self.nest.axes[depth[0]].scaled and pitch * self.nest.size(depth) <= _NEAR_BYTES
-        if compact or near or self.code.target.is_microcontroller:  # That has little stack.
+        # A microcontroller has little stack.
+        if compact or near or self.channelwise or self.code.target.is_microcontroller:
             return False
         sets = _L1_SETS * CACHE_LINE // max(math.gcd(pitch, _L1_SETS * CACHE_LINE), CACHE_LINE)
         conflicts = sets <= _L1_SETS // 4 and depth_block > sets * _L1_WAYS // 2
@@ -65,7 +70,9 @@ class Panels:
     def in_place(self, at: Position, vectors: Sequence[Lanes]) -> Panel:
         pointer, (*others, last) = self.elements.locate(RIGHT, at), vectors
         assert isinstance(last.count, int)
-        if self.nest.axes[self.axis].extent < self.lanes:
+        if self.nest.packed:  # Its last panel is filled with zeros.
+            return Panel(pointer, self.strides, [Lanes(self.lanes, self.lanes)] * len(vectors))
+        if self.nest.axes[self.axis].extent < self.lanes or self.channelwise:
             return Panel(pointer, self.strides, vectors)
         whole = [*others, Lanes(self.lanes, self.lanes)]
         return Panel(pointer, self.strides, whole, self.lanes - last.count)

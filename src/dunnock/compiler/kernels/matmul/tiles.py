@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from dunnock.compiler.kernels.builder import FunctionBuilder, Pointer, Value
-from dunnock.compiler.kernels.elements import Elements, offset
+from dunnock.compiler.kernels.elements import Elements, load_vector, offset
 from dunnock.compiler.kernels.iteration import Lanes, Position, Span, Walker
 from dunnock.compiler.kernels.matmul.panels import Panel, Panels
 from dunnock.compiler.kernels.matmul.tiling import Tiling
 from dunnock.compiler.kernels.nest import LEFT, Nest, Role, Store
+
+WIDEST_WINDOW = 5  # Of those whose row a channelwise tile takes in one pass.
 
 
 class Tiles:
@@ -31,7 +33,8 @@ class Tiles:
     @property
     def is_matrix(self) -> bool:
         """Whether it is a plain matmul with a fixed matrix: one axis in each role."""
-        return len(self.nest.axes) == 3 and not self.nest.axes[self.depth[0]].scaled
+        plain = len(self.nest.axes) == 3 and not self.panels.channelwise
+        return plain and not self.nest.axes[self.depth[0]].scaled
 
     def strips(self, columns: list[Span], tiling: Tiling) -> Iterator[tuple[Position, list[Lanes]]]:
         walker = self.walker
@@ -56,7 +59,14 @@ class Tiles:
                     yield position | {last.axis: last.start + row}, height
                     done.store(row + height)
 
-    def sums(self, at: Position, height: int, depth: list[Span], panel: Panel) -> list[list[Value]]:
+    def sums(
+        self,
+        at: Position,
+        height: int,
+        depth: list[Span],
+        panel: Panel,
+        each_step: Callable[[], None] = lambda: None,
+    ) -> list[list[Value]]:
         zero = self.code.literal(0, self.element.times(self.lanes))
         sums = [[self.code.variable(zero) for _ in panel.vectors] for _ in range(height)]
         strides, lookup = self.nest.accesses[LEFT].strides, self.nest.accesses[LEFT].lookup
@@ -70,11 +80,42 @@ class Tiles:
             else:
                 factors = [start + offset(strides, k) for start in starts]
             vectors = panel.load(k)
+            each_step()
             for pointer, row_sums in zip(factors, sums, strict=True):
                 factor = pointer.load().splat(self.lanes)
                 for vector, total in zip(vectors, row_sums, strict=True):
                     total.store(factor.multiply_add(vector, total.load()))
         return [panel.in_order([total.load() for total in row_sums]) for row_sums in sums]
+
+    def channel_sums(
+        self, at: Position, height: int, depth: list[Span], panel: Panel, vectors: Sequence[Lanes]
+    ) -> list[list[Value]]:
+        """Sums of vectors of both operands. Neighbouring windows share the vectors they load."""
+        zero = self.code.literal(0, self.element.times(self.lanes))
+        sums = [[self.code.variable(zero) for _ in vectors] for _ in range(height)]
+        access, row_axis, column_axis = self.nest.accesses[LEFT], self.rows[-1], self.columns[-1]
+        plain = not access.lookup and access.strides[column_axis] == 1
+        first, loaded = self.elements.locate(LEFT, at), {}
+
+        def left(row: int, number: int, k: Position) -> Value:
+            step = {row_axis: row, column_axis: number * self.lanes}
+            if not plain:
+                here = at | k | {axis: at[axis] + index for axis, index in step.items()}
+                return self.elements.load(LEFT, here, vectors[number])
+            moving: Position = {n: index for n, index in k.items() if isinstance(index, Value)}
+            fixed = offset(access.strides, {n: k[n] for n in k if n not in moving} | step)
+            key = *moving.values(), number, fixed
+            if key not in loaded:
+                pointer = first + offset(access.strides, moving) + fixed
+                loaded[key] = load_vector(pointer, vectors[number])
+            return loaded[key]
+
+        for k in self.walker.grid(depth, unroll=WIDEST_WINDOW):
+            factors = panel.load(k)
+            for row, row_sums in enumerate(sums):
+                for number, (factor, total) in enumerate(zip(factors, row_sums, strict=True)):
+                    total.store(left(row, number, k).multiply_add(factor, total.load()))
+        return [[total.load() for total in row_sums] for row_sums in sums]
 
     def _left_rows(self, rows: Sequence[Position]) -> list[Pointer]:
         access = self.nest.accesses[LEFT]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from dunnock.compiler.kernels.builder import Value
 from dunnock.compiler.kernels.nest import Axis
+from dunnock.compiler.target import Target
 
 # A sum no longer than this is taken in one piece, so it can have an epilogue.
 UNBLOCKED_DEPTH = 576
@@ -61,14 +62,26 @@ def _cycles(height: int, width: int) -> float:
     return max(height * width / _MULTIPLY_ADDS_PER_CYCLE, loads, _LATENCY) + loads / 8
 
 
-def choose_tiling(rows: Axis, vectors: int, registers: int) -> Tiling:
+def lanes_for(target: Target, dtype: str, columns: int) -> int:
+    """A few columns take a shorter vector, of which a processor may multiply more at once."""
+    return min(target.lanes(dtype), max(1 << (columns - 1).bit_length(), 4))
+
+
+def short_sum_tiling(rows: Axis, vectors: int) -> Tiling:
+    """Little code, for a sum so short that the processor overlaps one tile with the next."""
+    width = min(vectors, 4)
+    height = 4 // width if rows.scaled else min(4 // width, rows.extent)
+    return Tiling(width, (height, 1) if height > 1 else (1,))
+
+
+def choose_tiling(rows: Axis, vectors: int, registers: int, only_width: int = 0) -> Tiling:
     """The quickest tiling of a result `vectors` wide whose sums all stay in registers."""
     candidates = []
-    for width in range(1, min(vectors, 8) + 1):
+    for width in [only_width] if only_width else range(1, min(vectors, 8) + 1):
         # One row needs no register for the right operand, since each vector is used once.
-        tallest = min(max((registers - 1) // width - 1, 1), 12)
+        tallest = min(max((registers - 1) // width - 1, 1), 8 if rows.scaled else 12)
         if rows.scaled:
-            finishing = (height for height in (8, 4, 2, 1) if height < tallest)
+            finishing = (height for height in (4, 2, 1) if height < tallest)
             candidates.append(Tiling(width, (tallest, *finishing)))
             continue
         for height in range(1, min(tallest, rows.extent) + 1):

@@ -1,0 +1,65 @@
+"""Each way to compute a convolution, beside the evaluator and the guards."""
+
+import numpy as np
+import pytest
+from support import assert_close
+
+import dunnock as dn
+from dunnock import nn
+from dunnock.runtime.native import llvm
+
+
+def assert_matches(convolution, shape, rng, bits):
+    """Gives the lowered graphs of inference and of training."""
+    x, results = rng.standard_normal((3, *shape)), []
+    net = nn.Sequential(nn.Dense(shape[-1]), convolution, dn.tanh)
+    with llvm.vector_bits(bits):
+        for backend in ("numpy", "guarded"):
+            model = dn.Model(net, dn.Input(shape), seed=0, backend=backend)
+            y = model.predict(x)
+            results.append([y, model.backward(x, np.cos(np.arange(y.size)).reshape(y.shape))])
+        assert_close(*results)
+        trainer = dn.Trainer(model, lambda y, _: y.reshape(y.shape[0], -1).sum(1), dn.optim.sgd(1))
+        return model.explain("lowered"), trainer.explain(x, form="lowered")
+
+
+@pytest.mark.parametrize(
+    ("convolution", "shape", "bits", "transformed"),
+    [
+        (nn.Conv2d(32, 3), (10, 9, 32), 512, True),
+        (nn.Conv2d(35, 3, padding="same"), (6, 7, 37), 256, True),
+        (nn.Conv2d(32, (2, 3), stride=(2, 1), dilation=(3, 1)), (9, 14, 32), 128, True),
+        (nn.Conv2d(32, 3, padding=(3, 0), dilation=(1, 2)), (4, 19, 32), 256, True),
+        (nn.Conv1d(40, 3, dilation=3, padding="causal"), (23, 33), 512, True),
+        (nn.Conv2d(4, 3), (6, 6, 3), 512, False),
+        (nn.Conv2d(32, 3, stride=2), (9, 9, 32), 512, False),
+        (nn.Conv2d(32, 3, groups=2), (6, 6, 32), 512, False),
+    ],
+)
+def test_winograd(convolution, shape, bits, transformed, rng):
+    inference, training = assert_matches(convolution, shape, rng, bits)
+    assert ("'Ap" in inference) == ("'Ap" in training) == transformed
+    assert "left='ny" in training  # The forward pass of training is direct.
+
+
+@pytest.mark.parametrize(
+    ("convolution", "shape", "bits"),
+    [
+        (nn.Conv2d(64, 3, padding=1, groups=64), (7, 5, 64), 512),
+        (nn.Conv2d(8, 3, stride=2, padding=1, groups=8), (9, 14, 8), 512),
+        (nn.Conv2d(19, (2, 5), dilation=(2, 1), padding=(3, 1), groups=19), (5, 17, 19), 256),
+        (nn.Conv1d(3, 7, padding="causal", groups=3), (300, 3), 128),
+    ],
+)
+def test_depthwise(convolution, shape, bits, rng):
+    _, training = assert_matches(convolution, shape, rng, bits)
+    assert ("fold" in training) == (shape[-1] == 8)  # Only with a stride.
+
+
+def test_depthwise_along_sequences(rng):
+    x, results = dn.Ragged([rng.standard_normal((n, 21)) for n in (9, 0, 1, 30)]), []
+    for backend in ("numpy", "guarded"):
+        net = nn.Sequential(nn.Dense(21), nn.Conv1d(21, 3, padding="same", groups=21))
+        model = dn.Model(net, dn.Input(21, sequence=True), seed=0, backend=backend)
+        results.append([model.predict(x), model.backward(x, x)])
+    assert_close(*results)
