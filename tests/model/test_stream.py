@@ -1,4 +1,6 @@
-"""One step at a time."""
+"""A step or a block at a time."""
+
+import itertools
 
 import numpy as np
 import pytest
@@ -6,6 +8,8 @@ from support import assert_close, assert_identical
 
 import dunnock as dn
 from dunnock import nn
+from dunnock.compiler.pipeline import compile_graph
+from dunnock.network.streaming.blocks import streamed
 
 
 def model_of(*layers, **options):
@@ -92,3 +96,142 @@ def test_an_initial_state_and_a_bad_id():
 def test_a_net_that_looks_ahead_is_refused(layer):
     with pytest.raises(ValueError, match="looks ahead"):
         model_of(layer).stream()
+
+
+def in_blocks(stream, x, rng, most=12):
+    """The outputs for `x`, cut at random into blocks of which some are empty."""
+    cuts = rng.integers(0, most, len(x)).cumsum()
+    return [stream.process(block) for block in np.split(x, cuts[cuts < len(x)])]
+
+
+def causal(size, **options):
+    return nn.Conv1d(3, size, padding="causal", **options)
+
+
+NETS = {
+    "no state": (0, lambda: [nn.Dense(2)]),
+    "dilated": (0, lambda: [causal(3, dilation=7), dn.tanh, causal(1), causal(2), nn.LSTM(3)]),
+    "rings": (
+        0,
+        lambda: [
+            nn.Dense(40),
+            causal(3, dilation=4),
+            nn.Dense(99),
+            causal(2, dilation=5, stride=2),
+        ],
+    ),
+    "times": (0, lambda: [lambda x: x * dn.sin(dn.times(x) + dn.arange(x.shape[0]))[:, None]]),
+    "strided": (0, lambda: [causal(4, stride=3), nn.GRU(3), causal(2, dilation=3, stride=2)]),
+    "unpadded": (6, lambda: [nn.Conv1d(2, 3), nn.Conv1d(2, 3, dilation=2)]),
+    "skipping": (1, lambda: [nn.Conv1d(2, 2, stride=5), lambda x: x + dn.times(x)[:, None]]),
+    "pools": (3, lambda: [nn.AveragePool1d(2), nn.MaxPool1d(3, stride=2, padding=(1, 0))]),
+    "padded": (0, lambda: [nn.ZeroPad1d((5, 0)), nn.RNN(2), nn.Conv1d(2, 2, padding=(4, 0))]),
+    "down and up": (2, lambda: [nn.MaxPool1d(3), nn.Upsample1d(2), nn.Conv1d(2, 2, stride=3)]),
+    "mel": (11, lambda: [nn.Dense(1), nn.MelSpectrogram(8000, window=12, hop=5, bands=3)]),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "net"),
+    [("numpy", net) for net in NETS]
+    + [("guarded", net) for net in ("rings", "padded", "down and up", "mel")]
+    + [("cuda", net) for net in ("rings", "strided")],
+)
+def test_any_division_into_blocks_gives_the_whole_sequence(backend, net, rng):
+    latency, layers = NETS[net]
+    model, x = model_of(*layers(), backend=backend), rng.standard_normal((90, 3), np.float32)
+    stream, other = model.stream(), model.stream()
+    oracle = model_of(*layers(), backend="numpy")
+    expected = oracle.predict_one(x)
+    for most in 2, 12, 60:
+        assert_close(np.concatenate(in_blocks(stream, x, rng, most)), expected)
+        stream.reset()
+
+    assert stream.latency == latency
+    assert not len(stream.process(x[:latency]))
+    done = len(stream.process(x[latency : latency + 1]))
+    assert done > 0
+    for start, stop in (latency + 1, 13), (13, 47):
+        done += len(stream.process(x[start:stop]))
+        assert done == len(oracle.predict_one(x[:stop]))
+        other.set_state(stream.get_state())
+        assert_close(other.process(x[stop:]), expected[done:])
+
+
+@pytest.mark.parametrize("stride", [1, 4])
+def test_a_block_gives_the_summaries_of_the_steps_so_far(stride, rng):
+    pool, gru = nn.AveragePool1d(stride), nn.GRU(2)
+
+    def net(x):
+        y, final = gru.scan(pool(x))
+        return [dn.last_step(2 * y), dn.mean_steps(y), dn.max_steps(y), dn.lengths(y), final]
+
+    model, x = dn.Model(net, dn.Input(3, sequence=True)), rng.standard_normal((40, 3))
+    oracle = dn.Model(net, model.inputs, backend="numpy")
+    oracle.set_flat(model.get_flat())
+    stream, edges = model.stream(), [0, 0, 2, 2, 5, 6, 7, 30, 30, 40]
+    for start, stop in itertools.pairwise(edges):
+        assert_close(stream.process(x[start:stop]), oracle.predict_one(x[:stop]))
+
+
+@pytest.mark.parametrize("width", [3, 70], ids=["in order", "a ring"])
+def test_steps_and_blocks_share_a_state_whose_history_is_oldest_first(width, rng):
+    net = nn.Sequential(causal(2, dilation=5), nn.GRU(2))
+    model = dn.Model(net, dn.Input(width, sequence=True))
+    x = rng.standard_normal((30, width), np.float32)
+    stream, outputs = model.stream(), []
+    for start in range(0, 30, 3):
+        outputs += [stream(x[start]), *stream.process(x[start + 1 : start + 3])]
+        history, _ = stream.get_state()
+        assert_identical(history, np.pad(x, [(5, 0), (0, 0)])[start + 3 : start + 8])
+    assert_close(np.stack(outputs), model.predict_one(x))
+
+
+def test_a_state_of_flags_and_counts():
+    def net(x):
+        def step(state, x):
+            state = ~state[0], state[1] + x
+            return state, dn.where(state[0], state[1], 0)
+
+        return dn.scan(step, (False, 0), x)[1]
+
+    stream = dn.Model(net, dn.Input((), dtype="int32", sequence=True)).stream()
+    assert [*stream.process([1, 2, 3]), stream(4), *stream.process([5])] == [1, 0, 6, 0, 15]
+
+
+def test_a_step_writes_one_row_of_its_history_however_long():
+    def schedule(dilation):
+        model = model_of(causal(2, dilation=dilation))
+        graph = streamed(model.internals.inference.graph, single=True).graph
+        return [call.nest.work for call in compile_graph(graph).program.schedule.calls]
+
+    assert schedule(2048) == schedule(128)
+
+
+def test_a_long_stream_keeps_its_phase(rng):
+    stream = model_of(nn.Conv1d(2, 4, stride=3), nn.MaxPool1d(5), backend="numpy").stream()
+    assert sum(len(stream.process(np.zeros((1000, 3)))) for _ in range(50)) == (49_999 // 3) // 5
+    assert stream.get_state()[0] <= stream.latency + 15
+
+
+def test_a_bad_block_leaves_the_state(rng):
+    inputs = {"ids": dn.Input((), dtype="int32", sequence=True), "x": dn.Input(3, sequence=True)}
+    conv = causal(3, stride=2)
+    model = dn.Model(
+        lambda ids, x, h: conv(dn.one_hot(ids, 3) + x + dn.spread(h, x)),
+        inputs | {"h": dn.Input(3)},
+    )
+    whole = {"ids": rng.integers(0, 3, 12), "x": rng.standard_normal((12, 3)), "h": np.ones(3)}
+    stream, outputs = model.stream(), []
+    for start in range(0, 12, 3):
+        block = whole | {name: whole[name][start : start + 3] for name in inputs}
+        outputs.append(stream.process(block))
+        with pytest.raises(ValueError, match=r"id 7 .* step 1"):
+            stream.process(block | {"ids": np.array([0, 7, 0])})
+        with pytest.raises(ValueError, match="Expected 3 steps in input 'x'"):
+            stream.process(block | {"x": block["x"][:2]})
+        with pytest.raises(ValueError, match=r"\(steps, 3\) for input 'x', got \(3,\)"):
+            stream.process(block | {"x": block["x"][0]})
+    assert_close(np.concatenate(outputs), model.predict_one(whole))
+    with pytest.raises(ValueError, match="blocks, with process"):
+        stream({"ids": 0, "x": np.ones(3), "h": np.ones(3)})

@@ -7,7 +7,7 @@ scratch. A call is on a batch of samples or, if the program has sequences, on on
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -69,12 +69,12 @@ class Standalone:
             code.index(rows if isinstance(extent.source, str) else extent.source), extent
         )
 
-    @property
-    def scratch(self) -> ScratchSize:
+    def scratch(self, longest: Mapping[Rows | int, Steps] = {}) -> ScratchSize:
+        """`longest` bounds each layout that `call` is given a count for."""
         # The scratch is aligned first, and each table is rounded up to whole lines.
         fixed, per_row = Fraction(CACHE_LINE * (1 + len(self._tables))), Fraction(0)
         for extent, row_bytes in self._regions.values():
-            constant, slope = self._bound(extent)
+            constant, slope = self._bound(longest.get(extent, extent))
             fixed, per_row = fixed + constant * row_bytes, per_row + slope * row_bytes
         return ScratchSize(math.ceil(fixed), math.ceil(per_row))
 
@@ -89,19 +89,31 @@ class Standalone:
         return a, b
 
     def call(
-        self, code: FunctionBuilder, arguments: Sequence[Value], rows: Index, scratch: Value
+        self,
+        code: FunctionBuilder,
+        arguments: Sequence[Value],
+        rows: Index,
+        scratch: Value,
+        counts: Mapping[Rows | int, Value] = {},
     ) -> Value:
-        """Run the program on the inputs and then the outputs, and give its fault code."""
+        """Run the program on the inputs and then the outputs, and give its fault code.
+
+        `counts` are the lengths of any layouts that don't follow from `rows`.
+        """
+
+        def count(extent: Rows | int) -> Value:
+            return counts.get(extent) or self.count(code, extent, rows)
+
         misalignment = code.emit(code.word, f"ptrtoint {scratch} to {code.word}")
         cursor = Pointer(scratch, BYTE) + (-misalignment & CACHE_LINE - 1)
         places: dict[object, Value] = {}
         for region, (extent, row_bytes) in self._regions.items():
-            size = self.count(code, extent, rows) * row_bytes
+            size = count(extent) * row_bytes
             places[region], cursor = cursor.address, cursor + whole_lines(size)
 
         shard = [places[Home.PARTIAL]]
         for kind in self._program.row_types:
-            shard += [code.index(0), self.count(code, kind, rows), places[kind]]
+            shard += [code.index(0), count(kind), places[kind]]
         words = {Word.THREADS: code.index(1), Word.SHARDS: code.index(1)}
         words |= {
             Word.SEGMENT: code.index(0),
@@ -112,7 +124,7 @@ class Standalone:
         addresses |= {buffer: Value(code, POINTER, name) for buffer, name in self._data.items()}
         for buffer, op in self._tables.items():
             addresses[buffer] = places[buffer]
-            self._fill(code, buffer, op, places[buffer], rows)
+            _fill(code, buffer, op, places[buffer], count)
         slots = {self._program.slots[buffer]: address for buffer, address in addresses.items()}
         return code.call(
             self._run, INT32, _table(code, {int(w): x for w, x in words.items()} | slots)
@@ -131,19 +143,24 @@ class Standalone:
             regions[buffer] = buffer.type.rows or 1, buffer.row_bytes
         return regions
 
-    def _fill(
-        self, code: FunctionBuilder, buffer: Buffer, op: Op, address: Value, rows: Index
-    ) -> None:
-        table = Pointer(address, STORED[buffer.type.dtype])
-        for row in code.range(0, self.count(code, buffer.type.rows or 1, rows)):
-            match op:
-                case Count(extent) | Lengths(extent):
-                    value: Index = self.count(code, extent, rows)
-                case ShardTable():
-                    value = 0  # The only sequence is the first, and starts at the first row.
-                case _:
-                    value = row  # A row's number, which in one sequence is its time.
-            table[row] = code.index(value).convert(table.element.element)
+
+def _fill(
+    code: FunctionBuilder,
+    buffer: Buffer,
+    op: Op,
+    address: Value,
+    count: Callable[[Rows | int], Value],
+) -> None:
+    table = Pointer(address, STORED[buffer.type.dtype])
+    for row in code.range(0, count(buffer.type.rows or 1)):
+        match op:
+            case Count(extent) | Lengths(extent):
+                value: Index = count(extent)
+            case ShardTable():
+                value = 0  # The only sequence is the first, and starts at the first row.
+            case _:
+                value = row  # A row's number, which in one sequence is its time.
+        table[row] = code.index(value).convert(table.element.element)
 
 
 def _table(code: FunctionBuilder, words: dict[int, Value]) -> Value:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.data.arrays import cast
+from dunnock.data.arrays import as_numbers, cast
 from dunnock.data.lazy_rows import LazyRows, as_rows
 from dunnock.data.ragged import Ragged, as_sequences, no_steps
 from dunnock.graph.batch import Batch
@@ -60,6 +60,25 @@ class Field:
             hint = " A single sample needs a batch axis." if array.shape == expected else ""
             raise ShapeError(f"Expected shape {wanted} for {self.name}, got {array.shape}.{hint}")
         return array
+
+
+class OneSequence(Field):
+    """A batch of one sequence, passed as a plain array of its steps. Results come back so too."""
+
+    def steps(self, value: Any) -> Array:
+        if isinstance(value, Ragged) and len(value) == 1:  # It has been read already.
+            value = value.values
+        array, expected = as_numbers(value, self.name), self.type.row_shape
+        if array.shape == (0,):
+            return array.reshape(0, *expected)
+        if array.shape[1:] != expected or not array.ndim:
+            wanted = _spelled("steps", *expected)
+            raise ShapeError(f"Expected shape {wanted} for {self.name}, got {array.shape}.")
+        return array
+
+    def read(self, value: Any) -> Data:
+        steps = self.steps(value)
+        return Ragged.from_values(steps, [len(steps)])
 
 
 def _spelled(*extents: object) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 
 import numpy as np
 
@@ -38,11 +37,13 @@ class MelSpectrogram(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        if not isinstance(sample_rate, numbers.Real) or not 0 < float(sample_rate) < math.inf:
+        if not 0 < sample_rate < math.inf:
             raise ValueError(f"The sample rate is a positive number of hertz, not {sample_rate!r}.")
-        self.sample_rate, self.log = float(sample_rate), log
-        self.window, self.hop = positive(window, "The window"), positive(hop, "The hop")
-        self.bands = positive(bands, "The number of bands")
+        self.sample_rate: float = float(sample_rate)
+        self.log: bool = log
+        self.window: int = positive(window, "The window")
+        self.hop: int = positive(hop, "The hop")
+        self.bands: int = positive(bands, "The number of bands")
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x.rows, Steps) and x.shape[2:] == (1,):

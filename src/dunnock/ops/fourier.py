@@ -122,7 +122,7 @@ def _bluestein(z: Tensor, n: int, count: int, parts: int) -> Tensor:
     size = 1 << (given + count - 2).bit_length()
     chirp = np.exp(-1j * np.pi * (np.arange(n) ** 2 % (2 * n)) / n)
     kernel = np.zeros(size, complex)
-    lags = np.arange(1 - given, count)
+    lags = np.arange(1 - given, count, dtype=np.int64)
     kernel[lags] = chirp[abs(lags)].conj()
     z = _rotated(shapes.pad_axis(z, 2, 0, 2 - z.shape[2]), chirp[None, :given], axis=2)
     z = _rotated(_stockham(z, size, size, 2), np.fft.fft(kernel)[None] / size, axis=2)

@@ -14,7 +14,7 @@ import numpy as np
 
 from dunnock.compiler.program import Word
 from dunnock.data.arrays import cast, is_usable
-from dunnock.data.fields import Data, Field
+from dunnock.data.fields import Data, Field, OneSequence
 from dunnock.data.ragged import Ragged
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import Array, Rows, Samples, Steps
@@ -27,6 +27,7 @@ from dunnock.runtime.variant import Signature, Variant
 _CONTAINERS = tuple, list, dict
 _VALUES = np.ndarray, Ragged, list, tuple, float, int, bool
 _OF_RAGGED = operator.attrgetter("_values"), operator.attrgetter("_lengths")
+_as_lengths = functools.partial(np.array, dtype=np.int64, ndmin=1)
 
 Describe = Callable[..., tuple[Signature, Sequence[Any]]]
 
@@ -160,6 +161,8 @@ class _Planner:
     def _read(self, field: Field, value: Any, data: Data) -> tuple[int, Array]:
         """The place of a field's array, and an example of it. Its lengths are noted too."""
         [place], rows = self._places[id(value)], field.type.rows
+        if isinstance(field, OneSequence):
+            return self._read_steps(field, place, value)
         if type(data) not in (np.ndarray, Ragged):
             raise _UnplannableError
         if type(value) is np.ndarray:
@@ -176,6 +179,17 @@ class _Planner:
         assert isinstance(data, np.ndarray)
         self._test(place, data, rows, counts=isinstance(rows, Samples))
         return place, data
+
+    def _read_steps(self, field: OneSequence, place: int, value: Any) -> tuple[int, Array]:
+        rows, steps = field.type.rows, field.steps(value)
+        assert isinstance(rows, Steps)
+        if steps is not value:
+            place = self._fetch(functools.partial(_or_none, field.steps), place, np.ndarray)
+        self._test(place, steps, rows, counts=False)
+        lengths = self._fetch(_as_lengths, self._fetch(len, place, int), np.ndarray)
+        self._test(lengths, _as_lengths(len(steps)), rows, counts=True)
+        self._lengths[str(rows.source)] = lengths
+        return place, steps
 
     def _test(self, place: int, example: Array, rows: Rows | None, *, counts: bool) -> None:
         least, most = list(example.shape), list(example.shape)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dunnock.data.fields import Data, Field, require_lengths
+from dunnock.data.fields import Data, Field, OneSequence, require_lengths
 from dunnock.data.ragged import EndToEnd, Ragged
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch
@@ -76,7 +76,9 @@ class Variant:
 
     @cached_property
     def layouts(self) -> list[Steps]:
-        """Those of the results that are sequences."""
+        """Those of the results that come back as a `Ragged`."""
+        if any(isinstance(each, OneSequence) for each in self.signature.fields):
+            return []
         return [y.rows for y in self.graph.outputs if isinstance(y.rows, Steps)]
 
     @cached_property
@@ -99,7 +101,7 @@ class Variant:
         def packer(results: Any) -> Callable[[Sequence[Array]], Any]:
             if isinstance(results, Tensor):
                 number = next(values)
-                if not isinstance(results.rows, Steps):
+                if results.rows not in self.layouts:
                     return operator.itemgetter(number)
                 pair = operator.itemgetter(number, next(lengths))
                 return lambda outputs: Ragged(EndToEnd(*pair(outputs)))

@@ -31,6 +31,7 @@ def module(library: Library, file: str, stack_bytes: int | None) -> str:
         "functions": len(library.module.functions),
         "stackTop": library.module.data_bytes + (stack_bytes or _UNMEASURED_STACK_BYTES),
         "scratch": dataclasses.asdict(library.scratch),
+        "processScratch": dataclasses.asdict(library.process_scratch),
         "whyNoStreaming": library.why_no_streaming,
     }
     code = Path(__file__).with_name("module.mjs").read_text("utf-8")

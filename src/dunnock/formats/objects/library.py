@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from dunnock.compiler.batching import resized
 from dunnock.compiler.kernels.builder import (
     BYTE,
     INT32,
@@ -16,6 +17,7 @@ from dunnock.compiler.kernels.builder import (
     Kind,
     Module,
     Pointer,
+    Value,
 )
 from dunnock.compiler.pipeline import compile_graph
 from dunnock.compiler.standalone import ScratchSize, Standalone
@@ -23,7 +25,9 @@ from dunnock.compiler.target import Target
 from dunnock.formats.objects import arrays, targets
 from dunnock.formats.objects.arrays import Parameter, row_bytes
 from dunnock.graph.node import Graph, Node
-from dunnock.graph.types import Steps
+from dunnock.graph.types import Rows, Steps
+from dunnock.network.streaming.blocks import Streamed
+from dunnock.network.streaming.rates import longest_block
 
 _STATE_ALIGNMENT = 8
 
@@ -36,7 +40,8 @@ class Library:
     ) -> None:
         self.name, self.module = name, Module(target)
         self.parameters: list[Parameter] = []
-        self.scratch, self.state_bytes = ScratchSize(0, 0), 0
+        self.scratch = self.process_scratch = ScratchSize(0, 0)
+        self.state_bytes = 0
         self.why_no_streaming: str | None = None
         self._input_names, self._output_names = inputs, outputs
         self._macros: list[str] = []
@@ -95,35 +100,31 @@ class Library:
             for spelling in array.spellings:
                 self._define(f"{spelling}_SIZE", f"{array.node.type.row_size} /* {array.shape} */")
 
-        self.scratch = size = program.scratch
-        self._define("SCRATCH_BYTES(rows)", f"((size_t)(rows) * {size.per_row} + {size.fixed})")
-        purpose = "The scratch that predict needs."
-        with self._function("size_t", "scratch_bytes", ["size_t rows"], purpose) as code:
-            code.finish(size.at(code.parameters[0]))
+        self.scratch = size = program.scratch()
+        self._scratch_size("scratch_bytes", size, "The scratch that predict needs.")
 
         for array in self.parameters:
             if isinstance(steps := array.node.rows, Steps) and not array.is_input:
-                for spelling in array.spellings:
-                    self._define(f"{spelling}_ROWS(rows)", _steps_in_c(steps))
-                name = f"{array.numbered}_rows"
                 purpose = f"The number of steps that predict writes to {array.identifier}."
-                with self._function("size_t", name, ["size_t rows"], purpose) as code:
-                    code.finish(program.count(code, steps, code.parameters[0]))
+                self._output_rows("", array, steps, purpose)
 
-    def add_step(self, graph: Graph) -> None:
-        """`graph`'s updated inputs are its state, whose first byte says if it has started."""
-        program = self._standalone(graph, "step.")
-        states = [leaf for leaf, _ in graph.updates]
-        inputs = len(graph.inputs) - len(states)
-        sizes = (-(-row_bytes(x) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT for x in states)
+    def add_stream(self, stream: Streamed, step: Streamed | None) -> None:
+        sizes = (-(-row_bytes(x) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT for x in stream.state)
         *offsets, self.state_bytes = itertools.accumulate(sizes, initial=0)
-
         purpose = "The size of one stream's state, which must be aligned as malloc aligns."
         self._constant("state_bytes", self.state_bytes, purpose)
-        self._constant("step_scratch_bytes", program.scratch.at(1), "The scratch that step needs.")
+        purpose = "How many steps a stream's first output waits for, after the first step."
+        self._constant("latency", stream.rates.latency, purpose)
         with self._function("void", "reset", ["void *state"], "Begins a new sequence.") as code:
-            Pointer(code.parameters[0], BYTE).store(code.literal(0, BYTE))
+            Pointer(code.parameters[0], BYTE).store(code.literal(0, BYTE))  # It is `started`.
+        self._add_process(stream, offsets)
+        if step:
+            self._add_step(step, offsets)
 
+    def _add_step(self, stream: Streamed, offsets: Sequence[int]) -> None:
+        program, inputs = self._standalone(stream.graph, "step."), len(stream.inputs)
+        size = program.scratch().at(1)
+        self._constant("step_scratch_bytes", size, "The scratch that step needs.")
         parameters = [*self._pointers, "void *state", "void *scratch"]
         purpose = "Runs one step. Gives 0, or more if an id is out of range; the state then stays."
         with self._function("int", "step", parameters, purpose) as code:
@@ -131,6 +132,37 @@ class Library:
             carried = [(Pointer(state, BYTE) + offset).address for offset in offsets]
             arguments = [*addresses[:inputs], *carried, *addresses[inputs:]]
             code.finish(program.call(code, arguments, 1, scratch))
+
+    def _add_process(self, stream: Streamed, offsets: Sequence[int]) -> None:
+        program, inputs = self._standalone(stream.graph, "process."), len(stream.inputs)
+        rates = {x.shape[0]: y for x, y in zip(stream.markers, stream.rates.layouts, strict=True)}
+        self.process_scratch = program.scratch({x: longest_block(y) for x, y in rates.items()})
+        purpose = "The scratch that process needs, for any block of up to `rows` steps."
+        self._scratch_size("process_scratch_bytes", self.process_scratch, purpose)
+        for array in self.parameters[inputs:]:
+            if isinstance(steps := array.node.rows, Steps):
+                purpose = f"The most steps that such a block writes to {array.identifier}."
+                self._output_rows("process_", array, longest_block(steps), purpose)
+
+        parameters = [*self._pointers, "size_t rows", "size_t *written"]
+        parameters += ["void *state", "void *scratch"]
+        purpose = (
+            "Runs a block of `rows` steps. `written` may be null, and otherwise gets the number of"
+            "\n   steps written to each sequence output. Gives 0, or more if an id is out of range;"
+            "\n   the state then stays."
+        )
+        with self._function("int", "process", parameters, purpose) as code:
+            *addresses, rows, written, state, scratch = code.parameters
+            carried = [(Pointer(state, BYTE) + offset).address for offset in offsets]
+            counts = _block_counts(code, rates, rows, carried) if rates else {}
+            markers = [state] * len(rates)  # They have no values, so any address will do.
+            arguments = [*addresses[:inputs], *markers, *carried, *addresses[inputs:]]
+            fault = program.call(code, arguments, rows, scratch, counts)
+            with code.when(~written.equals(Value(code, POINTER, "null"))):
+                for number, layout in enumerate(y.rows for y in stream.graph.outputs if y.rows):
+                    count = fault.equals(0).select(counts.get(layout, rows), 0)
+                    Pointer(written, code.word)[number] = count
+            code.finish(fault)
 
     def omit_streaming(self, reason: str) -> None:
         self.why_no_streaming = reason
@@ -153,6 +185,19 @@ class Library:
         with self._function("size_t", name, [], purpose) as code:
             code.finish(code.index(size))
 
+    def _scratch_size(self, name: str, size: ScratchSize, purpose: str) -> None:
+        self._define(f"{name.upper()}(rows)", f"((size_t)(rows) * {size.per_row} + {size.fixed})")
+        with self._function("size_t", name, ["size_t rows"], purpose) as code:
+            code.finish(size.at(code.parameters[0]))
+
+    def _output_rows(self, prefix: str, array: Parameter, steps: Steps, purpose: str) -> None:
+        for spelling in array.spellings:
+            self._define(f"{prefix.upper()}{spelling}_ROWS(rows)", _steps_in_c(steps))
+        name = f"{prefix}{array.numbered}_rows"
+        with self._function("size_t", name, ["size_t rows"], purpose) as code:
+            rows = code.parameters[0] if isinstance(steps.source, str) else code.index(steps.source)
+            code.finish(resized(rows, steps))
+
     @contextmanager
     def _function(
         self, result: str, name: str, parameters: Sequence[str], purpose: str
@@ -165,6 +210,18 @@ class Library:
         returned = {"int": INT32, "size_t": word, "void": VOID}[result]
         with self.module.function(symbol, returned, *kinds, public=True) as code:
             yield code
+
+
+def _block_counts(
+    code: FunctionBuilder, rates: Mapping[Rows, Steps], rows: Value, state: Sequence[Value]
+) -> dict[Rows | int, Value]:
+    """As `Rates.counts`, at the position that the state holds."""
+    started, position = Pointer(state[0], BYTE).load(), Pointer(state[1], INT32).load()
+    before = started.equals(0).select(code.index(0), position.convert(code.word.element))
+    return {
+        block: resized(before + rows, layout) - resized(before, layout)
+        for block, layout in rates.items()
+    }
 
 
 def _steps_in_c(steps: Steps) -> str:

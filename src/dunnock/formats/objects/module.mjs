@@ -6,6 +6,7 @@ const TYPES = {
 const { inputs, outputs } = MODEL;
 const arrays = [...inputs, ...outputs];
 const isSequence = inputs.some((input) => input.per === "step");
+const sequenceOutputs = outputs.filter((output) => output.per === "step");
 const aligned = (address) => Math.ceil(address / 64) * 64;
 for (const array of arrays) array.size = array.shape.reduce((a, b) => a * b, 1);
 
@@ -16,7 +17,8 @@ export async function load(bytes) {
     if (!response.ok) throw new Error(`Can't fetch ${response.url}: status ${response.status}.`);
     bytes = await response.arrayBuffer();
   }
-  // Memory holds the weights, the stack, one stream's state, and then a call's arrays and scratch.
+  // Memory holds the weights, the stack, one stream's state, the counts that `process` writes,
+  // and then a call's arrays and scratch.
   const stateAt = aligned(MODEL.stackTop);
   const memory = new WebAssembly.Memory({ initial: Math.ceil(stateAt / PAGE) });
   const { instance } = await WebAssembly.instantiate(bytes, {
@@ -29,10 +31,11 @@ export async function load(bytes) {
   const native = (name) => instance.exports[`${MODEL.name}_${name}`];
   if (!native("predict")) throw new Error(`These aren't the bytes of ${MODEL.file}.`);
   const stateBytes = native("state_bytes")?.() ?? 0;
+  const writtenAt = aligned(stateAt + stateBytes);
 
-  /** A function that runs `run` on arrays of the given numbers of rows. */
-  function bind(run, rows, scratchBytes) {
-    let end = aligned(stateAt + stateBytes);
+  /** A function that runs `run` on arrays of the given numbers of rows. `take` copies an output. */
+  function bind(run, rows, scratchBytes, take = (view) => view.slice()) {
+    let end = aligned(writtenAt + 4 * outputs.length);
     const addresses = arrays.map(({ dtype, size }, n) => {
       const address = end;
       end = aligned(end + rows[n] * size * TYPES[dtype].BYTES_PER_ELEMENT);
@@ -53,19 +56,15 @@ export async function load(bytes) {
         views[n].set(inputs[n].dtype === "int64" ? Array.from(value, BigInt) : value);
       });
       if (run(addresses, end)) throw new RangeError("An id is out of range.");
-      if (outputs.length === 1) return views[inputs.length].slice();
-      return Object.fromEntries(outputs.map(({ name }, n) => [name, views[inputs.length + n].slice()]));
+      if (outputs.length === 1) return take(views[inputs.length], 0);
+      return Object.fromEntries(outputs.map(({ name }, n) => [name, take(views[inputs.length + n], n)]));
     };
   }
 
   /** The outputs for `rows` samples, or for one sequence of `rows` steps. */
   function predict(x, rows) {
     const values = inOrder(x);
-    const first = isSequence ? inputs.findIndex((input) => input.per === "step") : 0;
-    rows ??= values[first].length / inputs[first].size;
-    if (!Number.isInteger(rows) || rows < 0) {
-      throw new RangeError(`Expected whole rows of ${inputs[first].size} values, not ${rows} rows.`);
-    }
+    rows = rowsOf(values, rows);
     const samples = isSequence ? 1 : rows;
     const counts = arrays.map(({ per, numbered }) =>
       per === "call" ? 1 : per === "sample" ? samples : samples * (native(`${numbered}_rows`)?.(rows) ?? rows));
@@ -83,14 +82,37 @@ export async function load(bytes) {
     resident = stream;
   }
 
+  /** The steps of an output that the last block completed, or the whole of a summary. */
+  function completed(view, n) {
+    if (outputs[n].per !== "step") return view.slice();
+    const place = writtenAt + 4 * sequenceOutputs.indexOf(outputs[n]);
+    return view.slice(0, new DataView(memory.buffer).getUint32(place, true) * outputs[n].size);
+  }
+
+  function bindBlock(rows) {
+    const run = native("process");
+    const counts = arrays.map(({ per, numbered }) => (per === "step" ? native(`process_${numbered}_rows`)?.(rows) ?? rows : 1));
+    const scratchBytes = MODEL.processScratch.fixed + MODEL.processScratch.per_row * rows;
+    return bind((at, scratch) => run(...at, rows, writtenAt, stateAt, scratch), counts, scratchBytes, completed);
+  }
+
   /** A new stream, at the start of a sequence. */
   function stream() {
     if (MODEL.whyNoStreaming) throw new Error(MODEL.whyNoStreaming);
     const own = { saved: new Uint8Array(stateBytes) };
     const run = native("step");
-    const step = bind((at, scratch) => run(...at, stateAt, scratch), arrays.map(() => 1), native("step_scratch_bytes")());
+    const step = run && bind((at, scratch) => run(...at, stateAt, scratch), arrays.map(() => 1), native("step_scratch_bytes")());
+    let block = null; // Blocks are usually all of one size, so the last one's binding is kept.
     const made = {
+      latency: native("latency")(),
+      process(x) {
+        const values = inOrder(x), rows = rowsOf(values);
+        if (block?.rows !== rows) block = { rows, run: bindBlock(rows) };
+        activate(own);
+        return block.run(values);
+      },
       step(x) {
+        if (!step) throw new Error("For this model, one step in isn't one step out. Use process.");
         activate(own);
         return step(inOrder(x));
       },
@@ -104,6 +126,16 @@ export async function load(bytes) {
   }
 
   return { predict, stream, inputs, outputs };
+}
+
+/** The number of samples or steps in the inputs, unless it is given. */
+function rowsOf(values, rows) {
+  const first = isSequence ? inputs.findIndex((input) => input.per === "step") : 0;
+  rows ??= values[first].length / inputs[first].size;
+  if (!Number.isInteger(rows) || rows < 0) {
+    throw new RangeError(`Expected whole rows of ${inputs[first].size} values, not ${rows} rows.`);
+  }
+  return rows;
 }
 
 /** One flat array for each input, from one array or an object of them by name. */

@@ -1,0 +1,175 @@
+"""The graph of one block. Only a recurrence still goes step by step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dunnock.graph.node import Graph, Node
+from dunnock.graph.rewrite import inline, rebuild, with_rows
+from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Steps, Type
+from dunnock.network.streaming.causality import require_causal, upsampling
+from dunnock.network.streaming.rates import Rates, length
+from dunnock.network.streaming.rows import count_of, for_the_block, last_of, steps_at, times_of
+from dunnock.network.streaming.state import Carried, Ring, State
+from dunnock.ops import arithmetic, leaves, sequences, shapes
+from dunnock.ops.indexing import Take
+from dunnock.ops.scan import Result, Scan
+from dunnock.ops.tensor import Tensor
+
+# What a ring buffer's bookkeeping and each lookup in it cost, in elements copied. A history that is
+# shorter than that is cheaper to keep in order.
+_RING_COST, _TAP_COST = 200, 20
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """`graph` maps (*inputs, *markers, *state) to the outputs, and updates the state.
+
+    It runs on a batch of one sequence, the block. What had a row for each sample has a fixed
+    extent of 1. A marker has no values: its length is the block's count for one of the `rates`.
+    The state begins with `started`, and has the `position` second if there are any rates.
+    """
+
+    graph: Graph
+    rates: Rates
+    carried: Sequence[Carried]
+
+    @property
+    def state(self) -> list[Node]:
+        return [leaf for leaf, _ in self.graph.updates]
+
+    @property
+    def given(self) -> Sequence[Node]:
+        """The inputs and the markers."""
+        return self.graph.inputs[: -len(self.graph.updates)]
+
+    @property
+    def inputs(self) -> Sequence[Node]:
+        return self.given[: len(self.given) - len(self.rates.layouts)]
+
+    @property
+    def markers(self) -> Sequence[Node]:
+        return self.given[len(self.inputs) :]
+
+
+def streamed(graph: Graph, *, single: bool = False) -> Streamed:
+    """Raises `ValueError` if an output depends on later steps.
+
+    A `single` step has the same state as a block, but a fixed extent of 1 for all its rows. So it
+    needs no loop and no tables of rows.
+    """
+    require_causal(graph)
+    builder = _BlockBuilder(graph, single)
+    block, state, rates = rebuild(graph, builder.build), builder.state, builder.rates
+    markers = [leaves.placeholder(Type("bool", (builder.rows[x], 0))).node for x in rates.layouts]
+    inputs, updates = (*block.inputs, *markers, *state.updates), tuple(state.updates.items())
+    return Streamed(Graph(inputs, block.outputs, updates), rates, state.carried)
+
+
+class _BlockBuilder:
+    def __init__(self, graph: Graph, single: bool) -> None:
+        [source] = {node.rows for node in graph.inputs if isinstance(node.rows, Steps)}
+        layouts = dict.fromkeys(x.rows for x in graph.nodes if isinstance(x.rows, Steps))
+        self.rates = Rates([layout for layout in layouts if layout != source])
+        if single and self.rates.layouts:
+            raise ValueError(
+                "This model has strides, unpadded windows or upsampling along time, so one step in "
+                "isn't one step out. Give its stream blocks, with process."
+            )
+        self.rows: dict[Rows, Any] = {source.samples: 1, source: 1 if single else Steps("block")}
+        self.rows |= {x: Steps(f"block {n}") for n, x in enumerate(self.rates.layouts, 1)}
+        self._single = single
+        self._results: dict[Node, list[Node]] = {}
+        self._clocks: dict[Steps, Tensor] = {}
+
+        self.state = state = State()
+        steps = count_of(self.rows[source])
+        started = leaves.as_tensor(True) if single else state.started | (steps > 0)
+        state.carry(state.started, started, shown=False)
+        if self.rates.layouts:
+            leaf, self._position = state.new(leaves.as_tensor(0))
+            state.carry(leaf, self.rates.advanced(self._position, steps))
+
+    def build(self, node: Node, operands: list[Node]) -> Node:
+        match op := node.op:
+            case Scan():
+                self._results[node] = self._scan(op, operands)
+                return node
+            case Result(index):
+                return self._results[node.inputs[0]][index]
+            case leaves.Times(layout) | leaves.Iota(Steps() as layout):
+                return (self._clock(layout) + times_of(self.rows[layout])).node
+            case leaves.Lengths(layout):
+                return (self._clock(layout) + count_of(self.rows[layout]))[None].node
+            case sequences.StepWindows():
+                return self._windows(op, Tensor(operands[0])).node
+            case sequences.TakeSteps(_, Steps() as longer):
+                x, times = Tensor(operands[0]), times_of(self.rows[longer]) // upsampling(node)
+                return (x if self._single else sequences.take_steps(x, times)).node
+            case sequences.Spread(layout):
+                shape = (self.rows[layout], *node.shape[1:])
+                return shapes.broadcast_to(Tensor(operands[0]), shape).node
+            case sequences.TakeSteps() | sequences.ReduceSteps():
+                return self._summary(node, Tensor(operands[0]))[None].node
+        return Node(with_rows(op, self.rows), *operands)
+
+    def _scan(self, scan: Scan, operands: list[Node]) -> list[Node]:
+        states = [self.state.new(Tensor(initial)[0]) for initial in operands[: scan.carries]]
+        captured = operands[scan.carries :]
+        if self._single:
+            results = [before[None].node for _, before in states]
+            results += inline(with_rows(scan.body, self.rows), results + captured)
+        else:
+            initials = (for_the_block(before).node for _, before in states)
+            loop = Node(with_rows(scan, self.rows), *initials, *captured)
+            results = [Node(Result(index), loop) for index in range(2 * scan.carries)]
+        for (leaf, before), after in zip(states, results[scan.carries :], strict=True):
+            self.state.carry(leaf, last_of(Tensor(after), before))
+        return results
+
+    def _windows(self, op: sequences.StepWindows, x: Tensor) -> Tensor:
+        times, size = op.times(times_of(self.rows[op.places])), op.span - 1
+        if op.places != op.layout:
+            taken, given = (
+                length(each, self._position, arithmetic.maximum) for each in (op.layout, op.places)
+            )
+            times += given * op.stride - taken
+        if size * math.prod(x.shape[1:]) > _RING_COST + _TAP_COST * op.size:
+            return steps_at(x, times, Ring(self.state, x, size).at(times))
+
+        leaf, history = self.state.new(leaves.zeros((size, *x.shape[1:]), x.dtype))
+        if self._single:
+            recent = shapes.concatenate([history, x])
+            self.state.carry(leaf, recent[1:])
+            return recent[None, :: op.dilation]
+        if not size:
+            self.state.carry(leaf, history)
+            return sequences.take_steps(x, times)
+        last = count_of(x.shape[0]) + leaves.arange(-size, 0)
+        self.state.carry(leaf, steps_at(x, last, Take(0)(history, last + size)))
+        return steps_at(x, times, Take(0)(history, times + size))
+
+    def _summary(self, node: Node, x: Tensor) -> Tensor:
+        nothing = leaves.zeros(x.shape[1:], x.dtype)
+        if isinstance(node.op, sequences.SumSteps):
+            leaf, before = self.state.new(nothing)
+            return self.state.carry(leaf, before + x.sum(0))
+        if isinstance(node.op, sequences.MaxSteps):
+            leaf, before = self.state.new(leaves.full_like(nothing, leaves.lowest(x.dtype)))
+            return self.state.carry(leaf, arithmetic.maximum(before, x.max(0)))
+        # The last step is kept for a block that adds none. At the input's rate only an empty
+        # block does that, and the state that callers see doesn't hold it.
+        leaf, before = self.state.new(nothing)
+        return self.state.carry(leaf, last_of(x, before), shown=bool(self.rates.layouts))
+
+    def _clock(self, layout: Steps) -> Tensor:
+        """The number of steps before this block. It stops short of overflowing."""
+        if layout not in self._clocks:
+            leaf, before = self.state.new(leaves.as_tensor(0))
+            steps = count_of(self.rows[layout])
+            self._clocks[layout] = arithmetic.minimum(before, MAXIMUM_LENGTH - 1 - steps)
+            self.state.carry(leaf, self._clocks[layout] + steps)
+        return self._clocks[layout]
