@@ -97,6 +97,7 @@ from dunnock.ops.arranging import (
     triu,
     unstack,
 )
+from dunnock.ops.attention import attention
 from dunnock.ops.bitwise import (
     bitwise_and,
     bitwise_invert,
@@ -256,6 +257,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "attention",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",

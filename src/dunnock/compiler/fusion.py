@@ -12,6 +12,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dunnock.compiler.attention.attend import Attend
 from dunnock.compiler.costs import function_name, is_cheap, wide_operands
 from dunnock.compiler.kernels.functions import cost
 from dunnock.compiler.kernels.matmul.tiling import UNBLOCKED_DEPTH
@@ -82,7 +83,7 @@ def fuse(graph: Graph, last: list[Node]) -> list[Group]:
     alike: dict[tuple[Time, Shape], list[Node]] = defaultdict(list)
     groups = []
     for node in graph.nodes:
-        if isinstance(node.op, Contract | Loop):
+        if isinstance(node.op, Contract | Loop | Attend):
             looked_up = {x for x in node.inputs if _fuses(node, x)}
             groups.append(Group(times[node], [node], {node, *looked_up}, node))
         elif node in stored:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from dunnock.compiler.attention.closing import close_pairs
 from dunnock.compiler.costs import CACHE_BYTES
 from dunnock.compiler.memory import plan_memory
 from dunnock.compiler.passes.addressing import address_steps
@@ -41,7 +42,7 @@ def lower(
     """
     graph, checks = gather_checks(open_scans(widen_scatters(graph) if doubles else graph))
     graph = plan_convolutions(graph, host) if host else graph
-    graph = close_loops(simplify(address_steps(graph)))
+    graph = close_loops(close_pairs(simplify(address_steps(graph))))
     return pack_weights(graph, host) if host else graph, checks
 
 

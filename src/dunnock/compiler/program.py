@@ -9,6 +9,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from dunnock.compiler.attention.calls import PairNest
+from dunnock.compiler.attention.kernel import emit_attention
 from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.kernels.builder import (
     BYTE,
@@ -117,6 +119,8 @@ def emit_program(module: Module, program: Program, prefix: str = "") -> str:
 
 
 def _emitter(nest: Nest) -> Callable[[FunctionBuilder, Nest, Value, Sequence[Value]], None]:
+    if isinstance(nest, PairNest):
+        return emit_attention
     if nest.is_matmul:
         return emit_matmul
     return emit_transpose if is_transpose(nest) else emit_loop

@@ -6,6 +6,8 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
+from dunnock.compiler.attention.attend import Attend
+from dunnock.compiler.attention.calls import attention_call
 from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.calls import calls_for
 from dunnock.compiler.fusion import Group, Time, fuse
@@ -91,6 +93,13 @@ class _Block:
         if isinstance(node.op, Loop):
             yield self._time_loop(node, node.op)
         else:
+            yield from self.calls(group)
+
+    def calls(self, group: Group) -> Iterator[Call]:
+        node = group.stored[0]
+        if isinstance(node.op, Attend):
+            yield attention_call(node, {x.op: x for x in self.graph.users[node]}, self.locate)
+        else:
             yield from calls_for(group, self.locate)
 
     def _time_loop(self, node: Node, loop: Loop) -> TimeLoop:
@@ -100,7 +109,7 @@ class _Block:
         outputs = [self.locate(results[Result(n)]) for n in range(len(loop.body.outputs))]
         body = _Block(loop.body, [rows, *operands], outputs)
         last = [*body.graph.outputs, *(value for _, value in body.graph.updates)]
-        calls = (call for group in fuse(body.graph, last) for call in calls_for(group, body.locate))
+        calls = (call for group in fuse(body.graph, last) for call in body.calls(group))
         return TimeLoop(loop.layout, loop.reverse, order, starts, lengths, rows, tuple(calls))
 
 

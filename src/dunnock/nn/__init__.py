@@ -1,6 +1,7 @@
 """Layers: descriptions of networks, whose weights a `dn.Model` owns."""
 
 from dunnock.nn import init
+from dunnock.nn.attention import Attention, TransformerBlock, _AsWideAsGiven
 from dunnock.nn.augmentation import RandomCrop, RandomFlip
 from dunnock.nn.cells import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, _Projection
 from dunnock.nn.convolutions import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
@@ -60,6 +61,7 @@ __all__ = [
     "RNN",
     "AdaptiveAveragePool1d",
     "AdaptiveAveragePool2d",
+    "Attention",
     "AveragePool1d",
     "AveragePool2d",
     "BatchNorm",
@@ -103,6 +105,7 @@ __all__ = [
     "Sequential",
     "Standardize",
     "SumOverTime",
+    "TransformerBlock",
     "Upsample1d",
     "Upsample2d",
     "ZeroPad1d",
@@ -112,5 +115,5 @@ __all__ = [
 ]
 
 
-publish("dunnock.nn", globals(), _Projection, _Window, Block)
+publish("dunnock.nn", globals(), _AsWideAsGiven, _Projection, _Window, Block)
 publish("dunnock", {}, relu, tanh)  # Layers hold these, perhaps before `dn` has been used.
