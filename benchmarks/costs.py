@@ -17,7 +17,7 @@ from benchmarks.sides.dunnock_side import model_of, train
 from benchmarks.workloads import BATCHES, BY_NAME
 from dunnock import nn
 from dunnock.runtime.native import code
-from dunnock.runtime.native.pool import available_cores
+from dunnock.system.cores import available_cores
 
 rng = np.random.default_rng(0)
 

@@ -7,6 +7,7 @@ and once with their last bytes before one. A stray read or write kills the proce
 
 import ctypes
 import mmap
+import sys
 from unittest import mock
 
 import numpy as np
@@ -24,8 +25,7 @@ from dunnock.runtime.native import llvm
 from dunnock.runtime.native.code import Code
 from dunnock.runtime.native.executable import NativeExecutable
 
-_protect = ctypes.CDLL(None).mprotect
-_protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_SYSTEM = ctypes.windll.kernel32 if sys.platform == "win32" else ctypes.CDLL(None)
 _STAGE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _PANELS = np.zeros(4096, "int64")  # Where the code finds what would be on its stack.
 
@@ -37,6 +37,14 @@ def _one_after_another(pool, stage, frame, parts):
         stage(frame, part, parts)
 
 
+def _forbid(address, size):
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.byref(ctypes.c_ulong())
+        assert _SYSTEM.VirtualProtect(address, size, no_access, before)
+    else:
+        assert _SYSTEM.mprotect(address, size, 0) == 0
+
+
 def guarded_bytes(size, at_end):
     """Bytes that begin just after a guard page, or end just before one. As floats they are NaN."""
     page = mmap.PAGESIZE
@@ -44,7 +52,7 @@ def guarded_bytes(size, at_end):
     memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
     memory[:] = 0xFF
     for start in (0, page + inner):
-        assert _protect(memory.ctypes.data + start, page, 0) == 0
+        _forbid(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page))
     return np.ndarray(size, np.uint8, memory, page + (inner - size) * at_end)
 
 

@@ -18,7 +18,7 @@ import dunnock as dn
 from dunnock import nn
 from dunnock.runtime import function
 from dunnock.runtime.native import workspace
-from dunnock.runtime.native.pool import available_cores
+from dunnock.system.cores import available_cores
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size

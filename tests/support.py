@@ -17,6 +17,8 @@ from dunnock.graph import tree
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX: fork, signals or links")
+
 
 def _missing(what):
     """CI has everything, so there a missing piece is a failure and not a skip."""
@@ -55,7 +57,9 @@ def run_python(*arguments, check=True, cwd=ROOT, **environment):
 
 def mpiexec(ranks, *arguments):
     """The launcher's own time limit ends every rank, so a hang fails and leaves nothing behind."""
-    command = [Path(sys.executable).with_name("mpiexec"), "-n", ranks, sys.executable, *arguments]
+    if not (launcher := Path(sys.executable).with_name("mpiexec")).exists():
+        _missing("MPICH, from the `mpich` extra")
+    command = [launcher, "-n", ranks, sys.executable, *arguments]
     environment = os.environ | {"MPIEXEC_TIMEOUT": "240", "OPENBLAS_NUM_THREADS": "1"}
     environment.pop("DUNNOCK_THREADS", None)
     result = subprocess.run([*map(str, command)], capture_output=True, text=True, env=environment)

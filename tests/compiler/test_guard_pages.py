@@ -1,6 +1,7 @@
 """The guards themselves, and whole networks between them. Generated graphs run there too."""
 
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -33,7 +34,11 @@ dn.jit(lambda x: (x @ x.T @ x).sum(), backend="guarded")(np.ones((5, 7), np.floa
 )
 def test_one_stray_byte_kills_the_process(home, shift):
     result = run_python("-c", STRAY, home, shift, cwd=ROOT / "tests", check=False)
-    assert result.returncode == (-signal.SIGSEGV if shift else 0), result.stderr
+    if sys.platform == "win32":  # There, ctypes turns the fault into an exception.
+        assert ("access violation" in result.stderr) == bool(result.returncode) == bool(shift)
+    else:
+        faults = [-signal.SIGSEGV, -signal.SIGBUS]  # The second is macOS's.
+        assert result.returncode in (faults if shift else [0]), result.stderr
 
 
 def images(rng):

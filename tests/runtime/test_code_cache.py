@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import assert_close, assert_identical, mlp, run_python, sequences
+from support import assert_close, assert_identical, mlp, needs_posix, run_python, sequences
 
 import dunnock as dn
 from dunnock import nn
@@ -124,6 +124,7 @@ def test_only_what_a_killed_writer_left_is_swept_up(compilations, monkeypatch):
     assert [path.exists() for path in paths] == [False, True, True]
 
 
+@needs_posix
 def test_eviction_passes_over_an_entry_that_has_gone(compilations, monkeypatch):
     monkeypatch.setattr(cache, "MAXIMUM_BYTES", 2500)
     cache.directory().mkdir()

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import arrays, assert_close, assert_identical, mlp, run_python
+from support import arrays, assert_close, assert_identical, mlp, needs_posix, run_python
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.runtime.native.pool import available_cores
+from dunnock.system.cores import available_cores
 from dunnock.system.resources import cpu_quota
 
 # A hang ends with every thread's stack.
@@ -72,6 +72,7 @@ def test_many_threads_make_a_models_first_call(rng):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@needs_posix
 def test_fork_after_the_pool_has_run(always_shard, rng):
     dn.set_threads(2)
     model, x = dn.Model(mlp(40, 3), dn.Input(20)), rng.standard_normal((50, 20))
@@ -92,6 +93,7 @@ def test_spawn_after_the_pool_has_run(always_shard, rng):
         assert_close(processes.apply_async(model.predict, [x]).get(60), expected)
 
 
+@needs_posix
 def test_fork_while_other_threads_train():
     script = """
         trainers = [trainer() for _ in range(4)]
@@ -103,6 +105,7 @@ def test_fork_while_other_threads_train():
     run_script(script, DUNNOCK_THREADS=2)
 
 
+@needs_posix
 def test_fork_and_exit_while_another_thread_compiles(tmp_path):
     script = """
         from dunnock.runtime.native import code as native

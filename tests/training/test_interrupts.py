@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_identical, mlp, run_python
+from support import assert_identical, mlp, needs_posix, run_python
 
 import dunnock as dn
 from dunnock import nn
@@ -120,6 +120,7 @@ def test_long_code_is_the_same_from_a_helper_or_without_one(monkeypatch):
     assert llvm.machine_code(*job) == expected
 
 
+@needs_posix
 def test_ctrl_c_ends_a_long_compilation_and_leaves_the_process_usable(tmp_path):
     endless = tmp_path / "endless.py"
     endless.write_text(
@@ -149,6 +150,7 @@ except KeyboardInterrupt:
 
 @pytest.mark.parametrize("killed", [False, True], ids=["full disk", "killed"])
 @pytest.mark.parametrize("write", ["model.save", "checkpoint"])
+@needs_posix
 def test_a_write_that_stops_halfway_leaves_the_previous_file(write, killed, tmp_path):
     path = tmp_path / "file.safetensors"
     path.write_bytes(b"previous")

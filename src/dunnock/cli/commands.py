@@ -61,8 +61,6 @@ def _check_output(path: Path) -> None:
 
 def predict(model: str, table: str, **options: Any) -> None:
     columns = tables.predict(model, table, **options)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(_as_text, columns))
     for start in range(0, len(next(iter(columns.values()))), _ROWS_AT_ONCE):

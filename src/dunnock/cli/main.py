@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -88,8 +90,16 @@ def _say(level: str, message: object) -> None:
     print(f"dunnock: {level}: {' '.join(str(message).splitlines())}", file=sys.stderr)
 
 
+def _is_closed_pipe(error: Exception) -> bool:
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename is None  # Otherwise it is about a file's name.
+    return isinstance(error, BrokenPipeError)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a pipe's default lacks most letters.
+        sys.stdout.reconfigure(encoding="utf-8")
     # Imported only now, so that --help doesn't wait for it.
     run = getattr(importlib.import_module("dunnock.cli.commands"), options.pop("command"))
     try:
@@ -97,10 +107,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             run(**options)
             sys.stdout.flush()
-    except BrokenPipeError:  # The reader, such as `head`, has all it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
+        if _is_closed_pipe(error):  # The reader, such as `head`, has all it wants.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         _say("error", error)
         return 1
     except KeyboardInterrupt:

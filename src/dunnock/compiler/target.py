@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from dunnock.graph.types import ITEM_BYTES
 
 CACHE_LINE = 64
+# Microsoft's linker takes this too, and unlike its own triple it needs no `_fltused`.
+WINDOWS_TRIPLE = "x86_64-w64-windows-gnu"
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ _SPINS = 400
 
 
 class Shared(enum.IntEnum):
-    """The pool's words. Those that different threads write are a cache line apart."""
+    """The pool's words. Those that different threads write are 128 bytes apart: Apple's line."""
 
     YIELD = 0
     ACQUIRE = 1
@@ -37,13 +37,13 @@ class Shared(enum.IntEnum):
     DISPATCH = 4
     WANTED = 5  # The number of threads to use, or 0 until it is decided.
     STARTED = 6
-    BUSY = 8
-    JOB = 16  # Counts the stages started.
-    STAGE = 17
-    FRAME = 18
-    PARTS = 19
-    DONE = 24
-    THREADS = 32
+    BUSY = 16
+    JOB = 32  # Counts the stages started.
+    STAGE = 33
+    FRAME = 34
+    PARTS = 35
+    DONE = 48
+    THREADS = 64
 
 
 class Own(enum.IntEnum):
@@ -52,7 +52,7 @@ class Own(enum.IntEnum):
     UNCLAIMED = 0
     ASLEEP = 1
     LOCK = 2
-    SIZE = 8
+    SIZE = 16
 
 
 POOL_WORDS = Shared.THREADS + MAXIMUM_THREADS * Own.SIZE

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ PathLike = str | os.PathLike[str]
 
 # A partial file or folder of this age was left by a process that was killed.
 _ABANDONED_SECONDS = 3600
+_PATIENCE_SECONDS = 5.0
 
 
 def write_atomically(path: PathLike, contents: bytes, *, durable: bool = True) -> None:
@@ -38,14 +40,41 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
         folder.mkdir()
         yield (temporary := folder / "contents")
         if durable:
-            with open(temporary, "r+b") as file:
-                os.fsync(file.fileno())
+            _flush(temporary)
+        if sys.platform == "win32" and durable:
+            _replace_when_closed(temporary, destination)
+            return
         temporary.chmod(folder.stat().st_mode & 0o666)  # What the umask allows.
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(destination, temporary)
         os.replace(temporary, destination)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    with open(path, "r+b") as file:
+        os.fsync(file.fileno())
+        if sys.platform == "darwin":  # There, `fsync` leaves the data in the drive's own cache.
+            import fcntl
+
+            with contextlib.suppress(OSError):  # Not every file system can do more.
+                fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+
+
+def _replace_when_closed(temporary: Path, destination: Path) -> None:
+    """Windows won't replace an open file. Most readers, such as virus scanners, are brief."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return os.replace(temporary, destination)
+        time.sleep(0.02)
+    spare = destination.with_stem(f"{destination.stem}.{os.urandom(3).hex()}")
+    temporary.rename(spare)
+    raise PermissionError(
+        f"Can't replace {destination}: a program has it open, or it is read-only. It is "
+        f"unchanged, and the new contents are in {spare.name} beside it."
+    )
 
 
 def remove_abandoned(folder: Path, name: str | None = None) -> None:

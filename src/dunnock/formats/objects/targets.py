@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from dunnock.compiler.target import Target
+from dunnock.compiler.target import WINDOWS_TRIPLE, Target
 from dunnock.runtime.native import llvm
 
 _X86 = "x86_64-unknown-linux-gnu"
@@ -25,8 +25,7 @@ WEBASSEMBLY = Target(
 _TRIPLES = {
     "x86_64": {
         "linux": _X86,
-        # Microsoft's linker takes this too, and unlike its own triple it needs no `_fltused`.
-        "windows": "x86_64-w64-windows-gnu",
+        "windows": WINDOWS_TRIPLE,
         "macos": "x86_64-apple-macosx10.13",
     },
     "aarch64": {"linux": TARGETS["aarch64"].triple, "macos": "arm64-apple-macosx11.0"},

@@ -21,8 +21,10 @@ from typing import Any
 import numpy as np
 
 from dunnock.graph.types import Array
-from dunnock.runtime.native.pool import allowed_cores, pool
+from dunnock.runtime.distributed import launchers
+from dunnock.runtime.native.pool import pool
 from dunnock.runtime.process_group import SINGLE_PROCESS, ProcessGroup
+from dunnock.system.cores import allowed_cores
 from dunnock.system.extras import optional
 from dunnock.system.interrupts import replacing_default_handler
 
@@ -30,7 +32,6 @@ from dunnock.system.interrupts import replacing_default_handler
 _PACKED_BYTES = 2**16
 _SPINS = 5000  # A waiter yields this often, for some milliseconds, and then naps between looks.
 _NAP_SECONDS = 2e-4
-_LAUNCHERS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # MPICH and its kin; Open MPI.
 
 _groups: list[MpiGroup] = []
 
@@ -52,6 +53,8 @@ def group_for(comm: Any) -> ProcessGroup:
     if not isinstance(comm, _mpi().Intracomm) or not comm:
         raise TypeError(f"comm is an mpi4py communicator, such as MPI.COMM_WORLD, not {comm!r}.")
     if comm.size == 1:
+        if comm == _mpi().COMM_WORLD:
+            launchers.require_alone(_mpi().get_vendor()[0])
         return SINGLE_PROCESS
     if comm.Get_attr(_group_key()) is None:
         comm.Set_attr(_group_key(), MpiGroup(comm))
@@ -59,9 +62,8 @@ def group_for(comm: Any) -> ProcessGroup:
 
 
 def launched_world() -> Any:
-    """`MPI.COMM_WORLD` if `mpiexec` started this process among others, and otherwise `None`."""
-    several = any(os.environ.get(name, "1") != "1" for name in _LAUNCHERS)
-    return _mpi().COMM_WORLD if several else None
+    """`MPI.COMM_WORLD` if a launcher started this process among others, and otherwise `None`."""
+    return _mpi().COMM_WORLD if launchers.expect_mpi() else None
 
 
 class MpiGroup(ProcessGroup):
@@ -198,7 +200,13 @@ def _portable(error: BaseException | None) -> Any:
 
 @functools.cache
 def _mpi() -> Any:
-    return optional("mpi4py.MPI", extra="mpi")
+    try:
+        return optional("mpi4py.MPI", extra="mpi")
+    except RuntimeError as error:
+        raise ImportError(
+            "mpi4py can't load an MPI library. On a cluster, load the site's MPI module. "
+            "Elsewhere, install dunnock's `mpich` extra, or on Windows Microsoft MPI."
+        ) from error
 
 
 @functools.cache

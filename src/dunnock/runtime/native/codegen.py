@@ -11,11 +11,12 @@ import llvmlite.binding as llvm
 
 
 @functools.cache
-def _target_machine(triple: str, cpu: str, features: str, relocation: str) -> Any:
+def _target_machine(triple: str, cpu: str, features: str, relocation: str, model: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()  # On Arm, the profile's clock is inline assembly.
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu, features, opt=2, reloc=relocation, codemodel="small"
+        cpu, features, opt=2, reloc=relocation, codemodel=model
     )
 
 

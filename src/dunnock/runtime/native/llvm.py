@@ -7,21 +7,18 @@ import contextlib
 import functools
 import hashlib
 import itertools
-import marshal
-import os
 import re
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as binding
 
 from dunnock.compiler.kernels.builder import Module
-from dunnock.compiler.target import Target
-from dunnock.runtime.native import cache, codegen
+from dunnock.compiler.target import WINDOWS_TRIPLE, Target
+from dunnock.runtime.native import cache, codegen, helper
 from dunnock.system.interrupts import uninterrupted
 from dunnock.system.locks import new_lock, registered
 
@@ -48,15 +45,19 @@ def host() -> Target:
 
 @functools.cache
 def _host(bits: int | None) -> Target:
-    features = dict(binding.get_host_cpu_features())
+    triple, features = binding.get_process_triple(), {}
+    if "-windows" in triple:
+        triple = WINDOWS_TRIPLE
+    elif triple.startswith(("arm64-apple", "aarch64-apple")):
+        features = {"neon": True, "dotprod": True}  # All have these, but LLVM may list none.
+    with contextlib.suppress(RuntimeError):  # The processor's name then implies its features.
+        features |= binding.get_host_cpu_features()
     # Narrower vectors come with the instructions of the processors that have only those.
     newer = {256: ("avx512", "avx10", "amx"), 128: ("avx", "amx", "fma", "f16c", "vaes", "vpclmul")}
     for name in features:
         features[name] &= not name.startswith(newer.get(bits or 0, ()))
     flags = sorted(("+" if present else "-") + name for name, present in features.items())
-    return Target.describe(
-        binding.get_process_triple(), binding.get_host_cpu_name(), ",".join(flags), bits
-    )
+    return Target.describe(triple, binding.get_host_cpu_name(), ",".join(flags), bits)
 
 
 @contextlib.contextmanager
@@ -71,10 +72,12 @@ def vector_bits(bits: int | None) -> Iterator[None]:
 
 
 def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
-    """An object file's bytes for some LLVM IR, or its assembly as text."""
-    job = source, _processor(target), assembly
+    """Code for this process to load, from some LLVM IR, or its assembly as text."""
+    # The linker on Windows may put constants anywhere in memory, so addresses need all 64 bits.
+    addressing = ("static", "large") if target.is_windows else ("pic", "small")
+    job = source, (target.triple, target.cpu, target.features, *addressing), assembly
     with _lock:  # A fork meanwhile would also inherit the helper's pipes, and keep them open.
-        if len(source) > _LONGEST_SOURCE_IN_PROCESS and (answer := _from_helper(job)):
+        if len(source) > _LONGEST_SOURCE_IN_PROCESS and (answer := helper.generate(job)):
             return answer[0]
         with _in_llvm():
             return codegen.generate(*job)
@@ -82,9 +85,12 @@ def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
 
 def object_file(module: Module) -> tuple[bytes, dict[str, int] | None]:
     """Code for another program to link, and each function's frame size if that can be had."""
-    job = str(module), _processor(module.target), False
+    target = module.target
+    fixed_addresses = target.is_microcontroller or target.architecture == "wasm32"
+    addressing = "static" if fixed_addresses else "pic", "small"
+    job = str(module), (target.triple, target.cpu, target.features, *addressing), False
     with _lock:
-        if answer := _from_helper(job):
+        if answer := helper.generate(job):
             return answer[0], {name: int(size) for size, name in _FRAME_REMARK.findall(answer[1])}
         with _in_llvm():
             return codegen.generate(*job), None
@@ -96,11 +102,6 @@ def section_bytes(code: bytes, prefixes: tuple[bytes, ...]) -> int:
         return sum(x.size() for x in file.sections() if (x.name() or b"").startswith(prefixes))
 
 
-def _processor(target: Target) -> tuple[str, ...]:
-    fixed_addresses = target.is_microcontroller or target.architecture == "wasm32"
-    return target.triple, target.cpu, target.features, "static" if fixed_addresses else "pic"
-
-
 @contextlib.contextmanager
 def _in_llvm() -> Iterator[None]:
     # llvmlite's finalisers would swallow a Ctrl-C, and its lock might never be released.
@@ -108,33 +109,12 @@ def _in_llvm() -> Iterator[None]:
         yield
 
 
-def _from_helper(job: tuple[Any, ...]) -> tuple[Any, str] | None:
-    """`codegen.generate(*job)` and LLVM's remarks, from a process of its own if one can run."""
-    import subprocess  # Most programs never need it.
-
-    # Where Python is embedded or frozen, `sys.executable` is some other program.
-    if hasattr(sys, "frozen") or not Path(sys.executable or "").name.lower().startswith("python"):
-        return None
-    try:
-        helper = subprocess.run(
-            [sys.executable, "-P", "-S", codegen.__file__],
-            input=marshal.dumps(job),
-            capture_output=True,
-            check=True,
-            env=os.environ | {"PYTHONPATH": str(Path(llvmlite.__file__).parent.parent)},
-            start_new_session=True,  # The terminal's Ctrl-C must reach only this process.
-        )
-        return marshal.loads(helper.stdout), helper.stderr.decode(errors="replace")
-    except (OSError, subprocess.SubprocessError, EOFError, ValueError):
-        return None
-
-
 @functools.lru_cache(maxsize=1)
 def _engine(generation: int) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    # JITLink keeps code beside its constants. The other linker may put them out of its reach.
-    return binding.create_lljit_compiler(use_jit_link=True)
+    # JITLink keeps code beside its constants, but llvmlite doesn't offer it on Windows.
+    return binding.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 class Library(dict[str, int]):

@@ -4,29 +4,21 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import math
 import numbers
 import os
 import sys
 import threading
-from pathlib import Path
+import time
 from typing import Any
 
 from dunnock.compiler.threads import MAXIMUM_THREADS, POOL_WORDS, Own, Shared, emit_pool
 from dunnock.data.arrays import aligned_zeros
 from dunnock.runtime.native import llvm
+from dunnock.system.cores import available_cores
+from dunnock.system.interrupts import uninterrupted
 from dunnock.system.locks import new_lock
-from dunnock.system.resources import cpu_quota
 
-
-def allowed_cores() -> set[int]:
-    known = hasattr(os, "sched_getaffinity")
-    return os.sched_getaffinity(0) if known else set(range(os.cpu_count() or 1))
-
-
-def available_cores(root: Path = Path("/")) -> int:
-    """The cores that this process may run on, and that its container may keep busy."""
-    return math.ceil(min(len(allowed_cores()), MAXIMUM_THREADS, cpu_quota(root)))
+_LONGEST_EXIT_SECONDS = 1.0
 
 
 class Pool:
@@ -43,7 +35,7 @@ class Pool:
     def threads(self) -> int:
         if not self._words[Shared.WANTED]:
             setting = os.environ.get("DUNNOCK_THREADS", "").strip()
-            default = max(available_cores() // self._sharers, 1)
+            default = min(max(available_cores() // self._sharers, 1), MAXIMUM_THREADS)
             wanted = int(setting) if setting.isdecimal() else setting or default
             self._words[Shared.WANTED] = self._chosen or _checked(wanted, "DUNNOCK_THREADS")
         return int(self._words[Shared.WANTED])
@@ -95,9 +87,11 @@ class Pool:
 
     def _give_lock(self, thread: int) -> None:
         """A lock that is already held, so that acquiring it sleeps until a release."""
-        lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
-        ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
-        self._words[Shared.THREADS + thread * Own.SIZE + Own.LOCK] = lock
+        word = Shared.THREADS + thread * Own.SIZE + Own.LOCK
+        if not self._words[word]:
+            allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)
+            self._words[word] = lock = allocate(("PyThread_allocate_lock", ctypes.pythonapi))()
+            ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
 
     def forget_workers(self) -> None:
         self._words[:] = 0
@@ -107,7 +101,29 @@ class Pool:
         if self._workers:
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["stop"])(self.address)
         for worker in self._workers:
-            worker.join(timeout=1)
+            worker.join(_LONGEST_EXIT_SECONDS)
+
+    def pause(self) -> None:
+        """End the workers until a call next needs them. Python warns of a fork beside threads.
+
+        A call in flight goes on, since its own thread takes any part that no worker claims.
+        """
+        if not self._workers:
+            return
+        with self._lock, uninterrupted():
+            self._words[Shared.STARTED] = 1
+            self.stop()
+            for worker in self._workers:
+                _wait_until_gone(worker)
+            self._words[Shared.STOP], self._workers = 0, []
+
+
+def _wait_until_gone(thread: threading.Thread) -> None:
+    """Linux, which is whom Python asks, counts a thread for a moment after it has been joined."""
+    thread.join()
+    deadline = time.monotonic() + _LONGEST_EXIT_SECONDS
+    while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < deadline:
+        time.sleep(1e-4)
 
 
 def _checked(threads: Any, what: str) -> int:
@@ -121,7 +137,7 @@ def _checked(threads: Any, what: str) -> int:
 pool = Pool()
 atexit.register(pool.stop)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.forget_workers)
+    os.register_at_fork(before=pool.pause, after_in_child=pool.forget_workers)
 
 
 def set_threads(threads: int | None) -> None:

@@ -1,0 +1,39 @@
+"""The cores that are worth a thread each, on Linux, Windows and macOS."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import sys
+from pathlib import Path
+
+from dunnock.system.resources import cpu_quota
+
+
+def allowed_cores() -> set[int]:
+    """The numbers of the cores that this process may run on."""
+    if sys.platform == "linux":
+        return os.sched_getaffinity(0)
+    if sys.platform == "win32":
+        kernel, ours, all_ = ctypes.windll.kernel32, ctypes.c_size_t(), ctypes.c_size_t()
+        this_process = ctypes.c_void_p(-1)
+        kernel.GetProcessAffinityMask(this_process, ctypes.byref(ours), ctypes.byref(all_))
+        if ours.value:  # It is 0 for a process that spans several groups of 64 cores.
+            return {core for core in range(64) if ours.value >> core & 1}
+    # A stage ends with its slowest shard, so Apple's efficiency cores would hold up the others.
+    fast = _sysctl(b"hw.perflevel0.logicalcpu") if sys.platform == "darwin" else 0
+    return set(range(fast or os.cpu_count() or 1))
+
+
+def available_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may run on, and that its container may keep busy."""
+    return math.ceil(min(len(allowed_cores()), cpu_quota(root)))
+
+
+def _sysctl(name: bytes) -> int:
+    """A number from macOS's kernel, or 0 if it has no such name."""
+    value, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    nothing_to_set = None, ctypes.c_size_t(0)
+    ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(value), ctypes.byref(size), *nothing_to_set)
+    return value.value
