@@ -2,6 +2,8 @@
 
 import argparse
 import gzip
+import wave
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -43,3 +45,14 @@ def cifar10(folder, *files):
     parts = [np.load(folder / "cifar10" / f"{name}.npz") for name in files]
     images, labels = (np.concatenate([part[key] for part in parts]) for key in ("images", "labels"))
     return images, labels, parts[0]["classes"].tolist()
+
+
+def spoken_digits(folder, split):
+    """(16-bit samples at 8 kHz, digit, speaker) for each recording in "train" or "test"."""
+    with zipfile.ZipFile(folder / "fsdd" / "recordings.zip") as archive:
+        for name in sorted(name for name in archive.namelist() if name.endswith(".wav")):
+            digit, speaker, index = Path(name).stem.split("_")
+            if (int(index) < 5) == (split == "test"):
+                with archive.open(name) as file, wave.open(file) as wav:
+                    samples = np.frombuffer(wav.readframes(wav.getnframes()), np.int16)
+                yield samples, int(digit), speaker

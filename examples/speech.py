@@ -4,12 +4,10 @@ With --transcribe, it reads a WAV file with the model that an earlier run saved.
 """
 
 import math
-import zipfile
 from collections import defaultdict
 
 import data
 import numpy as np
-from python_speech_features import delta, mfcc
 from scipy.io import wavfile
 from scipy.signal import resample_poly
 
@@ -17,38 +15,33 @@ import dunnock as dn
 from dunnock import nn
 
 RATE = 8000
-TEST_RECORDINGS = 5  # Of each speaker's fifty for a digit, the first five are the test split.
 BATCH = 16
 
 
+def normalised(samples):
+    """Samples about zero, with a peak of 1."""
+    samples = samples - samples.mean()
+    return (samples / max(np.abs(samples).max(), 1e-9)).astype(np.float32)
+
+
 def read_wav(file):
-    """Mono samples at 8 kHz, with a peak of 1."""
+    """Mono samples at 8 kHz."""
     rate, samples = wavfile.read(file)
     samples = samples.reshape(len(samples), -1).mean(1)
-    samples = resample_poly(samples - samples.mean(), RATE, rate)
-    return samples / max(np.abs(samples).max(), 1e-9)
-
-
-def features(samples):
-    """13 MFCCs and their deltas, every 10 ms."""
-    cepstra = mfcc(samples, RATE, nfft=256)
-    return np.hstack([cepstra, delta(cepstra, 2)]).astype(np.float32)
+    return normalised(resample_poly(samples - samples.mean(), RATE, rate))
 
 
 def recordings(folder):
     """For the training and the test split: each speaker's (samples, digit) pairs."""
-    train, test = defaultdict(list), defaultdict(list)
-    with zipfile.ZipFile(folder / "fsdd" / "recordings.zip") as archive:
-        for name in sorted(name for name in archive.namelist() if name.endswith(".wav")):
-            digit, speaker, index = name.removesuffix(".wav").split("/")[-1].split("_")
-            with archive.open(name) as file:
-                split = test if int(index) < TEST_RECORDINGS else train
-                split[speaker].append((read_wav(file), int(digit)))
-    return train, test
+    splits = {"train": defaultdict(list), "test": defaultdict(list)}
+    for name, split in splits.items():
+        for samples, digit, speaker in data.spoken_digits(folder, name):
+            split[speaker].append((normalised(samples), digit))
+    return splits["train"], splits["test"]
 
 
 def strings(split, rng):
-    """Every recording once, in strings of one to five by one speaker: (features, labels)."""
+    """Every recording once, in strings of one to five by one speaker: (samples, labels)."""
     made = []
     for spoken in split.values():
         remaining = rng.permutation(len(spoken)).tolist()
@@ -58,24 +51,28 @@ def strings(split, rng):
             samples, digits = zip(*chosen, strict=True)
             made.append((np.concatenate(samples), np.add(digits, 1)))  # Label 0 is the blank.
     order = rng.permutation(len(made))
-    return dn.Ragged(features(made[n][0]) for n in order), dn.Ragged(made[n][1] for n in order)
+    return dn.Ragged(made[n][0] for n in order), dn.Ragged(made[n][1] for n in order)
 
 
 def recogniser(examples, seed):
+    """From samples to a logit for each label, every 20 ms."""
+    samples = dn.Input((), sequence=True)
+    front_end = nn.MelSpectrogram(RATE, window=200, hop=80, bands=32)
     net = nn.Sequential(
-        nn.Standardize(examples),
+        front_end,
+        nn.Standardize(dn.Model(front_end, samples).predict(examples)),
         nn.GaussianNoise(0.2),
-        nn.Dense(128),
+        nn.Conv1d(128, 5, stride=2, padding="same"),
         dn.relu,
         nn.Bidirectional(nn.GRU(128), nn.GRU(128)),
         nn.Dropout(0.2),
         nn.Dense(11),
     )
-    return dn.Model(net, dn.Input(26, sequence=True), seed=seed)
+    return dn.Model(net, samples, seed=seed)
 
 
 def transcribe(model, samples):
-    [labels] = dn.decoding.beam_search(model.predict([features(samples)]))
+    [labels] = dn.decoding.beam_search(model.predict([samples]))
     return "".join(str(label - 1) for label in labels)
 
 

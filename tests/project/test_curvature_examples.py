@@ -26,8 +26,8 @@ def test_autoencoder(tmp_path):
 
 
 def test_eigenvalues(tmp_path):
-    peer("python_speech_features")
-    model = dn.Model(nn.Dense(11), dn.Input(26, sequence=True), seed=0)
+    net = nn.Sequential(nn.MelSpectrogram(8000, window=200, hop=80, bands=26), nn.Dense(11))
+    model = dn.Model(net, dn.Input((), sequence=True), seed=0)
     model.save(tmp_path / "speech.safetensors")
     options = "--data", shared("data"), "--output", tmp_path, "--limit", 2, "--count", 1
     printed = run_python("examples/eigenvalues.py", *options).stdout

@@ -81,6 +81,11 @@ WAYS = {
     "ragged": (lambda b: recurrent(b).predict, lambda r, n: [ragged(r, n)]),
     "a list": (lambda b: recurrent(b).predict, lambda r, n: [list(ragged(r, n))]),
     "stream": (lambda b: recurrent(b).stream(), lambda r, n: [rows(r, 1)[0]]),
+    "blocks": (lambda b: recurrent(b).stream().process, lambda r, n: [rows(r, n)]),
+    "strided blocks": (
+        lambda b: model(b, nn.Conv1d(2, 3, stride=7), dn.Input(4, sequence=True)).stream().process,
+        lambda r, n: [rows(r, n, dtype="int16")],
+    ),
     "step": (lambda b: trainer(model(b)).step, labelled),
     "a ragged step": (lambda b: trainer(recurrent(b)).step, labelled_steps),
     "evaluate": (lambda b: trainer(model(b)).evaluate, labelled),

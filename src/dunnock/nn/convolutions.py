@@ -52,8 +52,8 @@ class Conv1d(_Convolution):
     """A convolution whose weight is (kernel, inputs / groups, filters).
 
     `padding` is "valid", "same", "causal", a number, or (before, after). On sequences it never
-    reaches from one into another, and their lengths change as an axis would. One that is causal
-    with stride 1 can be streamed.
+    reaches from one into another, and their lengths change as an axis would. One with no
+    padding at the end can be streamed.
     """
 
     _axes = 1
