@@ -63,6 +63,8 @@ def model_results(path, backend):
         "outputs": model.predict(x),
         "activations": model.activations(x),
     }
+    if model.internals.blueprint.is_quantized:
+        return results
     loss = dn.Trainer(model, _any_loss, dn.optim.sgd(0.1)).step(x)
     return results | {"training loss": loss, "weights after a step": model.get_weights()}
 

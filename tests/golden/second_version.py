@@ -1,5 +1,7 @@
 """Models that between them have every op that version 2 of the file format adds."""
 
+import numpy as np
+
 import dunnock as dn
 from dunnock import nn
 
@@ -19,3 +21,10 @@ def attention():
 
     inputs = {"steps": dn.Input(4, sequence=True), "grid": dn.Input((2, 2))}
     return dn.Model(net, inputs, seed=18, dtype="float64")
+
+
+@golden
+def quantized():
+    net = nn.Sequential(nn.Conv2d(4, 3, padding=1), nn.GlobalAveragePool2d(), nn.Dense(3))
+    model = dn.Model(net, dn.Input((5, 5, 2)), seed=0)
+    return model.quantize(np.random.default_rng(0).standard_normal((16, 5, 5, 2)))

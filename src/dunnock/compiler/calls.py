@@ -59,7 +59,7 @@ class _CallBuilder:
         self.terms: list[Term] = []
         self.numbers: dict[Node, int] = {}
         self.stores: list[Store] = []
-        self.packed = 0
+        self.packed, self.narrowed_to = 0, ""
 
     def call(self, origin: str) -> Call:
         pairs = zip(self.extents, self.roles, strict=True)
@@ -68,9 +68,8 @@ class _CallBuilder:
             Access(view.buffer.type.dtype, (*view.strides, *(0,) * len(axes))[: len(axes)], lookup)
             for view, lookup in self.accesses
         ]
-        nest = Nest(
-            tuple(axes), tuple(accesses), tuple(self.terms), tuple(self.stores), packed=self.packed
-        )
+        parts = tuple(axes), tuple(accesses), tuple(self.terms), tuple(self.stores)
+        nest = Nest(*parts, packed=self.packed, narrowed_to=self.narrowed_to)
         rows = next((extent for extent in self.extents if isinstance(extent, Rows)), None)
         return Call(nest.coalesced(), tuple(view for view, _ in self.accesses), rows, origin)
 
@@ -88,6 +87,7 @@ class _CallBuilder:
         if left_operand(node):
             sides.reverse()
         (left, _), (right, weights) = sides
+        self.narrowed_to = contract.narrowed_to
         if isinstance(weights.op, Unpacked):
             self.packed = weights.inputs[0].shape[-1]
         extents = contract.extents(*node.inputs)

@@ -20,10 +20,11 @@ from dunnock.compiler.passes.lowered import Loop, PutRows, TakeRows
 from dunnock.compiler.passes.simplify import column_letter, own_letters
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import Shape
-from dunnock.ops.elementwise import Pointwise
+from dunnock.ops.elementwise import Cast, Pointwise
 from dunnock.ops.indexing import ScatterAdd, Take
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
+from dunnock.ops.quantization import RoundToByte
 from dunnock.ops.reductions import Reduce
 from dunnock.ops.scan import Result
 from dunnock.ops.shapes import Concatenate
@@ -35,7 +36,7 @@ Producer = Pointwise | Take | TakeRows
 # These take each element of their first operand once, and put it somewhere else.
 Sink = Reduce | Fold | ScatterAdd | PutRows | SetRows
 
-_LONGEST_EPILOGUE = 8
+_LONGEST_EPILOGUE, _LONGEST_INTEGER_EPILOGUE = 8, 24
 # LLVM's time grows faster than a kernel's length, so a longer chain of operations is cut.
 _LONGEST_CHAIN = 48
 
@@ -97,6 +98,8 @@ def _fuses(user: Node, operand: Node) -> bool:
     """Whether `user` can take `operand` from a register."""
     if not isinstance(operand.op, Producer) or isinstance(user.op, SetRows):
         return False
+    if isinstance(operand.op, RoundToByte) and isinstance(user.op, Cast):
+        return False  # Storing the bytes is cheaper than storing what they were computed from.
     if isinstance(user.op, Contract):  # Windows of rows are too large to store.
         windows = isinstance(operand.op, TakeRows) and bool(operand.op.window)
         return windows and user.inputs[1 - left_operand(user)] is not operand
@@ -238,9 +241,12 @@ def _fits_epilogue(matmul: Node, contract: Contract, group: Group) -> bool:
         return True  # Folding windows is linear, so it can take partial sums too.
     extents = contract.extents(*matmul.inputs)
     depth = math.prod(extent for letter, extent in extents.items() if letter not in contract.result)
+    # A sum of bytes is never taken in blocks, and its epilogue saves storing it four times wider.
+    exact = matmul.dtype == "int32"
+    longest = _LONGEST_INTEGER_EPILOGUE if exact else _LONGEST_EPILOGUE
     return (
-        depth <= UNBLOCKED_DEPTH
+        (depth <= UNBLOCKED_DEPTH or exact)
         and all(isinstance(member.op, Pointwise | TakeRows) for member in group.members)
         and all(matmul not in m.inputs for m in group.members if isinstance(m.op, TakeRows))
-        and sum(cost(function_name(member)) for member in group.members) <= _LONGEST_EPILOGUE
+        and sum(cost(function_name(member)) for member in group.members) <= longest
     )

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from dunnock.compiler.attention.closing import close_pairs
 from dunnock.compiler.costs import CACHE_BYTES
 from dunnock.compiler.memory import plan_memory
+from dunnock.compiler.narrow.bfloat16 import choose_precision
+from dunnock.compiler.narrow.packing import pack_integers
 from dunnock.compiler.passes.addressing import address_steps
 from dunnock.compiler.passes.checks import gather_checks
 from dunnock.compiler.passes.convolutions import plan_convolutions
@@ -41,8 +43,9 @@ def lower(
     larger forms of its weights.
     """
     graph, checks = gather_checks(open_scans(widen_scatters(graph) if doubles else graph))
+    graph = choose_precision(graph, host)
     graph = plan_convolutions(graph, host) if host else graph
-    graph = close_loops(close_pairs(simplify(address_steps(graph))))
+    graph = close_loops(close_pairs(pack_integers(simplify(address_steps(graph)))))
     return pack_weights(graph, host) if host else graph, checks
 
 

@@ -31,6 +31,8 @@ from dunnock.compiler.kernels.matmul.blocking import emit_matmul
 from dunnock.compiler.kernels.nest import Nest
 from dunnock.compiler.kernels.transpose import emit_transpose, is_transpose
 from dunnock.compiler.memory import MemoryPlan, region_of
+from dunnock.compiler.narrow.bfloat16_kernel import emit_bfloat16_matmul
+from dunnock.compiler.narrow.integer_kernel import emit_integer_matmul
 from dunnock.compiler.schedule import Call, Mode, RowBlocks, Schedule, Stage, TimeLoop
 from dunnock.compiler.scheduler import THREAD_WORK
 from dunnock.graph.lazy import cached_property
@@ -122,7 +124,8 @@ def _emitter(nest: Nest) -> Callable[[FunctionBuilder, Nest, Value, Sequence[Val
     if isinstance(nest, PairNest):
         return emit_attention
     if nest.is_matmul:
-        return emit_matmul
+        narrow = {"int8": emit_integer_matmul, "bfloat16": emit_bfloat16_matmul}
+        return narrow.get(nest.narrowed_to, emit_matmul)
     return emit_transpose if is_transpose(nest) else emit_loop
 
 

@@ -51,8 +51,9 @@ def from_description(description: Mapping[str, Any], arrays: Mapping[str, Array]
         tuple(Weight(*weight) for weight in weights),
         tuple(LayerOutput(*layer) for layer in layers),
     )
+    types = {name: node.dtype for name, node in blueprint.weight_nodes.items()}
     require(
-        all(array.dtype == blueprint.dtype for array in arrays.values()),
+        all(array.dtype == types.get(name, blueprint.dtype) for name, array in arrays.items()),
         f"Its weights aren't all {blueprint.dtype}.",
     )
     require(isinstance(description["metadata"], dict), "Its metadata isn't a dict.")

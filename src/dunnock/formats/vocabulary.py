@@ -26,6 +26,7 @@ from dunnock.ops import (
     indexing,
     leaves,
     products,
+    quantization,
     reductions,
     scan,
     sequences,
@@ -44,6 +45,7 @@ OPS: tuple[type[Op], ...] = (
     *(scan.Scan, scan.Result, control.Check, control.ByMode, control.Key),
     *(attention.PairDots, attention.WeightedSums, attention.SpreadPairs, attention.SumPairs),
     *(attention.PeakScores, attention.KeyTimes),
+    *(quantization.Quantize, quantization.Dequantize),
 )
 _RECORDS: dict[str, Any] = {op.name: op for op in OPS}
 _RECORDS |= {
@@ -71,6 +73,8 @@ def encode(value: Any) -> Any:
         case leaves.Variable(storage):  # Another model's live weight is saved as it is now.
             with storage.lock:
                 return encode(leaves.constant(to_host(storage.array), storage.array.dtype).node.op)
+        case products.RoundedContract():  # A precision is a setting of one process.
+            return encode(products.Contract(**vars(value)))
         case Op() | Type() | Samples() | Steps() | Pairs() | BatchSize():
             fields = {name: encode(item) for name, item in vars(value).items()}
             return {"is": _NAMES[type(value)], **fields}

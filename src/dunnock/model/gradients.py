@@ -27,6 +27,7 @@ def pullback(inference: Inference, *, with_weights: bool) -> Function:
     fields = [Field.like(f"dy of {y}", y.node.type) for y in ports(blueprint, "output")]
 
     def describe(x: Any, dy: Any) -> tuple[Signature, list[Any]]:
+        blueprint.require_float("give gradients")
         given = _by_number(blueprint.outputs, dy)
         if not given:
             raise ValueError("backward needs a dy for at least one output.")

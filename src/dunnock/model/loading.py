@@ -22,6 +22,7 @@ def load(
     seed: int | None = None,
     dtype: Any = None,
     backend: str = "native",
+    precision: str | None = None,
 ) -> Model:
     """Open a saved model. It runs and trains without the code that defined it.
 
@@ -35,4 +36,4 @@ def load(
     if dtype is not None and np.dtype(dtype).name != record.blueprint.dtype:
         blueprint = record.blueprint.with_dtype(np.dtype(dtype).name)
         record = dataclasses.replace(record, blueprint=blueprint)
-    return from_record(record, backend)
+    return from_record(record.with_precision(precision), backend)

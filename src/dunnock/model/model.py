@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from dunnock.model.edits import ByLayer
 from dunnock.model.exporting import export
 from dunnock.model.inputs import Input, declared_inputs, given_tensors
 from dunnock.model.pretrained import Pretrained
+from dunnock.model.quantizing import QuantizationReport, quantize, report
 from dunnock.model.state import ModelState
 from dunnock.model.stream import Stream
 from dunnock.model.summary import Text, summarise
@@ -41,7 +42,8 @@ class Model:
     `net` is any callable on tensors. `inputs` is an `Input`, or a dict of them that `net` takes as
     keywords; if `net` returns a dict, so does `predict`. `seed` fixes the initial weights and every
     random draw of training. `backend="numpy"` runs the reference evaluator, not generated code,
-    and `"cuda"` runs on a GPU through CuPy.
+    and `"cuda"` runs on a GPU through CuPy. `precision="bfloat16"` lets products round their
+    operands, where this processor is quicker for it; weights, sums and files stay float32.
 
     `metadata` is a dict of JSON values that is saved with the model.
     A model can be pickled, survives `fork`, and may be called from several threads.
@@ -55,10 +57,12 @@ class Model:
         seed: int | None = None,
         dtype: Any = "float32",
         backend: str = "native",
+        precision: str | None = None,
     ) -> None:
         if np.dtype(dtype).name not in FLOATS:
             raise ValueError(f"A model's dtype is 'float32' or 'float64', not {dtype!r}.")
         record = trace_network(net, inputs, np.dtype(dtype).name, random_seed(seed))
+        record = record.with_precision(precision)
         self.internals = ModelState(record, backend)  # For dunnock's own code: not public.
         self.metadata: dict[str, Any] = {}
 
@@ -77,6 +81,11 @@ class Model:
     def dtype(self) -> str:
         """The float type: "float32" or "float64"."""
         return self.internals.blueprint.dtype
+
+    @property
+    def precision(self) -> str:
+        """What products may round their operands to: "bfloat16", or else the `dtype`."""
+        return self.internals.blueprint.precision or self.dtype
 
     @property
     def backend(self) -> str:
@@ -130,6 +139,7 @@ class Model:
 
     def as_layer(self, output: str | None = None, *, name: str | None = None) -> Layer:
         """A trainable copy for another network, which ends at the layer `output` if given."""
+        self.internals.blueprint.require_float("be a trainable layer")
         return Pretrained(self.internals.record(self.metadata), output, name)
 
     def get_weights(self) -> dict[str, Array]:
@@ -187,11 +197,25 @@ class Model:
 
     def blend(self, other: Model, amount: float) -> None:
         """Move every weight to `(1 - amount) * self + amount * other`, in one pass."""
+        self.internals.blueprint.require_float("be blended")
         self.internals.inference.blend(_model(other).internals.inference, amount)
 
     def compare(self, other: Model) -> dict[str, float]:
         """The largest absolute difference in each weight that differs from a matching model's."""
         return differences(self.get_weights(), _model(other).get_weights())
+
+    def quantize(self, x: Any, *, keep: Iterable[str] = ()) -> Model:
+        """A new model for inference, with int8 weights and activations, calibrated on `x`.
+
+        It takes and gives floats. `x` is a batch like those that it will see: a few hundred samples
+        are usually enough. The layers named in `keep`, and any inside them, stay in float.
+        """
+        record = self.internals.record(self.metadata)
+        return from_record(quantize(self.internals.inference, record, x, keep), self.backend)
+
+    def quantization_report(self, quantized: Model, x: Any) -> QuantizationReport:
+        """How far each layer's output in `quantized` is from this model's, on the batch `x`."""
+        return report(self.internals.inference, _model(quantized).internals.inference, x)
 
     def summary(self) -> str:
         """A table of the layers, their output shapes and their numbers of weights."""
@@ -228,7 +252,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         record = self.internals.record(self.metadata)
-        return _unpickle, (native.describe(record), record.values, self.backend)
+        return _unpickle, (native.describe(record), record.values, self.backend, self.precision)
 
     def __repr__(self) -> str:
         return f"<Model of {self.internals.size:,} trainable values, {self.dtype}>"
@@ -249,5 +273,11 @@ def _model(other: Any) -> Model:
     return other
 
 
-def _unpickle(description: Mapping[str, Any], values: Mapping[str, Array], backend: str) -> Model:
-    return from_record(native.from_description(description, values), backend)
+def _unpickle(
+    description: Mapping[str, Any],
+    values: Mapping[str, Array],
+    backend: str,
+    precision: str | None = None,
+) -> Model:
+    record = native.from_description(description, values)
+    return from_record(record.with_precision(precision), backend)

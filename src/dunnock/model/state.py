@@ -21,8 +21,8 @@ class ModelState:
     def __init__(self, record: Record, backend: str) -> None:
         self.backend, self.dtype = backend, record.blueprint.dtype
         self.weights = Variables(new_lock(), backend_named(backend).namespace(), versioned=True)
-        for name in record.blueprint.weight_nodes:
-            self.weights.add(name, record.values[name], self.dtype)
+        for name, node in record.blueprint.weight_nodes.items():
+            self.weights.add(name, record.values[name], node.dtype)
         self.trainable = [weight.name for weight in record.blueprint.weights if weight.trainable]
         self.size = self.weights.size(self.trainable)
         self._random = Variables(self.weights.lock)

@@ -8,12 +8,13 @@ from typing import Any
 
 from dunnock.graph import tree
 from dunnock.graph.node import Graph
-from dunnock.graph.rewrite import substitute, with_rows
+from dunnock.graph.rewrite import rewrite, substitute, with_rows
 from dunnock.graph.types import BatchSize, Rows, Samples, ShapeError, Steps, require
 from dunnock.graph.verify import uses_batch_size
 from dunnock.network.blueprint import Blueprint
 from dunnock.network.scaling import normalised_outputs
 from dunnock.ops import control, random, scope, sequences, shapes
+from dunnock.ops.products import allow_bfloat16
 from dunnock.ops.tensor import Tensor
 
 
@@ -40,6 +41,7 @@ def apply_network(
     inputs, graph = _match_rows(blueprint, inputs)
     # With a key from this call site, two uses of one network draw different numbers.
     graph = control.bind(graph, training=training, key=random.site_key())
+    graph = rewrite(graph, allow_bfloat16) if blueprint.precision == "bfloat16" else graph
     given = [x.node for x in inputs] + [weights[weight.name].node for weight in blueprint.weights]
     known = dict(zip(graph.inputs, given, strict=True))
 

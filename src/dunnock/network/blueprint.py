@@ -15,6 +15,7 @@ from dunnock.graph.types import FLOATS, Array, Steps, Type, require, samples_of
 from dunnock.graph.verify import verify
 from dunnock.ops import leaves
 from dunnock.ops.elementwise import Cast
+from dunnock.ops.quantization import is_quantized
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Blueprint:
     outputs: Any  # The output numbers, nested as the network returned its outputs.
     weights: tuple[Weight, ...]
     layers: tuple[LayerOutput, ...] = ()
+    precision: str | None = None  # "bfloat16" lets products round their operands. It isn't saved.
 
     def __post_init__(self) -> None:
         verify(self.graph)
@@ -58,7 +60,11 @@ class Blueprint:
             and len(self.layer_nodes) == len(self.layers)
             and numbers == list(range(count))
             and all(type(number) is int for number in numbers)
-            and all(not node.rows and node.dtype == self.dtype for node in weights.values())
+            and all(not node.rows for node in weights.values())
+            and all(
+                node.dtype == self.dtype or (node.dtype == "uint8" and node in running)
+                for node in weights.values()
+            )
             and all(leaf in running for leaf, _ in self.graph.updates),
             "The graph doesn't have the inputs, weights and outputs that are named for it.",
         )
@@ -105,6 +111,19 @@ class Blueprint:
     @cached_property
     def has_steps(self) -> bool:
         return any(isinstance(node.rows, Steps) for node in self.graph.nodes)
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        """Whether it computes in int8 itself, which one that calls another model may not."""
+        calls_another = any(isinstance(node.op, leaves.Variable) for node in self.graph.nodes)
+        return not calls_another and is_quantized(self.graph)
+
+    def require_float(self, action: str) -> None:
+        if self.is_quantized:
+            raise ValueError(
+                f"A quantised model is for inference, so it can't {action}. Use the float model "
+                "that it was made from, and quantise that again afterwards."
+            )
 
     def layer(self, name: str) -> Node:
         """The output of the layer `name`."""
@@ -161,6 +180,16 @@ class Record:
         found = {name: value.shape for name, value in self.values.items()}
         wrong = sorted(name for name in needed | found if needed.get(name) != found.get(name))
         require(not wrong, f"These weights are missing, unused or of the wrong shape: {wrong}.")
+
+    def with_precision(self, precision: str | None) -> Record:
+        dtype = self.blueprint.dtype
+        if precision in (None, dtype):
+            return self
+        if (precision, dtype) != ("bfloat16", "float32"):
+            allowed = "'bfloat16' or " * (dtype == "float32") + repr(dtype)
+            raise ValueError(f"The precision of a {dtype} model is {allowed}, not {precision!r}.")
+        blueprint = dataclasses.replace(self.blueprint, precision=precision)
+        return dataclasses.replace(self, blueprint=blueprint)
 
 
 def _paths(nested: Any, path: str | None) -> Iterator[str | None]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import string
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from dunnock.graph.batch import Batch
+from dunnock.graph.node import Node
 from dunnock.graph.types import FLOATS, Array, Rows, ShapeError, Type, require
 from dunnock.ops import arithmetic, shapes
 from dunnock.ops.primitive import Linear
@@ -21,6 +22,7 @@ class Contract(Linear):
     """
 
     name = "contract"
+    narrowed_to: ClassVar[str] = ""  # The type in which a subclass multiplies, if it is narrower.
     left: str
     right: str
     result: str
@@ -56,8 +58,23 @@ class Contract(Linear):
 
     def transpose(self, cotangent: Tensor, position: int, left: Tensor, right: Tensor) -> Tensor:
         if position == 0:
-            return Contract(self.result, self.right, self.left)(cotangent, right)
-        return Contract(self.left, self.result, self.right)(left, cotangent)
+            return type(self)(self.result, self.right, self.left)(cotangent, right)
+        return type(self)(self.left, self.result, self.right)(left, cotangent)
+
+
+@dataclass(frozen=True)
+class RoundedContract(Contract):
+    """A contraction that, with its derivatives, may round its operands to bfloat16."""
+
+    name = "rounded_contract"
+    narrowed_to = "bfloat16"
+
+
+def allow_bfloat16(node: Node) -> Node | None:
+    """A rule for `rewrite`."""
+    return (
+        Node(RoundedContract(**vars(node.op)), *node.inputs) if type(node.op) is Contract else None
+    )
 
 
 def einsum(equation: str, *operands: Operand) -> Tensor:

@@ -189,7 +189,8 @@ class SlidingSteps(Linear):
             min(sizes) > 0 and min(margins) >= 0 and max(self.span, *margins) < 2**24,
             "A window's size, stride and dilation must be positive, and its padding not negative.",
         )
-        require(x.rows == self.layout and x.dtype in FLOATS, f"Expected float steps, got {x}.")
+        valid = x.rows == self.layout and x.dtype in (*FLOATS, "uint8")
+        require(valid, f"Expected steps of floats or bytes, got {x}.")
         return x.with_shape((self.places, self.size, *x.row_shape))
 
     def times(self, starts: Any) -> Any:

@@ -73,6 +73,10 @@ class Variables:
             checked[name], shape = as_numbers(value, repr(name)), self.arrays[name].shape
             if checked[name].shape != shape:
                 raise ShapeError(f"Expected shape {shape} for {name!r}, got {checked[name].shape}.")
+            if self.arrays[name].dtype == np.uint8 != checked[name].dtype:
+                raise ValueError(
+                    f"{name!r} is quantised: it holds uint8, not {checked[name].dtype}."
+                )
         return checked
 
     def size(self, names: Iterable[str]) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from dunnock.compiler.narrow.integers import integer_form
 from dunnock.data.fields import Data, Field, OneSequence, require_lengths
 from dunnock.data.ragged import EndToEnd, Ragged
 from dunnock.graph import tree
@@ -72,7 +73,7 @@ class Variant:
             tuple((leaf.node, value.node) for leaf, value in traced.updates),
         )
         key = leaves.as_tensor(0) if traced.key is None else traced.key
-        return control.bind(graph, training=traced.training, key=key)
+        return integer_form(control.bind(graph, training=traced.training, key=key))
 
     @cached_property
     def layouts(self) -> list[Steps]:

@@ -18,7 +18,7 @@ import numpy as np
 
 from dunnock.compiler.target import Target
 
-_BITS = {"i1": 1, "i8": 8, "i32": 32, "i64": 64, "float": 32, "double": 64}
+_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "bfloat": 16, "float": 32, "double": 64}
 _PAGE_BYTES = 4096
 
 
@@ -83,8 +83,9 @@ class Value:
         return self._binary("f" + opcode if self.kind.is_float else opcode, other)
 
     def _compare(self, condition: str, other: Any) -> Value:
-        opcode = f"fcmp o{condition}" if self.kind.is_float else f"icmp s{condition}"
-        return self._binary(opcode.replace("seq", "eq"), other, self.kind.of("i1"))
+        sign = "" if condition == "eq" else "u" if self.kind.element == "i8" else "s"
+        opcode = f"fcmp o{condition}" if self.kind.is_float else f"icmp {sign}{condition}"
+        return self._binary(opcode, other, self.kind.of("i1"))
 
     def __add__(self, other: Any) -> Value:
         return self if type(other) is int and other == 0 else self._arithmetic("add", other)

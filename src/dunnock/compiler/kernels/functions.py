@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from dunnock.compiler.kernels import vector_math
 from dunnock.compiler.kernels.builder import Value
+from dunnock.compiler.narrow.instructions import round_to_byte
 from dunnock.ops.elementwise import MIX_ROUNDS, MIX_SPREAD
 
 
@@ -65,6 +66,8 @@ FUNCTIONS: dict[str, tuple[Callable[..., Value], int]] = {
     "or": (operator.or_, 1),
     "not": (operator.invert, 1),
     "where": (Value.select, 1),
+    "round_to_byte": (round_to_byte, 4),
+    "flip_bits": (operator.xor, 1),
     "mix": (_mix, 10),
 }
 

@@ -84,6 +84,7 @@ class Nest:
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
     packed: int = dataclasses.field(default=0, kw_only=True)
+    narrowed_to: str = dataclasses.field(default="", kw_only=True)  # A matmul's operands.
 
     @property
     def is_matmul(self) -> bool:
@@ -139,5 +140,6 @@ class Nest:
             return f"({text})" if axis.role is Role.REDUCED else str(text)
 
         functions = [t.function for t in self.terms if t.function not in ("load", "literal")]
+        functions[:0] = [self.narrowed_to] * bool(self.narrowed_to)
         functions += [f"reduce-{store.combine}" for store in self.stores if store.combine]
         return f"[{', '.join(map(extent, self.axes))}] {' '.join(functions) or 'copy'}"

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dunnock.compiler.attention.attend import Attend
 from dunnock.compiler.costs import is_cheap, is_simple, wide_operands
@@ -226,4 +226,4 @@ def _lay_out_weights(contract: Contract, node: Node) -> tuple[Contract, list[Nod
         pitch = (-(-width // per_line) | 1) * per_line
         padded = shapes.pad_axis(Tensor(copy(weights.node)), axis, 0, pitch - width)
         operands[position] = shapes.Slice(axis, 0, width)(padded).node
-    return Contract(terms[0], terms[1], contract.result), operands
+    return replace(contract, left=terms[0], right=terms[1]), operands

@@ -34,7 +34,8 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
 
     def build(node: Node, operands: list[Node]) -> Node:
         op = node.op
-        if type(op) is not Contract or node in steady:
+        # A product in bfloat16 packs its operands itself, as it rounds them.
+        if not isinstance(op, Contract) or op.narrowed_to == "bfloat16" or node in steady:
             return node.with_inputs(operands)
         side, column = left_operand(node), str(column_letter(op, *node.inputs))
         left, right = (op.left, op.right)[side], (op.left, op.right)[1 - side]
@@ -47,14 +48,14 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
             return node.with_inputs(operands)
 
         outer = "".join(c for c in op.result if c in right and c != column)
-        letters = outer + "".join(c for c in left if c not in op.result) + column
+        letters = outer + "".join(c for c in left if c in right and c not in op.result) + column
         lanes = lanes_for(target, node.dtype, extents[column])
         vectors = -(-extents[column] // lanes)
         width = lanes * choose_tiling(rows, vectors, target.registers).vectors
         key = weights, tuple(map(right.index, letters)), width
         if key not in packed:
             packed[key] = _in_panels(shapes.transpose(Tensor(weights), key[1]), len(outer), width)
-        return Node(Contract(left, letters, op.result), x, packed[key].node)
+        return Node(type(op)(left, letters, op.result), x, packed[key].node)
 
     return rebuild(graph, build)
 

@@ -67,9 +67,9 @@ def emit_matmul(code: FunctionBuilder, nest: Nest, rows: Value, addresses: Seque
         for_up_to(few_rows.STREAMED_ROWS, lambda: few_rows.stream(tiles, tiling))
     elif adjacent and row_axis.scaled and single.vectors > tiling.vectors and not _is_short(tiles):
         # One or two rows fill too few registers in a tall tile to hide the latency.
-        for_up_to(2, lambda: _blocks(tiles, single, pack=False))
+        for_up_to(2, lambda: in_blocks(tiles, single, pack=False))
     several_tiles = nest.size(tiles.rows) > 2 * tiling.heights[0] or nest.axes[0].scaled
-    _blocks(tiles, tiling, pack=not adjacent or (several_tiles and crowded))
+    in_blocks(tiles, tiling, pack=not adjacent or (several_tiles and crowded))
 
 
 def _tiling(tiles: Tiles, vectors: int) -> Tiling:
@@ -97,7 +97,7 @@ def _depth_block(tiles: Tiles) -> int:
     return _DEPTH_BLOCK if depth > UNBLOCKED_DEPTH else depth
 
 
-def _blocks(tiles: Tiles, tiling: Tiling, *, pack: bool) -> None:
+def in_blocks(tiles: Tiles, tiling: Tiling, *, pack: bool) -> None:
     walker, panels, depth_block = tiles.walker, tiles.panels, _depth_block(tiles)
     row_bytes = (depth_block + tiles.nest.size(tiles.columns)) * tiles.item_bytes
     # Each block of rows reads the right operand again, which may cost a copy or a trip to L3.

@@ -14,7 +14,7 @@ import numpy as np
 
 from dunnock.formats.onnx.files import onnx
 from dunnock.graph.node import Node
-from dunnock.graph.types import Rows, Samples, Shape, Steps, Type
+from dunnock.graph.types import Array, Rows, Samples, Shape, Steps, Type
 
 
 class Builder:
@@ -24,6 +24,7 @@ class Builder:
         self.seen: dict[Rows, str] = {}  # The mask of each set of pairs.
         self.nodes: list[Any] = []
         self.names: dict[Node, Any] = {}  # A scan has a list of them.
+        self.stored: dict[str, Array] = outer.stored if outer else {}  # The initialisers.
         self.taken: set[str] = outer.taken if outer else set()
         # As tensors of one number: the samples, and the padded width of each layout.
         self.extents: dict[Rows, str] = {}

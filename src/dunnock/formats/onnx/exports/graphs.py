@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from dunnock.formats.onnx.exports import attention, patterns, steps, tensors
+from dunnock.formats.onnx.exports import attention, patterns, quantization, steps, tensors
 from dunnock.formats.onnx.exports.builder import Builder
 from dunnock.formats.onnx.files import onnx
 from dunnock.graph.node import Graph, Node, ancestors
@@ -30,7 +30,8 @@ def emit_all(b: Builder, roots: Iterable[Node]) -> None:
         elif isinstance(node.op, Result):
             b.names[node] = b.names[node.inputs[0]][node.op.index]
         else:
-            names = (family.emit(b, node) for family in (attention, patterns, tensors, steps))
+            families = attention, patterns, quantization, tensors, steps
+            names = (family.emit(b, node) for family in families)
             b.names[node] = next(filter(None, names), None)
             assert b.names[node], f"{node.op.name} has no ONNX form."
 

@@ -45,11 +45,12 @@ def _model(record: Record) -> Any:
     weights = {b.fresh(w.name): record.values[w.name] for w in blueprint.weights}
     notes.frozen = [n for n, w in zip(weights, blueprint.weights, strict=True) if not w.trainable]
     b.names = dict(zip(graph.inputs, [*input_names, *weights], strict=True))
+    b.stored |= weights
 
     inputs = _inputs(b, dict(zip(input_names, graph.inputs, strict=False)), notes)
     emit_all(b, graph.outputs)
     outputs = _outputs(b, dict(zip(output_names, graph.outputs, strict=True)), notes)
-    nodes, stored = _initialisers(b.needed(output.name for output in outputs), weights)
+    nodes, stored = _initialisers(b.needed(output.name for output in outputs), b.stored)
     model = onnx.helper.make_model(
         onnx.helper.make_graph(nodes, "model", inputs, outputs, stored),
         producer_name="dunnock",

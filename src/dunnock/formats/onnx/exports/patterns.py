@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.onnx.exports.builder import Builder
+from dunnock.formats.onnx.exports.quantization import as_weights
 from dunnock.graph.node import Node
 from dunnock.network.patterns import softmax_of
 from dunnock.ops import leaves, products, reductions, sequences, shapes, windows
@@ -84,13 +85,14 @@ def _convolution(b: Builder, node: Node, op: products.Contract) -> str | None:
     expected = taps + channel + group + filter, places + group + filter
     if not channel or len(group) > 1 or (op.right, op.result) != expected:
         return None
-    kernel, groups = b.names[weight], patches.shape[-2] if group else 1
+    kernel, groups, whole = b.names[weight], patches.shape[-2] if group else 1, weight.shape
     if group:
         x = b.reshape(x, count + 1, [math.prod(patches.shape[-2:])])
         whole = (*weight.shape[:-2], groups * weight.shape[-1])
         stored = weight.inputs[0] if isinstance(weight.op, shapes.Reshape) else weight
         kernel = b.names[stored] if stored.shape == whole else b.reshape(kernel, 0, whole)
-    kernel = b.transpose(kernel, [count + 1, count, *range(count)])
+    order = [count + 1, count, *range(count)]
+    kernel = as_weights(b, weight, whole, order) or b.transpose(kernel, order)
     y = _between_transposes(b, "Conv", x, kernel, group=groups, **attributes)
     return b.reshape(y, count + 1, node.shape[-2:]) if group else y
 

@@ -1,0 +1,1 @@
+"""Products with narrow operands and wide sums: their passes, their kernels and the instructions."""

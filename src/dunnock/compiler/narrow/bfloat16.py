@@ -1,0 +1,45 @@
+"""Which of the products that may round to bfloat16 do so."""
+
+from __future__ import annotations
+
+import math
+
+from dunnock.compiler.fusion import left_operand
+from dunnock.compiler.narrow import instructions
+from dunnock.compiler.passes.simplify import column_letter
+from dunnock.compiler.target import Target
+from dunnock.graph.node import Graph, Node
+from dunnock.graph.rewrite import rewrite
+from dunnock.ops.products import Contract, RoundedContract
+
+# Each operand is rounded and packed as the kernel runs, so it must then be used this many times.
+_FEWEST_USES = 16
+_SHORTEST_SUM = 16
+
+
+def choose_precision(graph: Graph, target: Target | None) -> Graph:
+    """Make every `RoundedContract` a plain one, unless rounding makes it quicker on `target`."""
+    if not any(isinstance(node.op, RoundedContract) for node in graph.nodes):
+        return graph
+    able = target is not None and instructions.for_bfloat16(target) is not None
+
+    def choose(node: Node) -> Node | None:
+        op = node.op
+        if not isinstance(op, RoundedContract) or (able and _pays(op, node)):
+            return None
+        return Node(Contract(op.left, op.right, op.result), *node.inputs)
+
+    return rewrite(graph, choose)
+
+
+def _pays(op: Contract, node: Node) -> bool:
+    column, extents = column_letter(op, *node.inputs), op.extents(*node.inputs)
+    left, right = (op.right, op.left) if left_operand(node) else (op.left, op.right)
+    if node.dtype != "float32" or column is None or column in left:
+        return False
+
+    def size(letters: set[str]) -> float:
+        return math.prod(n if isinstance(n := extents[c], int) else math.inf for c in letters)
+
+    rows, depth = size(set(left) - set(right)), size(set(left) - set(op.result))
+    return min(rows, extents[column]) >= _FEWEST_USES and depth >= _SHORTEST_SUM

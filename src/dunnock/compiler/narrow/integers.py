@@ -1,0 +1,149 @@
+"""A quantised network, as arithmetic on integers.
+
+Every back end runs the result of this pass. Its sums are exact, and its float steps are single
+operations that round alike everywhere, so every target gives the same bytes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from dunnock.compiler.narrow.grids import Levels, levels_of, to_levels, uniform
+from dunnock.graph.node import Graph, Node, Placeholder, between
+from dunnock.graph.rewrite import rewrite
+from dunnock.ops import shapes
+from dunnock.ops.elementwise import Cast
+from dunnock.ops.indexing import Take
+from dunnock.ops.products import Contract
+from dunnock.ops.quantization import (
+    LONGEST_SUM,
+    SIGNED_ZERO,
+    Dequantize,
+    IntegerContract,
+    Quantize,
+    is_quantized,
+)
+from dunnock.ops.reductions import Max, Sum
+from dunnock.ops.scan_bodies import rebuild_through_scans
+from dunnock.ops.sequences import SumSteps
+from dunnock.ops.tensor import Tensor
+
+
+def integer_form(graph: Graph) -> Graph:
+    """Compute on the bytes that were dequantised, and leave no `Quantize` or `Dequantize`.
+
+    Before: quantize(relu(dequantize(x) @ dequantize(w) + bias))
+    After:  round_to_byte((integer_contract(x, w) - zero * sum(w)) * multiplier + offset)
+    """
+    if not is_quantized(graph):
+        return graph
+    return rewrite(rebuild_through_scans(graph, _Rewriter(graph).build), _dequantize)
+
+
+def _dequantize(node: Node) -> Node | None:
+    if not isinstance(node.op, Dequantize):
+        return None
+    found = Levels(*map(Tensor, node.inputs))
+    return (found.centred * found.scale).node
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph) -> None:
+        self._users = graph.users
+        self._varying = set(between(graph.inputs, graph.roots))
+        self._shared: set[Node] = set()
+        self._whole_numbers: dict[Node, Tensor] = {}  # Products whose scale is 1, as int32.
+
+    def build(self, old: Node, operands: list[Node]) -> Node:
+        node = old.with_inputs(operands)
+        better = self._on_integers(old, node)
+        node = node if better is None else better.node
+        if len(self._users.get(old, ())) > 1:
+            self._shared.add(node)
+        return node
+
+    def _on_integers(self, old: Node, node: Node) -> Tensor | None:
+        match op := node.op:
+            case Quantize():
+                x, scale, zero = map(Tensor, node.inputs)
+                return to_levels(x, scale, zero, self._shared)
+            case Contract():
+                first = old.inputs[0]
+                fixed = not (first in self._varying or isinstance(first.op, Placeholder))
+                return self._product(op, node, weights_first=fixed and not first.rows)
+            case Cast("int32"):
+                return self._whole_numbers.get(node.inputs[0])
+            case Max() if found := levels_of(node):
+                return Dequantize()(found.levels, found.scale, found.zero)
+            case Sum() | SumSteps() if (found := levels_of(node.inputs[0])) and found.is_per_tensor:
+                return op(found.centred) * found.scale  # Whole numbers add up in any order.
+            case Take(0) if found := levels_of(node.inputs[0]):
+                return _rows(found, Tensor(node.inputs[1]))
+        return None
+
+    def _product(self, op: Contract, node: Node, weights_first: bool) -> Tensor | None:
+        sides = [(op.left, levels_of(node.inputs[0])), (op.right, levels_of(node.inputs[1]))]
+        (left, x), (right, weights) = reversed(sides) if weights_first else sides
+        if not x or not weights or not x.is_per_tensor or weights.levels.rows or node.is_partial:
+            return None
+        extents = op.extents(*node.inputs)
+        summed = [axis for axis, c in enumerate(right) if c not in op.result]
+        if (
+            0 in extents.values()
+            or math.prod(weights.levels.shape[axis] for axis in summed) > LONGEST_SUM
+            or any(_varies(each, summed) for each in (weights.scale, weights.zero))
+        ):
+            return None
+        # Without its axes of 1, a depthwise convolution has the shape of the work that follows.
+        result = "".join(c for c in op.result if extents[c] != 1)
+        sums = _centred_sums(IntegerContract(left, right, result), x, weights, extents)
+        scale = x.scale * aligned(weights.scale, right, result)
+        y = (sums.astype(node.dtype) * scale).reshape(node.shape)
+        if uniform(x.scale.node) == uniform(weights.scale.node) == 1:
+            self._whole_numbers[y.node] = sums.reshape(node.shape)
+        return y
+
+
+def _centred_sums(
+    op: IntegerContract, x: Levels, weights: Levels, extents: Mapping[str, Any]
+) -> Tensor:
+    """sum((x - a)(w - b)) = sum(x (w - 128)) - a sum(w - 128) - (b - 128) sum(x - a)"""
+
+    def total(levels: Tensor, zero: Tensor | int, term: str) -> Tensor:
+        axes = tuple(axis for axis, c in enumerate(term) if c not in op.result and extents[c] != 1)
+        centred = levels.astype("int32") - zero
+        return aligned(Sum(axes)(centred) if axes else centred, term, op.result)
+
+    sums, zero = op(x.levels, weights.levels), x.zero.astype("int32")
+    if uniform(x.zero.node) != 0:
+        sums = sums - zero * total(weights.levels, SIGNED_ZERO, op.right)
+    if uniform(weights.zero.node) != SIGNED_ZERO:
+        excess = aligned(weights.zero.astype("int32") - SIGNED_ZERO, op.right, op.result)
+        sums = sums - excess * total(x.levels, zero, op.left)
+    return sums
+
+
+def aligned(x: Tensor, term: str, letters: str) -> Tensor:
+    """`x`, whose axes are `term`, shaped to broadcast over `letters`. Its other axes are 1."""
+    if not x.shape:
+        return x
+    order = [term.index(c) for c in letters if c in term]
+    order += [axis for axis, c in enumerate(term) if c not in letters]
+    shape = [x.shape[term.index(c)] if c in term else 1 for c in letters]
+    return shapes.transpose(x, order).reshape(shape)
+
+
+def _varies(x: Tensor, axes: list[int]) -> bool:
+    return bool(x.shape) and any(x.shape[axis] != 1 for axis in axes)
+
+
+def _rows(table: Levels, ids: Tensor) -> Tensor | None:
+    """Rows of a table that stays in bytes. An id out of range reads a scale of zero."""
+    count, *item = table.levels.shape
+    if table.zero.shape or _varies(table.scale, list(range(1, 1 + len(item)))):
+        return None
+    scales = shapes.broadcast_to(table.scale, (count, *[1] * len(item)))
+    rows = Levels(Take(0)(table.levels, ids), table.scale, table.zero)
+    return rows.centred * Take(0)(scales, ids)

@@ -1,0 +1,81 @@
+"""Quantised tensors as QuantizeLinear and DequantizeLinear: uint8 activations and int8 weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dunnock.formats.onnx.exports.builder import Builder
+from dunnock.graph.node import Node
+from dunnock.graph.types import Array
+from dunnock.ops import leaves
+from dunnock.ops.quantization import SIGNED_ZERO, Dequantize, Quantize
+from dunnock.ops.shapes import Reshape, Transpose
+
+
+def emit(b: Builder, node: Node) -> str | None:
+    if weights := as_weights(b, node, node.shape):
+        return weights
+    if not isinstance(node.op, Quantize | Dequantize):
+        return None
+    x, scale, zero = (b.names[operand] for operand in node.inputs)
+    axes = [axis for axis, extent in enumerate(node.inputs[1].shape) if extent != 1]
+    if node.inputs[1].dtype != "float32" or len(axes) > 1:  # ONNX's operators can't say these.
+        dtype = node.inputs[1].dtype
+        if isinstance(node.op, Dequantize):
+            return b.op("Mul", b.op("Sub", b.cast(x, dtype), zero), scale)
+        levels = b.op("Add", b.op("Round", b.op("Div", x, scale)), zero)
+        return b.cast(b.op("Clip", levels, *np.array([0, 255], dtype)), "uint8")
+    shape = [node.shape[axis] for axis in axes]
+    if isinstance(known := node.inputs[2].op, leaves.Constant):
+        zero = b.constant(known.array.reshape(shape), "uint8")
+    else:
+        zero = b.cast(b.reshape(zero, 0, shape) if node.inputs[2].shape else zero, "uint8")
+    scale = b.reshape(scale, 0, shape) if node.inputs[1].shape else scale
+    along = {"axis": b.axis(node, axes[0])} if axes else {}
+    return b.op(f"{type(node.op).__name__}Linear", x, scale, zero, **along)
+
+
+def as_weights(
+    b: Builder, node: Node, shape: Sequence[int], order: Sequence[int] | None = None
+) -> str | None:
+    """Stored weights, reshaped and transposed while they are still bytes, and then dequantised.
+
+    Runtimes find their integer kernels only where DequantizeLinear feeds the product directly.
+    """
+    found = _arrays(b, node)
+    if found is None or node.dtype != "float32":
+        return None
+    levels, scale, zero = (x.reshape(shape).transpose(order or range(len(shape))) for x in found)
+    varying = [a for a in range(levels.ndim) if any(np.ptp(x, a).any() for x in (scale, zero))]
+    if len(varying) > 1:
+        return None
+    along = tuple(slice(None) if axis in varying else 0 for axis in range(levels.ndim))
+    levels, zero = ((x.astype("int16") - SIGNED_ZERO).astype("int8") for x in (levels, zero[along]))
+    attributes = {"axis": varying[0]} if varying else {}
+    parts = {"int8": levels, "scale": scale[along], "zero_point": zero}
+    stored = {b.fresh(f"{_name(b, node)}.{part}"): np.asarray(x) for part, x in parts.items()}
+    b.stored |= stored
+    return b.op("DequantizeLinear", *stored, **attributes)
+
+
+def _name(b: Builder, node: Node) -> str:
+    return _name(b, node.inputs[0]) if node.inputs else str(b.names[node])
+
+
+def _arrays(b: Builder, node: Node) -> list[Array] | None:
+    """The levels, the scale and the zero point of each element, if they are all stored."""
+    if isinstance(op := node.op, Reshape | Transpose):
+        inner = _arrays(b, node.inputs[0])
+        return inner and [
+            x.reshape(op.shape) if isinstance(op, Reshape) else x.transpose(op.axes) for x in inner
+        ]
+    if not isinstance(op, Dequantize) or node.rows or not node.type.row_size:
+        return None
+    known = [
+        x.op.array if isinstance(x.op, leaves.Constant) else b.stored.get(b.names[x])
+        for x in node.inputs
+    ]
+    arrays = [np.broadcast_to(x, node.shape) for x in known if x is not None]
+    return arrays if len(arrays) == len(known) else None
