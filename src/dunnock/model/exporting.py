@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dunnock.formats import objects
 from dunnock.formats.objects.report import ExportReport
+from dunnock.graph.types import require
 from dunnock.model.inference import Inference
 from dunnock.network.streaming.blocks import streamed
 from dunnock.system.files import PathLike
@@ -17,6 +18,7 @@ def export(
     library.add_predict(graph)
     try:
         stream = streamed(graph)
+        require(not stream.caches, "Attention with no window needs a cache that grows without end.")
     except ValueError as reason:
         library.omit_streaming(str(reason))
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,17 @@ import numpy as np
 from dunnock.data.fields import Field, OneSequence, feed
 from dunnock.graph import tree
 from dunnock.graph.devices import to_host
-from dunnock.graph.node import Graph
+from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import Array, ShapeError, Steps
+from dunnock.model import generation
+from dunnock.model.caches import Context, GrowingCaches
 from dunnock.model.inference import Inference, one_row
 from dunnock.model.inputs import in_order
 from dunnock.network.streaming.blocks import streamed
 from dunnock.ops import shapes
 from dunnock.ops.tensor import Tensor
+from dunnock.runtime.function import Function
 from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Signature, Traced
 from dunnock.system.locks import new_lock
@@ -28,7 +31,12 @@ class Stream:
     `predict` would, had it seen all the steps since the last reset. It reads the live weights."""
 
     def __init__(self, inference: Inference, fixed: Mapping[str, Any]) -> None:
-        self._inference, self._streamed = inference, streamed(inference.graph)
+        fields = dict(zip(inference.blueprint.input_names, inference.fields, strict=True))
+        if unknown := [name for name in fixed if name not in fields]:
+            raise ValueError(f"The model has no input {unknown[0]!r} that isn't a sequence.")
+        self._inference, self._context = inference, Context(inference, fixed)
+        self._streamed = streamed(self._context.graph, memories=self._context.memories)
+        self._caches = GrowingCaches(self._streamed.caches)
         self._rates = self._streamed.rates
         self._state = Variables(new_lock(), inference.weights.xp)
         shown = {each.leaf: f"array {n}" for n, each in enumerate(self._streamed.carried)}
@@ -37,41 +45,81 @@ class Stream:
             self._state.add(name, np.zeros(leaf.shape), leaf.dtype)
         self._started, *self._others = self._leaves.values()
 
-        fields = dict(zip(inference.blueprint.input_names, inference.fields, strict=True))
         self._fixed = Variables(self._state.lock)
-        for name, value in fixed.items():
-            if name not in fields or isinstance(fields[name].type.rows, Steps):
-                raise ValueError(f"The model has no input {name!r} that isn't a sequence.")
-            field = one_row(fields[name])
-            self._fixed.add(name, feed([field], [value])[1][0], field.type.dtype)
+        for name in self._context.names:
+            if name in fixed:
+                field = one_row(fields[name])
+                self._fixed.add(name, feed([field], [fixed[name]])[1][0], field.type.dtype)
         self._names = [name for name in fields if name not in fixed]
         given = [fields[name] for name in self._names]
-        step, block = Signature(tuple(map(one_row, given))), self._block_signature(given)
-        self._step = inference.function(lambda x: (step, in_order(x, self._names)), self._one_step)
-        self._block = inference.function(
-            lambda x, *markers: (block, [*in_order(x, self._names), *markers]), self._one_block
-        )
-        self._timed = next((n, x) for n, x in enumerate(block.fields) if type(x) is OneSequence)
+        block = self._block_fields(given)
+        # After the inputs come the context, the markers and the caches.
+        rest = self._streamed.graph.inputs[len(self._context.names) : -len(self._streamed.state)]
+        self._step = self._function([*map(one_row, given), *map(_field_for, rest)], self._one_step)
+        self._block = self._function([*block, *map(_field_for, rest)], self._one_block)
+        self._timed = next((n, x) for n, x in enumerate(block) if type(x) is OneSequence)
+        self._is_plain = not rest
 
     def __call__(self, x: Any) -> Any:
         """The output for the next step."""
-        return self._step.call(x)
+        if self._is_plain:
+            return self._step.call(x)
+        return self._run(self._step, x, [0] * len(self._rates.layouts))
 
     def process(self, block: Any) -> Any:
         """Take any number of steps, `(steps, ...)`, and give the output steps that they complete.
 
         An output that summarises the sequence has no time axis: it is of all the steps so far.
         """
-        if not self._rates.layouts:
+        if self._is_plain:
             return self._block.call(block)
+        if not self._rates.layouts:
+            return self._run(self._block, block, [])
         number, field = self._timed
         x = in_order(block, self._names)[number]
         steps = len(x) if type(x) is np.ndarray and x.ndim else len(field.steps(x))
         with self._state.lock:
             arrays = self._state.arrays
             position = int(to_host(arrays[self._others[0]])) if arrays[self._started] else 0
-            counts = self._rates.counts(position, steps)
-            return self._block.call(block, *[np.empty((count, 0), bool) for count in counts])
+            return self._run(self._block, block, self._rates.counts(position, steps))
+
+    def generate(
+        self,
+        prompt: Sequence[int] | Array,
+        steps: int,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        end: int | None = None,
+        seed: int | np.random.Generator | None = None,
+        output: str | None = None,
+    ) -> Array:
+        """Take the ids of `prompt`, and draw up to `steps` more, each the next step's input.
+
+        The model gives logits, or their softmax, in its only `output` or the one of that name. They
+        are divided by `temperature`, where 0 takes the likeliest id, and cut to the `top_k`. The id
+        `end` is the last. The stream is left as it was when it chose the last id.
+        """
+        scores = generation.Scores(self, self._inference, self._names, output)
+        return generation.sample(scores, prompt, steps, temperature, top_k, end, seed)
+
+    def beam_search(
+        self,
+        prompt: Sequence[int] | Array,
+        steps: int,
+        *,
+        width: int = 4,
+        end: int | None = None,
+        length_penalty: float = 0.0,
+        output: str | None = None,
+    ) -> list[tuple[Array, float]]:
+        """Up to `width` continuations of `prompt`, each as `(ids, log-probability)`, best first.
+
+        They are ranked by `log-probability / length ** length_penalty`. The rest is as in
+        `generate`, and the stream is left as the best one would leave it.
+        """
+        scores = generation.Scores(self, self._inference, self._names, output)
+        return generation.beam_search(scores, prompt, steps, width, end, length_penalty)
 
     @property
     def latency(self) -> int:
@@ -80,15 +128,19 @@ class Stream:
 
     def reset(self) -> None:
         """Begin a new sequence."""
-        self._state.set({self._started: False})
+        with self._state.lock:
+            self._context.refresh()
+            self._state.set({self._started: False})
+            self._caches.clear()
 
     def get_state(self) -> tuple[Array, ...] | None:
         """A copy of each array that is carried between steps, or `None` before the first step."""
-        named = self._state.get()
+        with self._state.lock:
+            named, caches = self._state.get(), [x.copy() for x in self._caches.arrays()]
         if not named[self._started]:
             return None
         arrays = {leaf: named[name] for leaf, name in self._leaves.items()}
-        return tuple(each.shown(arrays) for each in self._streamed.carried)
+        return (*(each.shown(arrays) for each in self._streamed.carried), *caches)
 
     def set_state(self, state: Sequence[Any] | None) -> None:
         """Continue from a state that `get_state` gave, or from arrays of the same shapes."""
@@ -97,19 +149,37 @@ class Stream:
             return
         arrays = state if isinstance(state, tuple | list) else [state]
         carried = self._streamed.carried
-        if len(arrays) != len(carried):
+        if len(arrays) != len(carried) + len(self._streamed.caches):
             expected = [each.leaf.shape for each in carried]
+            expected += [("steps", *cache.shape[1:]) for cache in self._streamed.caches]
             raise ShapeError(
                 f"The state is arrays of shapes {expected}, but got {len(arrays)} arrays."
             )
         values = {name: np.zeros(leaf.shape) for leaf, name in self._leaves.items()}
-        for each, array in zip(carried, arrays, strict=True):
+        for each, array in zip(carried, arrays, strict=False):
             values |= {self._leaves[leaf]: value for leaf, value in each.stored(array).items()}
-        self._state.set(values | {self._started: True})
+        caches = GrowingCaches(self._streamed.caches, arrays[len(carried) :])
+        with self._state.lock:
+            self._state.set(values | {self._started: True})
+            self._caches = caches
 
-    def _block_signature(self, given: Sequence[Field]) -> Signature:
+    def _run(self, function: Function, x: Any, counts: Sequence[int]) -> Any:
+        markers = [np.empty((count, 0), bool) for count in counts]
+        with self._state.lock:
+            caches = self._caches
+            output, *rows = function.call(x, *self._context.values, *markers, *caches.arrays())
+            caches.append(rows)
+        return output
+
+    def _function(self, fields: Sequence[Field], body: Callable[..., Traced]) -> Function:
+        signature = Signature(tuple(fields))
+        return self._inference.function(
+            lambda x, *rest: (signature, [*in_order(x, self._names), *rest]), body
+        )
+
+    def _block_fields(self, given: Sequence[Field]) -> list[Field]:
         """The first sequence has the graph's layout. Tracing pairs the others with it."""
-        [layout] = {x.rows for x in self._streamed.inputs if x.rows}
+        [layout] = {x.rows for x in self._streamed.inputs[: len(self._context.names)] if x.rows}
         fields: list[Field] = []
         for field in given:
             if isinstance(field.type.rows, Steps):
@@ -118,12 +188,11 @@ class Stream:
                 fields.append(OneSequence(field.name, type))
             else:
                 fields.append(one_row(field))
-        return Signature(
-            (*fields, *(OneSequence("a rate", x.type) for x in self._streamed.markers))
-        )
+        return fields
 
     def _one_step(self, _: None, *given: Tensor) -> Traced:
-        return self._applied(streamed(self._inference.graph, single=True).graph, given)
+        single = streamed(self._context.graph, single=True, memories=self._context.memories)
+        return self._applied(single.graph, given)
 
     def _one_block(self, _: None, *given: Tensor) -> Traced:
         shapes.common_extent(x.rows for x in given[: len(self._names)])
@@ -133,7 +202,7 @@ class Stream:
         """A graph on the live state. What has no rows gains an axis of 1, and loses it after."""
         blueprint = self._inference.blueprint
         named = dict(zip(self._names, given, strict=False)) | self._fixed.tensors
-        inputs = [x if x.rows else x[None] for x in map(named.__getitem__, blueprint.input_names)]
+        inputs = [x if x.rows else x[None] for x in map(named.__getitem__, self._context.names)]
         state = list(self._state.tensors.values())
         arguments = [x.node for x in [*inputs, *given[len(self._names) :], *state]]
         roots = [*graph.outputs, *(value for _, value in graph.updates)]
@@ -142,5 +211,11 @@ class Stream:
             Tensor(y)[0] if node.rows and not y.rows else Tensor(y)
             for node, y in zip(blueprint.output_nodes, results, strict=False)
         ]
-        updates = list(zip(state, map(Tensor, results[len(outputs) :]), strict=True))
-        return Traced(tree.refill(blueprint.outputs, outputs), updates)
+        updates = list(zip(state, map(Tensor, results[len(graph.outputs) :]), strict=True))
+        output = tree.refill(blueprint.outputs, outputs)
+        rows = map(Tensor, results[len(outputs) : len(graph.outputs)])
+        return Traced(output if self._is_plain else (output, *rows), updates)
+
+
+def _field_for(node: Node) -> Field:
+    return (OneSequence if node.rows else Field)("the stream's state", node.type)

@@ -15,7 +15,7 @@ import numpy as np
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch, ranges
 from dunnock.graph.evaluate import evaluate
-from dunnock.graph.node import Graph, Node, Op, between
+from dunnock.graph.node import Graph, Node, Op, ancestors, between
 from dunnock.graph.pairs import Pairs
 from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import Array, Rows, ShapeError, Steps, Type, require
@@ -162,6 +162,15 @@ class Result(Op):
         return results[self.index]
 
 
+def without_unused_captures(node: Node) -> Node | None:
+    """A scan, less the operands that only its training mode read, such as dropout's draws."""
+    if not isinstance(op := node.op, Scan):
+        return None
+    needed = {*op.body.inputs[: op.carries], *ancestors(op.body.outputs)}
+    used = {x: outer for x, outer in zip(op.body.inputs, node.inputs, strict=True) if x in needed}
+    return Node(Scan(op.layout, op.reverse, Graph(tuple(used), op.body.outputs)), *used.values())
+
+
 def close_loop(
     states: Sequence[Tensor],
     initials: Sequence[Tensor],
@@ -173,6 +182,8 @@ def close_loop(
     """Feed `nexts` back into the placeholders `states`, and give `wanted` at every step."""
     carries, roots = [state.node for state in states], [state.node for state in nexts]
     inside = dict.fromkeys([*carries, *between(carries, roots)])
+    uniform = (x for node in inside for x in node.inputs if isinstance(x.op, shapes.Broadcast))
+    inside |= {x: None for x in uniform if isinstance(x.rows, Pairs)}  # Capture just the number.
     needed = [operand for node in inside for operand in node.inputs] + roots
     captured = {node: leaves.placeholder(node.type).node for node in needed if node not in inside}
     body = Graph((*carries, *captured.values()), tuple(substitute(roots, captured)))

@@ -24,7 +24,8 @@ _QUERIES_AT_ONCE = 128
 class Segments(NamedTuple):
     """Tables with an entry for each run of queries that share their keys: usually, a sample.
 
-    `offsets` is the time of the first query, where the first key's is 0.
+    `offsets` is the time of the first query, where the first key's is 0. In a stream, that
+    many keys are remembered, from the row `oldest` of a history on and perhaps round its end.
     """
 
     query_starts: Any
@@ -32,6 +33,7 @@ class Segments(NamedTuple):
     key_starts: Any
     key_counts: Any
     offsets: Any
+    oldest: Any
 
 
 TABLES = len(Segments._fields)
@@ -39,10 +41,11 @@ TABLES = len(Segments._fields)
 
 @dataclass(frozen=True)
 class Attend(Op):
-    """(*the `Segments`, *operands) -> the sums and peaks that the body takes over its pairs.
+    """(*the `Segments`, *operands, *histories) -> the sums and peaks that the body takes.
 
     An operand has the rows of all the segments end to end, or a leading axis of segments. The
     body gives only the arithmetic: in a time loop or a stream, its row types are out of date.
+    A stream, which is one segment, may give a history for each operand that has a row for each key.
     """
 
     name = "attend"
@@ -64,6 +67,11 @@ class Attend(Op):
             if isinstance(node.op, attention.PairOp) and node.op.key_operand is not None
         }
 
+    def histories(self, operands: Sequence[Any]) -> dict[int, int]:
+        """The position of each history, by that of its operand."""
+        positions = range(TABLES + len(self.body.inputs), len(operands))
+        return dict(zip(sorted(self.key_operands), positions, strict=False))
+
     def infer(self, *operands: Type) -> Type:
         return Type("bool", (), self.results)
 
@@ -71,8 +79,13 @@ class Attend(Op):
         """A block of queries at a time, from all the segments at once, so that a GPU is busy."""
         xp, tables = batch.xp, Segments(*map(to_host, operands[:TABLES]))
         results = [xp.zeros(batch.shape(each.shape), each.dtype) for each in self.results]
+        given = dict(zip(self.body.inputs, operands[TABLES:], strict=False))
+        for new, old in self.histories(operands).items():
+            rows = (tables.oldest[0] + np.arange(tables.offsets[0])) % max(len(operands[old]), 1)
+            remembered = gathered(xp, operands[old], xp.asarray(rows))
+            given[self.body.inputs[new - TABLES]] = xp.concatenate([remembered, operands[new]], 0)
         for block in _blocks(xp, self.pairs, tables):
-            values: dict[Node, Array] = dict(zip(self.body.inputs, operands[TABLES:], strict=True))
+            values = dict(given)
             for node in self.body.nodes[len(values) :]:
                 values[node] = block.evaluate(batch, node, values)
             results = [
@@ -140,7 +153,7 @@ class _Block:
 
 
 def _blocks(xp: Namespace, pairs: Pairs, tables: Segments) -> Iterator[_Block]:
-    query_starts, query_counts, key_starts, key_counts, offsets = (x[:, None] for x in tables)
+    query_starts, query_counts, key_starts, key_counts, offsets, _ = (x[:, None] for x in tables)
     longest = int(query_counts.max(initial=0))
     for first in range(0, longest, _QUERIES_AT_ONCE):
         queries = np.arange(first, min(first + _QUERIES_AT_ONCE, longest))

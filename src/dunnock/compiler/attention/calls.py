@@ -39,6 +39,14 @@ class Sums(NamedTuple):
     for_keys: bool
 
 
+class History(NamedTuple):
+    """The accesses of a stream's new and remembered keys, and the size of the latter's ring."""
+
+    present: int
+    past: int
+    ring: int | None
+
+
 @dataclass(frozen=True)
 class PairNest(Nest):
     """Terms for each pair of a segment and a head. The first accesses are the `Segments`.
@@ -51,6 +59,7 @@ class PairNest(Nest):
     keys: int | None
     dots: tuple[Dots, ...]
     sums: tuple[Sums, ...]
+    histories: tuple[History, ...]
 
     @property
     def is_ragged(self) -> bool:
@@ -83,7 +92,8 @@ def attention_call(
     for index, type_ in enumerate(op.results):
         result = results.get(Result(index))
         views.append(locate(result) if result else StridedView.whole(Buffer(type_, Home.SCRATCH)))
-    slots = {each: slot for slot, each in enumerate((*body.inputs, *body.outputs), TABLES)}
+    slots = {each: slot for slot, each in enumerate(body.inputs, TABLES)}
+    slots |= {each: slot for slot, each in enumerate(body.outputs, len(node.inputs))}
     shapes = [*(x.shape for x in node.inputs), *(each.shape for each in op.results)]
 
     numbers: dict[Node, int] = {}
@@ -109,7 +119,13 @@ def attention_call(
             case _:
                 terms.append(Term("load", each.dtype, source=slots[x[0]]))
 
-    vectors = {slot for each in dots for slot in (each.queries, each.keys)}
+    def most(slot: int) -> int | None:
+        extent = shapes[slot][-3]
+        return None if isinstance(extent, Rows) else extent
+
+    histories = [History(new, old, most(old)) for new, old in op.histories(node.inputs).items()]
+    vectors = {each.past for each in histories}
+    vectors |= {slot for each in dots for slot in (each.queries, each.keys)}
     vectors |= {slot for each in sums for slot in (each.vectors, each.store.access)}
     accesses = []
     for slot, view in enumerate(views):
@@ -117,9 +133,6 @@ def attention_call(
         # Rows that lie end to end have no axis of segments, and a scalar has no axis at all.
         padded = (*strides, 0, 0) if slot < TABLES else (0, 0, 0, *strides)[-3:]
         accesses.append(Access(view.buffer.type.dtype, padded))
-
-    def most(slot: int) -> int | None:
-        return shapes[slot][1] if len(shapes[slot]) == 4 else None
 
     ragged = isinstance(segments, Rows)
     heads = body.outputs[0].inputs[0].shape[1]
@@ -129,6 +142,8 @@ def attention_call(
         Axis(heads, Role.REDUCED),
     )
     queries, keys = (most(dots[0].queries), most(dots[0].keys)) if dots else (None, None)
+    if histories:
+        keys = keys and histories[0].ring and keys + histories[0].ring
     parts = (axes, tuple(accesses), tuple(terms), tuple(stores))
-    nest = PairNest(*parts, op.pairs, queries, keys, tuple(dots), tuple(sums))
+    nest = PairNest(*parts, op.pairs, queries, keys, tuple(dots), tuple(sums), tuple(histories))
     return Call(nest, tuple(views), segments if ragged else None, node.origin)

@@ -7,14 +7,14 @@ is linear in the length, and sinks that can run together share that work.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from dunnock.compiler.attention.attend import TABLES, Attend, Segments
 from dunnock.compiler.passes.loops import Carry, Feedback, loop_members
 from dunnock.compiler.passes.lowered import Owners, Starts, TakeRows, copy
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors, made_for
 from dunnock.graph.pairs import Pairs
-from dunnock.graph.rewrite import attributes
+from dunnock.graph.rewrite import attributes, rebuild
 from dunnock.graph.types import Steps, require
 from dunnock.ops import attention, leaves
 from dunnock.ops.elementwise import Pointwise
@@ -30,10 +30,23 @@ def close_pairs(graph: Graph) -> Graph:
     Before: e = exp(s - spread(peak(s))), with s = dots(q, k); sum(e), weighted_sums(e, v)
     After:  attend(*segments, q, k, v)
     """
-    _require_pairs_inside(graph)
-    if not any(map(_is_sink, graph.nodes)):
+    if not any(isinstance(node.op, Attend) or _is_pairs(node) for node in graph.nodes):
         return graph
+    _require_pairs_inside(graph)
     loops = loop_members([node for node in graph.outputs if isinstance(node.op, Feedback)])
+
+    def close(sinks: Sequence[Node], body: Graph, operands: Sequence[Node]) -> list[Node]:
+        return (_for_each_query if sinks[0] in loops else _for_each_sample)(body, operands)
+
+    return rebuild(replace_groups(graph, sink_groups(graph, loops), close), _laid_out)
+
+
+def replace_groups(
+    graph: Graph,
+    groups: Iterable[Sequence[Node]],
+    close: Callable[[Sequence[Node], Graph, Sequence[Node]], Sequence[Node]],
+) -> Graph:
+    """Replace each group of sinks by `close(sinks, their arithmetic, its operands)`."""
     new: dict[Node, Node] = {}
 
     def rebuilt(nodes: Sequence[Node]) -> list[Node]:
@@ -42,11 +55,10 @@ def close_pairs(graph: Graph) -> Graph:
                 new[node] = node.with_inputs(new[operand] for operand in node.inputs)
         return [new[node] for node in nodes]
 
-    for sinks in _groups(graph, loops):
+    for sinks in groups:
         with made_for(sinks[-1].origin):
-            body, operands = pair_body(sinks)
-            close = _for_each_query if sinks[0] in loops else _for_each_sample
-            new |= zip(sinks, close(body, rebuilt(operands)), strict=True)
+            body, operands = _body(sinks)
+            new |= zip(sinks, close(sinks, body, rebuilt(operands)), strict=True)
     values = rebuilt([value for _, value in graph.updates])
     updates = zip((leaf for leaf, _ in graph.updates), values, strict=True)
     return Graph(graph.inputs, tuple(rebuilt(graph.outputs)), tuple(updates))
@@ -86,7 +98,7 @@ def _pairs_behind(sinks: Sequence[Node]) -> list[Node]:
     return list(found)
 
 
-def _groups(graph: Graph, loops: Mapping[Node, int]) -> list[list[Node]]:
+def sink_groups(graph: Graph, loops: Mapping[Node, int]) -> list[list[Node]]:
     """Sinks that share some pairs and don't wait for each other, each group after those it needs.
 
     A sink needn't wait for a peak, because the kernel finds its peaks first. Sinks that depend
@@ -123,7 +135,7 @@ def _is_own_peak(operand: Node, sink: Node) -> bool:
     return is_peak and not for_peak and operand.inputs[0].rows == sink.inputs[0].rows
 
 
-def pair_body(sinks: Sequence[Node]) -> tuple[Graph, list[Node]]:
+def _body(sinks: Sequence[Node]) -> tuple[Graph, list[Node]]:
     """The arithmetic of some sinks as a graph of its own, and the operands that it stands on."""
     inner: dict[Node, Node] = {}
     outside: dict[tuple[Node, bool], Node] = {}
@@ -146,7 +158,8 @@ def _for_each_sample(body: Graph, operands: Sequence[Node]) -> list[Node]:
             return Starts(side)(), leaves.Lengths(side)()
         return zeros, leaves.full(zeros.shape, side, "int32")
 
-    return attend(op, Segments(*tables(op.pairs.queries), *tables(op.pairs.keys), zeros), operands)
+    segments = Segments(*tables(op.pairs.queries), *tables(op.pairs.keys), zeros, zeros)
+    return attend(op, segments, operands)
 
 
 def _for_each_query(body: Graph, operands: Sequence[Node]) -> list[Node]:
@@ -160,9 +173,8 @@ def _for_each_query(body: Graph, operands: Sequence[Node]) -> list[Node]:
         for table in (Starts, leaves.Lengths)
     )
     times = leaves.Times(queries)()
-    segments = Segments(
-        leaves.zeros_like(times), leaves.ones_like(times), key_starts, key_counts, times
-    )
+    zeros = leaves.zeros_like(times)
+    segments = Segments(zeros, leaves.ones_like(times), key_starts, key_counts, times, zeros)
     operands = [
         x if position in op.key_operands or not x.rows else _with_one_query(x)
         for position, x in enumerate(operands, TABLES)
@@ -176,10 +188,15 @@ def _with_one_query(x: Node) -> Node:
 
 
 def attend(op: Attend, segments: Segments, operands: Sequence[Node]) -> list[Node]:
-    """The results of `op`. Its kernel needs the values of each head side by side."""
-    laid_out = (x if not x.shape or _is_contiguous(x) else copy(x) for x in operands)
-    node = Node(op, *(table.node for table in segments), *laid_out)
+    node = Node(op, *(table.node for table in segments), *operands)
     return [Node(Result(index), node) for index in range(len(op.results))]
+
+
+def _laid_out(node: Node, operands: list[Node]) -> Node:
+    """The kernel needs the values of each head side by side."""
+    if isinstance(node.op, Attend):
+        operands = [x if len(x.shape) < 3 or _is_contiguous(x) else copy(x) for x in operands]
+    return node.with_inputs(operands)
 
 
 def _is_contiguous(x: Node) -> bool:

@@ -1,7 +1,7 @@
 """The attention kernel. It takes one head of one segment at a time, so that all stays in cache.
 
     for each chunk of keys:
-        transpose it
+        transpose it, unless there is only one query
         for each block of the queries that see it:
             scores = queries @ keys, only for the columns that the block sees
             each query's peak, and then the terms of each pair, in place
@@ -16,65 +16,45 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from dunnock.compiler.attention.attend import TABLES, Segments
-from dunnock.compiler.attention.calls import HEAD, ROW, SEGMENT, Dots, PairNest, Sums
+from dunnock.compiler.attention.calls import SEGMENT, Dots, PairNest, Sums
+from dunnock.compiler.attention.operands import Operands, Range
 from dunnock.compiler.attention.products import Matrix, multiply, widest_tile
 from dunnock.compiler.kernels.builder import INT32, STORED, FunctionBuilder, Index, Pointer, Value
-from dunnock.compiler.kernels.elements import (
-    Elements,
-    identity,
-    load_vector,
-    offset,
-    store_vector,
-)
+from dunnock.compiler.kernels.elements import Elements, identity, load_vector, store_vector
 from dunnock.compiler.kernels.iteration import Lanes, Span, Walker
 from dunnock.compiler.kernels.nest import Access, Axis, Nest, Store, Term
-from dunnock.compiler.kernels.transpose import transposed
+from dunnock.compiler.kernels.transpose import lane_sums, transposed
 
 _BLOCK, _CHUNK, _RUN = 16, 256, 1024  # Queries, keys, and the queries that share a transposition.
+_ONE_QUERY_CHUNK = 2048
 _TRANSPOSED_BYTES = 128 * 1024
 _SMALL_STACK_BLOCK, _SMALL_STACK_CHUNK = 4, 8
-
-
-@dataclasses.dataclass(frozen=True)
-class _Range:
-    start: Value
-    stop: Value
-
-    @property
-    def count(self) -> Value:
-        return self.stop - self.start
 
 
 def emit_attention(
     code: FunctionBuilder, nest: Nest, rows: Value, addresses: Sequence[Value]
 ) -> None:
     assert isinstance(nest, PairNest)
-    kernel = _Kernel(code, nest, addresses)
     for segment in code.range(0, Walker(code, nest.axes, rows).extent(SEGMENT)):
-        kernel.attend(segment)
+        _Kernel(code, nest, Operands(code, nest, addresses, segment)).attend()
 
 
 class _Kernel:
-    def __init__(self, code: FunctionBuilder, nest: PairNest, addresses: Sequence[Value]) -> None:
-        self.code, self.nest, self.window = code, nest, nest.pairs.window
-        pairs = zip(addresses, nest.accesses, strict=True)
-        self.pointers = [Pointer(address, STORED[access.dtype]) for address, access in pairs]
-        self.dtype = nest.accesses[nest.stores[0].access].dtype
+    def __init__(self, code: FunctionBuilder, nest: PairNest, operands: Operands) -> None:
+        self.code, self.nest, self.operands = code, nest, operands
+        self.dtype, self.one_query = nest.accesses[nest.stores[0].access].dtype, nest.queries == 1
         self.lanes, element = code.target.lanes(self.dtype), STORED[self.dtype]
-        self.walker = Walker(code, (), code.index(0))
 
         weighted = [each.store for each in nest.sums]
         reductions = [store for store in nest.stores if store not in weighted]
         self.peaks = [store for store in reductions if store.combine == "maximum"]
         self.totals = [store for store in reductions if store.combine == "add"]
-        self.keyed = {each.keys for each in nest.dots}
-        self.keyed |= {each.store.access if each.for_keys else each.vectors for each in nest.sums}
 
+        self.key_sizes = {} if self.one_query else {each.keys: each.size for each in nest.dots}
         self.block, self.chunk = self._block_and_chunk(element.bits // 8)
         self.pitch = self.chunk + self.lanes  # Not a power of two, which would crowd the cache.
         self.transposed_keys = {
-            each.keys: code.allocate(element, each.size * self.pitch) for each in nest.dots
+            slot: code.allocate(element, size * self.pitch) for slot, size in self.key_sizes.items()
         }
         # Each pair's weights take the places of its scores.
         weights = list(dict.fromkeys(store.term for store in weighted))
@@ -84,46 +64,43 @@ class _Kernel:
         self.key_times = code.allocate(INT32, self.pitch)
 
     def _block_and_chunk(self, item_bytes: int) -> tuple[int, int]:
-        small = self.code.target.is_microcontroller
-        block, chunk = (_SMALL_STACK_BLOCK, _SMALL_STACK_CHUNK) if small else (_BLOCK, _CHUNK)
-        key_bytes = item_bytes * sum(each.size for each in self.nest.dots)
-        chunk = min(chunk, _TRANSPOSED_BYTES // max(key_bytes, 1), self.nest.keys or chunk)
-        return min(block, self.nest.queries or block), -(-max(chunk, 1) // self.lanes) * self.lanes
+        block, chunk = _BLOCK, _ONE_QUERY_CHUNK if self.one_query else _CHUNK
+        if self.code.target.is_microcontroller:
+            block, chunk = _SMALL_STACK_BLOCK, _SMALL_STACK_CHUNK * (8 if self.one_query else 1)
+        fitting = _TRANSPOSED_BYTES // max(item_bytes * sum(self.key_sizes.values()), 1)
+        chunk = max(min(chunk, fitting, self.nest.keys or chunk), 1)
+        return min(block, self.nest.queries or block), -(-chunk // self.lanes) * self.lanes
 
-    def attend(self, segment: Index) -> None:
-        code, self.segment = self.code, segment
-        entries = (
-            self.pointers[slot][segment * self.nest.accesses[slot].strides[SEGMENT]]
-            for slot in range(TABLES)
-        )
-        self.tables = Segments(*(entry.convert(code.word.element) for entry in entries))
+    def attend(self) -> None:
+        code, operands, window = self.code, self.operands, self.nest.pairs.window
         self._clear_results()
         # With a short window, the keys of each run of queries are one chunk.
-        fitting = (self.chunk - self.window + 1) // self.block * self.block if self.window else 0
-        whole = _Range(code.index(0), self.tables.query_counts)
-        for run in self._pieces(whole, fitting if 4 * fitting >= self.chunk else _RUN):
-            keys = self._seen_by(run)
-            two_passes = keys.count > self.chunk
-            for _ in self._each_head():
-                passes = two_passes.select(code.index(2), 1) if self.peaks else 1
+        fitting = (self.chunk - window + 1) // self.block * self.block if window else 0
+        for run in operands.extent().pieces(fitting if 4 * fitting >= self.chunk else _RUN):
+            keys = operands.seen_by(run)
+            passes = (keys.count > self.chunk).select(code.index(2), 1) if self.peaks else 1
+            for _ in operands.each_head():
                 for number in code.range(0, passes):
                     first, last = (code.index(number).equals(n) for n in (0, passes - 1))
-                    for chunk in self._pieces(keys, self.chunk):
+                    for chunk in keys.pieces(self.chunk):
                         self._chunk(run, chunk, first, last)
 
-    def _chunk(self, run: _Range, chunk: _Range, first: Value, last: Value) -> None:
+    def _chunk(self, run: Range, chunk: Range, first: Value, last: Value) -> None:
         code, nest = self.code, self.nest
-        for slot, size in {each.keys: each.size for each in nest.dots}.items():
+        for slot, size in self.key_sizes.items():
             self._transpose(slot, size, chunk)
         if any(term.function == "key_times" for term in nest.terms):
             for column in code.range(0, chunk.count, self.lanes):
                 (self.key_times + column).store(self._counting(chunk.start + column))
-        for block in self._pieces(self._seeing(chunk, run), self.block):
-            seen = self._seen_by(block)
+        for block in self.operands.seeing(chunk, run).pieces(self.block):
+            seen = self.operands.seen_by(block)
             start = (seen.start - chunk.start).at_least(0) & -self.lanes
-            columns = _Range(start, seen.stop.at_most(chunk.stop) - chunk.start)
+            columns = Range(start, seen.stop.at_most(chunk.stop) - chunk.start)
             for dots, scores in zip(nest.dots, self.scores, strict=False):
-                self._score(dots, scores, block, columns)
+                if self.one_query:
+                    self._score_one(dots, scores, chunk)
+                else:
+                    self._score(dots, scores, block, columns)
             if self.peaks:
                 with code.when(first):
                     self._sweep(block, chunk, columns, self.peaks, {})
@@ -132,65 +109,50 @@ class _Kernel:
                 for sums in nest.sums:
                     self._weigh(sums, block, chunk, columns)
 
-    def _seen_by(self, queries: _Range) -> _Range:
-        """The keys that any of these queries see, as in `Pairs.seen_by`."""
-        start, stop, time = self.code.index(0), self.tables.key_counts, self.tables.offsets
-        if self.window:
-            start = (time + queries.start - (self.window - 1)).at_least(0)
-        return _Range(start, stop.at_most(time + queries.stop) if self.nest.pairs.causal else stop)
-
-    def _seeing(self, keys: _Range, queries: _Range) -> _Range:
-        """Those of the queries that see any of these keys."""
-        start, stop, time = queries.start, queries.stop, self.tables.offsets
-        if self.nest.pairs.causal:
-            start = start.at_least(keys.start - time)
-        if self.window:
-            stop = stop.at_most(keys.stop - time + (self.window - 1))
-        return _Range(start, stop)
-
-    def _each_head(self) -> Iterator[None]:
-        for head in self.code.range(0, self.nest.axes[HEAD].extent):
-            self.head = head
-            yield
-
-    def _pieces(self, whole: _Range, size: int) -> Iterator[_Range]:
-        for start in self.code.range(whole.start, whole.stop, size):
-            yield _Range(self.code.index(start), start + (whole.stop - start).at_most(size))
-
-    def _rows(self, slot: int, first: Index) -> Matrix:
-        """This head's part of an access, from one of the segment's queries or keys on."""
-        start = self.tables.key_starts if slot in self.keyed else self.tables.query_starts
-        strides = self.nest.accesses[slot].strides
-        place = offset(strides, {SEGMENT: self.segment, ROW: start + first, HEAD: self.head})
-        return Matrix(self.pointers[slot] + place, strides[ROW], 1)
+    def _features(self, size: int) -> Iterator[tuple[Index, Lanes]]:
+        walker = Walker(self.code, (), self.code.index(0))
+        return walker.vectors(Span(0, 0, size, size), [self.lanes])
 
     def _clear_results(self) -> None:
         code, sizes = self.code, {each.store: each.size for each in self.nest.sums}
         for store in self.nest.stores:
             value = identity(str(store.combine), self.dtype)
             blank = code.literal(value, STORED[self.dtype].times(self.lanes))
-            keyed, size = store.access in self.keyed, sizes.get(store, 1)
-            for row in code.range(0, self.tables.key_counts if keyed else self.tables.query_counts):
-                for _ in self._each_head():
-                    start = self._rows(store.access, row).start
-                    for column, lanes in self.walker.vectors(Span(0, 0, size, size), [self.lanes]):
-                        store_vector(start + column, blank, lanes)
+            for row in code.range(0, self.operands.extent(store.access).stop):
+                for _ in self.operands.each_head():
+                    start = self.operands.rows(store.access, row).start
+                    for feature, lanes in self._features(sizes.get(store, 1)):
+                        store_vector(start + feature, blank, lanes)
 
-    def _transpose(self, slot: int, size: int, chunk: _Range) -> None:
-        """The last key also fills the columns after it, which are masked later."""
-        keys, target = self._rows(slot, chunk.start), self.transposed_keys[slot]
+    def _keys_by_vector(self, slot: int, chunk: Range) -> Iterator[tuple[Index, list[Pointer]]]:
+        """A key for each lane. The last also fills the columns after it, which are masked later."""
         for column in self.code.range(0, chunk.count, self.lanes):
-            last = chunk.count - 1
-            rows = [keys.start + last.at_most(column + n) * keys.down for n in range(self.lanes)]
-            for feature, lanes in self.walker.vectors(Span(0, 0, size, size), [self.lanes]):
+            first, last = chunk.start + column, chunk.stop - 1
+            times = (last.at_most(first + lane) for lane in range(self.lanes))
+            yield column, [self.operands.key(slot, time) for time in times]
+
+    def _transpose(self, slot: int, size: int, chunk: Range) -> None:
+        for column, keys in self._keys_by_vector(slot, chunk):
+            for feature, lanes in self._features(size):
                 assert isinstance(lanes.count, int)
-                square = transposed([load_vector(row + feature, lanes) for row in rows])
-                corner = target + (column + feature * self.pitch)
+                square = transposed([load_vector(key + feature, lanes) for key in keys])
+                corner = self.transposed_keys[slot] + (column + feature * self.pitch)
                 for number, vector in enumerate(square[: lanes.count]):
                     (corner + number * self.pitch).store(vector)
 
-    def _score(self, dots: Dots, scores: Pointer, block: _Range, columns: _Range) -> None:
-        queries = self._rows(dots.queries, block.start)
+    def _score_one(self, dots: Dots, scores: Pointer, chunk: Range) -> None:
+        query = self.operands.rows(dots.queries, 0).start
+        zero = self.code.literal(0, query.element.times(self.lanes))
+        for column, keys in self._keys_by_vector(dots.keys, chunk):
+            sums = [self.code.variable(zero) for _ in keys]
+            for feature, lanes in self._features(dots.size):
+                x = load_vector(query + feature, lanes)
+                for key, total in zip(keys, sums, strict=True):
+                    total.store(x.multiply_add(load_vector(key + feature, lanes), total.load()))
+            (scores + column).store(lane_sums([total.load() for total in sums]))
+
+    def _score(self, dots: Dots, scores: Pointer, block: Range, columns: Range) -> None:
+        queries = self.operands.rows(dots.queries, block.start)
         count = (columns.count + (self.lanes - 1)) & -self.lanes
         done = self.code.variable(0)
         for vectors in dict.fromkeys([widest_tile(self.code.target), 2, 1]):
@@ -206,9 +168,9 @@ class _Kernel:
 
     def _sweep(
         self,
-        block: _Range,
-        chunk: _Range,
-        columns: _Range,
+        block: Range,
+        chunk: Range,
+        columns: Range,
         reductions: Sequence[Store],
         weights: dict[int, Pointer],
     ) -> None:
@@ -218,7 +180,7 @@ class _Kernel:
         blanks = [code.literal(identity(str(s.combine), self.dtype), kind) for s in reductions]
         for row in code.range(0, block.count):
             query = block.start + row
-            seen = self._seen_by(_Range(query, query + 1))
+            seen = self.operands.seen_by(Range(query, query + 1))
             count = seen.stop.at_most(chunk.stop) - seen.start
             limit = count.convert("i32").splat(self.lanes)
             places = code.variable(self._counting(chunk.start + columns.start - seen.start))
@@ -235,17 +197,17 @@ class _Kernel:
                 for term, buffer in weights.items():
                     (buffer + (row * self.pitch + column)).store(real.select(values[term], 0))
             for store, total in zip(reductions, totals, strict=True):
-                result = self._rows(store.access, query).start
+                result = self.operands.rows(store.access, query).start
                 result.store(_joined(store, result.load(), _across_lanes(store, total.load())))
 
-    def _elements(self, block: _Range) -> Elements:
+    def _elements(self, block: Range) -> Elements:
         """The terms as an ordinary nest over a block's queries and a chunk's columns."""
         accesses: list[Access] = []
         addresses: list[Value] = []
 
         def load(term: Term) -> Term:
             if term.function == "load":
-                start, down, _ = self._rows(int(term.source), block.start)
+                start, down, _ = self.operands.rows(int(term.source), block.start)
                 strides = down, 0
             elif term.function == "dots":
                 start, strides = self.scores[int(term.source)], (self.pitch, 1)
@@ -260,20 +222,18 @@ class _Kernel:
         terms, axes = tuple(map(load, self.nest.terms)), (Axis(self.block), Axis(self.pitch))
         return Elements(self.code, Nest(axes, tuple(accesses), terms, ()), addresses, 1)
 
-    def _weigh(self, sums: Sums, block: _Range, chunk: _Range, columns: _Range) -> None:
-        weights, first_key = (
-            self.weights[sums.store.term] + columns.start,
-            chunk.start + columns.start,
-        )
-        if sums.for_keys:
-            left, rows, depth = Matrix(weights, 1, self.pitch), columns, block
-            first_vector, first_result = block.start, first_key
-        else:
-            left, rows, depth = Matrix(weights, self.pitch, 1), block, columns
-            first_vector, first_result = first_key, block.start
-        vectors = self._rows(sums.vectors, first_vector)
-        result = self._rows(sums.store.access, first_result)
-        multiply(self.dtype, left, vectors, result, (rows.count, sums.size, depth.count), adds=True)
+    def _weigh(self, sums: Sums, block: Range, chunk: Range, columns: Range) -> None:
+        weights = self.weights[sums.store.term] + (0 - chunk.start)
+        keys = Range(chunk.start + columns.start, chunk.start + columns.stop)
+        summed, kept = (block, keys) if sums.for_keys else (keys, block)
+        result = self.operands.rows(sums.store.access, kept.start)
+        for part, vectors in self.operands.stretches(sums.vectors, summed):
+            if sums.for_keys:
+                left = Matrix(weights + keys.start, 1, self.pitch)
+            else:
+                left = Matrix(weights + part.start, self.pitch, 1)
+            shape = 1 if self.one_query and not sums.for_keys else kept.count, sums.size, part.count
+            multiply(self.dtype, left, vectors, result, shape, adds=True)
 
     def _counting(self, first: Value) -> Value:
         return first.convert("i32").splat(self.lanes) + self.code.vector(range(self.lanes), "i32")

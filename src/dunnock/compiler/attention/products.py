@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dunnock.compiler.kernels.builder import Index, Pointer, Value
+from dunnock.compiler.kernels.builder import Index, Pointer
 from dunnock.compiler.kernels.iteration import Span
 from dunnock.compiler.kernels.matmul.tiles import Tiles
 from dunnock.compiler.kernels.matmul.tiling import Tiling
@@ -30,14 +30,15 @@ def multiply(
     left: Matrix,
     right: Matrix,
     result: Matrix,
-    shape: tuple[Value, int, Index],
+    shape: tuple[Index, int, Index],
     *,
     adds: bool = False,
 ) -> None:
     """Store `left @ right`, or add it. `shape` is the rows, the columns and the depth."""
     rows, columns, depth = shape
-    code, most = rows.code, depth if isinstance(depth, int) else 1
-    axes = Axis(1, Role.ROW, scaled=True), Axis(columns, Role.COLUMN), Axis(most, Role.REDUCED)
+    code, most = left.start.address.code, depth if isinstance(depth, int) else 1
+    row_axis = Axis(rows, Role.ROW) if isinstance(rows, int) else Axis(1, Role.ROW, scaled=True)
+    axes = row_axis, Axis(columns, Role.COLUMN), Axis(most, Role.REDUCED)
     strides = (
         (left.down, 0, left.across),
         (0, right.across, right.down),
@@ -45,11 +46,13 @@ def multiply(
     )
     store = Store(0, 2, "add", accumulates=True) if adds else Store(0, 2)
     nest = Nest(axes, tuple(Access(dtype, x) for x in strides), (Term("matmul", dtype),), (store,))
-    tiles = Tiles(code, nest, rows, [each.start.address for each in (left, right, result)])
+    addresses = [each.start.address for each in (left, right, result)]
+    tiles = Tiles(code, nest, code.index(rows), addresses)
 
     # The heights divide a block of queries. Few others finish, since each is more code to compile.
     width = min(-(-columns // tiles.lanes), widest_tile(code.target))
-    tiling = Tiling(width, (8, 3, 1) if 9 * width < code.target.registers else (4, 1))
+    heights = (8, 3, 1) if 9 * width < code.target.registers else (4, 1)
+    tiling = Tiling(width, heights if row_axis.scaled else (1,))
     for at, vectors in tiles.strips(tiles.walker.whole(tiles.columns), tiling):
         panel = tiles.panels.in_place(at, vectors)
         for corner, height in tiles.corners(tiles.walker.whole(tiles.rows), tiling):

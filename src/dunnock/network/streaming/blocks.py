@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import inline, rebuild, with_rows
 from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Steps, Type
+from dunnock.network.streaming.caches import Attending, Caches, grouped, without_training
 from dunnock.network.streaming.causality import require_causal, upsampling
 from dunnock.network.streaming.rates import Rates, length
-from dunnock.network.streaming.rows import count_of, for_the_block, last_of, steps_at, times_of
+from dunnock.network.streaming.rows import (
+    count_of,
+    for_the_block,
+    last_of,
+    only_row,
+    steps_at,
+    times_of,
+)
 from dunnock.network.streaming.state import Carried, Ring, State
 from dunnock.ops import arithmetic, leaves, sequences, shapes
 from dunnock.ops.indexing import Take
@@ -26,16 +34,19 @@ _RING_COST, _TAP_COST = 200, 20
 
 @dataclass(frozen=True)
 class Streamed:
-    """`graph` maps (*inputs, *markers, *state) to the outputs, and updates the state.
+    """`graph` maps (*inputs, *markers, *caches, *state) to the outputs, and updates the state.
 
     It runs on a batch of one sequence, the block. What had a row for each sample has a fixed
     extent of 1. A marker has no values: its length is the block's count for one of the `rates`.
     The state begins with `started`, and has the `position` second if there are any rates.
+    A cache holds the keys or values of all the steps so far. The caller keeps it, and appends the
+    rows that follow the model's outputs.
     """
 
     graph: Graph
     rates: Rates
     carried: Sequence[Carried]
+    caches: Sequence[Node]
 
     @property
     def state(self) -> list[Node]:
@@ -44,7 +55,7 @@ class Streamed:
     @property
     def given(self) -> Sequence[Node]:
         """The inputs and the markers."""
-        return self.graph.inputs[: -len(self.graph.updates)]
+        return self.graph.inputs[: -len(self.graph.updates) - len(self.caches)]
 
     @property
     def inputs(self) -> Sequence[Node]:
@@ -55,25 +66,28 @@ class Streamed:
         return self.given[len(self.inputs) :]
 
 
-def streamed(graph: Graph, *, single: bool = False) -> Streamed:
+def streamed(graph: Graph, *, single: bool = False, memories: Collection[Steps] = ()) -> Streamed:
     """Raises `ValueError` if an output depends on later steps.
 
     A `single` step has the same state as a block, but a fixed extent of 1 for all its rows. So it
-    needs no loop and no tables of rows.
+    needs no loop and no tables of rows. Inputs whose layouts are `memories` are given whole.
     """
-    require_causal(graph)
-    builder = _BlockBuilder(graph, single)
+    require_causal(graph := without_training(graph), memories)
+    graph = grouped(graph)
+    builder = _BlockBuilder(graph, single, memories)
     block, state, rates = rebuild(graph, builder.build), builder.state, builder.rates
     markers = [leaves.placeholder(Type("bool", (builder.rows[x], 0))).node for x in rates.layouts]
-    inputs, updates = (*block.inputs, *markers, *state.updates), tuple(state.updates.items())
-    return Streamed(Graph(inputs, block.outputs, updates), rates, state.carried)
+    growing, updates = builder.caches.growing, tuple(state.updates.items())
+    inputs = (*block.inputs, *markers, *growing, *state.updates)
+    outputs = (*block.outputs, *growing.values())
+    return Streamed(Graph(inputs, outputs, updates), rates, state.carried, list(growing))
 
 
 class _BlockBuilder:
-    def __init__(self, graph: Graph, single: bool) -> None:
-        [source] = {node.rows for node in graph.inputs if isinstance(node.rows, Steps)}
+    def __init__(self, graph: Graph, single: bool, memories: Collection[Steps]) -> None:
+        [source] = {x.rows for x in graph.inputs if isinstance(x.rows, Steps)} - set(memories)
         layouts = dict.fromkeys(x.rows for x in graph.nodes if isinstance(x.rows, Steps))
-        self.rates = Rates([layout for layout in layouts if layout != source])
+        self.rates = Rates([layout for layout in layouts if layout not in (source, *memories)])
         if single and self.rates.layouts:
             raise ValueError(
                 "This model has strides, unpadded windows or upsampling along time, so one step in "
@@ -81,11 +95,13 @@ class _BlockBuilder:
             )
         self.rows: dict[Rows, Any] = {source.samples: 1, source: 1 if single else Steps("block")}
         self.rows |= {x: Steps(f"block {n}") for n, x in enumerate(self.rates.layouts, 1)}
+        self.rows |= {x: Steps(f"memory {n}") for n, x in enumerate(memories, 1)}
         self._single = single
         self._results: dict[Node, list[Node]] = {}
         self._clocks: dict[Steps, Tensor] = {}
 
         self.state = state = State()
+        self.caches = Caches(state, self.rows, self._clock)
         steps = count_of(self.rows[source])
         started = leaves.as_tensor(True) if single else state.started | (steps > 0)
         state.carry(state.started, started, shown=False)
@@ -97,6 +113,9 @@ class _BlockBuilder:
         match op := node.op:
             case Scan():
                 self._results[node] = self._scan(op, operands)
+                return node
+            case Attending():
+                self._results[node] = self.caches.attend(op, operands)
                 return node
             case Result(index):
                 return self._results[node.inputs[0]][index]
@@ -119,13 +138,26 @@ class _BlockBuilder:
     def _scan(self, scan: Scan, operands: list[Node]) -> list[Node]:
         states = [self.state.new(Tensor(initial)[0]) for initial in operands[: scan.carries]]
         captured = operands[scan.carries :]
-        if self._single:
+        layouts = {old: new for old, new in self.rows.items() if isinstance(old, Steps)}
+
+        def looped(layout: Steps, captured: Sequence[Node]) -> list[Node]:
+            initials = (for_the_block(before).node for _, before in states)
+            loop = Node(with_rows(scan, layouts | {scan.layout: layout}), *initials, *captured)
+            return [Node(Result(index), loop) for index in range(2 * scan.carries)]
+
+        if not self._single:
+            results = looped(layouts[scan.layout], captured)
+        elif any(x.rows for x in scan.keys):  # Only in a loop does a step find its memory.
+            pairs = zip(scan.body.inputs[scan.carries :], map(Tensor, captured), strict=True)
+            steps = (
+                shapes.broadcast_to(x, (Steps(1), *x.shape[1:])) if own.rows == scan.layout else x
+                for own, x in pairs
+            )
+            loop = looped(Steps(1), [x.node for x in steps])
+            results = [only_row(Tensor(x))[None].node for x in loop]
+        else:
             results = [before[None].node for _, before in states]
             results += inline(with_rows(scan.body, self.rows), results + captured)
-        else:
-            initials = (for_the_block(before).node for _, before in states)
-            loop = Node(with_rows(scan, self.rows), *initials, *captured)
-            results = [Node(Result(index), loop) for index in range(2 * scan.carries)]
         for (leaf, before), after in zip(states, results[scan.carries :], strict=True):
             self.state.carry(leaf, last_of(Tensor(after), before))
         return results

@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterable
+
 from dunnock.graph.node import Graph, Node
+from dunnock.graph.pairs import Pairs
 from dunnock.graph.types import Steps
-from dunnock.ops import leaves, sequences
+from dunnock.ops import attention, leaves, sequences
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.scan import Scan
 from dunnock.ops.shapes import unbroadcast
 
+_DIFFERENT_LENGTHS = (
+    "This model has sequences of different lengths, so it can't be streamed. One that is "
+    "only attended to or summarised can be given whole: model.stream(name=sequence)."
+)
 
-def require_causal(graph: Graph) -> None:
-    given = {node.rows for node in graph.inputs if isinstance(node.rows, Steps)}
+
+def require_causal(graph: Graph, memories: Container[Steps] = ()) -> None:
+    """`memories` are the layouts that are known whole from the start."""
+
+    def layouts(nodes: Iterable[Node]) -> set[Steps]:
+        return {x.rows for x in nodes if isinstance(x.rows, Steps) and x.rows not in memories}
+
+    given = layouts(graph.inputs)
     if not given:
         raise ValueError("Only a model with a sequence input can be streamed.")
+    if len(given) > 1:
+        raise ValueError(_DIFFERENT_LENGTHS)
     fed: set[Node] = set()
     for node in graph.nodes:
         if _is_summary(node) or not fed.isdisjoint(node.inputs):
@@ -28,6 +43,10 @@ def require_causal(graph: Graph) -> None:
                 reason = "reads steps other than the present one"
             case sequences.ScatterSteps() | sequences.FoldSteps() | leaves.Count():
                 reason = "works on whole sequences"
+            case attention.WeightedSums(for_keys=True):
+                reason = "takes a gradient through attention"
+            case attention.PairOp(pairs) if _sees_later_steps(pairs, given):
+                reason = "has attention that isn't causal"
             case _ if node in fed and (isinstance(node.rows, Steps) or isinstance(op, Scan)):
                 reason = "feeds the whole sequence back into its steps"
             case _ if node.is_partial:
@@ -35,9 +54,20 @@ def require_causal(graph: Graph) -> None:
             case _:
                 continue
         raise ValueError(f"This model looks ahead, so it can't be streamed: it {reason}.")
-    sources = {node.rows.source for node in graph.nodes if isinstance(node.rows, Steps)}
-    if len(given) > 1 or len(sources) > 1:
-        raise ValueError("This model has sequences of different lengths, so it can't be streamed.")
+    if len({layout.source for layout in layouts(graph.nodes)}) > 1:
+        raise ValueError(_DIFFERENT_LENGTHS)
+    for scan in (node.op for node in graph.nodes if isinstance(node.op, Scan)):
+        inside = (node.rows for node in scan.body.nodes if isinstance(node.rows, Pairs))
+        if any(pairs.causal or pairs.keys not in memories for pairs in inside):
+            raise ValueError(
+                "This model can't be streamed: there, a cell attends only to the whole of a "
+                "sequence that is given at the start, with model.stream(name=sequence)."
+            )
+
+
+def _sees_later_steps(pairs: Pairs, given: Iterable[Steps]) -> bool:
+    streamed = isinstance(pairs.keys, Steps) and any(x.source == pairs.keys.source for x in given)
+    return streamed and not (pairs.causal and pairs.keys == pairs.queries)
 
 
 def upsampling(node: Node) -> int | None:

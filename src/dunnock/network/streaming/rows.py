@@ -23,7 +23,7 @@ def steps_at(x: Tensor, times: Tensor, earlier: Tensor) -> Tensor:
     elif times.rows:
         steps = sequences.take_steps(x, times)
     else:
-        steps = _only_row(sequences.take_steps(x, for_the_block(times)))
+        steps = only_row(sequences.take_steps(x, for_the_block(times)))
     is_new = (times >= 0).reshape(*times.shape, *(1,) * (x.ndim - 1))
     return arithmetic.where(is_new, steps, earlier)
 
@@ -38,5 +38,5 @@ def for_the_block(x: Tensor) -> Tensor:
     return shapes.broadcast_to(x, (Samples(), *x.shape))
 
 
-def _only_row(x: Tensor) -> Tensor:
+def only_row(x: Tensor) -> Tensor:
     return (x if x.dtype in NUMBERS else x.astype("int32")).sum(0).astype(x.dtype)

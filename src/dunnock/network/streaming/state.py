@@ -75,6 +75,10 @@ class Ring:
         ids = arithmetic.where(ages <= size, _wrapped(moved - ages, size), -1)
         state.carry(*rows_update(self._rows, ids, x), shown=False)
 
+    def latest(self, count: Tensor) -> tuple[Tensor, Tensor]:
+        """The whole buffer, and the row in it of the first of the last `count` steps."""
+        return self._rows, (self._cursor - count) % self._size
+
     def at(self, times: Tensor) -> Tensor:
         """The steps at times from `-size` to -1; zeros before the sequence began."""
         return Take(0)(self._rows, _wrapped(self._cursor + times, self._size))
