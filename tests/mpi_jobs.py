@@ -76,6 +76,8 @@ def steps(backend):
     declared = dn.Input(3, sequence=True)
     y = [rng.integers(0, 3, len(each)) for each in x]
     assert_steps_alike(*pair(net, declared, dn.losses.cross_entropy, backend), x, y)
+    attending = nn.TransformerBlock(1, 4, causal=True, dropout=0.2)
+    assert_steps_alike(*pair(attending, declared, dn.losses.cross_entropy, backend), x, y)
     y = [[1, 2] * (len(each) // 5) for each in x]  # One is long enough for a wider lattice.
     assert_steps_alike(*pair(net, declared, dn.losses.ctc, backend), x, y)
 

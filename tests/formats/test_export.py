@@ -92,6 +92,10 @@ NETS = {
         lambda: [nn.Conv1d(5, 3, stride=2), nn.Bidirectional(nn.GRU(6), nn.RNN(3)), nn.Dense(2)],
         dn.Input(4, sequence=True),
     ),
+    "attention": (
+        lambda: [nn.TransformerBlock(2, 5, window=4, rotary=True)],
+        dn.Input(12, sequence=True),
+    ),
     "rows as steps": (lambda: [dn.as_sequences, nn.GRU(5), nn.MeanOverTime()], dn.Input((4, 3))),
     "deep stack": (lambda: [nn.Dense(600), nn.Dense(3)], dn.Input(500)),
 }
@@ -110,7 +114,7 @@ def run_in_c(name, x, report, folder, **platform):
     x.tofile(folder / "x")
     defines = [f"-DROWS={len(x)}", f"-DSTACK={report.stack_bytes}"]
     defines += ["-DX_TYPE=" + ("float" if x.dtype.kind == "f" else "int32_t")]
-    defines += ["-DSTREAM"] * (name == "stream")
+    defines += ["-DSTREAM"] * (name in ("stream", "attention"))
     return run_c(*defines, "main.c", "net.o", folder=folder, check=False, **platform)
 
 
@@ -128,7 +132,7 @@ def test_c_programs_get_the_models_outputs(name, target, system, tmp_path, rng):
     result = run_in_c(name, x, report, tmp_path, target=target, system=system)
     assert result.returncode == 0, result.stderr
     outputs = np.fromfile(tmp_path / "y", np.float32).reshape(-1, *expected.shape)
-    assert_close(list(outputs), [expected] * (1 + (name == "stream")))
+    assert_close(list(outputs), [expected] * (1 + (name in ("stream", "attention"))))
 
 
 FREESTANDING = """
@@ -218,7 +222,7 @@ def test_javascript_gets_the_models_outputs(name, tmp_path, rng):
         """
     run_node(script, folder=tmp_path)
     outputs = np.fromfile(tmp_path / "y", np.float32).reshape(-1, *expected.shape)
-    assert_close(list(outputs), [expected] * (1 + (name == "stream")))
+    assert_close(list(outputs), [expected] * (1 + (name in ("stream", "attention"))))
 
 
 def test_javascript_names_its_arrays_and_its_callers_mistakes(tmp_path):

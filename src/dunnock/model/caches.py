@@ -58,7 +58,7 @@ class Context:
     `graph` takes the inputs `names` and then the `values`, whose layouts are the `memories`.
     """
 
-    def __init__(self, inference: Inference, fixed: Mapping[str, Any]) -> None:
+    def __init__(self, inference: Inference, fixed: Mapping[Any, Any]) -> None:
         whole, names = inference.graph, inference.blueprint.input_names
         inputs = dict(zip(names, whole.inputs, strict=True))
         given = [name for name in names if name in fixed]

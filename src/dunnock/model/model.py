@@ -122,7 +122,8 @@ class Model:
     def stream(self, **fixed: Any) -> Stream:
         """An object that takes one step of a sequence at a time, and keeps its own state.
 
-        Keywords give the inputs that aren't sequences, for one sample.
+        Keywords give, for one sample, the inputs that aren't sequences, and any sequence that is
+        known whole, such as an encoder's input. The work on that is done now, and at each reset.
         """
         self.internals.fixed_blueprint()
         return Stream(self.internals.inference, fixed)

@@ -30,7 +30,7 @@ class Stream:
     """Call it with one step, without a batch axis, or `process` a block of them. It gives what
     `predict` would, had it seen all the steps since the last reset. It reads the live weights."""
 
-    def __init__(self, inference: Inference, fixed: Mapping[str, Any]) -> None:
+    def __init__(self, inference: Inference, fixed: Mapping[Any, Any]) -> None:
         fields = dict(zip(inference.blueprint.input_names, inference.fields, strict=True))
         if unknown := [name for name in fixed if name not in fields]:
             raise ValueError(f"The model has no input {unknown[0]!r} that isn't a sequence.")
@@ -46,10 +46,10 @@ class Stream:
         self._started, *self._others = self._leaves.values()
 
         self._fixed = Variables(self._state.lock)
-        for name in self._context.names:
-            if name in fixed:
+        for name, value in fixed.items():
+            if name in self._context.names:
                 field = one_row(fields[name])
-                self._fixed.add(name, feed([field], [fixed[name]])[1][0], field.type.dtype)
+                self._fixed.add(name, feed([field], [value])[1][0], field.type.dtype)
         self._names = [name for name in fields if name not in fixed]
         given = [fields[name] for name in self._names]
         block = self._block_fields(given)

@@ -69,7 +69,7 @@ def open_scans(graph: Graph) -> Graph:
     numbers = itertools.count()
 
     def build(node: Node, operands: list[Node]) -> Node:
-        if isinstance(node.op, Result):
+        if isinstance(node.op, Result) and node.inputs[0] in results:
             return results[node.inputs[0]][node.op.index]
         if not isinstance(scan := node.op, Scan):
             return node.with_inputs(operands)

@@ -16,7 +16,7 @@ def split_context(graph: Graph, fixed: Collection[Node]) -> tuple[Graph, Graph]:
     The rest takes the graph's inputs, less the fixed sequences, and then the first part's outputs.
     """
     streamed = {x.rows.source for x in graph.inputs if isinstance(x.rows, Steps) and x not in fixed}
-    moving, whole = set(graph.inputs) - set(fixed), set()
+    moving, whole = set(graph.inputs) - set(fixed), set[Node]()
     for node in graph.nodes:
         sources = {layout.source for layout in _layouts(node)}
         if not sources.isdisjoint(streamed) or not moving.isdisjoint(node.inputs):

@@ -7,12 +7,11 @@ from collections.abc import Iterable
 from dunnock.formats.onnx.exports import attention, patterns, quantization, steps, tensors
 from dunnock.formats.onnx.exports.builder import Builder
 from dunnock.formats.onnx.files import onnx
-from dunnock.graph.node import Graph, Node, ancestors
+from dunnock.graph.node import Node, ancestors
 from dunnock.graph.pairs import Pairs
 from dunnock.ops.control import Key
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.scan import Result, Scan
-from dunnock.ops.shapes import Broadcast
 
 
 def emit_all(b: Builder, roots: Iterable[Node]) -> None:
@@ -36,21 +35,11 @@ def emit_all(b: Builder, roots: Iterable[Node]) -> None:
             assert b.names[node], f"{node.op.name} has no ONNX form."
 
 
-def without_unused_captures(node: Node) -> Node | None:
-    """A scan, less the operands that only its training mode read, such as dropout's draws."""
-    if not isinstance(op := node.op, Scan):
-        return None
-    needed = {*op.body.inputs[: op.carries], *ancestors(op.body.outputs)}
-    used = {x: outer for x, outer in zip(op.body.inputs, node.inputs, strict=True) if x in needed}
-    return Node(Scan(op.layout, op.reverse, Graph(tuple(used), op.body.outputs)), *used.values())
-
-
 def _scan(b: Builder, node: Node, op: Scan) -> list[str]:
     """The states before each step, and then those after it."""
     body, states = Builder(b), op.body.inputs[: op.carries]
     captured = list(zip(op.body.inputs, node.inputs, strict=True))[op.carries :]
-    pairs = [outer for _, outer in captured if isinstance(outer.rows, Pairs)]
-    if not all(isinstance(node.op, Broadcast) for node in pairs):
+    if any(isinstance(outer.rows, Pairs) for _, outer in captured):
         raise ValueError("The derivative of a cell that attends has no ONNX form.")
     keys = op.keys
     scanned = [(x, outer) for x, outer in captured if x.rows == op.layout and x not in keys]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dunnock.formats.onnx.exports.builder import Builder, read_by, time_name
-from dunnock.formats.onnx.exports.graphs import emit_all, without_unused_captures
+from dunnock.formats.onnx.exports.graphs import emit_all
 from dunnock.formats.onnx.files import MAXIMUM_FILE_BYTES, NOTES, onnx
 from dunnock.formats.onnx.notes import Notes
 from dunnock.graph.node import Graph, Node, ancestors
@@ -15,6 +15,7 @@ from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Array, Samples, Steps, Type, require
 from dunnock.network.blueprint import Record
 from dunnock.ops import control
+from dunnock.ops.scan import without_unused_captures
 from dunnock.system.files import PathLike, write_atomically
 
 OPSET, IR_VERSION = 18, 8
