@@ -34,7 +34,7 @@ def _reduction(fixed: Callable[..., Tensor], steps: Callable[[Tensor], Tensor]) 
 
 total = _reduction(reductions.sum, sequences.sum_steps)
 mean = _reduction(reductions.mean, sequences.mean_steps)
-peak = _reduction(reductions.max, sequences.max_steps)
+peak = _reduction(reductions.peak, sequences.max_steps)
 
 
 def _between(
