@@ -147,7 +147,6 @@ from dunnock.ops.elementary import (
 from dunnock.ops.fourier import irfft, rfft, stft
 from dunnock.ops.indexing import one_hot, take, take_along_axis
 from dunnock.ops.leaves import (
-    arange,
     asarray,
     eye,
     full,
@@ -177,7 +176,6 @@ from dunnock.ops.sequences import (
     as_sequences,
     first_step,
     last_step,
-    lengths,
     max_steps,
     mean_steps,
     padded,
@@ -185,7 +183,6 @@ from dunnock.ops.sequences import (
     spread,
     sum_steps,
     take_steps,
-    times,
 )
 from dunnock.ops.shapes import (
     broadcast_to,
@@ -203,6 +200,7 @@ from dunnock.ops.shapes import (
     transpose,
 )
 from dunnock.ops.tensor import Tensor
+from dunnock.ops.widening import arange, lengths, times
 from dunnock.runtime.jit import grad, jit, jvp, scan, value_and_grad
 from dunnock.runtime.native.pool import get_threads, set_threads
 from dunnock.runtime.native.profile import KernelTime, Profile
@@ -211,6 +209,7 @@ from dunnock.training import caffe, losses, metrics, optim
 from dunnock.training.diagnostics import plots
 from dunnock.training.diagnostics.derivative_check import check_derivatives
 from dunnock.training.diagnostics.inspection import Inspection, Statistics
+from dunnock.training.diagnostics.not_finite import NotFiniteError
 from dunnock.training.fit.history import History
 from dunnock.training.hessian_free.trainer import HessianFree
 from dunnock.training.metrics import decoding
@@ -451,5 +450,6 @@ publish(
     Statistics,
     SampleError,
     EmptyBatchError,
+    NotFiniteError,
     LazyRows,
 )

@@ -20,7 +20,7 @@ def _wide_sources(x: Tensor) -> list[Node] | None:
     found, pending = {x.node: None}, [x.node]
     while pending:
         node = pending.pop()
-        if isinstance(node.op, elementwise.Widen):
+        if node.op is elementwise.WIDEN:
             continue
         operands = [each for each in node.inputs if each.dtype == "int64"]
         if not operands or isinstance(node.op, elementwise.Cast):
@@ -54,7 +54,7 @@ def without_widening(x: Tensor) -> Tensor:
     new: dict[Node, Node] = {}
     others = {each for node in sources for each in node.inputs} - set(sources)
     for node in ancestors([x.node], stop=others):
-        if isinstance(node.op, elementwise.Widen):
+        if node.op is elementwise.WIDEN:
             new[node] = elementwise.cast(Tensor(node), "int32").node
         elif node not in others:
             new[node] = node.with_inputs(new.get(each, each) for each in node.inputs)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from dunnock.compiler.canonical import same_values
 from dunnock.graph.node import Node, ancestors, between
 from dunnock.graph.rewrite import substitute
@@ -13,10 +11,8 @@ from dunnock.ops.elementwise import Pointwise, Where
 from dunnock.ops.tensor import Axes, Operand, Tensor
 from dunnock.training.losses.left_out import without_left_out
 
-
-@dataclass(frozen=True)
-class _Masking(Where):
-    """The node of a `Masked`, by which its mask is found again after arithmetic."""
+# The op of a `Masked`, by whose identity its mask is found again after arithmetic.
+_MASKING = Where()
 
 
 class Masked(Tensor):
@@ -78,7 +74,7 @@ def over_features(values: Tensor) -> Tensor:
 
 def split_mask(values: Tensor) -> tuple[Tensor, Tensor | None]:
     """Values as a plain tensor, and the mask of the masked losses that they were made from."""
-    markers = {node for node in ancestors([values.node]) if isinstance(node.op, _Masking)}
+    markers = {node for node in ancestors([values.node]) if node.op is _MASKING}
     if not markers:
         return values, None
     path = between(markers, [values.node])
@@ -101,11 +97,11 @@ def split_mask(values: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def _marked(values: Tensor, kept: Tensor) -> Node:
-    return Node(_Masking(), *arithmetic.where(kept, values, 0).node.inputs)
+    return Node(_MASKING, *arithmetic.where(kept, values, 0).node.inputs)
 
 
 def _unmarked(x: Tensor) -> Tensor:
-    markers = [node for node in ancestors([x.node]) if isinstance(node.op, _Masking)]
+    markers = [node for node in ancestors([x.node]) if node.op is _MASKING]
     plain = {marker: Node(Where(), *marker.inputs) for marker in markers}
     return Tensor(*substitute([x.node], plain)) if plain else x
 
