@@ -147,6 +147,7 @@ from dunnock.ops.elementary import (
 from dunnock.ops.fourier import irfft, rfft, stft
 from dunnock.ops.indexing import one_hot, take, take_along_axis
 from dunnock.ops.leaves import (
+    arange,
     asarray,
     eye,
     full,
@@ -176,6 +177,7 @@ from dunnock.ops.sequences import (
     as_sequences,
     first_step,
     last_step,
+    lengths,
     max_steps,
     mean_steps,
     padded,
@@ -183,6 +185,7 @@ from dunnock.ops.sequences import (
     spread,
     sum_steps,
     take_steps,
+    times,
 )
 from dunnock.ops.shapes import (
     broadcast_to,
@@ -200,7 +203,6 @@ from dunnock.ops.shapes import (
     transpose,
 )
 from dunnock.ops.tensor import Tensor
-from dunnock.ops.widening import arange, lengths, times
 from dunnock.runtime.jit import grad, jit, jvp, scan, value_and_grad
 from dunnock.runtime.native.pool import get_threads, set_threads
 from dunnock.runtime.native.profile import KernelTime, Profile

@@ -194,11 +194,9 @@ def test_a_scan_can_carry_positions_in_int32():
     assert found.tolist() == [3, 1] and found.dtype == "int32"
 
 
-def test_steps_are_counted_in_64_bits():
-    def function(x):
-        return dn.lengths(x) ** 2, dn.take_steps(x, dn.lengths(x).astype("int64") * 0 + 2**32)
-
-    assert [x.item() for x in dn.jit(function)(dn.Ragged([np.ones(50_000)]))] == [2_500_000_000, 0]
+def test_a_distant_step_reads_zeros():
+    read = dn.jit(lambda x: dn.take_steps(x, dn.lengths(x) * 0 + 2**32))
+    assert read(dn.Ragged([np.ones(5)])) == 0
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
 
 def one_hot(ids: Operand, count: int, dtype: Any = None) -> Tensor:
     """A new last axis of `count` zeros, with a one at each id."""
-    return (as_ids(ids, count, "id")[..., None] == leaves.arange(count)).astype(dtype)
+    return (as_ids(ids, count, "id")[..., None] == leaves.iota(count)).astype(dtype)
 
 
 def subscript(x: Tensor, key: Any) -> Tensor:

@@ -242,7 +242,13 @@ def ones_like(x: Operand, dtype: Any = None) -> Tensor:
 
 
 def arange(*bounds: Any, dtype: Any = None) -> Tensor:
-    """As `dn.arange`, but whole numbers are int32 where they fit, which is the quicker."""
+    """As `np.arange`; `arange(x.shape[0])` numbers the rows of a batch."""
+    numbers = iota(*bounds, dtype=dtype)
+    return elementwise.widened(numbers) if dtype is None else numbers
+
+
+def iota(*bounds: Any, dtype: Any = None) -> Tensor:
+    """As `arange`, but whole numbers are int32 where they fit, which is the quicker."""
     if len(bounds) == 1 and isinstance(bounds[0], Samples | Steps | BatchSize):
         return asarray(Iota(bounds[0])(), dtype)
     return elementwise.unwidened(asarray(np.arange(*bounds), dtype))
@@ -253,7 +259,7 @@ def eye(size: Any, dtype: Any = None, *, k: int = 0) -> Tensor:
     columns, dtype = (dtype, None) if isinstance(dtype, int | np.integer) else (size, dtype)
     if isinstance(size, int | np.integer) and isinstance(columns, int | np.integer):
         return constant(np.eye(int(size), int(columns), k), dtype)
-    return (arange(size)[:, None] + k == arange(columns)[None]).astype(dtype)
+    return (iota(size)[:, None] + k == iota(columns)[None]).astype(dtype)
 
 
 def lowest(dtype: str) -> Any:

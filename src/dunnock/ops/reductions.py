@@ -78,7 +78,7 @@ def _positions(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     positions = leaves.as_tensor(0)
     for axis in axes:
         along = shapes.replaced((1,) * (x.ndim - axis), 0, x.shape[axis])
-        positions = positions * x.shape[axis] + leaves.arange(x.shape[axis]).reshape(along)
+        positions = positions * x.shape[axis] + leaves.iota(x.shape[axis]).reshape(along)
     return positions.astype("int32")
 
 

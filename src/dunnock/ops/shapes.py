@@ -174,7 +174,7 @@ def whole_batch(x: Tensor) -> Tensor:
     """`x` with its rows of samples as an axis like any other, which every thread and rank sees."""
     if not isinstance(x.rows, Samples):
         return x
-    return indexing.scatter_add(x, leaves.arange(x.rows), scope.current().batch_size(x.rows))
+    return indexing.scatter_add(x, leaves.iota(x.rows), scope.current().batch_size(x.rows))
 
 
 def replaced(shape: Shape, axis: int, *extents: Any) -> Shape:
@@ -236,7 +236,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 def with_leading(x: Tensor, extent: Any) -> Tensor:
     """`x` with rows of samples, if `extent` is those and `x` has that fixed number of rows."""
     if isinstance(extent, Samples) and x.shape[:1] == (_known_count(extent),):
-        return indexing.Take(0)(x, leaves.arange(extent))
+        return indexing.Take(0)(x, leaves.iota(extent))
     return x
 
 

@@ -74,13 +74,13 @@ class Accumulator:
 
         sums: Updates = []
         for group, names in enumerate(by_count(outcome.terms)):
-            count = outcome.terms[names[0]].count
+            count = outcome.terms[names[0]].size
             with made_for("loss"):
                 loss = leaves.as_tensor(sum(outcome.means[name] for name in names)) * count
             found = zip(weights, gradients(loss, list(weights.values())), strict=True)
             sums += [(self._like(self._sums, f"{group}/{n}", n), each) for n, each in found]
             sums.append((self._counts.add(str(group), 0, "int64"), count))
-        tested = nan_unless_finite(dict(enumerate(new for _, new in sums if new.is_float)))
+        tested = nan_unless_finite(new for _, new in sums if new.is_float)
         loss = require_finite(stepper.checked_loss(outcome), tested, "gradient")
 
         updates = [(old, where(begun, old, 0) + new) for old, new in sums]

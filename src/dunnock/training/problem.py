@@ -167,7 +167,7 @@ class Problem:
         with made_for("loss"):
             terms, penalty = self._terms_of(applied, examples), self.penalty(weights)
             means = {name: term.mean(examples.sample_weight) for name, term in terms.items()}
-            count = total(terms[group[0]].count for group in by_count(terms))
+            count = total(terms[group[0]].size for group in by_count(terms))
             loss = total(means.values())
             assert loss is not None and count is not None
             return Outcome(applied, loss + penalty, count, left_out(terms), terms, means, penalty)

@@ -203,7 +203,7 @@ class Stepper:
         loss = require_finite(loss, loss, "loss")
         if running := outcome.network.updates:
             return require_finite(
-                loss, nan_unless_finite(running), "update of the running statistics"
+                loss, nan_unless_finite(running.values()), "update of the running statistics"
             )
         return loss
 
@@ -253,7 +253,7 @@ class Stepper:
         outcome, loss, found = self._differentiate(examples)
         weights: Mapping[str, Tensor] = self.model.weights.tensors
         every = [found.get(name, leaves.zeros_like(weights[name])) for name in self.model.trainable]
-        loss = require_finite(loss, nan_unless_finite(found), "gradient")
+        loss = require_finite(loss, nan_unless_finite(found.values()), "gradient")
         results = loss, flattened(every, self.model.dtype), outcome.network.updates
         return Traced(results, key=self.key(self._counts.tensors["taken"]), training=True)
 

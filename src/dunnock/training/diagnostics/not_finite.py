@@ -91,7 +91,7 @@ def _place(blame: _Blame, names: Mapping[Node, str], written: Node | None, net: 
         part = f"the {kinds[origin]} layer {origin!r} or the functions just before it"
     elif origin == "output":
         part = "the network" + (f", after the layer {list(kinds)[-1]!r}" if kinds else "")
-    elif origin == "update" and written in names:
+    elif origin == "update" and written and written in names:
         return f"Try a lower rate or clip_norm: {work} gave {value} for {names[written]}"
     else:
         part = f"the {origin or 'step'}"

@@ -21,7 +21,7 @@ def as_arguments(given: Any, what: str) -> Arguments:
         raise ValueError(
             f"{what} is (x, y) or (x, y, sample_weight), not a {type(given).__name__}."
         )
-    x, y, sample_weight = *given, *[None] * (3 - len(given))
+    x, y, sample_weight = list(given) + [None] * (3 - len(given))
     return x, y, sample_weight
 
 

@@ -6,6 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from typing import Any
 
 Figures = Callable[[], Mapping[str, float]]
 
@@ -44,7 +45,8 @@ class _Bar(Progress):
         with warnings.catch_warnings(action="ignore"):  # A notebook without widgets gets text.
             from tqdm.auto import tqdm  # It is slow to import, and predicting never needs it.
 
-        self._make, self._bar = tqdm, None
+        self._make = tqdm
+        self._bar: Any = None
         self._validation: dict[str, float] = {}
 
     def begin_epoch(self, number: int, done: int) -> None:

@@ -39,12 +39,12 @@ def ctc(output: Tensor, target: Tensor, *, blank: int = 0, skip_impossible: bool
     if blank:
         ids = control.check(ids, ids != blank, "The label {} is the blank")
     labels, count = sequences.padded(ids), sequences.lengths(target)
-    real = leaves.arange(labels.shape[1]) < count[:, None]
+    real = leaves.iota(labels.shape[1]) < count[:, None]
     repeated = real & (labels == _shifted(labels, blank))
 
     log_p = clip(log_softmax(output), _NEVER)
     emitted = indexing.Take(1)(log_p, sequences.spread(labels, output))
-    blanks = where(leaves.arange(labels.shape[1]) == 0, leaves.asarray(0, output.dtype), _NEVER)
+    blanks = where(leaves.iota(labels.shape[1]) == 0, leaves.asarray(0, output.dtype), _NEVER)
     loss = -_log_probability(
         (blanks, leaves.full_like(blanks, _NEVER)),
         log_p[:, blank : blank + 1],

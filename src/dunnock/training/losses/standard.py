@@ -70,7 +70,7 @@ def cross_entropy(
     if ids is None:
         shares = _within(same_shape(output, target), 0, 1, "probability")
     else:
-        chosen = indexing.as_ids(ids, classes, "label")[..., None] == leaves.arange(classes)
+        chosen = indexing.as_ids(ids, classes, "label")[..., None] == leaves.iota(classes)
         if not label_smoothing and class_weights is None:
             return over_features(_negative_log_likelihood(output, chosen))
         shares = chosen.astype(output.dtype)

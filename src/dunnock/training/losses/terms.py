@@ -20,7 +20,7 @@ class Term(NamedTuple):
     kept: Tensor | None
 
     @property
-    def count(self) -> Tensor:
+    def size(self) -> Tensor:
         """What its mean is over: the rows or, if it has a mask, the values that are kept."""
         if self.kept is not None and self.values.ndim:
             return shapes.broadcast_to(self.kept, self.values.shape).sum().astype("int64")
@@ -37,7 +37,7 @@ class Term(NamedTuple):
         if self.kept is not None:
             values = arithmetic.where(self.kept, values, 0)
         # With no axes, the mean was taken already.
-        return values.sum() / arithmetic.maximum(self.count, 1) if values.ndim else values
+        return values.sum() / arithmetic.maximum(self.size, 1) if values.ndim else values
 
     def _for_each_row(self, weights: Tensor) -> Tensor:
         require(

@@ -30,7 +30,7 @@ def auc(logits: Any, targets: Any, weights: Any = None) -> float:
         raise ValueError("The area under the ROC curve needs targets of 0 and 1.")
     weights = weights.repeat(scores.size // classes // len(weights))
     columns = (x.reshape(-1, classes).T for x in (scores, targets))
-    return float(np.mean([_area(*pair, weights) for pair in zip(*columns, strict=True)]))
+    return float(np.mean([_area(a, b, weights) for a, b in zip(*columns, strict=True)]))
 
 
 def _values(x: Any) -> Array:

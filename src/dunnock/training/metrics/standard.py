@@ -25,7 +25,7 @@ def top_k(output: Tensor, target: Tensor, *, k: int = 5) -> Tensor:
     ids, classes = class_ids(output, target), output.shape[-1]
     labels = target.argmax(-1) if ids is None else indexing.as_ids(ids, classes, "label")
     own = indexing.Take(labels.ndim)(output, labels)[..., None]
-    lower = leaves.arange(classes) < labels[..., None]
+    lower = leaves.iota(classes) < labels[..., None]
     behind = (output < own) | ((output == own) & ~lower)  # False for NaN, which is never right.
     return over_features(behind.sum(-1) > classes - min(positive(k, "k"), classes))
 

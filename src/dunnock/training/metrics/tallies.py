@@ -60,15 +60,15 @@ def tally(
             rows.append(_mean_and_count(terms[name], weights))
     return Tally(
         _as_totals(rows),
-        {name: _as_totals([(mean, outcome.terms[name].count)])[0] for name, mean in named.items()},
+        {name: _as_totals([(mean, outcome.terms[name].size)])[0] for name, mean in named.items()},
     )
 
 
 def _mean_and_count(term: Term, weights: Tensor | None) -> tuple[Tensor, Tensor]:
     if weights is None:
-        return term.mean(None), term.count
+        return term.mean(None), term.size
     weight = Term(leaves.ones_like(term.values, float), term.kept).mean(weights)
-    return term.mean(weights) / (weight + (weight == 0)), weight.astype("float64") * term.count
+    return term.mean(weights) / (weight + (weight == 0)), weight.astype("float64") * term.size
 
 
 def _as_totals(rows: Sequence[tuple[Operand, Operand]]) -> Tensor:

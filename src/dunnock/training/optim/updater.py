@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,7 @@ class Updater:
         """
         gradients = {name: gradients[name] for name in self.assigned}
         if self._clip_norm is None:
-            size = nan_unless_finite(gradients) if exact else _total_size(gradients)
+            size = nan_unless_finite(gradients.values()) if exact else _total_size(gradients)
             largest = size
         else:  # In float64, the squares of a huge but finite gradient don't overflow.
             size = arithmetic.sqrt(
@@ -80,9 +80,10 @@ class Updater:
             largest = 2 * size * factor  # Twice is room for the rounding.
         updates = [each for name, g in gradients.items() for each in self._update(name, g)]
         count = self.count + 1
+        carried: Updates = []
         if exact:
             count = require_finite(count, size, "gradient")
-            tested, carried = nan_unless_finite(dict(enumerate(new for _, new in updates))), []
+            tested = nan_unless_finite(new for _, new in updates)
         else:
             tested, carried = self.bound.proof(largest.astype(self.model.dtype))
         return [(self.count, require_finite(count, tested, "update")), *updates, *carried]
@@ -159,9 +160,9 @@ def _total_size(gradients: Mapping[str, Tensor]) -> Tensor:
     return leaves.asarray(sum(abs(gradient).sum() for gradient in gradients.values()), float)
 
 
-def nan_unless_finite(tensors: Mapping[Any, Tensor]) -> Tensor:
+def nan_unless_finite(tensors: Iterable[Tensor]) -> Tensor:
     """Zero if every element is finite, and NaN otherwise."""
-    return leaves.asarray(sum((x * 0).sum() for x in tensors.values()), float)
+    return leaves.asarray(sum((x * 0).sum() for x in tensors), float)
 
 
 def require_finite(value: Tensor, tested: Operand, what: str) -> Tensor:
