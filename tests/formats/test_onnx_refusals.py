@@ -36,24 +36,20 @@ def ints(name, *values):
 
 PRODUCT = "y = MatMul(x, w)"
 BAD_GRAPHS = {
-    "ops are not supported: Acos, Det": "a = Det(w) y = Acos(a)",
+    "ops are not supported: Det, NonZero": "a = Det(w) y = NonZero(a)",
     "not supported: other.Relu": "y = other.Relu(w)",
     "attribute gain is unknown": "y = MatMul<gain = 1>(x, w)",
     "attribute alpha is unknown in opset 18, or of the wrong type": 'y = Gemm<alpha = "a">(x, w)',
-    "mode='cubic' is not supported": 'y = Resize<mode = "cubic">(x, , w)',
+    "mode='sinc' is not supported": 'y = Resize<mode = "sinc">(x, , w)',
     "'b' is missing, or is part of a cycle": "a = Add(x, b) b = Relu(a) y = MatMul(b, w)",
     "'v' is missing": "y = Gemm(x, w, v)",
-    r"No node uses these weights: \['w'\]": "y = Relu(x)",
     "'y' is defined twice": f"{PRODUCT} {PRODUCT}",
     "MatMul node 'y'.*disagree": "a = Transpose(w) y = MatMul(x, a)",
-    "is declared as": "a = MatMul(x, w) y = Concat<axis = 1>(a, a)",
     "can't have 1 inputs": "y = MatMul(w)",
-    "ConstantOfShape.*too large": ints("s", 10**5, 10**5) + f"a = ConstantOfShape(s) {PRODUCT}",
-    "Tile.*too large": ints("s", 10**5, 10**5) + f"a = Tile(w, s) {PRODUCT}",
+    "ConstantOfShape.*too large": ints("s", 10**5, 10**5) + "y = ConstantOfShape(s)",
+    "Tile.*too large": ints("s", 10**5, 10**5) + "y = Tile(w, s)",
     "Pad.*the file doesn't hold": ints("s", 0, 0, 0, 10**10) + 'y = Pad<mode = "edge">(w, s)',
-    "Range.*the file doesn't hold": ints("a", 1)
-    + ints("b", 10**10)
-    + f"c = Range(a, b, a) {PRODUCT}",
+    "Range.*the file doesn't hold": ints("a", 1) + ints("b", 10**10) + "y = Range(a, b, a)",
     "Dropout.*the file doesn't hold": ints("s", 10**4, 10**4)
     + "a = ConstantOfShape(s) r = Constant<value_float = 0.5>() y = Dropout(a, r) z = Relu(w)",
     "needs a tensor of shape .* too large": ints("s", 0, 1, 3)
@@ -72,7 +68,7 @@ def test_bad_graph(message, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"x": "float16[n, 3]"}, "FLOAT16"),
+        ({"x": "complex64[n, 3]"}, "COMPLEX64"),
         ({"x": "float[n, 100000, 100000, 3]"}, "too large"),
         ({"x": "float[n, h, w, 3]"}, "only a batch and a time axis"),
         ({"opset": 999}, "Opset 999"),

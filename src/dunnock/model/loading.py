@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ def load(
     *,
     weights: PathLike | None = None,
     scale: PathLike | None = None,
+    example: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
+    train_constants: bool = False,
     logits: bool = False,
     seed: int | None = None,
     dtype: Any = None,
@@ -29,8 +33,13 @@ def load(
     `logits=True` drops a final softmax or sigmoid. A Caffe net takes its `weights` from an HDF5
     file, and its `scale` file from beside that unless one is named. Without weights, it is
     initialised by its fillers, from `seed`.
+
+    For an ONNX file, `example` is a feed as ONNX Runtime takes it, which fixes the sizes and the
+    settings that can't stay open. `outputs` names the values to keep, inner ones too.
+    `train_constants=True` makes weights of the float tensors in its `Constant` nodes.
     """
-    record = read_model(path, weights=weights, scale=scale, seed=seed)
+    for_onnx = {"example": example, "outputs": outputs, "train_constants": train_constants or None}
+    record = read_model(path, weights=weights, scale=scale, seed=seed, **for_onnx)
     if logits:
         record = dataclasses.replace(record, blueprint=with_logits(record.blueprint))
     if dtype is not None and np.dtype(dtype).name != record.blueprint.dtype:

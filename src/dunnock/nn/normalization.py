@@ -10,9 +10,9 @@ from dunnock.data.moments import Moments
 from dunnock.graph.types import positive
 from dunnock.nn.layer import Layer
 from dunnock.nn.plain import Rescale, features_of
-from dunnock.ops import arithmetic, control
-from dunnock.ops.activations import relu
+from dunnock.ops import control
 from dunnock.ops.images import group_norm
+from dunnock.ops.normalization import by_batch_statistics, by_running_statistics, standardised
 from dunnock.ops.tensor import Tensor
 
 
@@ -27,15 +27,7 @@ class LayerNorm(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         features = features_of(x, self)
-        # Shift first: the mean of a constant row may be rounded, and dividing would magnify that.
-        x = x - arithmetic.stop_gradient(x[..., :1])
-        mean = x.mean(-1, keepdims=True)
-        # Var(x) = E[(x - c)^2] - (E[x] - c)^2 for any c. With c a constant, the gradient's two
-        # sums over `x` are independent, and share one pass.
-        point = arithmetic.stop_gradient(mean)
-        variance = ((x - point) ** 2).mean(-1, keepdims=True) - (mean - point) ** 2
-        normal = (x - mean) * (variance + self.epsilon) ** -0.5
-        y = normal * self.weight("weight", features, 1.0)
+        y = standardised(x, self.epsilon) * self.weight("weight", features, 1.0)
         return y + self.weight("bias", features, 0.0) if self.bias else y
 
 
@@ -89,33 +81,18 @@ class BatchNorm(Layer):
         self.momentum, self.epsilon = momentum, epsilon
 
     def forward(self, x: Tensor) -> Any:
-        channels, axes = features_of(x, self), range(x.ndim - 1)
+        channels = features_of(x, self)
         weight, bias = self.weight("weight", channels, 1.0), self.weight("bias", channels, 0.0)
         running_mean = self.weight("running_mean", channels, 0.0, trainable=False)
         running_variance = self.weight("running_variance", channels, 1.0, trainable=False)
 
-        count = arithmetic.divide(x.size, channels)
-        divisor = arithmetic.maximum(count, 2)
-        # The mean is `centre + error`. The second pass finds what the first lost to rounding, which
-        # epsilon would magnify in a constant channel. The gradient's two sums also share one pass.
-        centre = arithmetic.where(count > 1, x.sum(axes) / divisor, running_mean)
-        centre = arithmetic.stop_gradient(centre)
-        deviations = x - centre
-        error = arithmetic.where(count > 1, deviations.sum(axes) / divisor, 0)
-        squares = relu((deviations**2).sum(axes) - count * error**2)
-        variance, unbiased = (
-            arithmetic.where(count > 1, squares / n, running_variance)
-            for n in (divisor, divisor - 1)
-        )
-        self.update("running_mean", running_mean + self.momentum * (centre + error - running_mean))
+        given = x, weight, bias, running_mean, running_variance, self.epsilon
+        training, mean, variance = by_batch_statistics(*given)
+        self.update("running_mean", running_mean + self.momentum * (mean - running_mean))
         self.update(
-            "running_variance", running_variance + self.momentum * (unbiased - running_variance)
+            "running_variance", running_variance + self.momentum * (variance - running_variance)
         )
-
-        gain = weight * (variance + self.epsilon) ** -0.5
-        training = deviations * gain + (bias - error * gain)
-        gain = weight * (running_variance + self.epsilon) ** -0.5
-        return control.by_mode(training, (x - running_mean) * gain + bias)
+        return control.by_mode(training, by_running_statistics(*given))
 
 
 class Standardize(Rescale):

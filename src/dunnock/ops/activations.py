@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from dunnock.graph.types import FLOATS
 from dunnock.ops.arithmetic import (
     apply,
     clip,
@@ -12,14 +11,12 @@ from dunnock.ops.arithmetic import (
     exp,
     expm1,
     log,
-    promote,
     sigmoid,
     stop_gradient,
     tanh,
     where,
 )
 from dunnock.ops.leaves import as_tensor
-from dunnock.ops.reductions import peak
 from dunnock.ops.tensor import Operand, Tensor
 
 
@@ -73,5 +70,5 @@ def log_softmax(x: Operand, axis: int = -1) -> Tensor:
 
 
 def _below_peak(x: Operand, axis: int) -> Tensor:
-    [x] = promote(x, accepts=FLOATS)
-    return x - stop_gradient(peak(x, axis, keepdims=True))
+    x = as_tensor(x)
+    return x - stop_gradient(x.max(axis, keepdims=True))

@@ -26,7 +26,7 @@ def rfft(x: Operand, *, n: int | None = None) -> tuple[Tensor, Tensor]:
     [x] = arithmetic.promote(x, accepts=FLOATS)
     length = _last_extent(x)
     n = positive(length if n is None else n, "The length of a Fourier transform")
-    spectrum = _transform(x[..., None, :n], n, n // 2 + 1, parts=2)
+    spectrum = transform(x[..., None, :n], n, n // 2 + 1, parts=2)
     return spectrum[..., 0, :], spectrum[..., 1, :]
 
 
@@ -39,7 +39,7 @@ def irfft(real: Operand, imaginary: Operand, *, n: int | None = None) -> Tensor:
     # Most bins also stand for their mirror image. The inverse is the transform of the conjugate.
     shares = np.where((bins == 0) | (2 * bins == n), 1, 2) / n
     parts = [real[..., : len(bins)] * shares, imaginary[..., : len(bins)] * -shares]
-    return _transform(shapes.stack(parts, -2), n, n, parts=1)[..., 0, :]
+    return transform(shapes.stack(parts, -2), n, n, parts=1)[..., 0, :]
 
 
 def stft(x: Operand, *, window: int, hop: int, padding: int = 0) -> tuple[Tensor, Tensor]:
@@ -74,7 +74,7 @@ def _last_extent(x: Tensor) -> int:
     return int(x.shape[-1])
 
 
-def _transform(z: Tensor, n: int, count: int, *, parts: int) -> Tensor:
+def transform(z: Tensor, n: int, count: int, *, parts: int) -> Tensor:
     """(..., parts, up to n values) -> (..., parts, the first `count` bins)."""
     flat = z.reshape(z.rows or 1, math.prod(z.type.row_shape[:-2]), *z.shape[-2:])
     method = _stockham if _radices(n) else _bluestein

@@ -1,23 +1,29 @@
-"""One ONNX node as its converter sees it, and what the nodes of a graph share."""
+"""One operator as its converter sees it, and what the operators of a graph share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import numpy as np
 
 from dunnock.formats.importing import folding
-from dunnock.formats.importing.values import Value
-from dunnock.formats.onnx.files import Arrays, onnx
-from dunnock.graph.types import Array, Rows, Steps, Type, require
+from dunnock.formats.importing.extents import varies
+from dunnock.formats.importing.values import Value, common_factors, vector
+from dunnock.graph.node import Node
+from dunnock.graph.types import Array, Shape, Steps, Type, require
 from dunnock.ops import leaves
 from dunnock.ops.tensor import Tensor
 
 # How many elements an import may make up, such as ranges and tables, beyond twice those it reads.
 MAXIMUM_GENERATED = 2**24
 REQUIRED: Any = object()
+ONLY_ATTENTION = (
+    "It would pair the time axis with itself, which only attention with causal and padding masks "
+    "can do. Give the length a fixed size."
+)
+_RESHAPING = {"Reshape", "Flatten", "If", "Loop", "Scan"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,29 +39,95 @@ class Parameter:
     value: Value
     array: Array
     trainable: bool
+    stored: Initializer
     updated: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class TensorList:
+    """What ONNX calls a sequence. Its length is known at import."""
+
+    items: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Pairwise:
+    """A value whose last two axes are both dynamic time: the queries' and the keys'.
+
+    It is `past` where the key is no later than the query, and `future` elsewhere; neither varies
+    with the query. To these are added any `dots`, of queries and keys shaped (..., time, size).
+    """
+
+    shape: Shape
+    past: Value
+    future: Value
+    dots: tuple[Value, Value] | None = None
+    is_softmax: bool = False  # Of all that, over the keys.
+    dropout: float = 0.0
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> str:
+        return self.past.dtype
+
+
+Entry = Value | Initializer | TensorList | Pairwise
+
+
+class Body(Protocol):
+    """A graph in an attribute."""
+
+    @property
+    def outputs(self) -> Sequence[str]: ...
+
+    def __call__(self, inputs: Sequence[Entry]) -> list[Entry]: ...
+
+
+@dataclass(frozen=True)
+class Operator:
+    op_type: str
+    input: Sequence[str]  # Names, for messages and weights.
+    output: Sequence[str]
 
 
 @dataclass
 class Context:
-    arrays: Arrays
+    converters: Mapping[str, Converter]
     opset: int
     dtype: str
     batch_size: int | None = None  # The file's, where it is fixed and we let it vary.
     shortest: int = 1  # The fewest steps that the graph is meant for.
     frozen: Sequence[str] = ()
-    scalar_weights: bool = False  # PyTorch stores its constants, such as 0.5, as initialisers.
+    trusted: bool = False  # The graph is of a program that is running, so it needs no limits.
+    has_rows: bool = False  # Whether the inputs do.
     looping: bool = False
     layouts: dict[Steps, None] = field(default_factory=dict)
     weights: dict[str, Parameter] = field(default_factory=dict)
     layers: dict[str, tuple[str, Tensor]] = field(default_factory=dict)
     allowance: int = MAXIMUM_GENERATED
+    # Gives the tensor of a weight that is stored elsewhere, from its array and the order to hold.
+    hold: Callable[[Array, tuple[int, ...]], Tensor] | None = None
+    undecided: set[Node] = field(default_factory=set)  # What a refused setting was computed from.
+    progress: int = 0  # How many nodes have been converted.
     _values: dict[Initializer, Value] = field(default_factory=dict)
+
+    def restart(self, inputs: Sequence[Tensor]) -> None:
+        """Begin a trace. The tracer may need several, to learn which inputs share their lengths."""
+        self.layouts = {x.rows: None for x in inputs if isinstance(x.rows, Steps)}
+        self.weights, self.layers, self._values = {}, {}, {}
+        self.has_rows = any(x.rows for x in inputs)
+        self.allowance, self.progress, self.looping = MAXIMUM_GENERATED, 0, False
 
     def spend(self, elements: int) -> None:
         """Count an array against the import's budget, before making it at a declared size."""
         self.allowance -= max(elements, 0)
-        require(self.allowance >= 0, f"It asks for {elements:,} values that the file doesn't hold.")
+        require(
+            self.allowance >= 0 or self.trusted,
+            f"It asks for {elements:,} values that the file doesn't hold.",
+        )
 
     def along_time(self, x: Value, axis: int) -> Value:
         """`x` as sequences. Making them from a fixed axis takes a table of its positions."""
@@ -63,19 +135,44 @@ class Context:
             self.spend(2 * x.extent(axis))
         return x.along_time(axis)
 
-    def is_merged(self, x: Value) -> bool:
-        """Whether a reshape has made one axis of the batch and time. It passes for the batch."""
-        steps = isinstance(x.tensor.rows, Steps)
-        return steps and x.time is None and x.batch is not None and not self.looping
+    def apply(self, op_type: str, *operands: Any, outputs: int = 0, **attributes: Any) -> Any:
+        """An operator's first result, or a list of `outputs`. Operands may be numbers or lists."""
+        entries = [x if isinstance(x, Entry | None) else vector(x) for x in operands]
+        node = Operator(op_type, [*map(str, range(len(entries)))], [""] * max(outputs, 1))
+        results = Call(node, entries, attributes, self).results()
+        return results[:outputs] if outputs else results[0]
 
-    def value(self, entry: Value | Initializer, order: Sequence[int] | None = None) -> Value:
+    def value(self, entry: Entry, order: Sequence[int] | None = None) -> Value:
         """`entry` to compute with. A weight is held in the `order` that its first user asks for."""
+        if isinstance(entry, TensorList):
+            raise ValueError("It got a sequence of tensors, where it takes one tensor.")
+        if isinstance(entry, Pairwise):
+            raise ValueError(ONLY_ATTENTION)
         if isinstance(entry, Value):
+            if order and isinstance(entry.tensor.node.op, leaves.Constant):
+                require(len(order) == entry.ndim, f"A weight must have {len(order)} axes.")
+                held = entry.ending(*order)
+                if (array := folding.constant_value(held.tensor)) is not None:
+                    return held.holding(leaves.constant(array, held.dtype))
             return entry
         if entry not in self._values:
             held = self.new_weight(entry, order, trainable=entry.name not in self.frozen).value
             self._values[entry] = held.holding(held.tensor.astype(entry.array.dtype))
         return self._values[entry]
+
+    def parameter(self, value: Value) -> Parameter:
+        """The weight that `value` is."""
+        for parameter in self.weights.values():
+            held = parameter.value.tensor.node
+            if held is value.tensor.node or (held,) == value.tensor.node.inputs:  # It may be cast.
+                return parameter
+        raise ValueError("It updates a tensor that isn't a weight.")
+
+    def note_layout(self, y: Value | Pairwise) -> None:
+        """Keep the layout of a result, so that a shape can later be recognised as its length."""
+        rows = y.tensor.rows if isinstance(y, Value) else None
+        if isinstance(rows, Steps) and isinstance(rows.source, str):
+            self.layouts[rows] = None
 
     def new_weight(
         self, stored: Initializer, order: Sequence[int] | None, trainable: bool
@@ -84,8 +181,9 @@ class Context:
         order = tuple(range(stored.array.ndim) if order is None else order)
         require(len(order) == stored.array.ndim, f"{stored.name!r} must have {len(order)} axes.")
         array = stored.array.transpose(order)
-        value = Value(leaves.placeholder(Type(self.dtype, array.shape)), order)
-        parameter = Parameter(value, array, trainable)
+        tensor = leaves.placeholder(Type(self.dtype, array.shape))
+        value = Value(self.hold(stored.array, order) if self.hold else tensor, order)
+        parameter = Parameter(value, array, trainable, stored)
         self.weights[unused_name(stored.name, self.weights)] = parameter
         return parameter
 
@@ -96,30 +194,46 @@ def unused_name(name: str, taken: Mapping[str, Any]) -> str:
     return name
 
 
+def _is_small_constant(entry: Entry) -> bool:
+    op = entry.tensor.node.op if isinstance(entry, Value) else None
+    return isinstance(op, leaves.Constant) and op.type.row_size <= folding.FOLDED_SIZE
+
+
 class Call:
     """A node's operands and attributes. An attribute that no one asks for is refused."""
 
     def __init__(
         self,
-        node: Any,
-        operands: Sequence[Value | Initializer | None],
+        node: Operator,
+        operands: Sequence[Entry | None],
+        attributes: Mapping[str, Any],
         context: Context,
-        run: Callable[[Any, Sequence[Value]], list[Value]],
     ) -> None:
         self.node, self.operands, self.context = node, operands, context
-        self.run = run  # Gives the outputs of a graph in an attribute, for some inputs.
-        self.unread = {attribute.name for attribute in node.attribute}
+        self._attributes, self.unread = attributes, set(attributes)
+
+    def results(self) -> list[Entry]:
+        returned = self.context.converters[self.node.op_type](self)
+        require(not self.unread, f"These attributes are not supported: {sorted(self.unread)}.")
+        results = [returned] if isinstance(returned, Entry) else returned
+        return [self._noted(y) if isinstance(y, Value) else y for y in results]
+
+    def _noted(self, y: Value) -> Value:
+        self.context.note_layout(y)
+        if all(map(_is_small_constant, [x for x in self.operands if x])):
+            small = y.tensor.type.row_size <= folding.FOLDED_SIZE
+            array = folding.constant_value(y.tensor) if small else None
+            return y if array is None else y.holding(leaves.constant(array, y.dtype))
+        merged = [x for x in self.operands if isinstance(x, Value) and x.is_merged]
+        if not merged or y.batch is None or y.factors or self.node.op_type in _RESHAPING:
+            return y
+        return replace(y, factors=common_factors(merged))  # Most converters know nothing of them.
 
     def get(self, name: str, default: Any = REQUIRED) -> Any:
         self.unread.discard(name)
-        for attribute in self.node.attribute:
-            if attribute.name == name:
-                value = onnx.helper.get_attribute_value(attribute)
-                if attribute.type == attribute.STRINGS:
-                    return [item.decode() for item in value]
-                return value.decode() if attribute.type == attribute.STRING else value
-        require(default is not REQUIRED, f"The attribute {name} is missing.")
-        return default
+        value = self._attributes.get(name, default)
+        require(value is not REQUIRED, f"The attribute {name} is missing.")
+        return value
 
     def choice(self, name: str, *supported: Any) -> Any:
         """An attribute that must have one of these values. The first is its default."""
@@ -127,7 +241,7 @@ class Call:
         require(value in supported, f"The attribute {name}={value!r} is not supported.")
         return value
 
-    def entry(self, index: int) -> Value | Initializer | None:
+    def entry(self, index: int) -> Entry | None:
         return self.operands[index] if index < len(self.operands) else None
 
     def has(self, index: int) -> bool:
@@ -152,7 +266,7 @@ class Call:
         entry = self.entry(index)
         if isinstance(entry, Value):
             return folding.constant_value(entry.in_order().tensor)
-        return entry.array if entry else None
+        return entry.array if isinstance(entry, Initializer) else None
 
     def setting(self, index: int) -> Value:
         """An operand that isn't trained even if the file stores it, such as a bound."""
@@ -169,17 +283,18 @@ class Call:
             return [given] if np.isscalar(given) else given
         value = self.setting(index).in_order()
         try:
-            require(len(value.fixed) == value.ndim, "It has an entry for each sample.")
+            require(value.batch is None and value.time is None, "It has an entry for each sample.")
             require(value.tensor.type.row_size <= 2**12, "It is too long.")
             return folding.extents(value.tensor, self.context.layouts, self.context.shortest)
         except ValueError as error:
+            self.context.undecided = folding.sources(value.tensor)
             raise ValueError(f"Input {self.node.input[index]!r} is a setting. {error}") from None
 
     def numbers(self, index: int, attribute: str = "", default: Any = REQUIRED) -> Any:
         entries = self.extents(index, attribute, default)
-        varying = any(isinstance(entry, Rows) for entry in entries or ())
+        varying = any(varies(entry) for entry in entries or ())
         require(not varying, f"Input {index} can't vary with the batch or time extent.")
         return entries
 
 
-Converter = Callable[[Call], Value | Initializer | Sequence[Value]]
+Converter = Callable[[Call], Entry | Sequence[Entry]]

@@ -7,18 +7,29 @@ it needs, which the one before it has usually left.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from dunnock.formats.importing.extents import (
+    Product,
+    default_factors,
+    factorised,
+    fixed_size,
+    inferred,
+    product,
+    rows_in,
+    varies,
+)
 from dunnock.formats.importing.folding import constant_value
 from dunnock.formats.rows import common_rows, with_rows
-from dunnock.graph.types import Rows, Samples, Shape, Steps, require, samples_of
+from dunnock.graph.types import Samples, Shape, ShapeError, Steps, require, samples_of
 from dunnock.ops import leaves, sequences, shapes
 from dunnock.ops.tensor import Tensor
+
+MAXIMUM_TENSOR = 2**28  # Elements in one sample or step of a value.
 
 
 @dataclass(frozen=True)
@@ -26,12 +37,17 @@ class Value:
     """`fixed` has the ONNX axis of each fixed axis of `tensor`. Its rows are `batch` and `time`.
 
     Rows that have no ONNX axis are hidden from the graph, which then runs on each row alone.
+
+    A reshape may merge the batch with other axes, whose extents `factors` then lists in order. No
+    data moves: the fixed ones make one axis of the tensor, which has the batch's number too. Any op
+    that doesn't work along that axis then treats it rightly without knowing.
     """
 
     tensor: Tensor
     fixed: tuple[int, ...]
     batch: int | None = None
     time: int | None = None
+    factors: Shape = ()
 
     @classmethod
     def of(cls, tensor: Tensor) -> Value:
@@ -47,14 +63,27 @@ class Value:
 
     @property
     def ndim(self) -> int:
-        return len(self.fixed) + (self.batch is not None) + (self.time is not None)
+        return len({*self.fixed, self.batch, self.time} - {None})
 
     @property
     def shape(self) -> Shape:
         extents: dict[Any, Any] = dict(zip(self.fixed, self.tensor.type.row_shape, strict=True))
         if rows := self.tensor.rows:
-            extents |= {self.batch: samples_of(rows), self.time: rows}
+            batch = self.factors or (samples_of(rows), extents.get(self.batch, 1))
+            extents |= {self.batch: product(batch), self.time: rows}
         return tuple(extents[axis] for axis in range(self.ndim))
+
+    @property
+    def is_merged(self) -> bool:
+        return self.batch is not None and (bool(self.factors) or self.batch in self.fixed)
+
+    @property
+    def unmerged_shape(self) -> Shape:
+        """The shape, with the factors of a merged axis in its place."""
+        if self.batch is None or not self.is_merged:
+            return self.shape
+        factors = self.factors or default_factors(self.shape[self.batch])
+        return shapes.replaced(self.shape, self.batch, *factors)
 
     def axis(self, axis: int) -> int:
         return shapes.as_axis(axis, self.ndim)
@@ -63,7 +92,10 @@ class Value:
         """Where the tensor has a fixed ONNX axis."""
         axis = self.axis(axis)
         kind = "batch" if axis == self.batch else "dynamic time"
-        require(axis in self.fixed, f"It can't work along axis {axis}, which is the {kind} axis.")
+        require(
+            axis in self.fixed and axis != self.batch,
+            f"It can't work along axis {axis}, which is the {kind} axis.",
+        )
         return bool(self.tensor.rows) + self.fixed.index(axis)
 
     def extent(self, axis: int) -> int:
@@ -74,7 +106,7 @@ class Value:
 
     def renumbered(self, number: Callable[[int], int]) -> Value:
         batch, time = (None if axis is None else number(axis) for axis in (self.batch, self.time))
-        return Value(self.tensor, tuple(map(number, self.fixed)), batch, time)
+        return replace(self, fixed=tuple(map(number, self.fixed)), batch=batch, time=time)
 
     def transposed(self, order: Sequence[int]) -> Value:
         require(sorted(order) == list(range(self.ndim)), f"{order} is no order of {self.shape}.")
@@ -82,10 +114,12 @@ class Value:
 
     def ending(self, *axes: int) -> Value:
         """The same value, held with these axes last."""
-        last = [self.position(axis) for axis in axes]
-        order = [p for p in range(self.tensor.ndim) if p not in last] + last
+        last = [*map(self.axis, axes)]
+        for axis in set(last) - set(self.fixed):
+            self.position(axis)  # It raises.
+        fixed = (*(axis for axis in self.fixed if axis not in last), *last)
         lead = bool(self.tensor.rows)
-        fixed = tuple(self.fixed[p - lead] for p in order[lead:])
+        order = [0] * lead + [lead + self.fixed.index(axis) for axis in fixed]
         return replace(self, tensor=shapes.transpose(self.tensor, order), fixed=fixed)
 
     def in_order(self) -> Value:
@@ -94,10 +128,13 @@ class Value:
     def making_room(self, axis: int) -> Value:
         return self.renumbered(lambda old: old + (old >= axis))
 
-    def unsqueezed(self, axis: int) -> Value:
-        moved = self.making_room(axis)
+    def with_axis(self, axis: int) -> Value:
+        """The value with an extent of 1 for an axis that has none."""
         tensor = shapes.expand_dims(self.tensor, int(bool(self.tensor.rows)))
-        return replace(moved, tensor=tensor, fixed=(axis, *moved.fixed))
+        return replace(self, tensor=tensor, fixed=(axis, *self.fixed))
+
+    def unsqueezed(self, axis: int) -> Value:
+        return self.making_room(axis).with_axis(axis)
 
     def with_rank(self, ndim: int) -> Value:
         return self if self.ndim >= ndim else self.unsqueezed(0).with_rank(ndim)
@@ -110,7 +147,8 @@ class Value:
     def without(self, *axes: int) -> Value:
         """The value with no name for axes that the tensor has lost, or that are now hidden."""
         batch, time = (None if axis in axes else axis for axis in (self.batch, self.time))
-        kept = Value(self.tensor, tuple(a for a in self.fixed if a not in axes), batch, time)
+        fixed = tuple(a for a in self.fixed if a not in axes)
+        kept = replace(self, fixed=fixed, batch=batch, time=time)
         return kept.renumbered(lambda old: old - sum(axis < old for axis in axes))
 
     def as_rows(self, axes: Sequence[int]) -> Value:
@@ -137,7 +175,7 @@ class Value:
             with_rows(self.tensor), self.position(axis) + (not self.tensor.rows), 1
         )
         fixed = tuple(a for a in self.fixed if a != self.axis(axis))
-        return Value(sequences.as_sequences(tensor), fixed, self.batch, self.axis(axis))
+        return replace(self, tensor=_as_sequences(tensor), fixed=fixed, time=self.axis(axis))
 
     def settled(self) -> Value:
         """The same value, with a time axis of known length as a fixed axis again."""
@@ -145,7 +183,28 @@ class Value:
         if self.time is None or not isinstance(layout, Steps) or isinstance(layout.source, str):
             return self
         tensor = sequences.padded(self.tensor, layout.source)
-        return Value(tensor, (self.time, *self.fixed), self.batch)
+        return replace(self, tensor=tensor, fixed=(self.time, *self.fixed), time=None)
+
+
+def _as_sequences(x: Tensor) -> Tensor:
+    """(samples, time, ...) as sequences: those that it was made from, if it has just been."""
+    op = x.node.op
+    if isinstance(op, sequences.TakeSteps) and op.layout == Steps(x.shape[1], x.shape[0]):
+        times = Tensor(shapes.unbroadcast(x.node.inputs[1]))
+        if np.array_equal(constant_value(times), np.arange(x.shape[1])):  # type: ignore[arg-type]
+            return Tensor(x.node.inputs[0])
+    return sequences.as_sequences(x)
+
+
+def common_factors(values: Sequence[Value]) -> Shape:
+    """How the operands of an op have merged their batch axis, if they have."""
+    orders = {value.factors for value in values} - {()}
+    extents = {v.shape[v.batch] for v in values if v.batch is not None}
+    require(
+        len(orders) <= 1 and len(extents) <= 1,
+        "Its inputs have the batch merged with other axes in different ways.",
+    )
+    return orders.pop() if orders else ()
 
 
 def only(axes: Sequence[Any], kind: str) -> Any:
@@ -163,16 +222,23 @@ def aligned(*values: Value) -> list[Value]:
     ranked = [value.with_rank(ndim) for value in values]
     batch = only([value.batch for value in ranked], "batch")
     time = only([value.time for value in ranked], "time")
-    order = tuple(a for a in guide.with_rank(ndim).fixed if a not in (batch, time))
+    factors = common_factors(values)
+    shared = {v.batch for v in ranked if v.batch in v.fixed}  # Merged with fixed axes.
+    varying = {batch, time} - shared
+    order = tuple(a for a in (*guide.with_rank(ndim).fixed, *shared) if a not in varying)
+    order = tuple(dict.fromkeys(a for a in order if a is not None))
     rows = common_rows([value.tensor for value in values])
     require(batch is None or batch != time, "It would pair the batch axis with the time axis.")
 
     def conform(value: Value) -> Value:
-        value = value.as_rows([axis for axis in value.fixed if axis in (batch, time)])
+        if batch in shared and batch is not None and value.batch is None:
+            value = value.as_rows([batch]).with_axis(batch)
+        value = value.as_rows([axis for axis in value.fixed if axis in varying])
         lead = bool(value.tensor.rows)
         positions = [lead + value.fixed.index(axis) for axis in order]
         tensor = shapes.transpose(value.tensor, [0] * lead + positions)
-        return Value(with_rows(tensor, rows) if tensor.rows else tensor, order, batch, time)
+        tensor = with_rows(tensor, rows) if tensor.rows else tensor
+        return Value(tensor, order, batch, time, factors)
 
     return [conform(value) for value in ranked]
 
@@ -184,41 +250,92 @@ def elementwise(function: Callable[..., Tensor], *values: Value) -> Value:
 
 def expanded(value: Value, shape: Shape) -> Value:
     """`value` broadcast against a shape, which may have the batch and time extents."""
-    varying = {type(extent): axis for axis, extent in enumerate(shape) if isinstance(extent, Rows)}
-    fixed = tuple(axis for axis, extent in enumerate(shape) if not isinstance(extent, Rows))
-    require(len(varying) + len(fixed) == len(shape), f"The shape {shape} has rows of rows.")
-    batch, time = varying.get(Samples), varying.get(Steps)
-    rows = [shape[axis] for axis in (time, batch) if axis is not None][:1]
-    frame = leaves.zeros((*rows, *(shape[axis] for axis in fixed)), "bool")
-    return elementwise(
-        lambda x, frame: shapes.broadcast_arrays(x, frame)[0],
-        value,
-        Value(frame, fixed, batch, time),
+    like = _laid_out(shape, [default_factors(n) if isinstance(n, Product) else (n,) for n in shape])
+    rows = sorted(rows_in(shape), key=lambda each: not isinstance(each, Steps))[:1]
+    frame = leaves.zeros((*rows, *(fixed_size([shape[a]]) for a in like.fixed)), "bool")
+    # A frame is the same in any order, so it leaves that of merged axes to the other operands.
+    like = replace(like, tensor=frame, factors=() if like.batch in like.fixed else like.factors)
+    return elementwise(lambda x, frame: shapes.broadcast_arrays(x, frame)[0], value, like)
+
+
+def _laid_out(shape: Shape, factors: Sequence[Shape]) -> Value:
+    """Which axes of a shape are the batch, time and fixed. The tensor is for the caller to give."""
+    places = {type(n): axis for axis, parts in enumerate(factors) for n in rows_in(parts)}
+    require(len(places) == len(rows_in(shape)), f"The shape {shape} has rows of rows.")
+    batch, time = places.get(Samples), places.get(Steps)
+    fixed = tuple(a for a, parts in enumerate(factors) if len(rows_in(parts)) < len(parts))
+    require(
+        time not in fixed or time == batch,
+        f"The shape {shape} merges the dynamic time axis with a fixed one.",
     )
+    merged = factors[batch] if batch is not None and len(factors[batch]) > 1 else ()
+    return Value(leaves.zeros(()), fixed, batch, None if time == batch else time, merged)
 
 
 def reshaped(value: Value, shape: Shape) -> Value:
-    """`value` in a shape that has the same batch and time extents, with as much between them."""
-
-    def outline(extents: Shape) -> list[Any]:
-        parts: list[Any] = [1]
-        for n in extents:
-            parts = [*parts, n, 1] if isinstance(n, Rows) else [*parts[:-1], parts[-1] * n]
-        return parts
-
-    require(
-        outline(shape) == outline(value.shape),
-        f"A tensor of shape {value.shape} can't be reshaped to {tuple(shape)}."
-        + " The batch and time axes must stay whole." * (len(value.fixed) < value.ndim),
-    )
-    tensor = value.in_order().tensor
-    fixed = tuple(axis for axis, extent in enumerate(shape) if not isinstance(extent, Rows))
-    batch, time = (
-        None if a is None else shape.index(value.shape[a]) for a in (value.batch, value.time)
-    )
+    """`value` in another shape, where -1 stands for whatever is left."""
+    source = value.unmerged_shape
+    shape = inferred(tuple(shape), source)
+    factors = factorised(shape, source)
+    if factors is None:
+        hint = " The batch and time axes must stay whole." * bool(rows_in(source))
+        raise ShapeError(f"A tensor of shape {value.shape} can't be reshaped to {shape}.{hint}")
+    like = _laid_out(shape, factors)
+    old = dict(zip(value.fixed, value.tensor.type.row_shape, strict=True))
+    new = {axis: fixed_size([shape[axis]]) for axis in like.fixed}
+    # Each group stays where it is held, so splitting the channels of an image moves nothing.
+    groups = _groups(dict(sorted(old.items())), new)
+    groups.sort(key=lambda g: min((value.fixed.index(a) for a in g[0] if old[a] != 1), default=-1))
+    tensor = value.ending(*(axis for axes, _ in groups for axis in axes)).tensor
+    fixed = tuple(axis for _, axes in groups for axis in axes)
     lead = tensor.shape[: bool(tensor.rows)]
-    return Value(shapes.reshape(tensor, (*lead, *(shape[a] for a in fixed))), fixed, batch, time)
+    return replace(like, tensor=shapes.reshape(tensor, (*lead, *map(new.get, fixed))), fixed=fixed)
 
 
-def fixed_size(shape: Shape) -> int:
-    return math.prod(extent for extent in shape if not isinstance(extent, Rows))
+def _groups(old: dict[int, int], new: dict[int, int]) -> list[tuple[list[int], list[int]]]:
+    """The runs of old and new axes that hold the same elements. Each maps axes to extents."""
+    if 0 in old.values():
+        return [([*old], [*new])]
+    groups: list[tuple[list[int], list[int]]] = []
+    waiting, sizes = ([*old], [*new]), [1, 1]
+    while any(waiting):
+        if sizes[0] == sizes[1]:
+            groups.append(([], []))
+            # An axis of 1 is a group of its own.
+            ones = [s for s in (0, 1) if waiting[s] and (old, new)[s][waiting[s][0]] == 1]
+            side = ones[0] if ones else 0
+        else:
+            side = int(sizes[1] < sizes[0])
+        groups[-1][side].append(axis := waiting[side].pop(0))
+        sizes[side] *= (old, new)[side][axis]
+    return groups
+
+
+def joined(values: Sequence[Value], axis: int) -> Value:
+    require(len({(v.ndim, v.dtype) for v in values}) == 1, "Its inputs differ in rank or type.")
+    rows = common_rows([value.tensor for value in values])
+    pieces = aligned(*values)
+    tensors = [with_rows(piece.tensor, rows) if rows else piece.tensor for piece in pieces]
+    position = pieces[0].holding(tensors[0]).position(axis)
+    return pieces[0].holding(shapes.Concatenate(position)(*tensors))
+
+
+def as_number(extent: Any) -> Value:
+    """An extent as a scalar. A sequence's is its own length, as if it were run alone."""
+    if isinstance(extent, Value):
+        return extent
+    number = leaves.constant(fixed_size([extent]), "int64")
+    for rows in rows_in([extent]):
+        size = leaves.Lengths(rows)() if isinstance(rows, Steps) else leaves.Count(rows)()
+        number = size.astype("int64") if extent == rows else number * size
+    return Value.of(number)
+
+
+def vector(items: Any) -> Value:
+    """Numbers as a value. A list of them may hold extents, and scalar values."""
+    listed = isinstance(items, list | tuple)
+    if listed and any(varies(item) or isinstance(item, Value) for item in items):
+        return joined([as_number(item).unsqueezed(0) for item in items], 0)
+    if varies(items):
+        return as_number(items)
+    return Value.constant(items, "int64" if listed and not items else None)

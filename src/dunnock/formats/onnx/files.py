@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dunnock.graph.types import DTYPES, MAXIMUM_RANK, Array, require
+from dunnock.formats.importing.element_types import dtype_of
+from dunnock.graph.types import MAXIMUM_RANK, Array, require
 from dunnock.system.extras import optional
 
 onnx = optional("onnx", extra="onnx")
@@ -17,50 +19,66 @@ MAXIMUM_FILE_BYTES = 2**31 - 1  # The limit of a protobuf message.
 # The key in a file's metadata under which an export says what ONNX can't.
 NOTES = "dunnock"
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in DTYPES}
 
-
-def parse(path: Path) -> Any:
-    require(path.stat().st_size <= MAXIMUM_FILE_BYTES, "It is over ONNX's limit of 2 GiB.")
+def parse(source: Path | bytes) -> Any:
+    size = len(source) if isinstance(source, bytes) else source.stat().st_size
+    require(size <= MAXIMUM_FILE_BYTES, "It is over ONNX's limit of 2 GiB.")
     try:
-        model = onnx.ModelProto.FromString(path.read_bytes())
+        data = source if isinstance(source, bytes) else source.read_bytes()
+        model = onnx.ModelProto.FromString(data)
     except optional("google.protobuf.message", extra="onnx").DecodeError:
         raise ValueError("It is truncated, damaged or not an ONNX file.") from None
     require(model.graph.output, "It has no graph with outputs, so it may be truncated.")
     return model
 
 
-def dtype_of(code: int) -> str:
-    if code not in _DTYPES:
-        names = {number: name for name, number in onnx.TensorProto.DataType.items()}
-        raise ValueError(f"The element type {names.get(code, code)} is not supported.")
-    return _DTYPES[code]
+def numpy_type(code: int) -> np.dtype[Any]:
+    """The element type as the file has it, which may be narrower than the one we compute in."""
+    dtype_of(code)
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+
+
+def can_be_pinned(x: Any) -> bool:
+    """Whether an input is small enough to be a setting, and so be fixed at one value."""
+    return math.prod(x.shape) <= (16 if np.dtype(x.dtype).kind == "f" else 256)
 
 
 class Arrays:
     """Reads tensors, from the model's file or from others in its folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.resolve()
+    def __init__(self, model: Path | None) -> None:
+        self._folder = model and model.parent.resolve()
+        # Hugging Face's cache has a folder of links, which lead to files that lie side by side.
+        self._homes = [model.parent.resolve(), model.resolve().parent] if model else []
         self._unclaimed: dict[tuple[int, int], int] = {}  # Bytes, by device and inode.
 
     def read(self, tensor: Any) -> Array:
         try:
-            dtype, shape = np.dtype(dtype_of(tensor.data_type)), tuple(tensor.dims)
+            dtype, shape = numpy_type(tensor.data_type), tuple(tensor.dims)
             require(len(shape) <= MAXIMUM_RANK and min(shape, default=0) >= 0, "Its shape is bad.")
             if tensor.data_location != onnx.TensorProto.EXTERNAL:
                 array = onnx.numpy_helper.to_array(tensor)
-                return array != 0 if dtype.kind == "b" else array
-            data = self._external(tensor, math.prod(shape) * dtype.itemsize)
-            return np.frombuffer(data, dtype.newbyteorder("<")).reshape(shape)
+            else:
+                data = self._external(tensor, math.prod(shape) * dtype.itemsize)
+                array = np.frombuffer(data, dtype.newbyteorder("<")).reshape(shape)
+            if dtype.kind == "b":
+                return np.asarray(array != 0)
+            return array.astype(dtype_of(tensor.data_type), copy=False)
         except (ValueError, OSError) as error:
             raise ValueError(f"The tensor {tensor.name!r} can't be read: {error}") from None
 
     def _external(self, tensor: Any, size: int) -> bytes:
         fields = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = fields.get("location", ""), int(fields.get("offset", 0))
-        path = (self._folder / location).resolve()  # This follows links, which may lead out too.
-        require(path.is_relative_to(self._folder), f"{location!r} is outside the model's folder.")
+        if self._folder is None:
+            raise ValueError(f"It is in the file {location!r}, so give the model by its path.")
+        named = Path(os.path.normpath(self._folder / location))
+        path = named.resolve()  # This follows links, which may lead out too.
+        require(
+            named.is_relative_to(self._folder)
+            and (path.is_relative_to(self._folder) or path.parent in self._homes),
+            f"{location!r} is outside the model's folder.",
+        )
         require(path.is_file(), f"There is no file {location!r} in the model's folder.")
         status = path.stat()
         # Tensors may overlap in a file, so the total is bounded by the file's size.

@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dunnock.formats.importing.calls import Call, Converter, Initializer
+from dunnock.formats.importing.calls import Call, Converter, Entry, Initializer, TensorList
+from dunnock.formats.importing.element_types import code_of, dtype_of, wrapped
 from dunnock.formats.importing.values import Value, elementwise
-from dunnock.formats.onnx.files import dtype_of
-from dunnock.graph.types import require
-from dunnock.ops import activations, control, leaves, random
+from dunnock.graph.types import Shape, require
+from dunnock.ops import activations, bitwise, control, elementary, leaves, random
 from dunnock.ops import arithmetic as ops
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.primitive import View
@@ -41,10 +41,17 @@ def logarithm(x: Tensor) -> Tensor:
 # A function of one tensor, and its attributes with their defaults.
 UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, Any]]] = {
     "Abs": (ops.abs, {}),
+    "Acos": (elementary.acos, {}),
+    "Acosh": (elementary.acosh, {}),
+    "Asin": (elementary.asin, {}),
+    "Asinh": (elementary.asinh, {}),
+    "Atan": (elementary.atan, {}),
+    "Atanh": (elementary.atanh, {}),
+    "BitwiseNot": (bitwise.bitwise_invert, {}),
     "Ceil": (ops.ceil, {}),
     "Celu": (lambda x, alpha: alpha * activations.elu(x / alpha), {"alpha": 1.0}),
     "Cos": (ops.cos, {}),
-    "Cosh": (lambda x: (ops.exp(x) + ops.exp(-x)) / 2, {}),
+    "Cosh": (elementary.cosh, {}),
     "Elu": (activations.elu, {"alpha": 1.0}),
     "Erf": (ops.erf, {}),
     "Exp": (ops.exp, {}),
@@ -73,7 +80,7 @@ UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, Any]]] = {
     "Sigmoid": (ops.sigmoid, {}),
     "Sign": (ops.sign, {}),
     "Sin": (ops.sin, {}),
-    "Sinh": (lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2, {}),
+    "Sinh": (elementary.sinh, {}),
     "Softplus": (activations.softplus, {}),
     "Softsign": (lambda x: x / (1 + abs(x)), {}),
     "Sqrt": (ops.sqrt, {}),
@@ -91,6 +98,9 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 # These give the type of their operands, and take any number of them in turn.
 _ARITHMETIC: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": ops.add,
+    "BitwiseAnd": bitwise.bitwise_and,
+    "BitwiseOr": bitwise.bitwise_or,
+    "BitwiseXor": bitwise.bitwise_xor,
     "Div": _divide,
     "Max": ops.maximum,
     "Min": ops.minimum,
@@ -131,10 +141,10 @@ def _mean(call: Call) -> Value:
 
 
 def _mod(call: Call) -> Value:
-    require(not call.x.tensor.is_float, "Only whole numbers are supported.")
-    return _in_turn(
-        call, (lambda a, b: a - _divide(a, b) * b) if call.get("fmod", 0) else ops.remainder
-    )
+    def truncated(a: Tensor, b: Tensor) -> Tensor:
+        return ops.where(a < 0, -1, 1) * ops.remainder(abs(a), abs(b))
+
+    return _in_turn(call, truncated if call.get("fmod", 0) else ops.remainder)
 
 
 def _power(call: Call) -> Value:
@@ -171,29 +181,35 @@ def _is_infinite(call: Call) -> Value:
 def _cast(call: Call) -> Value:
     for only_for_eight_bit_floats in ("saturate", "round_mode"):
         call.get(only_for_eight_bit_floats, None)
-    dtype = call.setting(1).dtype if call.has(1) else dtype_of(call.get("to"))
-    return call.x.holding(call.x.tensor.astype(dtype))
+    code = code_of(call.setting(1).dtype) if call.has(1) else call.get("to")
+    return call.x.holding(wrapped(call.x.tensor.astype(dtype_of(code)), code))
 
 
-def _identity(call: Call) -> Value | Initializer:
+def _identity(call: Call) -> Entry:
     # PyTorch stores equal weights once, and gives each of the others its name in this way.
     source = call.entry(0)
     if isinstance(source, Initializer):
         call.context.allowance += min(source.array.size, 2**12)
         return Initializer(str(call.node.output[0]), source.array)
-    return call.x
+    return source if isinstance(source, TensorList) else call.x
+
+
+def dropped(x: Tensor, rate: float, shape: Shape | None = None) -> Tensor:
+    """Dropout, with a draw for each element of `shape`, which broadcasts against `x`."""
+    if rate == 1:
+        return 0 * x
+    return ops.where(random.bernoulli(rate, shape or x.shape), 0, x * (1 / (1 - rate)))
 
 
 def _dropout(call: Call) -> list[Value]:
-    x, [rate] = call.x.tensor, call.numbers(1, "ratio", 0.5)
+    x, [rate] = call.x, call.numbers(1, "ratio", 0.5)
     [always] = call.numbers(2, default=False)
     call.get("seed", None)  # The model's own seed takes its place.
     require(not (always and rate), "training_mode is not supported. Export in evaluation mode.")
     require(0 <= rate < 1, f"The ratio can't be {rate}.")
-    if rate:
-        call.context.spend(x.type.row_size)  # The draws are numbered from a table.
-        x = control.by_mode(ops.where(random.bernoulli(rate, x.shape), 0, x / (1 - rate)), x)
-    return [call.x.holding(x), call.x.holding(leaves.ones_like(x, "bool"))]
+    call.context.spend(x.tensor.type.row_size * bool(rate))  # The draws are numbered from a table.
+    y = control.by_mode(dropped(x.tensor, rate), x.tensor) if rate else x.tensor
+    return [x.holding(y), x.holding(leaves.ones_like(y, "bool"))]
 
 
 CONVERTERS: dict[str, Converter] = {

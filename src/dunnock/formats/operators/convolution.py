@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from dunnock.formats.importing.calls import Call, Converter
 from dunnock.formats.importing.values import Value, elementwise
+from dunnock.formats.operators.padding import without_padding
 from dunnock.graph.types import Shape, require
-from dunnock.ops import arithmetic, leaves, products, sequences, shapes
+from dunnock.ops import arithmetic, images, leaves, products, sequences, shapes
 from dunnock.ops.reductions import Max
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.windows import Fold, Windows
@@ -74,7 +75,9 @@ def _channels_last(x: Value) -> Value:
 
 def _windows(x: Value, slides: list[_Slide], fill: float = 0.0) -> Tensor:
     """(..., *extents, channels) -> (..., *places, *sizes, channels), with time in the rows."""
-    tensor = x.tensor
+    tensor, before, after = x.tensor, 0, 0
+    if x.time is not None and x.time >= 2 and not fill:
+        tensor, before, after = without_padding(tensor)
     fixed = [slide for axis, slide in enumerate(slides, 2) if axis != x.time]
     first = tensor.ndim - 1 - len(fixed)
     for position, slide in reversed(list(enumerate(fixed, first))):
@@ -89,8 +92,8 @@ def _windows(x: Value, slides: list[_Slide], fill: float = 0.0) -> Tensor:
         slide.size,
         slide.stride,
         slide.dilation,
-        slide.before,
-        slide.after,
+        slide.before + before,
+        slide.after + after,
     )
     windows = along(tensor)
     if fill and (slide.before or slide.after):
@@ -148,10 +151,29 @@ def _convolve(call: Call) -> Value:
     return _biased(call, x.holding(y.reshape(*y.shape[: -1 - len(g)], weight.shape[-1])))
 
 
+def _transposed_along_time(call: Call, x: Tensor, weight: Tensor, slide: _Slide) -> Tensor:
+    groups, [extra], (_, size, filters) = (
+        call.get("group", 1),
+        call.get("output_padding", [0]),
+        weight.shape,
+    )
+    kernel = weight.reshape(groups, -1, size, filters).transpose(2, 1, 0, 3)
+    return images.transposed_convolution(
+        x,
+        kernel.reshape(size, -1, groups * filters),
+        [slide.stride],
+        [(slide.before, slide.after - extra)],
+        dilations=[slide.dilation],
+        groups=groups,
+    )
+
+
 def _convolve_transposed(call: Call) -> Value:
     x, groups, spatial = call.x, call.get("group", 1), range(2, call.x.ndim)
-    x, weight = x.ending(*spatial, 1), _kernel(call, 0, *spatial, 1)
+    x, weight = _channels_last(x), _kernel(call, 0, *spatial, 1)
     slides, mode = _slides(call, weight.shape[1 - x.ndim : -1]), _auto_pad(call)
+    if x.time == 2 and x.ndim == 3 and x.tensor.ndim == 2 and mode == "NOTSET":
+        return _biased(call, x.holding(_transposed_along_time(call, x.tensor, weight, slides[0])))
     taps, g = "ijk"[: len(slides)], "g" * (groups > 1)
     kernels = _grouped(weight, -x.ndim, groups)
     y = _product(_grouped(x.tensor, -1, groups), f"{g}c", kernels, f"{g}c{taps}f", f"{taps}{g}f")

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.calls import Call, Converter, Pairwise
 from dunnock.formats.importing.folding import constant_value
 from dunnock.formats.importing.values import (
     Value,
@@ -16,13 +15,17 @@ from dunnock.formats.importing.values import (
     elementwise,
     only,
 )
+from dunnock.formats.operators.attention import from_table
+from dunnock.formats.operators.padding import without_last_steps
 from dunnock.formats.rows import common_rows, with_rows
-from dunnock.graph.types import INTEGERS, MAXIMUM_LENGTH, Array, Steps, require
+from dunnock.graph.types import INTEGERS, Steps, require
 from dunnock.ops import arithmetic, indexing, leaves, sequences, shapes
 from dunnock.ops.tensor import Tensor
 
+_ENDLESS = 10**9  # Exporters write any large number for the end of an axis.
 
-def _take(table: Value, ids: Value, axis: int, shared: int = 0) -> Value:
+
+def take(table: Value, ids: Value, axis: int, shared: int = 0) -> Value:
     """`table` with the axes of `ids` in place of `axis`, but for the first `shared` of both."""
     require(ids.dtype in INTEGERS, "Its indices must be whole numbers.")
     axis, added = table.axis(axis), ids.ndim - shared
@@ -76,25 +79,27 @@ def _gather_elements(call: Call) -> Value:
     return x.holding(indexing.take_along_axis(table, ids.tensor, position))
 
 
-def _gather_nd(call: Call) -> Value:
-    (x, ids), shared = call.values, call.get("batch_dims", 0)
-    require(ids.extent(-1) == 1, "Only indices into one axis are supported.")
-    return _take(x, ids.squeezed(-1), shared, shared)
-
-
-def _slice(call: Call) -> Value:
+def _slice(call: Call) -> Value | Pairwise:
     x, starts, ends = call.x, call.numbers(1, "starts"), call.extents(2, "ends")
     axes, steps = (
         call.numbers(3, "axes", range(len(starts))),
         call.numbers(4, default=[1] * len(starts)),
     )
+    size = None if x.is_merged else call.context.batch_size
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         axis = x.axis(axis)
-        endless = end == x.shape[axis] or (isinstance(end, int) and end >= MAXIMUM_LENGTH)
+        extent = size if size and axis == x.batch else x.shape[axis]
+        enough = extent if isinstance(extent, int) else _ENDLESS
+        endless = end == x.shape[axis] or (isinstance(end, int) and end >= enough)
         if (start, step) == (0, 1) and endless:
             continue
         if axis == x.time:
             x = _slice_steps(x, start, None if endless else end, step)
+            continue
+        if isinstance(end, Steps) and (start, step) == (0, 1):  # As from a table of positions.
+            if x.time is not None and axis == x.ndim - 1 == x.axis(axes[-1]):
+                return from_table(x, end)
+            x = take(x, Value(leaves.Times(end)(), (), time=0), axis)
             continue
         require(isinstance(end, int), f"Axis {axis} can't be cut at the batch or time extent.")
         start = max(start, -x.extent(axis))  # Going backwards, Python would start before the axis.
@@ -105,7 +110,7 @@ def _slice(call: Call) -> Value:
 def _slice_steps(x: Value, start: int, end: int | None, step: int) -> Value:
     layout = sequences.layout_of(x.tensor)
     require(end is None or isinstance(end, int), "It cuts the time axis at another's extent.")
-    if (start, step) == (-1, -1) and end is not None and end <= -MAXIMUM_LENGTH:
+    if (start, step) == (-1, -1) and end is not None and end <= -_ENDLESS:
         return x.holding(sequences.reverse_steps(x.tensor))
     if step == 1 and (start, end) in ((-1, None), (0, 1)) and x.time is not None:
         single = (sequences.last_step if start else sequences.first_step)(x.tensor)
@@ -114,6 +119,8 @@ def _slice_steps(x: Value, start: int, end: int | None, step: int) -> Value:
         step > 0 and start >= 0 and (end is None or end < 0),
         f"The slice {start}:{end}:{step} of the dynamic time axis is not supported.",
     )
+    if (start, step) == (0, 1) and end and (cut := without_last_steps(x.tensor, -end)) is not None:
+        return x.holding(cut)
     shorter = _resized(layout, (end or 0) - start + step - 1, step)
     return x.holding(sequences.take_steps(x.tensor, leaves.Times(shorter)() * step + start))
 
@@ -123,13 +130,6 @@ def _resized(layout: Steps, offset: int, stride: int) -> Steps:
     if stride == 1 and offset < 0 and layout.resizes[-1:] == ((1, -offset, 1),):
         return replace(layout, resizes=layout.resizes[:-1])
     return layout.resized(1, offset, stride)
-
-
-def _picked(x: Value, axis: int, positions: Array) -> Tensor:
-    ids = leaves.constant(positions, "int32")
-    position = x.position(axis)
-    spread = shapes.broadcast_to(ids, x.tensor.shape[:position] + ids.shape)
-    return indexing.Take(position)(x.tensor, spread)
 
 
 def _pad(call: Call) -> Value:
@@ -152,51 +152,9 @@ def _pad(call: Call) -> Value:
             x = x.holding(shapes.pad_axis(x.tensor, position, *margins, fill))
         else:
             call.context.spend(x.extent(axis) + sum(margins))
-            x = x.holding(_picked(x, axis, np.pad(np.arange(x.extent(axis)), margins, mode)))
+            places = np.pad(np.arange(x.extent(axis)), margins, mode)
+            x = x.holding(indexing.take_known(x.tensor, places, position))
     return x
-
-
-def _resize(call: Call) -> Value:
-    x, modern = call.x, call.context.opset >= 11
-    linear = call.choice("mode", "nearest", "linear") == "linear"
-    require(modern or not linear, "Linear interpolation needs opset 11 or later.")
-    origins = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
-    origin = call.choice("coordinate_transformation_mode", *origins) if modern else "asymmetric"
-    rounding = _ROUNDINGS[call.choice("nearest_mode", *_ROUNDINGS) if modern else "floor"]
-    call.choice("antialias", 0)
-    call.choice("keep_aspect_ratio_policy", "stretch")
-    for other_modes in ("cubic_coeff_a", "exclude_outside", "extrapolation_value"):
-        call.get(other_modes, None)
-
-    sized = call.has(3)
-    wanted = call.extents(3) if sized else call.numbers(1 + modern, "scales")
-    for axis, amount in zip(call.get("axes", range(x.ndim)), wanted, strict=True):
-        spelled = sized and x.axis(axis) == x.batch and amount == call.context.batch_size
-        if spelled or amount == (x.shape[axis] if sized else 1):
-            continue
-        old = x.extent(axis)
-        new, scale = (amount, amount / old) if sized else (math.floor(old * amount), amount)
-        call.context.spend(3 * new)
-        places = np.arange(new) / scale
-        if origin == "align_corners":
-            places = np.arange(new) * (old - 1) / max(new - 1, 1)
-        elif origin == "half_pixel" or (origin == "pytorch_half_pixel" and new > 1):
-            places = (np.arange(new) + 0.5) / scale - 0.5
-        places = places.clip(0, old - 1)
-        y = _picked(x, axis, np.floor(places) if linear else rounding(places))
-        if linear:
-            share = (places % 1).reshape(-1, *(1,) * (y.ndim - 1 - x.position(axis)))
-            y = y + (_picked(x, axis, np.ceil(places)) - y) * share
-        x = x.holding(y)
-    return x
-
-
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
 
 
 def _counting(call: Call, shape: tuple[int, ...]) -> Value:
@@ -225,13 +183,10 @@ def _one_hot(call: Call) -> Value:
 
 
 CONVERTERS: dict[str, Converter] = {
-    "Gather": lambda call: _take(call.x, call.value(1), call.get("axis", 0)),
+    "Gather": lambda call: take(call.x, call.value(1), call.get("axis", 0)),
     "GatherElements": _gather_elements,
-    "GatherND": _gather_nd,
     "OneHot": _one_hot,
     "Pad": _pad,
-    "Resize": _resize,
     "Slice": _slice,
     "Trilu": _triangle,
-    "Upsample": _resize,
 }

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dunnock.formats.importing.calls import Call, Converter, Initializer
-from dunnock.formats.importing.values import Value, elementwise, fixed_size, reshaped
+from dunnock.formats.importing.calls import Call, Converter, Initializer, Parameter
+from dunnock.formats.importing.extents import fixed_size
+from dunnock.formats.importing.values import Value, elementwise, reshaped
 from dunnock.formats.operators.reductions import REDUCTIONS, mean
-from dunnock.graph.types import require
-from dunnock.ops import arithmetic, control, shapes
+from dunnock.graph.types import Steps, require
+from dunnock.ops import arithmetic, control, images, normalization, shapes
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.windows import Windows
 
@@ -36,40 +37,29 @@ def _batch_norm(call: Call) -> Value:
     call.choice("training_mode", 0)
     call.choice("spatial", 1)
     x, epsilon, momentum = call.x, call.get("epsilon", 1e-5), 1 - call.get("momentum", 0.9)
-    weight, bias = call.value(1), call.value(2)
     stored = [entry for entry in call.operands[3:] if isinstance(entry, Initializer)]
     # Each node gets its own statistics, even where the file stores equal ones once.
     running = [call.context.new_weight(entry, None, trainable=False) for entry in stored]
-    centre, variance = [p.value for p in running] if len(running) == 2 else call.values[3:]
-    y = elementwise(
-        lambda x, m, v, w, b: ((x - m) * (w * (v + epsilon) ** -0.5) + b).astype(x.dtype),
-        x,
-        *(_per_channel(x, each) for each in (centre, variance, weight, bias)),
-    )
+    given = [call.value(1), call.value(2)]
+    given += [p.value for p in running] if len(running) == 2 else call.values[3:]
+
+    def evaluation(x: Tensor, w: Tensor, b: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        return normalization.by_running_statistics(x, w, b, mean, variance, epsilon).astype(x.dtype)
+
+    y = elementwise(evaluation, x, *(_per_channel(x, each) for each in given))
     trains = len(running) == 2 and x.tensor.rows and not call.context.looping
-    if not trains or weight.tensor.rows or bias.tensor.rows:
+    if not trains or any(each.tensor.rows for each in given):
         return y
-
-    x = x.ending(1)
-    moments = _batch_moments(x.tensor, centre.tensor, variance.tensor)
-    for parameter, new in zip(running, moments[::2], strict=True):
-        old = parameter.value.tensor
-        parameter.updated = (old + momentum * (new - old)).astype(old.dtype)
-    gain = weight.tensor * (moments[1] + epsilon) ** -0.5
-    training = ((x.tensor - moments[0]) * gain + bias.tensor).astype(x.dtype)
-    return x.holding(control.by_mode(training, y.ending(*x.fixed).tensor))
+    x, (w, b, mean, variance) = x.ending(1), (each.tensor for each in given)
+    training, *moments = normalization.by_batch_statistics(x.tensor, w, b, mean, variance, epsilon)
+    for parameter, moment in zip(running, moments, strict=True):
+        move_towards(parameter, moment, momentum)
+    return x.holding(control.by_mode(training.astype(x.dtype), y.ending(*x.fixed).tensor))
 
 
-def _batch_moments(x: Tensor, *running: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each channel's mean, variance and unbiased variance; for one value, the running ones."""
-    axes, count = range(x.ndim - 1), arithmetic.divide(x.size, x.shape[-1])
-    divisor = arithmetic.maximum(count, 2)
-    centre = arithmetic.where(count > 1, x.sum(axes) / divisor, running[0])
-    squares = ((x - centre) ** 2).sum(axes)
-    biased, unbiased = (
-        arithmetic.where(count > 1, squares / n, running[1]) for n in (divisor, divisor - 1)
-    )
-    return centre, biased, unbiased
+def move_towards(running: Parameter, moment: Tensor, momentum: float) -> None:
+    old = running.value.tensor if running.updated is None else running.updated
+    running.updated = (old + momentum * (moment - old)).astype(old.dtype)
 
 
 def _trailing_axes(call: Call) -> range:
@@ -78,7 +68,10 @@ def _trailing_axes(call: Call) -> range:
 
 
 def _layer_norm(call: Call) -> list[Value]:
-    y, centre, gain = _standardised(call.x, _trailing_axes(call), call.get("epsilon", 1e-5))
+    x, axes, epsilon = call.x, _trailing_axes(call), call.get("epsilon", 1e-5)
+    y, centre, gain = _standardised(x, axes, epsilon)
+    if len(axes) == 1 and axes[0] not in (x.batch, x.time):  # As our own layer does it.
+        y = x.ending(-1).holding(normalization.standardised(x.ending(-1).tensor, epsilon))
     y = elementwise(arithmetic.multiply, y, call.value(1))
     return [elementwise(arithmetic.add, y, call.value(2)) if call.has(2) else y, centre, gain]
 
@@ -89,16 +82,24 @@ def _root_mean_square_norm(call: Call) -> Value:
     return elementwise(lambda x, p, w: x * (p + epsilon) ** -0.5 * w, call.x, power, call.value(1))
 
 
-def _instance_norm(call: Call) -> Value:
-    y, _, _ = _standardised(call.x, range(2, call.x.ndim), call.get("epsilon", 1e-5))
-    return _scaled_by_channel(call, y)
-
-
 def _group_norm(call: Call) -> Value:
     call.choice("stash_type", 1, 11)
-    x, groups = call.x, call.get("num_groups")
+    x, epsilon = call.x, call.get("epsilon", 1e-5)
+    groups = call.get("num_groups") if call.node.op_type == "GroupNormalization" else x.extent(1)
+    weight, bias = call.value(1), call.value(2)
+    require(groups > 0 and x.extent(1) % groups == 0, f"It can't have {groups} groups.")
+    # The usual case: the tensor's first axis is the samples, or their steps.
+    leading = (0 in x.fixed) + bool(x.tensor.rows) == 1 and x.time != 0
+    leading &= x.time is not None or not isinstance(x.tensor.rows, Steps)
+    if (
+        leading
+        and x.batch in (0, None)
+        and weight.tensor.shape == bias.tensor.shape == x.shape[1:2]
+    ):
+        x = x.ending(*sorted(set(x.fixed) - {1}), 1)
+        return x.holding(images.group_norm(x.tensor, groups, weight.tensor, bias.tensor, epsilon))
     grouped = reshaped(x, shapes.replaced(x.shape, 1, groups, fixed_size(x.shape[1:2]) // groups))
-    y, _, _ = _standardised(grouped, range(2, grouped.ndim), call.get("epsilon", 1e-5))
+    y, _, _ = _standardised(grouped, range(2, grouped.ndim), epsilon)
     return _scaled_by_channel(call, reshaped(y, x.shape))
 
 
@@ -119,7 +120,7 @@ def _local_response_norm(call: Call) -> Value:
 CONVERTERS: dict[str, Converter] = {
     "BatchNormalization": _batch_norm,
     "GroupNormalization": _group_norm,
-    "InstanceNormalization": _instance_norm,
+    "InstanceNormalization": _group_norm,
     "LRN": _local_response_norm,
     "LayerNormalization": _layer_norm,
     "LpNormalization": _unit_norm,

@@ -6,7 +6,7 @@ import string
 from collections.abc import Sequence
 
 from dunnock.formats.importing.calls import Call, Converter
-from dunnock.formats.importing.values import Value, elementwise, only
+from dunnock.formats.importing.values import Value, common_factors, elementwise, only
 from dunnock.formats.operators.reductions import total
 from dunnock.formats.rows import common_rows, with_rows
 from dunnock.graph.types import require
@@ -18,9 +18,11 @@ _STACKED = string.ascii_uppercase[:-1]
 
 def _contract(terms: Sequence[str], result: str, values: Sequence[Value]) -> Value:
     """An einsum in which axes of 1 broadcast."""
+    if not values[0].tensor.is_float:  # Whole numbers are exact in float64, up to 2**53.
+        y = _contract(terms, result, [x.holding(x.tensor.astype("float64")) for x in values])
+        return y.holding(y.tensor.astype(values[0].dtype))
     pairs = list(zip(terms, values, strict=True))
     for term, x in pairs:
-        require(x.tensor.is_float, "Only floats are supported.")
         require(len(term) == x.ndim, f"{term!r} doesn't fit a tensor of shape {x.shape}.")
         require(len(set(term)) == len(term), "Diagonals are not supported.")
     batch = only([term[x.batch] for term, x in pairs if x.batch is not None], "batch")
@@ -29,6 +31,9 @@ def _contract(terms: Sequence[str], result: str, values: Sequence[Value]) -> Val
     wide = {c for term, x in pairs for c, extent in zip(term, x.shape, strict=True) if extent != 1}
     rows = common_rows([x.tensor for x in values])
 
+    factors = common_factors(values)
+    varying = {batch, time} - {term[x.batch] for term, x in pairs if x.batch in x.fixed}
+
     letters, tensors = [], []
     for term, x in pairs:
         narrow = [a for a in x.fixed if term[a] in wide and x.shape[a] == 1]
@@ -36,15 +41,17 @@ def _contract(terms: Sequence[str], result: str, values: Sequence[Value]) -> Val
         require(not summed, f"Shapes {[v.shape for v in values]} disagree on a summed axis.")
         x = x.squeezed(*narrow)
         term = "".join(c for axis, c in enumerate(term) if axis not in narrow)
-        require(not {batch, time} & {term[a] for a in x.fixed}, "A fixed axis meets the rows.")
+        met = {batch, time} & {term[a] for a in x.fixed if a != x.batch}
+        require(not met, "A fixed axis meets the rows.")
         letters.append(_ROW * bool(x.tensor.rows) + "".join(term[axis] for axis in x.fixed))
         tensors.append(with_rows(x.tensor, rows) if x.tensor.rows else x.tensor)
 
     # The rows are kept through the product, and summed after it if the result lacks them.
     full = result + "".join(c for c in (batch, time) if c and c not in result)
-    fixed = "".join(c for c in full if c not in (batch, time))
+    fixed = "".join(c for c in full if c not in varying)
     tensor = products.einsum(f"{','.join(letters)}->{_ROW * bool(rows)}{fixed}", *tensors)
-    y = Value(tensor, tuple(map(full.index, fixed)), *(c and full.index(c) for c in (batch, time)))
+    places = [None if c is None else full.index(c) for c in (batch, time)]
+    y = Value(tensor, tuple(map(full.index, fixed)), places[0], places[1], factors)
     extra = range(len(result), len(full))
     return total(y, extra).squeezed(*extra)
 

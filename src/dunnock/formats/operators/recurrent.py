@@ -1,4 +1,4 @@
-"""RNN, GRU, LSTM and Scan, as scans; and If, where the condition is known."""
+"""RNN, GRU and LSTM, as scans."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.formats.importing.calls import Call, Converter
-from dunnock.formats.importing.values import Value, aligned, elementwise, expanded
+from dunnock.formats.importing.calls import Call, Context, Converter
+from dunnock.formats.importing.values import Value, aligned
 from dunnock.formats.operators.arithmetic import UNARY
 from dunnock.formats.rows import with_rows
-from dunnock.graph.types import Samples, require
+from dunnock.graph.types import Samples, Steps, require
 from dunnock.ops import arithmetic, leaves, products, scan, sequences, shapes
 from dunnock.ops.tensor import Tensor
 
@@ -35,28 +35,37 @@ def _beside(x: Tensor, vector: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Direction:
-    """One direction's equations. Each takes the state, and the input's share of the gates."""
+class Direction:
+    """One direction's weights and equations. Each takes the state, and the input's share."""
 
+    input_weight: Tensor  # (inputs, gates * hidden)
+    input_bias: Tensor
     weight: Tensor  # (hidden, gates * hidden)
     bias: Tensor
-    peepholes: Tensor | None
     activations: Sequence[Activation]
-    variant: bool  # A GRU's linear_before_reset, or an LSTM's input_forget.
+    reverse: bool
+    order: Sequence[int] = (0, 1, 2, 3)  # Where each of ONNX's gates is in the weights.
+    variant: bool = False  # A GRU's linear_before_reset, or an LSTM's input_forget.
+    peepholes: Tensor | None = None
+    projection: Tensor | None = None  # Of an LSTM's output.
+
+    def _gates(self, x: Tensor, count: int) -> list[Tensor]:
+        parts = shapes.split(x, count, -1)
+        return [parts[place] for place in self.order[:count]]
 
     def rnn(self, state: State, x: Tensor) -> State:
         return (self.activations[0](x + _beside(x, self.bias) + _times(state[0], self.weight)),)
 
     def gru(self, state: State, x: Tensor) -> State:
         [h], (f, g) = state, self.activations
-        x_update, x_reset, x_candidate = shapes.split(x, 3, -1)
+        x_update, x_reset, x_candidate = self._gates(x, 3)
         cut = [2 * h.shape[-1]]
         if self.variant:
             gates, rest = shapes.split(_times(h, self.weight) + _beside(h, self.bias), cut, -1)
         else:
             weights, biases = (shapes.split(each, cut, -1) for each in (self.weight, self.bias))
             gates = _times(h, weights[0]) + _beside(h, biases[0])
-        h_update, h_reset = shapes.split(gates, 2, -1)
+        h_update, h_reset = self._gates(gates, 2)
         update, reset = f(x_update + h_update), f(x_reset + h_reset)
         rest = (
             reset * rest if self.variant else _times(reset * h, weights[1]) + _beside(h, biases[1])
@@ -67,17 +76,18 @@ class _Direction:
     def lstm(self, state: State, x: Tensor) -> State:
         (h, c), (f, g, squash) = state, self.activations
         gates = x + _beside(x, self.bias) + _times(h, self.weight)
-        admit, reveal, keep, candidate = shapes.split(gates, 4, -1)
+        admit, reveal, keep, candidate = self._gates(gates, 4)
         peep = None if self.peepholes is None else shapes.split(_beside(c, self.peepholes), 3, -1)
         admit = f(admit + peep[0] * c if peep else admit)
         keep = 1 - admit if self.variant else f(keep + peep[2] * c if peep else keep)
         c = keep * c + admit * g(candidate)
-        return f(reveal + peep[1] * c if peep else reveal) * squash(c), c
+        h = f(reveal + peep[1] * c if peep else reveal) * squash(c)
+        return h if self.projection is None else h @ self.projection, c
 
 
 @dataclass(frozen=True)
 class _Kind:
-    step: Callable[[_Direction, State, Tensor], State]
+    step: Callable[[Direction, State, Tensor], State]
     gates: int
     states: int
     activations: list[str]
@@ -85,9 +95,9 @@ class _Kind:
 
 
 _KINDS = {
-    "RNN": _Kind(_Direction.rnn, 1, 1, ["Tanh"]),
-    "GRU": _Kind(_Direction.gru, 3, 1, ["Sigmoid", "Tanh"], "linear_before_reset"),
-    "LSTM": _Kind(_Direction.lstm, 4, 2, ["Sigmoid", "Tanh", "Tanh"], "input_forget"),
+    "RNN": _Kind(Direction.rnn, 1, 1, ["Tanh"]),
+    "GRU": _Kind(Direction.gru, 3, 1, ["Sigmoid", "Tanh"], "linear_before_reset"),
+    "LSTM": _Kind(Direction.lstm, 4, 2, ["Sigmoid", "Tanh", "Tanh"], "input_forget"),
 }
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -124,8 +134,7 @@ def _recurrent(call: Call) -> list[Value]:
     kind, batch_first = _KINDS[call.node.op_type], call.choice("layout", 0, 1)
     reverses = _REVERSED[call.choice("direction", *_REVERSED)]
     require(call.x.ndim == 3, f"Its input must have three axes, not shape {call.x.shape}.")
-    time_first = call.x.transposed((1, 0, 2) if batch_first else (0, 1, 2))
-    x = call.context.along_time(time_first, 0).in_order()
+    x = call.x.transposed((1, 0, 2) if batch_first else (0, 1, 2))
     count, size = len(reverses), call.value(2, (0, 2, 1)).extent(2)
     call.choice("hidden_size", size)
     units, zeros = kind.gates * size, [leaves.zeros(2 * kind.gates * size, x.dtype)] * count
@@ -135,34 +144,75 @@ def _recurrent(call: Call) -> list[Value]:
     peepholes: Any = _parameter(call, 7, (count, 3 * size)) if call.has(7) else [None] * count
     activations, variant = _activations(call, kind, count), bool(call.get(kind.variant, 0))
 
-    # (batch, hidden), where the batch is the rows or else a fixed axis.
-    frame = x.holding(leaves.zeros((Samples(), *x.tensor.shape[1:-1], size), x.dtype)).without(0)
-
-    def like_state(value: Value) -> Tensor:
-        return with_rows(aligned(expanded(value, frame.shape), frame)[0].in_order().tensor)
-
-    initials = [
-        _initial(call, 5 + n, count, batch_first) or [frame] * count for n in range(kind.states)
-    ]
-    lengths = like_state(call.value(4).unsqueezed(1))[..., :1] if call.has(4) else None
-    results = []
+    directions = []
     for d, reverse in enumerate(reverses):
         input_bias, bias = shapes.split(biases[d], 2, -1)
-        direction = _Direction(recurrent[d], bias, peepholes[d], activations[d], variant)
-        gates = _times(x.tensor, inputs[d]) + _beside(x.tensor, input_bias)
-        state = tuple(like_state(initial[d]) for initial in initials)
-        results.append(
-            _run(functools.partial(kind.step, direction), state, gates, lengths, reverse)
+        weights = inputs[d], input_bias, recurrent[d], bias
+        directions.append(
+            Direction(*weights, activations[d], reverse, variant=variant, peepholes=peepholes[d])
         )
-
-    # The directions go next to the features, so that the usual reshape after this moves nothing.
-    y, *finals = (shapes.stack(parts, -2) for parts in zip(*results, strict=True))
-    fixed, batch = ((), 0) if x.batch is not None else ((0,), None)
-    outputs = [Value(y, (*fixed, 2, 3), batch, 1).settled()]
-    outputs += [Value(final, (*fixed, 1, 2), batch) for final in finals]
+    initials = [_initial(call, 5 + n, count, batch_first) for n in range(kind.states)]
+    lengths = call.value(4) if call.has(4) else None
+    outputs = recur(call.context, call.node.op_type, x, directions, initials, lengths)
     if batch_first:
         return outputs
     return [outputs[0].transposed((1, 2, 0, 3)), *(v.transposed((1, 0, 2)) for v in outputs[1:])]
+
+
+def recur(
+    context: Context,
+    op_type: str,
+    x: Value,
+    directions: Sequence[Direction],
+    initials: Sequence[Sequence[Value] | None],
+    lengths: Value | None = None,
+) -> list[Value]:
+    """A layer over (time, batch, inputs). `initials` has each state for each direction, or zeros.
+
+    It gives (batch, time, directions, hidden), and the final states, (batch, directions, hidden).
+    """
+    kind = _KINDS[op_type]
+    # A streaming model's single step needs no loop.
+    single = x.shape[0] == 1 and lengths is None and not isinstance(x.tensor.rows, Steps)
+    single = single and not any(each.weight.rows or each.input_weight.rows for each in directions)
+    x = x.squeezed(0).making_room(0) if single else context.along_time(x, 0)
+    fixed = (0,) * (1 in x.fixed)  # The batch is the rows, a fixed axis, or both.
+    steps = shapes.moveaxis(x.tensor, bool(x.tensor.rows) + x.fixed.index(2), -1)
+    given = [v.tensor.rows for states in initials for v in states or ()]
+    lead = (Samples(),) * bool(steps.rows or any(given))
+    batch = None if x.batch is None else 0
+
+    def like_state(value: Value | None, size: int) -> Tensor:
+        zeros = leaves.zeros((*lead, *steps.shape[bool(steps.rows) : -1], size), x.dtype)
+        frame = Value(zeros, (*fixed, 1), batch, None, x.factors)
+        if value is None:
+            return zeros
+        spread = aligned(value, frame)[0].in_order().tensor
+        return shapes.broadcast_to(spread, zeros.shape)
+
+    results = []
+    for d, direction in enumerate(directions):
+        sizes = direction.weight.shape[-2], direction.weight.shape[-1] // kind.gates
+        state = tuple(
+            like_state(states[d] if states else None, size)
+            for states, size in zip(initials, sizes, strict=False)
+        )
+        gates = _times(steps, direction.input_weight)
+        gates = gates + _beside(gates, direction.input_bias)
+        advance = functools.partial(kind.step, direction)
+        if single:
+            state = advance(state, gates)
+            results.append((state[0], *state))
+        else:
+            counts = None if lengths is None else like_state(lengths.unsqueezed(1), 1)
+            results.append(_run(advance, state, gates, counts, direction.reverse))
+
+    # The directions go next to the features, so that the usual reshape after this moves nothing.
+    y, *finals = (shapes.stack(parts, -2) for parts in zip(*results, strict=True))
+    states = [Value(each, (*fixed, 1, 2), batch, None, x.factors) for each in finals]
+    if single:
+        return [states[0].holding(y).unsqueezed(1), *states]
+    return [Value(y, (*fixed, 2, 3), batch, 1, x.factors).settled(), *states]
 
 
 def _initial(call: Call, index: int, count: int, batch_first: bool) -> list[Value] | None:
@@ -201,56 +251,4 @@ def _run(
     return y, *final
 
 
-def _scan(call: Call) -> list[Value]:
-    require(call.context.opset >= 9, "It needs opset 9 or later.")
-    body, count, values = call.get("body"), call.get("num_scan_inputs"), call.values
-    require(0 < count <= len(values), f"It can't scan {count} inputs.")
-    carries = len(values) - count
-    results = len(body.output) - carries
-    [reverse] = set(call.choice("scan_input_directions", [0] * count, [1] * count))
-    backwards = call.get("scan_output_directions", [0] * results)
-    axes, output_axes = (
-        call.get("scan_input_axes", [0] * count),
-        call.get("scan_output_axes", [0] * results),
-    )
-    scanned = [
-        call.context.along_time(x, axis) for x, axis in zip(values[carries:], axes, strict=True)
-    ]
-    layout = shapes.common_extent(x.tensor.rows for x in scanned)
-    steps = [x.without(x.time) for x in scanned if x.time is not None]
-    initials = [state.holding(with_rows(state.tensor)) for state in values[:carries]]
-    emitted: list[Value] = []
-
-    def step(states: State, _: Any) -> tuple[State, State]:
-        before = [initial.holding(state) for initial, state in zip(initials, states, strict=True)]
-        call.context.looping = True
-        outputs = call.run(body, before + steps)
-        call.context.looping = False
-        emitted.extend(outputs[carries:])
-        after = [
-            elementwise(lambda old, new: shapes.broadcast_arrays(old, new)[1], old, new)
-            for old, new in zip(before, outputs, strict=False)
-        ]
-        return (
-            tuple(new.ending(*old.fixed).tensor for old, new in zip(before, after, strict=True)),
-            tuple(with_rows(y.tensor, layout) for y in emitted),
-        )
-
-    finals, ys = scan.scan(
-        step, tuple(x.tensor for x in initials), steps[0].tensor, reverse=bool(reverse)
-    )
-    outputs = [initial.holding(final) for initial, final in zip(initials, finals, strict=True)]
-    for value, y, axis, backward in zip(emitted, ys, output_axes, backwards, strict=True):
-        axis = shapes.as_axis(axis, value.ndim + 1)
-        moved = value.making_room(axis)
-        y = y if backward == reverse else sequences.reverse_steps(y)
-        outputs.append(Value(y, moved.fixed, moved.batch, axis).settled())
-    return outputs
-
-
-def _if(call: Call) -> list[Value]:
-    branches, [condition] = (call.get("else_branch"), call.get("then_branch")), call.numbers(0)
-    return call.run(branches[bool(condition)], [])
-
-
-CONVERTERS: dict[str, Converter] = {**dict.fromkeys(_KINDS, _recurrent), "If": _if, "Scan": _scan}
+CONVERTERS: dict[str, Converter] = dict.fromkeys(_KINDS, _recurrent)

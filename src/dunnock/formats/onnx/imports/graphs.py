@@ -3,131 +3,135 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, Collection, MutableMapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from dunnock.formats.importing.calls import Call, Context, Initializer, unused_name
-from dunnock.formats.importing.folding import constant_value
-from dunnock.formats.importing.values import Value
+import numpy as np
+
+from dunnock.formats.importing.calls import Call, Context, Entry, Initializer, unused_name
+from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value
 from dunnock.formats.onnx.files import onnx
-from dunnock.formats.operators.table import CONVERTERS
-from dunnock.graph.types import LayoutError, Steps, require
-from dunnock.ops.leaves import Constant, constant
+from dunnock.formats.onnx.imports.parsing import MAXIMUM_NODES, Graph, Node
+from dunnock.graph.types import LayoutError, require
 
-STANDARD_DOMAINS = ("", "ai.onnx")
-MAXIMUM_NODES = 20_000
-MAXIMUM_TENSOR = 2**28  # Elements in one sample or step of a value.
-_FOLDED_SIZE = 256
-
-Names = MutableMapping[str, Value | Initializer]
+Names = MutableMapping[str, Entry | None]
+_MAXIMUM_CONVERSIONS = 5 * MAXIMUM_NODES  # A loop or a function converts its nodes many times.
 
 
-def all_nodes(graph: Any) -> list[Any]:
-    """The graph's nodes, and those of the graphs inside them."""
-    inner = [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
-    return [*graph.node, *(node for body in inner for node in all_nodes(body))]
+@dataclass
+class Runner:
+    """`is_weight(tensor, whether a Constant node holds it)` says which floats aren't constants."""
+
+    context: Context
+    is_weight: Callable[[Initializer, bool], bool]
+    _conversions: int = 0
+    _entries: dict[int, tuple[Initializer, Entry]] = field(default_factory=dict)  # By array id.
+
+    def run(self, graph: Graph, given: Names, outputs: Sequence[str]) -> list[Entry]:
+        """`given` has the graph's inputs, and the names of any graph around it."""
+        nodes, needed = graph.needed(outputs)
+        fed = given.maps[0] if isinstance(given, ChainMap) else given  # These override defaults.
+        stored = [name for name in graph.stored if name in needed and name not in fed]
+        own: Names = {name: self._stored(graph.tensor(name), False) for name in stored}
+        names, outer = ChainMap(own, given), self.context.opset
+        self.context.opset = graph.opset
+        for node in nodes:
+            try:
+                self._convert(node, names, needed)
+            except LayoutError:
+                raise  # The tracer ties the two inputs together, and tries again.
+            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+                label = node.name or "".join(map(str, node.operator.output[:1]))
+                raise ValueError(f"{node.operator.op_type} node {label!r}: {error}") from error
+            self.context.progress += 1
+        self.context.opset = outer
+        results = [_named(names, name) for name in outputs]
+        require(None not in results, "An output is one of the inputs that were left out.")
+        return [y for y in results if y is not None]
+
+    def _stored(self, tensor: Initializer, in_node: bool) -> Entry:
+        array = tensor.array
+        if id(array) not in self._entries:
+            self.context.allowance += 2 * array.size
+            weight = array.dtype.kind == "f" and array.size and self.is_weight(tensor, in_node)
+            self._entries[id(array)] = tensor, tensor if weight else Value.constant(array)
+        return self._entries[id(array)][1]
+
+    def _convert(self, node: Node, names: ChainMap[str, Any], needed: Collection[str]) -> None:
+        self._conversions += 1
+        require(self._conversions <= _MAXIMUM_CONVERSIONS, "Unrolled, it has too many nodes.")
+        operator = node.operator
+        operands = [_named(names, name) if name else None for name in operator.input]
+        results = self._results(node, operands, names, needed)
+        for name in operator.output[len(results) :]:
+            require(not name or name not in needed, f"Its output {name!r} is not supported.")
+        for name, result in zip(operator.output, results, strict=False):
+            require(not name or name not in names.maps[0], f"{name!r} is defined twice.")
+            if isinstance(result, Value):
+                small = result.tensor.type.row_size <= MAXIMUM_TENSOR
+                require(small, f"A result of shape {result.shape} is too large.")
+            names[name] = result
+        weights = [operand.name for operand in operands if isinstance(operand, Initializer)]
+        if weights and isinstance(y := results[0], Value) and y.tensor.rows:
+            name = weights[0].rpartition(".")[0] or str(node.name or operator.output[0])
+            layers = self.context.layers
+            layers[unused_name(name, layers)] = operator.op_type, y.tensor
+
+    def _results(
+        self, node: Node, operands: list[Entry | None], names: Names, needed: Collection[str]
+    ) -> Sequence[Entry | None]:
+        if not node.has_converter:
+            return self._call(node, operands, needed)
+        attributes = node.attributes
+        if node.operator.op_type == "Constant" and set(attributes) == {"value"}:
+            return [self._stored(Initializer(node.operator.output[0], attributes["value"]), True)]
+        bodies = {name: _Body(self, graph, names) for name, graph in node.bodies.items()}
+        return Call(node.operator, operands, attributes | bodies, self.context).results()
+
+    def _call(
+        self, node: Node, operands: list[Entry | None], needed: Collection[str]
+    ) -> list[Entry | None]:
+        """The results of an op that is defined as a function of others."""
+        graph = node.definition([*map(_type_of, operands)])
+        pairs = list(zip(graph.outputs, node.operator.output, strict=False))
+        wanted = [inner for inner, outer in pairs if outer in needed]
+        unknown = graph.unsupported(wanted)
+        require(not unknown, f"These ops are not supported: {', '.join(unknown)}.")
+        given: Names = dict.fromkeys(graph.inputs) | dict(zip(graph.inputs, operands, strict=False))
+        results = dict(zip(wanted, self.run(graph, given, wanted), strict=True))
+        return [results.get(inner) for inner, _ in pairs]
 
 
-def require_supported(graph: Any) -> None:
-    nodes = all_nodes(graph)
-    require(len(nodes) <= MAXIMUM_NODES, f"It has more than {MAXIMUM_NODES:,} nodes.")
-    ops = {n.op_type if n.domain in STANDARD_DOMAINS else f"{n.domain}.{n.op_type}" for n in nodes}
-    unknown = sorted(map(str, ops - set(CONVERTERS)))
-    require(not unknown, f"These ops are not supported: {', '.join(unknown)}.")
+@dataclass
+class _Body:
+    runner: Runner
+    graph: Graph
+    names: Names
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        return self.graph.outputs
+
+    def __call__(self, inputs: Sequence[Entry]) -> list[Entry]:
+        graph, context = self.graph, self.runner.context
+        require(len(graph.inputs) == len(inputs), f"Its graph must have {len(inputs)} inputs.")
+        layers = dict(context.layers)
+        own: Names = dict(zip(graph.inputs, inputs, strict=True))
+        outputs = self.runner.run(graph, ChainMap(own, self.names), graph.outputs)
+        context.layers = layers  # What is inside a loop has no value outside it.
+        return outputs
 
 
-def run(graph: Any, given: Names, context: Context) -> list[Value]:
-    """The outputs of `graph`. `given` has its inputs, and the names of any graph around it."""
-    own = _initialisers(graph, context)
-    names = ChainMap(dict(own), given)
-    needed = {name for node in all_nodes(graph) for name in node.input}
-    needed |= {output.name for output in graph.output}
-    unused = [name for name in own if isinstance(own[name], Initializer) and name not in needed]
-    require(not unused, f"No node uses these weights: {unused}.")
-
-    for node in graph.node:
-        try:
-            _convert(node, names, needed, context)
-        except LayoutError:
-            raise  # The tracer ties the two inputs together, and tries again.
-        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-            label = node.name or "".join(map(str, node.output[:1]))
-            raise ValueError(f"{node.op_type} node {label!r}: {error}") from error
-    return [context.value(_named(names, output.name)) for output in graph.output]
-
-
-def _initialisers(graph: Any, context: Context) -> Names:
-    require(not graph.sparse_initializer, "Sparse initialisers are not supported.")
-    names: Names = {}
-    for tensor in graph.initializer:
-        require(tensor.name not in names, f"The tensor {tensor.name!r} is stored twice.")
-        array = context.arrays.read(tensor)
-        context.allowance += 2 * array.size
-        weight = array.dtype.kind == "f" and array.size and (array.ndim or context.scalar_weights)
-        names[tensor.name] = (
-            Initializer(str(tensor.name), array) if weight else Value.constant(array)
-        )
-    return names
-
-
-def _named(names: Names, name: str) -> Value | Initializer:
+def _named(names: Names, name: str) -> Entry | None:
     require(name in names, f"{name!r} is missing, or is part of a cycle: nothing earlier gives it.")
     return names[name]
 
 
-def _convert(node: Any, names: Names, needed: set[str], context: Context) -> None:
-    def run_inner(graph: Any, inputs: Sequence[Value]) -> list[Value]:
-        require(len(graph.input) == len(inputs), f"Its graph must have {len(inputs)} inputs.")
-        layers = dict(context.layers)
-        own: Names = {x.name: value for x, value in zip(graph.input, inputs, strict=True)}
-        outputs = run(graph, ChainMap(own, names), context)
-        context.layers = layers  # What is inside a loop has no value outside it.
-        return outputs
-
-    _require_schema(node, context.opset)
-    operands = [_named(names, name) if name else None for name in node.input]
-    call = Call(node, operands, context, run_inner)
-    returned = CONVERTERS[node.op_type](call)
-    require(not call.unread, f"These attributes are not supported: {sorted(call.unread)}.")
-    results = [returned] if isinstance(returned, Value | Initializer) else returned
-    for name in node.output[len(results) :]:
-        require(not name or name not in needed, f"Its output {name!r} is not supported.")
-
-    constants = all(_is_small_constant(operand) for operand in operands if operand)
-    for name, result in zip(node.output, results, strict=False):
-        require(not name or name not in names, f"{name!r} is defined twice.")
-        names[name] = _admitted(result, constants, context) if isinstance(result, Value) else result
-    weights = [operand.name for operand in operands if isinstance(operand, Initializer)]
-    if weights and isinstance(results[0], Value) and results[0].tensor.rows:
-        name = weights[0].rpartition(".")[0] or str(node.name or node.output[0])
-        context.layers[unused_name(name, context.layers)] = node.op_type, results[0].tensor
-
-
-def _is_small_constant(entry: Value | Initializer) -> bool:
-    op = entry.tensor.node.op if isinstance(entry, Value) else None
-    return isinstance(op, Constant) and op.type.row_size <= _FOLDED_SIZE
-
-
-def _admitted(value: Value, from_constants: bool, context: Context) -> Value:
-    size = value.tensor.type.row_size
-    require(size <= MAXIMUM_TENSOR, f"A result of shape {value.shape} is too large.")
-    if isinstance(value.tensor.rows, Steps) and isinstance(value.tensor.rows.source, str):
-        context.layouts[value.tensor.rows] = None
-    array = constant_value(value.tensor) if from_constants and size <= _FOLDED_SIZE else None
-    return value if array is None else value.holding(constant(array, value.dtype))
-
-
-def _require_schema(node: Any, opset: int) -> None:
-    require(onnx.defs.has(node.op_type, opset), f"Opset {opset} has no such op.")
-    schema = onnx.defs.get_schema(node.op_type, opset)
-    require(
-        schema.min_input <= len(node.input) <= schema.max_input
-        and schema.min_output <= len(node.output) <= schema.max_output,
-        f"It can't have {len(node.input)} inputs and {len(node.output)} outputs.",
-    )
-    declared = schema.attributes
-    for attribute in node.attribute:
-        require(
-            attribute.name in declared and attribute.type == int(declared[attribute.name].type),
-            f"The attribute {attribute.name} is unknown in opset {opset}, or of the wrong type.",
-        )
+def _type_of(entry: Entry | None) -> Any:
+    known = entry.array if isinstance(entry, Initializer) else entry
+    if not isinstance(known, Value | np.ndarray):
+        return onnx.TypeProto()
+    code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(known.dtype))
+    shape = [extent if isinstance(extent, int) else None for extent in known.shape]
+    return onnx.helper.make_tensor_type_proto(code, shape)

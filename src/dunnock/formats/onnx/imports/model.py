@@ -2,206 +2,251 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import contextlib
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dunnock.formats.errors import reading
-from dunnock.formats.importing.calls import Context
-from dunnock.formats.importing.values import Value
+from dunnock.formats.importing.blueprints import record_of
+from dunnock.formats.importing.calls import Context, Entry, Initializer
+from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value, reshaped
 from dunnock.formats.onnx import files
-from dunnock.formats.onnx.imports import graphs
+from dunnock.formats.onnx.imports.graphs import Names, Runner
+from dunnock.formats.onnx.imports.guesses import Axes, Guess, guesses
+from dunnock.formats.onnx.imports.parsing import File, Port
+from dunnock.formats.onnx.interface import Interface, Placement
 from dunnock.formats.onnx.notes import Notes
+from dunnock.formats.operators.table import CONVERTERS
 from dunnock.formats.rows import with_rows
-from dunnock.graph.node import Graph
-from dunnock.graph.types import FLOATS, Samples, Steps, Type, require
-from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples
-from dunnock.ops import sequences
-from dunnock.ops.primitive import View
+from dunnock.graph.node import Graph, Node
+from dunnock.graph.types import FLOATS, Array, Samples, Steps, Type, require
+from dunnock.network.blueprint import Record, as_tuples
+from dunnock.ops import control, leaves, sequences
+from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import trace
 from dunnock.system.files import PathLike
 
-OLDEST_OPSET = 7
 _RECURRENT = {"RNN", "GRU", "LSTM", "Scan"}
 
 
-@dataclass(frozen=True)
-class _Input:
-    name: str
-    dtype: str
-    extents: tuple[int | str, ...]  # A dynamic extent is its name, which may be empty.
-
-    @property
-    def dynamic(self) -> list[int]:
-        return [axis for axis, extent in enumerate(self.extents) if isinstance(extent, str)]
-
-
-def read(path: PathLike) -> Record:
+def read(
+    path: PathLike,
+    example: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
+    train_constants: bool = False,
+) -> Record:
     with reading(path, "an ONNX model", damage=(RecursionError,)):
-        return _Importer(files.parse(Path(path)), Path(path).parent).record()
+        names = [outputs] if isinstance(outputs, str) else outputs
+        return _Importer(File(Path(path)), example, names, train_constants).record()
+
+
+class _MixingError(ValueError):
+    """The file's fixed batch can't grow, because what a sample gives depends on the batch."""
 
 
 class _Importer:
-    def __init__(self, model: Any, folder: Path) -> None:
-        self.graph, self.folder = model.graph, folder
-        graphs.require_supported(self.graph)
-        versions = [o.version for o in model.opset_import if o.domain in graphs.STANDARD_DOMAINS]
-        self.opset, newest = max(versions, default=0), files.onnx.defs.onnx_opset_version()
-        require(versions, "It names no opset, so it may be truncated.")
-        require(
-            OLDEST_OPSET <= self.opset <= newest,
-            f"Opset {self.opset} is not supported, only {OLDEST_OPSET} to {newest}.",
-        )
-        self.properties = {str(entry.key): str(entry.value) for entry in model.metadata_props}
-        self.ours = files.NOTES in self.properties
-        self.notes = Notes.parse(self.properties[files.NOTES]) if self.ours else Notes()
+    def __init__(
+        self,
+        file: File,
+        example: Mapping[str, Any] | None,
+        outputs: Sequence[str] | None,
+        train_constants: bool,
+    ) -> None:
+        self.file, self.train_constants, graph = file, train_constants, file.graph
+        self.ours = files.NOTES in file.properties
+        self.notes = Notes.parse(file.properties[files.NOTES]) if self.ours else Notes()
+        self.chosen = outputs is not None
+        whole = [name for name in graph.outputs if name not in self.notes.output_lengths]
+        self.outputs = whole if outputs is None else _checked_outputs(file, outputs)
+        file.require_supported(self.outputs)
 
-        supplied = {tensor.name for tensor in self.graph.initializer} | set(self.notes.lengths)
-        self.inputs = [_declared(x) for x in self.graph.input if x.name not in supplied]
-        require(self.inputs, "A model needs an input, and this graph has none.")
-        doubles = [t.data_type == t.DOUBLE and t.dims for t in self.graph.initializer]
-        wide = any(doubles) or any(x.dtype == "float64" for x in self.inputs)
+        needed = graph.needed(self.outputs)[1]
+        needed |= {source for name, source in self.notes.lengths.items() if name in needed}
+        ports = [x for x in file.inputs if x.name not in self.notes.lengths]
+        self.ports = [x for x in ports if x.name in needed or not self.chosen]
+        self.example = None if example is None else _checked_example(file, self.ports, example)
+        self.pinned: dict[str, Array] = {}  # Inputs that decide shapes or branches.
+        self.settings: set[int] = set()  # The ids of the stored arrays that do.
+        stored = graph.stored.values()
+        doubles = any(t.data_type == t.DOUBLE and t.dims for t in stored)
+        wide = doubles or any(x.dtype == "float64" for x in self.ports)
         self.dtype = "float64" if wide else "float32"
-        self.recurrent = any(n.op_type in _RECURRENT for n in graphs.all_nodes(self.graph))
+        self.recurrent = any(n.operator.op_type in _RECURRENT for n in graph.all_nodes())
 
     def record(self) -> Record:
-        """The model for the first choice of batch axes that the graph allows."""
-        errors = []
-        for axes in self._batch_axes():
+        """The model for the first choice of batch and time axes that the graph allows."""
+        ports = [x for x in self.ports if x.name not in self.pinned]
+        require(ports, "A model needs an input, and this graph has none.")
+        failures = []
+        for guess in guesses(ports, self.example, self.recurrent):
+            context = self._context(guess)
             try:
-                return self._traced(axes)
+                with contextlib.suppress(_MixingError):
+                    return self._traced(ports, guess, context)
+                if guess.batch_size == 1:
+                    guess = replace(guess, apart=True)
+                    return self._traced(ports, guess, context := self._context(guess))
             except ValueError as error:
-                errors.append(error)
-        # With fixed shapes the last choice is the literal one, so its error is the graph's own.
-        raise errors[0 if any(x.dynamic for x in self.inputs) else -1]
+                if self._learn(context):
+                    return self.record()
+                # Of equals, a dynamic file's first guess is the likeliest. With fixed shapes the
+                # last is the literal one, so its error is the graph's own.
+                failures.append((context.progress, guess.is_literal and guess.is_exact, error))
+        raise max(failures, key=lambda failure: failure[:2])[2]
 
-    def _batch_axes(self) -> Iterator[list[int | None]]:
-        """The batch is first, or second for a recurrent op, or else each input is one sample."""
-        guide = max(self.inputs, key=lambda x: len(x.dynamic))
-        for place in range(min(len(guide.extents), 1 + self.recurrent)):
-            axis = guide.dynamic[place] if len(guide.dynamic) > 1 else place
-            axes = [self._matching(x, guide.extents[axis], axis) for x in self.inputs]
-            if guide.dynamic or None not in axes:
-                yield axes
-        yield [None] * len(self.inputs)
+    def _context(self, guess: Guess) -> Context:
+        size = None if guess.apart else guess.batch_size
+        context = Context(CONVERTERS, self.file.graph.opset, self.dtype, size)
+        context.shortest, context.frozen = self.notes.shortest, self.notes.frozen
+        return context
 
-    def _matching(self, x: _Input, extent: int | str, axis: int) -> int | None:
-        # A recurrent op's states have the batch second, wherever its sequences have it.
-        others = x.dynamic if isinstance(extent, str) else range(2 * self.recurrent)
-        found = [a for a in (axis, *others) if x.extents[a : a + 1] == (extent,)]
-        if isinstance(extent, str):  # Each input may have its own name for the batch.
-            found += [axis] * (axis in x.dynamic) + x.dynamic
-        return found[0] if found else None
+    def _learn(self, context: Context) -> bool:
+        """Make constants of what a refused setting came from. False if that can't be done."""
+        arrays = {w.value.tensor.node: id(w.stored.array) for w in context.weights.values()}
+        names = {self._names[node] for node in context.undecided if node in self._names}
+        given = {name: (self.example or {}).get(name) for name in names}
+        pinned = {n: x for n, x in given.items() if x is not None and files.can_be_pinned(x)}
+        settings = {arrays[node] for node in context.undecided if node in arrays}
+        if len(pinned) < len(names) or not (pinned or settings):
+            return False
+        self.pinned |= pinned
+        self.settings |= settings
+        return True
 
-    def _traced(self, batch_axes: Sequence[int | None]) -> Record:
-        pairs = list(zip(self.inputs, batch_axes, strict=True))
-        times = [_time_axis(x, batch) for x, batch in pairs]
-        sizes = [x.extents[batch] for x, batch in pairs if batch is not None]
-        batch_size = next((size for size in sizes if isinstance(size, int)), None)
-        named = len(self.inputs) > 1 or self.notes.named_inputs
-        fixed, types, layouts = [], [], dict[Any, Steps]()
-        for (x, batch), time in zip(pairs, times, strict=True):
+    def _is_weight(self, tensor: Initializer, in_node: bool) -> bool:
+        if id(tensor.array) in self.settings:
+            return False
+        if in_node:
+            return self.train_constants and tensor.array.size > 1
+        return tensor.array.ndim > 0 or self.ours  # PyTorch stores 0.5 and the like as scalars.
+
+    def _traced(self, ports: Sequence[Port], guess: Guess, context: Context) -> Record:
+        named = len(ports) > 1 or self.notes.named_inputs
+        self._names: dict[Node, str] = {}
+
+        def run(*tensors: Tensor) -> list[Entry]:
+            context.restart(tensors)
+            self._names = {x.node: port.name for port, x in zip(ports, tensors, strict=True)}
+            given: Names = {name: Value.constant(x) for name, x in self.pinned.items()}
+            for port, axes, x in zip(ports, guess.inputs, tensors, strict=True):
+                value = Value(x.astype(port.dtype), axes.fixed, axes.batch, axes.time)
+                if guess.apart and axes.batch is not None:
+                    value = replace(value, batch=None).with_axis(axes.batch)
+                given[port.name] = value
+                for name in (n for n, source in self.notes.lengths.items() if source == port.name):
+                    given[name] = Value(sequences.lengths(x).astype("int64"), (), 0)
+            return Runner(context, self._is_weight).run(self.file.graph, given, self.outputs)
+
+        traced = trace(run, self._types(ports, guess.inputs, named), self.dtype)
+        values = dict(zip(self.outputs, map(context.value, traced.returned), strict=True))
+        if guess.batch_size and not guess.apart:
+            self._require_widened(values)
+        results = {name: _output(y, guess, context) for name, y in values.items()}
+        numbers = {name: number for number, name in enumerate(results)}
+        nesting = numbers if len(numbers) > 1 else 0
+        metadata = {key: text for key, text in self.file.properties.items() if key != files.NOTES}
+        if not self.ours:
+            placed = zip(ports, guess.inputs, strict=True)
+            interface = Interface(
+                [Placement(x.name, axes.batch, axes.time) for x, axes in placed],
+                [Placement(name, y.batch, y.time) for name, y in results.items()],
+            )
+            metadata |= interface.as_metadata()
+        record = record_of(
+            context,
+            traced.inputs,
+            tuple(x.name for x in ports) if named else None,
+            [with_rows(y.tensor) if guess.is_literal else y.tensor for y in results.values()],
+            as_tuples(self.notes.outputs) if self.ours and not self.chosen else nesting,
+            metadata | self.notes.metadata,
+        )
+        self._warn_of_unused()
+        return record
+
+    def _types(self, ports: Sequence[Port], inputs: Sequence[Axes], named: bool) -> list[Type]:
+        types, layouts = [], dict[Any, Steps]()
+        for x, axes in zip(ports, inputs, strict=True):
             rows: Samples | Steps = Samples()
-            if time is not None:
+            if axes.time is not None:
                 own = Steps(f"input {x.name}" if named else "input")
-                rows = layouts.setdefault(x.extents[time] or x, own)
-            fixed.append(tuple(a for a in range(len(x.extents)) if a not in (batch, time)))
-            shape = (rows, *(x.extents[axis] for axis in fixed[-1]))
+                rows = layouts.setdefault(axes.extents[axes.time] or x, own)
+            shape = (rows, *(axes.extents[axis] for axis in axes.fixed))
             types.append(Type(self.dtype if x.dtype in FLOATS else x.dtype, shape))
             require(
-                0 < types[-1].row_size <= graphs.MAXIMUM_TENSOR,
-                f"The input {x.name!r} of shape {x.extents} is empty or too large.",
+                0 < types[-1].row_size <= MAXIMUM_TENSOR,
+                f"The input {x.name!r} of shape {axes.extents} is empty or too large.",
+            )
+        return types
+
+    def _require_widened(self, outputs: Mapping[str, Value]) -> None:
+        """Raise unless a batch of any size means what the file's own does."""
+        for name, y in outputs.items():
+            has_batch = y.batch == 0 or self.recurrent
+            require(has_batch and not y.is_merged, f"The output {name!r} has no batch axis first.")
+        graph = Graph((), tuple(y.tensor.node for y in outputs.values()))
+        graph = control.bind(graph, training=False, key=control.Key()())
+        if any(node.is_partial or _counts_samples(node, graph) for node in graph.nodes):
+            raise _MixingError
+
+    def _warn_of_unused(self) -> None:
+        graph = self.file.graph
+        read = set(graph.outputs).union(*(node.reads for node in graph.nodes))
+        unused = [
+            name
+            for name, tensor in graph.stored.items()
+            if name not in read and len(tensor.dims) > 1 and tensor.data_type == tensor.FLOAT
+        ]
+        if unused:
+            warnings.warn(
+                f"No node uses these weights, so they are left out: {unused}.", stacklevel=1
             )
 
-        def run(*tensors: Tensor) -> tuple[list[Value], Context]:
-            context = Context(files.Arrays(self.folder), self.opset, self.dtype, batch_size)
-            context.shortest, context.frozen = self.notes.shortest, self.notes.frozen
-            context.scalar_weights = self.ours
-            context.layouts = {x.rows: None for x in tensors if isinstance(x.rows, Steps)}
-            given: dict[str, Any] = {
-                x.name: Value(tensor.astype(x.dtype), axes, batch, time)
-                for x, tensor, axes, batch, time in zip(
-                    self.inputs, tensors, fixed, batch_axes, times, strict=True
-                )
-            }
-            for name, source in self.notes.lengths.items():
-                require(source in given, f"The input {source!r} is missing.")
-                given[name] = Value(sequences.lengths(given[source].tensor).astype("int64"), (), 0)
-            return graphs.run(self.graph, given, context), context
 
-        traced = trace(run, types, self.dtype)
-        values, context = traced.returned
-        outputs = {}
-        for declared, value in zip(self.graph.output, values, strict=True):
-            _require_declared(declared, value)
-            require(not (batch_size and context.is_merged(value)), "An output has no batch axis.")
-            if batch_size is not None and not self.recurrent:
-                require(value.batch == 0, f"The output {declared.name!r} has no batch axis first.")
-            if declared.name not in self.notes.output_lengths:
-                tensor = value.in_order().tensor
-                outputs[str(declared.name)] = tensor if sizes else with_rows(tensor)
-        return self._assembled(traced.inputs, named, outputs, context)
-
-    def _assembled(
-        self, inputs: Sequence[Tensor], named: bool, outputs: Mapping[str, Tensor], context: Context
-    ) -> Record:
-        weights, layers = context.weights, context.layers
-        graph = Graph(
-            tuple(x.node for x in (*inputs, *(w.value.tensor for w in weights.values()))),
-            tuple(y.node for y in (*outputs.values(), *(y for _, y in layers.values()))),
-            tuple(
-                (w.value.tensor.node, w.updated.node)
-                for w in weights.values()
-                if w.updated is not None
-            ),
-        )
-        for node in graph.nodes:  # Such as the padding inside a pool, whose result is small.
-            small = isinstance(node.op, View) or node.type.row_size <= graphs.MAXIMUM_TENSOR
-            require(small, f"It needs a tensor of shape {node.shape}, which is too large.")
-        numbers = {name: number for number, name in enumerate(outputs)}
-        blueprint = Blueprint(
-            graph,
-            self.dtype,
-            tuple(x.name for x in self.inputs) if named else None,
-            as_tuples(self.notes.outputs) if self.ours else numbers if len(numbers) > 1 else 0,
-            tuple(Weight(name, weight.trainable) for name, weight in weights.items()),
-            tuple(LayerOutput(name, kind) for name, (kind, _) in layers.items()),
-        )
-        values = {name: weight.array for name, weight in weights.items()}
-        others = {key: text for key, text in self.properties.items() if key != files.NOTES}
-        return Record(blueprint, values, metadata=others | self.notes.metadata)
+def _counts_samples(node: Node, graph: Graph) -> bool:
+    """Whether it tells how many samples there are, or which one this is, unless to draw for it."""
+    if isinstance(node.op, leaves.Iota) and isinstance(node.rows, Samples):
+        return any(user.op != Elementwise("mix") for user in graph.users[node])
+    return isinstance(node.op, leaves.Count)
 
 
-def _extents(declared: Any) -> tuple[int | str, ...]:
-    return tuple(
-        n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else str(n.dim_param)
-        for n in declared.type.tensor_type.shape.dim
-    )
+def _output(y: Value, guess: Guess, context: Context) -> Value:
+    """`y` as the model gives it: the rows first, and then the other axes in order."""
+    if guess.apart:
+        place = guess.inputs[0].batch or 0
+        ones = [axis for axis in (place, 0, 1) if y.shape[axis : axis + 1] == (1,)]
+        y = replace(y.squeezed(ones[0]).making_room(ones[0]), batch=ones[0]) if ones else y
+        y = y.holding(with_rows(y.tensor))
+    if y.is_merged:  # (batch * time, ...) is given as sequences.
+        y = reshaped(y, y.unmerged_shape)
+        if y.batch == 0 and y.time is None:
+            y = context.along_time(y, 1)
+    return y.in_order()
 
 
-def _declared(declared: Any) -> _Input:
-    tensor = declared.type.tensor_type
-    require(tensor.HasField("shape"), f"The input {declared.name!r} isn't a tensor with a shape.")
-    return _Input(str(declared.name), files.dtype_of(tensor.elem_type), _extents(declared))
+def _checked_outputs(file: File, outputs: Sequence[str]) -> list[str]:
+    graph = file.graph
+    known = {*graph.inputs, *(name for node in graph.nodes for name in node.operator.output)}
+    require(outputs, "outputs= must name at least one value.")
+    for name in outputs:
+        require(name in known, f"It has no value {name!r}. Its outputs are {graph.outputs}.")
+    return list(dict.fromkeys(outputs))
 
 
-def _time_axis(x: _Input, batch: int | None) -> int | None:
-    others = [axis for axis in x.dynamic if axis != batch]
+def _checked_example(file: File, ports: Sequence[Port], example: Any) -> dict[str, Array]:
+    names = [x.name for x in ports]
+    if not isinstance(example, Mapping) and len(ports) == 1:
+        example = {names[0]: example}
     require(
-        len(others) <= 1,
-        f"The input {x.name!r} has shape {x.extents}, but only a batch and a time axis may be "
-        "dynamic. Export it with the other sizes fixed.",
+        isinstance(example, Mapping) and set(names) <= set(example) <= set(file.graph.inputs),
+        f"The example must be a dict with an array for each of the inputs {names}.",
     )
-    return others[0] if others else None
-
-
-def _require_declared(declared: Any, value: Value) -> None:
-    extents = _extents(declared)
-    pairs = zip(extents, value.shape, strict=False)
-    require(
-        not extents
-        or (len(extents) == value.ndim and all(a == b for a, b in pairs if type(a) is type(b))),
-        f"The output {declared.name!r} is declared as {extents}, but comes out as {value.shape}.",
-    )
+    arrays = {x.name: np.asarray(example[x.name], x.dtype) for x in ports}
+    for x in ports:
+        x.require_fits(arrays[x.name].shape)
+    return arrays

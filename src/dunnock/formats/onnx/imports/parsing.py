@@ -1,0 +1,238 @@
+"""A file's graphs as plain objects. A tensor is read once, when something first needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dunnock.formats.importing.calls import Initializer, Operator
+from dunnock.formats.importing.element_types import dtype_of
+from dunnock.formats.onnx import files
+from dunnock.formats.onnx.files import onnx
+from dunnock.formats.operators.table import CONVERTERS
+from dunnock.graph.lazy import cached_property
+from dunnock.graph.types import require
+
+OLDEST_OPSET = 7
+MAXIMUM_NODES = 20_000
+_DOMAINS = "", "ai.onnx.ml"
+_RUNTIME = "com.microsoft"  # ONNX Runtime's own ops, for which the onnx package has no schemas.
+
+
+@dataclass(frozen=True)
+class Port:
+    """A declared input or output. A dynamic extent is its name, which may be empty."""
+
+    name: str
+    element_type: int
+    extents: tuple[int | str, ...] | None
+
+    @classmethod
+    def of(cls, declared: Any) -> Port:
+        tensor = declared.type.tensor_type
+        extents = tuple(
+            n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else str(n.dim_param)
+            for n in tensor.shape.dim
+        )
+        known = tensor.HasField("shape")
+        return cls(str(declared.name), tensor.elem_type, extents if known else None)
+
+    @property
+    def dtype(self) -> str:
+        require(self.element_type, f"The input {self.name!r} isn't a tensor.")
+        return dtype_of(self.element_type)
+
+    def require_fits(self, shape: Sequence[int]) -> None:
+        extents = shape if self.extents is None else self.extents
+        require(
+            len(shape) == len(extents)
+            and all(isinstance(a, str) or a == b for a, b in zip(extents, shape, strict=True)),
+            f"Expected shape {extents} for the input {self.name!r}, got {tuple(shape)}.",
+        )
+
+
+class File:
+    def __init__(self, source: Path | bytes) -> None:
+        self.model = model = files.parse(source)
+        self.arrays = files.Arrays(None if isinstance(source, bytes) else source)
+        self.opsets = _opsets(model)
+        opset, newest = self.opsets.get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
+        require(self.opsets, "It names no opset, so it may be truncated.")
+        require(
+            OLDEST_OPSET <= opset <= newest,
+            f"Opset {opset} is not supported, only {OLDEST_OPSET} to {newest}.",
+        )
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self.graph = Graph(model.graph, self, self.opsets)
+        count = sum(1 for _ in self.graph.all_nodes())
+        require(count <= MAXIMUM_NODES, f"It has more than {MAXIMUM_NODES:,} nodes.")
+        self.properties = {str(entry.key): str(entry.value) for entry in model.metadata_props}
+
+    @property
+    def inputs(self) -> list[Port]:
+        """Those that the caller supplies. Old files list their weights among them."""
+        return [Port.of(x) for x in self.model.graph.input if x.name not in self.graph.stored]
+
+    def require_supported(self, outputs: Sequence[str]) -> None:
+        """Raise for the ops that `outputs` need and we lack, and say which outputs need none."""
+        if unknown := self.graph.unsupported(outputs):
+            others = [name for name in self.graph.outputs if not self.graph.unsupported([name])]
+            hint = f" The outputs {others} need none of them: ask for only those." * bool(others)
+            raise ValueError(f"These ops are not supported: {', '.join(unknown)}.{hint}")
+
+
+def _opsets(owner: Any) -> dict[str, int]:
+    return {_domain(each.domain): each.version for each in owner.opset_import}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+class Graph:
+    def __init__(self, proto: Any, file: File, opsets: Mapping[str, int]) -> None:
+        require(not proto.sparse_initializer, "Sparse initialisers are not supported.")
+        self.file, self.opset = file, opsets.get("", OLDEST_OPSET)
+        self.inputs = [str(x.name) for x in proto.input]
+        self.outputs = [str(y.name) for y in proto.output]
+        self.nodes = [Node(node, file, opsets) for node in proto.node]
+        self.stored: dict[str, Any] = {}
+        for tensor in proto.initializer:
+            require(tensor.name not in self.stored, f"The tensor {tensor.name!r} is stored twice.")
+            self.stored[tensor.name] = tensor
+        self._read: dict[str, Initializer] = {}
+
+    def tensor(self, name: str) -> Initializer:
+        if name not in self._read:
+            self._read[name] = Initializer(str(name), self.file.arrays.read(self.stored[name]))
+        return self._read[name]
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Its nodes, and those of the graphs inside them."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies.values():
+                yield from body.all_nodes()
+
+    def needed(self, outputs: Collection[str]) -> tuple[list[Node], set[str]]:
+        """The nodes that lead to `outputs`, in order, and the names that are read on the way."""
+        wanted, kept = set(outputs), []
+        for node in reversed(self.nodes):
+            if not wanted.isdisjoint(node.operator.output):
+                kept.append(node)
+                wanted |= node.reads
+        return kept[::-1], wanted
+
+    def unsupported(self, outputs: Collection[str]) -> list[str]:
+        found = set()
+        for node in self.needed(outputs)[0]:
+            found |= set() if node.is_supported else {node.label}
+            for body in node.bodies.values():
+                found.update(body.unsupported(body.outputs))
+        return sorted(found)
+
+
+class Node:
+    def __init__(self, proto: Any, file: File, opsets: Mapping[str, int]) -> None:
+        self._proto, self._file, self._opsets = proto, file, opsets
+        self.operator = Operator(str(proto.op_type), [*proto.input], [*proto.output])
+        self.name, self._domain = str(proto.name), _domain(proto.domain)
+        self.label = f"{self._domain}.{proto.op_type}".lstrip(".")
+        self.bodies = {a.name: Graph(a.g, file, opsets) for a in proto.attribute if a.HasField("g")}
+        inner = (body.needed(body.outputs)[1] for body in self.bodies.values())
+        self.reads: set[str] = set(proto.input).union(*inner) - {""}
+        self._function = file.functions.get((proto.domain, proto.op_type, proto.overload))
+
+    @property
+    def has_converter(self) -> bool:
+        op_type = self.operator.op_type
+        if self._domain == _RUNTIME:  # Some share a standard op's name, and not its meaning.
+            return op_type in CONVERTERS and not onnx.defs.has(op_type)
+        return self._domain in _DOMAINS and op_type in CONVERTERS
+
+    @property
+    def is_supported(self) -> bool:
+        """Whether it has a converter, or a definition in other ops."""
+        if self.has_converter or self._function:
+            return True
+        known = self._schema
+        return bool(known and (known.has_function or known.has_context_dependent_function))
+
+    @cached_property
+    def _schema(self) -> Any:
+        key = self.operator.op_type, self._opsets.get(self._domain, 0), self._domain
+        known = isinstance(self._proto.op_type, str) and isinstance(self._proto.domain, str)
+        return onnx.defs.get_schema(*key) if known and onnx.defs.has(*key) else None
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        """Those that aren't graphs, with strings decoded and tensors as arrays."""
+        if self._domain != _RUNTIME:
+            self._require_schema()
+        return {a.name: self._decoded(a) for a in self._proto.attribute if not a.HasField("g")}
+
+    def _decoded(self, attribute: Any) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if attribute.type == attribute.STRINGS:
+            return [item.decode() for item in value]
+        if attribute.type == attribute.TENSOR:
+            return self._file.arrays.read(value)
+        return value.decode() if attribute.type == attribute.STRING else value
+
+    def _require_schema(self) -> None:
+        schema, node, opset = self._schema, self._proto, self._opsets.get(self._domain)
+        require(schema, f"Opset {opset} has no such op.")
+        require(
+            schema.min_input <= len(node.input) <= schema.max_input
+            and schema.min_output <= len(node.output) <= schema.max_output,
+            f"It can't have {len(node.input)} inputs and {len(node.output)} outputs.",
+        )
+        declared = schema.attributes
+        for each in node.attribute:
+            require(
+                each.name in declared and each.type == int(declared[each.name].type),
+                f"The attribute {each.name} is unknown in opset {opset}, or of the wrong type.",
+            )
+
+    def definition(self, types: Sequence[Any]) -> Graph:
+        """The function that stands for this node, for inputs of these `TypeProto`s."""
+        function, defaults = self._function, []
+        if function is None:
+            self._require_schema()
+            function = self._standard_function(types)
+            defaults = [each.default_value for each in self._schema.attributes.values()]
+        given = {a.name: a for a in (*defaults, *function.attribute_proto, *self._proto.attribute)}
+        graph = onnx.GraphProto(node=function.node)
+        graph.input.extend(onnx.ValueInfoProto(name=name) for name in function.input)
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in function.output)
+        _bind_attributes(graph, given)
+        return Graph(graph, self._file, {**self._opsets, **_opsets(function)})
+
+    def _standard_function(self, types: Sequence[Any]) -> Any:
+        schema, opset = self._schema, self._opsets[self._domain]
+        if schema.has_context_dependent_function:
+            version = max(v for v in schema.context_dependent_function_opset_versions if v <= opset)
+            data = schema.get_context_dependent_function_with_opset_version(
+                version, self._proto.SerializeToString(), [t.SerializeToString() for t in types]
+            )
+        else:
+            version = max(v for v in schema.function_opset_versions if v <= opset)
+            data = schema.get_function_with_opset_version(version)
+        require(data, "ONNX doesn't define it for these inputs.")
+        return onnx.FunctionProto.FromString(data)
+
+
+def _bind_attributes(graph: Any, given: Mapping[str, Any]) -> None:
+    """Put the caller's attributes where a function's nodes refer to them."""
+    for node in graph.node:
+        for attribute in list(node.attribute):
+            name, wanted = attribute.name, attribute.ref_attr_name
+            if wanted in given and wanted:
+                attribute.CopyFrom(given[wanted])
+                attribute.name = name
+            elif wanted:
+                node.attribute.remove(attribute)
+            elif attribute.HasField("g"):
+                _bind_attributes(attribute.g, given)

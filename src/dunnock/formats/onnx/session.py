@@ -1,0 +1,274 @@
+"""A file run on its own arrays, compiled for each set of shapes that it meets."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from dunnock.data.arrays import as_numbers, cast
+from dunnock.data.fields import Field
+from dunnock.formats.errors import reading
+from dunnock.formats.importing.blueprints import require_small
+from dunnock.formats.importing.calls import Context, Entry, Initializer, TensorList
+from dunnock.formats.importing.element_types import name_of
+from dunnock.formats.importing.folding import FOLDED_SIZE
+from dunnock.formats.importing.values import Value
+from dunnock.formats.onnx import files
+from dunnock.formats.onnx.imports.graphs import Names, Runner
+from dunnock.formats.onnx.imports.parsing import File, Port
+from dunnock.formats.operators.table import CONVERTERS
+from dunnock.graph import tree
+from dunnock.graph.node import Graph, Placeholder
+from dunnock.graph.rewrite import substitute, with_rows
+from dunnock.graph.types import Array, Samples, Type, require
+from dunnock.ops import random, scope
+from dunnock.ops.control import Key
+from dunnock.ops.tensor import Tensor
+from dunnock.runtime.backends import backend_named
+from dunnock.runtime.function import Function
+from dunnock.runtime.variables import Variables
+from dunnock.runtime.variant import Signature, Traced
+from dunnock.system.files import PathLike
+from dunnock.system.locks import new_lock
+
+_PROVIDER = "CPUExecutionProvider"
+
+
+class SessionOptions(SimpleNamespace):
+    """Takes any of ONNX Runtime's options, and none has an effect. See `dn.set_threads`."""
+
+
+def get_available_providers() -> list[str]:
+    """The one provider, under ONNX Runtime's name for it."""
+    return [_PROVIDER]
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output. A dynamic extent is its name, or `None` if it has none."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What the file says about itself."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What a trace depends on, besides the inputs' shapes."""
+
+    outputs: tuple[str, ...]
+    inputs: tuple[str, ...]
+    pinned: tuple[tuple[str, bytes], ...]
+
+
+@dataclass
+class _UnpinnedError(Exception):
+    """The trace needs the values of these inputs."""
+
+    names: set[str] = field(default_factory=set)
+
+
+class InferenceSession:
+    """Runs an ONNX file, given as a path or as bytes, as ONNX Runtime's class of this name does.
+
+    It compiles for the shapes that it meets, and for the values of any small inputs that decide
+    shapes or branches, and keeps the latest 64. `sess_options` and `providers` have no effect.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: PathLike | bytes,
+        sess_options: Any = None,
+        providers: Any = None,
+        provider_options: Any = None,
+        *,
+        backend: str = "native",
+    ) -> None:
+        source = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
+        named = isinstance(source, Path)
+        with reading(str(source), "an ONNX model") if named else contextlib.nullcontext():
+            self._file = file = File(source)
+            if all(file.graph.unsupported([name]) for name in file.graph.outputs):
+                file.require_supported(file.graph.outputs)
+        self._ports = {x.name: Port.of(x) for x in file.model.graph.input}
+        self._weights = Variables(new_lock(), backend_named(backend).namespace(), versioned=True)
+        self._held: dict[int, Array] = {}
+        self._draws = Variables(new_lock())
+        self._pinned: tuple[str, ...] = ()
+        self._finishers = _finishers(file)
+        self._function = Function(self._describe, self._trace, _float_type, backend)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """The outputs named, or all of them, for a dict with an array for each input."""
+        while True:
+            try:
+                pinned = self._pinned and self._values_of(input_feed)
+                outputs = self._function.call(output_names, input_feed, pinned or None)
+                break
+            except _UnpinnedError as error:
+                self._pinned = tuple(sorted({*self._pinned, *error.names}))
+        if not self._finishers:
+            return outputs
+        pairs = zip(output_names or self._file.graph.outputs, outputs, strict=True)
+        return [self._finishers[name](y) if name in self._finishers else y for name, y in pairs]
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs that a feed must have."""
+        graph = self._file.model.graph
+        return [_described(x) for x in graph.input if x.name not in self._file.graph.stored]
+
+    def get_outputs(self) -> list[NodeArg]:
+        """The outputs, in the order in which `run(None, feed)` gives them."""
+        return [*map(_described, self._file.model.graph.output)]
+
+    def get_providers(self) -> list[str]:
+        """The one provider, under ONNX Runtime's name for it."""
+        return [_PROVIDER]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """The file's own description, and its metadata."""
+        m = self._file.model
+        about = m.producer_name, m.graph.name, m.domain, m.doc_string, m.model_version
+        return ModelMetadata(*about, dict(self._file.properties))
+
+    def _values_of(self, feed: Mapping[str, Any]) -> bytes:
+        """What tells one set of values of the pinned inputs from another, for a plan to compare."""
+        return b"".join([np.asarray(feed.get(name, b"")).tobytes() for name in self._pinned])
+
+    def _describe(
+        self, outputs: Sequence[str] | None, feed: Mapping[str, Any], _: bytes | None
+    ) -> tuple[Signature, list[Any]]:
+        graph, needed = self._file.graph, [x.name for x in self._file.inputs]
+        require(not isinstance(outputs, str), f"The outputs are a list of names, not {outputs!r}.")
+        for name in outputs or ():
+            require(name in graph.outputs, f"There is no output {name!r}, only {graph.outputs}.")
+        require(
+            isinstance(feed, Mapping) and set(needed) <= set(feed) <= set(self._ports),
+            f"Expected a dict with the inputs {needed}, got "
+            + (f"{list(feed)}." if isinstance(feed, Mapping) else f"a {type(feed).__name__}."),
+        )
+        names, fields, pinned = tuple(name for name in self._ports if name in feed), [], []
+        for name in names:
+            port, label = self._ports[name], f"input {name!r}"
+            array = as_numbers(feed[name], label)
+            port.require_fits(array.shape)
+            fields.append(Field(label, Type(port.dtype, array.shape)))
+            if name in self._pinned:
+                pinned.append((name, cast(array, port.dtype, label).tobytes()))
+        request = _Request(tuple(outputs or graph.outputs), names, tuple(pinned))
+        return Signature(tuple(fields), request), [feed[name] for name in names]
+
+    def _trace(self, request: _Request, *tensors: Tensor) -> Traced:
+        self._file.require_supported(request.outputs)
+        inputs = dict(zip(request.inputs, tensors, strict=True))
+        given: Names = {name: Value.of(x) for name, x in inputs.items()}
+        for name, data in request.pinned:
+            x = inputs[name]
+            given[name] = Value.constant(np.frombuffer(data, x.dtype).reshape(x.shape))
+        context = Context(CONVERTERS, self._file.graph.opset, scope.current().float_type)
+        context.hold = self._hold
+        try:
+            entries = Runner(context, self._is_weight).run(self._file.graph, given, request.outputs)
+        except ValueError:
+            sources = {name: x for name, x in inputs.items() if x.node in context.undecided}
+            if sources and all(map(files.can_be_pinned, sources.values())):
+                raise _UnpinnedError(set(sources)) from None
+            raise
+        return self._traced([_tensors(entry, context) for entry in entries])
+
+    def _is_weight(self, tensor: Initializer, _: bool) -> bool:
+        return tensor.array.size > FOLDED_SIZE
+
+    def _hold(self, array: Array, order: tuple[int, ...]) -> Tensor:
+        """A weight that every trace shares."""
+        self._held[id(array)] = array  # So that no other array gets its id.
+        return self._weights.add(f"{id(array)} {order}", array.transpose(order), array.dtype.name)
+
+    def _traced(self, results: list[Any]) -> Traced:
+        graph = Graph((), tuple(y.node for y in tree.leaves(results)))
+        require_small(graph)
+        if any(node.rows for node in graph.nodes):  # A loop has rows: here, those of one sample.
+            inputs = tuple(node for node in graph.nodes if isinstance(node.op, Placeholder))
+            single = with_rows(Graph(inputs, graph.outputs), {Samples(): Samples(1)})
+            outputs = substitute(single.outputs, dict(zip(single.inputs, inputs, strict=True)))
+            results = tree.refill(results, (_only_row(Tensor(node)) for node in outputs))
+        if not any(isinstance(node.op, Key) for node in graph.nodes):
+            return Traced(results)
+        key = self._draws.add("key", random.key_from(random.random_seed(None)), "int32")
+        calls = self._draws.add("calls", 0, "int32")
+        return Traced(results, [(calls, calls + 1)], random.mix(key, calls))
+
+
+def _float_type(signature: Signature) -> str:
+    return (
+        "float64" if any(each.type.dtype == "float64" for each in signature.fields) else "float32"
+    )
+
+
+def _tensors(entry: Entry, context: Context) -> Any:
+    if isinstance(entry, TensorList):
+        return [item.in_order().tensor for item in entry.items]
+    return context.value(entry).in_order().tensor
+
+
+def _only_row(y: Tensor) -> Tensor:
+    return y.sum(0).astype(y.dtype) if y.rows else y
+
+
+def _finishers(file: File) -> dict[str, Callable[[Any], Any]]:
+    """What Python must do to the outputs that aren't arrays of a type that we compute in."""
+    found: dict[str, Callable[[Any], Any]] = {}
+    for y in map(Port.of, file.model.graph.output):
+        with contextlib.suppress(ValueError):  # It is no tensor, or `run` will refuse it.
+            if (dtype := files.numpy_type(y.element_type)) != y.dtype:
+                found[y.name] = functools.partial(np.asarray, dtype=dtype)
+    maps = {}
+    for node in file.graph.nodes:
+        operator = node.operator
+        if operator.op_type == "ZipMap" and node.attributes:
+            maps[operator.output[0]] = functools.partial(_zipped, *node.attributes.values())
+        elif operator.op_type == "Identity" and operator.input[0] in maps:
+            maps[operator.output[0]] = maps[operator.input[0]]
+    return found | maps
+
+
+def _zipped(labels: Sequence[Any], rows: Array) -> list[dict[Any, float]]:
+    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(rows).tolist()]
+
+
+def _described(declared: Any) -> NodeArg:
+    port = Port.of(declared)
+    shape = [None if extent == "" else extent for extent in port.extents or ()]
+    return NodeArg(port.name, _spelled(declared.type), shape)
+
+
+def _spelled(kind: Any) -> str:
+    if kind.HasField("sequence_type"):
+        return f"seq({_spelled(kind.sequence_type.elem_type)})"
+    if kind.HasField("map_type"):
+        return f"map({name_of(kind.map_type.key_type)},{_spelled(kind.map_type.value_type)})"
+    return f"tensor({name_of(kind.tensor_type.elem_type)})"

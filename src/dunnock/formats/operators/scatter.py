@@ -1,0 +1,202 @@
+"""Ops that write elements at positions, and GatherND, which reads where ScatterND writes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from dunnock.formats.importing import folding
+from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.values import Value, aligned, elementwise, expanded, joined, reshaped
+from dunnock.formats.operators.indexing import take
+from dunnock.formats.rows import common_rows, with_rows
+from dunnock.graph.types import INTEGERS, require
+from dunnock.ops import aggregates, arithmetic, indexing, leaves, reductions, sequences, shapes
+from dunnock.ops.reductions import Max
+from dunnock.ops.tensor import Tensor
+
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "none": lambda _, new: new,
+    "add": arithmetic.add,
+    "mul": arithmetic.multiply,
+    "max": arithmetic.maximum,
+    "min": arithmetic.minimum,
+}
+_PROBED_SAMPLES = 3
+
+
+def part(x: Value, axis: int, start: int, stop: int) -> Value:
+    return x.holding(shapes.Slice(x.position(axis), start, stop)(x.tensor))
+
+
+def overwritten(x: Value, corner: Sequence[int], new: Value) -> Value:
+    """`x` with the block `new` in it, from `corner` on."""
+    for axis, start in enumerate(corner):
+        if new.shape[axis] != x.shape[axis]:
+            stop = start + new.extent(axis)
+            middle = overwritten(part(x, axis, start, stop), corner, new)
+            pieces = part(x, axis, 0, start), middle, part(x, axis, stop, x.extent(axis))
+            return joined([piece for piece in pieces if piece.extent(axis)], axis)
+    return new
+
+
+def _in_range(ids: Tensor, count: int) -> Tensor:
+    require(ids.dtype in INTEGERS, "Its indices must be whole numbers.")
+    ids = indexing.as_ids(ids, count, "index", lowest=-count)
+    return arithmetic.where(ids < 0, ids + count, ids)
+
+
+def _scattered(table: Tensor, ids: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    """Table (*shared, count, *item), with updates (*shared, n, *item) at ids (*shared, n)."""
+    axis, count = ids.ndim - 1, table.shape[ids.ndim - 1]
+    if reduction == "add":
+        floats = updates if updates.is_float else updates.astype("float64")
+        return table + indexing.ScatterAdd(axis, table.shape)(floats, ids).astype(table.dtype)
+    hits = ids[..., None, :] == leaves.arange(count)[:, None]  # (*shared, count, n)
+    spread = (..., *[None] * (table.ndim - ids.ndim))
+    if reduction == "none":  # Of several updates to one place, the last stays.
+        last = Max((axis + 1,))(arithmetic.where(hits, leaves.arange(ids.shape[-1]), -1))[..., 0]
+        return arithmetic.where((last >= 0)[spread], indexing.Take(axis)(updates, last), table)
+    own, others = shapes.expand_dims(table, axis + 1), shapes.expand_dims(updates, axis)
+    terms = arithmetic.where(
+        hits[spread], others, leaves.ones_like(own) if reduction == "mul" else own
+    )
+    reduce = {"mul": aggregates.prod, "max": reductions.max, "min": reductions.min}[reduction]
+    return _COMBINE[reduction](table, reduce(terms, axis + 1)).astype(table.dtype)
+
+
+def _with_common_rows(*values: Value) -> list[Tensor]:
+    rows = common_rows([value.tensor for value in values])
+    return [with_rows(value.tensor, rows) if rows else value.tensor for value in values]
+
+
+def _scatter_elements(call: Call) -> Value:
+    (x, ids, updates), reduction = call.values, call.choice("reduction", *_COMBINE)
+    axis = x.axis(call.get("axis", 0))
+    require(x.ndim == ids.ndim == updates.ndim, "Its inputs differ in rank.")
+    if axis == x.time:
+        return _added_to_steps(x, ids, updates, reduction)
+    block = x
+    for other in set(x.fixed) & set(ids.fixed) - {axis, x.batch}:
+        block = part(block, other, 0, ids.extent(other))
+    held = [value.ending(axis) for value in aligned(block, ids, updates)]
+    table, places, new = _with_common_rows(*held)
+    places = shapes.broadcast_to(places, (*table.shape[:-1], places.shape[-1]))
+    new = shapes.broadcast_to(new, places.shape)
+    result = _scattered(table, _in_range(places, table.shape[-1]), new, reduction)
+    return overwritten(x, [0] * x.ndim, held[0].holding(result))
+
+
+def _added_to_steps(x: Value, ids: Value, updates: Value, reduction: str) -> Value:
+    require(reduction == "add" and x.time is not None, "It can only add along dynamic time.")
+    ids, updates = aligned(ids, updates)
+    rows = common_rows([x.tensor]).samples if ids.time is None else ids.tensor.rows
+    times, new = (with_rows(v.in_order().tensor, rows) for v in (ids, updates))
+    x, item = x.in_order(), x.in_order().tensor.shape[1:]
+    layout = sequences.layout_of(x.tensor)
+    # Each element has its own time, so it is first spread to a whole step of zeros.
+    own = leaves.eye(math.prod(item), x.dtype).reshape(*item, *item)
+    spread = new[(..., *[None] * len(item))] * own
+    times = shapes.broadcast_to(times, new.shape).astype("int32")
+    return x.holding(x.tensor + sequences.ScatterSteps(layout, rows)(spread, times))
+
+
+def counts_samples(ids: Value) -> bool:
+    """Whether each sample has its own number everywhere."""
+    numbers = folding.for_samples(ids.tensor, _PROBED_SAMPLES) if ids.batch == 0 else None
+    return numbers is not None and bool((np.arange(_PROBED_SAMPLES) == numbers.T).all())
+
+
+def _within_samples(ids: Value) -> Value:
+    """Indices whose first column is the sample's own number, without that column."""
+    node, first = ids.tensor.node, part(ids, -1, 0, 1)
+    if node.op == shapes.Concatenate(ids.position(-1)):  # The other columns may depend on data.
+        first = part(ids.holding(Tensor(node.inputs[0])), -1, 0, 1)
+    require(counts_samples(first), "It indexes across the batch.")
+    return part(ids, -1, 1, ids.extent(-1))
+
+
+def flat_ids(columns: Sequence[Value], extents: Sequence[int]) -> Value:
+    """Indices into several axes, as indices into those axes flattened."""
+
+    def combine(*tensors: Tensor) -> Tensor:
+        flat = leaves.zeros((), "int32")
+        for ids, extent in zip(tensors, extents, strict=True):
+            flat = flat * extent + _in_range(ids, extent)
+        return flat
+
+    return elementwise(combine, *columns)
+
+
+def _columns(ids: Value) -> list[Value]:
+    return [part(ids, -1, n, n + 1).squeezed(-1) for n in range(ids.extent(-1))]
+
+
+def _gather_nd(call: Call) -> Value:
+    (x, ids), shared = call.values, call.get("batch_dims", 0)
+    if x.batch == 0 == shared:
+        ids, shared = _within_samples(ids), 1
+    depth = ids.extent(-1)
+    if depth == 1:
+        return take(x, ids.squeezed(-1), shared, shared)
+    extents = [x.extent(axis) for axis in range(shared, shared + depth)]
+    table = reshaped(x, (*x.shape[:shared], math.prod(extents), *x.shape[shared + depth :]))
+    return take(table, flat_ids(_columns(ids), extents), shared, shared)
+
+
+def _scatter_nd(call: Call) -> Value:
+    (x, ids, updates), reduction = call.values, call.choice("reduction", *_COMBINE)
+    if x.batch != 0 or x.is_merged:
+        return _scatter_items(x, ids, updates, reduction)
+    ids = _within_samples(ids)
+    alone = [expanded(v, (x.shape[0], *v.shape[1:])).without(0) for v in (x, ids, updates)]
+    return replace(_scatter_items(*alone, reduction).making_room(0), batch=0)
+
+
+def _scatter_items(x: Value, ids: Value, updates: Value, reduction: str) -> Value:
+    depth = ids.extent(-1)
+    extents, item = [x.extent(axis) for axis in range(depth)], x.shape[depth:]
+    require(
+        updates.shape == ids.shape[:-1] + item,
+        f"Updates {updates.shape} don't fit data {x.shape} at indices {ids.shape}.",
+    )
+    if block := _as_block(ids, extents):  # An assignment to a slice, as to a stream's cache.
+        corner, sizes = block
+        old = x
+        for axis, (start, size) in enumerate(zip(corner, sizes, strict=True)):
+            old = part(old, axis, start, start + size)
+        new = reshaped(updates, (*sizes, *item))
+        new = new if reduction == "none" else elementwise(_COMBINE[reduction], old, new)
+        return overwritten(x, corner, new)
+    flat = reshaped(flat_ids(_columns(ids), extents), (-1,))
+    table = reshaped(x, (math.prod(extents), *item)).in_order()
+    new = reshaped(updates, (flat.extent(0), *item)).in_order()
+    return reshaped(
+        table.holding(_scattered(*_with_common_rows(table, flat, new), reduction)), x.shape
+    )
+
+
+def _as_block(ids: Value, extents: Sequence[int]) -> tuple[list[int], list[int]] | None:
+    """The corner and the sizes of a block, if known indices list its elements in order."""
+    tensor = ids.in_order().tensor
+    known = folding.for_samples(tensor, _PROBED_SAMPLES)
+    if known is None or not known.size or (tensor.rows and (known != known[0]).any()):
+        return None
+    places = (known[0] if tensor.rows else known).reshape(-1, len(extents))
+    corner, sizes = places[0], places[-1] - places[0] + 1
+    inside = (corner >= 0).all() and (sizes > 0).all() and (corner + sizes <= extents).all()
+    if not inside or math.prod(sizes.tolist()) != len(places):
+        return None
+    listed = np.indices(sizes.tolist()).reshape(len(extents), -1).T + corner
+    return (corner.tolist(), sizes.tolist()) if (listed == places).all() else None
+
+
+CONVERTERS: dict[str, Converter] = {
+    "GatherND": _gather_nd,
+    "Scatter": _scatter_elements,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
+}

@@ -1,0 +1,1 @@
+"""PyTorch's modules, in and out. Only this folder imports PyTorch."""

@@ -1,0 +1,244 @@
+"""PyTorch's elementwise functions, and its random draws."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dunnock.formats.importing.values import Value, elementwise
+from dunnock.formats.operators.arithmetic import dropped
+from dunnock.formats.pytorch.steps import Converter, Step
+from dunnock.ops import activations, elementary
+from dunnock.ops import arithmetic as ops
+from dunnock.ops.tensor import Tensor
+
+_UNARY = {
+    **{name: name.capitalize() for name in ("abs", "ceil", "erf", "exp", "expm1", "floor", "log")},
+    **{name: name.capitalize() for name in ("log1p", "mish", "neg", "reciprocal", "relu", "round")},
+    **{name: name.capitalize() for name in ("selu", "sigmoid", "sign", "sqrt")},
+    **{
+        f"{a}{name}{h}": f"{a}{name}{h}".capitalize()
+        for a in ("", "a")
+        for name in ("sin", "cos", "tan")
+        for h in ("", "h")
+    },
+    "hardswish": "HardSwish",
+    "negative": "Neg",
+    "sgn": "Sign",
+}
+_COMPARISONS = {
+    "eq": "Equal",
+    "ge": "GreaterOrEqual",
+    "gt": "Greater",
+    "le": "LessOrEqual",
+    "lt": "Less",
+}
+
+
+def _between(x: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    """`hardtanh`, which unlike `clamp` has no gradient on a bound."""
+    low = activations.relu(x) if min_val == 0 else ops.where(x <= min_val, min_val, x)
+    return ops.where(x >= max_val, max_val, low)
+
+
+def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    return ops.where(x * beta > threshold, x, activations.softplus(x * beta) / beta)
+
+
+def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
+    largest = float(np.finfo(x.dtype).max)
+    y = ops.where(x == np.inf, largest if posinf is None else posinf, x)
+    y = ops.where(x == -np.inf, -largest if neginf is None else neginf, y)
+    return ops.where(ops.isnan(x), nan or 0.0, y)
+
+
+# Functions of one tensor in the result's type, and of the op's other arguments.
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "celu": lambda x, alpha=1.0: alpha * activations.elu(x / alpha),
+    "detach": ops.stop_gradient,
+    "elu": lambda x, alpha=1.0: activations.elu(x, alpha=alpha),
+    "erfc": lambda x: 1 - ops.erf(x),
+    "exp2": lambda x: ops.exp(x * np.log(2)),
+    "gelu": lambda x, approximate="none": activations.gelu(x, approximate=approximate == "tanh"),
+    "hardshrink": lambda x, lambd=0.5: ops.where(abs(x) > lambd, x, 0),
+    "hardsigmoid": lambda x: _between(x / 6 + 0.5, 0, 1),
+    "hardtanh": _between,
+    "leaky_relu": lambda x, negative_slope=0.01: activations.leaky_relu(x, slope=negative_slope),
+    "log10": elementary.log10,
+    "log2": elementary.log2,
+    "log_sigmoid": lambda x: -activations.softplus(-x),
+    "nan_to_num": _nan_to_num,
+    "relu6": lambda x: _between(x, 0, 6),
+    "rsqrt": lambda x: x**-0.5,
+    "silu": activations.silu,
+    "softplus": _softplus,
+    "softshrink": lambda x, lambd=0.5: ops.where(abs(x) > lambd, x - ops.sign(x) * lambd, 0),
+    "square": ops.square,
+    "threshold": lambda x, threshold, value: ops.where(x <= threshold, value, x),
+    "trunc": elementary.trunc,
+}
+# Functions of several tensors in the result's type.
+_COMBINATIONS: dict[str, Callable[..., Tensor]] = {
+    "atan2": elementary.atan2,
+    "floor_divide": ops.floor_divide,
+    "lerp": lambda a, b, weight: a + weight * (b - a),
+    "logaddexp": ops.logaddexp,
+    "remainder": ops.remainder,
+}
+# Python's own operators, which a graph applies to sizes.
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "floordiv", "mod", "mul", "neg", "pow", "sub")
+    },
+    "sym_float": lambda n: n.astype(float),
+    "sym_max": ops.maximum,
+    "sym_min": ops.minimum,
+    "truediv": ops.divide,
+}
+
+
+def _unary(op_type: str, t: Step, x: Value) -> Value:
+    return t(op_type, *t.like_result(x))
+
+
+def _function(
+    function: Callable[..., Tensor], t: Step, x: Value, *others: Any, **named: Any
+) -> Value:
+    [x] = t.like_result(x)
+    return t.context.value(x).holding(function(t.context.value(x).tensor, *others, **named))
+
+
+def _combination(function: Callable[..., Tensor], t: Step, *operands: Any) -> Value:
+    return elementwise(function, *t.like_result(*operands))
+
+
+def _on_sizes(function: Callable[..., Any], t: Step, *operands: Any) -> Value:
+    return Value.of(function(*(x.tensor if isinstance(x, Value) else x for x in operands)))
+
+
+def _binary(op_type: str, t: Step, a: Any, b: Any, alpha: Any = 1) -> Value:
+    a, b = t.like_result(a, b)
+    if t.dtype == "bool":
+        op_type = {"Add": "Or", "Max": "Or", "Mul": "And", "Min": "And"}.get(op_type, op_type)
+    return t(op_type, a, b if alpha == 1 else t("Mul", b, *t.like_result(alpha)))
+
+
+def _bitwise(op_type: str, t: Step, *operands: Any) -> Value:
+    return t("Bitwise" * (t.dtype != "bool") + op_type, *t.like_result(*operands))
+
+
+def _compare(op_type: str, t: Step, a: Any, b: Any) -> Value:
+    if isinstance(b, bool | int | float):  # A number takes the tensor's type, if it fits.
+        fits = a.dtype.startswith("float") or (isinstance(b, int) and a.dtype == "int64")
+        b = t.value(b, a.dtype if fits else t.context.dtype if isinstance(b, float) else "int64")
+    return t(op_type, a, b)
+
+
+def _divide(t: Step, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return _combination(ops.floor_divide, t, a, b)
+    y = _binary("Div", t, a, b)
+    return y.holding(elementary.trunc(y.tensor)) if rounding_mode else y
+
+
+def _clamp(t: Step, x: Value, min: Any = None, max: Any = None) -> Value:
+    return t("Clip", *(None if v is None else t.value(v, t.dtype) for v in (x, min, max)))
+
+
+def _where(t: Step, condition: Value, a: Any, b: Any) -> Value:
+    return t("Where", t.value(condition, "bool"), *t.like_result(a, b))
+
+
+def _prelu(t: Step, x: Value, weight: Value) -> Value:
+    return t("PRelu", x, t("Reshape", weight, [-1, *[1] * (x.ndim - 2)]))
+
+
+def _glu(t: Step, x: Value, dim: int = -1) -> Value:
+    a, b = t("Split", x, axis=dim, outputs=2)
+    return t("Mul", a, t("Sigmoid", b))
+
+
+def _dropout(t: Step, x: Any, p: float, train: bool) -> Any:
+    if not train or not p:
+        return x
+    return x.holding(dropped(x.tensor, p)) if isinstance(x, Value) else t("Dropout", x, p)
+
+
+def _channel_dropout(t: Step, x: Value, p: float, train: bool) -> Value:
+    if not train or not p:
+        return x
+    ones = t("Expand", t.value(1, x.dtype), [*x.shape[:2], *[1] * (x.ndim - 2)])
+    return t("Mul", x, _dropout(t, ones, p, train))
+
+
+def _draws(op_type: str, t: Step, like: Any, *_: Any, **attributes: float) -> Value:
+    shaped = t("Expand", t.value(0), like) if isinstance(like, list) else like
+    return t(op_type, t.value(shaped, t.dtype), **attributes)
+
+
+def _bernoulli(t: Step, x: Value, p: Any = None) -> Value:
+    chances = x if p is None else t("Expand", t.value(p, t.context.dtype), x.shape)
+    return t("Bernoulli", chances)
+
+
+def _normal(t: Step, mean: Any, std: Any = 1.0) -> Value:
+    mean, std = t.like_result(mean, std)
+    noise = t("RandomNormalLike", t("Add", mean, std))
+    return t("Add", mean, t("Mul", std, noise))
+
+
+def _add_product(op_type: str, t: Step, x: Value, a: Value, b: Value, value: float = 1) -> Value:
+    return _binary("Add", t, x, _binary(op_type, t, a, b), value)
+
+
+def _partials(
+    converter: Converter, table: dict[str, Any], prefix: str = ""
+) -> dict[str, Converter]:
+    return {prefix + name: functools.partial(converter, each) for name, each in table.items()}
+
+
+_LOGIC = {"and": "And", "not": "Not", "or": "Or", "xor": "Xor"}
+CONVERTERS: dict[str, Converter] = {
+    **_partials(_unary, _UNARY),
+    **_partials(_function, _FUNCTIONS),
+    **_partials(_combination, _COMBINATIONS),
+    **_partials(_on_sizes, _ON_SIZES, "python."),
+    **_partials(_compare, _COMPARISONS),
+    **_partials(
+        _binary, {"add": "Add", "maximum": "Max", "minimum": "Min", "mul": "Mul", "sub": "Sub"}
+    ),
+    **_partials(_bitwise, _LOGIC, "bitwise_"),
+    **_partials(_bitwise, _LOGIC, "logical_"),
+    **_partials(_bitwise, {"__and__": "And", "__iand__": "And", "__ior__": "Or", "__or__": "Or"}),
+    **_partials(_add_product, {"addcdiv": "Div", "addcmul": "Mul"}),
+    **_partials(_draws, dict.fromkeys(("rand", "rand_like"), "RandomUniformLike")),
+    **_partials(_draws, dict.fromkeys(("randn", "randn_like"), "RandomNormalLike")),
+    "bernoulli": _bernoulli,
+    "clamp": _clamp,
+    "clamp_max": lambda t, x, max: _clamp(t, x, None, max),
+    "clamp_min": _clamp,
+    "clip": _clamp,
+    "div": _divide,
+    "dropout": _dropout,
+    "feature_dropout": _channel_dropout,
+    "glu": _glu,
+    "isfinite": lambda t, x: x.holding(ops.isfinite(x.tensor)),
+    "isinf": lambda t, x: t("IsInf", x),
+    "isnan": lambda t, x: t("IsNaN", x),
+    "masked_fill": lambda t, x, mask, value: _where(t, mask, value, x),
+    "native_dropout": lambda t, x, p, train: [_dropout(t, x, p, train)],
+    "ne": lambda t, a, b: t("Not", _compare("Equal", t, a, b)),
+    "normal": _normal,
+    "normal_": lambda t, x, mean=0.0, std=1.0: t("RandomNormalLike", x, mean=mean, scale=std),
+    "pow": lambda t, x, exponent: t("Pow", *t.like_result(x, exponent)),
+    "prelu": _prelu,
+    "rsub": lambda t, a, b, alpha=1: _binary("Sub", t, b, a, alpha),
+    "true_divide": _divide,
+    "uniform": lambda t, x, low=0.0, high=1.0: t("RandomUniformLike", x, low=low, high=high),
+    "where": _where,
+}

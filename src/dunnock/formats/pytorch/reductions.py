@@ -1,0 +1,149 @@
+"""PyTorch's reductions, softmax, sorting and matrix products."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from dunnock.formats.importing.extents import product
+from dunnock.formats.importing.values import Value, as_number, elementwise, reshaped
+from dunnock.formats.pytorch.steps import Converter, Step, each_axis
+from dunnock.ops import arithmetic
+from dunnock.ops.reductions import Max
+
+
+def _axes(x: Value, dim: Any) -> list[int]:
+    return list(range(x.ndim)) if dim is None or dim == [] else each_axis(dim, 1)
+
+
+def _reduce(op_type: str, t: Step, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    x = t.value(x, "int32" if t.dtype == "bool" else t.dtype)
+    return t(op_type, x, _axes(x, dim), keepdims=int(keepdim))
+
+
+def _truth(op_type: str, t: Step, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    return _reduce(op_type, t, t.value(x, "bool"), dim, keepdim)
+
+
+def _position(op_type: str, t: Step, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    x = reshaped(x, (-1,)) if dim is None else x
+    return t(op_type, x, axis=dim or 0, keepdims=int(keepdim))
+
+
+def _extreme(kind: str, t: Step, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
+    """`max` and `min`: of everything, of two tensors, or along an axis and with positions."""
+    if isinstance(dim, Value):
+        return t(kind, *t.like_result(x, dim))
+    if dim is None:
+        return _reduce(f"Reduce{kind}", t, x)
+    if x.axis(dim) == x.time:
+        return [_reduce(f"Reduce{kind}", t, x, dim, keepdim)]
+    sign = 1 if kind == "Max" else -1
+    peak = x.holding(sign * Max((x.position(dim),), first=True)(sign * x.tensor))
+    return [peak if keepdim else peak.squeezed(dim), _position(f"Arg{kind}", t, x, dim, keepdim)]
+
+
+def _variance(
+    t: Step,
+    x: Value,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    correction: float | None = None,
+) -> Value:
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    deviations = t("Sub", x, _reduce("ReduceMean", t, x, dim, True))
+    squares = _reduce("ReduceSumSquare", t, deviations, dim, keepdim)
+    count = as_number(product(tuple(x.shape[axis] for axis in _axes(x, dim))))
+    lost = int(unbiased) if correction is None else correction
+    return elementwise(lambda s, n: s / (n.astype(s.dtype) - lost), squares, count)
+
+
+def _root(squares: Value, order: float = 2) -> Value:
+    """A root whose gradient at zero is zero, as that of PyTorch's norms is."""
+    x = squares.tensor
+    return squares.holding(
+        arithmetic.where(x == 0, 0, arithmetic.where(x == 0, 1, x) ** (1 / order))
+    )
+
+
+def _norm(t: Step, x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Value:
+    order = 2 if ord is None else ord
+    if abs(order) == math.inf:
+        return _reduce("ReduceMax" if order > 0 else "ReduceMin", t, t("Abs", x), dim, keepdim)
+    powers = x.holding(abs(x.tensor) ** order if order else x.tensor != 0)
+    total = _reduce("ReduceSum", t, powers, dim, keepdim)
+    return _root(total, order) if order not in (0, 1) else total
+
+
+def _cosine(t: Step, a: Value, b: Value, dim: int = 1, eps: float = 1e-8) -> Value:
+    a, b = t("Expand", a, b.shape), t("Expand", b, a.shape)
+    units = (t("Div", x, t("Max", _norm(t, x, 2, dim, True), *t.like_result(eps))) for x in (a, b))
+    return _reduce("ReduceSum", t, t("Mul", *units), dim)
+
+
+def _weight_norm(t: Step, v: Value, g: Value, dim: int = 0) -> Value:
+    others = [axis for axis in range(v.ndim) if axis != dim]
+    return t("Mul", v, t("Div", g, _norm(t, v, 2, others, True)))
+
+
+def _softmax(op_type: str, t: Step, x: Any, dim: int, *_: Any) -> Value:
+    return t(op_type, t.value(x, t.dtype), axis=dim)
+
+
+def _top_k(t: Step, x: Value, k: int, dim: int = -1, largest: bool = True, *_: Any) -> list[Value]:
+    return t("TopK", x, [k], axis=dim, largest=int(largest), outputs=2)
+
+
+def _sort(t: Step, x: Value, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+    return _top_k(t, x, x.extent(dim), dim, descending)
+
+
+def _added_product(t: Step, x: Any, a: Any, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+    y = t("MatMul", a, b)
+    y = y if alpha == 1 else t("Mul", y, *t.like_result(alpha))
+    if not beta:
+        return y
+    return t("Add", y, x if beta == 1 else t("Mul", x, *t.like_result(beta)))
+
+
+def _bilinear(t: Step, a: Value, b: Value, weight: Value, bias: Value | None = None) -> Value:
+    y = t("Einsum", a, weight, b, equation="...i,oij,...j->...o")
+    return y if bias is None else t("Add", y, bias)
+
+
+_REDUCTIONS = {
+    "amax": "ReduceMax",
+    "amin": "ReduceMin",
+    "logsumexp": "ReduceLogSumExp",
+    "mean": "ReduceMean",
+    "prod": "ReduceProd",
+    "sum": "ReduceSum",
+}
+CONVERTERS: dict[str, Converter] = {
+    **{name: functools.partial(_reduce, op_type) for name, op_type in _REDUCTIONS.items()},
+    **dict.fromkeys(("_softmax", "softmax"), functools.partial(_softmax, "Softmax")),
+    **dict.fromkeys(("_log_softmax", "log_softmax"), functools.partial(_softmax, "LogSoftmax")),
+    **dict.fromkeys(("bmm", "dot", "matmul", "mm", "mv"), lambda t, a, b: t("MatMul", a, b)),
+    **dict.fromkeys(("addmm", "baddbmm"), _added_product),
+    **dict.fromkeys(("linalg_vector_norm", "norm"), _norm),
+    "_weight_norm": _weight_norm,
+    "all": functools.partial(_truth, "ReduceMin"),
+    "any": functools.partial(_truth, "ReduceMax"),
+    "argmax": functools.partial(_position, "ArgMax"),
+    "argmin": functools.partial(_position, "ArgMin"),
+    "argsort": lambda *given, **named: _sort(*given, **named)[1],
+    "bilinear": _bilinear,
+    "cosine_similarity": _cosine,
+    "cumprod": lambda t, x, dim: t("CumProd", t.value(x, t.dtype), dim),
+    "cumsum": lambda t, x, dim: t("CumSum", t.value(x, t.dtype), dim),
+    "einsum": lambda t, equation, xs, path=None: t("Einsum", *xs, equation=equation),
+    "max": functools.partial(_extreme, "Max"),
+    "min": functools.partial(_extreme, "Min"),
+    "outer": lambda t, a, b: t("Mul", a.unsqueezed(1), b),
+    "sort": _sort,
+    "std": lambda *given, **named: _root(_variance(*given, **named)),
+    "topk": _top_k,
+    "var": _variance,
+}

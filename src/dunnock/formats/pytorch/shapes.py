@@ -1,0 +1,277 @@
+"""PyTorch's functions that make tensors, rearrange them, or index them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dunnock.formats.importing.extents import product, varies
+from dunnock.formats.importing.values import Value, as_number, elementwise, joined, reshaped
+from dunnock.formats.operators.indexing import take
+from dunnock.formats.operators.resize import repeated_steps
+from dunnock.formats.operators.scatter import counts_samples, flat_ids, overwritten
+from dunnock.formats.pytorch.steps import Converter, Step, each_axis
+from dunnock.graph.types import require
+from dunnock.ops import indexing, shapes
+from dunnock.ops.windows import Windows
+
+_END = 2**63 - 1
+
+
+def _same(t: Step, x: Any, *_: Any, **__: Any) -> Any:
+    """A copy, or a change of type or device."""
+    return t.value(x, t.dtype)
+
+
+def _full(t: Step, shape: Sequence[Any], value: Any) -> Value:
+    return t("Expand", t.value(value, t.dtype), shape)
+
+
+def _makers(name: str, *value: float) -> dict[str, Converter]:
+    return {
+        name: lambda t, shape, *given: _full(t, shape, *value, *given),
+        f"new_{name}": lambda t, _, shape, *given: _full(t, shape, *value, *given),
+        f"{name}_like": lambda t, x, *given: _full(t, x.shape, *value, *given),
+    }
+
+
+def _arange(t: Step, *bounds: Any) -> Value:
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if isinstance(start, int) and isinstance(stop, Value) and step == 1 and start:
+        counted = t("Range", 0, t("Sub", stop, start), 1)
+        return t("Add", *t.like_result(counted, start))
+    return t("Range", *map(t.value, (start, stop, step)))
+
+
+def _reshape(t: Step, x: Any, shape: Sequence[Any]) -> Value:
+    return t("Reshape", x, shape, allowzero=1)
+
+
+def _flatten(t: Step, x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
+    x = x.with_rank(1)
+    start, stop = x.axis(start_dim), x.axis(end_dim) + 1
+    return reshaped(x, (*x.shape[:start], product(x.shape[start:stop]), *x.shape[stop:]))
+
+
+def _squeeze(t: Step, x: Value, dim: Any = None) -> Value:
+    axes = range(x.ndim) if dim is None else each_axis(dim, 1)
+    return x.squeezed(*(axis for axis in axes if x.ndim and x.shape[axis] == 1))
+
+
+def _expand(t: Step, x: Any, size: Sequence[Any], implicit: bool = False) -> Value:
+    return t("Expand", x, [1 if isinstance(n, int) and n == -1 else n for n in size])
+
+
+def _transpose(t: Step, x: Value, first: int = 0, second: int = -1) -> Value:
+    order = list(range(x.ndim))
+    order[first], order[second] = order[second], order[first]
+    return t("Transpose", x, perm=order)
+
+
+def _move_axes(t: Step, x: Value, source: Any, destination: Any) -> Value:
+    moved, places = ([*map(x.axis, each_axis(axes, 1))] for axes in (source, destination))
+    order = [axis for axis in range(x.ndim) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
+    return x.transposed(order)
+
+
+def _slice(t: Step, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    bounds = 0 if start is None else start, _END if end is None else end
+    return t("Slice", x, [bounds[0]], [bounds[1]], [dim], [step])
+
+
+def _narrow(t: Step, x: Value, dim: int, start: int, length: Any) -> Value:
+    end = t("Add", t.value(start), t.value(length))
+    return _slice(t, x, dim, start, None if start < 0 and length == -start else end)
+
+
+def _with_slice(
+    t: Step, x: Value, new: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Value:
+    if new.shape[dim] == x.shape[dim]:
+        return new
+    places = range(x.extent(dim))[start:end:step]
+    if step == 1:
+        return overwritten(x, shapes.replaced((0,) * x.ndim, x.axis(dim), places.start), new)
+    # Each place reads either its own element, or one of the new ones after them.
+    sources = np.arange(x.extent(dim))
+    sources[list(places)] = x.extent(dim) + np.arange(len(places))
+    return take(joined([x, new], dim), Value.constant(sources), dim)
+
+
+def _with_element(t: Step, x: Value, new: Value, dim: int, index: int) -> Value:
+    index %= x.extent(dim)
+    return _with_slice(t, x, new.unsqueezed(x.axis(dim)), dim, index, index + 1)
+
+
+def _split(t: Step, x: Value, _: Any, dim: int = 0) -> list[Value]:
+    sizes = [piece.shape[dim] for piece in t.result]
+    require(all(isinstance(size, int) for size in sizes), "It splits the batch or time axis.")
+    return t("Split", x, sizes, axis=dim, outputs=len(sizes))
+
+
+def _concatenate(t: Step, pieces: Sequence[Value], dim: int = 0) -> Value:
+    return joined(t.like_result(*(x for x in pieces if x.shape != (0,))), dim)
+
+
+def _stack(t: Step, pieces: Sequence[Value], dim: int = 0) -> Value:
+    return _concatenate(t, [t("Unsqueeze", x, [dim]) for x in pieces], dim)
+
+
+def _repeat(t: Step, x: Value, repeats: Sequence[Any]) -> Value:
+    return t("Tile", x.with_rank(len(repeats)), [*[1] * (x.ndim - len(repeats)), *repeats])
+
+
+def _repeat_each(
+    t: Step, x: Value, repeats: Any, dim: Any = None, output_size: Any = None
+) -> Value:
+    require(isinstance(repeats, int), "It needs one fixed number of repeats.")
+    x, dim = (_flatten(t, x), 0) if dim is None else (x, x.axis(dim))
+    if dim == x.time:
+        return repeated_steps(x, repeats)
+    spread = t("Expand", x.unsqueezed(dim + 1), [repeats, *[1] * (x.ndim - 1 - dim)])
+    return _flatten(t, spread, dim, dim + 1)
+
+
+def _flip(t: Step, x: Value, dims: Sequence[int]) -> Value:
+    return t("Slice", x, [-1] * len(dims), [-_END] * len(dims), dims, [-1] * len(dims))
+
+
+def _roll(t: Step, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    require(dims, "It needs dims.")
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -shift % x.extent(dim)
+        x = joined([_slice(t, x, dim, cut), _slice(t, x, dim, 0, cut)], dim)
+    return x
+
+
+def _pad(t: Step, x: Value, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Value:
+    mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    axes = [x.ndim - 1 - number for number in range(len(pad) // 2)]
+    return t("Pad", x, [*pad[::2], *pad[1::2]], value or 0, axes, mode=mode)
+
+
+def _unfold(t: Step, x: Value, dimension: int, size: int, step: int) -> Value:
+    x = x.ending(dimension)
+    tensor = Windows(x.position(dimension), (size,), (step,), (1,))(x.tensor)
+    return replace(x, tensor=tensor, fixed=(*x.fixed, x.ndim))
+
+
+def _index(t: Step, x: Value, indices: Sequence[Value | None]) -> Value:
+    axes, given = zip(*((a, ids) for a, ids in enumerate(indices) if ids is not None), strict=True)
+    require(all(ids.dtype != "bool" for ids in given), "A mask gives a shape that depends on data.")
+    require(axes[-1] - axes[0] < len(axes), "Its indices must be for adjacent axes.")
+    first, shared = axes[0], 0
+    if first == x.batch == 0 and len(axes) > 1 and counts_samples(given[0]):  # x[arange(n), i]
+        given = [
+            elementwise(lambda _, ids: shapes.broadcast_arrays(_, ids)[1], given[0], ids)
+            for ids in given[1:]
+        ]
+        first = shared = 1
+    if len(given) == 1:
+        return take(x, given[0], first, shared)
+    extents = [x.extent(first + number) for number in range(len(given))]
+    table = _flatten(t, x, first, first + len(given) - 1)
+    return take(table, flat_ids(given, extents), first, shared)
+
+
+def _index_put(
+    t: Step, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
+) -> Value:
+    mask = indices[-1]
+    if mask is None or mask.dtype != "bool" or any(indices[:-1]) or values.ndim or accumulate:
+        raise ValueError("Only `x[mask] = number` is supported.")
+    for _ in range(x.ndim - mask.ndim - len(indices) + 1):
+        mask = mask.unsqueezed(mask.ndim)
+    return t("Where", mask, *t.like_result(values, x))
+
+
+def _scatter(reduction: str, t: Step, x: Value, dim: int, index: Value, source: Any) -> Value:
+    [source] = t.like_result(source)
+    if source.ndim:
+        source = t("Slice", source, [0] * source.ndim, index.shape)
+    new = t("Expand", source, index.shape)
+    return t("ScatterElements", x, index, new, axis=dim, reduction=reduction)
+
+
+def _one_hot(t: Step, x: Value, num_classes: int = -1) -> Value:
+    require(num_classes > 0, "It needs num_classes.")
+    return replace(
+        x, tensor=indexing.one_hot(x.tensor, num_classes, t.dtype), fixed=(*x.fixed, x.ndim)
+    )
+
+
+def _channel_shuffle(t: Step, x: Value, groups: int) -> Value:
+    grouped = reshaped(x, shapes.replaced(x.shape, 1, groups, x.extent(1) // groups))
+    return reshaped(_transpose(t, grouped, 1, 2), x.shape)
+
+
+CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(("alias", "clone", "contiguous", "lift_fresh_copy", "lift_fresh"), _same),
+    **dict.fromkeys(("_to_copy", "to", "type_as"), _same),
+    **dict.fromkeys(("_unsafe_view", "reshape", "view"), _reshape),
+    **dict.fromkeys(("chunk", "split", "split_with_sizes", "tensor_split", "unsafe_chunk"), _split),
+    **dict.fromkeys(("cat", "concat", "concatenate"), _concatenate),
+    **dict.fromkeys(("swapaxes", "t", "transpose"), _transpose),
+    **dict.fromkeys(("moveaxis", "movedim"), _move_axes),
+    **dict.fromkeys(("reshape_as", "view_as"), lambda t, x, like: _reshape(t, x, like.shape)),
+    **dict.fromkeys(("copy", "fill"), lambda t, x, new, *_: _full(t, x.shape, new)),
+    **_makers("empty", 0),
+    **_makers("full"),
+    **_makers("ones", 1),
+    **_makers("zeros", 0),
+    "arange": _arange,
+    "broadcast_tensors": lambda t, xs: [
+        functools.reduce(lambda x, y: _expand(t, x, y.shape), xs, x) for x in xs
+    ],
+    "broadcast_to": _expand,
+    "channel_shuffle": _channel_shuffle,
+    "constant_pad_nd": lambda t, x, pad, value=0: _pad(t, x, pad, "constant", value),
+    "expand": _expand,
+    "expand_as": lambda t, x, like: _expand(t, x, like.shape),
+    "eye": lambda t, *sizes: Value.constant(np.eye(*sizes)),
+    "flatten": _flatten,
+    "flip": _flip,
+    "gather": lambda t, x, dim, index: t("GatherElements", x, index, axis=dim),
+    "index": _index,
+    "index_put": _index_put,
+    "index_select": lambda t, x, dim, index: take(x, index.with_rank(1), dim),
+    "linspace": lambda t, *arguments: Value.constant(np.linspace(*arguments)),
+    "mT": lambda t, x: _transpose(t, x, -2, -1),
+    "narrow": _narrow,
+    "numpy_T": lambda t, x: t("Transpose", x),
+    "one_hot": _one_hot,
+    "pad": _pad,
+    "permute": lambda t, x, dims: t("Transpose", x, perm=[dim % x.ndim for dim in dims]),
+    "pixel_shuffle": lambda t, x, factor: t("DepthToSpace", x, blocksize=factor, mode="CRD"),
+    "pixel_unshuffle": lambda t, x, factor: t("SpaceToDepth", x, blocksize=factor, mode="CRD"),
+    "repeat": _repeat,
+    "repeat_interleave": _repeat_each,
+    "roll": _roll,
+    "scalar_tensor": lambda t, value: t.value(value, t.dtype),
+    "scatter": functools.partial(_scatter, "none"),
+    "scatter_add": functools.partial(_scatter, "add"),
+    "select": lambda t, x, dim, index: take(x, t.value(index), dim),
+    "select_scatter": _with_element,
+    "slice": _slice,
+    "slice_scatter": _with_slice,
+    "squeeze": _squeeze,
+    "stack": _stack,
+    "sym_numel": lambda t, x: as_number(product(x.shape)),
+    "sym_size": lambda t, x, dim: as_number(x.shape[dim]) if varies(x.shape[dim]) else x.shape[dim],
+    "tile": _repeat,
+    "tril": lambda t, x, diagonal=0: t("Trilu", x, diagonal, upper=0),
+    "triu": lambda t, x, diagonal=0: t("Trilu", x, diagonal, upper=1),
+    "unbind": lambda t, x, dim=0: [take(x, t.value(n), dim) for n in range(x.extent(dim))],
+    "unflatten": lambda t, x, dim, sizes: _reshape(
+        t, x, shapes.replaced(x.shape, x.axis(dim), *sizes)
+    ),
+    "unfold": _unfold,
+    "unsqueeze": lambda t, x, dim: t("Unsqueeze", x, [dim]),
+    "zero": lambda t, x: _full(t, x.shape, 0),
+}

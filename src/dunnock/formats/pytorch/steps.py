@@ -1,0 +1,62 @@
+"""One node of a PyTorch graph, as its converter sees it.
+
+A converter takes the `Step` and then the op's own arguments, and is written in ONNX's operators.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dunnock.formats.importing.calls import Context, Initializer, Pairwise
+from dunnock.formats.importing.element_types import code_of
+from dunnock.formats.importing.values import Value
+from dunnock.graph.types import DTYPES, require
+
+Converter = Callable[..., Any]
+_WIDENED = {
+    **dict.fromkeys(("float16", "bfloat16"), "float32"),
+    **dict.fromkeys(("int8", "int16"), "int32"),
+}
+
+
+def dtype_of(torch_dtype: Any) -> str:
+    name = str(torch_dtype).removeprefix("torch.")
+    name = _WIDENED.get(name, name)
+    require(name in DTYPES, f"The element type {name} is not supported.")
+    return name
+
+
+@dataclass(frozen=True)
+class Step:
+    context: Context
+    result: Any  # What PyTorch says it gives: tensors with shapes and types, and no values.
+
+    def __call__(self, op_type: str, *operands: Any, **attributes: Any) -> Any:
+        return self.context.apply(op_type, *operands, **attributes)
+
+    @property
+    def dtype(self) -> str:
+        """The element type of the result, or of the first."""
+        listed = isinstance(self.result, tuple | list)
+        return dtype_of((self.result[0] if listed else self.result).dtype)
+
+    def value(self, x: Any, dtype: str | None = None) -> Any:
+        """A tensor or a number to compute with, in `dtype` if that is given."""
+        if isinstance(x, Initializer):
+            x = self.context.value(x)
+        if not isinstance(x, Value | Pairwise):
+            return Value.constant(np.asarray(x).astype(dtype or np.asarray(x).dtype))
+        return x if dtype in (None, x.dtype) else self("Cast", x, to=code_of(str(dtype)))
+
+    def like_result(self, *operands: Any) -> list[Any]:
+        return [self.value(x, self.dtype) for x in operands]
+
+
+def each_axis(value: Any, count: int) -> list[Any]:
+    """An argument that may be one number for all the axes."""
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    return values * count if len(values) == 1 else values
