@@ -211,6 +211,7 @@ from dunnock.training import caffe, losses, metrics, optim
 from dunnock.training.diagnostics import plots
 from dunnock.training.diagnostics.derivative_check import check_derivatives
 from dunnock.training.diagnostics.inspection import Inspection, Statistics
+from dunnock.training.diagnostics.not_finite import NotFiniteError
 from dunnock.training.fit.history import History
 from dunnock.training.hessian_free.trainer import HessianFree
 from dunnock.training.metrics import decoding
@@ -451,5 +452,6 @@ publish(
     Statistics,
     SampleError,
     EmptyBatchError,
+    NotFiniteError,
     LazyRows,
 )

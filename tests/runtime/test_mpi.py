@@ -26,7 +26,7 @@ def test_fit_evaluate_and_curvature_equal_one_process(ranks):
     result = run(
         ranks, "fit_and_evaluate", "curvature", "targets_as_they_come", "interrupt_everywhere"
     )
-    assert result.stderr.count("Epoch 1/2:   0%") == 1  # One progress bar.
+    assert result.stderr.count("Epoch 1/2 [") == 1  # Only one rank shows progress.
 
 
 @pytest.mark.parametrize(

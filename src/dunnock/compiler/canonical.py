@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.graph.batch import Batch
-from dunnock.graph.node import Graph, Node, Op, Placeholder
+from dunnock.graph.node import Graph, Node, Op, Placeholder, ancestors
 from dunnock.graph.types import Array, Type
 from dunnock.ops.elementwise import Elementwise, Pointwise
 from dunnock.ops.leaves import Constant, Data, Variable
@@ -132,6 +132,17 @@ class Canonical:
     def _add(self, op: Op, operands: tuple[int, ...], node: Node) -> int:
         self._entries.append((op, operands, node.origin))
         return len(self._entries) - 1
+
+
+def same_work(first: Graph, second: Graph) -> bool:
+    """Whether two graphs compute the same, from the same constants and variables."""
+    a, b = Canonical(first), Canonical(second)
+    return a.key == b.key and a.parameters == b.parameters
+
+
+def same_values(first: Node, second: Node) -> bool:
+    inputs = tuple(node for node in ancestors([first, second]) if type(node.op) is Placeholder)
+    return same_work(Graph(inputs, (first,)), Graph(inputs, (second,)))
 
 
 def _is_data(type: Type) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.compiler.target import CACHE_LINE
+from dunnock.graph.masked import holds_masked
 from dunnock.graph.types import ITEM_BYTES, Array, ShapeError
 from dunnock.ops.control import SampleError
 from dunnock.system.resources import LARGE_BYTES, make_room, require_memory
@@ -34,7 +35,7 @@ def as_numbers(value: Any, what: str) -> Array:
     """`value` as an array of real numbers, without a copy if it is one."""
     if value is None or isinstance(value, dict):
         raise ShapeError(f"Expected an array for {what}, got {'a dict' if value else value}.")
-    if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+    if holds_masked(value):
         raise ShapeError(f"Some values of {what} are masked. Choose them, with .filled(value).")
     try:
         array = np.asarray(value)

@@ -1,12 +1,19 @@
-"""Graphs as text, one node a line; and tables."""
+"""Graphs as text, one node a line; tables; and objects as the calls that make them."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from dunnock.graph.node import Graph, Node, Placeholder
 from dunnock.graph.rewrite import attributes, inner_graphs
+
+_WIDTH, _MOST_NUMBERS = 88, 8
 
 
 def format_graph(graph: Graph) -> str:
@@ -32,6 +39,33 @@ def table(rows: Sequence[Sequence[str]], *, left: int) -> str:
         ).rstrip()
         for row in rows
     )
+
+
+def call_text(name: str, given: Sequence[Any], options: Mapping[str, Any] | None = None) -> str:
+    """A call on one line if it is short, and otherwise with a line for each argument."""
+    parts = [*map(short, given), *(f"{key}={short(x)}" for key, x in (options or {}).items())]
+    line = f"{name}({', '.join(parts)})"
+    if len(line) <= _WIDTH and "\n" not in line:
+        return line
+    return f"{name}(\n" + "".join(textwrap.indent(f"{part},\n", "    ") for part in parts) + ")"
+
+
+def short(value: Any) -> str:
+    """A `repr` without addresses or long runs of numbers. A function goes by its name."""
+    match value:
+        case functools.partial():
+            return call_text(short(value.func), value.args, value.keywords)
+        case np.ndarray() if value.size > _MOST_NUMBERS:
+            return f"<{value.dtype} array of shape {value.shape}>"
+        case np.ndarray() | np.generic():
+            return repr(value.tolist())
+        case list() if len(value) > _MOST_NUMBERS and np.isscalar(value[0]):
+            return f"<list of {len(value)}>"
+        case list():
+            return f"[{', '.join(map(short, value))}]"
+        case dict():
+            return "{" + ", ".join(f"{key!r}: {short(x)}" for key, x in value.items()) + "}"
+    return value.__name__.lstrip("_") if inspect.isroutine(value) else repr(value)
 
 
 def _format_node(node: Node, names: dict[Node, str]) -> str:

@@ -12,7 +12,7 @@ from dunnock.graph.types import Samples
 from dunnock.model.inputs import Input, input_type
 from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples
 from dunnock.nn.layer import Collector
-from dunnock.ops import scope
+from dunnock.ops import scope, widening
 from dunnock.ops.shapes import with_leading
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import trace
@@ -38,7 +38,10 @@ def trace_network(
             for weight in collector.weights.values():
                 if weight.updated is not None:
                     weight.updated = Tensor(*substitute([weight.updated.node], outside))
-        return returned, collector
+        narrowed = tree.map(
+            lambda y: widening.narrowed(y) if isinstance(y, Tensor) else y, returned
+        )
+        return narrowed, collector
 
     traced = trace(run, [input_type(each, name, dtype) for name, each in named.items()], dtype)
     returned, collector = traced.returned

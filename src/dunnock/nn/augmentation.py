@@ -30,7 +30,7 @@ class RandomCrop(Layer):
         moved = x
         for axis in (1, 2):
             draw = random.uniform((x.shape[0], *(1,) * axis), high=2 * self.padding + 1)
-            ids = leaves.arange(x.shape[axis]) + (draw.astype("int32") - self.padding)
+            ids = leaves.iota(x.shape[axis]) + (draw.astype("int32") - self.padding)
             # An id outside the image reads zeros, which is the padding.
             moved = Take(axis)(moved, shapes.broadcast_to(ids, x.shape[: axis + 1]))
         return control.by_mode(moved, x)

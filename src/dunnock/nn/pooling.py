@@ -119,7 +119,7 @@ class _AdaptiveAveragePool(Spatial):
             times, lengths = (
                 each[:, None].astype("int64") for each in (sequences.times(x), lengths)
             )
-            inside = in_range(times, leaves.arange(size), lengths, size)[..., None]
+            inside = in_range(times, leaves.iota(size), lengths, size)[..., None]
             counts = maximum(sequences.sum_steps(inside), 1)
             return sequences.sum_steps(where(inside, x[:, None], 0)) / counts
         for axis, size in enumerate(self.size, 1):

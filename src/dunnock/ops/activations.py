@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from dunnock.graph.types import FLOATS
 from dunnock.ops.arithmetic import (
     apply,
     clip,
@@ -11,12 +12,14 @@ from dunnock.ops.arithmetic import (
     exp,
     expm1,
     log,
+    promote,
     sigmoid,
     stop_gradient,
     tanh,
     where,
 )
 from dunnock.ops.leaves import as_tensor
+from dunnock.ops.reductions import peak
 from dunnock.ops.tensor import Operand, Tensor
 
 
@@ -70,5 +73,5 @@ def log_softmax(x: Operand, axis: int = -1) -> Tensor:
 
 
 def _below_peak(x: Operand, axis: int) -> Tensor:
-    x = as_tensor(x)
-    return x - stop_gradient(x.max(axis, keepdims=True))
+    [x] = promote(x, accepts=FLOATS)
+    return x - stop_gradient(peak(x, axis, keepdims=True))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from dunnock.graph.types import FLOATS, require
@@ -29,37 +28,18 @@ def prod(x: Operand, axis: Axes = None, *, dtype: Any = None, keepdims: bool = F
     return x if keepdims else shapes.squeeze(x, axes)
 
 
-def _running(
-    combine: Callable[[Tensor, Tensor], Tensor],
-    start: int,
-    x: Tensor,
-    axis: int | None,
-    initial: bool,
-) -> Tensor:
-    """Each pass doubles the number of earlier elements that every place has taken in."""
-    if axis is None:
-        x, axis = shapes.flattened(x), 0
-    axis = shapes.as_axis(axis, x.ndim)
-    extent = shapes.fixed_extent(x.type, axis, "have running totals")
-    for shift in (2**level for level in range(max(extent - 1, 0).bit_length())):
-        x = combine(
-            x, shapes.pad_axis(shapes.Slice(axis, 0, extent - shift)(x), axis, shift, 0, start)
-        )
-    return shapes.pad_axis(x, axis, int(initial), 0, start)
-
-
 def cumulative_sum(
     x: Operand, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
     """As `np.cumulative_sum`."""
-    return _running(arithmetic.add, 0, _widened(x, dtype), axis, include_initial)
+    return reductions.running(arithmetic.add, 0, _widened(x, dtype), axis, include_initial)
 
 
 def cumulative_prod(
     x: Operand, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
     """As `np.cumulative_prod`."""
-    return _running(arithmetic.multiply, 1, _widened(x, dtype), axis, include_initial)
+    return reductions.running(arithmetic.multiply, 1, _widened(x, dtype), axis, include_initial)
 
 
 def cumprod(x: Operand, axis: int | None = None) -> Tensor:

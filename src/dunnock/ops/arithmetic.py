@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 
 import numpy as np
 
 from dunnock.graph.types import DTYPES, FLOATS, NUMBERS
-from dunnock.ops import elementwise, leaves, scope, shapes
+from dunnock.ops import elementwise, leaves, powers, scope, shapes
 from dunnock.ops.tensor import Operand, Tensor
 
 
@@ -20,7 +19,14 @@ def promote(*operands: Operand, accepts: tuple[str, ...] = DTYPES) -> list[Tenso
     dtype = max((tensor.dtype for tensor in tensors), key=DTYPES.index)
     if dtype not in accepts:
         dtype = scope.current().float_type if accepts == FLOATS else accepts[0]
-    return [tensor.astype(dtype) for tensor in tensors]
+    # Python's integers take the type of the integers that they meet, or else have 64 bits.
+    alone = dtype == "int32" and all(
+        type(operand) is int or tensor.dtype == "bool"
+        for operand, tensor in zip(operands, tensors, strict=True)
+    )
+    if dtype == "int64" or (alone and "int64" in accepts and int in map(type, operands)):
+        return [elementwise.widened(tensor) for tensor in tensors]
+    return [elementwise.cast(tensor, dtype) for tensor in tensors]
 
 
 def apply(function: str, *operands: Operand) -> Tensor:
@@ -63,19 +69,27 @@ def divide(a: Operand, b: Operand) -> Tensor:
 def floor_divide(a: Operand, b: Operand) -> Tensor:
     """As `np.floor_divide`."""
     a, b = promote(a, b)
-    return floor(_wide(a) / b).astype(a.dtype) if a.is_float else apply("floor_divide", a, b)
+    if not a.is_float:
+        return apply("floor_divide", a, b)
+    # In float64, a quotient of float32s is exact enough to round down.
+    quotient = floor(a.astype("float64") / b).astype(a.dtype)
+    quotient = where((quotient == 0) & (a != 0) & ((a < 0) != (b < 0)), -1, quotient)
+    return where(isfinite(a) | (b == 0), quotient, np.nan)
 
 
 def remainder(a: Operand, b: Operand) -> Tensor:
     """As `np.remainder`."""
     a, b = promote(a, b, accepts=NUMBERS)
-    quotient = floor_divide(_wide(a), b)
-    return where(quotient == 0, a, _wide(a) - quotient * b).astype(a.dtype)
-
-
-def _wide(x: Tensor) -> Tensor:
-    """In float64, a quotient of float32s is exact enough to round down."""
-    return x.astype("float64") if x.is_float else x
+    if not a.is_float:
+        return where(b == 0, 0, a - floor_divide(a, b) * b)
+    rest, unit = where(a < 0, -a, a).astype("float64"), abs(b).astype("float64")
+    # Long division. In float64, 27 bits of a quotient times a float32 are exact.
+    for digit in reversed(range(11 if a.dtype == "float32" else 1)):
+        part = unit * 2.0 ** (27 * digit)
+        times = floor(rest / part)
+        rest = rest - times * where(times == 0, 0, part)
+    rest = where(a < 0, -rest, rest).astype(a.dtype)
+    return where((rest != 0) & ((a < 0) != (b < 0)), rest + b, rest)
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
@@ -88,11 +102,29 @@ def minimum(a: Operand, b: Operand) -> Tensor:
     return apply("minimum", a, b)
 
 
-def clip(x: Operand, low: Operand = None, high: Operand = None) -> Tensor:
-    """`x` held between two bounds. The gradient passes where `x` is within them or on one."""
+def clip(
+    x: Operand,
+    low: Operand = None,
+    high: Operand = None,
+    *,
+    min: Operand = None,
+    max: Operand = None,
+) -> Tensor:
+    """`x` held between two bounds. The gradient passes where `x` is within them or on one.
+
+    `min` and `max` are other names for the bounds.
+    """
+    if (low is not None and min is not None) or (high is not None and max is not None):
+        raise TypeError("A bound of clip was given twice, under each of its names.")
+    low, high = low if min is None else min, high if max is None else max
     x = leaves.as_tensor(x)
-    x = x if low is None else where(x < low, low, x)
-    return x if high is None else where(x > high, high, x)
+    x = x if low is None else where(_or_nan(x < low, low), low, x)
+    return x if high is None else where(_or_nan(x > high, high), high, x)
+
+
+def _or_nan(beyond: Tensor, bound: Operand) -> Tensor:
+    """A bound that is NaN makes the result NaN. An ordinary number needs no test."""
+    return beyond if isinstance(bound, numbers.Real) and bound == bound else beyond | isnan(bound)
 
 
 def negative(x: Operand) -> Tensor:
@@ -121,7 +153,7 @@ def floor(x: Operand) -> Tensor:
 
 def ceil(x: Operand) -> Tensor:
     """As `np.ceil`."""
-    return -floor(negative(x))
+    return -floor(negative(*promote(x, accepts=FLOATS)))
 
 
 def rint(x: Operand) -> Tensor:
@@ -146,30 +178,16 @@ def reciprocal(x: Operand) -> Tensor:
 
 def power(base: Operand, exponent: Operand) -> Tensor:
     """As `np.power`."""
+    may_be_whole = True
     if isinstance(exponent, numbers.Real):
-        if float(exponent) in range(-64, 65):
-            return _whole_power(promote(base, exponent)[0], int(float(exponent)))
-        if exponent in (0.5, -0.5):
-            return _whole_power(sqrt(base), int(float(exponent) * 2))
-    base, exponent = promote(base, exponent, accepts=FLOATS)
-    zero = base == 0
-    # A zero base is kept out of the logarithm, where it would make the gradient NaN.
-    size = exp(exponent * log(abs(where(zero, 1, base))))
-    size = where(zero & (exponent != 0), where(exponent > 0, 0.0 * size, math.inf), size)
-    for small in (1, 2, 3):  # The powers whose first derivatives at zero aren't all zero.
-        size = where(zero & (exponent == small), _whole_power(base, small), size)
-    negative_power = where(exponent == floor(exponent), size * (1 - 2 * (exponent % 2)), math.nan)
-    return where(base < 0, negative_power, size)
-
-
-def _whole_power(base: Tensor, exponent: int) -> Tensor:
-    """A power by repeated squaring, which is quick and right for a negative base."""
-    if exponent < 0:
-        return 1 / _whole_power(base, -exponent)
-    if exponent < 2:
-        return base if exponent else leaves.ones_like(base)
-    even = square(_whole_power(base, exponent // 2))
-    return even * base if exponent % 2 else even
+        number = float(exponent)
+        if number.is_integer() and -powers.LARGEST_UNROLLED <= number <= powers.LARGEST_UNROLLED:
+            accepted = FLOATS if number < 0 else DTYPES
+            return powers.whole_power(promote(base, exponent, accepts=accepted)[0], int(number))
+        if number in (0.5, -0.5):
+            return powers.whole_power(sqrt(base), int(number * 2))
+        may_be_whole = not 0 < number % 1 < 1
+    return powers.real_power(*promote(base, exponent, accepts=FLOATS), may_be_whole=may_be_whole)
 
 
 def exp(x: Operand) -> Tensor:
@@ -194,9 +212,10 @@ def log1p(x: Operand) -> Tensor:
 
 def logaddexp(a: Operand, b: Operand) -> Tensor:
     """`log(exp(a) + exp(b))`, without overflow."""
-    peak = stop_gradient(maximum(a, b))
-    peak = where(isfinite(peak), peak, 0)
-    return peak + log(exp(a - peak) + exp(b - peak))
+    a, b = promote(a, b, accepts=FLOATS)
+    larger, smaller = where(a > b, a, b), where(a > b, b, a)
+    equal_infinities = (a == b) & ~isfinite(a)
+    return larger + apply("softplus", where(equal_infinities, 0, smaller - larger))
 
 
 def sin(x: Operand) -> Tensor:

@@ -43,7 +43,7 @@ def meshgrid(*vectors: Operand, indexing: str = "xy") -> list[Tensor]:
 def _diagonals(x: Tensor) -> Tensor:
     """How far each element of the last two axes is above the main diagonal."""
     require(x.ndim >= 2, f"A tensor of shape {x.shape} has no diagonal.")
-    return leaves.arange(x.shape[-1])[None] - leaves.arange(x.shape[-2])[:, None]
+    return leaves.iota(x.shape[-1])[None] - leaves.iota(x.shape[-2])[:, None]
 
 
 def tril(x: Operand, k: int = 0) -> Tensor:
@@ -91,7 +91,7 @@ def roll(x: Operand, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
             head, tail = shapes.split(x, [-int(places) % builtins.max(extent, 1)], each)
             x = shapes.concatenate([tail, head], each)
         else:  # The samples of a batch, whose number isn't known yet.
-            x = x[*[slice(None)] * each, (leaves.arange(extent) - int(places)) % extent]
+            x = x[*[slice(None)] * each, (leaves.iota(extent) - int(places)) % extent]
     return x
 
 

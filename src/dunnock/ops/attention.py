@@ -292,7 +292,7 @@ def rotary(x: Tensor) -> Tensor:
     size = x.shape[-1]
     require(size % 2 == 0, f"Rotary positions need heads of an even size, not {size}.")
     rates = _ROTARY_BASE ** (-np.arange(0, size, 2) / size)
-    times = (sequences.times(x) if x.ndim == 3 else leaves.arange(x.shape[1]))[:, None, None]
+    times = (sequences.times(x) if x.ndim == 3 else leaves.iota(x.shape[1]))[:, None, None]
     # Whole blocks of steps turn by less than a circle, which keeps a long stream accurate.
     blocks, within = (t.astype(x.dtype) for t in (times // _ROTARY_BLOCK, times % _ROTARY_BLOCK))
     angles = blocks * (rates * _ROTARY_BLOCK % (2 * np.pi)) + within * rates

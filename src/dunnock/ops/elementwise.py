@@ -195,21 +195,18 @@ class Cast(Linear, Pointwise):
         return cast(cotangent, x.dtype)
 
 
-@dataclass(frozen=True)
-class Widen(Cast):
-    """A cast to int64 that the user didn't ask for: see `widening.py`. It is saved as any other."""
-
-    dtype: str = "int64"
+# A cast that the user didn't ask for (see `widening.py`). Only its identity tells it from others.
+WIDEN = Cast("int64")
 
 
 def widened(x: Tensor) -> Tensor:
     """Narrow integers or booleans in int64, and anything else as it is."""
-    return x if x.is_float or x.dtype == "int64" else Widen()(x)
+    return x if x.is_float or x.dtype == "int64" else WIDEN(x)
 
 
 def unwidened(x: Tensor) -> Tensor:
     """The same values, in the type that they had before `widened`."""
-    return Tensor(x.node.inputs[0]) if isinstance(x.node.op, Widen) else x
+    return Tensor(x.node.inputs[0]) if x.node.op is WIDEN else x
 
 
 def cast(x: Operand, dtype: Any) -> Tensor:

@@ -13,9 +13,11 @@ import numpy as np
 from dunnock.graph.batch import Batch
 from dunnock.graph.devices import Namespace
 from dunnock.graph.types import FLOATS, INTEGERS, Array, BatchSize, Samples, Shape, Type, require
-from dunnock.ops import arithmetic, control, leaves, scope, shapes, windows
+from dunnock.ops import arithmetic, control, elementwise, leaves, scope, shapes, windows
 from dunnock.ops.primitive import Linear
 from dunnock.ops.tensor import Operand, Tensor
+
+_NO_MASKS = "A mask can't index a traced tensor; use dn.where."
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def _places(xp: Namespace, shape: Shape, ids: Array, axis: int) -> tuple[Array, 
 
 def as_ids(ids: Operand, count: int, what: str, *, lowest: int = 0) -> Tensor:
     """`ids` as int32, with a run-time check that each is a whole number below `count`."""
-    ids = leaves.as_tensor(ids)
+    ids = elementwise.unwidened(leaves.as_tensor(ids))
     last = count - 1 if isinstance(count, int | np.integer) else "the last"
     require(isinstance(last, str) or last < 2**31 - 1, f"There can't be {count} different {what}s.")
     valid = (ids >= lowest) & (ids < count)
@@ -105,7 +107,7 @@ def as_ids(ids: Operand, count: int, what: str, *, lowest: int = 0) -> Tensor:
 
 def _from_either_end(indices: Operand, count: int) -> Tensor:
     indices = leaves.as_tensor(indices)
-    require(indices.dtype != "bool", "A mask can't index a traced tensor; use dn.where.")
+    require(indices.dtype != "bool", _NO_MASKS)
     if isinstance(count, BatchSize):
         return as_ids(arithmetic.where(indices < 0, indices + count, indices), count, "index")
     indices = as_ids(indices, count, "index", lowest=-count)
@@ -151,12 +153,13 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
 
 def one_hot(ids: Operand, count: int, dtype: Any = None) -> Tensor:
     """A new last axis of `count` zeros, with a one at each id."""
-    return (as_ids(ids, count, "id")[..., None] == leaves.arange(count)).astype(dtype)
+    return (as_ids(ids, count, "id")[..., None] == leaves.iota(count)).astype(dtype)
 
 
 def subscript(x: Tensor, key: Any) -> Tensor:
     """`x[key]`, for integers, slices, `None`, `...` and adjacent arrays of indices."""
     items = list(key) if isinstance(key, tuple) else [key]
+    require(not any(isinstance(item, bool) for item in items), _NO_MASKS)
     if not any(item is Ellipsis for item in items):
         items.append(Ellipsis)
     skipped = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
@@ -180,7 +183,7 @@ def subscript(x: Tensor, key: Any) -> Tensor:
         elif isinstance(item, slice):
             x = _slice(x, axis, item)
         elif item is not Ellipsis:
-            arrays[axis] = leaves.as_tensor(item)
+            arrays[axis] = elementwise.unwidened(leaves.as_tensor(item))
         axis += skipped if item is Ellipsis else 1
     return _take_together(x, arrays) if arrays else x
 
@@ -192,6 +195,8 @@ def _element(x: Tensor, axis: int, index: int) -> Tensor:
 
 
 def _slice(x: Tensor, axis: int, item: slice) -> Tensor:
+    bounds = item.start, item.stop, item.step
+    item = slice(*(operator.index(n) if isinstance(n, Tensor) else n for n in bounds))
     if item == slice(None):
         return x
     if item == slice(None, None, -1):

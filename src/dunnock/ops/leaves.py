@@ -10,6 +10,7 @@ import numpy as np
 from dunnock.graph.batch import Batch
 from dunnock.graph.devices import to_host
 from dunnock.graph.evaluate import evaluate
+from dunnock.graph.masked import holds_masked
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors
 from dunnock.graph.types import (
     DTYPES,
@@ -24,9 +25,9 @@ from dunnock.graph.types import (
     Type,
     require,
 )
-from dunnock.ops import scope, shapes
+from dunnock.ops import elementwise, scope, shapes, widening
 from dunnock.ops.primitive import Primitive
-from dunnock.ops.tensor import Operand, Tensor
+from dunnock.ops.tensor import JIT_HINT, Operand, Tensor
 
 
 class Data(bytes):
@@ -164,6 +165,9 @@ def as_tensor(value: Operand, like: str | None = None) -> Tensor:
         return Count(value)()
     if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
         return shapes.stack(value)
+    require(not holds_masked(value), "Some values are masked. Choose them, with .filled(value).")
+    if type(value) is int and like in ("float32", "float64"):
+        value = float(value)  # It may be past any integer type.
     array = np.asarray(value)
     kind = array.dtype.kind
     if kind not in "biuf":
@@ -173,13 +177,18 @@ def as_tensor(value: Operand, like: str | None = None) -> Tensor:
     if kind in "bf":
         return constant(array, "bool" if kind == "b" else None)
     fits = array.size == 0 or (array.min() >= -(2**31) and array.max() < 2**31)
-    return constant(array, "int32" if fits else "int64")
+    if not fits:
+        require(array.max() < 2**63, f"The integer {array.max()} doesn't fit int64.")
+        return constant(array, "int64")
+    if type(value) is int or np.can_cast(array.dtype, "int32"):
+        return constant(array, "int32")
+    return elementwise.widened(constant(array, "int32"))
 
 
 def asarray(value: Operand, dtype: Any = None) -> Tensor:
     """A tensor holding `value`, which is fixed when it is traced."""
     if dtype is None:
-        return as_tensor(value)
+        return as_tensor(np.asarray(value) if type(value) is int else value)
     return as_tensor(value, dtype_name(dtype)).astype(dtype)
 
 
@@ -189,7 +198,7 @@ def known_value(tensor: Tensor) -> Array:
     if not all(isinstance(leaf.op, Constant) for leaf in leaves):
         raise TypeError(
             "A tensor has no value while it is traced, so NumPy and `float` can't read it. "
-            "Compute with dunnock's functions, and return what you want to see."
+            f"Compute with dunnock's functions, and return what you want to see. {JIT_HINT}"
         )
     return evaluate(Graph((), (tensor.node,)), Batch(0), ())[0]
 
@@ -212,7 +221,14 @@ def ones(shape: Shape | int | Rows, dtype: Any = None) -> Tensor:
 def full_like(x: Operand, value: Operand, dtype: Any = None) -> Tensor:
     """As `np.full_like`."""
     x = as_tensor(x)
-    return full(x.shape, value, dtype or x.dtype)
+    return filled(x.shape, value, x) if dtype is None else full(x.shape, value, dtype)
+
+
+def filled(shape: Shape, value: Operand, like: Tensor) -> Tensor:
+    """A tensor of one value, in the type of `like`."""
+    if type(value) is int and widening.is_widened(like):
+        return full(shape, value)
+    return full(shape, value, like.dtype)
 
 
 def zeros_like(x: Operand, dtype: Any = None) -> Tensor:
@@ -227,9 +243,15 @@ def ones_like(x: Operand, dtype: Any = None) -> Tensor:
 
 def arange(*bounds: Any, dtype: Any = None) -> Tensor:
     """As `np.arange`; `arange(x.shape[0])` numbers the rows of a batch."""
+    numbers = iota(*bounds, dtype=dtype)
+    return elementwise.widened(numbers) if dtype is None else numbers
+
+
+def iota(*bounds: Any, dtype: Any = None) -> Tensor:
+    """As `arange`, but whole numbers are int32 where they fit, which is the quicker."""
     if len(bounds) == 1 and isinstance(bounds[0], Samples | Steps | BatchSize):
         return asarray(Iota(bounds[0])(), dtype)
-    return asarray(np.arange(*bounds), dtype)
+    return elementwise.unwidened(asarray(np.arange(*bounds), dtype))
 
 
 def eye(size: Any, dtype: Any = None, *, k: int = 0) -> Tensor:
@@ -237,7 +259,7 @@ def eye(size: Any, dtype: Any = None, *, k: int = 0) -> Tensor:
     columns, dtype = (dtype, None) if isinstance(dtype, int | np.integer) else (size, dtype)
     if isinstance(size, int | np.integer) and isinstance(columns, int | np.integer):
         return constant(np.eye(int(size), int(columns), k), dtype)
-    return (arange(size)[:, None] + k == arange(columns)[None]).astype(dtype)
+    return (iota(size)[:, None] + k == iota(columns)[None]).astype(dtype)
 
 
 def lowest(dtype: str) -> Any:

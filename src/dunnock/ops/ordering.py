@@ -29,7 +29,7 @@ def _last(x: Operand, axis: int) -> Tensor:
 
 def _partners(count: int) -> Iterator[Tensor]:
     """Each round of a bitonic sorting network: the place that each place is compared with."""
-    places = leaves.arange(count)
+    places = leaves.iota(count)
     for level in range(1, max(count - 1, 0).bit_length() + 1):
         for width in (2**step for step in range(level, 0, -1)):
             within = places % width
@@ -39,7 +39,7 @@ def _partners(count: int) -> Iterator[Tensor]:
 
 
 def _order(x: Tensor, descending: bool) -> Tensor:
-    places = leaves.arange(x.shape[-1]).astype("int32")
+    places = leaves.iota(x.shape[-1]).astype("int32")
     keys, order = arithmetic.stop_gradient(x), shapes.broadcast_to(places, x.shape)
     for partner in _partners(x.shape[-1]):
         other_keys, other_order = _at(keys, partner), _at(order, partner)
@@ -76,7 +76,7 @@ def top_k(x: Operand, k: int, *, axis: int = -1) -> tuple[Tensor, Tensor]:
                 -1, keepdims=True
             )
             found.append((left & ~_precedes(keys, peak)).argmax(-1, keepdims=True))
-            left &= leaves.arange(count) != found[-1]
+            left &= leaves.iota(count) != found[-1]
         order = shapes.concatenate(found, -1)
     return shapes.moveaxis(_at(x, order), -1, axis), shapes.moveaxis(order, -1, axis)
 

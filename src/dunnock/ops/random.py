@@ -52,13 +52,13 @@ def bits(shape: Shape) -> Tensor:
     key = site_key()
     if shape and isinstance(rows := shape[0], Rows):
         if isinstance(rows, Steps):
-            key = sequences.Spread(rows)(mix(key, leaves.arange(rows.samples)))
+            key = sequences.Spread(rows)(mix(key, leaves.iota(rows.samples)))
             key = mix(key, leaves.Times(rows)())
         else:
-            key = mix(key, leaves.arange(rows))
+            key = mix(key, leaves.iota(rows))
         shape = shape[1:]
         key = key.reshape(rows, *(1,) * len(shape))
-    return mix(key, leaves.arange(math.prod(shape)).reshape(shape))
+    return mix(key, leaves.iota(math.prod(shape)).reshape(shape))
 
 
 def uniform(shape: Any, *, low: Operand = 0.0, high: Operand = 1.0, dtype: Any = None) -> Tensor:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import FLOATS, NUMBERS, Array, Type, require
-from dunnock.ops import arithmetic, leaves, shapes
+from dunnock.ops import arithmetic, elementwise, leaves, shapes
 from dunnock.ops.primitive import Derivative, Linear, Primitive
 from dunnock.ops.tensor import Axes, Operand, Tensor
 
@@ -80,7 +78,7 @@ def _positions(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     positions = leaves.as_tensor(0)
     for axis in axes:
         along = shapes.replaced((1,) * (x.ndim - axis), 0, x.shape[axis])
-        positions = positions * x.shape[axis] + leaves.arange(x.shape[axis]).reshape(along)
+        positions = positions * x.shape[axis] + leaves.iota(x.shape[axis]).reshape(along)
     return positions.astype("int32")
 
 
@@ -103,20 +101,38 @@ def _count(x: Tensor, axis: Axes) -> Operand:
     return count
 
 
-def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def sum(x: Operand, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """As `np.sum`."""
+    if dtype is not None:
+        return sum(leaves.asarray(x, dtype), axis, keepdims=keepdims).astype(dtype)
     x = leaves.as_tensor(x)
-    return _reduce(Sum, x.astype("int64") if x.dtype in ("uint8", "int32") else x, axis, keepdims)
+    if x.dtype == "bool":
+        return elementwise.widened(_reduce(Sum, x, axis, keepdims))
+    return _reduce(Sum, x if x.is_float else x.astype("int64"), axis, keepdims)
+
+
+def peak(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """As `max`, but an empty axis gives the lowest value of the type."""
+    return _reduce(Max, x, axis, keepdims)
 
 
 def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The largest element, or NaN if there is one. Ties share the gradient."""
-    return _reduce(Max, x, axis, keepdims)
+    x = leaves.as_tensor(x)
+    empty = 0 in (x.shape[each] for each in shapes.as_axes(axis, x.ndim))
+    require(not empty, f"An empty axis of {x.shape} has no largest or smallest element.")
+    return peak(x, axis, keepdims=keepdims)
 
 
 def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The smallest element, or NaN if there is one. Ties share the gradient."""
-    return -max(arithmetic.negative(x), axis, keepdims=keepdims)
+    return _reversed(max(_reversed(x), axis, keepdims=keepdims))
+
+
+def _reversed(x: Operand) -> Tensor:
+    """Values in the opposite order. Integers move by one, as the lowest has no negative."""
+    [x] = arithmetic.promote(x, accepts=NUMBERS)
+    return -x if x.is_float else -1 - x
 
 
 def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -125,21 +141,42 @@ def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return sum(x, axis, keepdims=keepdims) / _count(x, axis)
 
 
-def var(x: Operand, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """As `np.var`."""
+def var(
+    x: Operand,
+    axis: Axes = None,
+    *,
+    ddof: int = 0,
+    correction: float | None = None,
+    keepdims: bool = False,
+) -> Tensor:
+    """As `np.var`. `correction` is another name for `ddof`."""
+    require(correction is None or not ddof, "Give ddof or correction, not both.")
+    lost = ddof if correction is None else correction
     [x] = arithmetic.promote(x, accepts=FLOATS)
     deviations = x - mean(x, axis, keepdims=True)
-    return sum(deviations**2, axis, keepdims=keepdims) / (_count(x, axis) - ddof)
+    free = _count(x, axis) - lost
+    if lost > 0:
+        free = arithmetic.maximum(free, 0) if isinstance(free, Tensor) else builtins.max(free, 0)
+    return sum(deviations**2, axis, keepdims=keepdims) / free
 
 
-def std(x: Operand, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """As `np.std`."""
-    return arithmetic.sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
+def std(
+    x: Operand,
+    axis: Axes = None,
+    *,
+    ddof: int = 0,
+    correction: float | None = None,
+    keepdims: bool = False,
+) -> Tensor:
+    """As `np.std`. Where the values are all equal its gradient is zero, as PyTorch's is."""
+    variance = var(x, axis, ddof=ddof, correction=correction, keepdims=keepdims)
+    level = variance == 0
+    return arithmetic.where(level, 0, arithmetic.sqrt(arithmetic.where(level, 1, variance)))
 
 
 def any(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """As `np.any`."""
-    return max(leaves.asarray(x, "bool"), axis, keepdims=keepdims) > 0
+    return peak(leaves.asarray(x, "bool"), axis, keepdims=keepdims) > 0
 
 
 def all(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -151,33 +188,43 @@ def argmax(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Te
     """The position of the first largest element, or of the first NaN."""
     x = leaves.as_tensor(x)
     axes = shapes.as_axes(axis, x.ndim)
-    require(builtins.all(x.shape[a] != 0 for a in axes), "An empty axis has no largest element.")
     chosen = (x == max(x, axes, keepdims=True)) | arithmetic.isnan(x)
     result = _earliest(chosen, _positions(x, axes), axes)
-    return result if keepdims else shapes.squeeze(result, axes)
+    return elementwise.widened(result if keepdims else shapes.squeeze(result, axes))
 
 
 def argmin(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first smallest element, or of the first NaN."""
-    return argmax(arithmetic.negative(x), axis, keepdims=keepdims)
+    return argmax(_reversed(x), axis, keepdims=keepdims)
 
 
 def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, without overflow."""
-    peak = arithmetic.stop_gradient(max(x, axis, keepdims=True))
-    peak = arithmetic.where(arithmetic.isfinite(peak), peak, 0)
-    result = peak + arithmetic.log(sum(arithmetic.exp(x - peak), axis, keepdims=True))
+    [x] = arithmetic.promote(x, accepts=FLOATS)
+    shift = arithmetic.stop_gradient(peak(x, axis, keepdims=True))
+    shift = arithmetic.where(arithmetic.isfinite(shift), shift, 0)
+    result = shift + arithmetic.log(sum(arithmetic.exp(x - shift), axis, keepdims=True))
     return result if keepdims else shapes.squeeze(result, shapes.as_axes(axis, result.ndim))
 
 
 def cumsum(x: Operand, axis: int | None = None) -> Tensor:
     """Running sums along a fixed axis, or by default over all the elements."""
-    [result] = arithmetic.promote(x, accepts=NUMBERS)
+    return running(arithmetic.add, 0, elementwise.widened(leaves.as_tensor(x)), axis, False)
+
+
+def running(
+    combine: Callable[[Tensor, Tensor], Tensor],
+    start: int,
+    x: Tensor,
+    axis: int | None,
+    initial: bool,
+) -> Tensor:
+    """Each pass doubles the number of earlier elements that every place has taken in."""
     if axis is None:
-        result, axis = shapes.flattened(result), 0
-    axis = shapes.as_axis(axis, result.ndim)
-    extent = shapes.fixed_extent(result.type, axis, "have running sums")
-    for shift in 2 ** np.arange(builtins.max(extent - 1, 0).bit_length()):
-        earlier = shapes.Slice(axis, 0, extent - int(shift))(result)
-        result = result + shapes.pad_axis(earlier, axis, int(shift), 0)
-    return result
+        x, axis = shapes.flattened(x), 0
+    axis = shapes.as_axis(axis, x.ndim)
+    extent = shapes.fixed_extent(x.type, axis, "have running totals")
+    for shift in (2**level for level in range(builtins.max(extent - 1, 0).bit_length())):
+        earlier = shapes.Slice(axis, 0, extent - shift)(x)
+        x = combine(x, shapes.pad_axis(earlier, axis, shift, 0, start))
+    return shapes.pad_axis(x, axis, int(initial), 0, start)

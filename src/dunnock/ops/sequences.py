@@ -24,7 +24,7 @@ from dunnock.graph.types import (
     require,
     samples_of,
 )
-from dunnock.ops import arithmetic, leaves, scope, shapes, widening
+from dunnock.ops import arithmetic, elementwise, leaves, scope, shapes
 from dunnock.ops.primitive import Derivative, Linear, Primitive
 from dunnock.ops.tensor import Operand, Tensor
 
@@ -286,10 +286,10 @@ def take_steps(x: Tensor, times: Tensor) -> Tensor:
     times = shapes.with_leading(leaves.as_tensor(times), layout.samples)
     if times.rows is None:
         raise ShapeError(f"The times need a row for each sample or step, not shape {times.shape}.")
-    times = widening.without_widening(times)
+    rows, times = times.rows, elementwise.unwidened(times)
     if times.dtype == "int64":  # Don't let a distant time wrap into range.
         times = arithmetic.clip(times, -1, MAXIMUM_LENGTH)
-    return TakeSteps(layout, times.rows)(x, times.astype("int32"))
+    return TakeSteps(layout, rows)(x, times.astype("int32"))
 
 
 def first_step(x: Tensor) -> Tensor:
@@ -311,7 +311,7 @@ def padded(x: Tensor, width: int | None = None) -> Tensor:
     """Sequences as (samples, width, ...), cut or filled with zeros. By default they all fit."""
     layout = layout_of(x, "Padding")
     width = scope.current().capacity(layout) if width is None else width
-    return take_steps(x, shapes.broadcast_to(leaves.arange(width), (layout.samples, width)))
+    return take_steps(x, shapes.broadcast_to(leaves.iota(width), (layout.samples, width)))
 
 
 def as_sequences(x: Tensor) -> Tensor:
@@ -320,6 +320,6 @@ def as_sequences(x: Tensor) -> Tensor:
         raise ShapeError(f"Expected sequences or a shape of (batch, time, ...), got {x.shape}.")
     layout = Steps(x.shape[1], x.rows if isinstance(x.rows, Samples) else Samples(x.shape[0]))
     x = shapes.with_leading(x, layout.samples)
-    positions = shapes.broadcast_to(leaves.arange(x.shape[1]), x.shape[:2])
+    positions = shapes.broadcast_to(leaves.iota(x.shape[1]), x.shape[:2])
     values = x if x.is_float else x.astype("float64")  # Only floats can be scattered.
     return ScatterSteps(layout, layout.samples)(values, positions).astype(x.dtype)

@@ -174,7 +174,7 @@ def whole_batch(x: Tensor) -> Tensor:
     """`x` with its rows of samples as an axis like any other, which every thread and rank sees."""
     if not isinstance(x.rows, Samples):
         return x
-    return indexing.scatter_add(x, leaves.arange(x.rows), scope.current().batch_size(x.rows))
+    return indexing.scatter_add(x, leaves.iota(x.rows), scope.current().batch_size(x.rows))
 
 
 def replaced(shape: Shape, axis: int, *extents: Any) -> Shape:
@@ -182,13 +182,15 @@ def replaced(shape: Shape, axis: int, *extents: Any) -> Shape:
 
 
 def as_shape(shape: Any) -> Shape:
-    extents = shape if isinstance(shape, Iterable) else (shape,)
+    several = shape.ndim if isinstance(shape, Tensor) else isinstance(shape, Iterable)
+    extents = shape if several else (shape,)
     sizes = [n if isinstance(n, Rows | BatchSize) else operator.index(n) for n in extents]
     later = (scope.current().batch_size(n) if isinstance(n, Samples) else n for n in sizes[1:])
     return (*sizes[:1], *later)
 
 
 def as_axis(axis: int, ndim: int) -> int:
+    axis = operator.index(axis) if isinstance(axis, Tensor) else axis
     require(isinstance(axis, int | np.integer), f"Expected the number of one axis, got {axis!r}.")
     require(-ndim <= axis < ndim, f"There is no axis {axis} in a tensor with {ndim} axes.")
     return operator.index(axis) % ndim
@@ -234,7 +236,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 def with_leading(x: Tensor, extent: Any) -> Tensor:
     """`x` with rows of samples, if `extent` is those and `x` has that fixed number of rows."""
     if isinstance(extent, Samples) and x.shape[:1] == (_known_count(extent),):
-        return indexing.Take(0)(x, leaves.arange(extent))
+        return indexing.Take(0)(x, leaves.iota(extent))
     return x
 
 
@@ -351,6 +353,7 @@ def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[Tens
     axis = as_axis(axis, x.ndim)
     x = with_fixed(x, axis, "be split")
     extent = x.shape[axis]
+    sections = operator.index(sections) if isinstance(sections, Tensor) else sections
     if not isinstance(sections, Iterable):
         require(
             sections > 0 and extent % sections == 0,
@@ -363,7 +366,7 @@ def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[Tens
 
 def pad_axis(x: Tensor, axis: int, before: int, after: int, value: float = 0) -> Tensor:
     def border(extent: int) -> list[Tensor]:
-        return [leaves.full(replaced(x.shape, axis, extent), value, x.dtype)] if extent else []
+        return [leaves.filled(replaced(x.shape, axis, extent), value, x)] if extent else []
 
     return Concatenate(axis)(*border(before), x, *border(after)) if before or after else x
 

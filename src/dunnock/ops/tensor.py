@@ -15,6 +15,11 @@ from dunnock.graph.types import FLOATS, Array, Rows, Shape, Type
 Operand = Any  # A tensor, a number, an array, or a row count such as `x.shape[0]`.
 Axes = int | Sequence[int] | None
 
+JIT_HINT = (
+    "A number that is an argument of a dn.jit function is a tensor too: to fix it, capture it in "
+    "a closure or with functools.partial."
+)
+
 
 class Tensor:
     """A value in a traced function. It has a shape and a type, and its contents come later."""
@@ -70,7 +75,8 @@ class Tensor:
 
     def astype(self, dtype: Any) -> Tensor:
         """The values in another element type. `float` means the float type in use."""
-        return elementwise.cast(self, dtype)
+        result = elementwise.cast(self, dtype)
+        return elementwise.Cast("int64")(result) if widening.is_widened(result) else result
 
     def reshape(self, *shape: Any) -> Tensor:
         """As `dn.reshape`. The extents may be separate arguments."""
@@ -234,7 +240,13 @@ class Tensor:
     def __bool__(self) -> NoReturn:
         raise TypeError(
             "A tensor has no value while it is traced, so `if`, `and` and `or` can't test it. "
-            "Use dn.where(condition, a, b), `&` and `|`."
+            f"Use dn.where(condition, a, b), `&` and `|`. {JIT_HINT}"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise TypeError(
+            "A tensor has no value while it is traced, so it can't be an axis, a size, a slice's "
+            f"bound or a count. {JIT_HINT}"
         )
 
     def __float__(self) -> float:
@@ -282,4 +294,5 @@ from dunnock.ops import (  # noqa: E402
     products,
     reductions,
     shapes,
+    widening,
 )

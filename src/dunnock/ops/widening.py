@@ -6,10 +6,8 @@ states go back to int32, which is their type in files, in C headers and in ONNX.
 
 from __future__ import annotations
 
-from typing import Any
-
-from dunnock.graph.node import Node, ancestors
-from dunnock.ops import control, elementwise, leaves, sequences
+from dunnock.graph.node import Node
+from dunnock.ops import control, elementwise
 from dunnock.ops.tensor import Tensor
 
 _GROWING = ("add", "subtract", "multiply", "negative", "abs")
@@ -20,7 +18,7 @@ def _wide_sources(x: Tensor) -> list[Node] | None:
     found, pending = {x.node: None}, [x.node]
     while pending:
         node = pending.pop()
-        if isinstance(node.op, elementwise.Widen):
+        if node.op is elementwise.WIDEN:
             continue
         operands = [each for each in node.inputs if each.dtype == "int64"]
         if not operands or isinstance(node.op, elementwise.Cast):
@@ -40,38 +38,7 @@ def narrowed(x: Tensor) -> Tensor:
     sources = _wide_sources(x) if x.dtype == "int64" else None
     if sources is None:
         return x
-    if any(node.op in map(elementwise.Elementwise, _GROWING) for node in sources):
+    if any(node.op == elementwise.Elementwise(name) for node in sources for name in _GROWING):
         message = "The result {} doesn't fit int32 (keep it whole with .astype('int64'))"
         x = control.check(x, (x >= -(2**31)) & (x < 2**31), message)
     return elementwise.cast(x, "int32")
-
-
-def without_widening(x: Tensor) -> Tensor:
-    """A widened `x` computed in int32 throughout, for a use that has no room for large values."""
-    sources = _wide_sources(x) if x.dtype == "int64" else None
-    if sources is None:
-        return x
-    new: dict[Node, Node] = {}
-    others = {each for node in sources for each in node.inputs} - set(sources)
-    for node in ancestors([x.node], stop=others):
-        if isinstance(node.op, elementwise.Widen):
-            new[node] = elementwise.cast(Tensor(node), "int32").node
-        elif node not in others:
-            new[node] = node.with_inputs(new.get(each, each) for each in node.inputs)
-    return Tensor(new[x.node])
-
-
-def arange(*bounds: Any, dtype: Any = None) -> Tensor:
-    """As `np.arange`; `arange(x.shape[0])` numbers the rows of a batch."""
-    numbers = leaves.arange(*bounds, dtype=dtype)
-    return elementwise.widened(numbers) if dtype is None else numbers
-
-
-def lengths(x: Tensor) -> Tensor:
-    """The number of steps in each sequence."""
-    return elementwise.widened(sequences.lengths(x))
-
-
-def times(x: Tensor) -> Tensor:
-    """The position of each step in its sequence."""
-    return elementwise.widened(sequences.times(x))

@@ -71,7 +71,9 @@ class FlatLoss:
         """The mean over a data set, from the means over its parts."""
         # Every part must see the same weights.
         with self._problem.group.sharing_errors(), self._problem.lock(*arguments[:3]):
-            total, *means = _pooled(self._problem.parts(function, *arguments))
+            # Terms with different counts would each need their own share of every part.
+            whole = self._problem.has_several_counts
+            total, *means = _pooled(self._problem.parts(function, *arguments, needs_whole=whole))
         if not total:
             raise ValueError("There are no samples or steps to take the mean of the loss over.")
         return [np.asarray(mean, self._model.dtype) for mean in means]

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.graph.printing import call_text
 from dunnock.graph.types import Array
 from dunnock.model.model import Model
 from dunnock.runtime.function import Function
 from dunnock.runtime.native.profile import Profile
-from dunnock.training.fit.batches import Arguments, Dataset
+from dunnock.training.fit.batches import Dataset
+from dunnock.training.fit.loaders import Arguments
 from dunnock.training.flat_loss import FlatLoss
 from dunnock.training.losses.penalties import Penalty
 from dunnock.training.losses.scores import Score
@@ -111,6 +113,15 @@ class Objective:
         if v is None:
             return self._flat.gradient.profile(x, y, None, None, seconds=seconds)
         return self._flat.hvp.profile(x, y, None, None, v, seconds=seconds)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("model", "loss") and vars(self).get(name, value) is not value:
+            raise AttributeError(f"An objective's {name} is compiled in. Make a new one.")
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        options = {"penalty": self._problem.penalties} if self._problem.penalties else {}
+        return call_text(type(self).__name__, [self.model, self.loss], options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = {"penalty": self._problem.penalties, "comm": self._problem.comm}

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.data.fields import Data, Field, count_samples, feed
+from dunnock.data.fields import Data, Field, batch_of, count_samples
 from dunnock.data.lazy_rows import as_rows
 from dunnock.data.ragged import Ragged, as_sequences, no_steps
+from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, made_for
 from dunnock.graph.types import DTYPES, Samples, ShapeError, Steps, Type
@@ -21,6 +22,7 @@ from dunnock.network.applying import Applied, apply_network
 from dunnock.network.blueprint import mixes_samples
 from dunnock.network.scaling import normalised_target
 from dunnock.ops import leaves
+from dunnock.ops.primitive import total
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.ops.tracing import trace
 from dunnock.runtime.distributed.function import DistributedFunction
@@ -30,9 +32,10 @@ from dunnock.runtime.variables import locks_of
 from dunnock.runtime.variant import Signature, Traced
 from dunnock.system.locks import all_of
 from dunnock.system.recent import Recent
-from dunnock.training.losses.masking import mean_and_count
 from dunnock.training.losses.penalties import Penalty
 from dunnock.training.losses.scores import Score
+from dunnock.training.losses.terms import Name, Term, as_terms, by_count, left_out
+from dunnock.training.traced_once import TracedOnce
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,12 @@ class Examples:
 @dataclass(frozen=True)
 class Outcome:
     network: Applied
-    loss: Tensor
-    count: Tensor
+    loss: Tensor  # The sum of the terms' means and the penalty.
+    count: Tensor  # What the mean is over or, with terms of several counts, their sum.
     skipped: Operand
+    terms: Mapping[Name, Term]
+    means: Mapping[Name, Tensor]
+    penalty: Operand
 
 
 class Problem:
@@ -70,10 +76,14 @@ class Problem:
             raise TypeError(f"Expected a dn.Model and a loss function, got {model!r} and {loss!r}.")
         self.model, self.loss = model, loss
         self.penalties: Sequence[Penalty] = [penalty] if callable(penalty) else penalty or []
+        # The network's draws all come from the first site.
+        self._terms = TracedOnce(lambda *pair: as_terms(loss(*pair)), "loss", first_site=2)
+        self._penalty = TracedOnce(self._total_penalty, "penalty", first_site=2**16)
         self.comm, self.group = comm, group_for(comm)
         self._signatures: Recent[Hashable, Signature] = Recent()
         self._losses = self.function(self._unaveraged, alone=True)
         self._mixing: Recent[Signature, bool] = Recent()
+        self._has_several_counts = self.has_named_terms = False  # As traced so far.
         self._lock: Any = None
         if self.group.size > 1:
             self._start_from_first_rank()
@@ -101,32 +111,39 @@ class Problem:
             return Function(*definition)
         return DistributedFunction(*definition, group=self.group, divides=divides)
 
-    def parts(self, function: Function, *arguments: Any) -> Iterator[Any]:
+    def parts(
+        self, function: Function, *arguments: Any, needs_whole: Callable[[], bool]
+    ) -> Iterator[Any]:
         """The results over a data set: in parts of a bounded size, if samples are independent."""
         if (whole := function.attempt(*arguments)) is not None:
             return iter([whole])
-        if self.group.any(self.mixes_samples(*arguments[:3])):
+        if self.group.any(self.mixes_samples(*arguments[:3]) or needs_whole()):
             return iter([function(*arguments)])
         return function.in_parts(*arguments)
 
+    def has_several_counts(self) -> bool:
+        """Whether the loss, as traced so far, has terms whose means are over different counts."""
+        return self._has_several_counts
+
     def mixes_samples(self, *arguments: Any) -> bool:
         """Whether the network or the loss lets one sample's loss depend on the others."""
-        signature, values = self._losses.describe(*arguments)
+        signature, _ = self._losses.describe(*arguments)
         mixes = self._mixing.get(signature)
-        if mixes is None and (graph := self._graph(signature, values)):
+        if mixes is None and (graph := self.graph(self._losses, *arguments)):
             mixes = self._mixing[signature] = mixes_samples(graph)
         return bool(mixes)
 
     def lock(self, *arguments: Any) -> Any:
         """What to hold across calls: the locks of the model, and of any that the loss reads."""
-        if self._lock is None and (graph := self._graph(*self._losses.describe(*arguments))):
+        if self._lock is None and (graph := self.graph(self._losses, *arguments)):
             self._lock = all_of([self.model.internals.inference.lock, *locks_of(graph.nodes)])
         return self._lock or self.model.internals.inference.lock
 
-    def _graph(self, signature: Signature, values: Sequence[Any]) -> Graph | None:
-        """The unaveraged losses, unless there are no samples: an empty list has no dtype."""
-        batch, _ = feed(signature.fields, signature.samples(signature.read(values), 0, 1))
-        return self._losses.variant(signature, batch).graph if batch.samples else None
+    def graph(self, function: Function, *arguments: Any) -> Graph | None:
+        """A function's trace, unless there are no samples: an empty list has no dtype."""
+        signature, values = function.describe(*arguments)
+        batch = batch_of(signature.fields, signature.read(values))
+        return function.variant(signature, batch).graph if batch.samples else None
 
     def _start_from_first_rank(self) -> None:
         model = self.model
@@ -137,8 +154,8 @@ class Problem:
             model.internals.reseed(seed)
 
     def _unaveraged(self, examples: Examples) -> Traced:
-        losses = self._losses_of(self.model.internals.inference.apply(examples.inputs), examples)
-        return Traced([losses] if isinstance(losses, Tensor) else [])
+        terms = self._terms_of(self.model.internals.inference.apply(examples.inputs), examples)
+        return Traced(tree.leaves(terms))
 
     def outcome(
         self, examples: Examples, weights: Mapping[str, Tensor], *, training: bool
@@ -148,18 +165,28 @@ class Problem:
         blueprint = self.model.internals.fixed_blueprint()
         applied = apply_network(blueprint, examples.inputs, weights, training=training)
         with made_for("loss"):
-            losses = self._losses_of(applied, examples)
-            loss, count, skipped = mean_and_count(losses, examples.sample_weight, "loss")
-            return Outcome(applied, loss + self.penalty(weights), count, skipped)
+            terms, penalty = self._terms_of(applied, examples), self.penalty(weights)
+            means = {name: term.mean(examples.sample_weight) for name, term in terms.items()}
+            count = total(terms[group[0]].size for group in by_count(terms))
+            loss = total(means.values())
+            assert loss is not None and count is not None
+            return Outcome(applied, loss + penalty, count, left_out(terms), terms, means, penalty)
 
-    def _losses_of(self, applied: Applied, examples: Examples) -> Any:
+    @made_for("loss")
+    def _terms_of(self, applied: Applied, examples: Examples) -> dict[Name, Term]:
         model, output = self.model.internals, applied.normalised
         target = normalised_target(model.blueprint, model.weights.tensors, output, examples.target)
-        return self.loss(output, target)
+        terms: dict[Name, Term] = self._terms(output, target)
+        self._has_several_counts |= len(by_count(terms)) > 1
+        self.has_named_terms |= None not in terms
+        return terms
 
     def penalty(self, weights: Mapping[str, Tensor]) -> Operand:
         trainable = {name: weights[name] for name in self.model.internals.trainable}
-        return sum(leaves.as_tensor(penalty(trainable)).sum() for penalty in self.penalties)
+        return self._penalty(trainable) if self.penalties else 0
+
+    def _total_penalty(self, weights: Mapping[str, Tensor]) -> Tensor:
+        return leaves.as_tensor(sum(leaves.as_tensor(f(weights)).sum() for f in self.penalties))
 
     def describe(
         self, x: Any, y: Any, sample_weight: Any, vectors: Mapping[str, Any]
@@ -273,9 +300,9 @@ class Problem:
             return self._unaveraged(examples)
 
         layouts = (field.type.rows for field in signature.fields)
-        empty = Batch(
-            0, {str(rows.source): np.zeros(0, int) for rows in layouts if isinstance(rows, Steps)}
-        )
+        # Several samples, since a loss that works across the batch may refuse none or one.
+        names = [str(rows.source) for rows in layouts if isinstance(rows, Steps)]
+        empty = Batch(8, {name: np.zeros(8, int) for name in names})
         try:
             traced = trace(body, [f.type for f in signature.fields], self.model.dtype, empty)
         except ShapeError:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from dunnock.autodiff.modes import gradients, independent
 from dunnock.data.fields import Field
@@ -15,7 +13,7 @@ from dunnock.model.gradients import flattened
 from dunnock.ops import control, leaves, random
 from dunnock.ops.arithmetic import where
 from dunnock.ops.control import SampleError
-from dunnock.ops.tensor import Tensor
+from dunnock.ops.tensor import Operand, Tensor
 from dunnock.runtime.function import Function
 from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Signature, Traced
@@ -24,9 +22,11 @@ from dunnock.system.locks import new_lock
 from dunnock.system.recent import Recent
 from dunnock.training.checkpoints.contents import Saved, grouped, require_same_arrays, saved_count
 from dunnock.training.diagnostics.inspection import Inspection, chosen_layers, inspection_of
-from dunnock.training.metrics.evaluation import tally, traced_names
+from dunnock.training.diagnostics.not_finite import explained
 from dunnock.training.metrics.naming import Metrics
-from dunnock.training.optim.updater import Updater, Updates, nan_unless_finite, require_finite
+from dunnock.training.metrics.tallies import Totals, tally, traced_names
+from dunnock.training.optim.bound import Updates
+from dunnock.training.optim.updater import Updater, nan_unless_finite, require_finite
 from dunnock.training.problem import Examples, Outcome, Problem
 
 
@@ -36,6 +36,17 @@ class EmptyBatchError(SampleError):
 
 class _RequireRows(control.Check):
     raises = EmptyBatchError
+
+
+class Update(NamedTuple):
+    """A function that updates the weights, with each of the two checks that `Updater` offers."""
+
+    quick: Function
+    exact: Function
+
+    @classmethod
+    def of(cls, function: Callable[..., Function], body: Callable[..., Traced]) -> Update:
+        return cls(*(function(functools.partial(body, exact=each)) for each in (False, True)))
 
 
 class Stepper:
@@ -52,34 +63,66 @@ class Stepper:
         # Gradients taken since the last update. Each needs random draws of its own.
         self._taken, self._counts = 0, Variables(self.lock)
         self._counts.add("taken", 0, "int32")
-        self._tallying: Recent[Metrics, tuple[Function, Array]] = Recent(8)
+        self._tallying: Recent[Metrics, tuple[Update, Totals]] = Recent(8)
+        self._rates, self._bound = updater.rates, updater.bound
 
-        self.step, _ = self._new_tallying(
-            ()
-        )  # Nothing reads its totals, but it shares `fit`'s code.
-        self.step_with_output = problem.function(self._step_with_output)
+        # Nothing reads this step's totals, but with them it shares `fit`'s code.
+        self.step, _ = self._new_tallying(())
+        self.step_with_output = Update.of(problem.function, self._step_with_output)
         self._inside = problem.function(self._gradients_and_outputs)
         self._gradient = problem.function(self._flat_gradient)
         flat = Signature((Field("the gradient", Type(self.model.dtype, (self.model.size,))),))
-        self._apply = self.model.inference.function(lambda vector: (flat, [vector]), self._applied)
+        of_vector = functools.partial(self.model.inference.function, lambda v: (flat, [v]))
+        self._apply = Update.of(of_vector, self._applied)
 
-    def run(self, function: Function, *arguments: Any) -> Any:
-        """Make one update through `function`, at the rates that the schedules give for it."""
+    def run(self, update: Update, *arguments: Any) -> Any:
+        """Make one update, at the rates that the schedules give for it."""
         with self.turn:
-            self.updater.set_rates()
-            result = function.call(*arguments)
+            self._rates.set_for(self.updater.updates_so_far)
+            if self._bound.prepare():
+                try:
+                    result = update.quick.call(*arguments)
+                except FloatingPointError:
+                    result = self._run_exactly(update, arguments)
+            else:
+                result = self.call(update.exact, *arguments)
             self.forget_gradients()
         return result
 
     def plain_step(self, x: Any, y: Any) -> float:
         """`run(step, x, y, None)`, inlined, since a microsecond matters on a small network."""
         with self.turn:
-            if self.updater.schedules:
-                self.updater.set_rates()
-            loss = self.step.call(x, y, None)
+            if not self._bound.is_ready:
+                return float(self.run(self.step, x, y, None))
+            if self._rates.schedules:
+                self._rates.set_for(self.updater.updates_so_far)
+            try:
+                loss = self.step.quick.call(x, y, None)
+            except FloatingPointError:
+                loss = self._run_exactly(self.step, (x, y, None))
             if self._taken:
                 self.forget_gradients()
         return loss.item()
+
+    def _run_exactly(self, update: Update, arguments: Sequence[Any]) -> Any:
+        """After the quick check has failed, which doesn't show that the update would."""
+        self._bound.forget()
+        result = self.call(update.exact, *arguments)
+        self._bound.postpone()
+        return result
+
+    def call(self, function: Function, *arguments: Any) -> Any:
+        """Call a function with checks, and if something isn't finite, say where that began."""
+        try:
+            return function.call(*arguments)
+        except FloatingPointError as error:
+            stores = {"the weight": self.model.weights, "the optimizer's state": self.updater.state}
+            raise explained(error, function, arguments, stores, self.problem) from None
+
+    def usual(self, update: Update) -> Function:
+        """The form of an update that the next step would call."""
+        with self.turn:
+            return update.quick if self._bound.prepare() else update.exact
 
     def forget_gradients(self) -> None:
         self._pending, self._taken = {}, 0
@@ -87,7 +130,7 @@ class Stepper:
     def gradient(self, *arguments: Any) -> tuple[float, Array]:
         with self.turn:
             self._counts.arrays["taken"][...] = self._taken % 2**31
-            loss, flat, self._pending = self._gradient(*arguments)
+            loss, flat, self._pending = self.call(self._gradient, *arguments)
             self._taken += 1
         return float(loss), flat
 
@@ -97,7 +140,8 @@ class Stepper:
             if not pending:
                 self.run(self._apply, flat)
                 return
-            _ = self._apply.variant(self._apply.describe(flat)[0]).executable  # Compile first.
+            function = self.usual(self._apply)
+            _ = function.variant(function.describe(flat)[0]).executable  # Compile first.
             with uninterrupted():
                 self.run(self._apply, flat)
                 self.model.weights.set(pending)
@@ -108,7 +152,7 @@ class Stepper:
             counters=self.counters.arrays,
             pending=self._pending,
         )
-        return Saved({"gradients taken": self._taken}, state)
+        return Saved({"gradients taken": self._taken} | self._rates.saved(), state)
 
     def restorer(self, saved: Saved) -> Callable[[], None]:
         """Check a saved state, and give the function that puts it in place."""
@@ -118,8 +162,11 @@ class Stepper:
         saved_count(saved.arrays["optimizer/updates"].item())
         pending = self.model.weights.checked(saved.group("pending"))
         taken = int(saved.description.get("gradients taken", 0))
+        restore_rates = self._rates.restorer(saved.description)
 
         def restore() -> None:
+            self._bound.forget()
+            restore_rates()
             for name, variables in groups.items():
                 variables.set(saved.group(name))
             self._pending, self._taken = pending, taken
@@ -133,72 +180,86 @@ class Stepper:
             weights = self.model.split(self.problem.model.get_flat())
             return inspection_of({name: outputs[name] for name in chosen}, weights, gradients)
 
-    def tallying(self, metrics: Metrics) -> tuple[Function, Array]:
+    def tallying(self, metrics: Metrics) -> tuple[Update, Totals]:
         """A step that also adds its loss and metrics to running totals, in the same native call."""
         if metrics not in self._tallying:
             self._tallying[metrics] = self._new_tallying(metrics)
         return self._tallying[metrics]
 
-    def _new_tallying(self, metrics: Metrics) -> tuple[Function, Array]:
-        store = Variables(self.lock)
-        totals = store.add("totals", np.zeros((len(traced_names(metrics)), 2)), "float64")
+    def _new_tallying(self, metrics: Metrics) -> tuple[Update, Totals]:
+        totals = Totals(traced_names(metrics), self.lock)
         body = functools.partial(self._step_with_tally, totals, metrics)
-        return self.problem.function(body), store.arrays["totals"]
+        return Update.of(self.problem.function, body), totals
+
+    def trained(self) -> dict[str, Tensor]:
+        """The weights that aren't frozen, as tensors to differentiate by."""
+        tensors = self.model.weights.tensors
+        return {name: independent(tensors[name]) for name in self.updater.assigned}
+
+    def checked_loss(self, outcome: Outcome) -> Tensor:
+        """The loss, with checks that it is over some rows, and finite, as are the statistics."""
+        message = "The batch has no samples or steps to learn from"
+        loss = _RequireRows(message, None)(outcome.loss, outcome.count + outcome.skipped > 0)
+        loss = require_finite(loss, loss, "loss")
+        if running := outcome.network.updates:
+            return require_finite(
+                loss, nan_unless_finite(running.values()), "update of the running statistics"
+            )
+        return loss
 
     def _differentiate(self, examples: Examples) -> tuple[Outcome, Tensor, dict[str, Tensor]]:
         """The outcome, its checked loss, and the gradient for each weight that isn't frozen."""
-        weights = {
-            name: independent(self.model.weights.tensors[name]) for name in self.updater.assigned
-        }
+        weights = self.trained()
         outcome = self.problem.outcome(examples, weights, training=True)
         found = gradients(outcome.loss, list(weights.values()))
-        any_rows = outcome.count + outcome.skipped > 0
-        loss = _RequireRows("The batch has no samples or steps to learn from", None)(
-            outcome.loss, any_rows
-        )
-        return outcome, require_finite(loss, loss, "loss"), dict(zip(weights, found, strict=True))
+        return outcome, self.checked_loss(outcome), dict(zip(weights, found, strict=True))
 
-    def _key(self) -> Tensor:
-        return random.mix(self.model.key, (self.updater.count + 1).astype("int32"))
+    def key(self, taken: Tensor | None = None) -> Tensor:
+        """That of the next update, or of its gradient after `taken` others.
+
+        The first draws what a step would, so that its two halves make the same update.
+        """
+        key = random.mix(self.model.key, (self.updater.count + 1).astype("int32"))
+        return key if taken is None else where(taken > 0, random.mix(key, taken), key)
 
     def _traced(self, results: Any, updates: Updates) -> Traced:
-        return Traced(results, updates, self._key(), training=True)
+        return Traced(results, updates, self.key(), training=True)
 
-    def _step(self, examples: Examples) -> tuple[Traced, Outcome]:
-        outcome, loss, found = self._differentiate(examples)
-        running = outcome.network.updates
-        loss = (
-            require_finite(loss, nan_unless_finite(running), "update of the running statistics")
-            if running
-            else loss
-        )
-        updates = self.updater.updates(found)
+    def updates(
+        self,
+        found: Mapping[str, Tensor],
+        running: Mapping[str, Tensor],
+        skipped: Operand,
+        exact: bool,
+    ) -> Updates:
+        """All that a step writes, from its gradients and its new running statistics."""
+        updates = self.updater.updates(found, exact=exact)
         updates += [(self.model.weights.tensors[name], value) for name, value in running.items()]
-        updates.append((self._skipped, self._skipped + outcome.skipped))
-        return self._traced(loss, updates), outcome
+        return [*updates, (self._skipped, self._skipped + skipped)]
 
-    def _step_with_output(self, examples: Examples) -> Traced:
-        step, outcome = self._step(examples)
-        return self._traced((step.results, outcome.network.output), list(step.updates))
+    def _step_with_output(self, examples: Examples, *, exact: bool) -> Traced:
+        outcome, loss, found = self._differentiate(examples)
+        updates = self.updates(found, outcome.network.updates, outcome.skipped, exact)
+        return self._traced((loss, outcome.network.output), updates)
 
-    def _step_with_tally(self, totals: Tensor, metrics: Metrics, examples: Examples) -> Traced:
-        step, outcome = self._step(examples)
-        added = totals, totals + tally(outcome, examples, metrics)
-        return self._traced(step.results, [*step.updates, added])
+    def _step_with_tally(
+        self, totals: Totals, metrics: Metrics, examples: Examples, *, exact: bool
+    ) -> Traced:
+        outcome, loss, found = self._differentiate(examples)
+        updates = self.updates(found, outcome.network.updates, outcome.skipped, exact)
+        return self._traced(loss, updates + totals.adding(tally(outcome, examples, metrics)))
 
     def _flat_gradient(self, examples: Examples) -> Traced:
         outcome, loss, found = self._differentiate(examples)
         weights: Mapping[str, Tensor] = self.model.weights.tensors
         every = [found.get(name, leaves.zeros_like(weights[name])) for name in self.model.trainable]
-        loss = require_finite(loss, nan_unless_finite(found | outcome.network.updates), "gradient")
+        loss = require_finite(loss, nan_unless_finite(found.values()), "gradient")
         results = loss, flattened(every, self.model.dtype), outcome.network.updates
-        # The first draws what a step would, so that the two halves make the same update.
-        taken, key = self._counts.tensors["taken"], self._key()
-        return Traced(results, key=where(taken > 0, random.mix(key, taken), key), training=True)
+        return Traced(results, key=self.key(self._counts.tensors["taken"]), training=True)
 
     def _gradients_and_outputs(self, examples: Examples) -> Traced:
         outcome, _, found = self._differentiate(examples)
         return self._traced((found, outcome.network.layers), [])
 
-    def _applied(self, _: None, flat: Tensor) -> Traced:
-        return self._traced((), self.updater.updates(self.model.split(flat)))
+    def _applied(self, _: None, flat: Tensor, *, exact: bool) -> Traced:
+        return self._traced((), self.updater.updates(self.model.split(flat), exact=exact))

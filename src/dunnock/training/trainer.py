@@ -11,14 +11,16 @@ from dunnock.graph.types import Array
 from dunnock.model.model import Model
 from dunnock.model.summary import Text
 from dunnock.runtime.native.profile import Profile
+from dunnock.system.recent import Recent
+from dunnock.training.accumulation import Accumulator
 from dunnock.training.checkpoints.contents import Saved
 from dunnock.training.diagnostics.inspection import Inspection, chosen_layers
 from dunnock.training.fit.epochs import OnEpoch, Tallied
 from dunnock.training.fit.learner import Learner
 from dunnock.training.losses.penalties import Penalty
 from dunnock.training.losses.scores import Score
-from dunnock.training.metrics.evaluation import traced_names
 from dunnock.training.metrics.naming import Metrics
+from dunnock.training.metrics.tallies import Totals
 from dunnock.training.optim.updater import Optimizers, Updater
 from dunnock.training.problem import Problem
 from dunnock.training.stepper import Stepper
@@ -54,11 +56,17 @@ class Trainer(Learner):
         settings |= {"clip_norm": clip_norm, "penalty": penalty, "comm": comm}
         problem = Problem(model, loss, penalty, comm)
         self._stepper = Stepper(problem, Updater(model.internals, optimizer, clip_norm))
+        self._accumulators: Recent[Totals, Accumulator] = Recent(1)
         super().__init__(problem, settings, self._stepper.turn)
         with self._problem.group.sharing_errors():
             rates = {n: o.rate for n, o in self._stepper.updater.assigned.items()}
             fixed = {name: rate for name, rate in rates.items() if not callable(rate)}
             self._problem.group.require_same("its learning rate", fixed)
+
+    @functools.cached_property
+    def optimizer(self) -> Any:
+        """The optimizer, or the dict of them, whose `rate` can be set."""
+        return self._settings["optimizer"]
 
     @property
     def updates(self) -> int:
@@ -75,7 +83,8 @@ class Trainer(Learner):
     ) -> Any:
         """Make one update, and return the loss before it, or `(loss, output)`.
 
-        A loss or gradient that is not finite raises `FloatingPointError`, and nothing changes.
+        A loss, gradient or update that is not finite raises `FloatingPointError`, which says where
+        that began, and nothing changes.
         """
         stepper = self._stepper
         if not return_output:
@@ -126,16 +135,25 @@ class Trainer(Learner):
 
     def explain(self, x: Any, y: Any = None, *, form: str = "schedule") -> str:
         """What `step(x, y)` runs, in one of the forms of `Model.explain`."""
-        return Text(self._stepper.step.explain(x, y, None, form=form))
+        return Text(self._stepper.usual(self._stepper.step).explain(x, y, None, form=form))
 
     def profile(self, x: Any, y: Any = None, *, seconds: float = 1.0) -> Profile:
         """Time each of the CPU's kernels in `step(x, y)`, for about `seconds`. Nothing changes."""
-        return self._stepper.step.profile(x, y, None, seconds=seconds)
+        return self._stepper.usual(self._stepper.step).profile(x, y, None, seconds=seconds)
 
-    def _tallied(self, metrics: Metrics) -> Tallied:
-        function, totals = self._stepper.tallying(metrics)
-        step = functools.partial(self._stepper.run, function)
-        return Tallied(traced_names(metrics), totals, step, lambda: self.updates)
+    def _tallied(self, metrics: Metrics, *, accumulating: bool) -> Tallied:
+        stepper = self._stepper
+        update, totals = stepper.tallying(metrics)
+        if accumulating and totals not in self._accumulators:
+            self._accumulators[totals] = Accumulator(stepper, metrics, totals)
+        step, observe = functools.partial(stepper.run, update), stepper.updater.rates.observe
+        return Tallied(totals, step, lambda: self.updates, self._accumulators.get(totals), observe)
+
+    def _progress(self) -> dict[str, Any]:
+        rates = self._stepper.updater.rates.at(self.updates)
+        scheduled = [float(f"{rate:.4g}") for each, rate in rates.items() if callable(each.rate)]
+        now = {"rate": scheduled[0] if len(scheduled) == 1 else scheduled} if scheduled else {}
+        return {"updates": self.updates, **now}
 
     def _own_state(self) -> Saved:
         return self._stepper.saved()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dunnock.graph.node import Graph, Node, made_for
 from dunnock.graph.rewrite import rewrite
-from dunnock.ops import arithmetic, leaves
+from dunnock.ops import arithmetic, leaves, reductions
 from dunnock.ops.control import Check
 from dunnock.ops.tensor import Tensor
 
@@ -30,6 +30,6 @@ def gather_checks(graph: Graph) -> tuple[Graph, list[Check]]:
     fault = leaves.as_tensor(0)
     for code, (_, valid) in enumerate(reversed(found), 1):
         with made_for("checks"):
-            fault = arithmetic.where((~Tensor(valid)).astype("int32").max() > 0, code, fault)
+            fault = arithmetic.where(reductions.any(~Tensor(valid)), code, fault)
     checks = [check for check, _ in found]
     return Graph(graph.inputs, (fault.node, *graph.outputs), graph.updates), checks

@@ -109,8 +109,8 @@ def _without_comparison(node: Node) -> Node | None:
             lambda x, alpha: relu(x) + expm1(-relu(-x)) * alpha,
             scalar,
         ),
-        (lambda x, low: arithmetic.clip(x, low), arithmetic.maximum, scalar),
-        (lambda x, high: arithmetic.clip(x, None, high), arithmetic.minimum, scalar),
+        (lambda x, low: where(x < low, low, x), arithmetic.maximum, scalar),
+        (lambda x, high: where(x > high, high, x), arithmetic.minimum, scalar),
     ]
     for pattern, equivalent, setting in rules:
         if found := operands_of(node, pattern, whole, setting):

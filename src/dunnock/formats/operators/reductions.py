@@ -34,7 +34,7 @@ def _reduction(fixed: Callable[..., Tensor], steps: Callable[[Tensor], Tensor]) 
 
 total = _reduction(reductions.sum, sequences.sum_steps)
 mean = _reduction(reductions.mean, sequences.mean_steps)
-peak = _reduction(reductions.max, sequences.max_steps)
+peak = _reduction(reductions.peak, sequences.max_steps)
 
 
 def _between(
@@ -123,7 +123,7 @@ def _hardmax(call: Call) -> Value:
     require(call.context.opset >= 13, "It needs opset 13 or later.")
     x = call.x.ending(call.get("axis", -1))
     call.context.spend(count := x.tensor.shape[-1])
-    chosen = x.tensor.argmax(-1, keepdims=True) == leaves.arange(count)
+    chosen = x.tensor.argmax(-1, keepdims=True) == leaves.iota(count)
     return x.holding(chosen.astype(x.dtype))
 
 

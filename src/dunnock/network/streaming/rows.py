@@ -13,7 +13,7 @@ def count_of(rows: Steps | int) -> Tensor:
 
 def times_of(rows: Steps | int) -> Tensor:
     """Each step's position in the block."""
-    return leaves.Times(rows)() if isinstance(rows, Steps) else leaves.arange(rows)
+    return leaves.Times(rows)() if isinstance(rows, Steps) else leaves.iota(rows)
 
 
 def steps_at(x: Tensor, times: Tensor, earlier: Tensor) -> Tensor:

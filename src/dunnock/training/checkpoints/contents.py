@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dunnock.graph.devices import to_host
 from dunnock.graph.types import Array
 from dunnock.model.state import ModelState
@@ -48,6 +50,8 @@ def capture(model: ModelState, run: Run | None, own: Saved, *, probed: bool) -> 
             "best_loss": run.best_loss,
         }
         arrays |= grouped(run={"totals": run.totals} | grouped(best=run.best_weights))
+        if run.terms:
+            description["run"]["terms"] = {name: x.tolist() for name, x in run.terms.items()}
     return Saved({**own.description, **description}, {n: to_host(x) for n, x in arrays.items()})
 
 
@@ -69,10 +73,11 @@ def require_same_arrays(what: str, ours: Mapping[str, Array], theirs: Mapping[st
         {n: f"{x.shape} of {x.dtype}" for n, x in each.items()} for each in (ours, theirs)
     )
     if wrong := [name for name in own | found if own.get(name) != found.get(name)]:
-        raise ValueError(
-            f"It is from another model or optimizer: in its {what}, {wrong[0]!r} has shape "
-            f"{found.get(wrong[0])}, where this trainer has {own.get(wrong[0])}."
+        listed = "; ".join(
+            f"{name!r} has shape {found.get(name)}, where this trainer has {own.get(name)}"
+            for name in wrong
         )
+        raise ValueError(f"It is from another model or optimizer: in its {what}, {listed}.")
 
 
 def saved_count(value: Any) -> int:
@@ -90,10 +95,12 @@ def _run_from(saved: Saved, weights: Variables) -> Run:
         saved.arrays["run/totals"].copy(),
         float(description["best_loss"]),
         weights.checked(saved.group("run/best")),
+        {name: np.array(x, float) for name, x in dict(description.get("terms", {})).items()},
     )
     if (
         run.totals.shape != (len(run.settings["metrics"]), 2)
         or run.totals.dtype != "float64"
+        or any(x.shape != (2,) for x in run.terms.values())
         or not all(0 <= count < 2**63 for count in (*run.totals[1], *run.totals[:, 1]))
         or (run.best_weights and run.best_weights.keys() != weights.arrays.keys())
     ):

@@ -1,8 +1,7 @@
-"""Where `fit` gets its batches: from arrays, or from a function of the user's."""
+"""Where `fit` gets its batches: from arrays, or from a loader."""
 
 from __future__ import annotations
 
-import itertools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,20 +14,24 @@ from dunnock.data.fields import count_samples
 from dunnock.data.lazy_rows import LazyRows
 from dunnock.data.ragged import Ragged
 from dunnock.graph.types import Array, positive
+from dunnock.ops.control import SampleError
+from dunnock.training.diagnostics.not_finite import NotFiniteError
+from dunnock.training.fit.loaders import Arguments, Loader, as_arguments, loader_for_validation
 from dunnock.training.problem import Problem
 
-Arguments = tuple[Any, Any, Any]  # x, y and the sample weights.
+SAMPLE_ERRORS = SampleError, NotFiniteError
 
 # With similar lengths, this many batches' worth of shuffled samples are sorted together.
 _SORTED_BATCHES = 32
 
 
-def as_arguments(given: Any, what: str) -> Arguments:
-    if not isinstance(given, tuple | list) or len(given) not in (2, 3):
-        raise ValueError(
-            f"{what} is (x, y) or (x, y, sample_weight), not a {type(given).__name__}."
-        )
-    return given[0], given[1], given[2] if len(given) == 3 else None
+def renumbered(error: SampleError | NotFiniteError, place: Array | int) -> Exception:
+    """An error in a batch, given its samples' numbers in the data or its own in a loader."""
+    if isinstance(place, int):
+        error.add_note(f"In batch {place} of the epoch, counting from 0.")
+    elif error.sample is not None:
+        return type(error)(error.cause, int(place[error.sample]), error.step)
+    return error
 
 
 class Dataset:
@@ -93,9 +96,7 @@ class FromArrays:
     def count(self) -> int | None:
         return -(-len(self.indices) // self.batch_size)
 
-    def epoch(
-        self, rng: np.random.Generator, done: int
-    ) -> Iterator[tuple[Arguments, Array | None]]:
+    def epoch(self, rng: np.random.Generator, done: int) -> Iterator[tuple[Arguments, Array | int]]:
         """The batches after the first `done`, each with its samples' numbers in the data set."""
         order = rng.permutation(self.indices) if self.shuffle else self.indices
         starts: Sequence[int] = range(0, len(order), self.batch_size)
@@ -111,52 +112,71 @@ class FromArrays:
 
 
 @dataclass(frozen=True)
-class FromFunction:
+class FromLoader:
     problem: Problem
-    function: Callable[[np.random.Generator], Iterable[Any]]
-    count = None
+    loader: Loader
 
-    def epoch(
-        self, rng: np.random.Generator, done: int
-    ) -> Iterator[tuple[Arguments, Array | None]]:
-        for batch in itertools.islice(self.function(rng), done, None):
-            arguments = as_arguments(batch, "A batch")
+    @property
+    def count(self) -> int | None:
+        return self.loader.count
+
+    def epoch(self, rng: np.random.Generator, done: int) -> Iterator[tuple[Arguments, Array | int]]:
+        for number, arguments in enumerate(self.loader.batches(rng, done), done):
             if self.problem.group.size > 1:
                 dataset = Dataset(self.problem, *arguments)
                 self.problem.group.require_same_data(dataset.size)
                 arguments = dataset.take_share(np.arange(dataset.size))
-            yield arguments, None
+            yield arguments, number
 
 
-def sources(
+@dataclass(frozen=True)
+class HeldOut:
+    """Data to evaluate on. If it was split off, `samples` are its numbers in the whole."""
+
+    data: Arguments | Loader
+    seed: int
+    samples: Array | None = None
+
+    def evaluated(
+        self, evaluate: Callable[[Iterable[Arguments]], dict[str, float]]
+    ) -> dict[str, float]:
+        if isinstance(self.data, Loader):  # A function draws the same numbers each time.
+            return evaluate(self.data.batches(np.random.default_rng([self.seed, 4])))
+        try:
+            return evaluate([self.data])
+        except SampleError as error:
+            if self.samples is None:
+                raise
+            raise renumbered(error, self.samples) from None
+
+
+def held_out(problem: Problem, validation: Any) -> HeldOut | None:
+    """The validation data, unless there is none or it is a fraction."""
+    if validation is None or isinstance(validation, numbers.Real):
+        return None
+    if loader := loader_for_validation(problem, validation):
+        return HeldOut(loader, problem.model.seed)
+    arguments = as_arguments(validation, "Validation data, unless it is a loader,")
+    Dataset(problem, *arguments)  # A mistake in it shouldn't wait for the end of an epoch.
+    return HeldOut(arguments, problem.model.seed)
+
+
+def from_arrays(
     problem: Problem,
     given: Arguments,
-    validation: Any,
+    fraction: Any,
     batch_size: int,
     shuffle: bool,
     similar_lengths: bool,
-) -> tuple[FromArrays | FromFunction, Arguments | None]:
-    """The training batches, and the validation data."""
-    is_fraction = isinstance(validation, numbers.Real)
-    held = (
-        None if is_fraction or validation is None else as_arguments(validation, "Validation data")
-    )
-    if held is not None:
-        Dataset(problem, *held)  # A mistake in it shouldn't wait for the end of an epoch.
-    if callable(given[0]):
-        if (is_fraction and validation) or given[1] is not None or given[2] is not None:
-            raise ValueError(
-                "When x is a function, it yields the targets, and validation is a pair."
-            )
-        return FromFunction(problem, given[0]), held
-
-    dataset = Dataset(problem, *given)
+) -> tuple[FromArrays, HeldOut | None]:
+    """The training batches, and any `fraction` of the samples that is held out."""
+    dataset, seed, held = Dataset(problem, *given), problem.model.seed, None
     problem.group.require_same_data(dataset.size)
     if not dataset.size:
         raise ValueError("There are no samples to train on.")
     indices = np.arange(dataset.size)
-    if is_fraction and validation:
-        indices, others = dataset.split(validation, np.random.default_rng([problem.model.seed, 1]))
-        held = dataset.view(others)
+    if fraction:
+        indices, others = dataset.split(fraction, np.random.default_rng([seed, 1]))
+        held = HeldOut(dataset.view(others), seed, others)
     batch_size = positive(batch_size, "The batch size")
     return FromArrays(dataset, indices, batch_size, shuffle, similar_lengths), held

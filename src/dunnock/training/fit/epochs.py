@@ -1,60 +1,75 @@
-"""One epoch: its batches, its progress bar and its record."""
+"""One epoch: its steps and its record."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from dunnock.graph.types import Array
 from dunnock.model.model import Model
-from dunnock.ops.control import SampleError
 from dunnock.system.interrupts import uninterrupted
-from dunnock.training.fit.batches import FromArrays, FromFunction
+from dunnock.training.fit.batches import SAMPLE_ERRORS, FromArrays, FromLoader, renumbered
 from dunnock.training.fit.history import History, append_epoch
+from dunnock.training.fit.loaders import Arguments
+from dunnock.training.fit.progress import Progress
 from dunnock.training.fit.run import Run
-from dunnock.training.metrics.evaluation import mean_metrics
+from dunnock.training.metrics.tallies import Tally, Totals
 from dunnock.training.stepper import EmptyBatchError
 
 _BATCHES_DONE = 1, 1
 
 OnEpoch = Callable[[int, dict[str, float]], Any]
+OnStep = Callable[[int, float], Any]
+
+
+class Accumulates(Protocol):
+    def begin(self) -> None: ...
+
+    def add(self, x: Any, y: Any, sample_weight: Any) -> None: ...
+
+    def update(self, batches: int) -> float: ...
 
 
 @dataclass(frozen=True)
 class Tallied:
-    """A `step(x, y, sample_weight)` that adds a (total, count) for each of `names` to `totals`.
+    """A `step(x, y, sample_weight)` that gives its loss, and adds it and the metrics to `totals`.
 
-    The second count rises by one with each step. Since it moves with the weights, it says how far
-    an epoch has come wherever an interrupt falls.
+    The second count rises by one with each batch. Since it moves with the weights, it says how far
+    an epoch has come wherever an interrupt falls. `observe` is told each epoch's loss.
     """
 
-    names: list[str]
-    totals: Array
-    step: Callable[[Any, Any, Any], object]
+    totals: Totals
+    step: Callable[[Any, Any, Any], Any]
     updates: Callable[[], int]
+    accumulator: Accumulates | None = None
+    observe: Callable[[float], None] = lambda loss: None
 
 
 @dataclass(frozen=True)
 class Fitting:
     model: Model
     tallied: Tallied
-    batches: FromArrays | FromFunction
+    batches: FromArrays | FromLoader
+    accumulate: int
     validate: Callable[[], dict[str, float]]
+    stops_at: Callable[[int, float], bool] | None
     keep_best: bool
-    progress: bool
+    progress: Progress
 
     def begin(self, resumed: Run | None, tag: str | None) -> Run:
         totals, updates = self.tallied.totals, self.tallied.updates()
-        settings: dict[str, Any] = {"metrics": self.tallied.names}
+        settings: dict[str, Any] = {"metrics": totals.names}
         if isinstance(self.batches, FromArrays):
             settings["training samples"] = len(self.batches.indices)
             settings |= {k: v for k, v in vars(self.batches).items() if isinstance(v, int)}
-        run = resumed or Run(settings, History(), updates, np.zeros_like(totals))
+        if self.accumulate > 1:
+            settings["accumulate"] = self.accumulate
+        run = resumed or Run(settings, History(), updates, np.zeros_like(totals.arrays.rows))
         before = run.settings
         changed = [key for key in settings | before if settings.get(key) != before.get(key)]
         if changed and run.totals[_BATCHES_DONE]:
@@ -63,60 +78,91 @@ class Fitting:
                 f"{before.get(changed[0])}, not {settings.get(changed[0])}. Finish that "
                 "epoch as it began, or give another path to start afresh."
             )
-        totals[...] = 0 if changed else run.totals
+        totals.clear()
+        if run.totals[_BATCHES_DONE]:
+            totals.add(Tally(run.totals, run.terms))
         if self.keep_best and run.history.epochs and not run.best_weights:
             run.best_weights = self.model.get_weights()  # The earlier best weights weren't kept.
             losses = run.history.get("validation_loss", run.history["loss"])
             run.history.best_epoch, run.best_loss = run.history.epochs, losses[-1]
         run.history.tag = run.history.tag if tag is None else tag
-        return dataclasses.replace(run, settings=settings, totals=totals)
+        rows, terms = totals.arrays
+        return dataclasses.replace(run, settings=settings, totals=rows, terms=terms)
 
-    def epoch(self, run: Run, epochs: int | None) -> dict[str, float]:
-        """Finish the present epoch, and record it."""
-        done = int(run.totals[_BATCHES_DONE])
+    def epoch(self, run: Run) -> tuple[dict[str, float] | None, bool]:
+        """The present epoch's figures if it is finished, and whether a callback stopped the run."""
+        done, totals = int(run.totals[_BATCHES_DONE]), self.tallied.totals
         if not done:
             run.epoch_start = self.tallied.updates()
         rng = np.random.default_rng([self.model.seed, 2, run.epoch_start])
-        title = f"Epoch {run.history.epochs + 1}" + (f"/{epochs}" if epochs else "")
-        with _bar(title, done, self.batches.count, self.progress) as bar:
-            for arguments, samples in self.batches.epoch(rng, done):
+        self.progress.begin_epoch(run.history.epochs + 1, done)
+        steps = self._accumulated if self.accumulate > 1 else self._steps
+        stopped = False
+        for count, loss in steps(self.batches.epoch(rng, done), run):
+            self.progress.advance(count, totals.means)
+            if (
+                self.stops_at
+                and loss is not None
+                and self.stops_at(self.tallied.updates(), float(loss))
+            ):
+                stopped = True
+                if run.totals[_BATCHES_DONE] != self.batches.count:
+                    return None, True
+        if not run.totals[0, 1] and not run.totals[1, 0]:
+            totals.clear()
+            raise ValueError(
+                "The epoch had no batches with samples or steps to learn from. If x is a "
+                "function, it must make its batches anew at each call."
+            )
+        found = self._record(run)
+        self.progress.end_epoch(found)
+        return found, stopped
+
+    def _steps(
+        self, batches: Iterator[tuple[Arguments, Array | int]], run: Run
+    ) -> Iterator[tuple[int, Any]]:
+        """Make each update, and give its number of batches and its loss, if they weren't empty."""
+        for arguments, place in batches:
+            try:
+                loss = self.tallied.step(*arguments)
+            except EmptyBatchError:  # Its sequences are all empty.
+                run.totals[_BATCHES_DONE] += 1
+                loss = None
+            except SAMPLE_ERRORS as error:
+                raise renumbered(error, place) from None
+            yield 1, loss
+
+    def _accumulated(
+        self, batches: Iterator[tuple[Arguments, Array | int]], run: Run
+    ) -> Iterator[tuple[int, Any]]:
+        accumulator = self.tallied.accumulator
+        assert accumulator
+        while True:
+            accumulator.begin()
+            count = empty = 0
+            for arguments, place in itertools.islice(batches, self.accumulate):
+                count += 1
                 try:
-                    self.tallied.step(*arguments)
-                except EmptyBatchError:  # Its sequences are all empty.
-                    run.totals[_BATCHES_DONE] += 1
-                except SampleError as error:
-                    if samples is None or error.sample is None:
-                        raise
-                    raise SampleError(error.cause, int(samples[error.sample]), error.step) from None
-                if bar is not None and bar.update():
-                    bar.set_postfix(mean_metrics(self.tallied.names, run.totals), refresh=False)
-            if not run.totals[0, 1] and not run.totals[1, 0]:
-                run.totals[...] = 0
-                raise ValueError(
-                    "The epoch had no batches with samples or steps to learn from. If x is a "
-                    "function, it must make its batches anew at each call."
-                )
-            found = self._record(run)
-            if bar is not None:
-                bar.set_postfix(found)
-        return found
+                    accumulator.add(*arguments)
+                except EmptyBatchError:
+                    empty += 1
+                except SAMPLE_ERRORS as error:
+                    raise renumbered(error, place) from None
+            if not count:
+                return
+            if count == empty:
+                run.totals[_BATCHES_DONE] += count
+            yield count, None if count == empty else accumulator.update(count)
 
     def _record(self, run: Run) -> dict[str, float]:
-        found = mean_metrics(self.tallied.names, run.totals)
+        found = self.tallied.totals.means()
         found |= {f"validation_{name}": value for name, value in self.validate().items()}
         loss = found.get("validation_loss", found["loss"])
         with uninterrupted():
             append_epoch(run.history, found)
+            self.tallied.observe(loss)
             if loss < run.best_loss:
                 run.history.best_epoch, run.best_loss = run.history.epochs, loss
                 run.best_weights = self.model.get_weights() if self.keep_best else {}
-            run.totals[...] = 0
+            self.tallied.totals.clear()
         return found
-
-
-def _bar(title: str, done: int, count: int | None, shown: bool) -> Any:
-    if not shown:
-        return contextlib.nullcontext()
-    from tqdm.auto import tqdm  # It is slow to import, and predicting never needs it.
-
-    return tqdm(desc=title, initial=done, total=count, unit="batch")

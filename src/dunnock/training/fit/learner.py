@@ -5,8 +5,10 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
+import functools
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,15 +16,18 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.archive import read_archive, write_archive
+from dunnock.graph.printing import call_text
 from dunnock.graph.types import Array, positive
 from dunnock.model.model import Model
 from dunnock.system.files import PathLike
 from dunnock.system.recent import Recent
 from dunnock.training.checkpoints import contents
 from dunnock.training.checkpoints.contents import Saved
-from dunnock.training.fit.batches import FromArrays, sources
-from dunnock.training.fit.epochs import Fitting, OnEpoch, Tallied
+from dunnock.training.fit.batches import FromArrays, FromLoader, HeldOut, from_arrays, held_out
+from dunnock.training.fit.epochs import Fitting, OnEpoch, OnStep, Tallied
 from dunnock.training.fit.history import History
+from dunnock.training.fit.loaders import Arguments, Loader, loader_for_inputs
+from dunnock.training.fit.progress import progress_for
 from dunnock.training.fit.run import Run
 from dunnock.training.metrics.evaluation import Evaluator
 from dunnock.training.metrics.naming import Metrics, resolve
@@ -49,7 +54,11 @@ class Learner(abc.ABC):
         """Check a saved state, and give the function that puts it in place."""
 
     @abc.abstractmethod
-    def _tallied(self, metrics: Metrics) -> Tallied: ...
+    def _tallied(self, metrics: Metrics, *, accumulating: bool) -> Tallied: ...
+
+    @abc.abstractmethod
+    def _progress(self) -> dict[str, Any]:
+        """What to print after the settings."""
 
     def _adjusted(self, batches: FromArrays) -> FromArrays:
         return batches
@@ -99,11 +108,14 @@ class Learner(abc.ABC):
     ) -> dict[str, float]:
         """The loss and the metrics over a whole data set, in evaluation mode.
 
-        A metric is a name such as "accuracy" or "top5", or tensor code like a loss.
+        `x` may be a loader, as for `fit`. A metric is a name such as "accuracy" or "top5", or
+        tensor code like a loss.
         """
         with self._problem.group.sharing_errors():
             batch_size = None if batch_size is None else positive(batch_size, "The batch size")
-            return self._evaluator(resolve(metrics))(x, y, sample_weight, batch_size)
+            evaluate = self._evaluator(resolve(metrics, self._problem.loss))
+            data = loader_for_inputs(self._problem, x, y, sample_weight) or (x, y, sample_weight)
+            return HeldOut(data, self.model.seed).evaluated(lambda each: evaluate(each, batch_size))
 
     def fit(
         self,
@@ -115,24 +127,29 @@ class Learner(abc.ABC):
         sample_weight: Any = None,
         shuffle: bool = True,
         similar_lengths: bool = False,
+        accumulate: int = 1,
         validation: Any = None,
         patience: int | None = None,
         metrics: Any = (),
         on_epoch: OnEpoch | Sequence[OnEpoch] | None = None,
+        on_step: OnStep | Sequence[OnStep] | None = None,
         checkpoint: PathLike | None = None,
         tag: str | None = None,
         progress: bool = True,
     ) -> History:
         """Train for `epochs` or, if that is `None`, until something stops the run.
 
-        x: the inputs, or a function of a NumPy generator that yields an epoch's `(x, y)` batches.
+        x: the inputs, or a loader: anything that can be iterated again for `(x, y)` batches, or a
+            function of a NumPy generator that yields an epoch's.
         batch_size: by default, 32 for a `Trainer` and all the data for `HessianFree`.
         similar_lengths: put sequences of about the same length in one batch.
-        validation: a fraction of the samples, split off by the model's seed, or `(x, y)`.
+        accumulate: make one update for so many batches, as if they were one.
+        validation: a fraction of the samples, split off by the model's seed, `(x, y)` or a loader.
         patience: stop after this many epochs with no better validation loss (or training loss, if
             there is no validation). However the run ends, the best weights are then restored.
         on_epoch: a function, or several, of `(epoch, metrics)`, counting from 1. Returning `True`
             stops the run.
+        on_step: the same, of `(updates so far, loss)`, after each update.
         checkpoint: a file that is written after each epoch and on Ctrl-C. If it exists, the run
             resumes from it bit for bit, and `epochs` counts the epochs that it holds.
         tag: a label that is kept in the history and the checkpoint.
@@ -145,29 +162,46 @@ class Learner(abc.ABC):
                 positive(patience, "The patience")
             if tag is not None and not isinstance(tag, str):
                 raise ValueError(f"A tag is text, not {tag!r}.")
-            callbacks = [on_epoch] if callable(on_epoch) else on_epoch or []
-            chosen = resolve(metrics)
+            accumulate = positive(accumulate, "accumulate")
+            chosen, on_step = resolve(metrics, self._problem.loss), _listed(on_step)
             fraction = validation if isinstance(validation, numbers.Real) else validation is None
-            options = epochs, batch_size, shuffle, similar_lengths, fraction, patience
+            options = epochs, batch_size, shuffle, similar_lengths, accumulate, fraction, patience
             group.require_same("the options of fit", (*options, checkpoint is None))
             resumed = self._resume(checkpoint)  # First: its seed splits off the validation data.
-            size = self._default_batch_size if batch_size is None else batch_size
-            batches, held_out = sources(
-                self._problem, (x, y, sample_weight), validation, size, shuffle, similar_lengths
+            batches, held = self._sources(
+                (x, y, sample_weight), validation, epochs, batch_size, shuffle, similar_lengths
             )
+            evaluate = functools.partial(self._evaluator(chosen), batch_size=None)
             fitting = Fitting(
                 self.model,
-                self._tallied(chosen),
-                self._adjusted(batches) if isinstance(batches, FromArrays) else batches,
-                (lambda: self._evaluator(chosen)(*held_out, None)) if held_out else dict,
+                self._tallied(chosen, accumulating=accumulate > 1),
+                batches,
+                accumulate,
+                functools.partial(held.evaluated, evaluate) if held else dict,
+                functools.partial(self._stops, on_step) if group.any(bool(on_step)) else None,
                 keep_best=patience is not None,
-                progress=progress and group.rank == 0,
+                progress=progress_for(progress and group.rank == 0, epochs, batches.count),
             )
             self._run = run = fitting.begin(resumed, tag)
-            self._run_epochs(fitting, run, epochs, patience, callbacks, checkpoint)
-        if patience is not None:
-            self.model.set_weights(run.best_weights)
+            try:
+                self._run_epochs(fitting, run, epochs, patience, _listed(on_epoch), checkpoint)
+            finally:
+                if patience is not None:
+                    self.model.set_weights(run.best_weights)
+                fitting.progress.close()
         return self.history
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if vars(self).get("_settings", {}).get(name, value) is not value:
+            raise AttributeError(
+                f"A trainer's {name} is compiled into its steps, so setting it would have no "
+                "effect. Make a new trainer, or set optimizer.rate to change the rate."
+            )
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        given = {name: value for name, value in self._settings.items() if value is not None}
+        return call_text(type(self).__name__, [], given | self._progress())
 
     def __getstate__(self) -> tuple[Any, ...]:
         added = {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -190,6 +224,39 @@ class Learner(abc.ABC):
         with self._turn, model.weights.lock:
             self._run = contents.restore(model, saved, self._restorer(saved))
 
+    def _sources(
+        self,
+        given: Arguments,
+        validation: Any,
+        epochs: int | None,
+        batch_size: int | None,
+        shuffle: bool,
+        similar_lengths: bool,
+    ) -> tuple[FromArrays | FromLoader, HeldOut | None]:
+        """The training batches, and the validation data."""
+        problem, held = self._problem, held_out(self._problem, validation)
+        fraction, loader = None if held else validation, loader_for_inputs(problem, *given)
+        if epochs != 1 and held and isinstance(held.data, Loader):
+            held.data.require_repeatable("The validation data")
+        if loader is None:
+            size = self._default_batch_size if batch_size is None else batch_size
+            batches, part = from_arrays(problem, given, fraction, size, shuffle, similar_lengths)
+            return self._adjusted(batches), held or part
+        if epochs != 1:
+            loader.require_repeatable("x")
+        if fraction:
+            raise ValueError("When x is a loader or a function, validation is a pair or a loader.")
+        if batch_size is not None or similar_lengths:
+            message = "x makes its own batches, so batch_size and similar_lengths have no effect."
+            if not callable(loader.source):
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=3)  # The first release took them with a function.
+        return FromLoader(problem, loader), held
+
+    def _stops(self, callbacks: Sequence[Callable[..., Any]], *arguments: Any) -> bool:
+        answers = [callback(*arguments) for callback in callbacks]
+        return self._problem.group.any(any(each is True or each is np.True_ for each in answers))
+
     def _run_epochs(
         self,
         fitting: Fitting,
@@ -207,12 +274,14 @@ class Learner(abc.ABC):
 
         try:
             while run.history.epochs < limit and not run.out_of_patience(patience):
-                metrics = fitting.epoch(run, epochs)
+                metrics, stopped = fitting.epoch(run)
                 save()
-                stops = [callback(run.history.epochs, metrics) for callback in callbacks]
+                if metrics is None:
+                    break
+                stopped |= self._stops(callbacks, run.history.epochs, metrics)
                 if group.any(run.history.epochs in run.history.inspections):
                     save()
-                if group.any(any(stop is True or stop is np.True_ for stop in stops)):
+                if stopped:
                     break
         except KeyboardInterrupt:
             save()
@@ -229,6 +298,10 @@ class Learner(abc.ABC):
         if (metrics, divides) not in self._evaluators:
             self._evaluators[metrics, divides] = Evaluator(self._problem, metrics, divides=divides)
         return self._evaluators[metrics, divides]
+
+
+def _listed(callbacks: Any) -> Sequence[Callable[..., Any]]:
+    return [callbacks] if callable(callbacks) else list(callbacks or ())
 
 
 def _exists(checkpoint: PathLike) -> bool:

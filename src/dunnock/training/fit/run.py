@@ -18,6 +18,7 @@ class Run:
     totals: Array
     best_loss: float = math.inf
     best_weights: dict[str, Array] = field(default_factory=dict)
+    terms: dict[str, Array] = field(default_factory=dict)  # Like `totals`, for the loss's terms.
 
     def out_of_patience(self, patience: int | None) -> bool:
         waited = self.history.epochs - (self.history.best_epoch or 0)

@@ -13,14 +13,16 @@ from dunnock.graph.types import positive
 from dunnock.model.model import Model
 from dunnock.system.interrupts import uninterrupted
 from dunnock.training.checkpoints.contents import Saved, require_same_arrays, saved_count
-from dunnock.training.fit.batches import Arguments, Dataset, FromArrays
+from dunnock.training.fit.batches import Dataset, FromArrays
 from dunnock.training.fit.epochs import Tallied
 from dunnock.training.fit.learner import Learner
+from dunnock.training.fit.loaders import Arguments
 from dunnock.training.flat_loss import FlatLoss
 from dunnock.training.hessian_free.newton_step import NewtonStep, newton_step
 from dunnock.training.losses.penalties import Penalty
 from dunnock.training.losses.scores import Score
 from dunnock.training.metrics.naming import Metrics
+from dunnock.training.metrics.tallies import Tally, Totals
 from dunnock.training.problem import Problem
 
 
@@ -149,18 +151,28 @@ class HessianFree(Learner):
         size = math.ceil(len(batches.indices) / count)
         return dataclasses.replace(batches, batch_size=size, shuffle=batches.shuffle and count > 1)
 
-    def _tallied(self, metrics: Metrics) -> Tallied:
-        names = ["loss", *(name for name, _ in metrics), "damping", "cg_iterations"]
-        totals = np.zeros((len(names), 2))
-        evaluate = self._evaluator(metrics, divides=False)
+    def _progress(self) -> dict[str, Any]:
+        return {"damping": self._damping, "updates": self._updates}
 
-        def step(x: Any, y: Any, sample_weight: Any) -> None:
-            with self._problem.lock(x, y, sample_weight):
-                found = evaluate(x, y, sample_weight, None) if metrics else {}
-                loss, move = self._propose((x, y, sample_weight))
-                found |= {"loss": loss, "damping": self._damping, "cg_iterations": move.iterations}
+    def _tallied(self, metrics: Metrics, *, accumulating: bool) -> Tallied:
+        if accumulating:
+            raise ValueError("HessianFree takes a batch of any size in parts. Use a larger one.")
+        names = ["loss", *(name for name, _ in metrics), "damping", "cg_iterations"]
+        totals, evaluate = Totals(names, self._turn), self._evaluator(metrics, divides=False)
+
+        def step(*batch: Any) -> float:
+            with self._problem.lock(*batch):
+                loss, move = self._propose(batch)
+                found = evaluate([batch], None) if metrics or self._problem.has_named_terms else {}
+                terms = {n: x for n, x in found.items() if n not in (*names, "skipped")}
+                found |= {"damping": self._damping, "cg_iterations": move.iterations}
+                found["loss"] = loss - float(np.nansum([*terms.values()]))
+                rows = np.array([(found[name], 1) for name in names])
                 with uninterrupted():
                     self._commit(move)
-                    totals[...] += [(found[name], 1) for name in names]
+                    totals.add(
+                        Tally(rows, {n: np.array([x, 1]) for n, x in terms.items() if x == x})
+                    )
+            return loss
 
-        return Tallied(names, totals, step, lambda: self._updates)
+        return Tallied(totals, step, lambda: self._updates)

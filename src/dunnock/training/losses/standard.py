@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from dunnock.graph.types import ShapeError, require
 from dunnock.network.targets import same_rows, same_shape
-from dunnock.ops import arithmetic, control, indexing, leaves
+from dunnock.ops import arithmetic, control, indexing, leaves, shapes
 from dunnock.ops.activations import log_softmax, softplus
 from dunnock.ops.arithmetic import where
 from dunnock.ops.tensor import Tensor
@@ -60,7 +61,8 @@ def cross_entropy(
 ) -> Tensor:
     """Softmax cross-entropy of logits, against class ids or probabilities.
 
-    `class_weights` multiply each class's term; the mean is still over the samples.
+    `class_weights` multiply each class's term; the mean is still over the samples. They are one
+    for each class, or a dict by class id, in which a class that is absent has weight 1.
     """
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"Label smoothing is between 0 and 1, not {label_smoothing}.")
@@ -68,19 +70,27 @@ def cross_entropy(
     if ids is None:
         shares = _within(same_shape(output, target), 0, 1, "probability")
     else:
-        chosen = indexing.as_ids(ids, classes, "label")[..., None] == leaves.arange(classes)
+        chosen = indexing.as_ids(ids, classes, "label")[..., None] == leaves.iota(classes)
         if not label_smoothing and class_weights is None:
             return over_features(_negative_log_likelihood(output, chosen))
         shares = chosen.astype(output.dtype)
     if label_smoothing:
         shares = shares * (1 - label_smoothing) + label_smoothing / classes
     if class_weights is not None:
-        weights = leaves.as_tensor(class_weights, output.dtype)
-        require(
-            weights.shape == (classes,), f"Expected {classes} class weights, got {weights.shape}."
-        )
-        shares = shares * weights
+        shares = shares * _class_weights(class_weights, classes, output.dtype)
     return over_features(-_weighted(log_softmax(output), shares).sum(-1))
+
+
+def _class_weights(given: Any, classes: int, dtype: str) -> Tensor:
+    if isinstance(given, Mapping):
+        if unknown := [key for key in given if key not in range(classes)]:
+            raise ValueError(
+                f"There are weights for {unknown}, but the classes are 0 to {classes - 1}."
+            )
+        given = [given.get(label, 1.0) for label in range(classes)]
+    weights = leaves.as_tensor(given, dtype)
+    require(weights.shape == (classes,), f"Expected {classes} class weights, got {weights.shape}.")
+    return weights
 
 
 def _negative_log_likelihood(logits: Tensor, chosen: Tensor) -> Tensor:
@@ -91,9 +101,16 @@ def _negative_log_likelihood(logits: Tensor, chosen: Tensor) -> Tensor:
 
 
 @configurable
-def sigmoid_cross_entropy(output: Tensor, target: Tensor) -> Tensor:
-    """Binary cross-entropy of logits against targets in [0, 1], averaged over features."""
+def sigmoid_cross_entropy(output: Tensor, target: Tensor, *, positive_weight: Any = None) -> Tensor:
+    """Binary cross-entropy of logits against targets in [0, 1], averaged over features.
+
+    `positive_weight` multiplies the term of the positive label: a number, or one for each feature.
+    """
     target = _within(same_shape(output, target), 0, 1, "target")
+    if positive_weight is not None:
+        weight = shapes.broadcast_to(leaves.asarray(positive_weight, output.dtype), output.shape)
+        positive = _weighted(softplus(-output), target * weight)
+        return over_features(positive + _weighted(softplus(output), 1 - target))
     # Expand about the nearer label: for a target of 0 or 1, the other form gives inf - inf.
     nearer_one = target > 0.5
     signed, distance = where(nearer_one, -output, output), where(nearer_one, 1 - target, target)

@@ -1,8 +1,11 @@
 """Metrics. Like a loss, a metric is tensor code that gives one value per sample or step."""
 
 from dunnock.system.pickling import publish
+from dunnock.training.metrics.naming import label_error_rate
 from dunnock.training.metrics.standard import (
     OnArrays,
+    OnDataSet,
+    Weighted,
     accuracy,
     binary_accuracy,
     confusion_matrix,
@@ -12,9 +15,12 @@ from dunnock.training.metrics.standard import (
 
 __all__ = [
     "OnArrays",
+    "OnDataSet",
+    "Weighted",
     "accuracy",
     "binary_accuracy",
     "confusion_matrix",
+    "label_error_rate",
     "sequence_accuracy",
     "top_k",
 ]

@@ -13,7 +13,7 @@ import numpy as np
 from dunnock.data.ragged import Ragged
 from dunnock.graph.types import Array, ShapeError, positive
 from dunnock.system.pickling import publish
-from dunnock.training.losses.connectionist import BLANK
+from dunnock.training.losses.connectionist import blank_class
 
 __all__ = ["beam_search", "best_path", "edit_distance", "label_error_rate"]
 
@@ -25,39 +25,54 @@ def _as_logits(logits: Any) -> Ragged:
     return sequences
 
 
-def best_path(logits: Any) -> list[list[int]]:
+def best_path(logits: Any, *, blank: int = 0) -> list[list[int]]:
     """For each sequence, its likeliest class at every step, without repeats and then blanks."""
-    paths = (steps.argmax(-1) if len(steps) else np.zeros(0, int) for steps in _as_logits(logits))
-    return [path[(np.diff(path, prepend=BLANK) != 0) & (path != BLANK)].tolist() for path in paths]
+    return [_collapsed(steps, blank) if len(steps) else [] for steps in _as_logits(logits)]
 
 
-def beam_search(logits: Any, *, width: int = 16) -> list[list[int]]:
+def _collapsed(logits: Array, blank: int) -> list[int]:
+    path, blank = logits.argmax(-1), blank_class(blank, logits.shape[-1])
+    return path[(np.diff(path, prepend=blank) != 0) & (path != blank)].tolist()
+
+
+def beam_search(logits: Any, *, width: int = 16, blank: int = 0) -> list[list[int]]:
     """For each sequence, the likeliest labels that a prefix search of `width` finds.
 
     Unlike `best_path`, it adds up all the alignments of a prefix.
     """
-    return [_search(steps, positive(width, "The beam's width")) for steps in _as_logits(logits)]
+    width = positive(width, "The beam's width")
+    return [_search(steps, width, blank) if len(steps) else [] for steps in _as_logits(logits)]
 
 
-def _search(logits: Array, width: int) -> list[int]:
+def _search(logits: Array, width: int, blank: int) -> list[int]:
+    blank = blank_class(blank, logits.shape[-1])
+    classes = [label for label in range(logits.shape[-1]) if label != blank]
+    # A prefix is the number of the one before it and its last label, so a long one costs no more.
+    empty = -1, blank
+    numbers: dict[tuple[int, int], int] = {}
     # For each prefix, the probability of its alignments that end in a blank, and in its last label.
-    beam: dict[tuple[int, ...], Sequence[float]] = {(): (1.0, 0.0)}
+    beam: dict[tuple[int, int], Sequence[float]] = {empty: (1.0, 0.0)}
     for step in logits.astype(float):
         p = np.exp(step - step.max()).tolist()
         # Only so many new prefixes can survive from each old one: its repeat may not be among them.
-        likeliest = heapq.nlargest(width + 1, range(BLANK + 1, len(p)), key=p.__getitem__)
-        labels = {*likeliest, *(prefix[-1] for prefix in beam if prefix)}
-        grown: dict[tuple[int, ...], list[float]] = defaultdict(lambda: [0.0, 0.0])
+        likeliest = heapq.nlargest(width + 1, classes, key=p.__getitem__)
+        labels = {*likeliest, *(last for _, last in beam)} - {blank}
+        grown: dict[tuple[int, int], list[float]] = defaultdict(lambda: [0.0, 0.0])
         for prefix, (in_blank, in_label) in beam.items():
-            grown[prefix][0] += (in_blank + in_label) * p[BLANK]
-            grown[prefix][1] += in_label * p[prefix[-1]] if prefix else 0
+            number, last = numbers.setdefault(prefix, len(numbers)), prefix[1]
+            grown[prefix][0] += (in_blank + in_label) * p[blank]
+            grown[prefix][1] += in_label * p[last]
             for label in labels:
-                reaching = in_blank if prefix[-1:] == (label,) else in_blank + in_label
-                grown[(*prefix, label)][1] += reaching * p[label]
+                reaching = in_blank if label == last else in_blank + in_label
+                grown[number, label][1] += reaching * p[label]
         best = heapq.nlargest(width, grown.items(), key=lambda item: sum(item[1]))
         scale = sum(best[0][1]) or math.nan  # Rescaled at each step, so nothing underflows.
         beam = {prefix: [share / scale for share in shares] for prefix, shares in best}
-    return list(next(iter(beam)))
+    prefix, prefixes, backwards = next(iter(beam)), list(numbers), []
+    while prefix != empty:
+        backwards.append(prefix[1])
+        prefix = prefixes[prefix[0]]
+    return backwards[::-1]
 
 
 def edit_distance(a: Sequence[Any], b: Sequence[Any]) -> int:
@@ -70,10 +85,14 @@ def edit_distance(a: Sequence[Any], b: Sequence[Any]) -> int:
     return int(row[-1])
 
 
-def label_errors(decoded: Sequence[Any], targets: Sequence[Any]) -> tuple[int, int]:
+def label_errors(
+    decoded: Sequence[Any], targets: Sequence[Any], weights: Any = None
+) -> tuple[float, float]:
     if len(decoded) != len(targets):
         raise ShapeError(f"There are {len(decoded)} decoded sequences and {len(targets)} targets.")
-    return sum(map(edit_distance, decoded, targets)), sum(map(len, targets))
+    weights = np.ones(len(targets)) if weights is None else np.ravel(weights)
+    errors, labels = [*map(edit_distance, decoded, targets)], [*map(len, targets)]
+    return float(weights @ errors), float(weights @ labels)
 
 
 def label_error_rate(decoded: Sequence[Any], targets: Sequence[Any]) -> float:

@@ -2,46 +2,27 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from dunnock.graph.types import Array
-from dunnock.ops import shapes
-from dunnock.ops.tensor import Tensor
+from dunnock.data.ragged import Ragged
+from dunnock.graph import tree
+from dunnock.graph.node import Graph
+from dunnock.network.blueprint import mixes_samples
 from dunnock.runtime.variant import Traced
-from dunnock.training.losses.masking import mean_and_count
+from dunnock.system.locks import new_lock
 from dunnock.training.metrics.naming import Metrics
-from dunnock.training.metrics.standard import OnArrays
-from dunnock.training.problem import Examples, Outcome, Problem
-
-
-def traced_names(metrics: Metrics) -> list[str]:
-    return ["loss", "skipped", *(name for name, each in metrics if not isinstance(each, OnArrays))]
-
-
-def tally(outcome: Outcome, examples: Examples, metrics: Metrics) -> Tensor:
-    """A row of (total, count) for each of `traced_names`, in float64. Tallies add up."""
-    rows = [(outcome.loss, outcome.count), (outcome.skipped, 1)]
-    for name, metric in metrics:
-        if not isinstance(metric, OnArrays):
-            values = metric(outcome.network.output, examples.target)
-            rows.append(mean_and_count(values, None, f"metric {name!r}")[:2])
-    means, counts = (shapes.stack(column).astype("float64") for column in zip(*rows, strict=True))
-    return shapes.stack([means * counts, counts], axis=1)
-
-
-def mean_metrics(names: Sequence[str], tallies: Iterable[Array]) -> dict[str, float]:
-    """The mean for each name. "skipped" is a number of samples, given only if there are any."""
-    found = {}
-    for name, (total, count) in zip(names, tallies, strict=True):
-        if name != "skipped":
-            found[name] = float(total / count) if count else math.nan
-        elif total:
-            found[name] = int(total)
-    return found
+from dunnock.training.metrics.standard import OnArrays, OnDataSet, is_traced, unweighted
+from dunnock.training.metrics.tallies import (
+    Tally,
+    Totals,
+    metric_terms,
+    tally,
+    traced_names,
+)
+from dunnock.training.problem import Examples, Problem
 
 
 class Evaluator:
@@ -49,29 +30,67 @@ class Evaluator:
 
     def __init__(self, problem: Problem, metrics: Metrics, *, divides: bool) -> None:
         self._problem, self._metrics = problem, metrics
-        self._on_arrays = {name: each for name, each in metrics if isinstance(each, OnArrays)}
+        self._in_python = {name: each for name, each in metrics if not is_traced(each)}
         self._function = problem.function(self._body, divides=divides)
+        self._mixes_samples = False
 
     def __call__(
-        self, x: Any, y: Any, sample_weight: Any, batch_size: int | None
+        self, batches: Iterable[Sequence[Any]], batch_size: int | None
     ) -> dict[str, float]:
-        names = [*traced_names(self._metrics), *self._on_arrays]
-        tallies = np.zeros((len(names), 2))
-        if batch_size is None:
-            parts = self._problem.parts(self._function, x, y, sample_weight)
-        else:
-            parts = self._function.in_parts(x, y, sample_weight, samples=batch_size)
-        for traced, *arrays in parts:
-            tallies += [*traced, *(each.count(*arrays) for each in self._on_arrays.values())]
-        self._problem.group.all_reduce([tallies[len(traced) :]], "add")
-        if not tallies[0, 1] and not tallies[1, 0]:
+        """The means over all the samples of some `(x, y, sample_weight)`."""
+        group, totals = self._problem.group, Totals(traced_names(self._metrics), new_lock())
+        kinds = {name: unweighted(each) for name, each in self._in_python.items()}
+        counted = {name: np.zeros(2) for name, each in kinds.items() if isinstance(each, OnArrays)}
+        kept = []
+        for arguments in batches:
+            for traced, arrays in self._parts(arguments, batch_size):
+                totals.add(Tally(*traced))
+                for name, pair in counted.items():
+                    pair += kinds[name].count(*self._given_to(name, arrays))
+                if len(counted) < len(kinds):
+                    kept += group.all_gather_objects(arrays)
+        if not totals.arrays.rows[0, 1] and not totals.arrays.rows[1, 0]:
             raise ValueError("There are no samples or steps to evaluate.")
-        return mean_metrics(names, tallies)
+        found, whole = totals.means(), tree.map(_joined, *kept) if kept else None
+        for name, metric in kinds.items():
+            if isinstance(metric, OnDataSet):
+                found[name] = float(metric.score(*self._given_to(name, whole)))
+            else:
+                group.all_reduce([counted[name]], "add")
+                total, count = counted[name]
+                found[name] = float(total / count) if count else np.nan
+        return found
+
+    def _given_to(self, name: str, arrays: Any) -> Sequence[Any]:
+        """The outputs and the targets, with the sample weights for a weighted metric."""
+        metric = self._in_python[name]
+        return arrays[:2] if unweighted(metric) is metric or arrays[2] is None else arrays
+
+    def _parts(self, arguments: Sequence[Any], batch_size: int | None) -> Iterator[Any]:
+        def needs_whole() -> bool:
+            self._problem.graph(self._function, *arguments)
+            return self._mixes_samples
+
+        if batch_size is None:
+            return self._problem.parts(self._function, *arguments, needs_whole=needs_whole)
+        return self._function.in_parts(*arguments, samples=batch_size)
 
     def _body(self, examples: Examples) -> Traced:
         outcome = self._problem.outcome(examples, {}, training=False)
-        arrays = [outcome.network.output, examples.target] if self._on_arrays else []
+        terms = metric_terms(outcome, examples, self._metrics)
+        self._mixes_samples |= mixes_samples(Graph((), tuple(x.node for x in tree.leaves(terms))))
+        arrays = outcome.network.output, examples.target, examples.sample_weight
         return Traced(
-            [tally(outcome, examples, self._metrics), *arrays],
+            [
+                tuple(tally(outcome, examples, self._metrics, terms)),
+                arrays if self._in_python else (),
+            ],
             key=self._problem.model.internals.key,
         )
+
+
+def _joined(*parts: Any) -> Any:
+    if isinstance(parts[0], Ragged):
+        values, lengths = zip(*((part.values, part.lengths) for part in parts), strict=True)
+        return Ragged.from_values(np.concatenate(values), np.concatenate(lengths))
+    return np.concatenate(parts) if parts[0].ndim else parts[0]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.data.arrays import as_numbers
 from dunnock.data.ragged import Ragged
 from dunnock.graph.types import Array, ShapeError, positive
 from dunnock.network.targets import same_shape
@@ -24,7 +25,7 @@ def top_k(output: Tensor, target: Tensor, *, k: int = 5) -> Tensor:
     ids, classes = class_ids(output, target), output.shape[-1]
     labels = target.argmax(-1) if ids is None else indexing.as_ids(ids, classes, "label")
     own = indexing.Take(labels.ndim)(output, labels)[..., None]
-    lower = leaves.arange(classes) < labels[..., None]
+    lower = leaves.iota(classes) < labels[..., None]
     behind = (output < own) | ((output == own) & ~lower)  # False for NaN, which is never right.
     return over_features(behind.sum(-1) > classes - min(positive(k, "k"), classes))
 
@@ -51,7 +52,8 @@ def sequence_accuracy(output: Tensor, target: Tensor) -> Tensor:
 def confusion_matrix(logits: Any, labels: Any) -> Array:
     """For arrays or sequences: how often each true class (row) was given each class (column)."""
     logits, labels = (
-        x.values if isinstance(x, Ragged) else np.asarray(x) for x in (logits, labels)
+        x.values if isinstance(x, Ragged) else as_numbers(x, "an argument")
+        for x in (logits, labels)
     )
     if logits.shape[:-1] != labels.shape or logits.ndim < 2:
         raise ShapeError(f"Logits of shape {logits.shape} don't match labels of {labels.shape}.")
@@ -67,7 +69,36 @@ def confusion_matrix(logits: Any, labels: Any) -> Array:
 class OnArrays:
     """A metric in plain Python: `count(outputs, targets)` gives `(total, out of)` for a batch.
 
-    It is computed in `evaluate` and on validation data, not during training steps.
+    It is computed in `evaluate` and on validation data, not during training steps. The batches'
+    totals are added up, so for a metric that isn't a ratio of sums, use `OnDataSet`.
     """
 
-    count: Callable[[Any, Any], tuple[float, float]]
+    count: Callable[..., tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class OnDataSet:
+    """A metric in plain Python: `score(outputs, targets)` is called once, on the whole data set.
+
+    It is computed in `evaluate` and on validation data, which then hold all the outputs at once.
+    """
+
+    score: Callable[..., float]
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """A metric, or its name, as a mean that is weighted by `sample_weight`.
+
+    An `OnArrays` or an `OnDataSet` is given the weights, if there are any, as a third argument.
+    """
+
+    metric: Any
+
+
+def unweighted(metric: Any) -> Any:
+    return metric.metric if isinstance(metric, Weighted) else metric
+
+
+def is_traced(metric: Any) -> bool:
+    return not isinstance(unweighted(metric), OnArrays | OnDataSet)

@@ -18,10 +18,12 @@ from dunnock.training.optim.rules import (
 from dunnock.training.optim.schedules import (
     _CosineDecay,
     _ExponentialDecay,
+    _OnPlateau,
     _StepDecay,
     _WarmUp,
     cosine_decay,
     exponential_decay,
+    on_plateau,
     step_decay,
     warm_up,
 )
@@ -34,6 +36,7 @@ __all__ = [
     "adamw",
     "cosine_decay",
     "exponential_decay",
+    "on_plateau",
     "rmsprop",
     "sgd",
     "step_decay",
@@ -42,5 +45,5 @@ __all__ = [
 
 
 _RULES = _decay, _velocity, _by_moments, by_mean_square, by_sum_of_squares, EarlyEpsilonAdam
-_SCHEDULES = _CosineDecay, _ExponentialDecay, _StepDecay, _WarmUp
+_SCHEDULES = _CosineDecay, _ExponentialDecay, _OnPlateau, _StepDecay, _WarmUp
 publish("dunnock.optim", globals(), *_RULES, *_SCHEDULES)

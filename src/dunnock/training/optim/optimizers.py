@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import math
+import weakref
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from dunnock.graph.printing import call_text, short
 from dunnock.training.optim.rules import (
     Rule,
     _by_moments,
@@ -17,23 +19,54 @@ from dunnock.training.optim.rules import (
     by_mean_square,
     by_sum_of_squares,
 )
-from dunnock.training.optim.schedules import (
-    RateSchedule,
-)
+from dunnock.training.optim.schedules import RateSchedule
 
 Rate = Any  # A number, a schedule, or what `Optimizer.scaled` takes.
 
 
+class RateUser(Protocol):
+    def follow(self, optimizer: Optimizer) -> None:
+        """Take the optimizer's new rate."""
+
+
+# Kept outside the optimizers, so that a copy or a pickle of one has none.
+users: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[RateUser]] = weakref.WeakKeyDictionary()
+_FIXED = (
+    *("lr", "learning_rate", "momentum", "dampening", "nesterov", "weight_decay", "initial"),
+    *("alpha", "centered", "betas", "epsilon", "eps"),
+)
+
+
 class Optimizer:
-    """A rate, or a schedule `f(updates so far)`, and the rules that find the direction."""
+    """A rate, or a schedule `f(updates so far)`, and the rules that find the direction.
+
+    Assigning a number or a schedule to `rate` takes effect at the next step.
+    """
 
     def __init__(self, rate: Rate, *rules: Rule) -> None:
         per_element = isinstance(rate, dict) or (not callable(rate) and np.ndim(rate) > 0)
         self.rate: float | RateSchedule = 1.0 if per_element else rate
         self.factors: tuple[Any, ...] = (rate,) if per_element else ()
         self.rules = rules
-        if not callable(self.rate):
-            _require_between(0, math.inf, rate=self.rate)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (name in _FIXED and type(self) is Optimizer) or (
+            name in ("rules", "factors") and users.get(self)
+        ):
+            raise AttributeError(
+                f"Setting an optimizer's {name} would have no effect. Only its .rate can change."
+            )
+        if name == "rate" and not callable(value):
+            if isinstance(value, dict | str | None) or np.ndim(value):
+                raise ValueError(f"A rate is a number or a schedule, not {short(value)}.")
+            _require_between(0, math.inf, rate=value)
+        super().__setattr__(name, value)
+        for user in list(users.get(self, ())) if name == "rate" else ():
+            user.follow(self)
+
+    def __repr__(self) -> str:
+        text = call_text(type(self).__name__, [self.rate, *self.rules])
+        return text + "".join(f".scaled({short(each)})" for each in self.factors)
 
     def scaled(self, factors: Any) -> Optimizer:
         """This optimizer with its rate multiplied element by element.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dunnock.ops.arithmetic import expm1, sqrt, where
+from dunnock.ops.arithmetic import expm1, maximum, sqrt, where
 from dunnock.ops.tensor import Tensor
 
 
@@ -65,17 +65,21 @@ def by_mean_square(
     direction: Tensor, step: Step, alpha: float, epsilon: float, centered: bool
 ) -> Tensor:
     spread = average(step, "mean_square", direction**2, alpha)
-    if centered:
-        spread = spread - average(step, "mean", direction, alpha) ** 2
+    if centered:  # With a steady gradient, rounding can take the difference below zero.
+        spread = maximum(spread - average(step, "mean", direction, alpha) ** 2, 0)
     return direction / (sqrt(spread) + epsilon)
+
+
+def _unbiased(step: Step, beta: float) -> Tensor:
+    """1 - beta ** count: the share of an average that isn't its start at zero."""
+    return -expm1(step.count * math.log(max(beta, 1e-300)))
 
 
 def _by_moments(
     direction: Tensor, step: Step, betas: tuple[float, float], epsilon: float
 ) -> Tensor:
     def correction(beta: float) -> Tensor:
-        """1 / (1 - beta ** count), which undoes the averages' start at zero."""
-        return (-1 / expm1(step.count * math.log(max(beta, 1e-300)))).astype(direction.dtype)
+        return (1 / _unbiased(step, beta)).astype(direction.dtype)
 
     mean = average(step, "mean", direction, betas[0])
     mean_square = average(step, "mean_square", direction**2, betas[1])
@@ -94,5 +98,5 @@ class EarlyEpsilonAdam:
         first, second = self.betas
         mean = average(step, "mean", direction, first)
         mean_square = average(step, "mean_square", direction**2, second)
-        correction = sqrt(1 - second**step.count) / (1 - first**step.count)
+        correction = sqrt(_unbiased(step, second)) / _unbiased(step, first)
         return mean * correction.astype(direction.dtype) / (sqrt(mean_square) + self.epsilon)

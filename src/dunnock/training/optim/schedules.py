@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, fields
+from typing import Any
 
+from dunnock.graph.printing import call_text
 from dunnock.graph.types import positive
 
 RateSchedule = Callable[[int], float]
 
 
-@dataclass(frozen=True)
-class _StepDecay:
+class _Printed:
+    def __repr__(self: Any) -> str:
+        """As the call of the function that makes it."""
+        name = re.sub("(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower().lstrip("_")
+        return call_text(name, [], {each.name: getattr(self, each.name) for each in fields(self)})
+
+
+@dataclass(frozen=True, repr=False)
+class _StepDecay(_Printed):
     rate: float
     at: int | tuple[int, ...]
     factor: float
@@ -23,8 +34,8 @@ class _StepDecay:
         return self.rate * self.factor**drops
 
 
-@dataclass(frozen=True)
-class _ExponentialDecay:
+@dataclass(frozen=True, repr=False)
+class _ExponentialDecay(_Printed):
     rate: float
     factor: float
     every: int
@@ -33,8 +44,8 @@ class _ExponentialDecay:
         return self.rate * math.pow(self.factor, updates / self.every)
 
 
-@dataclass(frozen=True)
-class _CosineDecay:
+@dataclass(frozen=True, repr=False)
+class _CosineDecay(_Printed):
     rate: float
     updates: int
     final: float
@@ -44,14 +55,60 @@ class _CosineDecay:
         return self.final + (self.rate - self.final) * left
 
 
-@dataclass(frozen=True)
-class _WarmUp:
+@dataclass(frozen=True, repr=False)
+class _WarmUp(_Printed):
     then: float | RateSchedule
     updates: int
 
     def __call__(self, updates: int) -> float:
         rate = self.then(max(updates - self.updates, 0)) if callable(self.then) else self.then
         return rate * min((updates + 1) / self.updates, 1)
+
+
+@dataclass
+class Plateau:
+    """How the epochs' losses have gone, for the schedules with one patience."""
+
+    best: float = math.inf
+    waited: int = 0
+    drops: int = 0
+
+    def observe(self, loss: float, patience: int) -> None:
+        self.waited = 0 if loss < self.best else self.waited + 1
+        self.best = min(self.best, loss)
+        if self.waited >= patience:
+            self.waited, self.drops = 0, self.drops + 1
+
+
+# By patience, for the trainer that is asking for a rate. They can't be in the schedule, which
+# trainers may share, or be an argument, since any function of the updates may wrap it.
+plateaus: ContextVar[dict[int, Plateau] | None] = ContextVar("plateaus", default=None)
+
+
+@dataclass(frozen=True, repr=False)
+class _OnPlateau(_Printed):
+    rate: float | RateSchedule
+    factor: float
+    patience: int
+
+    def __call__(self, updates: int) -> float:
+        known = plateaus.get()
+        drops = 0 if known is None else known.setdefault(self.patience, Plateau()).drops
+        return (self.rate(updates) if callable(self.rate) else self.rate) * self.factor**drops
+
+
+def on_plateau(
+    rate: float | RateSchedule, *, factor: float = 0.5, patience: int = 2
+) -> RateSchedule:
+    """A rate that is multiplied by `factor` after each `patience` epochs with no better loss.
+
+    It follows `fit`'s validation loss, or its training loss if there is no validation.
+    """
+    if not 0 < factor < 1:
+        raise ValueError(f"The factor must be between 0 and 1, not {factor}.")
+    if not callable(rate) and not 0 <= rate < math.inf:
+        raise ValueError(f"The rate must be at least 0 and finite, not {rate}.")
+    return _OnPlateau(rate, factor, positive(patience, "The patience") if patience else 1)
 
 
 def step_decay(rate: float, at: int | Sequence[int], *, factor: float = 0.1) -> RateSchedule:

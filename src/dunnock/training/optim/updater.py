@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from dunnock.data.arrays import as_numbers
 from dunnock.graph.node import made_for
+from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import ShapeError, require
 from dunnock.model.state import ModelState
 from dunnock.ops import arithmetic, control, leaves, scope
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.runtime.variables import Variables
 from dunnock.training.globs import matching
+from dunnock.training.optim.bound import TracedRules, UpdateBound, Updates
 from dunnock.training.optim.optimizers import Optimizer
+from dunnock.training.optim.rates import Rates
 from dunnock.training.optim.rules import Step
 
 Optimizers = Optimizer | Mapping[str, Optimizer | None]
-Updates = list[tuple[Tensor, Tensor]]
+
+_FIRST_RANDOM_SITE = 2**20  # Past those of the network and the loss.
 
 
 class Updater:
@@ -33,71 +36,85 @@ class Updater:
         self.state = Variables(model.weights.lock, model.weights.xp)
         self.count = self.state.add("updates", 0, "int64")
 
-        self._rates = Variables(self.state.lock)
-        self._clip_norm = (
-            None if clip_norm is None else self._rates.add("clip_norm", clip_norm, "float64")
-        )
-        self._numbers = {
-            each: str(n) for n, each in enumerate(dict.fromkeys(self.assigned.values()))
-        }
-        self.schedules = []
-        for optimizer, number in self._numbers.items():
-            self._rates.add(number, 0 if callable(optimizer.rate) else optimizer.rate, model.dtype)
-            if callable(optimizer.rate):
-                self.schedules.append((optimizer.rate, self._rates.arrays[number]))
+        self.rates = Rates(self.assigned.values(), self.state.lock, model.dtype)
+        scalars = Variables(self.state.lock)
+        self._clip_norm = None if clip_norm is None else scalars.add("clip", clip_norm, "float64")
 
-        # Tracing once makes the state, so a checkpoint can be restored before any step.
+        # The rules are traced now and only now, so a checkpoint can be restored before any step,
+        # and what they capture has one value.
         self._initial: dict[str, float] = {"updates": 0}
-        with scope.entered(scope.Scope(model.dtype)):
-            self.updates({name: model.weights.tensors[name] for name in self.assigned})
+        with scope.entered(scope.Scope(model.dtype, random_sites=_FIRST_RANDOM_SITE)):
+            with made_for("update"):
+                self._rules = {name: self._traced(name) for name in self.assigned}
+            with made_for("checks"):
+                self.bound = UpdateBound(self._rules, scalars, model.dtype)
+        if model.backend in ("numpy", "cuda"):  # These hold every new value before they write one.
+            self.bound.give_up()
 
     @property
     def updates_so_far(self) -> int:
         return int(self.state.arrays["updates"])
 
-    def set_rates(self) -> None:
-        for schedule, cell in self.schedules:
-            rate = float(schedule(self.updates_so_far))
-            if not math.isfinite(rate):
-                raise FloatingPointError(f"The schedule gave the rate {rate}. Nothing was changed.")
-            cell[...] = rate
-
     def reset(self) -> None:
         arrays = self.state.arrays
+        self.bound.forget()
         self.state.set({n: np.broadcast_to(x, arrays[n].shape) for n, x in self._initial.items()})
+        self.rates.reset()
 
     @made_for("update")
-    def updates(self, gradients: Mapping[str, Tensor]) -> Updates:
-        """The new weights and state. They carry a check that the gradient is finite."""
+    def updates(self, gradients: Mapping[str, Tensor], *, exact: bool) -> Updates:
+        """The new weights and state, with a check that they are finite.
+
+        Unless it is `exact`, the check is `bound`'s, which is cheap but may fail a sound update.
+        """
         gradients = {name: gradients[name] for name in self.assigned}
         if self._clip_norm is None:
-            size = nan_unless_finite(gradients)
+            size = nan_unless_finite(gradients.values()) if exact else _total_size(gradients)
+            largest = size
         else:  # In float64, the squares of a huge but finite gradient don't overflow.
             size = arithmetic.sqrt(
                 sum((g.astype("float64") ** 2).sum() for g in gradients.values())
             )
             factor = arithmetic.minimum(self._clip_norm / (size + 1e-6), 1).astype(self.model.dtype)
             gradients = {name: gradient * factor for name, gradient in gradients.items()}
-        updates = [(self.count, require_finite(self.count + 1, size, "gradient"))]
-        for name, gradient in gradients.items():
-            updates += self._update(name, gradient)
-        return updates
+            largest = 2 * size * factor  # Twice is room for the rounding.
+        updates = [each for name, g in gradients.items() for each in self._update(name, g)]
+        count = self.count + 1
+        carried: Updates = []
+        if exact:
+            count = require_finite(count, size, "gradient")
+            tested = nan_unless_finite(new for _, new in updates)
+        else:
+            tested, carried = self.bound.proof(largest.astype(self.model.dtype))
+        return [(self.count, require_finite(count, tested, "update")), *updates, *carried]
 
-    def _update(self, name: str, direction: Tensor) -> Updates:
+    def _update(self, name: str, gradient: Tensor) -> Updates:
+        rules = self._rules[name]
+        changed = [(old, new) for old, new in rules.states if new is not old]
+        changed.append((rules.weight, (rules.weight - rules.change).astype(self.model.dtype)))
+        values = substitute((new.node for _, new in changed), {rules.gradient.node: gradient.node})
+        return [(old, Tensor(new)) for (old, _), new in zip(changed, values, strict=True)]
+
+    def _traced(self, name: str) -> TracedRules:
         optimizer, weight = self.assigned[name], self.model.weights.tensors[name]
-        make_state = functools.partial(self._state_for, name)
-        rate = self._rates.tensors[self._numbers[optimizer]]
+        rate = self.rates.tensor(optimizer)
         for factors in optimizer.factors:
             rate = rate * self._factor(factors, name)
-        states: dict[str, Tensor] = {}
-        step = Step(name, weight, rate, (self.count + 1).astype("float64"), make_state, states)
+        old: dict[str, Tensor] = {}
+        new: dict[str, Tensor] = {}
+
+        def state(key: str, initial: float) -> Tensor:
+            return old.setdefault(key, self._state_for(name, key, initial))
+
+        step = Step(name, weight, rate, (self.count + 1).astype("float64"), state, new)
+        direction = gradient = leaves.placeholder(weight.type)
         for rule in optimizer.rules:
             direction = rule(direction, step)
-        new = {make_state(state, 0): value for state, value in states.items()}
-        new[weight] = weight - rate * direction
-        for value in new.values():
+        change = rate * direction
+        for value in (*new.values(), weight - change):
             require(value.shape == weight.shape, f"A rule for {name!r} gave shape {value.shape}.")
-        return [(old, value.astype(old.dtype)) for old, value in new.items()]
+        new = {key: value.astype(state(key, 0).dtype) for key, value in new.items()}
+        return TracedRules(gradient, weight, change, [(x, new.get(k, x)) for k, x in old.items()])
 
     def _state_for(self, weight: str, state: str, initial: float) -> Tensor:
         name, like = f"{weight}/{state}", self.model.weights.arrays[weight]
@@ -138,14 +155,16 @@ def _assign(optimizers: Optimizers, names: list[str]) -> dict[str, Optimizer]:
     return {name: optimizer for name in names if (optimizer := chosen[name]) is not None}
 
 
-def nan_unless_finite(gradients: Mapping[str, Tensor]) -> Tensor:
+def _total_size(gradients: Mapping[str, Tensor]) -> Tensor:
+    """A number that no element's size is above, in the one pass that tests for NaN too."""
+    return leaves.asarray(sum(abs(gradient).sum() for gradient in gradients.values()), float)
+
+
+def nan_unless_finite(tensors: Iterable[Tensor]) -> Tensor:
     """Zero if every element is finite, and NaN otherwise."""
-    return leaves.as_tensor(sum((gradient * 0).sum() for gradient in gradients.values()))
+    return leaves.asarray(sum((x * 0).sum() for x in tensors), float)
 
 
 def require_finite(value: Tensor, tested: Operand, what: str) -> Tensor:
-    message = (
-        f"The {what} is not finite, so nothing was changed. Look for NaN or huge values in the "
-        "data, or try a lower rate or clip_norm."
-    )
+    message = f"The {what} is not finite, so nothing was changed."
     return control.check(value, arithmetic.isfinite(tested), message, numeric=True)

@@ -1,0 +1,64 @@
+"""Powers of any base and exponent, from `exp` and `log`, with NumPy's special cases."""
+
+from __future__ import annotations
+
+import math
+
+from dunnock.ops import arithmetic, leaves
+from dunnock.ops.tensor import Tensor
+
+# Past this power, any base outside (1/2, 2) has left the range of the type.
+_EXPONENT_BITS = {"float32": 8, "float64": 11}
+LARGEST_UNROLLED = 64
+
+
+def whole_power(base: Tensor, exponent: int) -> Tensor:
+    """A power by repeated squaring, which is quick and right for a negative base."""
+    if exponent < 0:
+        return 1 / whole_power(base, -exponent)
+    if exponent < 2:
+        return base if exponent else leaves.ones_like(base)
+    even = arithmetic.square(whole_power(base, exponent // 2))
+    return even * base if exponent % 2 else even
+
+
+def real_power(base: Tensor, exponent: Tensor, *, may_be_whole: bool) -> Tensor:
+    """`base ** exponent`, for floats of one type."""
+    where = arithmetic.where
+    zero, length = base == 0, abs(base)
+    # These are 1 whatever the other operand is, so that stays out of the product: 0 * inf is NaN.
+    endless = abs(exponent) == math.inf
+    unit = ((length == 1) & endless) | ((base == 1) & arithmetic.isnan(exponent))
+    flat = zero | ((exponent == 0) & ~arithmetic.isfinite(base))
+    size = arithmetic.exp(where(unit, 0, exponent) * arithmetic.log(where(flat, 1, length)))
+    size = where(zero & (exponent > 0), 0, where(zero & (exponent < 0), math.inf, size))
+    if not may_be_whole:
+        return where((base < 0) & (base > -math.inf), math.nan, size)
+
+    whole = exponent == arithmetic.floor(exponent)
+    size = _made_exact(size, length, exponent, whole)
+    odd = whole & (exponent * 0.5 != arithmetic.floor(exponent * 0.5))
+    power = where(odd & ((base < 0) | (1 / base < 0)), -size, size)  # The second finds -0.
+    for small in (1, 2, 3):  # The powers whose first derivatives at zero aren't all zero.
+        chosen = zero & (exponent == small)
+        power = where(chosen, whole_power(where(chosen, base, 0), small), power)
+    return where((base < 0) & (base > -math.inf) & ~whole, math.nan, power)
+
+
+def _made_exact(size: Tensor, length: Tensor, exponent: Tensor, whole: Tensor) -> Tensor:
+    """`size` with its derivatives, but at the value of repeated squaring where that is the better.
+
+    Squaring is exact if the type can hold the result. Its error grows with the exponent, and that
+    of `exp` and `log` with the logarithm of the result.
+    """
+    bits, left = _EXPONENT_BITS[size.dtype], abs(exponent)
+    far_from_one = (length >= 2) | (length <= 0.5)
+    better = whole & ((left <= LARGEST_UNROLLED) | (far_from_one & (left < 2**bits)))
+    product, factor = leaves.ones_like(size), length
+    for _ in range(bits):
+        half = arithmetic.floor(left * 0.5)
+        product = arithmetic.where(half + half < left, product * factor, product)
+        left, factor = half, factor * factor
+    exact = arithmetic.stop_gradient(arithmetic.where(exponent < 0, 1 / product, product))
+    zero = size - arithmetic.stop_gradient(size)
+    return arithmetic.where(better & arithmetic.isfinite(size), exact + zero, size)
