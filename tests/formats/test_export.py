@@ -222,7 +222,7 @@ def test_javascript_gets_the_models_outputs(name, tmp_path, rng):
         """
     run_node(script, folder=tmp_path)
     outputs = np.fromfile(tmp_path / "y", np.float32).reshape(-1, *expected.shape)
-    assert_close(list(outputs), [expected] * (1 + (name in ("stream", "attention"))))
+    assert_close(list(outputs), [expected] * (1 + (name == "stream")))
 
 
 def test_javascript_names_its_arrays_and_its_callers_mistakes(tmp_path):
