@@ -7,8 +7,6 @@ from dunnock.graph.node import Node
 from dunnock.ops.elementwise import Elementwise, Pointwise
 from dunnock.ops.shapes import Broadcast
 
-CACHE_BYTES = 2**20
-
 
 def function_name(node: Node) -> str:
     return node.op.function if isinstance(node.op, Elementwise) else node.op.name

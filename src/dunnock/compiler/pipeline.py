@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dunnock.compiler.attention.closing import close_pairs
-from dunnock.compiler.costs import CACHE_BYTES
 from dunnock.compiler.memory import plan_memory
 from dunnock.compiler.narrow.bfloat16 import choose_precision
 from dunnock.compiler.narrow.packing import pack_integers
@@ -58,7 +57,7 @@ def compile_graph(
     graph, checks = lower(graph, host=host, doubles=doubles)
     prologue, main = split_prologue(graph)
     stages = schedule(main, prologue)
-    stages = block_rows(stages, CACHE_BYTES) if host else stages
+    stages = block_rows(stages, host.cache_bytes) if host else stages
     used = [node.rows for node in graph.nodes if node.rows]
     row_types = list(dict.fromkeys([*map(samples_of, used), *used]))
     return Compiled(graph, checks, Program(stages, plan_memory(stages), row_types, timed))

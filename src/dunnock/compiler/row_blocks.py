@@ -15,6 +15,7 @@ from dunnock.graph.types import Rows
 # A block must repay reading the weights again, or adding to their gradient.
 _MATMUL_ROWS, _MATMUL_DEPTH, _SUMMED_ROWS = 96, 48, 32
 _WHOLE_TILES = 24
+_MERGE_PASSES, _MARGIN = 3, 2
 
 
 def block_rows(schedule: Schedule, cache_bytes: int) -> Schedule:
@@ -75,12 +76,23 @@ def _fewest_rows(call: Call) -> int:
     return -(-wanted // max(nest.size(nest.axes_of(role)), 1))
 
 
+def _pays(uses: Counter[Buffer], size: int) -> bool:
+    """Whether a block finds more in the cache than it must fetch again, as it must the weights."""
+    found = sum(
+        buffer.row_bytes * count for buffer, count in uses.items() if buffer.type.rows and count > 1
+    )
+    fixed = (buffer for buffer in uses if not buffer.type.rows)
+    fetched = sum(b.row_bytes * (_MERGE_PASSES if b.home is Home.PARTIAL else 1) for b in fixed)
+    return size * found > _MARGIN * fetched
+
+
 def _joined(run: list[Call], least: int, most: float, uses: Counter[Buffer]) -> Iterator[Task]:
     inside = Counter(view.buffer for call in run for view in call.views)
-    if not any(count > 1 and buffer.type.rows for buffer, count in inside.items()) or len(run) < 2:
+    size = max(least, int(most)) if len(run) > 1 else 0
+    if not _pays(inside, size):
         yield from run
         return
-    size, rows = max(least, int(most)), run[0].rows
+    rows = run[0].rows
     assert isinstance(rows, Rows)
     size -= size % _WHOLE_TILES if size >= 2 * _WHOLE_TILES else 0
     private = (b for b in inside if b.type.rows and b.home is Home.SCRATCH and inside[b] == uses[b])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dunnock.graph.types import ITEM_BYTES
 
@@ -19,6 +19,7 @@ class Target:
     vector_bits: int
     registers: int
     pointer_bits: int = 64
+    cache_bytes: int = field(default=2**19, kw_only=True)  # One core's L2.
 
     @classmethod
     def describe(cls, triple: str, cpu: str, features: str, vector_bits: int | None) -> Target:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import os
@@ -29,6 +30,16 @@ def allowed_cores() -> set[int]:
 def available_cores(root: Path = Path("/")) -> int:
     """The cores that this process may run on, and that its container may keep busy."""
     return math.ceil(min(len(allowed_cores()), cpu_quota(root)))
+
+
+def cache_bytes(root: Path = Path("/")) -> int | None:
+    """The size of a core's L2 cache, if the system says. Apple's is shared by four cores."""
+    if sys.platform == "darwin":
+        return _sysctl(b"hw.perflevel0.l2cachesize") // 4 or None
+    with contextlib.suppress(OSError, ValueError):
+        size = (root / "sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return 1024 * int(size.strip().removesuffix("K")) or None
+    return None
 
 
 def _sysctl(name: bytes) -> int:

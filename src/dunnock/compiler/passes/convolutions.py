@@ -9,7 +9,6 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.compiler.costs import CACHE_BYTES
 from dunnock.compiler.passes.prologue import steady_nodes
 from dunnock.compiler.passes.winograd import Winograd
 from dunnock.compiler.target import Target
@@ -97,7 +96,7 @@ class _Convolution:
             return None
         channels, filters = self.extents[self.channels], self.extents[self.filters]
         size = channels * filters * 4 ** len(self.taps) * ITEM_BYTES[dtype]
-        cost = _FAR_COST if for_one_sample and size > CACHE_BYTES else _NEAR_COST
+        cost = _FAR_COST if for_one_sample and size > target.cache_bytes else _NEAR_COST
         places = [self.extents[c] for c in self.pixels[self.window.axis :]]
         return Winograd.quickest(self.window, places, channels, filters, target.lanes(dtype), cost)
 

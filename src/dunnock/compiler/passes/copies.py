@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
+from itertools import accumulate
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.passes.lowered import PutRows, TakeRows, copy
@@ -67,7 +69,12 @@ def _commit(value: Node) -> Node:
 def _is_reshaped(graph: Graph, node: Node) -> bool:
     """Whether a reshape relies on the node's elements lying side by side."""
     users = (user for user in graph.users[node] if isinstance(user.op, View))
-    return any(isinstance(user.op, Reshape) or _is_reshaped(graph, user) for user in users)
+    return any(_joins_axes(user) or _is_reshaped(graph, user) for user in users)
+
+
+def _joins_axes(view: Node) -> bool:
+    new, old = ({1, *accumulate(x.type.row_shape, operator.mul)} for x in (view, view.inputs[0]))
+    return isinstance(view.op, Reshape) and not old <= new
 
 
 def _read_while_overwritten(graph: Graph) -> set[Node]:

@@ -193,6 +193,20 @@ def own_letters(contract: Contract, left: Node, right: Node) -> tuple[set[str], 
     return letters - set(contract.right), letters - set(contract.left)
 
 
+def _drop_single_filter(x: Tensor, operands: list[Tensor]) -> Tensor | None:
+    """A depthwise product loses its last axis, so that no reshape parts it from its epilogue."""
+    op = x.node.op
+    if type(op) is not Contract or x.shape[-1:] != (1,):
+        return None
+    last, column = op.result[-1], str(column_letter(op, *x.node.inputs))
+    if column not in op.left or column not in op.right:
+        return None
+    terms = op.left, op.right, op.result
+    pairs = zip(operands, terms, strict=False)
+    squeezed = (shapes.squeeze(y, term.index(last)) if last in term else y for y, term in pairs)
+    return Contract(*(term.replace(last, "") for term in terms))(*squeezed).reshape(x.shape)
+
+
 def _multiply_and_sum(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     """A contraction with no columns to tile, such as a dot product -> sum(a * b)"""
     op = x.node.op
@@ -230,5 +244,6 @@ _RULES: tuple[Rule, ...] = (
     _slice_of_piece,
     _pad_before_reshape,
     _fold_each_matmul,
+    _drop_single_filter,
     _multiply_and_sum,
 )

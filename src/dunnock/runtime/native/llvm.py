@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -19,6 +20,7 @@ import llvmlite.binding as binding
 from dunnock.compiler.kernels.builder import Module
 from dunnock.compiler.target import WINDOWS_TRIPLE, Target
 from dunnock.runtime.native import cache, codegen, helper
+from dunnock.system.cores import cache_bytes
 from dunnock.system.interrupts import uninterrupted
 from dunnock.system.locks import new_lock, registered
 
@@ -57,7 +59,8 @@ def _host(bits: int | None) -> Target:
     for name in features:
         features[name] &= not name.startswith(newer.get(bits or 0, ()))
     flags = sorted(("+" if present else "-") + name for name, present in features.items())
-    return Target.describe(triple, binding.get_host_cpu_name(), ",".join(flags), bits)
+    target = Target.describe(triple, binding.get_host_cpu_name(), ",".join(flags), bits)
+    return dataclasses.replace(target, cache_bytes=cache_bytes() or target.cache_bytes)
 
 
 @contextlib.contextmanager

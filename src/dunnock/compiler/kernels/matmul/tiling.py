@@ -91,6 +91,8 @@ def choose_tiling(rows: Axis, vectors: int, registers: int, only_width: int = 0)
                 candidates.append(Tiling(width, (height, height // 2 + 1)))
     extent = _TYPICAL_ROWS if rows.scaled else rows.extent
     best = min(candidates, key=lambda tiling: tiling.cycles(extent, vectors))
-    if rows.scaled and 2 < best.heights[0] <= _TALLEST_WITH_EVERY_HEIGHT:
+    # Two rows of a wide tile already hide the latency.
+    narrow = 2 * best.vectors < _LATENCY * _MULTIPLY_ADDS_PER_CYCLE
+    if rows.scaled and narrow and 2 < best.heights[0] <= _TALLEST_WITH_EVERY_HEIGHT:
         return Tiling(best.vectors, tuple(range(best.heights[0], 0, -1)))
     return best
