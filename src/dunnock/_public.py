@@ -12,6 +12,7 @@ from dunnock.model.jacobian import input_jacobian
 from dunnock.model.loading import load
 from dunnock.model.model import Model, _unpickle
 from dunnock.model.pretrained import Pretrained
+from dunnock.model.pytorch import from_torch, to_torch
 from dunnock.model.stream import Stream
 from dunnock.model.summary import Text
 from dunnock.ops import random
@@ -305,6 +306,7 @@ __all__ = [
     "flip",
     "floor",
     "floor_divide",
+    "from_torch",
     "full",
     "full_like",
     "gelu",
@@ -424,6 +426,7 @@ __all__ = [
     "tensordot",
     "tile",
     "times",
+    "to_torch",
     "top_k",
     "transpose",
     "tril",

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from dunnock.formats.importing.calls import Call, Converter
-from dunnock.formats.importing.values import Value, elementwise, fixed_size, reshaped
+from dunnock.formats.importing.extents import fixed_size
+from dunnock.formats.importing.values import Value, elementwise, reshaped
 from dunnock.formats.operators.arithmetic import logarithm
 from dunnock.graph.types import Steps, require
-from dunnock.ops import activations, arithmetic, leaves, reductions, sequences, shapes
+from dunnock.ops import activations, aggregates, arithmetic, leaves, reductions, sequences, shapes
 from dunnock.ops.tensor import Tensor
 
 Reduction = Callable[[Value, Sequence[int]], Value]
@@ -23,7 +25,7 @@ def _reduction(fixed: Callable[..., Tensor], steps: Callable[[Tensor], Tensor]) 
         x = x.holding(fixed(x.tensor, positions, keepdims=True))
         if x.time is not None and x.time in axes:
             tensor = steps(x.tensor if x.tensor.is_float else x.tensor.astype("float64"))
-            x = Value(shapes.expand_dims(tensor.astype(x.dtype), 1), (x.time, *x.fixed), x.batch)
+            x = replace(x, tensor=tensor.astype(x.dtype), time=None).with_axis(x.time)
         if x.batch is not None and x.batch in axes:
             require(not isinstance(x.tensor.rows, Steps), "It mixes sequences step by step.")
             x = Value(fixed(x.tensor, 0, keepdims=True), (x.batch, *x.fixed))
@@ -51,12 +53,7 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _product(x: Value, axes: Sequence[int]) -> Value:
-    tensor = x.tensor
-    for position in map(x.position, axes):
-        while (extent := tensor.shape[position]) != 1:
-            even = shapes.pad_axis(tensor, position, 0, extent % 2 if extent else 2, 1)
-            tensor = arithmetic.multiply(*shapes.split(even, 2, position))
-    return x.holding(tensor)
+    return x.holding(aggregates.prod(x.tensor, [*map(x.position, axes)], keepdims=True))
 
 
 def _same(x: Tensor) -> Tensor:
