@@ -1,5 +1,7 @@
 """Each way to compute a convolution, beside the evaluator and the guards."""
 
+import os
+
 import numpy as np
 import pytest
 from support import assert_close
@@ -54,6 +56,29 @@ def test_winograd(convolution, shape, bits, transformed, rng):
 def test_depthwise(convolution, shape, bits, rng):
     _, training = assert_matches(convolution, shape, rng, bits)
     assert ("fold" in training) == (shape[-1] == 8)  # Only with a stride.
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CONVOLUTIONS", 6))))
+def test_random_convolutions(seed):
+    rng = np.random.default_rng(seed)
+    axes, groups = int(rng.integers(1, 3)), int(rng.choice([1, 1, 1, 2, 5, 16, 21]))
+    channels, filters = groups * rng.choice([1, 1, 1, 2] if groups > 2 else [1, 3, 4, 8, 33], 2)
+
+    def each(*choices):
+        return tuple(rng.choice(choices, axes).tolist())
+
+    options = {"stride": each(1, 1, 1, 2), "dilation": each(1, 1, 2), "groups": groups}
+    padding = tuple(zip(each(0, 1, 4), each(0, 1, 2), strict=True))
+    kind = (nn.Conv1d, nn.Conv2d)[axes - 1]
+    convolution = kind(int(filters), each(1, 2, 3, 3, 3), padding=padding, **options)
+    assert_matches(
+        convolution, (*each(5, 8, 13), int(channels)), rng, rng.choice([128, 256, 512]).item()
+    )
+
+
+def test_packed_weights_whose_columns_join_up(rng):
+    """The gradient of the image has 3 x 4 columns, which were packed four at a time."""
+    assert_matches(nn.Conv1d(3, 3, stride=2), (11, 4), rng, 512)
 
 
 def test_depthwise_along_sequences(rng):

@@ -48,7 +48,7 @@ class Panels:
         self.elements, self.walker = elements, walker
         self.code, self.nest, self.axis = elements.code, elements.nest, elements.axis
         dtype, columns = self.nest.accesses[RIGHT].dtype, self.nest.axes[self.axis].extent
-        self.lanes = lanes_for(self.code.target, dtype, columns)
+        self.lanes = lanes_for(self.code.target, dtype, self.nest.packed or columns)
         self.element = elements.pointers[RIGHT].element
         self.strides = self.nest.accesses[RIGHT].strides
         # The left operand has the columns too, as in a depthwise convolution.
