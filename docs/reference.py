@@ -13,6 +13,7 @@ from typing import Any
 import dunnock as dn
 import dunnock.sklearn
 import dunnock.tables
+from dunnock.formats.objects.report import ExportReport
 from dunnock.runtime.native.profile import KernelTime, Profile
 from dunnock.training.diagnostics.inspection import Inspection, Statistics
 from dunnock.training.scipy_bridge import ScipyObjective
@@ -56,7 +57,8 @@ SECTIONS = {
 # The headings that most readers want. The others follow, in the order in which they are found.
 FIRST = ["Models", *SECTIONS["nn"], "nn.init", "Training", "dn.losses", "dn.metrics", "dn.optim"]
 RESULTS = {
-    each.__name__: each for each in (Inspection, Statistics, Profile, KernelTime, ScipyObjective)
+    each.__name__: each
+    for each in (Inspection, Statistics, Profile, KernelTime, ScipyObjective, ExportReport)
 }
 NOT_CONSTRUCTED = (dn.Stream, dn.Tensor, dn.optim.Step, *RESULTS.values())
 # The package's own modules use these. They describe the graph, which is free to change.

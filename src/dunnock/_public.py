@@ -6,6 +6,7 @@ from dunnock.data.moments import Moments
 from dunnock.data.ragged import Ragged
 from dunnock.formats.datasets import read_hdf5, write_hdf5
 from dunnock.formats.errors import FileFormatError
+from dunnock.formats.objects.report import ExportReport
 from dunnock.graph.types import ShapeError
 from dunnock.model.inputs import Input
 from dunnock.model.jacobian import input_jacobian
@@ -449,6 +450,7 @@ publish(
     _unpickle,
     Pretrained,
     Text,
+    ExportReport,
     Profile,
     KernelTime,
     Inspection,
