@@ -21,8 +21,8 @@ needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX: fork, 
 
 
 def _missing(what):
-    """CI has everything, so there a missing piece is a failure and not a skip."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    """`.ci/run` installs everything, so there a missing piece is a failure and not a skip."""
+    (pytest.fail if os.environ.get("DUNNOCK_SKIP_NOTHING") else pytest.skip)(f"needs {what}")
 
 
 def shared(path):

@@ -16,8 +16,8 @@ from dunnock.ops.leaves import Constant, Variable
 from dunnock.runtime.executable import Executable
 
 _INSTALL = (
-    "Install the CuPy for your CUDA version (`pip install cupy-cuda12x` or `cupy-cuda13x`) and "
-    "NVIDIA's driver, or use backend='native'."
+    "Install NVIDIA's driver and dunnock's `cuda` extra (`pip install cupy-cuda12x[ctk]`), or use "
+    "backend='native'."
 )
 
 
