@@ -18,6 +18,9 @@ from dunnock.graph.types import DTYPES, Array, require
 from dunnock.system.files import PathLike, replacing
 
 MAXIMUM_DEPTH = 100  # Of the description. Whatever copies or prints it recurses.
+# Safetensors allows a header of 100 MB. A description that is nearly that, such as a graph with a
+# large constant, is an array instead, which takes version 2.
+_LARGEST_IN_HEADER = 90_000_000
 # What comes of using JSON that isn't shaped as its reader expects.
 MALFORMED = (TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
@@ -42,6 +45,10 @@ def write_archive(
         "description": text,
         "sha256": _checksum(text, arrays),
     }
+    if len(json.dumps(text)) > _LARGEST_IN_HEADER:
+        name = "description" + "_" * max(map(len, arrays), default=0)  # Longer than any other.
+        arrays[name] = np.frombuffer(metadata.pop("description").encode(), np.uint8)
+        metadata |= {"description array": name, "version": str(max(version, 2))}
     with replacing(path) as temporary:
         try:
             safetensors.numpy.save_file(arrays, temporary, metadata)
@@ -57,6 +64,8 @@ def read_archive(path: PathLike, kind: str) -> Iterator[tuple[Any, dict[str, Arr
             metadata = file.metadata() or {}
             _require_format(metadata, kind)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if name := metadata.get("description array"):
+            metadata["description"] = arrays.pop(name).tobytes().decode()
         if _checksum(metadata["description"], arrays) != metadata["sha256"]:
             raise ValueError("It is damaged: its contents don't match their checksum.")
         for name, array in arrays.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import textwrap
@@ -59,13 +60,18 @@ def short(value: Any) -> str:
             return f"<{value.dtype} array of shape {value.shape}>"
         case np.ndarray() | np.generic():
             return repr(value.tolist())
-        case list() if len(value) > _MOST_NUMBERS and np.isscalar(value[0]):
+        case list() if len(value) > _MOST_NUMBERS and not callable(value[0]):
             return f"<list of {len(value)}>"
         case list():
             return f"[{', '.join(map(short, value))}]"
         case dict():
             return "{" + ", ".join(f"{key!r}: {short(x)}" for key, x in value.items()) + "}"
-    return value.__name__.lstrip("_") if inspect.isroutine(value) else repr(value)
+    if inspect.isroutine(value):
+        return value.__name__.lstrip("_")
+    if dataclasses.is_dataclass(value) and not callable(value):
+        return f"<{type(value).__name__}>"
+    is_data = hasattr(value, "shape") and hasattr(value, "__array__")
+    return f"<{type(value).__name__} of shape {tuple(value.shape)}>" if is_data else repr(value)
 
 
 def _format_node(node: Node, names: dict[Node, str]) -> str:

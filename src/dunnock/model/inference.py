@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,7 @@ class Inference:
             [weights.lock, *locks_of(blueprint.graph.nodes)]
         )  # It may read other models.
         self.batch = self.function(self._describe, self._outputs)
+        self.in_training = self.function(self._describe, partial(self._outputs, training=True))
         self._layers = self.function(self._describe, self._activations)
         self.one = self.function(self._describe_one, self._outputs_of_one)
         self._blenders: weakref.WeakKeyDictionary[Inference, Any] = weakref.WeakKeyDictionary()
@@ -60,9 +62,9 @@ class Inference:
     def in_order(self, x: Any) -> list[Any]:
         return in_order(x, self.blueprint.input_names)
 
-    def apply(self, inputs: Sequence[Tensor], **options: Any) -> Applied:
+    def apply(self, inputs: Sequence[Tensor], *, training: bool = False, **options: Any) -> Applied:
         return apply_network(
-            self.blueprint, inputs, self.weights.tensors, training=False, **options
+            self.blueprint, inputs, self.weights.tensors, training=training, **options
         )
 
     @property
@@ -119,10 +121,10 @@ class Inference:
         fields = self.fields + edits.fields(self.blueprint, values)
         return Signature(fields, edits), [*self.in_order(x), *values]
 
-    def _outputs(self, edits: Edits, *tensors: Tensor) -> Traced:
+    def _outputs(self, edits: Edits, *tensors: Tensor, training: bool = False) -> Traced:
         inputs, values = tensors[: len(self.fields)], tensors[len(self.fields) :]
-        output = self.apply(inputs, edits=edits.functions(values)).output
-        if not edits.noisy:
+        output = self.apply(inputs, training=training, edits=edits.functions(values)).output
+        if not edits.noisy and not training:
             return Traced(output, key=self.key)
         # Training mixes the key with numbers from 1, so these draws are none of its.
         calls = self._noisy_calls

@@ -92,13 +92,20 @@ class Model:
         """What runs the model: "native", "numpy" or "cuda"."""
         return self.internals.backend
 
-    def predict(self, x: Any, *, replace: ByLayer = None, noise: ByLayer = None) -> Any:
+    def predict(
+        self, x: Any, *, replace: ByLayer = None, noise: ByLayer = None, training: bool = False
+    ) -> Any:
         """The outputs for a batch, in evaluation mode.
 
         `replace={layer name: array}` overrides the outputs of layers. `noise={layer name: std}`
         adds Gaussian noise to them, which is new at each call and follows from the model's seed.
+
+        With `training`, they are the outputs that a step would see: dropout and noise are drawn
+        anew, and statistics are the batch's own. No weight or running statistic changes.
         """
         inference = self.internals.inference
+        if training:
+            return inference.in_training.call(x, replace, noise)
         y = inference.batch.attempt(x, replace, noise)
         return inference.predict(x, replace, noise) if y is None else y
 

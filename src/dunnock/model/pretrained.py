@@ -20,6 +20,10 @@ class Pretrained(Layer):
         self._blueprint = record.blueprint if output is None else record.blueprint.up_to(output)
         self._values = {w.name: record.values[w.name] for w in self._blueprint.weights}
 
+    def __repr__(self) -> str:
+        size = sum(value.size for value in self._values.values())
+        return f"<a model of {len(self._blueprint.layers)} layers and {size:,} values, as a layer>"
+
     def __getstate__(self) -> dict[str, Any]:
         """The graph as a file has it, since the classes of its ops are free to move."""
         return vars(self) | {

@@ -10,6 +10,7 @@ from dunnock.graph.node import Graph, Node, Placeholder, ancestors
 from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import Samples
 from dunnock.model.inputs import Input, input_type
+from dunnock.network.applying import NAMED
 from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples
 from dunnock.nn.layer import Collector
 from dunnock.ops import scope, widening
@@ -34,7 +35,10 @@ def trace_network(
         returned = tree.map(
             lambda y: with_leading(y, Samples()) if isinstance(y, Tensor) else y, returned
         )
-        for outside in scope.current().closed_loops:  # An update may be from inside a cell.
+        for outside in scope.current().closed_loops:  # These may be from inside a cell.
+            for name, (kind, y) in collector.outputs.items():
+                if kind == NAMED:
+                    collector.outputs[name] = kind, Tensor(*substitute([y.node], outside))
             for weight in collector.weights.values():
                 if weight.updated is not None:
                     weight.updated = Tensor(*substitute([weight.updated.node], outside))

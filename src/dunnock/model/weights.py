@@ -19,12 +19,13 @@ from dunnock.system.locks import all_of
 
 
 def require_alike(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> None:
+    wrong = []
     for name in {**ours, **theirs}:
         here, there = (each[name].shape if name in each else "missing" for each in (ours, theirs))
         if here != there:
-            raise ShapeError(
-                f"The models don't match: {name!r} is {here} in this one, and {there} in the other."
-            )
+            wrong.append(f"{name!r} is {here} in this one, and {there} in the other")
+    if wrong:
+        raise ShapeError(f"The models don't match: {'; '.join(wrong)}.")
 
 
 def copy_weights(ours: Variables, theirs: Variables) -> None:

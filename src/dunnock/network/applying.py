@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from dunnock.graph import tree
-from dunnock.graph.node import Graph
+from dunnock.graph.node import Graph, ancestors
 from dunnock.graph.rewrite import rewrite, substitute, with_rows
 from dunnock.graph.types import BatchSize, Rows, Samples, ShapeError, Steps, require
 from dunnock.graph.verify import uses_batch_size
-from dunnock.network.blueprint import Blueprint
+from dunnock.network.blueprint import Blueprint, LayerOutput
 from dunnock.network.scaling import normalised_outputs
 from dunnock.ops import control, random, scope, sequences, shapes
 from dunnock.ops.products import allow_bfloat16
 from dunnock.ops.tensor import Tensor
+
+NAMED = "Named"  # The kind of layer that `dn.named` lists.
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ def apply_network(
     The inputs may have any kind of rows. `edits` change the outputs of the layers that they name.
     """
     inputs, graph = _match_rows(blueprint, inputs)
+    training = False if scope.current().frozen else training
     # With a key from this call site, two uses of one network draw different numbers.
     graph = control.bind(graph, training=training, key=random.site_key())
     graph = rewrite(graph, allow_bfloat16) if blueprint.precision == "bfloat16" else graph
@@ -49,6 +52,13 @@ def apply_network(
     layers = dict(zip(blueprint.layer_nodes, graph.outputs[count:], strict=True))
     for name in edits:
         blueprint.layer(name)
+        if LayerOutput(name, NAMED) in blueprint.layers and layers[name] not in ancestors(
+            graph.outputs[:count]
+        ):
+            raise ValueError(
+                f"Changing {name!r} would have no effect: it is inside a cell, or the network "
+                "doesn't use the tensor that dn.named returned."
+            )
     for name, node in layers.items():
         if name in edits:
             known[node] = edits[name](Tensor(*substitute([node], known))).node

@@ -5,6 +5,7 @@ from dunnock.nn.attention import Attention, TransformerBlock, _AsWideAsGiven
 from dunnock.nn.augmentation import RandomCrop, RandomFlip
 from dunnock.nn.cells import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, _Projection
 from dunnock.nn.convolutions import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from dunnock.nn.frozen import Frozen
 from dunnock.nn.layer import Layer
 from dunnock.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, Standardize
 from dunnock.nn.plain import (
@@ -76,6 +77,7 @@ __all__ = [
     "Embedding",
     "Final",
     "Flatten",
+    "Frozen",
     "GRUCell",
     "GaussianNoise",
     "GlobalAveragePool1d",

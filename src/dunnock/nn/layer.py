@@ -5,20 +5,36 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from dunnock.graph import tree
+from dunnock.graph.printing import call_text, short
 from dunnock.graph.types import Array, ShapeError, Type, require
+from dunnock.network.applying import NAMED
 from dunnock.nn.init import initial_value
 from dunnock.ops import arithmetic, control, leaves, scope, shapes
 from dunnock.ops.tensor import Operand, Tensor
 
 
-class Layer:
+class _RemembersItsCall:
+    """A base of its own, so that a layer's signature stays that of its `__init__`."""
+
+    _made_by: str | None = None
+
+    def __new__(cls, *given: Any, **options: Any) -> Self:
+        layer = super().__new__(cls)
+        if given or options:  # As text, since a layer among its attributes would be a sublayer.
+            layer._made_by = call_text(cls.__name__, given, options)
+        return layer
+
+
+class Layer(_RemembersItsCall):
     """A description of part of a network. The model that traces it owns its weights.
 
     A subclass defines `forward`. Calling one layer twice shares its weights. They are named after
@@ -53,12 +69,47 @@ class Layer:
         """Have each training step set the untrainable weight `name` to `value`."""
         collector_for(self).update(self, name, value)
 
+    def __repr__(self) -> str:
+        """The call that made it and, for a class of the user's, the layers that it holds."""
+        text = self._made_by or f"{type(self).__name__}()"
+        own = {} if type(self).__module__.startswith("dunnock") else sublayers(self)
+        lines = [f"\n{name}: {short(each)}" for name, each in own.items() if _holds_layers(each)]
+        return text + textwrap.indent("".join(lines), "    ")
+
     @contextlib.contextmanager
     def _entered(self) -> Iterator[Collector | None]:
         """Inside this, other layers are named as parts of this one."""
         collector = _collector.get()
         with collector.inside(self) if collector else contextlib.nullcontext():
             yield collector
+
+
+class Wrapper(Layer):
+    """A layer that changes how another one runs, and has no place of its own in any name."""
+
+    def __init__(self, layer: Callable[..., Any]) -> None:
+        super().__init__()
+        if not callable(layer) or isinstance(layer, type):
+            raise TypeError(f"{type(self).__name__} takes a layer or a function, not {layer!r}.")
+        self.layer = layer
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self.forward(*inputs, **options)
+
+
+def _holds_layers(value: Any) -> bool:
+    return any(isinstance(each, Layer) for each in tree.leaves(value))
+
+
+def named(x: Operand, name: str) -> Tensor:
+    """`x`, which a model then lists under `name`, as it does a layer's output.
+
+    It works inside a cell too, where it has a value for each step.
+    """
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"A tensor's name is some text, not {name!r}.")
+    x, collector = leaves.as_tensor(x), _collector.get()
+    return collector.name_tensor(x, name) if collector else x
 
 
 @functools.singledispatch
@@ -72,6 +123,7 @@ class CollectedWeight:
     tensor: Tensor
     value: Array
     trainable: bool
+    frozen: bool
     updated: Tensor | None = None
 
 
@@ -114,10 +166,18 @@ class Collector:
         path = self.path(layer)
         if not path or not isinstance(output, Tensor):
             return output
-        names = itertools.chain([path], (f"{path}#{call}" for call in itertools.count(2)))
-        output = arithmetic.apply("copy", output)
-        self.outputs[next(n for n in names if n not in self.outputs)] = type(layer).__name__, output
-        return output
+        return self._listed(output, path, type(layer).__name__)
+
+    def name_tensor(self, x: Tensor, name: str) -> Tensor:
+        if name in self._layers:
+            raise ValueError(f"A tensor and a layer are both named {name!r}.")
+        return self._listed(x, name, NAMED)
+
+    def _listed(self, x: Tensor, name: str, kind: str) -> Tensor:
+        names = itertools.chain([name], (f"{name}#{call}" for call in itertools.count(2)))
+        x = arithmetic.apply("copy", x)
+        self.outputs[next(n for n in names if n not in self.outputs)] = kind, x
+        return x
 
     def name_part(self, layer: Layer, name: str, kind: str, output: Tensor) -> None:
         """Have a tensor inside `layer` count as the output of a layer of its own."""
@@ -129,10 +189,13 @@ class Collector:
         require(not wanted.rows, f"The weight {name!r} can't have a row for each sample.")
         if self._owners.setdefault(name, layer) is not layer:
             raise ValueError(f"Two different layers have a weight named {name!r}.")
+        frozen = scope.current().frozen
         if name not in self.weights:
-            value = initial_value(init, self._rng, shape)
-            self.weights[name] = CollectedWeight(leaves.placeholder(wanted), value, bool(trainable))
+            value, trained = initial_value(init, self._rng, shape), bool(trainable) and not frozen
+            self.weights[name] = CollectedWeight(leaves.placeholder(wanted), value, trained, frozen)
         weight = self.weights[name]
+        if weight.frozen != frozen:
+            raise ValueError(f"The weight {name!r} is used both inside nn.Frozen and outside it.")
         if weight.tensor.shape != shape:
             raise ShapeError(
                 f"The weight {name!r} is {weight.tensor.shape}, but this call needs {shape}. "
@@ -149,7 +212,8 @@ class Collector:
             raise ValueError(f"To update {name!r}, make it with self.weight(..., trainable=False).")
         new = leaves.asarray(value, weight.tensor.dtype)
         require(new.shape == weight.tensor.shape, f"{name!r} is {weight.tensor}, not {new}.")
-        weight.updated = arithmetic.stop_gradient(new)
+        if not weight.frozen:
+            weight.updated = arithmetic.stop_gradient(new)
 
     def path(self, layer: Layer) -> str:
         if id(layer) not in self._paths:
@@ -158,7 +222,9 @@ class Collector:
         return self._paths[id(layer)]
 
     def _register(self, value: object, path: str) -> None:
-        if isinstance(value, Layer) and id(value) not in self._paths:
+        if isinstance(value, Wrapper):
+            self._register(value.layer, path)
+        elif isinstance(value, Layer) and id(value) not in self._paths:
             path = value.name or path
             if self._layers.setdefault(path, value) is not value:
                 raise ValueError(f"Two different layers are named {path!r}.")

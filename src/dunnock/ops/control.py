@@ -13,7 +13,7 @@ from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Array, Rows, Steps, Type, require
-from dunnock.ops import arithmetic, leaves, shapes
+from dunnock.ops import arithmetic, leaves, scope, shapes
 from dunnock.ops.primitive import Derivative, JointlyLinear, Primitive
 from dunnock.ops.tensor import Operand, Tensor
 
@@ -93,7 +93,8 @@ def by_mode(training: Operand, evaluation: Operand) -> Any:
     """`training` in a training step, and `evaluation` everywhere else. Only one is computed."""
 
     def choose(*branches: Operand) -> Tensor:
-        return ByMode()(*shapes.broadcast_arrays(*arithmetic.promote(*branches)))
+        both = shapes.broadcast_arrays(*arithmetic.promote(*branches))
+        return both[1] if scope.current().frozen else ByMode()(*both)
 
     return tree.map(choose, training, evaluation)
 

@@ -21,8 +21,17 @@ class Scope:
     capacities: dict[Steps, int] = field(default_factory=dict)
     samples: int | BatchSize | None = None
     random_sites: int = 0
+    frozen: bool = False  # Inside `nn.Frozen`: in evaluation mode, with no weight trained.
     # For each scan, what stands outside it for the values that were traced in its step.
     closed_loops: list[dict[Node, Node]] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def freezing(self) -> Iterator[None]:
+        before, self.frozen = self.frozen, True
+        try:
+            yield
+        finally:
+            self.frozen = before
 
     def capacity(self, layout: Steps) -> int:
         """A fixed width that holds any of these sequences. Longer ones cause a new trace."""

@@ -65,14 +65,18 @@ class Variables:
             assign(self.arrays[name], value)
 
     def checked(self, values: Mapping[str, Any]) -> dict[str, Array]:
-        checked = {}
-        for name, value in values.items():
-            if name not in self.arrays:
-                close = difflib.get_close_matches(str(name), self.arrays, 5, 0)
-                raise ValueError(f"There is no weight {name!r}. The nearest names are {close}.")
-            checked[name], shape = as_numbers(value, repr(name)), self.arrays[name].shape
-            if checked[name].shape != shape:
-                raise ShapeError(f"Expected shape {shape} for {name!r}, got {checked[name].shape}.")
+        if unknown := [name for name in values if name not in self.arrays]:
+            close = difflib.get_close_matches(str(unknown[0]), self.arrays, 5, 0)
+            names = ", ".join(map(repr, unknown))
+            raise ValueError(f"There is no weight {names}. The nearest names are {close}.")
+        checked = {name: as_numbers(value, repr(name)) for name, value in values.items()}
+        if wrong := [
+            f"{self.arrays[name].shape} for {name!r}, got {value.shape}"
+            for name, value in checked.items()
+            if value.shape != self.arrays[name].shape
+        ]:
+            raise ShapeError(f"Expected shape {'; '.join(wrong)}.")
+        for name in checked:
             if self.arrays[name].dtype == np.uint8 != checked[name].dtype:
                 raise ValueError(
                     f"{name!r} is quantised: it holds uint8, not {checked[name].dtype}."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,7 @@ class Arrangement:
     targets: tuple[str | None, ...]  # Their keys in a dict, or `None` for the only one.
     weighted: bool
     vectors: tuple[str, ...]
+    in_tuple: bool  # Whether the targets came as a tuple, whose keys are then "0", "1" and so on.
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,18 @@ class Outcome:
     penalty: Operand
 
 
+def _by_position(targets: Sequence[Any]) -> dict[str, Any]:
+    """A tuple's items under the names that a tuple of outputs has."""
+    return {str(number): each for number, each in enumerate(targets)}
+
+
 class Problem:
     def __init__(
         self, model: Model, loss: Score, penalty: Penalty | Sequence[Penalty] | None, comm: Any
     ) -> None:
         if not isinstance(model, Model) or not callable(loss):
             raise TypeError(f"Expected a dn.Model and a loss function, got {model!r} and {loss!r}.")
+        model.internals.blueprint.require_float("be trained")
         self.model, self.loss = model, loss
         self.penalties: Sequence[Penalty] = [penalty] if callable(penalty) else penalty or []
         # The network's draws all come from the first site.
@@ -175,8 +182,12 @@ class Problem:
     @made_for("loss")
     def _terms_of(self, applied: Applied, examples: Examples) -> dict[Name, Term]:
         model, output = self.model.internals, applied.normalised
-        target = normalised_target(model.blueprint, model.weights.tensors, output, examples.target)
-        terms: dict[Name, Term] = self._terms(output, target)
+        in_tuple = isinstance(examples.target, tuple)
+        target = _by_position(examples.target) if in_tuple else examples.target
+        target = normalised_target(model.blueprint, model.weights.tensors, output, target)
+        terms: dict[Name, Term] = self._terms(
+            output, tuple(target.values()) if in_tuple else target
+        )
         self._has_several_counts |= len(by_count(terms)) > 1
         self.has_named_terms |= None not in terms
         return terms
@@ -191,8 +202,10 @@ class Problem:
     def describe(
         self, x: Any, y: Any, sample_weight: Any, vectors: Mapping[str, Any]
     ) -> tuple[Signature, list[Any]]:
+        if in_tuple := self._has_a_target_for_each_output(x, y):
+            y = _by_position(y)
         targets = dict(y) if isinstance(y, Mapping) else {} if y is None else {None: y}
-        if self.group.size > 1:  # The ranks' dicts may be in different orders.
+        if self.group.size > 1 and not in_tuple:  # The ranks' dicts may be in different orders.
             targets = {key: targets[key] for key in sorted(targets, key=str)}
         named = {
             "the target" if key is None else f"target {key!r}": each
@@ -201,7 +214,9 @@ class Problem:
         if sample_weight is not None:
             named["the sample weights"] = sample_weight
         vectors = {name: vector for name, vector in vectors.items() if vector is not None}
-        arrangement = Arrangement(tuple(targets), sample_weight is not None, tuple(vectors))
+        arrangement = Arrangement(
+            tuple(targets), sample_weight is not None, tuple(vectors), in_tuple
+        )
 
         data = {name: self._as_data(value, name) for name, value in named.items()}
         kinds = (
@@ -219,6 +234,28 @@ class Problem:
             *data.values(),
             *vectors.values(),
         ]
+
+    def _has_a_target_for_each_output(self, x: Any, y: Any) -> bool:
+        """Whether `y` is like the model's tuple of outputs, as opposed to a list of samples."""
+        model = self.model.internals
+        outputs = model.blueprint.outputs
+        if (
+            not isinstance(outputs, tuple)
+            or not isinstance(y, tuple | list)
+            or len(y) != len(outputs)
+        ):
+            return False
+        samples = len(model.inference.in_order(x)[0])
+        if not all(
+            isinstance(each, Sized) and getattr(each, "ndim", 1) and len(each) == samples
+            for each in y
+        ):
+            return False
+        return (
+            isinstance(y, tuple)
+            or samples != len(y)
+            or len({getattr(each, "shape", ()) for each in y}) > 1
+        )
 
     def checked(self, data: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         """`(x, y, sample_weight)`, checked now, in a form that later calls needn't convert."""
@@ -242,7 +279,10 @@ class Problem:
         targets = {key: next(remaining) for key in arrangement.targets}
         sample_weight = next(remaining) if arrangement.weighted else None
         vectors = {name: next(remaining) for name in arrangement.vectors}
-        return Examples(inputs, targets.get(None, targets or None), sample_weight, vectors)
+        target = (
+            tuple(targets.values()) if arrangement.in_tuple else targets.get(None, targets or None)
+        )
+        return Examples(inputs, target, sample_weight, vectors)
 
     def _as_data(self, value: Any, name: str) -> Data:
         if isinstance(value, Ragged):

@@ -17,7 +17,7 @@ from dunnock.graph.types import Array, positive
 from dunnock.ops.control import SampleError
 from dunnock.training.diagnostics.not_finite import NotFiniteError
 from dunnock.training.fit.loaders import Arguments, Loader, as_arguments, loader_for_validation
-from dunnock.training.problem import Problem
+from dunnock.training.problem import Arrangement, Problem
 
 SAMPLE_ERRORS = SampleError, NotFiniteError
 
@@ -43,9 +43,8 @@ class Dataset:
         self._data = self._signature.read(values)
         self.size = count_samples(self._signature.fields, self._data)
         self.lengths = next((x.lengths for x in self._data if isinstance(x, Ragged)), None)
-        self._plain = (
-            len(self._data) == 2 and not isinstance(x, dict) and not isinstance(y, dict | None)
-        )
+        only_target = self._signature.arrangement == Arrangement((None,), False, (), False)
+        self._plain = only_target and not problem.model.internals.blueprint.inputs
 
     def take(self, indices: Any) -> Arguments:
         # `take` is the quicker, but first copies the whole of a strided or unaligned array.

@@ -7,15 +7,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dunnock.graph.printing import table
 from dunnock.system.files import PathLike, write_atomically
 from dunnock.training.diagnostics import plots
 from dunnock.training.diagnostics.inspection import Inspection, inspection_from_json
+
+_SHOWN_AT_EACH_END = 5
 
 
 class History(dict[str, list[float]]):
     """One list per metric, with an entry for each epoch.
 
-    The keys are "loss" and the metrics, averaged over the epoch's steps; the same with
+    The keys are "loss", its terms and the metrics, averaged over the epoch's steps; the same with
     "validation_" before them; and "skipped", if the loss skipped any samples. `best_epoch` counts
     from 1. `tag` is the one that `fit` was given, and `inspections` has what
     `Trainer.inspector` recorded, by epoch.
@@ -31,6 +34,19 @@ class History(dict[str, list[float]]):
     def epochs(self) -> int:
         """The number of epochs recorded."""
         return len(self.get("loss", ()))
+
+    def __repr__(self) -> str:
+        """A table of the first epochs, the last and the best, which has a star."""
+        if not self.epochs or any(len(values) != self.epochs for values in self.values()):
+            return f"History({super().__repr__()})"
+        rows, gap = [["epoch", *self]], ["..."] + [""] * len(self)
+        for n in range(1, self.epochs + 1):
+            if min(n, self.epochs + 1 - n) <= _SHOWN_AT_EACH_END or n == self.best_epoch:
+                figures = [f"{values[n - 1]:.5g}" for values in self.values()]
+                rows.append([f"{n}*" if n == self.best_epoch else str(n), *figures])
+            elif rows[-1] is not gap:
+                rows.append(gap)
+        return table(rows, left=1)
 
     def plot(self, path: PathLike | None = None) -> Any:
         """A matplotlib figure of the loss and the metrics, which is saved if there is a path."""

@@ -17,6 +17,9 @@ class _Norm:
     strength: float
     pattern: str
 
+    def __repr__(self) -> str:
+        return f"l{self.power}({self.strength}, {self.pattern!r})"
+
     def __call__(self, weights: Mapping[str, Tensor]) -> Operand:
         chosen = (weights[name] for name in matching(self.pattern, list(weights)))
         return self.strength * sum((abs(w) if self.power == 1 else w * w).sum() for w in chosen)

@@ -38,7 +38,7 @@ class UnboundedError(Exception):
 def intervals(roots: Sequence[Node], given: Mapping[Node, Interval]) -> dict[Node, Interval]:
     """The range of each float that the roots need, if the `given` nodes are within theirs.
 
-    Where an element may be NaN, so is a bound of that node.
+    They hold only if every bound is finite, and one isn't wherever an element may not be.
     """
     varying, found = {*given, *between(given, roots)}, dict(given)
     nodes = ancestors(roots, stop=given)

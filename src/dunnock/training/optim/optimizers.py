@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import math
 import weakref
-from functools import partial
-from typing import Any, Protocol
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, ParamSpec, Protocol
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from dunnock.training.optim.rules import (
 from dunnock.training.optim.schedules import RateSchedule
 
 Rate = Any  # A number, a schedule, or what `Optimizer.scaled` takes.
+Options = ParamSpec("Options")
 
 
 class RateUser(Protocol):
@@ -42,6 +44,8 @@ class Optimizer:
 
     Assigning a number or a schedule to `rate` takes effect at the next step.
     """
+
+    _made_by: tuple[str, dict[str, Any]] | None = None
 
     def __init__(self, rate: Rate, *rules: Rule) -> None:
         per_element = isinstance(rate, dict) or (not callable(rate) and np.ndim(rate) > 0)
@@ -65,7 +69,8 @@ class Optimizer:
             user.follow(self)
 
     def __repr__(self) -> str:
-        text = call_text(type(self).__name__, [self.rate, *self.rules])
+        name, options = self._made_by or (type(self).__name__, {})
+        text = call_text(name, [self.rate, *(() if self._made_by else self.rules)], options)
         return text + "".join(f".scaled({short(each)})" for each in self.factors)
 
     def scaled(self, factors: Any) -> Optimizer:
@@ -77,6 +82,19 @@ class Optimizer:
         scaled = copy.copy(self)
         scaled.factors = (*self.factors, factors)
         return scaled
+
+
+def _printed(make: Callable[Options, Optimizer]) -> Callable[Options, Optimizer]:
+    """Have an optimizer print as the call that made it, with its present rate."""
+
+    @wraps(make)
+    def call(*given: Options.args, **options: Options.kwargs) -> Optimizer:
+        optimizer = make(*given, **options)
+        settings = {name: value for name, value in options.items() if name != "rate"}
+        vars(optimizer)["_made_by"] = make.__name__, settings
+        return optimizer
+
+    return call
 
 
 def _require_between(low: float, high: float, **settings: float) -> None:
@@ -102,6 +120,7 @@ def _moments(betas: tuple[float, float], epsilon: float) -> Rule:
     return partial(_by_moments, betas=betas, epsilon=epsilon)
 
 
+@_printed
 def sgd(
     rate: Rate,
     *,
@@ -115,6 +134,7 @@ def sgd(
     return Optimizer(rate, _weight_decay(weight_decay), velocity)
 
 
+@_printed
 def adagrad(
     rate: Rate = 1e-2, *, initial: float = 0.0, epsilon: float = 1e-10, weight_decay: float = 0.0
 ) -> Optimizer:
@@ -123,6 +143,7 @@ def adagrad(
     return Optimizer(rate, _weight_decay(weight_decay), scale)
 
 
+@_printed
 def rmsprop(
     rate: Rate = 1e-2,
     *,
@@ -138,6 +159,7 @@ def rmsprop(
     return Optimizer(rate, _weight_decay(weight_decay), scale, with_momentum(momentum))
 
 
+@_printed
 def adam(
     rate: Rate = 1e-3,
     *,
@@ -149,6 +171,7 @@ def adam(
     return Optimizer(rate, _weight_decay(weight_decay), _moments(betas, epsilon))
 
 
+@_printed
 def adamw(
     rate: Rate = 1e-3,
     *,
