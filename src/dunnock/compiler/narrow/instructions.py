@@ -28,17 +28,16 @@ class MicroKernel:
     parts: Sequence[tuple[Unpack, Unpack]] = ((_whole, _whole),)
     # Whether it takes each left byte for 128 less, so that the sums of a row of zeros are not zero.
     biased: bool = False
-    registers: int | None = None  # For the tile, if they aren't the target's vector registers.
 
     def add(
         self, sums: Sequence[Sequence[Pointer]], left: Sequence[Value], right: Sequence[Value]
     ) -> None:
         """One step of a register tile: a word for each row, times vectors of words."""
-        for left_part, right_part in self.parts:
-            columns = list(map(right_part, right))
-            for word, row_sums in zip(left, sums, strict=True):
-                row = left_part(word.splat(right[0].kind.lanes))
-                for column, total in zip(columns, row_sums, strict=True):
+        columns = [[unpack(words) for words in right] for _, unpack in self.parts]
+        for word, row_sums in zip(left, sums, strict=True):
+            for (unpack, _), parts in zip(self.parts, columns, strict=True):
+                row = unpack(word.splat(right[0].kind.lanes))
+                for column, total in zip(parts, row_sums, strict=True):
                     total.store(self.step(total.load(), row, column))
 
 
@@ -86,7 +85,6 @@ PORTABLE_BYTES = MicroKernel(lambda sums, x, w: sums + x * w, [_byte(n) for n in
 _CORTEX_M = MicroKernel(
     lambda sums, x, w: _dsp("smlad", x, w, sums),
     [(_widened("uxtb16", turn), _widened("sxtb16", turn)) for turn in (0, 8)],
-    registers=7,
 )
 _ARM_SIGNED = MicroKernel(
     _accumulating("aarch64.neon.sdot.v4i32.v16i8", "i8"),

@@ -1,0 +1,147 @@
+"""int8 beside ONNX Runtime, and bfloat16 beside float32: `python -m benchmarks.narrow [PART]`.
+
+Everything runs on one thread, and the sides take turns. A time is the median of its rounds.
+"""
+
+import argparse
+import logging
+import statistics
+import tempfile
+import time
+
+import numpy as np
+
+import dunnock as dn
+from benchmarks.published.cases import SQUARED_ERROR, groups
+from benchmarks.published.modules import inputs_of, module_of
+from benchmarks.published.prepare import prepared
+from benchmarks.timing import duration, print_header, print_row
+
+INT8 = "ds-cnn-1", "mobilenet-1", "tcn-1", "resnet-18-1", "encoder-1"
+BFLOAT16 = "gpt-char", "autoencoder", "unet"
+ROUNDS, ROUND_SECONDS = 11, 0.05
+
+
+def medians(*calls, clock=time.perf_counter):
+    def seconds(call, count):
+        start = clock()
+        for _ in range(count):
+            call()
+        return (clock() - start) / count
+
+    for call in calls:
+        seconds(call, 3)
+    counts = [max(round(ROUND_SECONDS / seconds(call, 2)), 2) for call in calls]
+    return np.median([list(map(seconds, calls, counts)) for _ in range(ROUNDS)], 0)
+
+
+def workloads(group, names):
+    return [each for each in groups(0)[group][1] if each.name in names]
+
+
+def runtime_call(path, x):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session, feed = onnxruntime.InferenceSession(path, options), {"x": x}
+    return lambda: session.run(None, feed)[0]
+
+
+def int8_calls(path, batches):
+    """Our float32 and int8, and then ONNX Runtime's, from one file and one calibration."""
+    from benchmarks.narrow.runtime import quantized_by_runtime
+
+    model, x = dn.load(path), batches[0]
+    quantized = model.quantize(np.concatenate(batches))
+    theirs = (runtime_call(each, x) for each in (path, quantized_by_runtime(path, batches)))
+    return lambda: model.predict(x), lambda: quantized.predict(x), *theirs
+
+
+def int8(folder):
+    runtime = "ONNX Runtime's float32", "Its int8"
+    print_header("Model", "float32", "int8", *runtime, "Ratio", "Our error", "Its error")
+    for workload in workloads("inference", INT8):
+        calls = int8_calls(prepared(workload, folder, None).model_file, inputs_of(workload, 4))
+        times, exact = medians(*calls), calls[2]()
+        errors = (np.linalg.norm(call() - exact) / np.linalg.norm(exact) for call in calls[1::2])
+        ratio = min(times[2:]) / times[1]
+        cells = *map(duration, times), f"{ratio:.2f}x", *(f"{error:.2%}" for error in errors)
+        print_row(workload.name, *cells)
+        yield ratio
+
+
+def step_calls(workload):
+    """A step with Adam: ours in float32 and bfloat16, and then PyTorch's without and with autocast."""
+    import torch
+    from torch.nn import functional
+
+    torch.set_num_threads(1)
+    [x], squared = inputs_of(workload, 1), workload.network in SQUARED_ERROR
+    inputs, rng = torch.from_numpy(x), np.random.default_rng(1)
+    shape = tuple(module_of(workload)(inputs).shape)
+    y = (
+        rng.standard_normal(shape, np.float32)
+        if squared
+        else rng.integers(shape[-1], size=shape[:-1])
+    )
+
+    def ours(precision):
+        model = dn.from_torch(module_of(workload), inputs, precision=precision)
+        loss = dn.losses.mse if squared else dn.losses.cross_entropy
+        trainer = dn.Trainer(model, loss, dn.optim.adam(1e-3))
+        return lambda: trainer.step(x, y)
+
+    def theirs(autocast):
+        layout = {"memory_format": torch.channels_last} if x.ndim == 4 else {}
+        module, given, target = (
+            module_of(workload).to(**layout),
+            inputs.to(**layout),
+            torch.tensor(y),
+        )
+        optimizer = torch.optim.Adam(module.parameters(), 1e-3, fused=True)
+
+        def step():
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                output = module(given).float()
+            if squared:
+                functional.mse_loss(output, target).backward()
+            else:
+                functional.cross_entropy(output.flatten(0, -2), target.flatten()).backward()
+            optimizer.step()
+
+        return step
+
+    return ours("float32"), ours("bfloat16"), theirs(False), theirs(True)
+
+
+def bfloat16(folder):
+    probe = dn.Model(dn.nn.Dense(64), dn.Input(64), precision="bfloat16")
+    if "bfloat16" not in probe.explain():
+        print("bfloat16 is not timed: this processor lacks the instructions.")
+        return
+    print_header("Model", "float32", "bfloat16", "Ratio", "PyTorch", "With autocast")
+    for workload in workloads("training", BFLOAT16):
+        times = medians(*step_calls(workload))
+        cells, ratio = list(map(duration, times)), times[0] / times[1]
+        print_row(workload.name, *cells[:2], f"{ratio:.2f}x", *cells[2:])
+        yield ratio
+
+
+def main():
+    floors = {int8: 1.3, bfloat16: 1.35}
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("part", nargs="?", choices=[each.__name__ for each in floors])
+    chosen = options.parse_args().part
+    logging.disable(logging.WARNING)  # ONNX Runtime's quantiser has much advice.
+    dn.set_threads(1)
+    for part, floor in floors.items():
+        with tempfile.TemporaryDirectory() as folder:
+            if chosen in (None, part.__name__) and (ratios := list(part(folder))):
+                mean = statistics.geometric_mean(ratios)
+                print(f"\nGeometric mean: {mean:.2f}x, for a floor of {floor}x.\n")
+
+
+if __name__ == "__main__":
+    main()
