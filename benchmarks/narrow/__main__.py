@@ -60,19 +60,19 @@ def int8_calls(path, batches):
 
 def int8(folder):
     runtime = "ONNX Runtime's float32", "Its int8"
-    print_header("Model", "float32", "int8", *runtime, "Ratio", "Our error", "Its error")
+    print_header("Model", "float32", "int8", *runtime, "Ratio")
     for workload in workloads("inference", INT8):
         calls = int8_calls(prepared(workload, folder, None).model_file, inputs_of(workload, 4))
         times, exact = medians(*calls), calls[2]()
-        errors = (np.linalg.norm(call() - exact) / np.linalg.norm(exact) for call in calls[1::2])
+        if np.linalg.norm(calls[1]() - exact) > 0.05 * np.linalg.norm(exact):
+            raise SystemExit(f"In int8, {workload.name} is far from ONNX Runtime's float32.")
         ratio = min(times[2:]) / times[1]
-        cells = *map(duration, times), f"{ratio:.2f}x", *(f"{error:.2%}" for error in errors)
-        print_row(workload.name, *cells)
+        print_row(workload.name, *map(duration, times), f"{ratio:.2f}x")
         yield ratio
 
 
 def step_calls(workload):
-    """A step with Adam: ours in float32 and bfloat16, and then PyTorch's without and with autocast."""
+    """A step with Adam: ours in float32 and bfloat16, then PyTorch's without and with autocast."""
     import torch
     from torch.nn import functional
 

@@ -14,6 +14,7 @@ from dunnock.model.loading import load
 from dunnock.model.model import Model, _unpickle
 from dunnock.model.pretrained import Pretrained
 from dunnock.model.pytorch import from_torch, to_torch
+from dunnock.model.quantizing import QuantizationReport
 from dunnock.model.stream import Stream
 from dunnock.model.summary import Text
 from dunnock.ops import random
@@ -229,6 +230,7 @@ __all__ = [
     "Model",
     "Moments",
     "Objective",
+    "QuantizationReport",
     "Ragged",
     "ShapeError",
     "Stream",

@@ -7,9 +7,12 @@ import csv
 import io
 import sys
 import warnings
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from dunnock import tables
 from dunnock.formats import objects
@@ -85,19 +88,40 @@ def info(model: str, weights: str | None) -> None:
 
 
 def convert(
-    source: str, destination: str, weights: str | None, name: str | None, **platform: str | None
+    source: str,
+    destination: str,
+    weights: str | None,
+    name: str | None,
+    quantize: str | None,
+    keep: list[str],
+    **platform: str | None,
 ) -> None:
     exporting = Path(destination).suffix.lower() in objects.SUFFIXES
     if not exporting and (name or any(platform.values())):
         endings = " or ".join(objects.SUFFIXES)
         raise ValueError(f"--name, --target and --system are for a file that ends in {endings}.")
+    if keep and quantize is None:
+        raise ValueError("--keep goes with --quantize.")
     model = _load(source, weights)
+    if quantize is not None:
+        x, original = _calibration_data(quantize), model
+        model = original.quantize(x, keep=keep)
+        print(original.quantization_report(model, x))
     if exporting:
         print(model.export(destination, name=name or Path(destination).stem, **platform))
     else:
         model.save(destination)
     if KEY in model.metadata and Path(destination).suffix.lower() != ".safetensors":
         warnings.warn(f"{destination} takes a vector of features, not named columns.", stacklevel=1)
+
+
+def _calibration_data(path: str) -> Any:
+    try:
+        loaded = np.load(path)
+        arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise ValueError(f"{path} isn't a .npy or .npz file of numbers.") from None
+    return next(iter(arrays.values())) if len(arrays) == 1 else arrays
 
 
 def demo(output: str) -> None:

@@ -76,6 +76,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     for option in (info, convert):
         option("--weights", metavar="FILE", help="the weights that go with a .prototxt")
+    samples = (
+        "make it int8, calibrated on a batch in a .npy, or a .npz with an array for each input"
+    )
+    convert("--quantize", metavar="DATA", help=samples)
+    layers: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "LAYER", "default": []}
+    convert("--keep", **layers, help="with --quantize: layers to leave in float")
     convert("--name", help="for code: the functions' prefix (default: the file's name)")
     processors = "x86-64, x86-64-v3, x86-64-v4, aarch64, armv7 or cortex-m4f"
     convert("--target", help=f"for C: {processors} (default: this processor)")

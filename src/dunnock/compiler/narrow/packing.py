@@ -84,7 +84,7 @@ def _product(op: IntegerContract, x: Tensor, weights: Tensor) -> Tensor:
     if not columns:
         signed = copy(flip_bits(aligned(weights, right, summed + kept), SIGNED_ZERO).node)
         depthwise = ByteProduct(left, summed + kept, result)
-        if column_letter(depthwise, x.node, signed):
+        if kept and column_letter(depthwise, x.node, signed) == kept[-1]:
             return depthwise(x, Tensor(signed))
         # There is nothing to make register tiles of.
         terms = x.astype("int32") * aligned(weights.astype("int32") - SIGNED_ZERO, right, left)

@@ -30,6 +30,7 @@ def plan_convolutions(graph: Graph, target: Target) -> Graph:
 
     A forward pass that will be differentiated stays direct. The transform leaves rounding errors
     where a result is exactly zero or two are equal, and those would steer a ReLU or a maximum.
+    It saves more than bfloat16 does, and would magnify that rounding, so its products are float32.
     """
     if not any(isinstance(node.op, Windows) for node in graph.nodes):
         return graph
@@ -39,7 +40,7 @@ def plan_convolutions(graph: Graph, target: Target) -> Graph:
         node, better = old.with_inputs(operands), None
         if isinstance(old.op, Fold):
             better = _image_gradient(old.op, operands[0], _crops(graph, old, old.op), target)
-        elif type(old.op) is Contract and isinstance(operands[0].op, Windows):
+        elif isinstance(old.op, Contract) and isinstance(operands[0].op, Windows):
             if old.inputs[1] in steady and all(len(graph.users[x]) == 1 for x in old.inputs):
                 better = _inference(node, target)
             else:
@@ -147,7 +148,7 @@ def _image_gradient(
     if op == Elementwise("add"):  # Second derivatives fold a sum of two.
         first, second = (_image_gradient(fold, each, crops, target) for each in product.inputs)
         return None if first is None or second is None else first + second
-    if type(op) is not Contract or set(fold.strides) != {1}:
+    if not isinstance(op, Contract) or set(fold.strides) != {1}:
         return None
     found = _Convolution(fold, op.result, op.right, op.left, op.extents(*product.inputs))
     if not found.is_valid:

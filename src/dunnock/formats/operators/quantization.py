@@ -77,11 +77,15 @@ def _levels(x: Tensor) -> Tensor | None:
     return None
 
 
-def _dequantized(x: Value, scale: Value, zero: Value | None, axis: int = 1) -> Value:
+def _dequantized(
+    x: Value, scale: Value, zero: Value | None, axis: int, *, only_bytes: bool = True
+) -> Value:
     require(not x.tensor.is_float, "Only integers can be dequantised.")
-    levels = _levels(x.tensor)
+    levels = _levels(x.tensor) if x.dtype in ("uint8", "int32") else None
+    if levels is None and only_bytes and x.dtype == "int32":
+        levels = (x.tensor + SIGNED_ZERO).astype("uint8")
     step, point = _grid(x, scale, zero, axis, signed=levels is not None and x.dtype != "uint8")
-    if levels is None:  # A bias, which is int32.
+    if levels is None:  # Wider integers, such as a bias.
         return x.holding((x.tensor.astype(step.dtype) - point) * step)
     return x.holding(Dequantize()(levels, step, point))
 
@@ -126,7 +130,8 @@ def _quantize_linear(call: Call) -> Value:
 def _dequantize_linear(call: Call) -> Value:
     call.choice("block_size", 0)
     call.get("output_dtype", 0)
-    return _operand(call, 0, call.get("axis", 1))
+    grid = call.setting(1), _optional(call, 2), call.get("axis", 1)
+    return _dequantized(call.x, *grid, only_bytes=False)
 
 
 def _dynamic_quantize(call: Call) -> Sequence[Value]:
