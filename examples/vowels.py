@@ -1,4 +1,7 @@
-"""Tells nine speakers apart by how they say a vowel pair: Japanese Vowels, with a GRU of 64."""
+"""Tells nine speakers apart by how they say a vowel pair: Japanese Vowels, with a GRU of 64.
+
+With `--transformer`, it is an encoder of two blocks instead.
+"""
 
 import data
 import numpy as np
@@ -7,8 +10,15 @@ import dunnock as dn
 from dunnock import nn
 
 
+def encoder():
+    blocks = (nn.TransformerBlock(4, 128, rotary=True, dropout=0.1) for _ in range(2))
+    return nn.Sequential(nn.Dense(64), *blocks, nn.LayerNorm())
+
+
 def main():
-    arguments = data.parse(data.parser(__doc__, epochs=60))
+    options = data.parser(__doc__, epochs=60)
+    options.add_argument("--transformer", action="store_true", help="attention in place of the GRU")
+    arguments = data.parse(options)
     arrays = np.load(arguments.data / "sequences" / "japanese_vowels.npz")
 
     def split(name):
@@ -16,11 +26,12 @@ def main():
         return x, arrays[f"{name}_labels"] - 1
 
     x, y = (each[: arguments.limit] for each in split("train"))
+    body, rate = (encoder(), 1e-3) if arguments.transformer else (nn.GRU(64), 3e-3)
     net = nn.Sequential(
-        nn.Standardize(x), nn.GaussianNoise(0.5), nn.GRU(64), nn.MeanOverTime(), nn.Dense(9)
+        nn.Standardize(x), nn.GaussianNoise(0.5), body, nn.MeanOverTime(), nn.Dense(9)
     )
     model = dn.Model(net, dn.Input(12, sequence=True), seed=arguments.seed)
-    trainer = dn.Trainer(model, dn.losses.cross_entropy, dn.optim.adam(3e-3))
+    trainer = dn.Trainer(model, dn.losses.cross_entropy, dn.optim.adam(rate))
     trainer.fit(x, y, epochs=arguments.epochs, batch_size=16, progress=False)
     print(
         f"Test accuracy: {trainer.evaluate(*split('test'), metrics=['accuracy'])['accuracy']:.2%}"

@@ -191,7 +191,7 @@ def varied(**options):
     def net(x, memory):
         encoded = nn.TransformerBlock(2, 6, dropout=0.2)(memory)
         x = nn.TransformerBlock(1, 6, window=4, rotary=True)(x)
-        return nn.Recurrent(Decoder(encoded, causal=True, dropout=0.3))(x)
+        return nn.Recurrent(Decoder(encoded, window=5, dropout=0.3))(x)
 
     inputs = {"x": dn.Input(4, sequence=True), "memory": dn.Input(6, sequence=True)}
     return dn.Model(net, inputs, seed=0, **options)
@@ -200,6 +200,18 @@ def varied(**options):
 @pytest.fixture
 def batch(rng):
     return {"x": sequences(rng, [3, 0, 18, 1, 2], 4), "memory": sequences(rng, [20, 2, 1, 0, 5], 6)}
+
+
+def test_a_layers_hessian_product_matches_differences_of_its_gradient(batch, rng):
+    net = nn.Attention(2, causal=True)
+    model, x = dn.Model(net, dn.Input(4, sequence=True), dtype="float64"), batch["x"]
+    objective, weights = dn.Objective(model, dn.losses.mse), model.get_flat()
+    v = rng.standard_normal(weights.size)
+    product, gradients = objective.hvp(x, x, v)[-1], []
+    for step in (1e-6, -1e-6):
+        model.set_flat(weights + step * v)
+        gradients.append(objective.gradient(x, x)[1])
+    assert_close(product, (gradients[0] - gradients[1]) / 2e-6, 1e-7)
 
 
 def test_each_sequence_equals_itself_alone(batch):
@@ -247,26 +259,49 @@ def test_files_and_pickles_keep_a_model(batch, tmp_path):
     ]
 
 
-def test_onnx_runtime_agrees(batch, rng, tmp_path):
-    def run(model, feed):
-        model.save(tmp_path / "model.onnx")
-        peer("onnx").checker.check_model(str(tmp_path / "model.onnx"), full_check=True)
-        return peer("onnxruntime").InferenceSession(str(tmp_path / "model.onnx")).run(None, feed)[0]
-
+def run_in_onnx_runtime(model, batch, path):
+    """With NaN in the padding."""
+    model.save(path)
+    peer("onnx").checker.check_model(str(path), full_check=True)
     feed = {}
     for name, x in batch.items():
+        if isinstance(x, np.ndarray):
+            feed[name] = x
+            continue
         feed[f"{name}_lengths"] = np.array([len(each) for each in x])
         feed[name] = np.full((len(x), 21, x[0].shape[1]), np.nan, "float32")
         for row, each in zip(feed[name], x, strict=True):
             row[: len(each)] = each
-    model = varied(backend="numpy")
-    outputs = [y[: len(x)] for y, x in zip(run(model, feed), batch["x"], strict=True)]
-    assert_close(outputs, list(model.predict(batch)))
+    outputs = peer("onnxruntime").InferenceSession(str(path)).run(None, feed)[0]
+    return [y[: len(x)] for y, x in zip(outputs, batch["x"], strict=True)]
 
-    for limits in LIMITS:
-        model = dn.Model(nn.Attention(2, rotary=True, **limits), dn.Input((5, 8)), backend="numpy")
-        x = rng.standard_normal((3, 5, 8), "float32")
-        assert_close(run(model, {"input": x}), model.predict(x))
+
+@pytest.mark.parametrize("limits", LIMITS, ids=str)
+@pytest.mark.parametrize("is_ragged", [True, False])
+def test_onnx_runtime_agrees_and_the_file_loads_again(limits, is_ragged, batch, rng, tmp_path):
+    def net(x, memory):
+        return nn.Attention(2, **limits)(nn.Attention(1, rotary=True, **limits)(x), memory)
+
+    inputs = {"x": dn.Input(4, sequence=True), "memory": dn.Input(6, sequence=True)}
+    if not is_ragged:
+        inputs = {"x": dn.Input((7, 4)), "memory": dn.Input((2, 6))}
+        batch = {name: rng.standard_normal((3, *x.shape), "float32") for name, x in inputs.items()}
+    model, path = dn.Model(net, inputs, backend="numpy"), tmp_path / "model.onnx"
+    model.set_flat(rng.normal(0, 0.5, model.get_flat().size))
+    expected = list(model.predict(batch))
+    assert_close(run_in_onnx_runtime(model, batch, path), expected)
+    assert_close(list(dn.load(path, backend="numpy").predict(batch)), expected)
+
+
+def test_onnx_runtime_agrees_on_a_cell_and_on_a_gradient(batch, tmp_path):
+    def gradient(x, memory):
+        layer = nn.Attention(2, window=3)
+        return dn.grad(lambda x: dn.sin(layer(x) + nn.Attention(1)(x, memory)).sum())(x)
+
+    model = varied(backend="numpy")
+    for each in (model, dn.Model(gradient, model.inputs, backend="numpy")):
+        expected = list(each.predict(batch))
+        assert_close(run_in_onnx_runtime(each, batch, tmp_path / "model.onnx"), expected)
 
 
 def test_no_pair_is_stored_and_a_new_length_compiles_nothing(rng):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.graph.types import Extent, Rows, Shape, Steps, require
+from dunnock.graph.types import MAXIMUM_LENGTH, Extent, Rows, Shape, Steps, require
 
 LONGEST_WINDOW = 2**30  # So that a time plus a window fits 32 bits.
 
@@ -26,8 +26,10 @@ class Pairs(Rows):
     window: int | None
 
     def __post_init__(self) -> None:
+        fixed = (side for side in (self.queries, self.keys) if isinstance(side, int))
         require(
-            all(layout.samples == self.samples for layout in self.layouts)
+            all(0 <= extent <= MAXIMUM_LENGTH for extent in fixed)
+            and all(layout.samples == self.samples for layout in self.layouts)
             and not isinstance(self.samples, Pairs)
             and (self.window is None or (self.causal and 0 < self.window <= LONGEST_WINDOW)),
             f"{self} aren't pairs that attention can have.",

@@ -235,12 +235,17 @@ def attention(
     q, k, v = arithmetic.promote(q, k, v, accepts=FLOATS)
     window = None if window is None else min(positive(window, "A window"), LONGEST_WINDOW)
     pairs, (q, k, v) = _paired(q, k, v, bool(causal) or window is not None, window)
-    if scale is not None and leaves.as_tensor(scale).node.op.name != leaves.Constant.name:
-        q, scale = q * scale, 1.0  # It may be learned, and no gradient sums over pairs.
-    scores = PairDots(pairs)(q, k)
-    scale = leaves.as_tensor(q.shape[-1] ** -0.5 if scale is None else scale, q.dtype)
-    require(not scale.ndim, f"The scale of attention is one number, not {scale.shape}.")
-    scores = scores * scale
+    factor = leaves.as_tensor(max(q.shape[-1], 1) ** -0.5 if scale is None else scale, q.dtype)
+    require(not factor.ndim, f"The scale of attention is one number, not {factor.shape}.")
+    if isinstance(scale, Tensor):  # It may be learned, and no gradient sums over pairs.
+        q, factor = q * factor.astype(q.dtype), leaves.as_tensor(1, q.dtype)
+    return softmax_sums(pairs, q, k, v, factor, dropout)
+
+
+def softmax_sums(
+    pairs: Pairs, q: Tensor, k: Tensor, v: Tensor, scale: Tensor, dropout: float = 0.0
+) -> Tensor:
+    scores = PairDots(pairs)(q, k) * scale
     weights = arithmetic.exp(scores - SpreadPairs(pairs)(PeakScores(pairs)(scores)))
     total = SumPairs(pairs)(weights)
     # Dividing the sums, and not the weights, lets the gradient visit the pairs only once.

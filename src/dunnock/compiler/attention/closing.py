@@ -23,6 +23,10 @@ from dunnock.ops.scan import Result
 from dunnock.ops.shapes import Broadcast, Reshape, Slice, Transpose
 from dunnock.ops.tensor import Tensor
 
+_Product = attention.PairDots | attention.WeightedSums
+# Bounds on what one kernel keeps on the stack.
+_MOST_PRODUCTS, _MOST_FEATURES = 128, 16 * attention.LARGEST_HEAD
+
 
 def close_pairs(graph: Graph) -> Graph:
     """Replace each group of sinks by one `Attend`. Scans must be open.
@@ -145,6 +149,13 @@ def _body(sinks: Sequence[Node]) -> tuple[Graph, list[Node]]:
             inner.get(x) or outside.setdefault((x, position == key), Node(Placeholder(x.type)))
             for position, x in enumerate(node.inputs)
         )
+    products = [x.inputs[1].type for x in inner if isinstance(x.op, _Product)]
+    require(
+        len({x.dtype for x in (*products, *sinks)}) == 1
+        and len(products) <= _MOST_PRODUCTS
+        and sum(x.shape[-1] for x in products) <= _MOST_FEATURES,
+        "One attention has too many products of its pairs, or mixes float types.",
+    )
     body = Graph(tuple(outside.values()), tuple(inner[sink] for sink in sinks))
     return body, [operand for operand, _ in outside]
 

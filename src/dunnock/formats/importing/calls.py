@@ -64,6 +64,7 @@ class Pairwise:
     dots: tuple[Value, Value] | None = None
     is_softmax: bool = False  # Of all that, over the keys.
     dropout: float = 0.0
+    window: int | None = None  # Keys that are this many steps back, or more, are `future` too.
 
     @property
     def ndim(self) -> int:

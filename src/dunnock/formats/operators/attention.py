@@ -54,7 +54,14 @@ _UNMASKED = "A mask over a dynamic length must hide later steps, but adds {} to 
 
 
 def attend(
-    q: Value, k: Value, v: Value, *, causal: bool, dropout: float, key_bias: Value | None = None
+    q: Value,
+    k: Value,
+    v: Value,
+    *,
+    causal: bool,
+    dropout: float,
+    key_bias: Value | None = None,
+    window: int | None = None,
 ) -> Value:
     """`softmax(q @ k.T + key_bias) @ v`, for operands (..., time, size)."""
     if key_bias is not None:  # It becomes one more feature of the keys, which every query reads.
@@ -74,7 +81,7 @@ def attend(
     tensors = [
         x.tensor.reshape(*x.tensor.shape[: 1 + (x.time is None)], -1, x.shape[-1]) for x in held
     ]
-    y = attention(*tensors, causal=causal, scale=1.0, dropout=dropout)
+    y = attention(*tensors, causal=causal, window=window, scale=1.0, dropout=dropout)
     return replace(held[0], tensor=y.reshape(*held[0].tensor.shape[:-1], -1), factors=factors)
 
 
@@ -233,9 +240,11 @@ def _elementwise(call: Call) -> Pairwise:
     future = past
     if any(x.future is not x.past for x in operands):
         future = context.apply(op_type, *(x.future for x in operands), **attributes)
+    window, *different = {x.window for x in operands if x.future is not x.past} or {None}
+    require(not different, ONLY_ATTENTION)
     scores = [x for x in operands if x.dots]
     if not scores:
-        return Pairwise(shape, past, future)
+        return Pairwise(shape, past, future, window=window)
 
     [first, *_], others = scores, [x for x in operands if not x.dots]
     if op_type in ("Identity", "Cast", "CastLike") and past.tensor.is_float:
@@ -251,12 +260,17 @@ def _elementwise(call: Call) -> Pairwise:
         require(fill is not None and fill <= _MASKED, ONLY_ATTENTION)
     else:
         require(op_type == "Add" or (op_type == "Sub" and operands[0] is first), ONLY_ATTENTION)
-    return Pairwise(shape, past, future, (q, k))
+    return Pairwise(shape, past, future, (q, k), window=window)
 
 
 def _triangular(call: Call) -> Pairwise:
     x, upper, [diagonal] = _pairwise(call), call.get("upper", 1), call.numbers(1, default=0)
-    require(not x.dots and diagonal == upper, ONLY_ATTENTION)
+    require(not x.dots and x.window is None, ONLY_ATTENTION)
+    if upper and diagonal <= 0:  # It cuts a causal mask to a window.
+        future = folding.constant_value(x.future.tensor)
+        require(future is not None and not future.any(), ONLY_ATTENTION)
+        return replace(x, window=1 - diagonal)
+    require(diagonal == upper, ONLY_ATTENTION)
     zero = Value.constant(0, x.dtype)
     return replace(x, past=zero) if upper else replace(x, future=zero)
 
@@ -344,7 +358,7 @@ def _weighted_sums(call: Call) -> Value:
                 lambda p, f: p + 0 * arithmetic.sign(f), x.past, x.future.holding(checked)
             )
         require(known is None or (known <= _MASKED).all(), ONLY_ATTENTION)
-    return attend(q, k, v, causal=causal, dropout=x.dropout, key_bias=bias)
+    return attend(q, k, v, causal=causal, dropout=x.dropout, key_bias=bias, window=x.window)
 
 
 def _einsum(call: Call) -> Entry:

@@ -2,79 +2,125 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
-
-import numpy as np
 
 from dunnock.formats.onnx.exports.builder import Builder
 from dunnock.graph.node import Node
 from dunnock.graph.pairs import Pairs
-from dunnock.graph.types import Rows, Steps, Type
+from dunnock.graph.types import Rows, Steps
+from dunnock.network.patterns import operands_of
 from dunnock.ops import attention, shapes
+from dunnock.ops.elementwise import Elementwise
+
+_HEADS_FIRST, _KEYS_LAST = (0, 2, 1, 3), (0, 2, 3, 1)
+_HIDDEN = -1e30  # Unlike -inf, it leaves no NaN where a query sees no key.
 
 
 def emit(b: Builder, node: Node) -> str | None:
-    """The name of the node's value, if its op is of this family."""
+    """The name of the node's value, if its op is of this family or it ends a whole attention."""
     x, op = [b.names[operand] for operand in node.inputs], node.op
     if isinstance(op, shapes.Broadcast) and isinstance(node.rows, Pairs):
         return x[0]
     if not isinstance(op, attention.PairOp):
-        return None
+        return _whole_attention(b, node)
     if isinstance(op.pairs.samples, Steps):
         raise ValueError("Attention within each step of a sequence has no ONNX form.")
-    whole = b.outer or b  # A scan's step has one query, and all the keys.
-
-    def by_head(position: int, *order: int) -> str:
-        if position == op.key_operand:
-            return b.transpose(_masked(b, whole, x[position], node.inputs[position].type), order)
-        own = b.masked(x[position], node.inputs[position].type)
-        return b.transpose(b.unsqueeze(own, [1] * b.inside), order)
-
-    def by_time(y: str, *order: int) -> str:
-        return b.op("Squeeze", y, [2]) if b.inside else b.transpose(y, order)
 
     def seen(fill: float) -> str:
-        return b.op("Where", _seen(b, whole, op.pairs), x[0], b.constant(fill, node.dtype))
+        own = isinstance(op.pairs.queries, Steps) and not b.inside
+        real = [b.unsqueeze(b.mask(op.pairs.queries), [1, 3])] if own else []
+        return _hidden(b, x[0], [*_masks(b, op.pairs), *real], b.constant(fill, node.dtype))
 
     match op:
         case attention.PairDots():
-            return b.op("MatMul", by_head(0, 0, 2, 1, 3), by_head(1, 0, 2, 3, 1))
-        case attention.WeightedSums(for_keys=for_keys):
-            weights = b.transpose(seen(0), (0, 1, 3, 2) if for_keys else range(4))
-            return by_time(b.op("MatMul", weights, by_head(1, 0, 2, 1, 3)), 0, 2, 1, 3)
+            return _dots(b, *node.inputs)
+        case attention.WeightedSums(for_keys=True):
+            weights = b.transpose(seen(0), (0, 1, 3, 2))
+            sums = b.op("MatMul", weights, _queries(b, node.inputs[1], _HEADS_FIRST))
+            return b.transpose(sums, _HEADS_FIRST)
+        case attention.WeightedSums():
+            return _weighted(b, seen(0), node.inputs[1])
         case attention.SpreadPairs():
-            return b.unsqueeze(by_head(0, 0, 2, 1), [3])
-        case attention.SumPairs():
-            return by_time(b.op("ReduceSum", seen(0), [3], keepdims=0), 0, 2, 1)
-        case attention.PeakScores():
-            return by_time(b.op("ReduceMax", seen(-np.inf), [3], keepdims=0), 0, 2, 1)
-    return b.cast(_times(whole, op.pairs.keys), "int32")
+            return b.unsqueeze(_queries(b, node.inputs[0], (0, 2, 1)), [3])
+        case attention.ReducePairs():
+            kind = "ReduceSum" if op.combine == "add" else "ReduceMax"
+            return _by_time(b, b.op(kind, seen(op.start), [3], keepdims=0), (0, 2, 1))
+    return b.cast(_times(b.outer or b, op.pairs.keys), "int32")
 
 
-def _masked(b: Builder, whole: Builder, x: str, type: Type) -> str:
-    """`x` with zeros in its padding, since a weight of zero doesn't hide a NaN."""
-    if not isinstance(type.rows, Steps):
-        return x
-    return b.op("Where", b.unsqueeze(whole.mask(type.rows), [2, 3]), x, b.constant(0, type.dtype))
+def _whole_attention(b: Builder, node: Node) -> str | None:
+    """With a Softmax: the form that runtimes fuse, and that loads as attention again."""
+    if node.op != Elementwise("multiply"):
+        return None
+    sums = dots = node.inputs[0]
+    if not isinstance(sums.op, attention.WeightedSums):
+        return None
+    while dots.inputs and not isinstance(dots.op, attention.PairDots):
+        dots = dots.inputs[0]
+    pairs, values = sums.op.pairs, sums.inputs[1].type
+    if dots.op != attention.PairDots(pairs) or sums.op.for_keys:
+        return None
+    types = *(x.type for x in dots.inputs), values, values.with_shape(())
+    if not (found := operands_of(node, functools.partial(attention.softmax_sums, pairs), *types)):
+        return None
+    q, k, v, scale = found
+    scores = b.op("Mul", _dots(b, q, k), b.names[scale])
+    scores = _hidden(b, scores, _masks(b, pairs), b.constant(_HIDDEN, node.dtype))
+    y = _weighted(b, b.op("Softmax", scores, axis=-1), v)
+    if not pairs.window or pairs.keys == pairs.queries:
+        return y
+    # A window may lie wholly past the last key.
+    keys = pairs.keys
+    count = b.unsqueeze((b.outer or b).lengths(keys), [1]) if isinstance(keys, Steps) else keys
+    first = b.op("Sub", b.time or _times(b, pairs.queries), pairs.window - 1)
+    sees = b.unsqueeze(b.op("Less", first, count), [-1] if b.inside else [-2, -1])
+    return b.op("Where", sees, y, b.constant(0, node.dtype))
+
+
+def _dots(b: Builder, q: Node, k: Node) -> str:
+    return b.op("MatMul", _queries(b, q, _HEADS_FIRST), _keys(b, k, _KEYS_LAST))
+
+
+def _weighted(b: Builder, weights: str, v: Node) -> str:
+    return _by_time(b, b.op("MatMul", weights, _keys(b, v, _HEADS_FIRST)), _HEADS_FIRST)
+
+
+def _queries(b: Builder, x: Node, order: tuple[int, ...]) -> str:
+    """A scan's step has one query, and all the keys."""
+    return b.transpose(b.unsqueeze(b.masked(b.names[x], x.type), [1] * b.inside), order)
+
+
+def _keys(b: Builder, x: Node, order: tuple[int, ...]) -> str:
+    """With zeros in the padding, since a weight of zero doesn't hide a NaN."""
+    name = b.names[x]
+    if isinstance(x.rows, Steps):
+        real = b.unsqueeze((b.outer or b).mask(x.rows), [2, 3])
+        name = b.op("Where", real, name, b.constant(0, x.dtype))
+    return b.transpose(name, order)
+
+
+def _by_time(b: Builder, y: str, order: tuple[int, ...]) -> str:
+    return b.op("Squeeze", y, [2]) if b.inside else b.transpose(y, order)
 
 
 def _times(b: Builder, side: Rows | int) -> Any:
     return b.counting(side) if isinstance(side, Rows) else b.constant(range(side))
 
 
-def _seen(b: Builder, whole: Builder, pairs: Pairs) -> str:
-    """Whether each pair is real."""
-    if pairs not in b.seen:
-        keys = _times(whole, pairs.keys)
-        queries = b.time or b.unsqueeze(_times(b, pairs.queries), [1])
-        age = b.op("Sub", queries, keys)
-        conditions = [b.op("GreaterOrEqual", age, 0)] if pairs.causal else []
-        conditions += [b.op("Less", age, pairs.window)] if pairs.window else []
-        if isinstance(pairs.keys, Steps):
-            conditions.append(b.unsqueeze(whole.mask(pairs.keys), [1, 2]))
-        if isinstance(pairs.queries, Steps) and not b.inside:
-            conditions.append(b.unsqueeze(b.mask(pairs.queries), [1, 3]))
-        b.seen[pairs] = conditions[0] if conditions else b.constant(True, "bool")
-        for condition in conditions[1:]:
-            b.seen[pairs] = b.op("And", b.seen[pairs], condition)
-    return b.seen[pairs]
+def _hidden(b: Builder, x: str, masks: list[str], fill: str) -> str:
+    return functools.reduce(lambda y, mask: b.op("Where", mask, y, fill), masks, x)
+
+
+def _masks(b: Builder, pairs: Pairs) -> list[str]:
+    """The conditions for a query to see a key."""
+    whole, masks = b.outer or b, []
+    if isinstance(pairs.keys, Steps):
+        masks.append(b.unsqueeze(whole.mask(pairs.keys), [1, 2]))
+    if pairs.causal:
+        keys, queries = _times(whole, pairs.keys), b.time or _times(b, pairs.queries)
+        masks.append(b.op("LessOrEqual", keys, b.unsqueeze(queries, [1])))
+        if pairs.window:
+            diagonal = b.op("Squeeze", b.op("Sub", b.time, pairs.window - 1)) if b.inside else None
+            masks[-1] = b.op("Trilu", masks[-1], diagonal or 1 - pairs.window)
+    return masks

@@ -21,7 +21,6 @@ class Builder:
     def __init__(self, outer: Builder | None = None) -> None:
         self.outer, self.inside = outer, outer is not None
         self.time = ""  # In the body of a scan that attends: the step's position.
-        self.seen: dict[Rows, str] = {}  # The mask of each set of pairs.
         self.nodes: list[Any] = []
         self.names: dict[Node, Any] = {}  # A scan has a list of them.
         self.stored: dict[str, Array] = outer.stored if outer else {}  # The initialisers.
