@@ -17,6 +17,7 @@ from dunnock.model.pytorch import from_torch, to_torch
 from dunnock.model.quantizing import QuantizationReport
 from dunnock.model.stream import Stream
 from dunnock.model.summary import Text
+from dunnock.nn.layer import named
 from dunnock.ops import random
 from dunnock.ops.activations import (
     elu,
@@ -362,6 +363,7 @@ __all__ = [
     "minimum",
     "moveaxis",
     "multiply",
+    "named",
     "negative",
     "nextafter",
     "nn",
