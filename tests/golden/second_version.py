@@ -28,3 +28,9 @@ def quantized():
     net = nn.Sequential(nn.Conv2d(4, 3, padding=1), nn.GlobalAveragePool2d(), nn.Dense(3))
     model = dn.Model(net, dn.Input((5, 5, 2)), seed=0)
     return model.quantize(np.random.default_rng(0).standard_normal((16, 5, 5, 2)))
+
+
+@golden
+def sixteen_bit_samples():
+    net = nn.Sequential(nn.MelSpectrogram(8000, window=2, hop=1, bands=2), nn.Dense(2))
+    return dn.Model(net, dn.Input((), dtype="int16", sequence=True), seed=23, dtype="float64")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, assert_derivatives, peer, sequences
+from support import assert_close, assert_derivatives, assert_identical, peer, sequences
 
 import dunnock as dn
 from dunnock import nn
@@ -81,3 +81,25 @@ def test_a_filter_trains_on_the_spectral_loss(rng):
     for _ in range(200):
         trainer.step(x, y)
     np.testing.assert_allclose(np.sort(abs(model.get_flat())), [0.5, 1], atol=0.05)
+
+
+@pytest.mark.parametrize("backend", ["guarded", "numpy", "cuda"])
+def test_a_model_can_take_its_samples_in_16_bits(backend, rng):
+    x = np.int16([-32768, 32767, *rng.integers(-(2**15), 2**15, 99)])
+    declared = dn.Input(101, dtype="int16")
+    model = dn.Model(
+        lambda x: (x / 2, x * x, x[:, ::-3], (x * 0.75).astype("int16")), declared, backend=backend
+    )
+    expected = np.float32(x / 2), np.int32(x) ** 2, x[::-3], np.int16(x * 0.75)
+    assert_identical(model.predict_one(x), expected)
+    with pytest.raises(
+        ValueError, match="40000 of the input is not a whole number that fits int16"
+    ):
+        model.predict_one(np.full(101, 40000))
+
+
+def test_16_bit_samples_are_summed_and_inferred_in_64_bits():
+    loud = np.full(70_000, 32767, np.int16)
+    model = dn.Model(lambda x: x.sum(1), dn.Input(len(loud), dtype="int16"), backend="numpy")
+    assert model.predict_one(loud) == 70_000 * 32767
+    assert dn.jit(lambda x: x * x * x, backend="numpy")(loud[:1]) == 32767**3

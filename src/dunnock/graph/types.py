@@ -16,8 +16,10 @@ Shape = tuple[Any, ...]  # Integers, but the first may be `Rows`, and any a `Bat
 FLOATS = ("float32", "float64")
 INTEGERS = ("int32", "int64")
 NUMBERS = INTEGERS + FLOATS
-DTYPES = ("bool", "uint8", *NUMBERS)
-ITEM_BYTES = {"bool": 1, "uint8": 1, "int32": 4, "int64": 8, "float32": 4, "float64": 8}
+DTYPES = ("bool", "uint8", "int16", *NUMBERS)
+# Where no type is declared, integer arrays of any other type are read as int64.
+INFERRED_DTYPES = ("bool", "uint8", *NUMBERS)
+ITEM_BYTES = {"bool": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8, "float32": 4, "float64": 8}
 
 # Far beyond any memory, and small enough that no address computation can wrap.
 MAXIMUM_ELEMENTS = 2**40

@@ -17,7 +17,7 @@ from dunnock.data.fields import Field
 from dunnock.data.ragged import Ragged
 from dunnock.graph import tree
 from dunnock.graph.node import ancestors
-from dunnock.graph.types import DTYPES, Samples, ShapeError, Steps, Type
+from dunnock.graph.types import INFERRED_DTYPES, Samples, ShapeError, Steps, Type
 from dunnock.ops import leaves, random, scope
 from dunnock.ops import scan as scans
 from dunnock.ops.control import Key
@@ -70,12 +70,12 @@ def _describe(*arguments: Any) -> tuple[Signature, list[Any]]:
     fields = []
     for number, (x, array, free) in enumerate(zip(data, arrays, plain, strict=True)):
         dtype, shape = array.dtype.name, array.shape
-        if array.dtype.kind == "f" and (free or dtype not in DTYPES):
+        if array.dtype.kind == "f" and (free or dtype not in INFERRED_DTYPES):
             dtype = widest
         if isinstance(x, Ragged):
             shape = (Steps(f"argument {number}", Samples(len(x))), *shape[1:])
         fields.append(
-            Field(f"argument {number}", Type(dtype if dtype in DTYPES else "int64", shape))
+            Field(f"argument {number}", Type(dtype if dtype in INFERRED_DTYPES else "int64", shape))
         )
     arrangement = _Arguments(tree.structure(example), tuple(tree.leaves(example)), example)
     return Signature(tuple(fields), arrangement), given

@@ -15,7 +15,7 @@ from dunnock.data.ragged import Ragged, as_sequences, no_steps
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, made_for
-from dunnock.graph.types import DTYPES, Samples, ShapeError, Steps, Type
+from dunnock.graph.types import INFERRED_DTYPES, Samples, ShapeError, Steps, Type
 from dunnock.model.model import Model
 from dunnock.model.weights import require_alike
 from dunnock.network.applying import Applied, apply_network
@@ -325,7 +325,7 @@ class Problem:
         array = no_steps(data) if isinstance(data, Ragged) else data
         if array.ndim == 0:
             raise ShapeError(f"Expected a row for each sample in {name}, got one number.")
-        dtype = array.dtype.name if array.dtype.name in DTYPES else "int64"
+        dtype = array.dtype.name if array.dtype.name in INFERRED_DTYPES else "int64"
         if array.dtype.kind == "f" or name == "the sample weights":
             dtype = self.model.dtype
         rows = Steps(name) if sequence or isinstance(data, Ragged) else Samples()

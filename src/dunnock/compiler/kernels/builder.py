@@ -56,7 +56,7 @@ class Kind:
 BOOL, BYTE, INT32, INT64 = Kind("i1"), Kind("i8"), Kind("i32"), Kind("i64")
 POINTER, VOID = Kind("ptr"), Kind("void")
 # Booleans take a byte in memory.
-STORED = {"bool": BYTE, "uint8": BYTE, "int32": INT32, "int64": INT64}
+STORED = {"bool": BYTE, "uint8": BYTE, "int16": Kind("i16"), "int32": INT32, "int64": INT64}
 STORED |= {"float32": Kind("float"), "float64": Kind("double")}
 
 

@@ -10,7 +10,7 @@ from dunnock.graph.node import Node
 from dunnock.graph.types import ITEM_BYTES, Steps
 
 _C_TYPES = {"float32": "float", "float64": "double", "int32": "int32_t", "int64": "int64_t"}
-_C_TYPES |= {"uint8": "uint8_t", "bool": "uint8_t"}
+_C_TYPES |= {"int16": "int16_t", "uint8": "uint8_t", "bool": "uint8_t"}
 
 # Macros are mostly in capitals, types end in _t, and x0 or y1 may be another array's number.
 _PLAIN = re.compile(r"(?![xXyY]\d*$)(?!.*(__|_t$))(?=.*[a-z])[A-Za-z]\w{0,63}", re.ASCII)

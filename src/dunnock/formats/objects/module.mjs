@@ -1,7 +1,7 @@
 const PAGE = 65536;
 const TYPES = {
   float32: Float32Array, float64: Float64Array, int32: Int32Array, int64: BigInt64Array,
-  uint8: Uint8Array, bool: Uint8Array,
+  int16: Int16Array, uint8: Uint8Array, bool: Uint8Array,
 };
 const { inputs, outputs } = MODEL;
 const arrays = [...inputs, ...outputs];
