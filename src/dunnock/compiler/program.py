@@ -80,15 +80,21 @@ class Program:
         return 1 + 3 * len(self.row_types)
 
 
-def emit_program(module: Module, program: Program, prefix: str = "") -> str:
-    """Add a program to a module, and give the name of its `i32 run(frame)`: the fault code."""
+def emit_program(
+    module: Module, program: Program, prefix: str = "", kernels: dict[Nest, str] | None = None
+) -> str:
+    """Add a program to a module, and give the name of its `i32 run(frame)`: the fault code.
+
+    `kernels` names those that the module has, for its programs to share. New ones are added.
+    """
     word = Kind(f"i{module.target.pointer_bits}")
     prologue = program.schedule.prologue
-    nests = dict.fromkeys(call.nest for call in (*prologue.calls, *program.schedule.calls))
-    kernels = {nest: f"{prefix}kernel{number}" for number, nest in enumerate(nests)}
-    for nest, name in kernels.items():
-        with module.function(name, VOID, word, *[POINTER] * len(nest.accesses)) as code:
-            _emitter(nest)(code, nest, code.parameters[0], code.parameters[1:])
+    kernels = {} if kernels is None else kernels
+    for nest in (call.nest for call in (*prologue.calls, *program.schedule.calls)):
+        if nest not in kernels:
+            kernels[nest] = name = f"{prefix}kernel{len(kernels)}"
+            with module.function(name, VOID, word, *[POINTER] * len(nest.accesses)) as code:
+                _emitter(nest)(code, nest, code.parameters[0], code.parameters[1:])
 
     for number, stage in enumerate(program.schedule.stages):
         with module.function(f"{prefix}stage{number}", VOID, POINTER, word, word) as code:

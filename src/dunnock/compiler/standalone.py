@@ -25,6 +25,7 @@ from dunnock.compiler.kernels.builder import (
     Pointer,
     Value,
 )
+from dunnock.compiler.kernels.nest import Nest
 from dunnock.compiler.passes.lowered import ShardTable
 from dunnock.compiler.program import Program, Word, emit_program
 from dunnock.compiler.target import CACHE_LINE
@@ -48,9 +49,11 @@ class ScratchSize:
 class Standalone:
     """A program in a module, with its variables fixed at the values that they have now."""
 
-    def __init__(self, module: Module, program: Program, prefix: str) -> None:
+    def __init__(
+        self, module: Module, program: Program, prefix: str, kernels: dict[Nest, str]
+    ) -> None:
         self._program = program
-        self._run = emit_program(module, program, prefix)
+        self._run = emit_program(module, program, prefix, kernels)
         self._has_sequences = any(isinstance(rows, Steps) for rows in program.row_types)
         leaves = {buffer: buffer.leaf.op for buffer in program.schedule.bound if buffer.leaf}
         self._tables = {buffer: op for buffer, op in leaves.items() if isinstance(op, Measure)}

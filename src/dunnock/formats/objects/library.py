@@ -19,6 +19,7 @@ from dunnock.compiler.kernels.builder import (
     Pointer,
     Value,
 )
+from dunnock.compiler.kernels.nest import Nest
 from dunnock.compiler.pipeline import compile_graph
 from dunnock.compiler.standalone import ScratchSize, Standalone
 from dunnock.compiler.target import Target
@@ -44,6 +45,7 @@ class Library:
         self.state_bytes = 0
         self.why_no_streaming: str | None = None
         self._input_names, self._output_names = inputs, outputs
+        self._kernels: dict[Nest, str] = {}
         self._macros: list[str] = []
         self._declarations: list[str] = []
 
@@ -174,7 +176,7 @@ class Library:
 
     def _standalone(self, graph: Graph, prefix: str) -> Standalone:
         compiled = compile_graph(graph, doubles=not self.module.target.is_microcontroller)
-        return Standalone(self.module, compiled.program, prefix)
+        return Standalone(self.module, compiled.program, prefix, self._kernels)
 
     def _define(self, macro: str, value: object) -> None:
         self._macros.append(f"#define {self.name}_{macro} {value}")
