@@ -18,7 +18,7 @@ from dunnock.ops.tensor import Operand, Tensor
 from dunnock.ops.windows import Windows
 
 _LARGEST_RADIX = 32
-_PASS_COST = 12  # Of one more pass over the data, in the units of a radix.
+_PASS_COST = 20  # Of one more pass over the data, in the units of a radix.
 
 
 def rfft(x: Operand, *, n: int | None = None) -> tuple[Tensor, Tensor]:
@@ -83,12 +83,21 @@ def transform(z: Tensor, n: int, count: int, *, parts: int) -> Tensor:
 
 @functools.cache
 def _radices(n: int) -> tuple[int, ...]:
-    """The cheapest small factors of `n`, largest first; none if it has a large prime factor."""
+    """The cheapest small factors of `n`; none if it has a large prime factor.
+
+    Later passes run their vectors along the first, so that is the one that best fills a vector.
+    """
     if n <= _LARGEST_RADIX:
         return (n,)
     divisors = (r for r in range(2, _LARGEST_RADIX + 1) if n % r == 0 and _radices(n // r))
-    choices = (tuple(sorted((r, *_radices(n // r)), reverse=True)) for r in divisors)
-    return min(choices, key=lambda each: sum(each) + _PASS_COST * len(each), default=())
+    choices = (sorted((r, *_radices(n // r)), key=_lanes, reverse=True) for r in divisors)
+    return tuple(
+        min(choices, key=lambda x: sum(x) + _PASS_COST * len(x) - _lanes(x[0]), default=())
+    )
+
+
+def _lanes(radix: int) -> int:
+    return math.gcd(radix, 16)
 
 
 def _stockham(z: Tensor, n: int, count: int, parts: int) -> Tensor:
@@ -122,8 +131,8 @@ def _bluestein(z: Tensor, n: int, count: int, parts: int) -> Tensor:
     size = 1 << (given + count - 2).bit_length()
     chirp = np.exp(-1j * np.pi * (np.arange(n) ** 2 % (2 * n)) / n)
     kernel = np.zeros(size, complex)
-    lags = np.arange(1 - given, count, dtype=np.int64)
-    kernel[lags] = chirp[abs(lags)].conj()
+    lags = np.arange(1 - given, count)
+    kernel[lags] = chirp[np.abs(lags)].conj()
     z = _rotated(shapes.pad_axis(z, 2, 0, 2 - z.shape[2]), chirp[None, :given], axis=2)
     z = _rotated(_stockham(z, size, size, 2), np.fft.fft(kernel)[None] / size, axis=2)
     # Swapping the parts before and after a transform makes it the inverse.
