@@ -28,6 +28,7 @@ def test_streaming_equals_the_whole_sequence(backend, x):
     model = model_of(
         nn.Conv1d(5, 3, dilation=2, padding="causal"),
         nn.BatchNorm(),
+        nn.ConvTranspose1d(4, 3, padding=(0, 2)),
         nn.MaxPool1d(2, stride=1, padding="causal"),
         nn.LSTM(6, layer_norm=True, learn_initial=True),
         nn.Dropout(0.5),
@@ -88,6 +89,8 @@ def test_an_initial_state_and_a_bad_id():
         nn.Bidirectional(nn.GRU(2), nn.GRU(2)),
         nn.Reverse(nn.Dense(2)),
         nn.Conv1d(2, 3, padding="same"),
+        nn.ConvTranspose1d(2, 4, stride=2, padding=1),
+        nn.Upsample1d(2, mode="linear"),
         lambda x: x - dn.spread(dn.mean_steps(x), x),
         lambda x: x - x.mean(0),
         lambda x: dn.sum_steps(x - dn.spread(dn.mean_steps(x), x)),
@@ -127,6 +130,15 @@ NETS = {
     "pools": (3, lambda: [nn.AveragePool1d(2), nn.MaxPool1d(3, stride=2, padding=(1, 0))]),
     "padded": (0, lambda: [nn.ZeroPad1d((5, 0)), nn.RNN(2), nn.Conv1d(2, 2, padding=(4, 0))]),
     "down and up": (2, lambda: [nn.MaxPool1d(3), nn.Upsample1d(2), nn.Conv1d(2, 2, stride=3)]),
+    "codec": (0, lambda: [causal(4, stride=2), nn.ConvTranspose1d(2, 7, stride=3, padding=(0, 4))]),
+    "cropped": (
+        2,
+        lambda: [
+            nn.ConvTranspose1d(2, 4, stride=2, padding=(1, 5)),
+            nn.ConvTranspose1d(2, 2, stride=3),
+        ],
+    ),
+    "spread": (1, lambda: [nn.ZeroPad1d((1, 0)), nn.ConvTranspose1d(2, 3, padding=2)]),
     "mel": (11, lambda: [nn.Dense(1), nn.MelSpectrogram(8000, window=12, hop=5, bands=3)]),
 }
 
@@ -134,7 +146,7 @@ NETS = {
 @pytest.mark.parametrize(
     ("backend", "net"),
     [("numpy", net) for net in NETS]
-    + [("guarded", net) for net in ("rings", "padded", "down and up", "mel")]
+    + [("guarded", net) for net in ("rings", "padded", "down and up", "codec", "mel")]
     + [("cuda", net) for net in ("rings", "strided")],
 )
 def test_any_division_into_blocks_gives_the_whole_sequence(backend, net, rng):
@@ -172,6 +184,16 @@ def test_a_block_gives_the_summaries_of_the_steps_so_far(stride, rng):
     stream, edges = model.stream(), [0, 0, 2, 2, 5, 6, 7, 30, 30, 40]
     for start, stop in itertools.pairwise(edges):
         assert_close(stream.process(x[start:stop]), oracle.predict_one(x[:stop]))
+
+
+def test_a_state_that_was_set_has_no_last_step_to_give(x):
+    stream = model_of(nn.Dense(2), nn.Last()).stream()
+    last = stream(x[0])
+    assert_identical(stream.process([]), last)
+    stream.set_state(stream.get_state())
+    with pytest.raises(ValueError, match="can't be empty"):
+        stream.process([])
+    assert_close(stream.process(x[:1]), last)
 
 
 @pytest.mark.parametrize("width", [3, 70], ids=["in order", "a ring"])

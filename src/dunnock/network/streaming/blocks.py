@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,25 +10,20 @@ from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import inline, rebuild, with_rows
 from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Steps, Type
 from dunnock.network.streaming.caches import Attending, Caches, grouped, without_training
-from dunnock.network.streaming.causality import require_causal, upsampling
+from dunnock.network.streaming.causality import overlapping, require_causal, upsampling
 from dunnock.network.streaming.rates import Rates, length
 from dunnock.network.streaming.rows import (
     count_of,
     for_the_block,
     last_of,
     only_row,
-    steps_at,
     times_of,
 )
-from dunnock.network.streaming.state import Carried, Ring, State
-from dunnock.ops import arithmetic, leaves, sequences, shapes
-from dunnock.ops.indexing import Take
+from dunnock.network.streaming.state import Carried, State
+from dunnock.network.streaming.windows import add_windows, read_windows
+from dunnock.ops import arithmetic, control, leaves, sequences, shapes
 from dunnock.ops.scan import Result, Scan
 from dunnock.ops.tensor import Tensor
-
-# What a ring buffer's bookkeeping and each lookup in it cost, in elements copied. A history that is
-# shorter than that is cheaper to keep in order.
-_RING_COST, _TAP_COST = 200, 20
 
 
 @dataclass(frozen=True)
@@ -124,7 +118,11 @@ class _BlockBuilder:
             case leaves.Lengths(layout):
                 return (self._clock(layout) + count_of(self.rows[layout]))[None].node
             case sequences.StepWindows():
-                return self._windows(op, Tensor(operands[0])).node
+                times = op.times(times_of(self.rows[op.places]))
+                times += self._lead(op.places, op.stride, op.layout)
+                return read_windows(self.state, op, Tensor(operands[0]), times).node
+            case sequences.ScatterSteps():
+                return self._overlap_add(node, op, Tensor(operands[0])).node
             case sequences.TakeSteps(_, Steps() as longer):
                 x, times = Tensor(operands[0]), times_of(self.rows[longer]) // upsampling(node)
                 return (x if self._single else sequences.take_steps(x, times)).node
@@ -162,27 +160,19 @@ class _BlockBuilder:
             self.state.carry(leaf, last_of(Tensor(after), before))
         return results
 
-    def _windows(self, op: sequences.StepWindows, x: Tensor) -> Tensor:
-        times, size = op.times(times_of(self.rows[op.places])), op.span - 1
-        if op.places != op.layout:
-            taken, given = (
-                length(each, self._position, arithmetic.maximum) for each in (op.layout, op.places)
-            )
-            times += given * op.stride - taken
-        if size * math.prod(x.shape[1:]) > _RING_COST + _TAP_COST * op.size:
-            return steps_at(x, times, Ring(self.state, x, size).at(times))
+    def _overlap_add(self, node: Node, op: sequences.ScatterSteps, windows: Tensor) -> Tensor:
+        found = overlapping(node)
+        assert found and isinstance(op.rows, Steps)
+        starts = times_of(self.rows[op.rows])[:, None] * found.stride
+        times = starts + found.offsets + self._lead(op.rows, found.stride, op.layout)
+        return add_windows(self.state, windows, times, self.rows[op.layout], found.overhang)
 
-        leaf, history = self.state.new(leaves.zeros((size, *x.shape[1:]), x.dtype))
-        if self._single:
-            recent = shapes.concatenate([history, x])
-            self.state.carry(leaf, recent[1:])
-            return recent[None, :: op.dilation]
-        if not size:
-            self.state.carry(leaf, history)
-            return sequences.take_steps(x, times)
-        last = count_of(x.shape[0]) + leaves.arange(-size, 0)
-        self.state.carry(leaf, steps_at(x, last, Take(0)(history, last + size)))
-        return steps_at(x, times, Take(0)(history, times + size))
+    def _lead(self, coarse: Steps, stride: int, fine: Steps) -> Tensor | int:
+        """The time in `fine`'s block at which `coarse`'s block begins, if its steps are strides."""
+        if coarse == fine:
+            return 0
+        before = [length(x, self._position, arithmetic.maximum) for x in (coarse, fine)]
+        return before[0] * stride - before[1]
 
     def _summary(self, node: Node, x: Tensor) -> Tensor:
         nothing = leaves.zeros(x.shape[1:], x.dtype)
@@ -192,10 +182,15 @@ class _BlockBuilder:
         if isinstance(node.op, sequences.MaxSteps):
             leaf, before = self.state.new(leaves.full_like(nothing, leaves.lowest(x.dtype)))
             return self.state.carry(leaf, arithmetic.maximum(before, x.max(0)))
-        # The last step is kept for a block that adds none. At the input's rate only an empty
-        # block does that, and the state that callers see doesn't hold it.
-        leaf, before = self.state.new(nothing)
-        return self.state.carry(leaf, last_of(x, before), shown=bool(self.rates.layouts))
+        leaf, before = self.state.new(nothing)  # For a block that adds no step.
+        last = self.state.carry(leaf, last_of(x, before), shown=bool(self.rates.layouts))
+        if self.rates.layouts:
+            return last
+        # Here only an empty block adds none, and the state that callers see has never held this.
+        leaf, known = self.state.new(leaves.as_tensor(True))
+        known = self.state.carry(leaf, known | (count_of(x.shape[0]) > 0), shown=False)
+        message = "The state that was set has no last step, so the next block can't be empty"
+        return last if self._single else control.check(last, known, message)
 
     def _clock(self, layout: Steps) -> Tensor:
         """The number of steps before this block. It stops short of overflowing."""

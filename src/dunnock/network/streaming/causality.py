@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
+from dataclasses import dataclass
+
+import numpy as np
 
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.pairs import Pairs
-from dunnock.graph.types import Steps
+from dunnock.graph.types import Array, Steps
 from dunnock.ops import attention, leaves, sequences
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.scan import Scan
-from dunnock.ops.shapes import unbroadcast
+from dunnock.ops.shapes import Reshape, unbroadcast
 
 _DIFFERENT_LENGTHS = (
     "This model has sequences of different lengths, so it can't be streamed. One that is "
@@ -41,7 +44,14 @@ def require_causal(graph: Graph, memories: Container[Steps] = ()) -> None:
                 reason = "has a window along time with padding at the end"
             case sequences.TakeSteps() if not _is_last_step(node) and not upsampling(node):
                 reason = "reads steps other than the present one"
-            case sequences.ScatterSteps() | sequences.FoldSteps() | leaves.Count():
+            case sequences.ScatterSteps() if (found := overlapping(node)) and not found.is_final:
+                reason = (
+                    "has a transposed convolution that gives steps before they are complete; "
+                    "padding=(0, kernel - stride) cuts those"
+                )
+            case sequences.ScatterSteps() if not overlapping(node):
+                reason = "works on whole sequences"
+            case sequences.FoldSteps() | leaves.Count():
                 reason = "works on whole sequences"
             case attention.WeightedSums(for_keys=True):
                 reason = "takes a gradient through attention"
@@ -78,6 +88,47 @@ def upsampling(node: Node) -> int | None:
     factor = _whole_number(times.inputs[1]) or 0
     assert isinstance(x.rows, Steps)
     return factor if factor > 0 and node.rows == x.rows.resized(factor, 0, 1) else None
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Step `t` adds a window at `t * stride + offsets`, and `n` steps give `n * stride + extra`."""
+
+    stride: int
+    offsets: Array
+    extra: int
+
+    @property
+    def is_final(self) -> bool:
+        """Whether later windows leave those steps alone."""
+        return bool(self.offsets.min() >= self.extra)
+
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches beyond them."""
+        return max(int(self.offsets.max()) + 1 - self.stride - self.extra, 0)
+
+
+def overlapping(node: Node) -> Overlap | None:
+    """A `ScatterSteps` as a transposed convolution's overlap-add, if it is one."""
+    times, layout = node.inputs[1], node.rows
+    if times.op != Elementwise("add") or not isinstance(times.rows, Steps) or len(times.shape) != 2:
+        return None
+    starts, offsets = map(unbroadcast, times.inputs)
+    if starts.op != Elementwise("multiply") or not isinstance(offsets.op, leaves.Constant):
+        return None
+    column, stride = starts.inputs[0], _whole_number(starts.inputs[1]) or 0
+    is_times = isinstance(column.op, Reshape) and isinstance(column.inputs[0].op, leaves.Times)
+    assert isinstance(layout, Steps)
+    extra = _total_offset(layout) - _total_offset(times.rows)
+    if not is_times or stride < 1 or layout != times.rows.resized(stride, extra, 1):
+        return None
+    return Overlap(stride, np.broadcast_to(offsets.op.array, (1, times.shape[1])), extra)
+
+
+def _total_offset(layout: Steps) -> int:
+    """A layout's resizing may have been merged with the one before, but their offsets add up."""
+    return sum(offset for _, offset, _ in layout.resizes)
 
 
 def _is_summary(node: Node) -> bool:
