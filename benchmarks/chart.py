@@ -10,7 +10,8 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 def one_thread_rows():
     """(workload, our time, ratio) for each row of the table of steps."""
-    rows = (line.split("|")[1:-1] for line in (DOCS / "performance.md").read_text().splitlines())
+    page = (DOCS / "performance.md").read_text("utf-8")
+    rows = (line.split("|")[1:-1] for line in page.splitlines())
     cells = ([cell.strip() for cell in row] for row in rows if len(row) == 11)
     return [(row[0], row[2], float(row[6][:-1])) for row in cells if row[1] == "1"]
 

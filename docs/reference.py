@@ -130,7 +130,7 @@ def entry(name: str, value: Any, *, method: bool = False) -> str:
 @functools.cache
 def homes(prefix: str) -> dict[str, str]:
     """The module that defines each name. Its `__module__` is the public one, for pickles."""
-    source = Path((dunnock._public if prefix == "dn" else dn.nn).__file__).read_text()
+    source = Path((dunnock._public if prefix == "dn" else dn.nn).__file__).read_text("utf-8")
     imports = (node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom))
     return {f"{prefix}.{each.name}": node.module for node in imports for each in node.names}
 

@@ -128,9 +128,9 @@ def run_in_c(name, x, report, folder, **platform):
 def test_c_programs_get_the_models_outputs(name, target, system, tmp_path, rng):
     model, x, expected = case(name, rng)
     report = model.export(tmp_path / "net.o", name="net", target=target, system=system)
-    assert run(program("nm"), "--undefined-only", "net.o", folder=tmp_path).stdout == b""
     result = run_in_c(name, x, report, tmp_path, target=target, system=system)
     assert result.returncode == 0, result.stderr
+    assert run(program("nm"), "--undefined-only", "net.o", folder=tmp_path).stdout == b""
     outputs = np.fromfile(tmp_path / "y", np.float32).reshape(-1, *expected.shape)
     assert_close(list(outputs), [expected] * (1 + (name in ("stream", "attention"))))
 

@@ -83,7 +83,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_manual(page, tmp_path, monkeypatch):
     """Its Python runs, and its links lead somewhere."""
     monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text(), {"__name__": "manual"}
+    text, namespace = page.read_text("utf-8"), {"__name__": "manual"}
     if "\nimport torch\n" in text:
         peer("torch")
     for block in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
