@@ -193,3 +193,7 @@ def test_a_beam_of_one_is_greedy(writer):
 def test_mistakes_in_generation_are_named(prompt, options, message, writer):
     with pytest.raises(ValueError, match=message):
         writer.stream().generate(prompt, 3, **options)
+
+
+def test_an_export_says_that_a_growing_cache_does_not_stream(writer, tmp_path):
+    assert "grows without end" in str(writer.export(tmp_path / "net.o", name="net"))

@@ -15,6 +15,7 @@ from support import (
 
 import dunnock as dn
 from dunnock import nn
+from dunnock.ops.attention import rotary
 
 LIMITS = [{}, {"causal": True}, {"window": 3}]
 
@@ -80,6 +81,12 @@ def test_fixed_lengths_and_sequences_mix(rng):
     grid, steps = rng.standard_normal((3, 4, 2, 3)), ragged(rng, [2, 0, 6], 2, 3)
     assert_matches_torch((grid, steps, steps), ["numpy", "guarded", "cuda"], window=2)
     assert_matches_torch((steps, grid, grid), ["numpy", "guarded"], causal=True)
+
+
+def test_threads_share_the_heads_of_one_sample(rng):
+    dn.set_threads(3)
+    operands = [rng.standard_normal((1, 90, 5, 8), "float32") for _ in range(3)]
+    assert_matches_torch(operands, ["guarded"])
 
 
 def test_operands_may_be_any_views(rng):
@@ -184,7 +191,13 @@ def test_rotary_scores_depend_on_the_distance_alone(rng):
     x = [np.concatenate([rng.standard_normal((before, 8)), tail]) for before in (0, 7, 4095)]
     first, *others = (y[-1] for y in model.predict(x))
     assert_close(others, [first, first])
-    assert abs(model.predict([tail[[1, 0, 2]]])[0][-1] - first).max() > 1e-3
+
+
+def test_rotary_positions_multiply_complex_halves_by_a_phase(rng):
+    x = rng.standard_normal((1, 5000, 2, 6))
+    angles = np.arange(5000)[:, None, None] / 10_000 ** (np.arange(3) / 3)
+    turned = (x[..., :3] + 1j * x[..., 3:]) * np.exp(1j * angles)
+    assert_close(dn.jit(rotary, backend="numpy")(x), np.concatenate([turned.real, turned.imag], -1))
 
 
 def varied(**options):

@@ -78,7 +78,7 @@ class Context:
 
         signature = Signature(tuple(inference.fields[names.index(name)] for name in given))
         self._function = inference.function(lambda *x: (signature, x), self._traced)
-        self._arguments = [[deepcopy(fixed[name])] for name in given]
+        self._arguments = [[deepcopy(fixed[name])] for name in given if outputs]
         self.values: list[Array] = []
         self.refresh()
 

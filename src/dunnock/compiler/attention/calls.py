@@ -11,7 +11,7 @@ from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.costs import function_name
 from dunnock.compiler.kernels.nest import Access, Axis, Nest, Role, Store, Term
 from dunnock.compiler.schedule import Call
-from dunnock.graph.node import Node, Op
+from dunnock.graph.node import Graph, Node, Op
 from dunnock.graph.pairs import Pairs
 from dunnock.graph.types import Rows
 from dunnock.ops import attention
@@ -78,72 +78,78 @@ class PairNest(Nest):
 
     def __str__(self) -> str:
         products = f"{len(self.dots)} dots, {len(self.sums)} weighted sums"
-        return f"[{self.pairs}, {self.axes[HEAD].extent}] attend: {products}"
+        return f"[{self.pairs}, {self.size([SEGMENT, HEAD])}] attend: {products}"
 
 
 def attention_call(
     node: Node, results: Mapping[Op, Node], locate: Callable[[Node], StridedView]
 ) -> Call:
     """`results` has the `Result` nodes that the graph uses, by their op."""
-    op = node.op
+    op, segments = node.op, node.inputs[0].shape[0]
     assert isinstance(op, Attend)
-    body, segments = op.body, node.inputs[0].shape[0]
     views = [*map(locate, node.inputs)]
     for index, type_ in enumerate(op.results):
         result = results.get(Result(index))
         views.append(locate(result) if result else StridedView.whole(Buffer(type_, Home.SCRATCH)))
-    slots = {each: slot for slot, each in enumerate(body.inputs, TABLES)}
-    slots |= {each: slot for slot, each in enumerate(body.outputs, len(node.inputs))}
-    shapes = [*(x.shape for x in node.inputs), *(each.shape for each in op.results)]
-
-    numbers: dict[Node, int] = {}
-    terms: list[Term] = []
-    dots: list[Dots] = []
-    sums: list[Sums] = []
-    stores: list[Store] = []
-    for each in body.nodes[len(body.inputs) :]:
-        x, numbers[each] = each.inputs, len(terms)
-        match each.op:
-            case attention.PairDots():
-                terms.append(Term("dots", each.dtype, source=len(dots)))
-                dots.append(Dots(slots[x[0]], slots[x[1]], x[0].shape[-1]))
-            case attention.WeightedSums(for_keys=for_keys):
-                stores.append(Store(numbers[x[0]], slots[each], "add"))
-                sums.append(Sums(stores[-1], slots[x[1]], each.shape[-1], for_keys))
-            case attention.ReducePairs(combine=combine):
-                stores.append(Store(numbers[x[0]], slots[each], combine))
-            case attention.KeyTimes():
-                terms.append(Term("key_times", each.dtype))
-            case Pointwise():
-                terms.append(Term(function_name(each), each.dtype, tuple(numbers[y] for y in x)))
-            case _:
-                terms.append(Term("load", each.dtype, source=slots[x[0]]))
 
     def most(slot: int) -> int | None:
-        extent = shapes[slot][-3]
+        extent = node.inputs[slot].shape[-3]
         return None if isinstance(extent, Rows) else extent
 
-    histories = [History(new, old, most(old)) for new, old in op.histories(node.inputs).items()]
-    vectors = {each.past for each in histories}
-    vectors |= {slot for each in dots for slot in (each.queries, each.keys)}
-    vectors |= {slot for each in sums for slot in (each.vectors, each.store.access)}
-    accesses = []
-    for slot, view in enumerate(views):
-        strides = view.strides[: len(view.strides) - (slot in vectors)]
-        # Rows that lie end to end have no axis of segments, and a scalar has no axis at all.
-        padded = (*strides, 0, 0) if slot < TABLES else (0, 0, 0, *strides)[-3:]
-        accesses.append(Access(view.buffer.type.dtype, padded))
-
-    ragged = isinstance(segments, Rows)
-    heads = body.outputs[0].inputs[0].shape[1]
-    axes = (
-        Axis(1 if ragged else segments, scaled=ragged),
-        Axis(1, Role.REDUCED),
-        Axis(heads, Role.REDUCED),
+    terms, stores, dots, sums = _arithmetic(op.body, len(node.inputs))
+    histories = tuple(
+        History(new, old, most(old)) for new, old in op.histories(node.inputs).items()
     )
     queries, keys = (most(dots[0].queries), most(dots[0].keys)) if dots else (None, None)
     if histories:
         keys = keys and histories[0].ring and keys + histories[0].ring
-    parts = (axes, tuple(accesses), tuple(terms), tuple(stores))
-    nest = PairNest(*parts, op.pairs, queries, keys, tuple(dots), tuple(sums), tuple(histories))
-    return Call(nest, tuple(views), segments if ragged else None, node.origin)
+
+    vectors = {each.past for each in histories}
+    vectors |= {slot for each in dots for slot in (each.queries, each.keys)}
+    vectors |= {slot for each in sums for slot in (each.vectors, each.store.access)}
+    strides = [_strides(view, slot, slot in vectors) for slot, view in enumerate(views)]
+    count, heads = segments, op.body.outputs[0].inputs[0].shape[1]
+    if segments == 1:  # Threads share out the first axis, so each head counts as a segment.
+        count, heads, strides = heads, 1, [each[::-1] for each in strides]
+    rows = segments if isinstance(segments, Rows) else None
+    first = Axis(1, scaled=True) if rows else Axis(count)
+    axes = first, Axis(1, Role.REDUCED), Axis(heads, Role.REDUCED)
+    accesses = tuple(map(Access, (view.buffer.type.dtype for view in views), strides))
+    nest = PairNest(axes, accesses, terms, stores, op.pairs, queries, keys, dots, sums, histories)
+    return Call(nest, tuple(views), rows, node.origin)
+
+
+def _strides(view: StridedView, slot: int, of_vectors: bool) -> tuple[int, ...]:
+    """Rows that lie end to end have no axis of segments, and a scalar has no axis at all."""
+    strides = view.strides[:-1] if of_vectors else view.strides
+    return (*strides, 0, 0) if slot < TABLES else (0, 0, 0, *strides)[-3:]
+
+
+def _arithmetic(
+    body: Graph, first_result: int
+) -> tuple[tuple[Term, ...], tuple[Store, ...], tuple[Dots, ...], tuple[Sums, ...]]:
+    slots = {node: slot for slot, node in enumerate(body.inputs, TABLES)}
+    slots |= {node: slot for slot, node in enumerate(body.outputs, first_result)}
+    numbers: dict[Node, int] = {}
+    terms: list[Term] = []
+    stores: list[Store] = []
+    dots: list[Dots] = []
+    sums: list[Sums] = []
+    for node in body.nodes[len(body.inputs) :]:
+        x, numbers[node] = node.inputs, len(terms)
+        match node.op:
+            case attention.PairDots():
+                terms.append(Term("dots", node.dtype, source=len(dots)))
+                dots.append(Dots(slots[x[0]], slots[x[1]], x[0].shape[-1]))
+            case attention.WeightedSums(for_keys=for_keys):
+                stores.append(Store(numbers[x[0]], slots[node], "add"))
+                sums.append(Sums(stores[-1], slots[x[1]], node.shape[-1], for_keys))
+            case attention.ReducePairs(combine=combine):
+                stores.append(Store(numbers[x[0]], slots[node], combine))
+            case attention.KeyTimes():
+                terms.append(Term("key_times", node.dtype))
+            case Pointwise():
+                terms.append(Term(function_name(node), node.dtype, tuple(numbers[y] for y in x)))
+            case _:
+                terms.append(Term("load", node.dtype, source=slots[x[0]]))
+    return tuple(terms), tuple(stores), tuple(dots), tuple(sums)
