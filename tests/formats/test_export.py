@@ -244,6 +244,7 @@ def test_javascript_names_its_arrays_and_its_callers_mistakes(tmp_path):
         assert.throws(() => run([[1, 2]], [0]), /flat array/);
         assert.throws(() => run([1, 2]), /ids must be/);
         assert.throws(() => net.stream(), /sequence input/);
+        await assert.rejects(load(new Uint8Array(9)), /aren't the bytes/);
     """
     run_node(script, folder=tmp_path)
 

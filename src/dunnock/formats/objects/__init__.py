@@ -35,8 +35,8 @@ def write(path: PathLike, library: Library) -> report.ExportReport:
     code, frames = llvm.object_file(library.module)
     stack = report.stack_bytes(library.module, frames) if frames else None
     if library.module.target == targets.WEBASSEMBLY:
-        beside, text = path.with_suffix(".mjs"), javascript.module(library, path.name, stack)
-        flash = len(code)
+        beside, flash = path.with_suffix(".mjs"), len(code)
+        text = javascript.module(library, path.name, len(code), stack)
     else:
         beside, text = path.with_suffix(".h"), library.header
         flash = report.flash_bytes(code)

@@ -11,7 +11,7 @@ from dunnock.formats.objects.library import Library
 _UNMEASURED_STACK_BYTES = 2**20
 
 
-def module(library: Library, file: str, stack_bytes: int | None) -> str:
+def module(library: Library, file: str, file_bytes: int, stack_bytes: int | None) -> str:
     arrays = [
         {
             "name": each.name or each.numbered,
@@ -26,6 +26,7 @@ def module(library: Library, file: str, stack_bytes: int | None) -> str:
     facts = {
         "name": library.name,
         "file": file,
+        "fileBytes": file_bytes,
         "inputs": arrays[:inputs],
         "outputs": arrays[inputs:],
         "functions": len(library.module.functions),

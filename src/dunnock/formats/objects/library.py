@@ -71,7 +71,10 @@ class Library:
                 "A model whose sequence inputs may differ in length can't be exported."
             )
         if self.module.target.is_microcontroller and any(x.dtype == "float64" for x in graph.nodes):
-            raise ValueError("A cortex-m4f has no float64. Load the model with dtype='float32'.")
+            raise ValueError(
+                "A cortex-m4f has no float64. Load the model with dtype='float32', and leave out "
+                "`%` and `//` of floats, which are computed in float64."
+            )
         program = self._standalone(graph, "predict.")
         self.parameters = arrays.parameters(
             list(zip(self._input_names, graph.inputs, strict=True)),

@@ -17,6 +17,8 @@ export async function load(bytes) {
     if (!response.ok) throw new Error(`Can't fetch ${response.url}: status ${response.status}.`);
     bytes = await response.arrayBuffer();
   }
+  // Such as an older copy from a browser's cache, whose weights and stack would lie elsewhere.
+  if (bytes.byteLength !== MODEL.fileBytes) throw new Error(`These aren't the bytes of the ${MODEL.file} that came with this file.`);
   // Memory holds the weights, the stack, one stream's state, the counts that `process` writes,
   // and then a call's arrays and scratch.
   const stateAt = aligned(MODEL.stackTop);
@@ -29,7 +31,6 @@ export async function load(bytes) {
     },
   });
   const native = (name) => instance.exports[`${MODEL.name}_${name}`];
-  if (!native("predict")) throw new Error(`These aren't the bytes of ${MODEL.file}.`);
   const stateBytes = native("state_bytes")?.() ?? 0;
   const writtenAt = aligned(stateAt + stateBytes);
 
