@@ -28,6 +28,7 @@ from dunnock.ops.quantization import RoundToByte
 from dunnock.ops.reductions import Reduce
 from dunnock.ops.scan import Result
 from dunnock.ops.shapes import Concatenate
+from dunnock.ops.sparse import FirstPlaces
 from dunnock.ops.updates import SetRows
 from dunnock.ops.windows import Fold
 
@@ -84,7 +85,7 @@ def fuse(graph: Graph, last: list[Node]) -> list[Group]:
     alike: dict[tuple[Time, Shape], list[Node]] = defaultdict(list)
     groups = []
     for node in graph.nodes:
-        if isinstance(node.op, Contract | Loop | Attend):
+        if isinstance(node.op, Contract | Loop | Attend | FirstPlaces):
             looked_up = {x for x in node.inputs if _fuses(node, x)}
             groups.append(Group(times[node], [node], {node, *looked_up}, node))
         elif node in stored:

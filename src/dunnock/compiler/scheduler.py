@@ -11,6 +11,7 @@ from dunnock.compiler.attention.calls import attention_call
 from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.calls import calls_for
 from dunnock.compiler.fusion import Group, Time, fuse
+from dunnock.compiler.kernels.first_places import first_places_call
 from dunnock.compiler.kernels.nest import Axis, Role
 from dunnock.compiler.passes.copies import add_copies
 from dunnock.compiler.passes.lowered import Loop
@@ -20,6 +21,7 @@ from dunnock.graph.node import Graph, Node
 from dunnock.ops.primitive import View
 from dunnock.ops.scan import Result
 from dunnock.ops.shapes import Concatenate, Slice
+from dunnock.ops.sparse import FirstPlaces
 
 # Work that takes about ten microseconds: the least that is worth handing to another thread.
 THREAD_WORK = 400_000
@@ -99,6 +101,8 @@ class _Block:
         node = group.stored[0]
         if isinstance(node.op, Attend):
             yield attention_call(node, {x.op: x for x in self.graph.users[node]}, self.locate)
+        elif isinstance(node.op, FirstPlaces):
+            yield first_places_call(self.locate(node.inputs[0]), self.locate(node), node.origin)
         else:
             yield from calls_for(group, self.locate)
 

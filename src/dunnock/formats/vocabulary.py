@@ -33,12 +33,14 @@ from dunnock.ops import (
     shapes,
     windows,
 )
+from dunnock.ops.sparse import SparseTake
 
 OPS: tuple[type[Op], ...] = (
     *(Placeholder, leaves.Constant, leaves.Count, leaves.Iota, leaves.Lengths, leaves.Times),
     *(elementwise.Elementwise, elementwise.Where, elementwise.Cast),
     *(shapes.Reshape, shapes.Transpose, shapes.Broadcast, shapes.Slice, shapes.Flip),
     *(shapes.Concatenate, reductions.Sum, reductions.Max, products.Contract),
+    SparseTake,
     *(indexing.Take, indexing.ScatterAdd, windows.Windows, windows.Fold),
     *(sequences.Spread, sequences.SumSteps, sequences.MaxSteps, sequences.TakeSteps),
     *(sequences.ScatterSteps, sequences.StepWindows, sequences.FoldSteps),

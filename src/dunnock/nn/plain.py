@@ -12,6 +12,7 @@ from dunnock.graph.types import Array, positive, require
 from dunnock.nn import init as initialisers
 from dunnock.nn.layer import Layer, sublayers
 from dunnock.ops import arithmetic, control, indexing, random
+from dunnock.ops.sparse import SparseTake
 from dunnock.ops.tensor import Tensor
 
 Net = Callable[..., Any]
@@ -95,16 +96,36 @@ class Dense(Layer):
 
 
 class Embedding(Layer):
-    """A learned vector for each of `count` ids, at first standard normal: (...) -> (..., size)."""
+    """A learned vector for each of `count` ids, at first standard normal: (...) -> (..., size).
 
-    def __init__(self, count: int, size: int, *, init: Any = None, name: str | None = None) -> None:
+    If it is `sparse`, a step updates only the rows that it read, and their optimizer state.
+    """
+
+    sparse = False  # What a layer that 0.1.0 pickled has.
+
+    def __init__(
+        self,
+        count: int,
+        size: int,
+        *,
+        sparse: bool = False,
+        init: Any = None,
+        name: str | None = None,
+    ) -> None:
         super().__init__(name=name)
         self.count, self.size = positive(count, "The count"), positive(size, "The size")
-        self.init = initialisers.normal(1.0) if init is None else init
+        self.sparse, self.init = sparse, initialisers.normal(1.0) if init is None else init
 
     def forward(self, ids: Tensor) -> Tensor:
-        table = self.weight("weight", (self.count, self.size), self.init)
-        return indexing.Take(0)(table, indexing.as_ids(ids, self.count, "id"))
+        take = SparseTake(0) if self.sparse else indexing.Take(0)
+        return take(self._table(), indexing.as_ids(ids, self.count, "id"))
+
+    def attend(self, x: Tensor) -> Tensor:
+        """`x @ weight.T`: a logit for each id, from an output layer that is tied to this one."""
+        return x @ self._table().T
+
+    def _table(self) -> Tensor:
+        return self.weight("weight", (self.count, self.size), self.init)
 
 
 class Dropout(Layer):

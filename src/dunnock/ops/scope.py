@@ -10,7 +10,7 @@ from typing import Any
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Node
-from dunnock.graph.types import BatchSize, Samples, ShapeError, Steps
+from dunnock.graph.types import BatchSize, Rows, Samples, ShapeError, Steps
 
 
 @dataclass
@@ -19,6 +19,7 @@ class Scope:
     # The batch that prompted the trace, if one did, and what was assumed about its sizes.
     batch: Batch | None = None
     capacities: dict[Steps, int] = field(default_factory=dict)
+    row_capacities: dict[Rows, int] = field(default_factory=dict)
     samples: int | BatchSize | None = None
     random_sites: int = 0
     frozen: bool = False  # Inside `nn.Frozen`: in evaluation mode, with no weight trained.
@@ -39,6 +40,23 @@ class Scope:
             raise ShapeError("The longest sequence is known in a loss or dn.jit, not in a network.")
         return self.capacities.setdefault(layout, capacity_for(self.batch, layout))
 
+    def row_capacity(self, rows: Rows) -> int:
+        """A fixed number that holds all of these rows. Many more or fewer cause a new trace."""
+        assert self.batch
+        return self.row_capacities.setdefault(rows, row_capacity_for(self.batch, rows))
+
+    def fits(self, batch: Batch) -> bool:
+        """Whether tracing for `batch` would assume the same of its sizes."""
+        return (
+            self.samples in (None, batch.whole.samples)
+            and all(capacity_for(batch, layout) == n for layout, n in self.capacities.items())
+            and all(row_capacity_for(batch, rows) == n for rows, n in self.row_capacities.items())
+        )
+
+    @property
+    def has_capacities(self) -> bool:
+        return bool(self.capacities or self.row_capacities)
+
     def batch_size(self, rows: Samples) -> Any:
         """The number of samples, as the extent of any axis. Another number causes a new trace."""
         if rows.count is None and self.samples is None:
@@ -49,6 +67,10 @@ class Scope:
 def capacity_for(batch: Batch, layout: Steps) -> int:
     """The first power of two above the longest length, so that few widths are ever compiled."""
     return max(16, 1 << int(batch.whole.lengths(layout).max(initial=0)).bit_length())
+
+
+def row_capacity_for(batch: Batch, rows: Rows) -> int:
+    return max(256, 1 << (batch.whole.size(rows) - 1).bit_length())
 
 
 _active: ContextVar[Scope | None] = ContextVar("scope", default=None)

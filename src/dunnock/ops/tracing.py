@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.rewrite import with_rows
-from dunnock.graph.types import BatchSize, LayoutError, Steps, Type
+from dunnock.graph.types import LayoutError, Type
 from dunnock.ops import leaves, scope
 from dunnock.ops.tensor import Tensor
 
@@ -19,14 +19,7 @@ Returned = TypeVar("Returned")
 class Trace(Generic[Returned]):
     inputs: list[Tensor]
     returned: Returned
-    capacities: dict[Steps, int]
-    samples: int | BatchSize | None
-
-    def fits(self, batch: Batch) -> bool:
-        """Whether tracing for `batch` would assume the same of its sizes."""
-        return self.samples in (None, batch.whole.samples) and all(
-            scope.capacity_for(batch, layout) == n for layout, n in self.capacities.items()
-        )
+    assumed: scope.Scope
 
 
 def trace(
@@ -44,7 +37,7 @@ def trace(
         inputs = [leaves.placeholder(each) for each in types]
         try:
             with scope.entered(scope.Scope(float_type, batch)) as active:
-                return Trace(inputs, function(*inputs), active.capacities, active.samples)
+                return Trace(inputs, function(*inputs), active)
         except LayoutError as error:
             types = _share_layout(types, error)
 

@@ -84,7 +84,7 @@ class Function:
     def variant(self, signature: Signature, batch: Batch | None = None) -> Variant:
         variants = self._variants.setdefault(signature, [])
         for variant in variants:
-            if batch is None or variant.trace.fits(batch):
+            if batch is None or variant.trace.assumed.fits(batch):
                 return variant
         float_type = self._float_type
         traced = trace(

@@ -201,8 +201,9 @@ class _Planner:
 
     def _guard(self) -> None:
         """Have Python check what the trace assumed of the lengths, if anything."""
-        if self._variant.paired or self._variant.trace.capacities:
-            guard = functools.partial(_suits, self._variant, tuple(self._lengths.items()))
+        if self._variant.paired or self._variant.trace.assumed.has_capacities:
+            counted = [n for n, x in enumerate(self._fetches) if x.array and x.array.counts_samples]
+            guard = functools.partial(_suits, self._variant, self._lengths, counted)
             count = len(self._fetches)
             self._fetches.append(Fetch(Object(guard), 0, count, Object(bool), Object(True)))
 
@@ -228,10 +229,9 @@ def _cast(dtype: str, array: Array) -> Array:
     return cast(array, dtype, "an argument")
 
 
-def _suits(variant: Variant, sources: Sequence[tuple[str, int]], *objects: Any) -> bool:
-    lengths = {name: objects[place] for name, place in sources}
-    samples = len(objects[sources[0][1]]) if sources else 1
-    return variant.suits(Batch(samples, lengths))
+def _suits(variant: Variant, sources: dict[str, int], counted: list[int], *objects: Any) -> bool:
+    samples = len(objects[counted[0]]) if counted else variant.fixed_samples or 0
+    return variant.suits(Batch(samples, {name: objects[n] for name, n in sources.items()}))
 
 
 def outline(plan: Plan) -> Hashable:

@@ -120,13 +120,13 @@ class Variant:
     @cached_property
     def fixed_samples(self) -> int | None:
         """The number of samples, if the trace is for one batch size alone."""
-        if isinstance(self.trace.samples, int):
-            return self.trace.samples
+        if isinstance(self.trace.assumed.samples, int):
+            return self.trace.assumed.samples
         return next((n.rows.count for n in self.graph.nodes if isinstance(n.rows, Samples)), None)
 
     def run(self, batch: Batch, arrays: Sequence[Array]) -> Any:
         self.require_paired_lengths(batch)
-        batch = batch if self.trace.samples is None else batch.on_its_own()
+        batch = batch if self.trace.assumed.samples is None else batch.on_its_own()
         return self.pack(*self.executable(batch, *arrays))
 
     def suits(self, batch: Batch) -> bool:
@@ -135,7 +135,7 @@ class Variant:
             assert isinstance(declared.type.rows, Steps)
             if batch.lengths(declared.type.rows).tobytes() != batch.lengths(layout).tobytes():
                 return False
-        return not self.trace.capacities or self.trace.fits(batch)
+        return not self.trace.assumed.has_capacities or self.trace.assumed.fits(batch)
 
     def require_paired_lengths(self, batch: Batch) -> None:
         for declared, layout in self.paired:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dunnock.autodiff.modes import gradients, independent
+from dunnock.autodiff.modes import independent
 from dunnock.data.fields import Field
 from dunnock.graph.types import Array, Type
 from dunnock.model.gradients import flattened
@@ -26,6 +26,7 @@ from dunnock.training.diagnostics.not_finite import explained
 from dunnock.training.metrics.naming import Metrics
 from dunnock.training.metrics.tallies import Totals, tally, traced_names
 from dunnock.training.optim.bound import Updates
+from dunnock.training.optim.sparse import Gradient, weight_gradients
 from dunnock.training.optim.updater import Updater, nan_unless_finite, require_finite
 from dunnock.training.problem import Examples, Outcome, Problem
 
@@ -207,12 +208,13 @@ class Stepper:
             )
         return loss
 
-    def _differentiate(self, examples: Examples) -> tuple[Outcome, Tensor, dict[str, Tensor]]:
+    def _differentiate(
+        self, examples: Examples, sparse: Container[str] = ()
+    ) -> tuple[Outcome, Tensor, dict[str, Any]]:
         """The outcome, its checked loss, and the gradient for each weight that isn't frozen."""
         weights = self.trained()
         outcome = self.problem.outcome(examples, weights, training=True)
-        found = gradients(outcome.loss, list(weights.values()))
-        return outcome, self.checked_loss(outcome), dict(zip(weights, found, strict=True))
+        return outcome, self.checked_loss(outcome), weight_gradients(outcome.loss, weights, sparse)
 
     def key(self, taken: Tensor | None = None) -> Tensor:
         """That of the next update, or of its gradient after `taken` others.
@@ -227,7 +229,7 @@ class Stepper:
 
     def updates(
         self,
-        found: Mapping[str, Tensor],
+        found: Mapping[str, Gradient],
         running: Mapping[str, Tensor],
         skipped: Operand,
         exact: bool,
@@ -238,14 +240,14 @@ class Stepper:
         return [*updates, (self._skipped, self._skipped + skipped)]
 
     def _step_with_output(self, examples: Examples, *, exact: bool) -> Traced:
-        outcome, loss, found = self._differentiate(examples)
+        outcome, loss, found = self._differentiate(examples, self.updater.sparse)
         updates = self.updates(found, outcome.network.updates, outcome.skipped, exact)
         return self._traced((loss, outcome.network.output), updates)
 
     def _step_with_tally(
         self, totals: Totals, metrics: Metrics, examples: Examples, *, exact: bool
     ) -> Traced:
-        outcome, loss, found = self._differentiate(examples)
+        outcome, loss, found = self._differentiate(examples, self.updater.sparse)
         updates = self.updates(found, outcome.network.updates, outcome.skipped, exact)
         return self._traced(loss, updates + totals.adding(tally(outcome, examples, metrics)))
 

@@ -15,7 +15,7 @@ class Step:
     """What a rule knows about the update of one weight.
 
     It has the weight's `name`, and three tensors: the `weight`, the `rate`, and the `count` of this
-    update, from 1, in float64.
+    update, from 1, in float64. If the weight is `sparse`, they and the states are the rows read.
     """
 
     name: str
@@ -24,6 +24,7 @@ class Step:
     count: Tensor
     _make_state: Callable[[str, float], Tensor]
     _updates: dict[str, Tensor]
+    sparse: bool = False
 
     def state(self, name: str, *, initial: float = 0.0) -> Tensor:
         """An array like the weight that is kept between updates, and saved in checkpoints."""
@@ -78,6 +79,9 @@ def _unbiased(step: Step, beta: float) -> Tensor:
 def _by_moments(
     direction: Tensor, step: Step, betas: tuple[float, float], epsilon: float
 ) -> Tensor:
+    if step.sparse:
+        return EarlyEpsilonAdam(betas, epsilon)(direction, step)
+
     def correction(beta: float) -> Tensor:
         return (1 / _unbiased(step, beta)).astype(direction.dtype)
 
@@ -88,8 +92,8 @@ def _by_moments(
 
 @dataclass(frozen=True)
 class EarlyEpsilonAdam:
-    """Adam as Caffe and scikit-learn have it. Unlike PyTorch, they add `epsilon` before they
-    correct for the averages' start at zero."""
+    """Adam as Caffe, scikit-learn and PyTorch's `SparseAdam` have it: they add `epsilon` before
+    they correct for the averages' start at zero."""
 
     betas: tuple[float, float]
     epsilon: float

@@ -14,6 +14,7 @@ from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import ShapeError, require
 from dunnock.model.state import ModelState
 from dunnock.ops import arithmetic, control, leaves, scope
+from dunnock.ops.sparse import SparseRows
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.runtime.variables import Variables
 from dunnock.training.globs import matching
@@ -21,6 +22,7 @@ from dunnock.training.optim.bound import TracedRules, UpdateBound, Updates
 from dunnock.training.optim.optimizers import Optimizer
 from dunnock.training.optim.rates import Rates
 from dunnock.training.optim.rules import Step
+from dunnock.training.optim.sparse import Gradient, RowRules, sparse_weights, written
 
 Optimizers = Optimizer | Mapping[str, Optimizer | None]
 
@@ -42,13 +44,17 @@ class Updater:
 
         # The rules are traced now and only now, so a checkpoint can be restored before any step,
         # and what they capture has one value.
+        self.sparse = {
+            name: RowRules() for name in sparse_weights(model.blueprint) if name in self.assigned
+        }
         self._initial: dict[str, float] = {"updates": 0}
         with scope.entered(scope.Scope(model.dtype, random_sites=_FIRST_RANDOM_SITE)):
             with made_for("update"):
                 self._rules = {name: self._traced(name) for name in self.assigned}
             with made_for("checks"):
-                self.bound = UpdateBound(self._rules, scalars, model.dtype)
-        if model.backend in ("numpy", "cuda"):  # These hold every new value before they write one.
+                self.bound = UpdateBound({} if self.sparse else self._rules, scalars, model.dtype)
+        # These hold every new value before they write one, and so does a sparse update.
+        if model.backend in ("numpy", "cuda") or self.sparse:
             self.bound.give_up()
 
     @property
@@ -62,12 +68,19 @@ class Updater:
         self.rates.reset()
 
     @made_for("update")
-    def updates(self, gradients: Mapping[str, Tensor], *, exact: bool) -> Updates:
+    def updates(self, found: Mapping[str, Gradient], *, exact: bool) -> Updates:
         """The new weights and state, with a check that they are finite.
 
         Unless it is `exact`, the check is `bound`'s, which is cheap but may fail a sound update.
         """
-        gradients = {name: gradients[name] for name in self.assigned}
+        gradients, ids = {}, {}
+        for name in self.assigned:
+            gradient = found[name]
+            if isinstance(gradient, Tensor) and name in self.sparse:
+                gradient = SparseRows.of_table(gradient)
+            if isinstance(gradient, SparseRows):
+                ids[name], gradient = gradient
+            gradients[name] = gradient
         if self._clip_norm is None:
             size = nan_unless_finite(gradients.values()) if exact else _total_size(gradients)
             largest = size
@@ -78,35 +91,45 @@ class Updater:
             factor = arithmetic.minimum(self._clip_norm / (size + 1e-6), 1).astype(self.model.dtype)
             gradients = {name: gradient * factor for name, gradient in gradients.items()}
             largest = 2 * size * factor  # Twice is room for the rounding.
-        updates = [each for name, g in gradients.items() for each in self._update(name, g)]
+        updates = [
+            each for name, g in gradients.items() for each in self._update(name, g, ids.get(name))
+        ]
         count = self.count + 1
         carried: Updates = []
         if exact:
             count = require_finite(count, size, "gradient")
-            tested = nan_unless_finite(new for _, new in updates)
+            tested = nan_unless_finite(written(new) for _, new in updates)
         else:
             tested, carried = self.bound.proof(largest.astype(self.model.dtype))
         return [(self.count, require_finite(count, tested, "update")), *updates, *carried]
 
-    def _update(self, name: str, gradient: Tensor) -> Updates:
+    def _update(self, name: str, gradient: Tensor, ids: Tensor | None) -> Updates:
         rules = self._rules[name]
         changed = [(old, new) for old, new in rules.states if new is not old]
         changed.append((rules.weight, (rules.weight - rules.change).astype(self.model.dtype)))
+        if ids is not None:
+            return self.sparse[name].updates(rules.gradient, changed, SparseRows(ids, gradient))
         values = substitute((new.node for _, new in changed), {rules.gradient.node: gradient.node})
         return [(old, Tensor(new)) for (old, _), new in zip(changed, values, strict=True)]
 
     def _traced(self, name: str) -> TracedRules:
-        optimizer, weight = self.assigned[name], self.model.weights.tensors[name]
+        optimizer, whole = self.assigned[name], self.model.weights.tensors[name]
+        part = self.sparse[name].rows_of if name in self.sparse else lambda x: x
+        weight = part(whole)
         rate = self.rates.tensor(optimizer)
         for factors in optimizer.factors:
-            rate = rate * self._factor(factors, name)
+            factor = self._factor(factors, name)
+            by_row = factor.ndim == whole.ndim and factor.shape[:1] == whole.shape[:1]
+            rate = rate * (part(factor) if by_row else factor)
         old: dict[str, Tensor] = {}
         new: dict[str, Tensor] = {}
 
         def state(key: str, initial: float) -> Tensor:
-            return old.setdefault(key, self._state_for(name, key, initial))
+            return old.setdefault(key, part(self._state_for(name, key, initial)))
 
-        step = Step(name, weight, rate, (self.count + 1).astype("float64"), state, new)
+        step = Step(
+            name, weight, rate, (self.count + 1).astype("float64"), state, new, name in self.sparse
+        )
         direction = gradient = leaves.placeholder(weight.type)
         for rule in optimizer.rules:
             direction = rule(direction, step)
