@@ -34,3 +34,12 @@ def quantized():
 def sixteen_bit_samples():
     net = nn.Sequential(nn.MelSpectrogram(8000, window=2, hop=1, bands=2), nn.Dense(2))
     return dn.Model(net, dn.Input((), dtype="int16", sequence=True), seed=23, dtype="float64")
+
+
+@golden
+def sparse_and_across_the_batch():
+    def net(ids):
+        z = nn.Embedding(9, 2, sparse=True)(ids)
+        return dn.softmax(z @ z.T) @ z + z[::-1]
+
+    return dn.Model(net, dn.Input((), dtype="int32"), seed=0, dtype="float64")

@@ -121,4 +121,5 @@ together = train(world, slice(4, 7) if world.rank else slice(4))
 np.testing.assert_allclose(together, train(None, slice(7)), atol=1e-5)
 """
     (tmp_path / "job.py").write_text(script)
-    mpiexec(2, tmp_path / "job.py")
+    result = mpiexec(2, tmp_path / "job.py")
+    assert result.returncode == 0, result.stderr

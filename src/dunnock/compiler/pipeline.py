@@ -22,6 +22,7 @@ from dunnock.compiler.scheduler import schedule
 from dunnock.compiler.target import Target
 from dunnock.graph.node import Graph
 from dunnock.graph.types import samples_of
+from dunnock.graph.verify import require_any_batch
 from dunnock.ops.control import Check
 from dunnock.ops.leaves import Variable
 
@@ -52,6 +53,7 @@ def compile_graph(
     graph: Graph, *, target: Target | None = None, timed: bool = False, doubles: bool = True
 ) -> Compiled:
     """Everything short of emitting code. With no `target`, the program suits any."""
+    require_any_batch(graph, "one program")
     exported = any(isinstance(node.op, Variable) for node in graph.nodes)
     host = None if exported else target
     graph, checks = lower(graph, host=host, doubles=doubles)

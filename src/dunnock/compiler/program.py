@@ -26,6 +26,7 @@ from dunnock.compiler.kernels.builder import (
     Pointer,
     Value,
 )
+from dunnock.compiler.kernels.first_places import FirstPlacesNest, emit_first_places
 from dunnock.compiler.kernels.loop import emit_loop
 from dunnock.compiler.kernels.matmul.blocking import emit_matmul
 from dunnock.compiler.kernels.nest import Nest
@@ -127,6 +128,8 @@ def emit_program(
 
 
 def _emitter(nest: Nest) -> Callable[[FunctionBuilder, Nest, Value, Sequence[Value]], None]:
+    if isinstance(nest, FirstPlacesNest):
+        return emit_first_places
     if isinstance(nest, PairNest):
         return emit_attention
     if nest.is_matmul:

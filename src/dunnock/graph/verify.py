@@ -57,6 +57,6 @@ def uses_batch_size(graph: Graph) -> bool:
 def require_any_batch(graph: Graph, what: str) -> None:
     require(
         not uses_batch_size(graph),
-        f"This network works across its batch, so it has code for each batch size, and no {what} "
-        "for them all.",
+        "This network works across its batch, so it has code for each batch size. There is no "
+        f"{what} for them all.",
     )
