@@ -33,6 +33,7 @@ def assert_matches(convolution, shape, rng, bits):
         (nn.Conv2d(32, (2, 3), stride=(2, 1), dilation=(3, 1)), (9, 14, 32), 128, True),
         (nn.Conv2d(32, 3, padding=(3, 0), dilation=(1, 2)), (4, 19, 32), 256, True),
         (nn.Conv1d(40, 3, dilation=3, padding="causal"), (23, 33), 512, True),
+        (nn.Conv2d(48, (4, 5), padding=2), (8, 12, 48), 128, True),
         (nn.Conv2d(4, 3), (6, 6, 3), 512, False),
         (nn.Conv2d(32, 3, stride=2), (9, 9, 32), 512, False),
         (nn.Conv2d(32, 3, groups=2), (6, 6, 32), 512, False),
@@ -70,9 +71,9 @@ def test_random_convolutions(seed):
     options = {"stride": each(1, 1, 1, 2), "dilation": each(1, 1, 2), "groups": groups}
     padding = tuple(zip(each(0, 1, 4), each(0, 1, 2), strict=True))
     kind = (nn.Conv1d, nn.Conv2d)[axes - 1]
-    convolution = kind(int(filters), each(1, 2, 3, 3, 3), padding=padding, **options)
+    convolution = kind(int(filters), each(1, 2, 3, 3, 3, 4, 5), padding=padding, **options)
     assert_matches(
-        convolution, (*each(5, 8, 13), int(channels)), rng, rng.choice([128, 256, 512]).item()
+        convolution, (*each(9, 12, 14), int(channels)), rng, rng.choice([128, 256, 512]).item()
     )
 
 

@@ -1,7 +1,7 @@
-"""Convolutions three wide, in a quarter to two thirds of the multiplications.
+"""Convolutions three to five wide, in as few as a quarter of the multiplications.
 
-Along one axis, Winograd's F(m, 3) gets m outputs from m + 2 products, not 3m (Lavin and Gray,
-2016): `y = output @ ((kernel @ w) * (input @ x))`. Each axis has its own m, and 1 leaves it direct.
+Along one axis, Winograd's F(m, r) gets m outputs from m + r - 1 products, not m * r (Lavin and
+Gray, 2016): `y = output @ ((kernel @ w) * (input @ x))`. Each axis has its own m, and 1 is direct.
 An axis with a dilation is that many interleaved axes without one.
 """
 
@@ -23,7 +23,7 @@ from dunnock.ops.windows import Sliding, Windows
 
 # Polynomials are multiplied through their values at these points and at infinity. Points near 1
 # lose less to rounding than the usual 1 and 2.
-_POINTS = {2: [0, 1, -1], 4: [0, 0.625, -0.625, 1.5, -1.5]}
+_POINTS = {4: [0, 1, -1], 6: [0, 0.625, -0.625, 1.5, -1.5]}
 _TRANSFORM_COST = 6  # Of a vector in one pass, in multiply-adds.
 _LEAST_GAIN = 1.2
 
@@ -32,18 +32,6 @@ class _Matrices(NamedTuple):
     input: Array
     kernel: Array
     output: Array
-
-
-def _matrices(tile: int) -> _Matrices:
-    points = np.array(_POINTS[tile], float)
-    others = [np.poly(np.delete(points, n)) for n in range(len(points))]
-    scales = np.array([*map(np.polyval, others, points), 1])
-
-    def powers(count: int) -> Array:
-        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
-
-    rows = np.array([*(np.append(0, row) for row in others), np.poly(points)])
-    return _Matrices(rows[:, ::-1], powers(3) / scales[:, None], powers(tile).T)
 
 
 @dataclass(frozen=True)
@@ -64,7 +52,24 @@ class _Axis:
 
     @property
     def points(self) -> int:
-        return self.tile + 2 if self.tile > 1 else 1
+        return self.tile + self.size - 1 if self.tile > 1 else 1
+
+    @property
+    def matrices(self) -> _Matrices:
+        points = np.array(_POINTS[self.points], float)
+        others = [np.poly(np.delete(points, n)) for n in range(len(points))]
+        scales = np.array([*map(np.polyval, others, points), 1])
+
+        def powers(count: int) -> Array:
+            return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+        rows = np.array([*(np.append(0, row) for row in others), np.poly(points)])
+        return _Matrices(rows[:, ::-1], powers(self.size) / scales[:, None], powers(self.tile).T)
+
+
+def _tiles(size: int, stride: int) -> list[int]:
+    suits = stride == 1 and size >= 3
+    return [1, *(points - size + 1 for points in _POINTS if suits and points > size)]
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,7 @@ class Winograd:
             return weights * math.hypot(pixels, weight_cost) + transforms  # The two mostly overlap.
 
         choices = (
-            [_Axis(*axis, count, tile) for tile in (1, *(_POINTS if axis[:2] == (3, 1) else ()))]
+            [_Axis(*axis, count, tile) for tile in _tiles(*axis[:2])]
             for axis, count in zip(window.axes, places, strict=True)
         )
         direct, *others = itertools.product(*choices)
@@ -117,7 +122,7 @@ class Winograd:
             if axis.tile > 1:
                 at = self._position(number)
                 pieces = shapes.split(shapes.expand_dims(y, at + 1), axis.points, self.leading)
-                tiles = shapes.concatenate(_combined(_matrices(axis.tile).output, pieces), at + 1)
+                tiles = shapes.concatenate(_combined(axis.matrices.output, pieces), at + 1)
                 y = tiles.reshape(*tiles.shape[:at], -1, *tiles.shape[at + 2 :])
         extents = [axis.tiles * axis.tile * axis.phases for axis in self.axes]
         y = y.reshape(*y.shape[: self.leading], *extents, y.shape[-1])
@@ -127,7 +132,8 @@ class Winograd:
 
     def kernel_gradient(self, image: Tensor, dy: Tensor) -> Tensor:
         windows, taps, direct, result = self._letters
-        points = Contract(windows, result, direct)(self._windows(image), self._points(dy, "output"))
+        operands = self._windows(image), self._points(dy, of_gradient=True)
+        points = Contract(windows, result, direct)(*operands)
         return Contract(self._matrix_letters, direct, taps)(self._matrix(dy.dtype), points)
 
     @property
@@ -154,7 +160,7 @@ class Winograd:
         matrix = np.ones(1)
         for axis in self.axes:
             if axis.tile > 1:
-                matrix = np.einsum("qk,p...->qp...k", _matrices(axis.tile).kernel, matrix)
+                matrix = np.einsum("qk,p...->qp...k", axis.matrices.kernel, matrix)
                 matrix = matrix.reshape(-1, *matrix.shape[2:])
         return leaves.constant(matrix, dtype)
 
@@ -162,31 +168,28 @@ class Winograd:
         return self.leading + 1 + 2 * number
 
     def _windows(self, image: Tensor) -> Tensor:
-        x = self._points(image, "input")
+        x = self._points(image)
         for number, axis in reversed(list(enumerate(self.axes))):
             if axis.tile == 1:
                 at = self._position(number)
                 x = Windows(at, (axis.size,), (axis.stride,), (axis.dilation,))(x)
         return x
 
-    def _points(self, x: Tensor, side: str) -> Tensor:
-        """Transform an image as the "input", or a gradient as the transpose of the "output"."""
-        overlap, extents = 2 * (side == "input"), []
-        for position, axis in enumerate(self.axes, self.leading):
+    def _points(self, x: Tensor, *, of_gradient: bool = False) -> Tensor:
+        """Transform an image, whose tiles overlap, or a result's gradient, whose tiles don't."""
+        sizes = [axis.tile if of_gradient else axis.points for axis in self.axes]
+        extents = []
+        for position, (axis, size) in enumerate(zip(self.axes, sizes, strict=True), self.leading):
             if axis.tile > 1:
-                extent = (axis.tiles * axis.tile + overlap) * axis.phases
+                extent = ((axis.tiles - 1) * axis.tile + size) * axis.phases
                 x = shapes.pad_axis(x, position, 0, extent - x.shape[position])
             extents += [x.shape[position] // axis.phases, axis.phases]
         x = x.reshape(*x.shape[: self.leading], 1, *extents, x.shape[-1])
-        for number, axis in enumerate(self.axes):
+        for number, (axis, size) in enumerate(zip(self.axes, sizes, strict=True)):
             if axis.tile > 1:
-                at, size, matrices = (
-                    self._position(number),
-                    axis.tile + overlap,
-                    _matrices(axis.tile),
-                )
+                at = self._position(number)
                 tiles = shapes.split(Windows(at, (size,), (axis.tile,), (1,))(x), size, at + 1)
-                matrix = matrices.input if overlap else matrices.output.T
+                matrix = axis.matrices.output.T if of_gradient else axis.matrices.input
                 points = _combined(matrix, [shapes.squeeze(each, at + 1) for each in tiles])
                 x = shapes.concatenate(points, self.leading)
         return x
