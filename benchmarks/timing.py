@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ SETTLE_SECONDS = 0.05  # Lets one side's spinning threads go to sleep before the
 
 
 @contextlib.contextmanager
-def worker(side, workload, threads):
+def worker(side, workload, threads, cache=None):
     """A function that times one more round, or `None` if the side has no such task."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
     described = json.dumps(dataclasses.asdict(workload))
@@ -24,7 +25,7 @@ def worker(side, workload, threads):
     with (
         tempfile.TemporaryDirectory() as empty_cache,
         subprocess.Popen(
-            command, env=environment | {"DUNNOCK_CACHE": empty_cache}, **pipes
+            command, env=environment | {"DUNNOCK_CACHE": cache or empty_cache}, **pipes
         ) as child,
     ):
         ready = child.stdout.readline()
@@ -39,21 +40,25 @@ def worker(side, workload, threads):
         yield one_round if ready else None
 
 
-def measure(workload, thread_counts, sides, rounds):
-    """For each number of threads, each side's best round.
-
-    They all take turns, so that they share the machine's moods.
-    """
+def take_turns(workload, entrants, rounds, cache=None):
+    """The median round of each (threads, side). They alternate, to share the machine's load."""
     with contextlib.ExitStack() as stack:
-        entrants = [(threads, side) for threads in thread_counts for side in sides]
         workers = {
-            (n, side): stack.enter_context(worker(side, workload, n)) for n, side in entrants
+            (n, side): stack.enter_context(worker(side, workload, n, cache)) for n, side in entrants
         }
         timed = [{each: run() for each, run in workers.items() if run} for _ in range(rounds)]
-    found = {threads: {} for threads in thread_counts}
-    for (threads, side), last in timed[-1].items():
-        found[threads][side] = last | {"seconds": min(t[threads, side]["seconds"] for t in timed)}
-    return found
+    return {
+        entrant: last | {"seconds": statistics.median(each[entrant]["seconds"] for each in timed)}
+        for entrant, last in timed[-1].items()
+    }
+
+
+def measure(workload, thread_counts, sides, rounds):
+    """For each number of threads, each side's results."""
+    found = take_turns(workload, [(n, side) for n in thread_counts for side in sides], rounds)
+    return {
+        n: {side: found[n, side] for side in sides if (n, side) in found} for n in thread_counts
+    }
 
 
 def duration(seconds):
@@ -66,7 +71,7 @@ def sides(alone):
 
 def ratio(results):
     """The fastest peer's time over ours, or `None` if no peer ran."""
-    peers = [results[side]["seconds"] for side in PEERS if side in results]
+    peers = [results[side]["seconds"] for side in results if side != "dunnock"]
     return min(peers) / results["dunnock"]["seconds"] if peers else None
 
 

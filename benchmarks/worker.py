@@ -3,7 +3,6 @@
 import importlib
 import json
 import os
-import resource
 import sys
 import time
 
@@ -20,6 +19,20 @@ def seconds_per_call(form, calls):
     return (time.perf_counter() - start) / calls
 
 
+def peak_memory():
+    import resource  # Windows lacks it, and the tests import this module there.
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def sampled(results):
+    """Up to 200 values of each result, for the sides to compare."""
+    import numpy as np
+
+    flat = (np.ravel(each).astype(float) for each in results)
+    return [x[:: x.size // 200 + 1].tolist() for x in flat]
+
+
 def main(side, described, threads):
     if hasattr(os, "sched_setaffinity"):  # Before any library sizes its pool.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(threads)])
@@ -30,11 +43,16 @@ def main(side, described, threads):
     if not hasattr(module, workload.task):
         return
     module.set_threads(int(threads))
-    start = time.perf_counter()
-    forms = getattr(module, workload.task)(workload)
-    for form in forms.values():
-        form(0)
-    cold = time.perf_counter() - start
+    for name in getattr(module, "IMPORTS", {}).get(workload.task, ()):
+        importlib.import_module(name)
+    start, imported = time.perf_counter(), peak_memory()
+    if not (forms := getattr(module, workload.task)(workload)):
+        return
+    first, *_ = [form(0) for form in forms.values()]
+    ready = {"cold": time.perf_counter() - start}
+    if workload.task == "train_module":  # The later losses show that the updates agree too.
+        first = [first, *map(next(iter(forms.values())), (0, 1))]
+    ready["values"] = sampled(first) if workload.model_file else []
 
     def round_length(form):
         """Whole rotations of the batches, unless they are all alike and a call is slow."""
@@ -44,11 +62,11 @@ def main(side, described, threads):
         return -(-calls // BATCHES) * BATCHES if ragged or calls > BATCHES else calls
 
     lengths = {form: round_length(form) for form in forms.values()}
-    print(json.dumps({"cold": cold}), flush=True)
+    print(json.dumps(ready), flush=True)
     for _ in sys.stdin:
         seconds = min(seconds_per_call(form, calls) for form, calls in lengths.items())
-        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        print(json.dumps({"seconds": seconds, "memory": memory}), flush=True)
+        memory = {"memory": peak_memory(), "growth": peak_memory() - imported}
+        print(json.dumps({"seconds": seconds} | memory), flush=True)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ class Workload:
     batch: int
     floor: float
     steps: tuple[int, int] | None = None  # The shortest and longest sequence.
+    model_file: str | None = None  # This and the data are for `benchmarks.published`.
+    data_file: str | None = None
 
     @property
     def uses_ctc(self) -> bool:

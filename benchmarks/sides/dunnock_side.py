@@ -2,10 +2,15 @@
 
 import os
 
+import numpy as np
+
 import dunnock as dn
+from benchmarks.published.cases import SQUARED_ERROR
 from benchmarks.sides.hvp import with_dunnock
 from dunnock import nn
 from dunnock.runtime.native import llvm
+
+IMPORTS = {"run_file": ["onnx", "dunnock.onnx"]}  # Before the clock starts, as the peers' are.
 
 
 def set_threads(threads):
@@ -86,3 +91,20 @@ def stream(workload):
 
 def hvp(workload):
     return with_dunnock(dn.Objective(model_of(workload), loss_of(workload)), data_of(workload))
+
+
+def stepping(workload, model, x, y):
+    loss = dn.losses.mse if workload.network in SQUARED_ERROR else dn.losses.cross_entropy
+    trainer, data = dn.Trainer(model, loss, dn.optim.adam(1e-3)), list(zip(x, y, strict=True))
+    return {"step": lambda n: trainer.step(*data[n])}
+
+
+def train_module(workload):
+    return stepping(workload, dn.load(workload.model_file), **np.load(workload.data_file))
+
+
+def run_file(workload):
+    from dunnock.onnx import InferenceSession
+
+    run, feed = InferenceSession(workload.model_file).run, dict(np.load(workload.data_file))
+    return {"session": lambda n: run(None, feed)}

@@ -65,3 +65,10 @@ def stream(workload):
         return y
 
     return {"session": step}
+
+
+def run_file(workload):
+    options.log_severity_level = 3
+    run = onnxruntime.InferenceSession(workload.model_file, options).run
+    feed = dict(np.load(workload.data_file))
+    return {"session": lambda n: run(None, feed)}

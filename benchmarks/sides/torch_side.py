@@ -1,10 +1,15 @@
 """PyTorch: fused Adam, channels-last, its built-in LSTM and GRU, and both padding and packing."""
 
+import os
+
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import rnn
 
+from benchmarks.published.cases import SQUARED_ERROR
+from benchmarks.published.modules import module_of
 from benchmarks.sides.hvp import with_torch
 from benchmarks.workloads import RESNET_STAGES
 
@@ -137,13 +142,18 @@ def recurrent_loss(workload, packed):
 
 
 def stepper(module, loss):
-    optimizer = torch.optim.Adam(module.parameters(), 1e-3, fused=True)
+    sparse = [each.weight for each in module.modules() if getattr(each, "sparse", False)]
+    dense = [each for each in module.parameters() if all(each is not table for table in sparse)]
+    optimizers = [torch.optim.Adam(dense, 1e-3, fused=True)]
+    optimizers += [torch.optim.SparseAdam(sparse, 1e-3)] if sparse else []
 
     def step(number):
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
         value = loss(number)
         value.backward()
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         return value.item()
 
     return step
@@ -196,3 +206,22 @@ def stream(workload):
 def hvp(workload):
     forms = {"padded": False, "packed": True}
     return {name: with_torch(*recurrent_loss(workload, packed)) for name, packed in forms.items()}
+
+
+def train_module(workload):
+    arrays = np.load(workload.data_file)
+    x, y = (list(torch.from_numpy(arrays[name])) for name in "xy")
+
+    def form(wrap):
+        module = module_of(workload).to(memory_format=torch.channels_last)
+        net = wrap(module)
+        if workload.network in SQUARED_ERROR:
+            return stepper(module, lambda n: functional.mse_loss(net(x[n]), y[n]))
+        return stepper(
+            module, lambda n: functional.cross_entropy(net(x[n]).flatten(0, -2), y[n].flatten())
+        )
+
+    if x[0].ndim == 4:
+        x = [each.contiguous(memory_format=torch.channels_last) for each in x]
+    compiled = {"compiled": form(torch.compile)} if os.environ.get("BENCHMARK_COMPILE") else {}
+    return {"eager": form(lambda module: module)} | compiled

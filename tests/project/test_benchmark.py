@@ -8,7 +8,10 @@ from support import ROOT, assert_close, peer, run_python, sequences
 
 import dunnock as dn
 from benchmarks import sweep
-from benchmarks.workloads import BY_NAME
+from benchmarks.published.__main__ import require_agreement
+from benchmarks.published.prepare import prepared
+from benchmarks.worker import sampled
+from benchmarks.workloads import BY_NAME, Workload
 
 
 def test_the_table_is_printed():
@@ -52,3 +55,24 @@ def test_the_sweep_is_seeded_and_within_its_ranges():
     cases = [sweep.case(0, number) for number in range(35)]
     assert cases[3] == sweep.case(0, 3) != sweep.case(1, 3)
     assert all(8 <= min(c.sizes) <= max(c.sizes) <= 1024 and 1 <= c.batch <= 512 for c in cases)
+
+
+@pytest.mark.parametrize(
+    ("task", "network", "sizes", "sides"),
+    [
+        ("train_module", "tcn", (6, 9), ["torch"]),
+        ("run_file", "ds-cnn", (5, 13), ["onnxruntime", "openvino"]),
+    ],
+)
+def test_the_peers_of_a_published_model_give_our_numbers(task, network, sizes, sides, tmp_path):
+    """The benchmark itself makes this check on every row."""
+    peer("torch"), peer("onnxscript")
+    workload = Workload(network, task, network, sizes, 3 if task == "train_module" else 1, 1)
+    workload, results = prepared(workload, tmp_path, None), {}
+    for side in ("dunnock", *sides):
+        [form] = getattr(peer(f"benchmarks.sides.{side}_side"), task)(workload).values()
+        results[side] = {"values": sampled([form(n) for n in (0, 0, 1)])}
+    require_agreement(network, results)
+    results[side]["values"][-1][0] += 0.1
+    with pytest.raises(SystemExit, match=side):
+        require_agreement(network, results)

@@ -1,0 +1,106 @@
+"""Times published models beside PyTorch, ONNX Runtime and OpenVINO, and prints Markdown tables.
+
+Every side starts from the same weights and data, and its first results must be ours.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import os
+import statistics
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import timing
+from benchmarks.published import cases
+from benchmarks.published.prepare import prepared
+
+PEERS = {
+    "train_module": {"torch": "PyTorch"},
+    "run_file": {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"},
+}
+IN_OUR_LAYERS = {"ds-cnn", "autoencoder", "tcn"}
+ON_TWO_THREADS = {"gpt-char", "mobilenet", "resnet-18-1"}
+LARGE = {"resnet-18-1", "encoder-1"}  # Their memory is measured with the code already compiled.
+
+
+def require_agreement(name, results):
+    for side, result in results.items():
+        for ours, theirs in zip(results["dunnock"]["values"], result["values"], strict=True):
+            if not np.allclose(ours, theirs, rtol=0, atol=2e-3 * np.abs(theirs).max(initial=1e-3)):
+                raise SystemExit(f"On {name}, {side} gives {theirs[:4]}, and we give {ours[:4]}.")
+
+
+def row(workload, peers, runs, rounds):
+    """The ratio, and the cells of a row. Each is the median over the runs."""
+    sides = ["dunnock", *(side for side in peers if importlib.util.find_spec(side))]
+    entrants = [(1, side) for side in sides] + [(1, "layers")] * (workload.name in IN_OUR_LAYERS)
+    entrants += [(2, "dunnock")] * (workload.name in ON_TWO_THREADS)
+    found = [timing.take_turns(workload, entrants, rounds) for _ in range(runs - 1)]
+    with tempfile.TemporaryDirectory() as cache:
+        found.append(timing.take_turns(workload, entrants, rounds, cache))
+        if workload.name in LARGE:
+            [warm] = timing.take_turns(workload, [(1, "dunnock")], 1, cache).values()
+    results = [{side: run[1, side] for side in sides if (1, side) in run} for run in found]
+    require_agreement(workload.name, first := results[0])
+
+    def seconds(*entrant):
+        return statistics.median(run[entrant]["seconds"] for run in found)
+
+    ratios, ours = [timing.ratio(each) for each in results], first["dunnock"]
+    ratio, notes = statistics.median(ratios), []
+    if (2, "dunnock") in found[0]:
+        notes.append(f"two threads {seconds(1, 'dunnock') / seconds(2, 'dunnock'):.2f}x")
+    if (1, "layers") in found[0]:
+        notes.append(f"in our own layers {timing.duration(seconds(1, 'layers'))}")
+    if "torch" in first:
+        notes.append(f"memory {ours['memory'] / first['torch']['memory']:.2f} of PyTorch's")
+    if workload.name in LARGE and "onnxruntime" in first:
+        growth = warm["growth"] / first["onnxruntime"]["growth"]
+        notes.append(f"memory grows {growth:.2f} times ONNX Runtime's")
+    times = (timing.duration(seconds(1, s)) if s in first else "" for s in ("dunnock", *peers))
+    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" * (runs > 1)
+    figures = f"{ratio:.2f}x{spread}", f"{workload.floor}x", f"{ours['cold']:.1f} s"
+    return ratio, [workload.name, *times, *figures, "; ".join(notes)]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.published", description=__doc__)
+    tables = ", ".join(cases.groups(0))
+    parser.add_argument("names", nargs="*", help=f"tables ({tables}) or rows (default: all)")
+    parser.add_argument("--files", type=Path, help=f"a folder of {', '.join(cases.FILES)} (.onnx)")
+    parser.add_argument("--runs", type=int, default=1, help="each has new processes")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seed", type=int, default=0, help="draws the odd sizes")
+    parser.add_argument("--compile", action="store_true", help="try torch.compile too, for minutes")
+    arguments = parser.parse_args()
+    groups, wanted = cases.groups(arguments.seed), set(arguments.names)
+    if unknown := wanted - {*groups, *(w.name for _, rows in groups.values() for w in rows)}:
+        parser.error(f"there is no table or row {unknown.pop()!r}")
+    os.environ["BENCHMARK_COMPILE"] = "1" * arguments.compile
+
+    # A child's peak memory starts from its parent's, so PyTorch stays out of this process.
+    helper = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with helper, tempfile.TemporaryDirectory() as folder:
+        for title, (goal, rows) in groups.items():
+            chosen = [each for each in rows if not wanted or wanted & {title, each.name}]
+            if chosen and title == "files" and not arguments.files:
+                print("The files need --files.\n")
+            elif chosen:
+                peers, ratios = PEERS[rows[0].task], []
+                columns = "dunnock", *peers.values(), "Ratio", "Floor", "Cold", "Notes"
+                timing.print_header(title.capitalize(), *columns)
+                for each in chosen:
+                    workload = helper.submit(prepared, each, folder, arguments.files).result()
+                    ratio, cells = row(workload, peers, arguments.runs, arguments.rounds)
+                    timing.print_row(*cells)
+                    ratios.append(ratio)
+                mean = statistics.geometric_mean(ratios)
+                print(f"\nGeometric mean: {mean:.2f}x, of a goal of {goal}x\n" * (chosen == rows))
+
+
+if __name__ == "__main__":
+    main()
