@@ -16,6 +16,7 @@ from dunnock import nn
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import data
+import gpt
 import mnist
 
 CALIBRATION, BATCH = 256, 64
@@ -123,11 +124,26 @@ def pretrained(arguments):
     print_row("timm/resnet18.a1_in1k", same_class(ours.predict(x), top), same_class(theirs, top))
 
 
+def gpt_loss(arguments, precision, steps=2000):
+    """The GPT example's whole run, and its loss on the last tenth of the text."""
+    text = (arguments.data / "text" / "tinyshakespeare.txt").read_text()
+    letters, ids = np.unique(list(text), return_inverse=True)
+    train, held_out = np.split(ids, [int(0.9 * len(ids))])
+    declared = dn.Input((), dtype="int32", sequence=True)
+    model = dn.Model(gpt.GPT(len(letters)), declared, seed=0, precision=precision)
+    trainer, rng = gpt.trainer_for(model, steps), np.random.default_rng(0)
+    for _ in range(steps):
+        trainer.step(*gpt.passages(train, rng.integers(len(train) - gpt.CONTEXT, size=gpt.BATCH)))
+    starts = np.arange(0, len(held_out) - gpt.CONTEXT, gpt.CONTEXT)
+    return trainer.evaluate(*gpt.passages(held_out, starts))["loss"]
+
+
 def bfloat16(arguments):
-    print_header("Precision", "ResNet-20's accuracy")
+    print_header("Precision", "ResNet-20's accuracy", "The GPT's loss")
     for precision in ("float32", "bfloat16"):
         model, _, x_test, y_test = on_photographs(arguments, precision)
-        print_row(precision, same_class(model.predict(x_test), y_test))
+        accuracy = same_class(model.predict(x_test), y_test)
+        print_row(precision, accuracy, f"{gpt_loss(arguments, precision):.3f}")
 
 
 def main():

@@ -185,6 +185,7 @@ def test_bad_calibration_and_training_are_refused(rng):
     with pytest.raises(ValueError, match="holds uint8"):
         quantized.set_weights({"head.weight": model.get_weights()["head.weight"]})
     for attempt in (
+        lambda: dn.Trainer(quantized, dn.losses.mse, dn.optim.sgd(0.1)),
         lambda: quantized.backward(x, np.ones((21, 3))),
         lambda: quantized.blend(quantized.copy(), 0.5),
         quantized.as_layer,

@@ -179,7 +179,8 @@ class Quantizer:
         rounded = {operand for _, operand in readers}
         between: set[Node] = set()
         for node in self.graph.nodes:
-            if node in self._ends or (_passes_bytes(node) and between.intersection(node.inputs)):
+            passes = _passes_bytes(node, self._fixed) and between.intersection(node.inputs)
+            if passes or node in self._ends:
                 between.add(node)
         onward = set(rounded)
         for node in reversed(self.graph.nodes):
@@ -324,10 +325,12 @@ def _is_padding(node: Node) -> bool:
     return isinstance(node.op, Concatenate) and len(known) == len(fills) - 1 and exact
 
 
-def _passes_bytes(node: Node) -> bool:
+def _passes_bytes(node: Node, fixed: set[Node]) -> bool:
     """Whether it is one of the light steps that lie between the products of an int8 network."""
     op = node.op
-    by_number = op in _AFFINE[2:] and isinstance(node.inputs[1].op, shapes.Broadcast)
+    by_number = op in _AFFINE[2:] and (
+        shapes.unbroadcast(node.inputs[1]) in fixed or isinstance(node.inputs[0].op, SumSteps)
+    )
     moves = isinstance(op, View | Concatenate | StepWindows | Max | Sum | SumSteps)
     return moves or by_number or op in (_COPY, _ADD, *_CLIPS)
 

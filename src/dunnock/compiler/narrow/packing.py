@@ -88,7 +88,7 @@ def _product(op: IntegerContract, x: Tensor, weights: Tensor) -> Tensor:
             return depthwise(x, Tensor(signed))
         # There is nothing to make register tiles of.
         terms = x.astype("int32") * aligned(weights.astype("int32") - SIGNED_ZERO, right, left)
-        axes = tuple(map(left.index, summed))
+        axes = tuple(left.index(c) for c in summed if extents[c] != 1)
         return aligned(Sum(axes)(terms) if axes else terms, left, result)
 
     x, others, run = _in_words(x, left, summed)
