@@ -91,6 +91,7 @@ VALUES = {
         rows,
         ALL,
     ),
+    "masks": (lambda m, a: (1 - (a > 0)) * 0.5 + ((a < 0) * 2**20 * 2**20) / 4, one, FLOATS),
     "a huge number": (lambda m, a: a + 10**25, one, FLOATS),
 }
 

@@ -47,6 +47,14 @@ def test_a_loader_trains_validates_and_evaluates(kind, data):
     assert ours.evaluate(loader) == pytest.approx(plain.evaluate(*data))
 
 
+class Samples:
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        return np.ones(3), np.ones(2)
+
+
 def test_mistakes_with_a_loader_are_named(data):
     batches, learner = cut(data, 0, 12, 20), trainer()
     for options, message in [
@@ -55,7 +63,8 @@ def test_mistakes_with_a_loader_are_named(data):
         ({"x": batches, "batch_size": 4}, "no effect"),
         ({"x": batches, "validation": 0.2}, "a pair or a loader"),
         ({"x": iter(batches), "y": data[1]}, "yields the targets"),
-        ({"x": iter([{"x": data[0]}])}, r"A batch is \(x, y\)"),
+        ({"x": [{"x": data[0]}]}, r"A batch is \(x, y\)"),
+        ({"x": Samples()}, "Wrap it in a DataLoader"),
     ]:
         with pytest.raises(ValueError, match=message):
             learner.fit(**options, **QUIET)
@@ -167,7 +176,7 @@ def test_an_assigned_rate_takes_effect_at_the_next_step(data):
         with pytest.raises(ValueError, match="rate"):
             optimizer.rate = wrong
     settings = [(optimizer, "lr"), (optimizer, "momentum"), (optimizer, "rules"), (learner, "loss")]
-    for owner, name in [*settings, (learner, "clip_norm"), (learner, "optimizer")]:
+    for owner, name in [*settings, (learner, "clip_norm"), (learner, "rate")]:
         with pytest.raises(AttributeError, match="no effect"):
             setattr(owner, name, 0.5)
 

@@ -14,7 +14,7 @@ from dunnock.graph.batch import Batch
 from dunnock.graph.devices import Namespace
 from dunnock.graph.types import DTYPES, FLOATS, INTEGERS, NUMBERS, Array, Type, require
 from dunnock.ops import arithmetic as math_
-from dunnock.ops import leaves
+from dunnock.ops import leaves, widening
 from dunnock.ops.primitive import Derivative, Linear, Primitive, total
 from dunnock.ops.tensor import Operand, Tensor
 
@@ -211,4 +211,5 @@ def unwidened(x: Tensor) -> Tensor:
 
 def cast(x: Operand, dtype: Any) -> Tensor:
     x, dtype = unwidened(leaves.as_tensor(x)), leaves.dtype_name(dtype)
+    x = widening.in_int32_if_small(x) if dtype in FLOATS else x
     return x if x.dtype == dtype else Cast(dtype)(x)

@@ -6,8 +6,11 @@ states go back to int32, which is their type in files, in C headers and in ONNX.
 
 from __future__ import annotations
 
-from dunnock.graph.node import Node
-from dunnock.ops import control, elementwise
+import math
+
+from dunnock.graph.node import Node, ancestors
+from dunnock.ops import control, elementwise, leaves
+from dunnock.ops.primitive import View
 from dunnock.ops.tensor import Tensor
 
 _GROWING = ("add", "subtract", "multiply", "negative", "abs")
@@ -31,6 +34,44 @@ def _wide_sources(x: Tensor) -> list[Node] | None:
 def is_widened(x: Tensor) -> bool:
     """Whether `x` is int64 only because something in it was widened."""
     return x.dtype == "int64" and _wide_sources(x) is not None
+
+
+def in_int32_if_small(x: Tensor) -> Tensor:
+    """A widened `x` computed in int32, if it is made of booleans and constants that keep it small.
+
+    `1 - mask` is the usual case: most processors are slow to convert int64 to a float.
+    """
+    sources = _wide_sources(x) if x.dtype == "int64" else None
+    if sources is None:
+        return x
+    sizes: dict[Node, int] = {}
+    narrow: dict[Node, Node] = {}
+    others = {each for node in sources for each in node.inputs} - set(sources)
+    for node in (each for each in ancestors([x.node], stop=others) if each not in others):
+        sizes[node] = _size(node, [sizes[each] for each in node.inputs if each in sizes])
+        if sizes[node] >= 2**31:
+            return x
+        if node.op is elementwise.WIDEN:
+            narrow[node] = elementwise.cast(Tensor(node), "int32").node
+        else:
+            narrow[node] = node.with_inputs(narrow.get(each, each) for each in node.inputs)
+    return Tensor(narrow[x.node])
+
+
+def _size(node: Node, operands: list[int]) -> int:
+    """A bound on an int64 node's size, from those of its int64 operands."""
+    match node.op:
+        case elementwise.Cast() if node.inputs[0].dtype == "bool":
+            return 1
+        case elementwise.Cast() if isinstance(constant := node.inputs[0].op, leaves.Constant):
+            return int(abs(constant.array.astype("int64")).max(initial=0))
+        case elementwise.Elementwise("multiply"):
+            return math.prod(operands)
+        case (
+            elementwise.Elementwise("add" | "subtract" | "negative") | elementwise.Where() | View()
+        ):
+            return sum(operands)
+    return 2**31
 
 
 def narrowed(x: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from dunnock.runtime.function import Function
 from dunnock.runtime.variables import Variables
 from dunnock.training.problem import Problem
 
-_ADVICE = "Look for huge values in the data, or try a lower rate or clip_norm."
+_ADVICE = "Look for huge values in the data, or try a lower rate or clip_norm"
 _WORDS = {"contract": "a product", "result": "a loop over time", "sum": "a sum"}
 
 
@@ -62,22 +62,22 @@ def explained(
     problem: Problem,
 ) -> NotFiniteError:
     """The error of a call, with its cause. `stores` have the variables that it may name."""
-    signature, values = function.describe(*arguments)
-    batch, arrays = feed(signature.fields, signature.read(values))
-    batch.first = problem.group.offset(batch.samples)
-    graph = function.variant(signature, batch).graph
-    names = {x: field.name for x, field in zip(graph.inputs, signature.fields, strict=True)}
-    for kind, store in stores.items():
-        names |= {x.node: f"{kind} {name!r}" for name, x in store.tensors.items()}
-
-    found = None
-    if blamed := _first_blame(graph, batch, arrays):
-        blame, written = blamed
-        place = _place(blame, names, written, problem.model.internals.blueprint)
-        found = f"{error} {place}", blame.sample, blame.step
-    # Each rank has looked at its own samples.
-    found = next(filter(None, problem.group.all_gather_objects(found)), None)
-    return NotFiniteError(*found) if found else NotFiniteError(f"{error} {_ADVICE[:-1]}")
+    with problem.group.sharing_errors():
+        signature, values = function.describe(*arguments)
+        batch, arrays = feed(signature.fields, signature.read(values))
+        batch.first, found = problem.group.offset(batch.samples), None
+        if batch.samples or not any(field.type.rows for field in signature.fields):
+            graph = function.variant(signature, batch).graph
+            names = {x: field.name for x, field in zip(graph.inputs, signature.fields, strict=True)}
+            for kind, store in stores.items():
+                names |= {x.node: f"{kind} {name!r}" for name, x in store.tensors.items()}
+            blame, written = _first_blame(graph, batch, arrays)
+            if blame:
+                place = _place(blame, names, written, problem.model.internals.blueprint)
+                found = f"{error} {place}", blame.sample, blame.step
+        # Each rank has looked at its own samples.
+        found = next(filter(None, problem.group.all_gather_objects(found)), None)
+    return NotFiniteError(*found) if found else NotFiniteError(f"{error} {_ADVICE}")
 
 
 def _place(blame: _Blame, names: Mapping[Node, str], written: Node | None, net: Blueprint) -> str:
@@ -101,8 +101,8 @@ def _place(blame: _Blame, names: Mapping[Node, str], written: Node | None, net: 
 
 def _first_blame(
     graph: Graph, batch: Batch, arguments: Sequence[Array]
-) -> tuple[_Blame, Node | None] | None:
-    """The blame for the first check to fail, and the first variable that would have had it."""
+) -> tuple[_Blame | None, Node | None]:
+    """The blame for the first check to fail, or else an output, and the first variable spoilt."""
     values: dict[Node, Any] = dict(zip(graph.inputs, arguments, strict=True))
     blames: dict[Node, _Blame] = {}
     found = None
@@ -123,7 +123,7 @@ def _first_blame(
                 if graph.users[operand][-1] is node:
                     values[operand] = None
     written = next((leaf for leaf, value in graph.updates if value in blames), None)
-    return (found, written) if found else None
+    return found or _worst([blames[y] for y in graph.outputs if y in blames]), written
 
 
 def _blame(

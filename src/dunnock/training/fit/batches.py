@@ -28,7 +28,7 @@ _SORTED_BATCHES = 32
 def renumbered(error: SampleError | NotFiniteError, place: Array | int) -> Exception:
     """An error in a batch, given its samples' numbers in the data or its own in a loader."""
     if isinstance(place, int):
-        error.add_note(f"In batch {place} of the epoch, counting from 0.")
+        error.add_note(f"In batch {place} of the loader, counting from 0.")
     elif error.sample is not None:
         return type(error)(error.cause, int(place[error.sample]), error.step)
     return error
@@ -139,14 +139,19 @@ class HeldOut:
     def evaluated(
         self, evaluate: Callable[[Iterable[Arguments]], dict[str, float]]
     ) -> dict[str, float]:
-        if isinstance(self.data, Loader):  # A function draws the same numbers each time.
-            return evaluate(self.data.batches(np.random.default_rng([self.seed, 4])))
+        place: Array | int | None = self.samples
+
+        def numbered(loader: Loader) -> Iterator[Arguments]:
+            nonlocal place
+            # A function draws the same numbers each time.
+            for number, batch in enumerate(loader.batches(np.random.default_rng([self.seed, 4]))):
+                place = number
+                yield batch
+
         try:
-            return evaluate([self.data])
+            return evaluate(numbered(self.data) if isinstance(self.data, Loader) else [self.data])
         except SampleError as error:
-            if self.samples is None:
-                raise
-            raise renumbered(error, self.samples) from None
+            raise error if place is None else renumbered(error, place) from None
 
 
 def held_out(problem: Problem, validation: Any) -> HeldOut | None:

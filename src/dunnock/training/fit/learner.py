@@ -192,10 +192,12 @@ class Learner(abc.ABC):
         return self.history
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if vars(self).get("_settings", {}).get(name, value) is not value:
+        ours = type(self).__module__ == "dunnock"  # A subclass may have its own use for a name.
+        changed = vars(self).get("_settings", {}).get(name, value) is not value
+        if ours and (changed or name in ("rate", "lr", "learning_rate")):
             raise AttributeError(
-                f"A trainer's {name} is compiled into its steps, so setting it would have no "
-                "effect. Make a new trainer, or set optimizer.rate to change the rate."
+                f"Setting a trainer's {name} would have no effect. Set optimizer.rate to change "
+                "the rate, and make a new trainer for anything else."
             )
         super().__setattr__(name, value)
 

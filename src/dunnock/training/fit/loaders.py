@@ -52,10 +52,14 @@ def loader_for_inputs(problem: Problem, x: Any, y: Any, sample_weight: Any) -> L
     """The loader that `x` is, unless it is the model's inputs."""
     alone = y is None and sample_weight is None
     if isinstance(x, Sequence):
-        is_loader = alone and _starts_with_a_batch(problem, x) and not _is_input(problem, x[:1])
+        # A dict is no sample, so the error for a list of them should be about batches.
+        batched = _starts_with_a_batch(problem, x) or (len(x) > 0 and isinstance(x[0], Mapping))
+        is_loader = alone and batched and not _is_input(problem, [x[0]])
     else:  # With targets, what can be iterated may be the sequences themselves.
         takes_steps = problem.model.internals.blueprint.has_steps
         is_loader = callable(x) or (_is_stream(x) and (alone or not takes_steps))
+    if alone and not is_loader and _is_data_set(x):
+        raise ValueError("x gives (input, target) one sample at a time. Wrap it in a DataLoader.")
     if is_loader and not alone:
         raise ValueError("When x is a loader or a function, it yields the targets and the weights.")
     return Loader(x) if is_loader else None
@@ -71,8 +75,19 @@ def loader_for_validation(problem: Problem, given: Any) -> Loader | None:
 
 
 def _is_stream(value: Any) -> bool:
-    is_data = isinstance(value, Mapping | Ragged) or hasattr(value, "__array__")
+    is_data = (
+        isinstance(value, Mapping | Ragged)
+        or hasattr(value, "__array__")
+        or hasattr(value, "shape")
+    )
     return isinstance(value, Iterable) and not is_data
+
+
+def _is_data_set(value: Any) -> bool:
+    """Whether it is like PyTorch's `Dataset`, which has only a length and items."""
+    if isinstance(value, Iterable) or not hasattr(value, "__len__") or not len(value):
+        return False
+    return hasattr(value, "__getitem__") and isinstance(value[0], tuple)
 
 
 def _starts_with_a_batch(problem: Problem, items: Sequence[Any]) -> bool:

@@ -13,6 +13,7 @@ from dunnock.graph.types import positive
 from dunnock.model.model import Model
 from dunnock.system.interrupts import uninterrupted
 from dunnock.training.checkpoints.contents import Saved, require_same_arrays, saved_count
+from dunnock.training.diagnostics.not_finite import explained
 from dunnock.training.fit.batches import Dataset, FromArrays
 from dunnock.training.fit.epochs import Tallied
 from dunnock.training.fit.learner import Learner
@@ -116,7 +117,11 @@ class HessianFree(Learner):
         value, gradient = flat.mean(flat.gradient, *batch, None)
         loss = float(value)
         if not math.isfinite(loss) or not np.isfinite(gradient).all():
-            raise FloatingPointError("The loss or its gradient is not finite. Nothing has changed.")
+            error = FloatingPointError(
+                "The loss or its gradient is not finite, so nothing was changed."
+            )
+            stores = {"the weight": self.model.internals.weights}
+            raise explained(error, flat.gradient, (*batch, None), stores, self._problem)
         sample = self._curvature_sample(batch)
         with np.errstate(over="ignore", invalid="ignore"):  # Such a move is refused by its loss.
             return loss, newton_step(

@@ -1,7 +1,7 @@
 """Metrics. Like a loss, a metric is tensor code that gives one value per sample or step."""
 
 from dunnock.system.pickling import publish
-from dunnock.training.metrics.naming import label_error_rate
+from dunnock.training.metrics.naming import _LabelErrors, label_error_rate
 from dunnock.training.metrics.standard import (
     OnArrays,
     OnDataSet,
@@ -26,4 +26,4 @@ __all__ = [
 ]
 
 
-publish("dunnock.metrics", globals())
+publish("dunnock.metrics", globals(), _LabelErrors)

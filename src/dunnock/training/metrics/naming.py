@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from dunnock.data.ragged import Ragged
 from dunnock.training import losses
 from dunnock.training.losses.scores import Score
 from dunnock.training.metrics.decoding import best_path, label_errors
@@ -35,17 +37,22 @@ _BY_NAME: dict[str, Metric] = {
 
 def label_error_rate(*, blank: int = 0) -> OnArrays:
     """The metric "label_error_rate", for a CTC model with this blank."""
+    return OnArrays(_LabelErrors(blank))
 
-    def label_error_rate(logits: Any, targets: Any, weights: Any = None) -> tuple[float, float]:
-        paths = best_path(logits, blank=blank)
-        if len(paths) and (targets.values == blank % logits.values.shape[-1]).any():
+
+@dataclass(frozen=True)
+class _LabelErrors:
+    __name__ = "label_error_rate"
+    blank: int
+
+    def __call__(self, logits: Any, targets: Any, weights: Any = None) -> tuple[float, float]:
+        paths, labels = best_path(logits, blank=self.blank), Ragged(targets).values
+        if labels.size and (labels == self.blank % Ragged(logits).values.shape[-1]).any():
             raise ValueError(
-                f"A target has the label {blank}, which this metric takes for the blank. Use "
+                f"A target has the label {self.blank}, which this metric takes for the blank. Use "
                 "dn.metrics.label_error_rate(blank=...)."
             )
         return label_errors(paths, targets, weights)
-
-    return OnArrays(label_error_rate)
 
 
 @functools.cache
