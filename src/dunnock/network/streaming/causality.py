@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
-from dunnock.graph.node import Graph, Node
+from dunnock.graph.batch import Batch
+from dunnock.graph.evaluate import evaluate
+from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.pairs import Pairs
-from dunnock.graph.types import Array, Steps
+from dunnock.graph.rewrite import with_rows
+from dunnock.graph.types import INTEGERS, Array, Steps
 from dunnock.ops import attention, leaves, sequences
-from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.elementwise import Cast, Elementwise
+from dunnock.ops.primitive import View
 from dunnock.ops.scan import Scan
-from dunnock.ops.shapes import Reshape, unbroadcast
+from dunnock.ops.shapes import unbroadcast
 
 _DIFFERENT_LENGTHS = (
     "This model has sequences of different lengths, so it can't be streamed. One that is "
@@ -112,18 +114,29 @@ class Overlap:
 def overlapping(node: Node) -> Overlap | None:
     """A `ScatterSteps` as a transposed convolution's overlap-add, if it is one."""
     times, layout = node.inputs[1], node.rows
-    if times.op != Elementwise("add") or not isinstance(times.rows, Steps) or len(times.shape) != 2:
+    if not isinstance(rows := times.rows, Steps) or len(times.shape) != 2 or not _is_affine(times):
         return None
-    starts, offsets = map(unbroadcast, times.inputs)
-    if starts.op != Elementwise("multiply") or not isinstance(offsets.op, leaves.Constant):
-        return None
-    column, stride = starts.inputs[0], _whole_number(starts.inputs[1]) or 0
-    is_times = isinstance(column.op, Reshape) and isinstance(column.inputs[0].op, leaves.Times)
     assert isinstance(layout, Steps)
-    extra = _total_offset(layout) - _total_offset(times.rows)
-    if not is_times or stride < 1 or layout != times.rows.resized(stride, extra, 1):
+    [(first, second)] = evaluate(with_rows(Graph((), (times,)), {rows: Steps(2)}), Batch(1), ())
+    strides, extra = {*(second - first).tolist()}, _total_offset(layout) - _total_offset(rows)
+    if len(strides) != 1 or min(strides) < 1 or layout != rows.resized(min(strides), extra, 1):
         return None
-    return Overlap(stride, np.broadcast_to(offsets.op.array, (1, times.shape[1])), extra)
+    return Overlap(strides.pop(), first, extra)
+
+
+def _is_affine(root: Node) -> bool:
+    """Whether whole numbers are `a * time + b`, for constants `a` and `b`."""
+    for node in ancestors([root]):
+        match node.op:
+            case Elementwise("multiply") if all(unbroadcast(x).rows for x in node.inputs):
+                return False
+            case Elementwise("add" | "subtract" | "multiply") | Cast("int32" | "int64") | View():
+                pass
+            case leaves.Constant() | leaves.Times() if node.dtype in INTEGERS:
+                pass
+            case _:
+                return False
+    return True
 
 
 def _total_offset(layout: Steps) -> int:
