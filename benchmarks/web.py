@@ -11,32 +11,17 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 import dunnock as dn
+from benchmarks.sides import dunnock_side, onnxruntime_side
 from benchmarks.timing import duration, print_header, print_row
-from dunnock import nn
+from benchmarks.workloads import BY_NAME
 
 FOLDER = Path(__file__).parents[1] / "build/web"
 RUNTIME = FOLDER / "node_modules/onnxruntime-web"
 # The least that a page needs of onnxruntime-web: its build with only the WebAssembly back end.
 RUNTIME_FILES = "dist/ort.wasm.bundle.min.mjs", "dist/ort-wasm-simd-threaded.wasm"
-rng = np.random.default_rng(0)
-
-
-def save_onnx(name, nodes, inputs, outputs, weights):
-    """Each of the last three maps names to shapes."""
-    inputs, outputs = (
-        [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, s) for n, s in each.items()]
-        for each in (inputs, outputs)
-    )
-    values = [
-        numpy_helper.from_array(rng.normal(0, 0.15, shape).astype(np.float32), each)
-        for each, shape in weights.items()
-    ]
-    graph = helper.make_graph(nodes, name, inputs, outputs, values)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    onnx.save(model, FOLDER / f"{name}.onnx")
 
 
 def ds_cnn():
@@ -51,23 +36,15 @@ def ds_cnn():
     nodes.append(helper.make_node("GlobalAveragePool", [last], ["mean"]))
     nodes.append(helper.make_node("Flatten", ["mean"], ["flat"]))
     nodes.append(helper.make_node("Gemm", ["flat", "w", "b"], ["y"]))
-    save_onnx("cnn", nodes, {"x": (1, 1, 49, 10)}, {"y": (1, 12)}, weights)
+    model = onnxruntime_side.model_of(nodes, {"x": (1, 1, 49, 10)}, {"y": (1, 12)}, weights)
+    onnx.save(model, FOLDER / "cnn.onnx")
     dn.load(FOLDER / "cnn.onnx").export(FOLDER / "cnn.wasm", name="cnn")
 
 
-def gru(inputs=26, hidden=64, outputs=11):
-    settings = {"hidden_size": hidden, "linear_before_reset": 1}
-    nodes = [
-        helper.make_node("GRU", ["x", "w", "r", "b", "", "h"], ["", "next"], **settings),
-        helper.make_node("MatMul", ["next", "head"], ["product"]),
-        helper.make_node("Add", ["product", "bias"], ["y"]),
-    ]
-    weights = {"w": (1, 3 * hidden, inputs), "r": (1, 3 * hidden, hidden), "b": (1, 6 * hidden)}
-    weights |= {"head": (hidden, outputs), "bias": (outputs,)}
-    given = {"x": (1, 1, inputs), "h": (1, 1, hidden)}
-    save_onnx("gru", nodes, given, {"y": (1, 1, outputs), "next": given["h"]}, weights)
-    net = nn.Sequential(nn.GRU(hidden), nn.Dense(outputs))
-    dn.Model(net, dn.Input(inputs, sequence=True), seed=0).export(FOLDER / "gru.wasm", name="gru")
+def gru():
+    workload = BY_NAME["stream-gru"]
+    onnx.save(onnxruntime_side.gru_step(workload), FOLDER / "gru.onnx")
+    dunnock_side.model_of(workload).export(FOLDER / "gru.wasm", name="gru")
 
 
 def download(*paths):

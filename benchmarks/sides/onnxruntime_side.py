@@ -14,7 +14,7 @@ def set_threads(threads):
     options.intra_op_num_threads = threads
 
 
-def session(nodes, inputs, outputs, weights):
+def model_of(nodes, inputs, outputs, weights):
     """Each of the last three maps names to shapes."""
     inputs, outputs = (
         [
@@ -28,7 +28,10 @@ def session(nodes, inputs, outputs, weights):
         for name, shape in weights.items()
     ]
     graph = helper.make_graph(nodes, "workload", inputs, outputs, values)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def session(model):
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
@@ -39,12 +42,13 @@ def act(workload):
         nodes.append(helper.make_node("Gemm", [f"x{n}", f"w{n}", f"b{n}"], [f"y{n}"]))
         nodes.append(helper.make_node("Relu", [f"y{n}"], [f"x{n + 1}"]))
     names = [f"y{n}"]
-    run = session(nodes[:-1], {"x0": (1, workload.sizes[0])}, {names[0]: (1, outputs)}, weights).run
+    model = model_of(nodes[:-1], {"x0": (1, workload.sizes[0])}, {names[0]: (1, outputs)}, weights)
+    run = session(model).run
     feeds = [{"x0": x} for x, _ in workload.batches()]
     return {"session": lambda n: run(names, feeds[n])}
 
 
-def stream(workload):
+def gru_step(workload):
     inputs, hidden, outputs = workload.sizes
     settings = {"hidden_size": hidden, "linear_before_reset": 1}
     nodes = [
@@ -55,9 +59,13 @@ def stream(workload):
     weights = {"w": (1, 3 * hidden, inputs), "r": (1, 3 * hidden, hidden), "b": (1, 6 * hidden)}
     weights |= {"head": (hidden, outputs), "bias": (outputs,)}
     given = {"x": (1, 1, inputs), "h": (1, 1, hidden)}
-    run = session(nodes, given, {"y": (1, 1, outputs), "next": given["h"]}, weights).run
+    return model_of(nodes, given, {"y": (1, 1, outputs), "next": given["h"]}, weights)
+
+
+def stream(workload):
+    run = session(gru_step(workload)).run
     samples, names = [x[None] for x, _ in workload.batches()], ["y", "next"]
-    feed = {"h": np.zeros(given["h"], np.float32)}
+    feed = {"h": np.zeros((1, 1, workload.sizes[1]), np.float32)}
 
     def step(number):
         feed["x"] = samples[number]
