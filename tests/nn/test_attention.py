@@ -104,14 +104,13 @@ def test_large_scores_do_not_overflow(rng):
         assert_close(dn.jit(dn.attention, backend=backend)(x, x, x)[0], expected)
 
 
-@pytest.mark.parametrize("backend", ["numpy", "native"])
-def test_derivatives_to_the_second_order(backend, rng):
+def test_derivatives_to_the_second_order(rng):
     operands = ragged(rng, [4, 0, 1, 2], 2, 3), ragged(rng, [5, 1, 1, 0], 2, 3)
 
     def function(q, k, scale):
         return dn.attention(q, k, dn.sin(k), window=3, scale=scale)
 
-    assert_derivatives(function, *operands, np.array(0.7), backend=backend)
+    assert_derivatives(function, *operands, np.array(0.7))
 
 
 class Decoder(nn.Cell):

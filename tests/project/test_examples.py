@@ -41,6 +41,17 @@ def test_vowels(tmp_path):
     assert figure(run_python(*example("vowels", tmp_path)), "Test accuracy") >= 94
 
 
+def test_vowels_with_a_transformer(tmp_path):
+    result = run_python(*example("vowels", tmp_path, "--transformer", "--epochs", 10))
+    assert figure(result, "Test accuracy") >= 92
+
+
+def test_gpt(tmp_path):
+    result = run_python(*example("gpt", tmp_path, "--steps", 40, "--limit", 5000))
+    assert figure(result, "Loss on the last tenth") < 3.7  # An untrained model gives 4.2.
+    assert len(result.stdout.partition("ROMEO:")[2]) > 390
+
+
 def test_addition():
     assert figure(run_python(ROOT / "examples/addition.py"), "Sums") >= 99
 

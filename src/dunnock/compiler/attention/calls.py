@@ -107,6 +107,8 @@ def attention_call(
     vectors = {each.past for each in histories}
     vectors |= {slot for each in dots for slot in (each.queries, each.keys)}
     vectors |= {slot for each in sums for slot in (each.vectors, each.store.access)}
+    sizes = [each.shape[-1:] for each in (*(x.type for x in node.inputs), *op.results)]
+    assert all(views[slot].strides[-1] == 1 or sizes[slot] == (1,) for slot in vectors)
     strides = [_strides(view, slot, slot in vectors) for slot, view in enumerate(views)]
     count, heads = segments, op.body.outputs[0].inputs[0].shape[1]
     if segments == 1:  # Threads share out the first axis, so each head counts as a segment.

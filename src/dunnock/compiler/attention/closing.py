@@ -149,7 +149,7 @@ def _body(sinks: Sequence[Node]) -> tuple[Graph, list[Node]]:
             inner.get(x) or outside.setdefault((x, position == key), Node(Placeholder(x.type)))
             for position, x in enumerate(node.inputs)
         )
-    products = [x.inputs[1].type for x in inner if isinstance(x.op, _Product)]
+    products = [x.inputs[1] for x in inner if isinstance(x.op, _Product)]
     require(
         len({x.dtype for x in (*products, *sinks)}) == 1
         and len(products) <= _MOST_PRODUCTS

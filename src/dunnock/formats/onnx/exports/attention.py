@@ -28,9 +28,10 @@ def emit(b: Builder, node: Node) -> str | None:
         raise ValueError("Attention within each step of a sequence has no ONNX form.")
 
     def seen(fill: float) -> str:
-        own = isinstance(op.pairs.queries, Steps) and not b.inside
-        real = [b.unsqueeze(b.mask(op.pairs.queries), [1, 3])] if own else []
-        return _hidden(b, x[0], [*_masks(b, op.pairs), *real], b.constant(fill, node.dtype))
+        masks = _masks(b, op.pairs)
+        if isinstance(op.pairs.queries, Steps) and not b.inside:
+            masks.append(b.unsqueeze(b.mask(op.pairs.queries), [1, 3]))
+        return _hidden(b, x[0], masks, b.constant(fill, node.dtype))
 
     match op:
         case attention.PairDots():
