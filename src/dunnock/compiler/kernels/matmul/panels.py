@@ -26,6 +26,15 @@ class Panel:
     strides: Sequence[int]
     vectors: Sequence[Lanes]
     overlap: int = 0  # The last vector begins this many columns early, so that it needs no mask.
+    padding: int = 0  # It ends with this many lanes that aren't columns.
+
+    @property
+    def live_half(self) -> range | None:
+        """The half of the last vector that has all its columns, if one does."""
+        width = self.vectors[-1].width
+        if 2 * max(self.overlap, self.padding) < width:
+            return None
+        return range(width // 2, width) if self.overlap else range(width // 2)
 
     def load(self, k: Position) -> list[Value]:
         start, width = self.pointer + offset(self.strides, k), self.vectors[0].width
@@ -70,8 +79,8 @@ class Panels:
     def in_place(self, at: Position, vectors: Sequence[Lanes]) -> Panel:
         pointer, (*others, last) = self.elements.locate(RIGHT, at), vectors
         assert isinstance(last.count, int)
-        if self.nest.packed:  # Its last panel is filled with zeros.
-            return Panel(pointer, self.strides, [Lanes(self.lanes, self.lanes)] * len(vectors))
+        if self.nest.packed:
+            return self._filled(pointer, self.strides, vectors)
         if self.nest.axes[self.axis].extent < self.lanes or self.channelwise:
             return Panel(pointer, self.strides, vectors)
         whole = [*others, Lanes(self.lanes, self.lanes)]
@@ -98,4 +107,10 @@ class Panels:
                     copy_columns(self.walker, last, lanes, first, stride, target, pitch, fill=True)
                 else:
                     target.store(self.elements.load(RIGHT, source, lanes))
-        return Panel(copy, strides, [Lanes(self.lanes, self.lanes)] * len(vectors))
+        return self._filled(copy, strides, vectors)
+
+    def _filled(self, pointer: Pointer, strides: Sequence[int], vectors: Sequence[Lanes]) -> Panel:
+        """A panel whose last vector is filled with zeros."""
+        whole, count = [Lanes(self.lanes, self.lanes)] * len(vectors), vectors[-1].count
+        assert isinstance(count, int)
+        return Panel(pointer, strides, whole, padding=self.lanes - count)

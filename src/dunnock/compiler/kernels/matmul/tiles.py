@@ -67,8 +67,12 @@ class Tiles:
         panel: Panel,
         each_step: Callable[[], None] = lambda: None,
     ) -> list[list[Value]]:
-        zero = self.code.literal(0, self.element.times(self.lanes))
-        sums = [[self.code.variable(zero) for _ in panel.vectors] for _ in range(height)]
+        # Some processors take a 512-bit vector as two halves, so an empty half is worth dropping.
+        wide = self.lanes * self.element.bits == 512 and self.code.target.has("avx512f")
+        half = panel.live_half if wide else None
+        widths = [*[self.lanes] * (len(panel.vectors) - 1), len(half) if half else self.lanes]
+        zeros = [self.code.literal(0, self.element.times(width)) for width in widths]
+        sums = [[*map(self.code.variable, zeros)] for _ in range(height)]
         strides, lookup = self.nest.accesses[LEFT].strides, self.nest.accesses[LEFT].lookup
         rows = [at | {self.rows[-1]: at[self.rows[-1]] + row} for row in range(height)]
         # Rows that are looked up are found before the sum, unless the sum runs along their ids.
@@ -80,12 +84,18 @@ class Tiles:
             else:
                 factors = [start + offset(strides, k) for start in starts]
             vectors = panel.load(k)
+            vectors[-1] = vectors[-1].shuffle(half) if half else vectors[-1]
             each_step()
             for pointer, row_sums in zip(factors, sums, strict=True):
                 factor = pointer.load().splat(self.lanes)
                 for vector, total in zip(vectors, row_sums, strict=True):
+                    if vector.kind != factor.kind:
+                        factor = _lower_half(factor)
                     total.store(factor.multiply_add(vector, total.load()))
-        return [panel.in_order([total.load() for total in row_sums]) for row_sums in sums]
+        totals = [[total.load() for total in row_sums] for row_sums in sums]
+        for row in totals if half else ():
+            row[-1] = row[-1].shuffle([*range(widths[-1])] * 2)
+        return [*map(panel.in_order, totals)]
 
     def channel_sums(
         self, at: Position, height: int, depth: list[Span], panel: Panel, vectors: Sequence[Lanes]
@@ -147,3 +157,9 @@ class Tiles:
             write(stores)
         with self.code.when(~first):
             write([dataclasses.replace(stores[0], combine="add", accumulates=True)])
+
+
+def _lower_half(vector: Value) -> Value:
+    """Half of a register. The empty assembly stops LLVM from broadcasting its value again."""
+    opaque = vector.code.emit(vector.kind, f'call {vector.kind} asm "", "=v,0"({vector})')
+    return opaque.shuffle(range(vector.kind.lanes // 2))
