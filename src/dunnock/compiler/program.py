@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dunnock.compiler.attention.calls import PairNest
 from dunnock.compiler.attention.kernel import emit_attention
@@ -163,12 +165,21 @@ def _clock(code: FunctionBuilder) -> Value:
     return code.intrinsic("readcyclecounter", INT64)
 
 
+class _Region(NamedTuple):
+    """A shard's part of one row type."""
+
+    first: Value
+    rows: Value
+    scratch: Value
+
+
 class _Frame:
     """Reads the frame, which is the function's first parameter."""
 
     def __init__(self, code: FunctionBuilder, program: Program) -> None:
         self.code, self.program = code, program
         self.words = Pointer(code.parameters[0], code.word)
+        self._regions: dict[tuple[Index, Rows], _Region] = {}
 
     def address(self, word: int) -> Value:
         return self.words.to(POINTER)[int(word)]
@@ -185,8 +196,15 @@ class _Frame:
         table = Pointer(self.address(Word.SHARD_TABLE), self.code.word)
         return table + (shard * self.program.shard_words + within)
 
+    def region(self, shard: Index, rows: Rows) -> _Region:
+        """Read once, which saves much code, so the first use must come before any branch."""
+        if (shard, rows) not in self._regions:
+            words = self.shard(shard, rows)
+            self._regions[shard, rows] = _Region(words[0], words[1], words.to(POINTER)[2])
+        return self._regions[shard, rows]
+
     def count(self, shard: Index, rows: Rows) -> Value:
-        return self.shard(shard, rows)[1]
+        return self.region(shard, rows).rows
 
     def buffer(self, buffer: Buffer, shard: Index) -> Pointer:
         region = region_of(buffer)
@@ -194,9 +212,9 @@ class _Frame:
         offset: Index
         if buffer.home is Home.EXTERNAL:
             base = self.address(self.program.slots[buffer])
-            offset = self.shard(shard, rows)[0] * buffer.row_bytes if rows else 0
+            offset = self.region(shard, rows).first * buffer.row_bytes if rows else 0
         elif rows:
-            base = self.shard(shard, rows).to(POINTER)[2]
+            base = self.region(shard, rows).scratch
             offset = self.count(shard, rows) * self.program.memory.offsets[buffer]
         else:
             partial = buffer.home is Home.PARTIAL
@@ -267,13 +285,18 @@ class _StageWriter:
                 self._call(task, rows, self._pointers(task))
 
     def _pointer(self, view: StridedView) -> Pointer:
-        buffer = view.buffer
+        return self._buffer(view.buffer) + view.offset
+
+    def _buffer(self, buffer: Buffer) -> Pointer:
         total = buffer.home is Home.PARTIAL and buffer not in self.written
         own = self.stage.mode is Mode.SHARDED and not total
-        return self.frame.buffer(buffer, self.part if own else 0) + view.offset
+        return self.frame.buffer(buffer, self.part if own else 0)
 
-    def _pointers(self, call: Call) -> list[Pointer]:
-        return [self._pointer(view) for view in call.views]
+    def _pointers(
+        self, call: Call, find: Callable[[Buffer], Pointer] | None = None
+    ) -> list[Pointer]:
+        found = functools.cache(find or self._buffer)
+        return [found(view.buffer) + view.offset for view in call.views]
 
     def _call(self, call: Call, rows: Index, pointers: Sequence[Pointer]) -> None:
         code, program = self.code, self.frame.program
@@ -306,10 +329,10 @@ class _StageWriter:
         code, count = self.code, self.frame.count(self.part, task.rows)
         for start in map(code.index, code.range(0, count, task.size, once=True)):
 
-            def pointer(view: StridedView, start: Value = start) -> Pointer:
-                buffer, whole = view.buffer, self._pointer(view)
+            def in_block(buffer: Buffer, start: Value = start) -> Pointer:
+                whole = self._buffer(buffer)
                 if buffer in task.totals:
-                    total = self._pointer(dataclasses.replace(view, buffer=task.totals[buffer]))
+                    total = self._buffer(task.totals[buffer])
                     chosen = (start > 0).select(whole.address, total.address)
                     return Pointer(chosen, whole.element)
                 moves = buffer.type.rows and buffer not in task.private
@@ -321,7 +344,7 @@ class _StageWriter:
                     with code.when(start > 0):
                         self._call(call, call.rows, self._pointers(call))
                 else:
-                    self._call(call, rows, [*map(pointer, call.views)])
+                    self._call(call, rows, self._pointers(call, in_block))
 
     def _time_loop(self, loop: TimeLoop) -> None:
         """Sequences are visited longest first, so those still running are always a prefix."""
