@@ -78,9 +78,11 @@ def given_tensors(
 
 
 def in_order(x: Any, names: Sequence[str | None]) -> list[Any]:
-    """The value for each input. If there is only one, it needn't be named."""
+    """The value for each input. One needn't be named, and several may be a tuple."""
     if len(names) == 1 and (names[0] is None or not isinstance(x, Mapping)):
         return [x]
+    if isinstance(x, tuple) and len(x) == len(names):
+        return list(x)
     if not isinstance(x, Mapping) or set(x) != set(names):
         found = f"the keys {list(x)}" if isinstance(x, Mapping) else type(x).__name__
         raise ShapeError(f"Expected a dict with the inputs {list(names)}, got {found}.")

@@ -15,6 +15,12 @@ class Placement(NamedTuple):
     name: str
     batch: int | None
     time: int | None
+    merged: bool = False  # The two are one axis, the first.
+
+    def order(self, rank: int) -> list[int]:
+        """The file's axis for each of the model's `rank`, but for a batch that the file lacks."""
+        rows = [axis for axis in (self.batch, self.time) if axis is not None]
+        return [*rows, *(axis for axis in range(rank) if axis not in rows)]
 
 
 @dataclass(frozen=True)
@@ -26,8 +32,9 @@ class Interface:
         return {KEY: {side: [*map(list, ports)] for side, ports in vars(self).items()}}
 
     @classmethod
-    def of(cls, metadata: Mapping[str, Any]) -> Interface | None:
-        if KEY not in metadata:
+    def of(cls, metadata: Mapping[str, Any], inputs: int, outputs: int) -> Interface | None:
+        """The one in a model's metadata, if it has one for this many inputs and outputs."""
+        sides = [metadata.get(KEY, {}).get(side, ()) for side in ("inputs", "outputs")]
+        if [*map(len, sides)] != [inputs, outputs]:
             return None
-        sides = metadata[KEY]["inputs"], metadata[KEY]["outputs"]
         return cls(*([Placement(*port) for port in ports] for ports in sides))

@@ -18,6 +18,7 @@ class Notes:
     output_lengths: list[str] = field(default_factory=list)
     shortest: int = 1  # The graph pads a time axis to this, so that every window fits.
     frozen: list[str] = field(default_factory=list)
+    original: dict[str, Any] = field(default_factory=dict)  # See original.py.
     metadata: dict[str, Any] = field(default_factory=dict)
 
     @classmethod

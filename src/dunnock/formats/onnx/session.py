@@ -172,15 +172,16 @@ class InferenceSession:
             + (f"{list(feed)}." if isinstance(feed, Mapping) else f"a {type(feed).__name__}."),
         )
         names, fields, pinned = tuple(name for name in self._ports if name in feed), [], []
+        values = {name: _widened(feed[name]) for name in names}
         for name in names:
             port, label = self._ports[name], f"input {name!r}"
-            array = as_numbers(feed[name], label)
+            dtype, array = port.dtype, as_numbers(values[name], label)
             port.require_fits(array.shape)
-            fields.append(Field(label, Type(port.dtype, array.shape)))
+            fields.append(Field(label, Type(dtype, array.shape)))
             if name in self._pinned:
-                pinned.append((name, cast(array, port.dtype, label).tobytes()))
+                pinned.append((name, cast(array, dtype, label).tobytes()))
         request = _Request(tuple(outputs or graph.outputs), names, tuple(pinned))
-        return Signature(tuple(fields), request), [feed[name] for name in names]
+        return Signature(tuple(fields), request), [*values.values()]
 
     def _trace(self, request: _Request, *tensors: Tensor) -> Traced:
         self._file.require_supported(request.outputs)
@@ -221,6 +222,11 @@ class InferenceSession:
         key = self._draws.add("key", random.key_from(random.random_seed(None)), "int32")
         calls = self._draws.add("calls", 0, "int32")
         return Traced(results, [(calls, calls + 1)], random.mix(key, calls))
+
+
+def _widened(x: Any) -> Any:
+    """NumPy has no bfloat16 of its own, and doesn't count the onnx package's among its floats."""
+    return x.astype("float32") if isinstance(x, np.ndarray) and x.dtype.name == "bfloat16" else x
 
 
 def _float_type(signature: Signature) -> str:

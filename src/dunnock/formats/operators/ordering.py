@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from dunnock.formats.importing import folding
 from dunnock.formats.importing.calls import Call, Converter
-from dunnock.formats.importing.values import Value
-from dunnock.ops import aggregates, indexing, ordering, shapes
+from dunnock.formats.importing.values import Value, elementwise
+from dunnock.formats.operators.indexing import take
+from dunnock.graph.types import require
+from dunnock.ops import arithmetic, indexing, ordering
 
 
 def _top_k(call: Call) -> list[Value]:
@@ -19,16 +24,28 @@ def _top_k(call: Call) -> list[Value]:
     return [x.holding(values), x.holding(places.astype("int64"))]
 
 
-def _running_product(call: Call) -> Value:
-    x, [axis] = call.x, call.numbers(1)
-    position = x.position(axis)
-    flipped = [position] * bool(call.get("reverse", 0))
-    tensor = shapes.flip(x.tensor, flipped)
-    if call.get("exclusive", 0):
-        tensor = shapes.Slice(position, 0, x.extent(axis))(
-            shapes.pad_axis(tensor, position, 1, 0, 1)
-        )
-    return x.holding(shapes.flip(aggregates.cumprod(tensor, position), flipped).astype(x.dtype))
+def _reverse_each(call: Call) -> Value:
+    """Each sequence's first `sequence_lens` steps backwards, and the rest as they are."""
+    x, time, batch = call.x, call.get("time_axis", 0), call.get("batch_axis", 1)
+    require({time, batch} == {0, 1}, "Its time and batch axes must be the first two.")
+    steps = call.context.apply("Range", 0, x.shape[time], 1).unsqueezed(batch)
+    lengths = call.value(1).unsqueezed(time)
+    sources = elementwise(lambda t, n: arithmetic.where(t < n, n - 1 - t, t), steps, lengths)
+    order = (batch, time, *range(2, x.ndim))
+    return take(x.transposed(order), sources.transposed(order[:2]), 1, 1).transposed(order)
 
 
-CONVERTERS: dict[str, Converter] = {"CumProd": _running_product, "TopK": _top_k}
+def _non_zero(call: Call) -> Value:
+    """Of a constant: older exporters write a range as the places in a tensor of ones."""
+    known = call.constant(0)
+    if known is None:
+        call.context.undecided = folding.sources(call.x.tensor)
+        raise ValueError("The shape of its result would depend on the data.")
+    return Value.constant(np.argwhere(known).T, "int64")
+
+
+CONVERTERS: dict[str, Converter] = {
+    "NonZero": _non_zero,
+    "ReverseSequence": _reverse_each,
+    "TopK": _top_k,
+}

@@ -9,8 +9,17 @@ from dunnock.formats.importing.calls import Call, Converter
 from dunnock.formats.importing.extents import fixed_size
 from dunnock.formats.importing.values import Value, elementwise, reshaped
 from dunnock.formats.operators.arithmetic import logarithm
-from dunnock.graph.types import Steps, require
-from dunnock.ops import activations, aggregates, arithmetic, leaves, reductions, sequences, shapes
+from dunnock.graph.types import Samples, Steps, require
+from dunnock.ops import (
+    activations,
+    aggregates,
+    arithmetic,
+    leaves,
+    reductions,
+    scan,
+    sequences,
+    shapes,
+)
 from dunnock.ops.tensor import Tensor
 
 Reduction = Callable[[Value, Sequence[int]], Value]
@@ -124,21 +133,37 @@ def _hardmax(call: Call) -> Value:
     return x.holding(chosen.astype(x.dtype))
 
 
-def _running_sum(call: Call) -> Value:
-    x, [axis] = call.x, call.numbers(1)
+def _running(call: Call) -> Value:
+    x, [axis], multiplies = call.x, call.numbers(1), call.node.op_type == "CumProd"
+    if x.axis(axis) == x.time:
+        return _running_over_steps(call, arithmetic.multiply if multiplies else arithmetic.add)
     position = x.position(axis)
     flipped = [position] * bool(call.get("reverse", 0))
     tensor = shapes.flip(x.tensor, flipped)
     if call.get("exclusive", 0):
-        tensor = shapes.Slice(position, 0, x.extent(axis))(shapes.pad_axis(tensor, position, 1, 0))
-    return x.holding(shapes.flip(reductions.cumsum(tensor, position), flipped))
+        later = shapes.pad_axis(tensor, position, 1, 0, int(multiplies))
+        tensor = shapes.Slice(position, 0, x.extent(axis))(later)
+    tensor = (aggregates.cumprod if multiplies else reductions.cumsum)(tensor, position)
+    return x.holding(shapes.flip(tensor, flipped).astype(x.dtype))
+
+
+def _running_over_steps(call: Call, combine: Callable[[Tensor, Tensor], Tensor]) -> Value:
+    x, exclusive = call.x.tensor, call.get("exclusive", 0)
+
+    def step(before: Tensor, each: Tensor) -> tuple[Tensor, Tensor]:
+        after = combine(before, each).astype(x.dtype)
+        return after, before if exclusive else after
+
+    start = leaves.full((Samples(), *x.shape[1:]), int(combine is arithmetic.multiply), x.dtype)
+    return call.x.holding(scan.scan(step, start, x, reverse=bool(call.get("reverse", 0)))[1])
 
 
 CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(REDUCTIONS, _reduce),
     "ArgMax": _extreme_position,
     "ArgMin": _extreme_position,
-    "CumSum": _running_sum,
+    "CumProd": _running,
+    "CumSum": _running,
     "GlobalAveragePool": lambda call: mean(call.x, range(2, call.x.ndim)),
     "GlobalMaxPool": lambda call: peak(call.x, range(2, call.x.ndim)),
     "Hardmax": _hardmax,

@@ -97,7 +97,7 @@ def _resize(call: Call) -> Value:
     antialias, inside = call.get("antialias", 0), bool(call.get("exclude_outside", 0))
     beyond, axes = call.get("extrapolation_value", 0.0), call.get("axes", range(x.ndim))
     cropped = origin == "tf_crop_and_resize"
-    region = np.float32(call.numbers(1) if cropped else [0] * len(axes) + [1] * len(axes))
+    region = np.array(call.numbers(1) if cropped else [0] * len(axes) + [1] * len(axes), "float32")
 
     outside = []
     for axis, (new, scale), (start, end) in zip(
@@ -147,7 +147,7 @@ def _sizes(call: Call, axes: list[int]) -> list[tuple[int, np.float32]]:
     olds = [x.shape[axis] for axis in axes]
     fixed = [np.float32(old if isinstance(old, int) else 1) for old in olds]
     if not call.has(3):
-        scales = np.float32(call.numbers(1 + (call.context.opset >= 11), "scales"))
+        scales = np.array(call.numbers(1 + (call.context.opset >= 11), "scales"), "float32")
         require(((scales > 0) & (scales < 2**31)).all(), f"It can't scale by {scales.tolist()}.")
         return [(int(old * scale), scale) for old, scale in zip(fixed, scales, strict=True)]
     found = []

@@ -14,7 +14,7 @@ from dunnock.formats.importing.values import Value, aligned, elementwise, expand
 from dunnock.formats.operators.indexing import take
 from dunnock.formats.rows import common_rows, with_rows
 from dunnock.graph.types import INTEGERS, require
-from dunnock.ops import aggregates, arithmetic, indexing, leaves, reductions, sequences, shapes
+from dunnock.ops import aggregates, arithmetic, indexing, leaves, reductions, shapes
 from dunnock.ops.reductions import Max
 from dunnock.ops.tensor import Tensor
 
@@ -77,8 +77,6 @@ def _scatter_elements(call: Call) -> Value:
     (x, ids, updates), reduction = call.values, call.choice("reduction", *_COMBINE)
     axis = x.axis(call.get("axis", 0))
     require(x.ndim == ids.ndim == updates.ndim, "Its inputs differ in rank.")
-    if axis == x.time:
-        return _added_to_steps(x, ids, updates, reduction)
     block = x
     for other in set(x.fixed) & set(ids.fixed) - {axis, x.batch}:
         block = part(block, other, 0, ids.extent(other))
@@ -88,20 +86,6 @@ def _scatter_elements(call: Call) -> Value:
     new = shapes.broadcast_to(new, places.shape)
     result = _scattered(table, _in_range(places, table.shape[-1]), new, reduction)
     return overwritten(x, [0] * x.ndim, held[0].holding(result))
-
-
-def _added_to_steps(x: Value, ids: Value, updates: Value, reduction: str) -> Value:
-    require(reduction == "add" and x.time is not None, "It can only add along dynamic time.")
-    ids, updates = aligned(ids, updates)
-    rows = common_rows([x.tensor]).samples if ids.time is None else ids.tensor.rows
-    times, new = (with_rows(v.in_order().tensor, rows) for v in (ids, updates))
-    x, item = x.in_order(), x.in_order().tensor.shape[1:]
-    layout = sequences.layout_of(x.tensor)
-    # Each element has its own time, so it is first spread to a whole step of zeros.
-    own = leaves.eye(math.prod(item), x.dtype).reshape(*item, *item)
-    spread = new[(..., *[None] * len(item))] * own
-    times = shapes.broadcast_to(times, new.shape).astype("int32")
-    return x.holding(x.tensor + sequences.ScatterSteps(layout, rows)(spread, times))
 
 
 def counts_samples(ids: Value) -> bool:
@@ -152,8 +136,10 @@ def _scatter_nd(call: Call) -> Value:
     if x.batch != 0 or x.is_merged:
         return _scatter_items(x, ids, updates, reduction)
     ids = _within_samples(ids)
-    alone = [expanded(v, (x.shape[0], *v.shape[1:])).without(0) for v in (x, ids, updates)]
-    return replace(_scatter_items(*alone, reduction).making_room(0), batch=0)
+    x, ids, updates = (
+        expanded(v, (x.shape[0], *v.shape[1:])).without(0) for v in (x, ids, updates)
+    )
+    return replace(_scatter_items(x, ids, updates, reduction).making_room(0), batch=0)
 
 
 def _scatter_items(x: Value, ids: Value, updates: Value, reduction: str) -> Value:
@@ -174,9 +160,8 @@ def _scatter_items(x: Value, ids: Value, updates: Value, reduction: str) -> Valu
     flat = reshaped(flat_ids(_columns(ids), extents), (-1,))
     table = reshaped(x, (math.prod(extents), *item)).in_order()
     new = reshaped(updates, (flat.extent(0), *item)).in_order()
-    return reshaped(
-        table.holding(_scattered(*_with_common_rows(table, flat, new), reduction)), x.shape
-    )
+    old, places, items = _with_common_rows(table, flat, new)
+    return reshaped(table.holding(_scattered(old, places, items, reduction)), x.shape)
 
 
 def _as_block(ids: Value, extents: Sequence[int]) -> tuple[list[int], list[int]] | None:

@@ -78,12 +78,12 @@ class Program:
         self.statistics = {self.stored.get(x.name) for n in norms for x in n.args[3:5] if x}
         # The last value of each buffer, other than those that batch normalisation sees to.
         written = [(written_buffer(node), node) for node in nodes]
-        self.updates = {self.stored.get(x.name): node for x, node in written if x} | {
+        updates = {self.stored.get(x.name): node for x, node in written if x} | {
             spec.target: y
             for spec, y in results
             if spec.kind.name == "BUFFER_MUTATION" and y.meta["val"].is_floating_point()
         }
-        self.updates = {k: y for k, y in self.updates.items() if k and k not in self.statistics}
+        self.updates = {k: y for k, y in updates.items() if k and k not in self.statistics}
         roots = [y for y in (*self.outputs, *self.updates.values()) if isinstance(y, torch.fx.Node)]
         needed = _needed(roots)
         self.nodes = [node for node in nodes if node in needed and node.op != "placeholder"]

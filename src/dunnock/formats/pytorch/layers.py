@@ -170,10 +170,10 @@ def _batch_norm(
     *_: Any,
 ) -> Value:
     x, given = x.ending(1), ((weight, 1), (bias, 0), (mean, 0), (variance, 1))
-    tensors = [_or_constant(t, each, value, x.shape[1:2]).tensor for each, value in given]
+    w, b, m, v = (_or_constant(t, each, value, x.shape[1:2]).tensor for each, value in given)
     if not training:
-        return x.holding(normalization.by_running_statistics(x.tensor, *tensors, eps))
-    y, *moments = normalization.by_batch_statistics(x.tensor, *tensors, eps)
+        return x.holding(normalization.by_running_statistics(x.tensor, w, b, m, v, eps))
+    y, *moments = normalization.by_batch_statistics(x.tensor, w, b, m, v, eps)
     for running, moment in zip((mean, variance), moments, strict=True):
         if running is not None:
             move_towards(t.context.parameter(running), moment, momentum)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.importing.extents import product, varies
-from dunnock.formats.importing.values import Value, as_number, elementwise, joined, reshaped
+from dunnock.formats.importing.values import Value, as_number, expanded, joined, reshaped
 from dunnock.formats.operators.indexing import take
 from dunnock.formats.operators.resize import repeated_steps
 from dunnock.formats.operators.scatter import counts_samples, flat_ids, overwritten
@@ -163,15 +163,13 @@ def _unfold(t: Step, x: Value, dimension: int, size: int, step: int) -> Value:
 
 
 def _index(t: Step, x: Value, indices: Sequence[Value | None]) -> Value:
-    axes, given = zip(*((a, ids) for a, ids in enumerate(indices) if ids is not None), strict=True)
+    axes = [axis for axis, ids in enumerate(indices) if ids is not None]
+    given = [ids for ids in indices if ids is not None]
     require(all(ids.dtype != "bool" for ids in given), "A mask gives a shape that depends on data.")
     require(axes[-1] - axes[0] < len(axes), "Its indices must be for adjacent axes.")
     first, shared = axes[0], 0
     if first == x.batch == 0 and len(axes) > 1 and counts_samples(given[0]):  # x[arange(n), i]
-        given = [
-            elementwise(lambda _, ids: shapes.broadcast_arrays(_, ids)[1], given[0], ids)
-            for ids in given[1:]
-        ]
+        given = [expanded(ids, given[0].shape) for ids in given[1:]]
         first = shared = 1
     if len(given) == 1:
         return take(x, given[0], first, shared)

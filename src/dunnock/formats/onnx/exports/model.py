@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from dunnock.formats.onnx import original
 from dunnock.formats.onnx.exports.builder import Builder, read_by, time_name
 from dunnock.formats.onnx.exports.graphs import emit_all
 from dunnock.formats.onnx.files import MAXIMUM_FILE_BYTES, NOTES, onnx
+from dunnock.formats.onnx.interface import Interface, Placement
 from dunnock.formats.onnx.notes import Notes
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Array, Samples, Steps, Type, require
-from dunnock.network.blueprint import Record
-from dunnock.ops import control
+from dunnock.network.blueprint import Record, mixes_samples
 from dunnock.ops.scan import without_unused_captures
 from dunnock.system.files import PathLike, write_atomically
 
@@ -25,14 +27,13 @@ _LENGTHS = Type("int64", (Samples(),))
 def write(path: PathLike, record: Record) -> None:
     size = sum(value.nbytes for value in record.values.values())
     require(size < MAXIMUM_FILE_BYTES, "The weights are over ONNX's limit of 2 GiB for a file.")
-    write_atomically(path, _model(record).SerializeToString())
+    write_atomically(path, _model(original.in_evaluation(record)).SerializeToString())
 
 
 def _model(record: Record) -> Any:
     blueprint, b = record.blueprint, Builder()
-    whole = Graph(blueprint.graph.inputs, blueprint.output_nodes)
-    graph = control.bind(whole, training=False, key=control.Key()())
-    graph = rewrite(graph, without_unused_captures)
+    graph = rewrite(Graph(blueprint.graph.inputs, blueprint.output_nodes), without_unused_captures)
+    interface = Interface.of(record.metadata, len(blueprint.input_nodes), len(graph.outputs))
     notes = Notes(
         named_inputs=blueprint.inputs is not None,
         outputs=blueprint.outputs,
@@ -40,26 +41,77 @@ def _model(record: Record) -> Any:
         metadata=dict(record.metadata),
     )
     # These take their names first, so that only a clash among them changes one.
-    input_names = [b.fresh(name or "input") for name in blueprint.inputs or [""]]
     prefix = "output." if isinstance(blueprint.outputs, tuple) else ""
-    output_names = [b.fresh(prefix + (name or "output")) for name in blueprint.output_names]
+    names = [name or "input" for name in blueprint.input_names]
+    names += [prefix + (name or "output") for name in blueprint.output_names]
+    ports = [*interface.inputs, *interface.outputs] if interface else []
+    ports = [port._replace(name=b.fresh(port.name)) for port in ports]
+    names, count = [b.fresh(name) for name in names], len(blueprint.input_nodes)
+    input_names, output_names = names[:count], names[count:]
     weights = {b.fresh(w.name): record.values[w.name] for w in blueprint.weights}
     notes.frozen = [n for n, w in zip(weights, blueprint.weights, strict=True) if not w.trainable]
     b.names = dict(zip(graph.inputs, [*input_names, *weights], strict=True))
     b.stored |= weights
 
-    inputs = _inputs(b, dict(zip(input_names, graph.inputs, strict=False)), notes)
+    given = dict(zip(input_names, graph.inputs, strict=False))
+    inputs = [_from_file(b, port, *each) for port, each in zip(ports, given.items(), strict=False)]
+    own = _inputs(b, given, notes, whole=bool(ports))
     emit_all(b, graph.outputs)
-    outputs = _outputs(b, dict(zip(output_names, graph.outputs, strict=True)), notes)
-    nodes, stored = _initialisers(b.needed(output.name for output in outputs), b.stored)
+    results = dict(zip(output_names, graph.outputs, strict=True))
+    outputs = _outputs(b, results, notes)
+    if ports:
+        outputs = [
+            _to_file(b, *each) for each in zip(ports[count:], results, graph.outputs, strict=True)
+        ]
+        notes.lengths, notes.output_lengths = {}, []
+    nodes, stored, orders = _initialisers(b.needed(y.name for y in outputs), b.stored)
+    proto = onnx.helper.make_graph(nodes, "model", inputs or own, outputs, stored)
+    moved = any((port.batch, port.time) != (0, None) for port in ports)
+    if moved or not _imports_plainly(graph):
+        held = zip(blueprint.weight_nodes, weights, strict=True)
+        places = {name: (n, orders.get(n, [*range(weights[n].ndim)])) for name, n in held}
+        notes.original = original.describe(record, proto, places)
     model = onnx.helper.make_model(
-        onnx.helper.make_graph(nodes, "model", inputs, outputs, stored),
+        proto,
         producer_name="dunnock",
         ir_version=IR_VERSION,
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
     )
     onnx.helper.set_model_props(model, {NOTES: notes.text()})
     return model
+
+
+def _imports_plainly(graph: Graph) -> bool:
+    """Whether each of its ops is one of ONNX's on a batch, which an import can undo."""
+    rows = (node.rows for node in graph.nodes)
+    return all(each in (None, Samples()) for each in rows) and not mixes_samples(graph)
+
+
+def _as_in_file(b: Builder, port: Placement, node: Node) -> tuple[Any, list[int]]:
+    """An input or output as an imported file declared it, and the order of its axes there."""
+    declared = b.declared(port.name, node.type)
+    axes = declared.type.tensor_type.shape.dim
+    extents = [copy.copy(n) for n in axes[port.batch is None and bool(node.rows) :]]
+    order = port.order(len(extents))
+    del axes[:]
+    axes.extend(extents[order.index(axis)] for axis in range(port.merged, len(order)))
+    if port.merged:
+        axes[0].Clear()
+    return declared, order
+
+
+def _from_file(b: Builder, port: Placement, name: str, node: Node) -> Any:
+    declared, order = _as_in_file(b, port, node)
+    b.named(b.unsqueeze(b.transpose(port.name, order), [0] * (port.batch is None)), name)
+    return declared
+
+
+def _to_file(b: Builder, port: Placement, name: str, node: Node) -> Any:
+    declared, order = _as_in_file(b, port, node)
+    y = b.op("Squeeze", name, [0]) if port.batch is None and node.rows else name
+    y = b.transpose(y, [order.index(axis) for axis in range(len(order))])
+    b.named(b.op("Reshape", y, [-1, *node.type.row_shape]) if port.merged else y, port.name)
+    return declared
 
 
 def _shortest(node: Node) -> int:
@@ -71,7 +123,8 @@ def _shortest(node: Node) -> int:
     return needed
 
 
-def _inputs(b: Builder, inputs: Mapping[str, Node], notes: Notes) -> list[Any]:
+def _inputs(b: Builder, inputs: Mapping[str, Node], notes: Notes, *, whole: bool) -> list[Any]:
+    """With `whole`, every sequence fills its row, and the lengths are no input."""
     declared = [b.declared(name, node.type) for name, node in inputs.items()]
     b.extents[Samples()] = b.op("Shape", next(iter(inputs)), end=1)
     for name, node in inputs.items():
@@ -84,6 +137,9 @@ def _inputs(b: Builder, inputs: Mapping[str, Node], notes: Notes) -> list[Any]:
             lengths = b.fresh(f"{name}_lengths" if notes.named_inputs else "lengths")
             b.known_lengths[layout], notes.lengths[lengths] = lengths, name
             declared.append(b.declared(lengths, _LENGTHS))
+            if whole:
+                width = b.op("Shape", name, start=1, end=2)
+                b.named(b.op("Expand", width, b.extents[Samples()]), lengths)
     return declared
 
 
@@ -102,12 +158,14 @@ def _outputs(b: Builder, outputs: Mapping[str, Node], notes: Notes) -> list[Any]
     return declared
 
 
-def _initialisers(nodes: list[Any], weights: Mapping[str, Array]) -> tuple[list[Any], list[Any]]:
-    """The nodes and the weights that they use. A kernel is stored as its Conv takes it."""
+def _initialisers(
+    nodes: list[Any], weights: Mapping[str, Array]
+) -> tuple[list[Any], list[Any], dict[str, list[int]]]:
+    """The nodes, their weights, and the order of each kernel, which is stored as Conv takes it."""
     uses = Counter(name for node in nodes for name in read_by(node))
     arrays = {name: array for name, array in weights.items() if uses[name]}
     convolutions = {node.input[1]: node for node in nodes if node.op_type == "Conv"}
-    kept = []
+    kept, orders = [], {}
     for node in nodes:
         source = node.input[0] if node.op_type == "Transpose" else None
         if (
@@ -115,8 +173,13 @@ def _initialisers(nodes: list[Any], weights: Mapping[str, Array]) -> tuple[list[
             and node.output[0] in convolutions
             and uses[source] == 1 == uses[node.output[0]]
         ):
-            arrays[source] = arrays[source].transpose(node.attribute[0].ints)
+            orders[source] = [*node.attribute[0].ints]
+            arrays[source] = arrays[source].transpose(orders[source])
             convolutions[node.output[0]].input[1] = source
         else:
             kept.append(node)
-    return kept, [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    return (
+        kept,
+        [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()],
+        orders,
+    )

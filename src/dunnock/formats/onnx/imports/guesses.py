@@ -64,7 +64,7 @@ def guesses(
 ) -> Iterator[Guess]:
     """The likeliest first. An example fixes more and more of what the file leaves open."""
     shapes = [example[x.name].shape for x in ports] if example else []
-    inputs = []
+    inputs: list[Axes] = []
     for x in ports:
         known = x.extents is not None or example
         require(known, f"The input {x.name!r} isn't a tensor with a shape. Pass an example=.")

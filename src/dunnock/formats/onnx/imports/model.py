@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.formats.archive import MALFORMED
 from dunnock.formats.errors import reading
 from dunnock.formats.importing.blueprints import record_of
 from dunnock.formats.importing.calls import Context, Entry, Initializer
 from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value, reshaped
-from dunnock.formats.onnx import files
+from dunnock.formats.onnx import files, original
 from dunnock.formats.onnx.imports.graphs import Names, Runner
 from dunnock.formats.onnx.imports.guesses import Axes, Guess, guesses
 from dunnock.formats.onnx.imports.parsing import File, Port
@@ -41,9 +42,28 @@ def read(
     outputs: Sequence[str] | None = None,
     train_constants: bool = False,
 ) -> Record:
-    with reading(path, "an ONNX model", damage=(RecursionError,)):
+    with reading(path, "an ONNX model", damage=MALFORMED):
         names = [outputs] if isinstance(outputs, str) else outputs
-        return _Importer(File(Path(path)), example, names, train_constants).record()
+        file = File(Path(path))
+        restored = _original(file) if outputs is None and not train_constants else None
+        return restored or _Importer(file, example, names, train_constants).record()
+
+
+def _original(file: File) -> Record | None:
+    """The model that one of our exports was made from, if it carries that."""
+    notes = Notes.parse(file.properties.get(files.NOTES, "{}"))
+    if not notes.original:
+        return None
+    record = original.restore(
+        notes.original, file.model.graph, lambda n: file.graph.tensor(n).array
+    )
+    return record and replace(record, metadata=_metadata(file, notes))
+
+
+def _metadata(file: File, notes: Notes) -> dict[str, Any]:
+    return {
+        key: text for key, text in file.properties.items() if key != files.NOTES
+    } | notes.metadata
 
 
 class _MixingError(ValueError):
@@ -150,21 +170,19 @@ class _Importer:
         results = {name: _output(y, guess, context) for name, y in values.items()}
         numbers = {name: number for number, name in enumerate(results)}
         nesting = numbers if len(numbers) > 1 else 0
-        metadata = {key: text for key, text in self.file.properties.items() if key != files.NOTES}
-        if not self.ours:
-            placed = zip(ports, guess.inputs, strict=True)
-            interface = Interface(
-                [Placement(x.name, axes.batch, axes.time) for x, axes in placed],
-                [Placement(name, y.batch, y.time) for name, y in results.items()],
-            )
-            metadata |= interface.as_metadata()
+        placed = zip(ports, guess.inputs, strict=True)
+        interface = Interface(
+            [Placement(x.name, axes.batch, axes.time) for x, axes in placed],
+            [Placement(n, y.batch, y.time, _has_merged(values[n], y)) for n, y in results.items()],
+        )
+        metadata = _metadata(self.file, self.notes) | ({} if self.ours else interface.as_metadata())
         record = record_of(
             context,
             traced.inputs,
             tuple(x.name for x in ports) if named else None,
             [with_rows(y.tensor) if guess.is_literal else y.tensor for y in results.values()],
             as_tuples(self.notes.outputs) if self.ours and not self.chosen else nesting,
-            metadata | self.notes.metadata,
+            metadata,
         )
         self._warn_of_unused()
         return record
@@ -227,6 +245,10 @@ def _output(y: Value, guess: Guess, context: Context) -> Value:
         if y.batch == 0 and y.time is None:
             y = context.along_time(y, 1)
     return y.in_order()
+
+
+def _has_merged(in_file: Value, given: Value) -> bool:
+    return in_file.is_merged and (given.batch, given.time) == (0, 1)
 
 
 def _checked_outputs(file: File, outputs: Sequence[str]) -> list[str]:

@@ -214,9 +214,11 @@ class Node:
         schema, opset = self._schema, self._opsets[self._domain]
         if schema.has_context_dependent_function:
             version = max(v for v in schema.context_dependent_function_opset_versions if v <= opset)
-            data = schema.get_context_dependent_function_with_opset_version(
-                version, self._proto.SerializeToString(), [t.SerializeToString() for t in types]
-            )
+            given = self._proto.SerializeToString(), [t.SerializeToString() for t in types]
+            try:
+                data = schema.get_context_dependent_function_with_opset_version(version, *given)
+            except onnx.shape_inference.InferenceError as error:
+                raise ValueError(str(error)) from None
         else:
             version = max(v for v in schema.function_opset_versions if v <= opset)
             data = schema.get_function_with_opset_version(version)
