@@ -26,7 +26,7 @@ ONLY_ATTENTION = (
 _RESHAPING = {"Reshape", "Flatten", "If", "Loop", "Scan"}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Initializer:
     """A float initialiser. It becomes a weight when an op first computes with it."""
 
@@ -109,8 +109,8 @@ class Context:
     weights: dict[str, Parameter] = field(default_factory=dict)
     layers: dict[str, tuple[str, Tensor]] = field(default_factory=dict)
     allowance: int = MAXIMUM_GENERATED
-    # Gives the tensor of a weight that is stored elsewhere, from its array and the order to hold.
-    hold: Callable[[Array, tuple[int, ...]], Tensor] | None = None
+    # Gives the tensor of a weight that is stored elsewhere, with its axes in some order.
+    hold: Callable[[Initializer, tuple[int, ...]], Tensor] | None = None
     undecided: set[Node] = field(default_factory=set)  # What a refused setting was computed from.
     progress: int = 0  # How many nodes have been converted.
     _values: dict[Initializer, Value] = field(default_factory=dict)
@@ -181,9 +181,11 @@ class Context:
         self.spend(stored.array.size)
         order = tuple(range(stored.array.ndim) if order is None else order)
         require(len(order) == stored.array.ndim, f"{stored.name!r} must have {len(order)} axes.")
+        held = self.hold(stored, order) if self.hold else None
         array = stored.array.transpose(order)
-        tensor = leaves.placeholder(Type(self.dtype, array.shape))
-        value = Value(self.hold(stored.array, order) if self.hold else tensor, order)
+        value = Value(
+            leaves.placeholder(Type(self.dtype, array.shape)) if held is None else held, order
+        )
         parameter = Parameter(value, array, trainable, stored)
         self.weights[unused_name(stored.name, self.weights)] = parameter
         return parameter
@@ -289,7 +291,7 @@ class Call:
             return folding.extents(value.tensor, self.context.layouts, self.context.shortest)
         except ValueError as error:
             self.context.undecided = folding.sources(value.tensor)
-            raise ValueError(f"Input {self.node.input[index]!r} is a setting. {error}") from None
+            raise type(error)(f"Input {self.node.input[index]!r} is a setting. {error}") from None
 
     def numbers(self, index: int, attribute: str = "", default: Any = REQUIRED) -> Any:
         entries = self.extents(index, attribute, default)

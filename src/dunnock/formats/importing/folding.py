@@ -26,6 +26,10 @@ _MAXIMUM_WORK = 2**22  # Elements, in all the steps that lead to one value.
 _WORK_OF_A_NODE = 2**10
 
 
+class UnknownExtentError(ValueError):
+    """A size that may be the length of some sequence that has not been made yet."""
+
+
 def _foldable(tensor: Tensor, *, of_shapes: bool) -> bool:
     """Whether a little work on constants, and on the sizes of the batch if allowed, gives it."""
     seen, waiting, work = {tensor.node}, [tensor.node], 0
@@ -132,4 +136,4 @@ def _recognised(column: Sequence[Any], probes: Sequence[Batch], layouts: Sequenc
         # A sequence that is too short for a window is empty for us, and an error in ONNX.
         if lengths[-1] and all(n in (0, entry) for n, entry in zip(lengths, column, strict=True)):
             return layout
-    raise ValueError("It varies with the batch or time extent, but is not one of them.")
+    raise UnknownExtentError("It varies with the batch or time extent, but is not one of them.")

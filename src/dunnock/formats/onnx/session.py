@@ -111,7 +111,7 @@ class InferenceSession:
                 file.require_supported(file.graph.outputs)
         self._ports = {x.name: Port.of(x) for x in file.model.graph.input}
         self._weights = Variables(new_lock(), backend_named(backend).namespace(), versioned=True)
-        self._held: dict[int, Array] = {}
+        self._numbers: dict[Initializer, int] = {}
         self._draws = Variables(new_lock())
         self._pinned: tuple[str, ...] = ()
         self._finishers = _finishers(file)
@@ -204,10 +204,16 @@ class InferenceSession:
     def _is_weight(self, tensor: Initializer, _: bool) -> bool:
         return tensor.array.size > FOLDED_SIZE
 
-    def _hold(self, array: Array, order: tuple[int, ...]) -> Tensor:
+    def _hold(self, stored: Initializer, order: tuple[int, ...]) -> Tensor:
         """A weight that every trace shares."""
-        self._held[id(array)] = array  # So that no other array gets its id.
-        return self._weights.add(f"{id(array)} {order}", array.transpose(order), array.dtype.name)
+        name, dtype = (
+            f"{self._numbers.setdefault(stored, len(self._numbers))} {order}",
+            stored.array.dtype,
+        )
+        tensor = self._weights.add(name, stored.array.transpose(order), dtype.name)
+        if self._weights.xp is np:  # The array that was read is now one copy too many.
+            stored.array = self._weights.arrays[name].transpose(np.argsort(order))
+        return tensor
 
     def _traced(self, results: list[Any]) -> Traced:
         graph = Graph((), tuple(y.node for y in tree.leaves(results)))

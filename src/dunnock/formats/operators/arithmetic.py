@@ -188,10 +188,10 @@ def _cast(call: Call) -> Value:
 def _identity(call: Call) -> Entry:
     # PyTorch stores equal weights once, and gives each of the others its name in this way.
     source = call.entry(0)
-    if isinstance(source, Initializer):
+    if isinstance(source, Initializer) and not call.context.hold:
         call.context.allowance += min(source.array.size, 2**12)
         return Initializer(str(call.node.output[0]), source.array)
-    return source if isinstance(source, TensorList) else call.x
+    return source if isinstance(source, Initializer | TensorList) else call.x
 
 
 def dropped(x: Tensor, rate: float, shape: Shape | None = None) -> Tensor:

@@ -249,8 +249,9 @@ def _elementwise(call: Call) -> Pairwise:
     [first, *_], others = scores, [x for x in operands if not x.dots]
     if op_type in ("Identity", "Cast", "CastLike") and past.tensor.is_float:
         return first
-    require(len(scores) == 1 and not first.is_softmax and first.dots, ONLY_ATTENTION)
-    q, k = first.dots or ()
+    if len(scores) > 1 or first.is_softmax or first.dots is None:
+        raise ValueError(ONLY_ATTENTION)
+    q, k = first.dots
     if op_type == "Mul" or (op_type == "Div" and operands[0] is first):
         [factor] = others
         require(factor.past is factor.future and factor.shape[-1:] in ((), (1,)), ONLY_ATTENTION)

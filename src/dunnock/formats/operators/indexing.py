@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from dunnock.formats.importing import folding
 from dunnock.formats.importing.calls import Call, Converter, Pairwise
-from dunnock.formats.importing.folding import constant_value
 from dunnock.formats.importing.values import (
     Value,
     aligned,
@@ -47,7 +47,7 @@ def take(table: Value, ids: Value, axis: int, shared: int = 0) -> Value:
         steps = sequences.take_steps(source.tensor, times)
         return Value(steps, chosen + before + after, batch, placed.time)
 
-    position, known = source.position(axis), constant_value(placed.tensor)
+    position, known = source.position(axis), folding.constant_value(placed.tensor)
     time = only([kept.time, placed.time], "time")
     if known is not None and known.ndim == 0:
         element = source.tensor[(slice(None),) * position + (int(known),)]
@@ -98,6 +98,7 @@ def _slice(call: Call) -> Value | Pairwise:
             continue
         if isinstance(end, Steps) and (start, step) == (0, 1):  # As from a table of positions.
             if x.time is not None and axis == x.ndim - 1 == x.axis(axes[-1]):
+                call.context.undecided = folding.sources(x.tensor)  # A stored mask is no weight.
                 return from_table(x, end)
             x = take(x, Value(leaves.Times(end)(), (), time=0), axis)
             continue

@@ -12,6 +12,7 @@ import numpy as np
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.formats.operators.arithmetic import dropped
 from dunnock.formats.pytorch.steps import Converter, Step
+from dunnock.graph.types import require
 from dunnock.ops import activations, elementary
 from dunnock.ops import arithmetic as ops
 from dunnock.ops.tensor import Tensor
@@ -186,7 +187,13 @@ def _bernoulli(t: Step, x: Value, p: Any = None) -> Value:
     return t("Bernoulli", chances)
 
 
-def _normal(t: Step, mean: Any, std: Any = 1.0) -> Value:
+def _normal(t: Step, *given: Any) -> Value:
+    """`normal(mean, std)`, or `x.normal_(mean=0, std=1)`."""
+    if t.in_place:
+        x, mean, std = (*given, *(0.0, 1.0)[len(given) - 1 :])
+        return t("RandomNormalLike", x, mean=mean, scale=std)
+    mean, std = (*given, 1.0)[:2]
+    require(len(given) < 3, "With a size, write it as mean + std * torch.randn(size).")
     mean, std = t.like_result(mean, std)
     noise = t("RandomNormalLike", t("Add", mean, std))
     return t("Add", mean, t("Mul", std, noise))
@@ -231,10 +238,8 @@ CONVERTERS: dict[str, Converter] = {
     "isinf": lambda t, x: t("IsInf", x),
     "isnan": lambda t, x: t("IsNaN", x),
     "masked_fill": lambda t, x, mask, value: _where(t, mask, value, x),
-    "native_dropout": lambda t, x, p, train: [_dropout(t, x, p, train)],
     "ne": lambda t, a, b: t("Not", _compare("Equal", t, a, b)),
     "normal": _normal,
-    "normal_": lambda t, x, mean=0.0, std=1.0: t("RandomNormalLike", x, mean=mean, scale=std),
     "pow": lambda t, x, exponent: t("Pow", *t.like_result(x, exponent)),
     "prelu": _prelu,
     "rsub": lambda t, a, b, alpha=1: _binary("Sub", t, b, a, alpha),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ from dunnock.system.extras import optional
 torch = optional("torch", extra="torch")
 
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
-_GRAPH_OPS = "wrap_with_set_grad_enabled", "wrap_with_autocast"
 
 
 @dataclass(frozen=True)
@@ -104,8 +102,6 @@ def exported(module: Any, arguments: Sequence[Argument], named: bool, *, trainin
             with _WholeRecurrences():
                 positional = () if named else tuple(tensors)
                 program = torch.export.export(module, positional, keywords, dynamic_shapes=shapes)
-            if _writes_through_views(program.graph):
-                program = program.run_decompositions({})
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"torch.export can't trace it: {type(error).__name__}: {cause}") from error
@@ -143,31 +139,6 @@ def _require_open(program: Any, arguments: Sequence[Argument]) -> None:
                     else "Take sizes from the input's shape; if that axis is time, pass time_axis."
                 ),
             )
-
-
-def _writes_through_views(graph: Any) -> bool:
-    """Whether an in-place op may change a tensor other than its result."""
-
-    def aliases(node: Any) -> bool:
-        if node.target is operator.getitem:
-            return aliases(node.args[0])
-        returns = getattr(schema_of(node), "returns", ())
-        return any(each.alias_info and not each.alias_info.is_write for each in returns)
-
-    for node in graph.nodes:
-        if is_in_place(node) and isinstance(target := node.args[0], torch.fx.Node):
-            views = [user for user in target.users if aliases(user) and user.args[0] is target]
-            if views or aliases(target):
-                return True
-    return False
-
-
-def schema_of(node: Any) -> Any:
-    return getattr(node.target, "_schema", None)
-
-
-def is_in_place(node: Any) -> bool:
-    return bool((schema := schema_of(node)) and schema.is_mutable)
 
 
 class _WholeRecurrences(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined,misc]

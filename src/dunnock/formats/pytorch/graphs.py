@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import collections
-import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+from dunnock.formats.importing import folding
 from dunnock.formats.importing.calls import Context, Initializer, Pairwise, unused_name
 from dunnock.formats.importing.values import Value, aligned
 from dunnock.formats.pytorch import arithmetic, layers, reductions, shapes
-from dunnock.formats.pytorch.capture import is_in_place, schema_of, torch
+from dunnock.formats.pytorch.capture import torch
+from dunnock.formats.pytorch.programs import (
+    WITHOUT_GRADIENT,
+    Program,
+    base_of,
+    is_in_place,
+    op_name,
+    place_of,
+    sharers,
+)
 from dunnock.formats.pytorch.steps import Converter, Step, dtype_of
 from dunnock.formats.rows import common_rows, with_rows
 from dunnock.graph import tree
@@ -23,96 +32,19 @@ CONVERTERS: dict[str, Converter] = {
     **layers.CONVERTERS,
     **reductions.CONVERTERS,
     **shapes.CONVERTERS,
+    "python.getitem": shapes.one_result,
 }
-_WITHOUT_GRADIENTS, _WITH_AUTOCAST = "wrap_with_set_grad_enabled", "wrap_with_autocast"
-_STRUCTURE = {"python.getitem", f"python.{_WITHOUT_GRADIENTS}", f"python.{_WITH_AUTOCAST}"}
 # They say where or how a result is stored. Its element type is read from the node.
 _IGNORED = {"copy", "device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
 
 
-def op_name(node: Any) -> str:
-    """Such as "add", for `add_` and every overload; Python's functions begin with "python."."""
-    if (schema := schema_of(node)) is None:
-        return f"python.{node.target.__name__}"
-    name = str(schema.name).partition("::")[2]
-    return name if name in CONVERTERS or not schema.is_mutable else name.removesuffix("_")
-
-
-def _place(node: Any) -> str:
-    path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
-    return f"in {path!r} ({kind.rpartition('.')[2]})" if path else "in the module's own forward"
-
-
-def _needed(roots: Iterable[Any]) -> set[Any]:
-    needed, waiting = set(), list(roots)
-    while waiting:
-        if (node := waiting.pop()) not in needed:
-            needed.add(node)
-            waiting += node.all_input_nodes
-    return needed
-
-
-def written_buffer(node: Any) -> Any:
-    """The placeholder that an in-place op writes to, if it is one of floats."""
-    target = node
-    while is_in_place(target) and isinstance(target.args[0], torch.fx.Node):
-        target = target.args[0]
-    stored = target is not node and target.op == "placeholder"
-    return target if stored and target.meta["val"].is_floating_point() else None
-
-
-class Program:
-    """The nodes of an exported program that matter, and which of them is each module's output."""
-
-    def __init__(self, exported: Any) -> None:
-        self.exported, signature = exported, exported.graph_signature
-        nodes = list(exported.graph.nodes)
-        results = list(zip(signature.output_specs, nodes[-1].args[0], strict=True))
-        self.outputs = [y for spec, y in results if spec.kind.name == "USER_OUTPUT"]
-        self.stored = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
-        norms = [
-            node
-            for node in nodes
-            if node.op == "call_function" and op_name(node) in layers.BATCH_NORMS
-        ]
-        self.statistics = {self.stored.get(x.name) for n in norms for x in n.args[3:5] if x}
-        # The last value of each buffer, other than those that batch normalisation sees to.
-        written = [(written_buffer(node), node) for node in nodes]
-        updates = {self.stored.get(x.name): node for x, node in written if x} | {
-            spec.target: y
-            for spec, y in results
-            if spec.kind.name == "BUFFER_MUTATION" and y.meta["val"].is_floating_point()
-        }
-        self.updates = {k: y for k, y in updates.items() if k and k not in self.statistics}
-        roots = [y for y in (*self.outputs, *self.updates.values()) if isinstance(y, torch.fx.Node)]
-        needed = _needed(roots)
-        self.nodes = [node for node in nodes if node in needed and node.op != "placeholder"]
-        self.inputs = [node for node in nodes if node.op == "placeholder"]
-        self.module_outputs = self._module_outputs(needed | {nodes[-1]})
-
-    def require_supported(self) -> None:
-        unknown: dict[str, str] = {}
-        modules = self.exported.graph_module.modules()
-        inner = [
-            node for each in list(modules)[1:] for node in _needed([list(each.graph.nodes)[-1]])
-        ]
-        for node in (*self.nodes, *inner):
-            if node.op == "call_function" and op_name(node) not in CONVERTERS.keys() | _STRUCTURE:
-                unknown.setdefault(op_name(node).removeprefix("python."), _place(node))
-        listed = "; ".join(f"{name}, {place}" for name, place in unknown.items())
-        require(not unknown, f"These functions are not supported: {listed}.")
-
-    def _module_outputs(self, needed: set[Any]) -> dict[Hashable, tuple[Any, str, str]]:
-        """For each call of a submodule: the first tensor that leaves it, its path and its class."""
-        found: dict[Hashable, tuple[Any, str, str]] = {}
-        for node in self.nodes:
-            if not isinstance(node.meta.get("val"), torch.Tensor):
-                continue
-            users = [user.meta.get("nn_module_stack", {}) for user in node.users if user in needed]
-            for call, (path, kind) in reversed(node.meta.get("nn_module_stack", {}).items()):
-                if path and any(call not in stack for stack in users):
-                    found.setdefault(call, (node, path, kind.rpartition(".")[2]))
-        return found
+def require_supported(program: Program) -> None:
+    unknown: dict[str, str] = {}
+    for node in program.nodes:
+        if op_name(node) not in CONVERTERS:
+            unknown.setdefault(op_name(node).removeprefix("python."), place_of(node))
+    listed = "; ".join(f"{name}, {place}" for name, place in unknown.items())
+    require(not unknown, f"These functions are not supported: {listed}.")
 
 
 class Run:
@@ -126,63 +58,74 @@ class Run:
         shared: dict[Hashable, tuple[Any, Any]],
     ) -> None:
         self.program, self._context, self._shared = program, context, shared
-        self.values: dict[Any, Any] = dict(zip(program.inputs, given, strict=True))
+        self._values: dict[Any, Any] = dict(zip(program.inputs, given, strict=True))
         self._waiting = collections.deque(program.nodes)
+        self._done: set[Any] = set()
         self._seen: collections.Counter[Hashable] = collections.Counter()
 
     def until(self, last: Any = None) -> None:
         """Convert the nodes up to `last`, or all of them."""
-        while self._waiting and last not in self.values:
-            self._convert(self._waiting.popleft())
+        while self._waiting and last not in self._done:
+            self._done.add(node := self._waiting.popleft())
+            try:
+                value = self._converted(node)
+                if is_in_place(node):
+                    self._write(node.args[0], value)
+                self[node] = value
+            except LayoutError:
+                raise  # The tracer ties the two inputs together, and tries again.
+            except (ValueError, TypeError, LookupError, AttributeError) as error:
+                name = op_name(node).removeprefix("python.")
+                raise ValueError(f"{name}, {place_of(node)}: {error}") from error
 
-    def _convert(self, node: Any) -> None:
-        if node.op == "get_attr":
-            self.values[node] = operator.attrgetter(node.target)(node.graph.owning_module)
-            return
-        name = op_name(node)
+    def __getitem__(self, node: Any) -> Any:
+        """What a node's tensor now holds. A view is made again if its memory has been written."""
+        if node not in self._values:
+            self[node] = self[node.args[0]] if is_in_place(node) else self._converted(node)
+        return self._values[node]
+
+    def __setitem__(self, node: Any, value: Any) -> None:
+        self._values[node] = value
+
+    def _write(self, node: Any, value: Value) -> None:
+        """Give a tensor a new value, and so every tensor that shares its memory."""
+        while base := base_of(node):
+            if not is_in_place(node):
+                name = op_name(node)
+                require(name in shapes.UNDOING, f"Writing through {name} is not supported.")
+                old, *arguments = self._arguments(node)[0]
+                step = Step(self._context, base.meta["val"])
+                value = shapes.UNDOING[name](step, step.value(old), value, *arguments)
+            node = base
+        for sharer in sharers(node):
+            self._values.pop(sharer, None)
+        self[node] = value
+
+    def _arguments(self, node: Any) -> Any:
         keywords = {key: value for key, value in node.kwargs.items() if key not in _IGNORED}
-        given = torch.fx.node.map_arg((node.args, keywords), self.values.__getitem__)
-        try:
-            self.values[node] = self._result(name, node.meta.get("val"), *_plain(given))
-        except LayoutError:
-            raise  # The tracer ties the two inputs together, and tries again.
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise ValueError(f"{name.removeprefix('python.')}, {_place(node)}: {error}") from error
+        return _plain(torch.fx.node.map_arg((node.args, keywords), self.__getitem__))
 
-    def _result(self, name: str, expected: Any, arguments: Any, keywords: Any) -> Any:
-        if name == "python.getitem":
-            require(arguments[1] < len(arguments[0]), "This result of its op is not supported.")
-            return arguments[0][arguments[1]]
-        if name in _STRUCTURE:
-            return self._block(name.endswith(_WITHOUT_GRADIENTS), arguments)
-        call = name, str(getattr(expected, "dtype", "")), _identity((arguments, keywords))
+    def _converted(self, node: Any) -> Any:
+        name, given, expected = op_name(node), self._arguments(node), node.meta.get("val")
+        frozen = node.meta.get(WITHOUT_GRADIENT, False)
+        call = name, str(getattr(expected, "dtype", "")), frozen, _identity(given)
         self._seen[call] += 1  # Two dropouts of one tensor are not the same.
         key = call, self._seen[call]
         if key not in self._shared:
-            step, given = Step(self._context, expected), (arguments, keywords)
+            step, (arguments, keywords) = Step(self._context, expected, is_in_place(node)), given
             if name not in layers.WITH_WEIGHTS:
-                given = tree.map(
+                arguments, keywords = tree.map(
                     lambda x: step.value(x) if isinstance(x, Initializer) else x, given
                 )
-            result = _checked(step, CONVERTERS[name](step, *given[0], **given[1]), expected)
-            self._shared[key] = result, (arguments, keywords)  # They must keep their ids.
+            result = _checked(step, CONVERTERS[name](step, *arguments, **keywords), expected)
+            result = tree.map(_without_gradient, result) if frozen else result
+            self._shared[key] = result, given  # The arguments must keep their ids.
         return self._shared[key][0]
 
-    def _block(self, sets_gradients: bool, arguments: Sequence[Any]) -> list[Any]:
-        """The results of the code under a `torch.no_grad` or a `torch.autocast`."""
-        module, *operands = arguments[1 if sets_gradients else 4 :]
-        nodes = list(module.graph.nodes)
-        inputs, needed = [n for n in nodes if n.op == "placeholder"], _needed(nodes[-1:])
-        self.values.update(zip(inputs, operands, strict=True))
-        for node in nodes[len(inputs) : -1]:
-            require(not written_buffer(node), "It changes a tensor from outside it, in place.")
-            if node in needed:
-                self._convert(node)
-        results = [self.values[y] for y in nodes[-1].args[0]]
-        if not sets_gradients or arguments[0]:
-            return results
-        values = map(self._context.value, results)
-        return [y.holding(stop_gradient(y.tensor)) for y in values]
+
+def _without_gradient(y: Any) -> Any:
+    has_one = isinstance(y, Value) and y.tensor.is_float and folding.sources(y.tensor)
+    return y.holding(stop_gradient(y.tensor)) if has_one else y
 
 
 def _plain(x: Any) -> Any:
@@ -223,9 +166,9 @@ def in_both_modes(training: Run, evaluation: Run, context: Context) -> list[Valu
             continue
         evaluation.until(node)
         training.until(twin[0])
-        a, b = training.values[twin[0]], evaluation.values[node]
+        a, b = training[twin[0]], evaluation[node]
         if isinstance(a, Value) and isinstance(b, Value) and b.tensor.rows and a.shape == b.shape:
-            training.values[twin[0]] = evaluation.values[node] = y = _by_mode(a, b)
+            training[twin[0]] = evaluation[node] = y = _by_mode(a, b)
             context.layers[unused_name(path, context.layers)] = kind, y.tensor
     evaluation.until()
     training.until()
@@ -235,7 +178,7 @@ def in_both_modes(training: Run, evaluation: Run, context: Context) -> list[Valu
             outputs.append(None)
             continue
         require(all(isinstance(y, torch.fx.Node) for y in pair), "It must return only tensors.")
-        a, b = context.value(training.values[pair[0]]), context.value(evaluation.values[pair[1]])
+        a, b = context.value(training[pair[0]]), context.value(evaluation[pair[1]])
         require(a.shape == b.shape, f"It returns {a.shape} in training and {b.shape} otherwise.")
         outputs.append(_by_mode(a, b))
     return outputs

@@ -21,7 +21,12 @@ from dunnock.formats.pytorch.steps import Converter, Step, each_axis
 from dunnock.graph.types import require
 from dunnock.ops import activations, arithmetic, images, indexing, leaves, normalization, shapes
 from dunnock.ops.reductions import Max
+from dunnock.ops.sparse import SparseTake
 
+_TIME_FIRST = (
+    "It runs along the batch. If the input is (time, batch, ...), as it is without batch_first, "
+    "pass time_axis=0."
+)
 # ONNX's operator, where PyTorch has each of its gates, and the activations.
 _CELLS: dict[str, tuple[str, tuple[int, ...], tuple[Any, ...]]] = {
     "gru": ("GRU", (1, 0, 2), (arithmetic.sigmoid, arithmetic.tanh)),
@@ -230,7 +235,7 @@ def _embedding(
 ) -> Value:
     require(not scale_grad_by_freq, "scale_grad_by_freq is not supported.")
     rows = indexing.as_ids(ids.tensor, table.extent(0), "id")
-    y = indexing.Take(0)(table.in_order().tensor, rows)
+    y = (SparseTake if sparse else indexing.Take)(0)(table.in_order().tensor, rows)
     if padding_idx >= 0:
         y = arithmetic.where((rows == padding_idx)[..., None], arithmetic.stop_gradient(y), y)
     return replace(ids, tensor=y, fixed=(*ids.fixed, ids.ndim))
@@ -247,6 +252,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
+    require(q.batch != q.ndim - 2, _TIME_FIRST)
     if enable_gqa:
         k, v = (
             x.holding(shapes.repeat(x.tensor, q.extent(-3) // x.extent(-3), x.position(-3)))
@@ -290,6 +296,7 @@ def _recurrence(
     count, finals = 1 + both_ways, []
     size = len(weights) // (layers * count)
     x = t.value(x).transposed((1, 0, 2) if batch_first else (0, 1, 2))
+    require(x.batch != 0, _TIME_FIRST)
     for layer in range(layers):
         numbers = range(layer * count, (layer + 1) * count)
         directions = [
@@ -318,11 +325,6 @@ def _each_rank(name: str, converter: Converter) -> dict[str, Converter]:
     return {f"{name}{count}d": functools.partial(converter, count) for count in (1, 2, 3)}
 
 
-def _functional_batch_norm(t: Step, *arguments: Any) -> list[Value]:
-    evaluates = len(arguments) == 7
-    return [_batch_norm(t, *arguments[:5], *[False] * evaluates, *arguments[5:])]
-
-
 _UPSAMPLINGS = (
     *(f"upsample_nearest{count}d" for count in (1, 2, 3)),
     *(f"_upsample_nearest_exact{count}d" for count in (1, 2, 3)),
@@ -336,19 +338,14 @@ WITH_WEIGHTS: dict[str, Converter] = {
     "linear": _linear,
     "recurrence": _recurrence,
 }
-BATCH_NORMS: dict[str, Converter] = {
-    "_native_batch_norm_legit_functional": _functional_batch_norm,
-    "_native_batch_norm_legit_no_training": _functional_batch_norm,
-    "batch_norm": _batch_norm,
-}
 CONVERTERS: dict[str, Converter] = {
     **WITH_WEIGHTS,
-    **BATCH_NORMS,
     **_each_rank("adaptive_avg_pool", _adaptive_average),
     **_each_rank("adaptive_max_pool", _adaptive_max),
     **_each_rank("avg_pool", _average_pool),
     **_each_rank("max_pool", _max_pool),
     **{name: functools.partial(_upsample, name) for name in _UPSAMPLINGS},
+    "batch_norm": _batch_norm,
     "embedding": _embedding,
     "group_norm": _group_norm,
     "instance_norm": _instance_norm,

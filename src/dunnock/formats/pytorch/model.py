@@ -12,7 +12,8 @@ from dunnock.formats.importing.calls import Context, Initializer
 from dunnock.formats.importing.values import Value, reshaped
 from dunnock.formats.operators.table import CONVERTERS
 from dunnock.formats.pytorch.capture import Argument, arguments_of, exported, torch
-from dunnock.formats.pytorch.graphs import Program, Run, in_both_modes
+from dunnock.formats.pytorch.graphs import Run, in_both_modes, require_supported
+from dunnock.formats.pytorch.programs import Program
 from dunnock.formats.pytorch.steps import dtype_of
 from dunnock.formats.rows import with_rows
 from dunnock.graph import tree
@@ -42,7 +43,7 @@ def _require_module(module: Any) -> None:
 
 def _record(module: Any, arguments: Sequence[Argument], programs: Sequence[Program]) -> Record:
     for program in programs:
-        program.require_supported()
+        require_supported(program)
     training, evaluation = (program.exported.call_spec.out_spec for program in programs)
     require(training == evaluation, "It must return the same outputs in training and evaluation.")
     stored = _Stored(module, programs)
@@ -61,9 +62,10 @@ def _record(module: Any, arguments: Sequence[Argument], programs: Sequence[Progr
             given = [stored.entry(program, name) if name else next(remaining) for name in names]
             runs.append(Run(program, context, given, shared))
         outputs = in_both_modes(runs[0], runs[1], context)
-        for name, node in programs[0].updates.items():
+        for node in programs[0].written:
+            name = programs[0].stored[node.name]
             parameter = context.parameter(context.value(stored.entry(programs[0], name)))
-            new = context.value(runs[0].values[node]).ending(*parameter.value.fixed).tensor
+            new = context.value(runs[0][node]).ending(*parameter.value.fixed).tensor
             require(not parameter.trainable, f"It changes its parameter {name!r} as it runs.")
             parameter.updated = new.astype(dtype)
         return outputs
@@ -85,7 +87,9 @@ class _Stored:
     def __init__(self, module: Any, programs: Sequence[Program]) -> None:
         self._tensors = dict(module.named_buffers(remove_duplicate=False))
         self._tensors |= dict(module.named_parameters(remove_duplicate=False))
-        running = {name for each in programs for name in (*each.statistics, *each.updates)}
+        running = {
+            each.stored.get(x.name) for each in programs for x in (*each.statistics, *each.written)
+        }
         changing = {id(self._tensors[name]) for name in running if name in self._tensors}
         self._entries: dict[int, Value | Initializer] = {}
         self.names, self.frozen = [], []

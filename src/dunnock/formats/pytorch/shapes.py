@@ -209,10 +209,38 @@ def _channel_shuffle(t: Step, x: Value, groups: int) -> Value:
     return reshaped(_transpose(t, grouped, 1, 2), x.shape)
 
 
+def one_result(t: Step, results: Sequence[Value], index: int) -> Value:
+    require(index < len(results), "This result of its op is not supported.")
+    return results[index]
+
+
+_COPIES = "alias", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "to", "type_as"
+_RESHAPES = (
+    "flatten",
+    "reshape",
+    "reshape_as",
+    "squeeze",
+    "unflatten",
+    "unsqueeze",
+    "view",
+    "view_as",
+)
+# For each view: its base, after the view has been given a new value.
+UNDOING: dict[str, Converter] = {
+    **dict.fromkeys(
+        (*_COPIES, *_RESHAPES, "detach", "dropout"), lambda t, x, new, *_: reshaped(new, x.shape)
+    ),
+    **dict.fromkeys(
+        ("swapaxes", "t", "transpose"), lambda t, x, new, *axes: _transpose(t, new, *axes)
+    ),
+    "narrow": lambda t, x, new, dim, start, _: _with_slice(t, x, new, dim, start),
+    "permute": lambda t, x, new, dims: new.renumbered(lambda axis: dims[axis] % x.ndim),
+    "select": _with_element,
+    "slice": _with_slice,
+}
 CONVERTERS: dict[str, Converter] = {
-    **dict.fromkeys(("alias", "clone", "contiguous", "lift_fresh_copy", "lift_fresh"), _same),
-    **dict.fromkeys(("_to_copy", "to", "type_as"), _same),
-    **dict.fromkeys(("_unsafe_view", "reshape", "view"), _reshape),
+    **dict.fromkeys(_COPIES, _same),
+    **dict.fromkeys(("reshape", "view"), _reshape),
     **dict.fromkeys(("chunk", "split", "split_with_sizes", "tensor_split", "unsafe_chunk"), _split),
     **dict.fromkeys(("cat", "concat", "concatenate"), _concatenate),
     **dict.fromkeys(("swapaxes", "t", "transpose"), _transpose),
@@ -255,9 +283,7 @@ CONVERTERS: dict[str, Converter] = {
     "scatter": functools.partial(_scatter, "none"),
     "scatter_add": functools.partial(_scatter, "add"),
     "select": lambda t, x, dim, index: take(x, t.value(index), dim),
-    "select_scatter": _with_element,
     "slice": _slice,
-    "slice_scatter": _with_slice,
     "squeeze": _squeeze,
     "stack": _stack,
     "sym_numel": lambda t, x: as_number(product(x.shape)),

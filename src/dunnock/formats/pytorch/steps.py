@@ -34,6 +34,7 @@ def dtype_of(torch_dtype: Any) -> str:
 class Step:
     context: Context
     result: Any  # What PyTorch says it gives: tensors with shapes and types, and no values.
+    in_place: bool = False
 
     def __call__(self, op_type: str, *operands: Any, **attributes: Any) -> Any:
         return self.context.apply(op_type, *operands, **attributes)

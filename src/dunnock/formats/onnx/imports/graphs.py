@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.importing.calls import Call, Context, Entry, Initializer, unused_name
+from dunnock.formats.importing.folding import UnknownExtentError
 from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value
 from dunnock.formats.onnx.files import onnx
 from dunnock.formats.onnx.imports.parsing import MAXIMUM_NODES, Graph, Node
@@ -26,7 +27,7 @@ class Runner:
     context: Context
     is_weight: Callable[[Initializer, bool], bool]
     _conversions: int = 0
-    _entries: dict[int, tuple[Initializer, Entry]] = field(default_factory=dict)  # By array id.
+    _entries: dict[Initializer, Entry] = field(default_factory=dict)
 
     def run(self, graph: Graph, given: Names, outputs: Sequence[str]) -> list[Entry]:
         """`given` has the graph's inputs, and the names of any graph around it."""
@@ -36,27 +37,46 @@ class Runner:
         own: Names = {name: self._stored(graph.tensor(name), False) for name in stored}
         names, outer = ChainMap(own, given), self.context.opset
         self.context.opset = graph.opset
-        for node in nodes:
-            try:
-                self._convert(node, names, needed)
-            except LayoutError:
-                raise  # The tracer ties the two inputs together, and tries again.
-            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-                label = node.name or "".join(map(str, node.operator.output[:1]))
-                raise ValueError(f"{node.operator.op_type} node {label!r}: {error}") from error
-            self.context.progress += 1
+        while nodes:
+            nodes = self._convert_all(nodes, names, needed)
         self.context.opset = outer
         results = [_named(names, name) for name in outputs]
         require(None not in results, "An output is one of the inputs that were left out.")
         return [y for y in results if y is not None]
 
+    def _convert_all(
+        self, nodes: list[Node], names: ChainMap[str, Any], needed: Collection[str]
+    ) -> list[Node]:
+        """Gives those to try again: they use the length of a sequence that a later node makes."""
+        later, missing, known = [], set[str](), len(self.context.layouts)
+        first_error: ValueError | None = None
+        for node in nodes:
+            try:
+                if missing.isdisjoint(node.reads):
+                    self._convert(node, names, needed)
+                    self.context.progress += 1
+                    continue
+            except LayoutError:
+                raise  # The tracer ties the two inputs together, and tries again.
+            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+                label = node.name or "".join(map(str, node.operator.output[:1]))
+                located = ValueError(f"{node.operator.op_type} node {label!r}: {error}")
+                if not isinstance(error, UnknownExtentError):
+                    raise located from error
+                first_error = first_error or located
+            later.append(node)
+            missing.update(node.operator.output)
+        if first_error and len(self.context.layouts) == known:
+            raise first_error
+        return later
+
     def _stored(self, tensor: Initializer, in_node: bool) -> Entry:
-        array = tensor.array
-        if id(array) not in self._entries:
+        if tensor not in self._entries:
+            array = tensor.array
             self.context.allowance += 2 * array.size
             weight = array.dtype.kind == "f" and array.size and self.is_weight(tensor, in_node)
-            self._entries[id(array)] = tensor, tensor if weight else Value.constant(array)
-        return self._entries[id(array)][1]
+            self._entries[tensor] = tensor if weight else Value.constant(array)
+        return self._entries[tensor]
 
     def _convert(self, node: Node, names: ChainMap[str, Any], needed: Collection[str]) -> None:
         self._conversions += 1
@@ -83,11 +103,10 @@ class Runner:
     ) -> Sequence[Entry | None]:
         if not node.has_converter:
             return self._call(node, operands, needed)
-        attributes = node.attributes
-        if node.operator.op_type == "Constant" and set(attributes) == {"value"}:
-            return [self._stored(Initializer(node.operator.output[0], attributes["value"]), True)]
+        if node.constant:
+            return [self._stored(node.constant, True)]
         bodies = {name: _Body(self, graph, names) for name, graph in node.bodies.items()}
-        return Call(node.operator, operands, attributes | bodies, self.context).results()
+        return Call(node.operator, operands, node.attributes | bodies, self.context).results()
 
     def _call(
         self, node: Node, operands: list[Entry | None], needed: Collection[str]

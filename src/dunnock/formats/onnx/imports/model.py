@@ -115,6 +115,10 @@ class _Importer:
             except ValueError as error:
                 if self._learn(context):
                     return self.record()
+                if not self.example and context.undecided & self._names.keys():
+                    error = ValueError(
+                        f"{error} Pass an example=, to fix the inputs that decide it."
+                    )
                 # Of equals, a dynamic file's first guess is the likeliest. With fixed shapes the
                 # last is the literal one, so its error is the graph's own.
                 failures.append((context.progress, guess.is_literal and guess.is_exact, error))

@@ -173,6 +173,12 @@ class Node:
             self._require_schema()
         return {a.name: self._decoded(a) for a in self._proto.attribute if not a.HasField("g")}
 
+    @cached_property
+    def constant(self) -> Initializer | None:
+        """The tensor that it gives, if it is a Constant."""
+        plain = self.operator.op_type == "Constant" and set(self.attributes) == {"value"}
+        return Initializer(self.operator.output[0], self.attributes["value"]) if plain else None
+
     def _decoded(self, attribute: Any) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if attribute.type == attribute.STRINGS:
@@ -198,6 +204,14 @@ class Node:
 
     def definition(self, types: Sequence[Any]) -> Graph:
         """The function that stands for this node, for inputs of these `TypeProto`s."""
+        return self._own_function or self._defined([each.SerializeToString() for each in types])
+
+    @cached_property
+    def _own_function(self) -> Graph | None:
+        """One that the file defines. It is kept, so that every trace finds the same tensors."""
+        return self._defined(()) if self._function else None
+
+    def _defined(self, types: Sequence[bytes]) -> Graph:
         function, defaults = self._function, []
         if function is None:
             self._require_schema()
@@ -210,11 +224,11 @@ class Node:
         _bind_attributes(graph, given)
         return Graph(graph, self._file, {**self._opsets, **_opsets(function)})
 
-    def _standard_function(self, types: Sequence[Any]) -> Any:
+    def _standard_function(self, types: Sequence[bytes]) -> Any:
         schema, opset = self._schema, self._opsets[self._domain]
         if schema.has_context_dependent_function:
             version = max(v for v in schema.context_dependent_function_opset_versions if v <= opset)
-            given = self._proto.SerializeToString(), [t.SerializeToString() for t in types]
+            given = self._proto.SerializeToString(), list(types)
             try:
                 data = schema.get_context_dependent_function_with_opset_version(version, *given)
             except onnx.shape_inference.InferenceError as error:

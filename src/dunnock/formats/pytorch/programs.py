@@ -1,0 +1,132 @@
+"""An exported graph, read for what matters: its needed nodes, its views, and its submodules."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from dunnock.formats.pytorch.capture import torch
+
+WITHOUT_GRADIENT = "dunnock_without_gradient"  # In the `meta` of a node.
+# The ops that hold a block of code, and how many settings come before it.
+_BLOCKS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+
+
+def op_name(node: Any) -> str:
+    """Such as "add", for `add_` and every overload. Python's functions begin with "python."."""
+    if (schema := getattr(node.target, "_schema", None)) is None:
+        return f"python.{node.target.__name__}"
+    name = str(schema.name).partition("::")[2]
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def place_of(node: Any) -> str:
+    path, kind = [("", ""), *_modules(node).values()][-1]
+    return f"in {path!r} ({kind.rpartition('.')[2]})" if path else "in the module's own forward"
+
+
+def _modules(node: Any) -> dict[Hashable, tuple[str, str]]:
+    return node.meta.get("nn_module_stack", {})
+
+
+def is_in_place(node: Any) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return bool(schema and schema.is_mutable)
+
+
+def base_of(node: Any) -> Any:
+    """The node whose memory this one shares, as a view or by writing in place; or `None`."""
+    if node.op != "call_function" or not node.args or not isinstance(node.args[0], torch.fx.Node):
+        return None
+    shares = is_in_place(node) or _memory(node) & _memory(node.args[0])
+    return node.args[0] if shares else None
+
+
+def _memory(node: Any) -> set[Any]:
+    value = node.meta.get("val")
+    tensors = value if isinstance(value, list | tuple) else [value]
+    identity = torch.multiprocessing.reductions.StorageWeakRef
+    return {identity(x.untyped_storage()) for x in tensors if isinstance(x, torch.Tensor)}
+
+
+def root_of(node: Any) -> Any:
+    while base := base_of(node):
+        node = base
+    return node
+
+
+def sharers(node: Any) -> Iterator[Any]:
+    """The later nodes that share its memory."""
+    for user in node.users:
+        if base_of(user) is node:
+            yield user
+            yield from sharers(user)
+
+
+class Program:
+    def __init__(self, exported: Any) -> None:
+        self.exported, signature = exported, exported.graph_signature
+        _inline_blocks(exported.graph_module)
+        nodes = list(exported.graph.nodes)
+        self.inputs = [node for node in nodes if node.op == "placeholder"]
+        self.outputs = list(nodes[-1].args[0])
+        self.stored = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
+        calls = [node for node in nodes if node.op == "call_function"]
+        writes = {node: root_of(node) for node in calls if is_in_place(node)}
+        # The stored tensors that it changes: in place, or as batch normalisation's statistics.
+        self.written = [
+            node
+            for node in self.inputs
+            if node in writes.values()
+            and node.name in self.stored
+            and node.meta["val"].is_floating_point()
+        ]
+        norms = [node for node in calls if op_name(node) == "batch_norm"]
+        self.statistics = [x for node in norms for x in node.args[3:5] if x in self.inputs]
+
+        needed, waiting = set(), [nodes[-1], *self.written]
+        while waiting:
+            if (node := waiting.pop()) not in needed:
+                needed.add(node)
+                waiting += [
+                    *node.all_input_nodes,
+                    *(w for w, root in writes.items() if root is node),
+                ]
+        self.nodes = [node for node in calls if node in needed]
+        self.module_outputs = self._module_outputs(needed)
+
+    def _module_outputs(self, needed: set[Any]) -> dict[Hashable, tuple[Any, str, str]]:
+        """For each call of a submodule: the first tensor that leaves it, its path and its class."""
+        found: dict[Hashable, tuple[Any, str, str]] = {}
+        for node in self.nodes:
+            if not isinstance(node.meta.get("val"), torch.Tensor):
+                continue
+            users = [_modules(user) for user in node.users if user in needed]
+            for call, (path, kind) in reversed(_modules(node).items()):
+                if path and any(call not in modules for modules in users):
+                    found.setdefault(call, (node, path, kind.rpartition(".")[2]))
+        return found
+
+
+def _inline_blocks(module: Any) -> None:
+    """Put the code under each `torch.no_grad` and `torch.autocast` in line with the rest."""
+    graph = module.graph
+    for block in list(graph.nodes):
+        settings = _BLOCKS.get(getattr(block.target, "__name__", ""))
+        if settings is None:
+            continue
+        code, *operands = block.args[settings:]
+        _inline_blocks(inner := getattr(module, code.target))
+        nodes = list(inner.graph.nodes)
+        copies = dict(zip(nodes, operands, strict=False))
+        with graph.inserting_before(block):
+            for node in nodes[len(operands) : -1]:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+                if settings == 1:
+                    copies[node].meta.setdefault(WITHOUT_GRADIENT, not block.args[0])
+        for user in list(block.users):
+            assert user.target is operator.getitem
+            user.replace_all_uses_with(copies[nodes[-1].args[0][user.args[1]]])
+            graph.erase_node(user)
+        graph.erase_node(block)
