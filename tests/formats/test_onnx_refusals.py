@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import assert_close, peer
+from support import assert_close, needs_posix, peer
 
 import dunnock as dn
 
@@ -120,6 +120,7 @@ def external(**fields):
     return model
 
 
+@needs_posix
 def test_external_data_stays_in_the_folder(tmp_path):
     folder = tmp_path / "model"
     folder.mkdir()
