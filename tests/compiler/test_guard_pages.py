@@ -17,14 +17,14 @@ from dunnock.compiler.kernels.builder import BYTE
 from dunnock.runtime.backends import BACKENDS
 
 BACKENDS["guarded"], home, shift = guarded.GuardedExecutable, sys.argv[1], int(sys.argv[2])
-exact = program._StageWriter._pointer
+exact = program._StageWriter._buffer
 
-def stray(self, layout):
-    pointer = exact(self, layout)
-    wrong = layout.buffer.home.value == home and layout.buffer.type.row_size == 35
+def stray(self, buffer):
+    pointer = exact(self, buffer)
+    wrong = buffer.home.value == home and buffer.type.row_size == 35
     return (pointer.to(BYTE) + shift * wrong).to(pointer.element)
 
-program._StageWriter._pointer = stray
+program._StageWriter._buffer = stray
 dn.jit(lambda x: (x @ x.T @ x).sum(), backend="guarded")(np.ones((5, 7), np.float32))
 """
 
