@@ -119,6 +119,25 @@ def fit_and_evaluate():
     assert twin.step(own(x, (3, 50)), own(y, (3, 50))) == pytest.approx(alone.step(x, y), 1e-9)
 
 
+def accumulation():
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((20, 3)), rng.integers(-1, 2, 20)
+
+    def loss(output, target):
+        known = dn.losses.Masked(dn.losses.cross_entropy(output, target), target >= 0)
+        return {"known": known, "size": output**2}
+
+    shared, alone = trainers = pair(mlp(4, 2), dn.Input(3), loss)
+    options = {"batch_size": 9, "accumulate": 2, "metrics": "auc", "progress": False}
+    options |= {"validation": [(x[:1], abs(y[:1])), (x[1:], abs(y[1:]))], "epochs": 2}
+    assert_close(*(dict(each.fit(x, y, **options)) for each in trainers), 1e-9)
+    assert_same_weights(shared, alone)
+    x[8, 1] = np.nan
+    for cuts in CUTS:
+        with pytest.raises(FloatingPointError, match="NaN in the input, in sample 8"):
+            shared.step(own(x[:9], cuts), own(y[:9], cuts))
+
+
 def curvature():
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((9, 3)), rng.standard_normal((9, 2))

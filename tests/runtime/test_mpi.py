@@ -23,9 +23,8 @@ def test_steps_equal_one_process_and_errors_reach_every_rank(ranks, backend):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_fit_evaluate_and_curvature_equal_one_process(ranks):
-    result = run(
-        ranks, "fit_and_evaluate", "curvature", "targets_as_they_come", "interrupt_everywhere"
-    )
+    jobs = "fit_and_evaluate", "accumulation", "curvature", "targets_as_they_come"
+    result = run(ranks, *jobs, "interrupt_everywhere")
     assert result.stderr.count("Epoch 1/2 [") == 1  # Only one rank shows progress.
 
 

@@ -70,6 +70,13 @@ def test_a_huge_but_sound_update_is_made():
     assert ours._stepper.updater.bound.is_ready
 
 
+@pytest.mark.parametrize("backend", ["native", "numpy"])
+def test_a_bias_that_masks_a_class_is_no_failure(backend):
+    model = dn.Model(nn.Dense(3, bias_init=np.array([0, -np.inf, 0])), dn.Input(1), backend=backend)
+    dn.Trainer(model, dn.losses.cross_entropy, adam()).step(ONE, [2])
+    assert np.sign(model.get_weights()["bias"]).tolist() == [-1, -1, 1]
+
+
 def test_a_restored_state_is_measured_again(tmp_path):
     first, second = (linear(sgd(1e-30, momentum=0.99)) for _ in range(2))
     first.step(ONE, np.float32([[3e38, 0, 0]]) * np.float32(1e-3))

@@ -18,8 +18,8 @@ from dunnock.ops.primitive import Derivative, JointlyLinear, Primitive
 from dunnock.ops.tensor import Operand, Tensor
 
 
-class SampleError(ValueError):
-    """A value that can't be used, and the sample that holds it."""
+class LocatedError(Exception):
+    """A cause, and the sample and step at which it was found."""
 
     def __init__(self, cause: str, sample: int | None = None, step: int | None = None) -> None:
         super().__init__(cause, sample, step)
@@ -28,6 +28,10 @@ class SampleError(ValueError):
     def __str__(self) -> str:
         sample = "" if self.sample is None else f", in sample {self.sample}"
         return self.cause + sample + ("." if self.step is None else f" at step {self.step}.")
+
+
+class SampleError(LocatedError, ValueError):
+    """A value that can't be used, and the sample that holds it."""
 
 
 @dataclass(frozen=True)

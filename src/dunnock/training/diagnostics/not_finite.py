@@ -17,7 +17,7 @@ from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.types import FLOATS, Array, Rows, Samples, Steps
 from dunnock.network.blueprint import Blueprint
-from dunnock.ops.control import Check
+from dunnock.ops.control import Check, LocatedError
 from dunnock.ops.elementwise import Pointwise, Where
 from dunnock.ops.leaves import Constant
 from dunnock.ops.scan import Result
@@ -29,16 +29,8 @@ _ADVICE = "Look for huge values in the data, or try a lower rate or clip_norm"
 _WORDS = {"contract": "a product", "result": "a loop over time", "sum": "a sum"}
 
 
-class NotFiniteError(FloatingPointError):
+class NotFiniteError(LocatedError, FloatingPointError):
     """A step's NaN or infinity, and the sample in which it began."""
-
-    def __init__(self, cause: str, sample: int | None = None, step: int | None = None) -> None:
-        super().__init__(cause, sample, step)
-        self.cause, self.sample, self.step = cause, sample, step
-
-    def __str__(self) -> str:
-        sample = "" if self.sample is None else f", in sample {self.sample}"
-        return self.cause + sample + ("." if self.step is None else f" at step {self.step}.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,18 +14,18 @@ from dunnock.data.fields import count_samples
 from dunnock.data.lazy_rows import LazyRows
 from dunnock.data.ragged import Ragged
 from dunnock.graph.types import Array, positive
-from dunnock.ops.control import SampleError
-from dunnock.training.diagnostics.not_finite import NotFiniteError
+from dunnock.ops.control import LocatedError
 from dunnock.training.fit.loaders import Arguments, Loader, as_arguments, loader_for_validation
 from dunnock.training.problem import Arrangement, Problem
 
-SAMPLE_ERRORS = SampleError, NotFiniteError
+# Batches, each with its samples' numbers in the data set, or its own number in a loader.
+Epoch = Generator[tuple[Arguments, Array | int], None, None]
 
 # With similar lengths, this many batches' worth of shuffled samples are sorted together.
 _SORTED_BATCHES = 32
 
 
-def renumbered(error: SampleError | NotFiniteError, place: Array | int) -> Exception:
+def renumbered(error: LocatedError, place: Array | int) -> Exception:
     """An error in a batch, given its samples' numbers in the data or its own in a loader."""
     if isinstance(place, int):
         error.add_note(f"In batch {place} of the loader, counting from 0.")
@@ -95,8 +95,8 @@ class FromArrays:
     def count(self) -> int | None:
         return -(-len(self.indices) // self.batch_size)
 
-    def epoch(self, rng: np.random.Generator, done: int) -> Iterator[tuple[Arguments, Array | int]]:
-        """The batches after the first `done`, each with its samples' numbers in the data set."""
+    def epoch(self, rng: np.random.Generator, done: int) -> Epoch:
+        """The batches after the first `done`."""
         order = rng.permutation(self.indices) if self.shuffle else self.indices
         starts: Sequence[int] = range(0, len(order), self.batch_size)
         if self.similar_lengths:
@@ -119,7 +119,7 @@ class FromLoader:
     def count(self) -> int | None:
         return self.loader.count
 
-    def epoch(self, rng: np.random.Generator, done: int) -> Iterator[tuple[Arguments, Array | int]]:
+    def epoch(self, rng: np.random.Generator, done: int) -> Epoch:
         for number, arguments in enumerate(self.loader.batches(rng, done), done):
             if self.problem.group.size > 1:
                 dataset = Dataset(self.problem, *arguments)
@@ -150,7 +150,7 @@ class HeldOut:
 
         try:
             return evaluate(numbered(self.data) if isinstance(self.data, Loader) else [self.data])
-        except SampleError as error:
+        except LocatedError as error:
             raise error if place is None else renumbered(error, place) from None
 
 

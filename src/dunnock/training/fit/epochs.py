@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
@@ -10,12 +11,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dunnock.graph.types import Array
 from dunnock.model.model import Model
+from dunnock.ops.control import LocatedError
 from dunnock.system.interrupts import uninterrupted
-from dunnock.training.fit.batches import SAMPLE_ERRORS, FromArrays, FromLoader, renumbered
+from dunnock.training.fit.batches import Epoch, FromArrays, FromLoader, renumbered
 from dunnock.training.fit.history import History, append_epoch
-from dunnock.training.fit.loaders import Arguments
 from dunnock.training.fit.progress import Progress
 from dunnock.training.fit.run import Run
 from dunnock.training.metrics.tallies import Tally, Totals
@@ -98,15 +98,13 @@ class Fitting:
         self.progress.begin_epoch(run.history.epochs + 1, done)
         steps = self._accumulated if self.accumulate > 1 else self._steps
         stopped = False
-        for count, loss in steps(self.batches.epoch(rng, done), run):
-            self.progress.advance(count, totals.means)
-            if (
-                self.stops_at
-                and loss is not None
-                and self.stops_at(self.tallied.updates(), float(loss))
-            ):
-                stopped = True
-                if run.totals[_BATCHES_DONE] != self.batches.count:
+        # A user's generator should clean up now, not when an error's traceback is dropped.
+        with contextlib.closing(self.batches.epoch(rng, done)) as batches:
+            for count, loss in steps(batches, run):
+                self.progress.advance(count, totals.means)
+                if loss is not None and self.stops_at:
+                    stopped = self.stops_at(self.tallied.updates(), float(loss))
+                if stopped and run.totals[_BATCHES_DONE] != self.batches.count:
                     return None, True
         if not run.totals[0, 1] and not run.totals[1, 0]:
             totals.clear()
@@ -118,9 +116,7 @@ class Fitting:
         self.progress.end_epoch(found)
         return found, stopped
 
-    def _steps(
-        self, batches: Iterator[tuple[Arguments, Array | int]], run: Run
-    ) -> Iterator[tuple[int, Any]]:
+    def _steps(self, batches: Epoch, run: Run) -> Iterator[tuple[int, Any]]:
         """Make each update, and give its number of batches and its loss, if they weren't empty."""
         for arguments, place in batches:
             try:
@@ -128,13 +124,11 @@ class Fitting:
             except EmptyBatchError:  # Its sequences are all empty.
                 run.totals[_BATCHES_DONE] += 1
                 loss = None
-            except SAMPLE_ERRORS as error:
+            except LocatedError as error:
                 raise renumbered(error, place) from None
             yield 1, loss
 
-    def _accumulated(
-        self, batches: Iterator[tuple[Arguments, Array | int]], run: Run
-    ) -> Iterator[tuple[int, Any]]:
+    def _accumulated(self, batches: Epoch, run: Run) -> Iterator[tuple[int, Any]]:
         accumulator = self.tallied.accumulator
         assert accumulator
         while True:
@@ -146,7 +140,7 @@ class Fitting:
                     accumulator.add(*arguments)
                 except EmptyBatchError:
                     empty += 1
-                except SAMPLE_ERRORS as error:
+                except LocatedError as error:
                     raise renumbered(error, place) from None
             if not count:
                 return

@@ -44,10 +44,7 @@ def without_left_out(values: Tensor, kept: Tensor) -> Tensor:
             for position in range(len(node.inputs))
         ]
         for operand, new in zip(node.inputs, by_operand[node], strict=True):
-            old = needed.get(operand, new)
-            needed[operand] = (
-                None if old is None or new is None else old if old is new else old | new
-            )
+            needed[operand] = _either(needed.get(operand, new), new)
 
     cut: dict[Node, Node] = {}
     for node in nodes:
@@ -57,6 +54,12 @@ def without_left_out(values: Tensor, kept: Tensor) -> Tensor:
             operands[1] = operands[1] | ~own
         cut[node] = node.with_inputs(x.node for x in operands)
     return Tensor(cut.get(values.node, values.node))
+
+
+def _either(a: Needed, b: Needed) -> Needed:
+    if a is None or b is None:
+        return None
+    return a if a is b else a | b
 
 
 def _zeroed(x: Tensor, needed: Needed) -> Tensor:

@@ -126,9 +126,8 @@ def _aligned(values: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
         error.add_note(shapes_given)
         raise
     kept = _with_axes(kept, len(shape))
-    return shapes.broadcast_to(values, shape), shapes.with_leading(
-        kept, shape[0]
-    ) if shape else kept
+    kept = shapes.with_leading(kept, shape[0]) if shape else kept
+    return shapes.broadcast_to(values, shape), kept
 
 
 def _has_several_in_a_row(kept: Tensor) -> bool:

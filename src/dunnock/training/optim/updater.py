@@ -98,7 +98,7 @@ class Updater:
         carried: Updates = []
         if exact:
             count = require_finite(count, size, "gradient")
-            tested = nan_unless_finite(written(new) for _, new in updates)
+            tested = nan_unless_finite(_changed(old, written(new)) for old, new in updates)
         else:
             tested, carried = self.bound.proof(largest.astype(self.model.dtype))
         return [(self.count, require_finite(count, tested, "update")), *updates, *carried]
@@ -176,6 +176,11 @@ def _assign(optimizers: Optimizers, names: list[str]) -> dict[str, Optimizer]:
             f"No glob matches {unmatched}. End with '*': an optimizer, or None to freeze."
         )
     return {name: optimizer for name in names if (optimizer := chosen[name]) is not None}
+
+
+def _changed(old: Tensor, new: Tensor) -> Tensor:
+    """The new values, but for an infinity that was there already, such as a masked class's bias."""
+    return arithmetic.where(new == old, 0, new) if new.shape == old.shape else new
 
 
 def _total_size(gradients: Mapping[str, Tensor]) -> Tensor:
