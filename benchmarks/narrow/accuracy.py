@@ -115,7 +115,9 @@ def pretrained(arguments):
     x = torch.from_numpy((images - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).float()
     x = torch.nn.functional.interpolate(x.permute(0, 3, 1, 2), 224, mode="bicubic").contiguous()
     path, batch = arguments.output / "resnet18.onnx", ({0: torch.export.Dim("batch")},)
-    torch.onnx.export(module, (x[:2],), path, dynamic_shapes=batch, verbose=False)
+    torch.onnx.export(
+        module, (x[:2],), path, dynamic_shapes=batch, external_data=False, verbose=False
+    )
     calibration, x = x[:100].numpy(), x[100:].numpy()
     model = dn.load(path)
     top, ours = model.predict(x).argmax(1), model.quantize(calibration)

@@ -12,6 +12,8 @@ from dunnock.formats.onnx.exports.quantization import as_weights
 from dunnock.graph.node import Node
 from dunnock.network.patterns import softmax_of
 from dunnock.ops import leaves, products, reductions, sequences, shapes, windows
+from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.quantization import Dequantize
 from dunnock.ops.shapes import unbroadcast
 
 
@@ -21,6 +23,8 @@ def emit(b: Builder, node: Node) -> str | None:
         return _softmax(b, node)
     if isinstance(node.op, products.Contract):
         return _convolution(b, node, node.op)
+    if node.op == Elementwise("add"):
+        return _quantized_convolution(b, node)
     if isinstance(node.op, reductions.Reduce):
         return _pooling(b, node, node.op)
     return _softmax(b, node)
@@ -73,28 +77,51 @@ def _between_transposes(b: Builder, kind: str, x: str, *others: str, **attribute
     return b.transpose(y, [0, *range(2, count + 2), 1])
 
 
-def _convolution(b: Builder, node: Node, op: products.Contract) -> str | None:
-    (patches, weight), slid = node.inputs, _slid(b, node.inputs[0], 0)
+def _quantized_convolution(b: Builder, node: Node) -> str | None:
+    """One with its bias inside, which a runtime needs in order to give bytes straight away."""
+    y, bias = node.inputs[0], unbroadcast(node.inputs[1])
+    product = y.inputs[0] if isinstance(y.op, shapes.Reshape) else y
+    if not isinstance(product.op, products.Contract) or bias.shape != node.shape[-1:]:
+        return None
+    same_places = node.shape[:-1] == product.shape[: len(node.shape) - 1]
+    quantized = isinstance(product.inputs[1].op, Dequantize)
+    return _convolution(b, product, product.op, bias) if same_places and quantized else None
+
+
+def _convolution(
+    b: Builder, node: Node, op: products.Contract, bias: Node | None = None
+) -> str | None:
+    """With a `bias`, the groups of filters come out as one axis."""
+    patches, weight = node.inputs
+    # An imported convolution splits its channels into groups after it takes their windows.
+    split = isinstance(patches.op, shapes.Reshape) and (
+        patches.shape[:-2] == patches.inputs[0].shape[:-1]
+    )
+    slides = patches.inputs[0] if split else patches
+    slid = _slid(b, slides, 0)
     if slid is None or weight.rows or len(slid[1]["strides"]) > 3:
         return None
     x, attributes = slid
     count = len(attributes["strides"])
-    start = 1 if isinstance(patches.op, sequences.StepWindows) else 1 + count
+    start = 1 if isinstance(slides.op, sequences.StepWindows) else 1 + count
     places, taps, rest = op.left[:start], op.left[start : start + count], op.left[start + count :]
     group, channel, filter = rest[:-1], rest[-1:], op.right[-1:]
     expected = taps + channel + group + filter, places + group + filter
-    if not channel or len(group) > 1 or (op.right, op.result) != expected:
+    if not channel or len(group) > 1 or (split and not group) or (op.right, op.result) != expected:
         return None
     kernel, groups, whole = b.names[weight], patches.shape[-2] if group else 1, weight.shape
+    if bias and bias.shape != (groups * weight.shape[-1],):
+        return None
     if group:
-        x = b.reshape(x, count + 1, [math.prod(patches.shape[-2:])])
+        x = x if split else b.reshape(x, count + 1, [math.prod(patches.shape[-2:])])
         whole = (*weight.shape[:-2], groups * weight.shape[-1])
         stored = weight.inputs[0] if isinstance(weight.op, shapes.Reshape) else weight
         kernel = b.names[stored] if stored.shape == whole else b.reshape(kernel, 0, whole)
     order = [count + 1, count, *range(count)]
     kernel = as_weights(b, weight, whole, order) or b.transpose(kernel, order)
-    y = _between_transposes(b, "Conv", x, kernel, group=groups, **attributes)
-    return b.reshape(y, count + 1, node.shape[-2:]) if group else y
+    operands = [kernel, b.names[bias]] if bias else [kernel]
+    y = _between_transposes(b, "Conv", x, *operands, group=groups, **attributes)
+    return b.reshape(y, count + 1, node.shape[-2:]) if group and not bias else y
 
 
 def _pooling(b: Builder, node: Node, op: reductions.Reduce) -> str | None:
