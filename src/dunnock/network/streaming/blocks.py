@@ -6,9 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import inline, rebuild, with_rows
-from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Steps, Type
+from dunnock.graph.types import MAXIMUM_LENGTH, Array, Rows, Steps, Type
 from dunnock.network.streaming.caches import Attending, Caches, grouped, without_training
 from dunnock.network.streaming.causality import overlapping, require_causal, upsampling
 from dunnock.network.streaming.rates import Rates, length
@@ -118,8 +120,7 @@ class _BlockBuilder:
             case leaves.Lengths(layout):
                 return (self._clock(layout) + count_of(self.rows[layout]))[None].node
             case sequences.StepWindows():
-                times = op.times(times_of(self.rows[op.places]))
-                times += self._lead(op.places, op.stride, op.layout)
+                times = self._window_times(op.places, op.layout, op.stride, op.times(np.arange(1)))
                 return read_windows(self.state, op, Tensor(operands[0]), times).node
             case sequences.ScatterSteps():
                 return self._overlap_add(node, op, Tensor(operands[0])).node
@@ -163,16 +164,16 @@ class _BlockBuilder:
     def _overlap_add(self, node: Node, op: sequences.ScatterSteps, windows: Tensor) -> Tensor:
         found = overlapping(node)
         assert found and isinstance(op.rows, Steps)
-        starts = times_of(self.rows[op.rows])[:, None] * found.stride
-        times = starts + found.offsets + self._lead(op.rows, found.stride, op.layout)
+        times = self._window_times(op.rows, op.layout, found.stride, found.offsets)
         return add_windows(self.state, windows, times, self.rows[op.layout], found.overhang)
 
-    def _lead(self, coarse: Steps, stride: int, fine: Steps) -> Tensor | int:
-        """The time in `fine`'s block at which `coarse`'s block begins, if its steps are strides."""
-        if coarse == fine:
-            return 0
-        before = [length(x, self._position, arithmetic.maximum) for x in (coarse, fine)]
-        return before[0] * stride - before[1]
+    def _window_times(self, places: Steps, layout: Steps, stride: int, offsets: Array) -> Tensor:
+        """For each of the block's `places`, the times in the block of `layout` under its window."""
+        starts = times_of(self.rows[places]) * stride
+        if places != layout:
+            before = [length(x, self._position, arithmetic.maximum) for x in (places, layout)]
+            starts += before[0] * stride - before[1]
+        return starts[:, None] + leaves.constant(offsets, "int32")
 
     def _summary(self, node: Node, x: Tensor) -> Tensor:
         nothing = leaves.zeros(x.shape[1:], x.dtype)

@@ -30,7 +30,7 @@ def read_windows(state: State, op: sequences.StepWindows, x: Tensor, times: Tens
     if not size:
         state.carry(leaf, history)
         return sequences.take_steps(x, times)
-    last = count_of(x.shape[0]) + leaves.arange(-size, 0)
+    last = count_of(x.shape[0]) + leaves.arange(-size, 0, dtype="int32")
     state.carry(leaf, steps_at(x, last, Take(0)(history, last + size)))
     return steps_at(x, times, Take(0)(history, times + size))
 
@@ -48,5 +48,7 @@ def add_windows(
         return y
     leaf, pending = state.new(leaves.zeros((overhang, *step), windows.dtype))
     later = ScatterAdd(0, pending.shape)(windows, times - count_of(rows))
-    state.carry(leaf, later + Take(0)(pending, count_of(rows) + leaves.arange(overhang)))
+    state.carry(
+        leaf, later + Take(0)(pending, count_of(rows) + leaves.arange(overhang, dtype="int32"))
+    )
     return y + Take(0)(pending, times_of(rows))
