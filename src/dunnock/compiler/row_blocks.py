@@ -14,8 +14,9 @@ from dunnock.graph.types import Rows
 
 # A block must repay reading the weights again, or adding to their gradient.
 _MATMUL_ROWS, _MATMUL_DEPTH, _SUMMED_ROWS = 96, 48, 32
-_WHOLE_TILES = 24
-_MERGE_PASSES, _MARGIN = 3, 2
+_WHOLE_TILES = 24  # A multiple of the usual heights of a tile.
+_MERGE_PASSES = 3  # A block's sum is written, read, and added to the total.
+_MARGIN = 2  # Not all of what a block uses twice would have left the cache without it.
 
 
 def block_rows(schedule: Schedule, cache_bytes: int) -> Schedule:
@@ -32,6 +33,7 @@ def block_rows(schedule: Schedule, cache_bytes: int) -> Schedule:
 
 
 def _tasks(tasks: Sequence[Task], uses: Counter[Buffer], budget: int) -> Iterator[Task]:
+    """Each call has a range of block sizes that suit it. A run ends where they draw apart."""
     run: list[Call] = []
     least, most = 1, math.inf
     for task in tasks:
@@ -78,9 +80,7 @@ def _fewest_rows(call: Call) -> int:
 
 def _pays(uses: Counter[Buffer], size: int) -> bool:
     """Whether a block finds more in the cache than it must fetch again, as it must the weights."""
-    found = sum(
-        buffer.row_bytes * count for buffer, count in uses.items() if buffer.type.rows and count > 1
-    )
+    found = sum(b.row_bytes * count for b, count in uses.items() if b.type.rows and count > 1)
     fixed = (buffer for buffer in uses if not buffer.type.rows)
     fetched = sum(b.row_bytes * (_MERGE_PASSES if b.home is Home.PARTIAL else 1) for b in fixed)
     return size * found > _MARGIN * fetched
