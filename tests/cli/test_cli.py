@@ -69,10 +69,25 @@ def test_predict_writes_labels_as_text_and_then_probabilities(dunnock):
     assert re.fullmatch(r"dunnock: warning: Column 'GROUP' has 'c'.*\n", err)
 
 
+def test_options_for_reading_and_grouping(dunnock, folder):
+    rows = (f"{n}.5;r{n % 6};{['NA', 'EU'][n % 2]}" for n in range(60))
+    (folder / "bare.csv").write_text("\n".join(rows))
+    flags = "--no-header --missing ? --group column2 --plain --epochs 1 --quiet"
+    out, err = dunnock(f"train bare.csv --target column3 --output b.safetensors {flags}")
+    assert out.startswith("On 10 held-out rows, after") and not err
+    (folder / "gap.csv").write_text("1;a\n;\n2;b\n")
+    out, err = dunnock("predict b.safetensors gap.csv --row-numbers")
+    assert re.fullmatch(r"row,column3,column3=EU,column3=NA\n1,.*\n3,.*\n", out) and not err
+
+
 def test_evaluate_and_info(dunnock):
     assert dunnock("evaluate m.safetensors t.csv").out.startswith("kind: accuracy 100.00%")
     out = dunnock("info m.safetensors").out
-    for line in (r"Input +group +category: 'a' or 'b'", r"head +Dense", r"head.weight +\(64, 3\)"):
+    for line in (
+        r"Input +group +category: 'a' or 'b'",
+        r"head +Dense",
+        r"head.weight +\(5, 64, 3\)",
+    ):
         assert re.search(line, out)
     dn.Model(mlp(4, 2), dn.Input(3)).save("plain.safetensors")
     assert "26 trainable values" in dunnock("info plain.safetensors").out

@@ -16,8 +16,9 @@ from support import assert_close, assert_identical, mlp, shared
 
 import dunnock as dn
 from dunnock import tables
-from dunnock.tables.reading import opened
-from dunnock.tables.recipe import Plateaus
+from dunnock.tables.reading.conventions import Options
+from dunnock.tables.reading.table import opened
+from dunnock.tables.recipes.perceptron import Plateaus
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -31,7 +32,7 @@ def train(table, target, **options):
 def column(tmp_path, text, decimal=None):
     """The kind and the values of column "a" in a file."""
     (tmp_path / "t.csv").write_text(text, encoding="utf-8")
-    with opened(tmp_path / "t.csv", ["a"], decimal, "utf-8") as table:
+    with opened(tmp_path / "t.csv", ["a"], Options(decimal)) as table:
         [found] = table.require(["a"])
         if found.kind == "category":
             return [found.labels.names[n] if n >= 0 else None for n in found.labels.codes]
@@ -51,7 +52,7 @@ def frame(rng):
     [
         ("penguins", "species", lambda found: found["accuracy"] >= 0.97),
         ("winequality-white", "quality", lambda found: found["rmse"] <= 0.73),
-        ("california-housing", "median_house_value", lambda found: found["r2"] >= 0.78),
+        ("phoneme", "oral", lambda found: found["log_loss"] <= 0.3),
     ],
 )
 def test_the_defaults_do_well_on_rows_that_training_never_saw(name, target, passes):
@@ -149,6 +150,10 @@ def test_every_kind_of_source_gives_the_same_result(frame, tmp_path):
         ("a,b\n1/2/1970,x\n1/31/1970,x\n", [1, 30]),
         ('a,b\n"x, ""y""\nz",1\nNone,1\nn/a,1\n5" disk,1', ['x, "y" z', "None", None, '5" disk']),
         ("a,b\ne\u0301,1\n\u00e9,1\n", ["\u00e9", "\u00e9"]),
+        ("a,b\n1970/1/2 1:30 PM,x\n2-Jan-1970,x\n1970-01-02T06:00:00.0Z,x\n", [1.5625, 1, 1.25]),
+        ("a\n1,5\n2,5\n", [1.5, 2.5]),
+        ("a,b\n10.0.0.1,1\n10.0.0.2,1\n", ["10.0.0.1", "10.0.0.2"]),
+        ("a,b\n7,1\n8,1\n9,1\nC1,1\nQX 2,1\n85A,1\n", ["7", "8", "9", "C1", "QX 2", "85A"]),
         ("a,b\n1_2,1\n1_3,1\n", ["1_2", "1_3"]),
     ],
 )
@@ -160,6 +165,8 @@ def test_cells(tmp_path, text, expected):
     ("text", "message"),
     [
         ("a,b\n1,x\n2O,x\n3,x\n", "Column 'a', row 2: '2O' is not a number"),
+        ("a,b\n1,x\n2,x\n3,x\n4 kg,x\n5kg,x\n<6,x\n", "row 4 (and 2 others): '4 kg' is not"),
+        ("a,b\n1,x\n\n,\n2O,x\n3,x\n", "row 4: '2O'"),
         ("a,b\n1,x\ninf,x\n", "'inf' is not a number"),
         ("a,b\n$5,x\n$6,x\n", "row 1 (and 1 other): '$5' is not a number"),
         ("a;b\n1,5;x\n2,5;x\n3.5;x\n", "row 3: '3.5' is not a number"),
@@ -189,7 +196,7 @@ def test_an_open_quote_does_not_swallow_rows_silently(tmp_path, end):
 
 def test_times_are_those_on_the_clock(tmp_path):
     frame = pd.DataFrame({"a": pd.date_range("1970-01-02", periods=2, tz="Asia/Tokyo"), "b": 0})
-    with opened(frame, [], None, "utf-8") as table:
+    with opened(frame, [], Options()) as table:
         assert table.columns["a"].days().tolist() == [1, 2]
     assert column(tmp_path, frame.to_csv(index=False)).tolist() == [1, 2]
     assert frame.a.dt.tz is not None
@@ -214,7 +221,7 @@ def test_the_decimal_mark_can_be_given(tmp_path):
 )
 def test_the_task_follows_the_target(frame, values, options, kind, monkeypatch):
     monkeypatch.setattr(
-        "dunnock.tables.learning.build", lambda schema, *_: pytest.fail(str(schema))
+        "dunnock.tables.recipes.perceptron.fit", lambda schema, *_: pytest.fail(str(schema))
     )
     with pytest.raises(pytest.fail.Exception, match=rf"Target +y +{kind}"):
         train(frame.assign(y=np.resize(list(values), 200)), "y", **options)

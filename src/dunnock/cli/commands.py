@@ -129,7 +129,8 @@ def demo(output: str) -> None:
     digits = optional("sklearn.datasets", extra="sklearn").load_digits(as_frame=True).frame
     print(f"Learning {len(digits):,} handwritten digits, of 8 x 8 pixels each.", file=sys.stderr)
     with warnings.catch_warnings(action="ignore", category=tables.TableWarning):  # Blank corners.
-        train(digits.rename(columns={"target": "digit"}), output, quiet=True, target="digit")
+        digits = digits.rename(columns={"target": "digit"})
+        train(digits, output, quiet=True, target="digit", plain=True)
     print(f"Saved the model as {output}. Try `dunnock info {output}`.", file=sys.stderr)
 
 
@@ -142,8 +143,9 @@ def _load(path: str, weights: str | None) -> Model:
 
 def _report(model: Model) -> None:
     run = model.metadata[KEY]
+    scorer = " each by the member that held it out," if run.get("cross_validated") else ""
     print(
-        f"On {run['validation_rows']:,} held-out rows, "
+        f"On {run['validation_rows']:,} held-out rows,{scorer} "
         f"after epoch {run['best_epoch']} of {run['epochs']}:"
     )
     _print_metrics(run["validation"])

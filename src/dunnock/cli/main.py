@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import dunnock
 
-_TABLE = "a CSV, TSV or Parquet file"
+_TABLE = "a CSV, TSV, Excel or Parquet file"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,11 +48,13 @@ def _parser() -> argparse.ArgumentParser:
     train("--task", choices=["classification", "regression"], help="(default: by the target)")
     train("--ignore", **columns, default=[], help="columns to leave out")
     train("--categorical", **columns, default=[], help="columns whose numbers are only labels")
-    train("--layers", type=_widths, metavar="N,N", help="hidden widths, or none (default: by size)")
+    train("--group", metavar="COLUMN", help="an id, such as a patient's, whose rows stay together")
+    train("--plain", action="store_true", help="one small network, not an ensemble")
+    train("--layers", type=_widths, metavar="N,N", help="a plain network's hidden widths, or none")
     train("--epochs", type=int, metavar="N", help="the most to train for (default: by size)")
     train("--rate", type=float, metavar="X", help="the learning rate to start at (default: 0.003)")
     train("--batch-size", type=int, metavar="N", help="rows for each update (default: by size)")
-    train("--validation", type=float, metavar="X", help="the share to hold out (default: 0.2)")
+    train("--validation", type=float, metavar="X", help="a share of the rows to keep from training")
     train("--seed", type=int, default=0, metavar="N", help="for the split and weights (default: 0)")
     train("--checkpoint", metavar="FILE", help="keep progress here, and resume if it exists")
     train("--plot", metavar="IMAGE", help="draw the losses, as .png, .svg or .pdf")
@@ -65,7 +67,11 @@ def _parser() -> argparse.ArgumentParser:
         option(
             "--decimal", choices=[".", ","], metavar="MARK", help="'.' or ',', if 1,234 is unclear"
         )
-        option("--encoding", default="utf-8", metavar="NAME", help="utf-8, utf-16 or latin-1")
+        option("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 or utf-16")
+        option("--missing", **columns | {"metavar": "TEXT"}, help="what a cell with no value says")
+        option("--header", action=argparse.BooleanOptionalAction, help="whether a row has names")
+        option("--sheet", metavar="NAME", help="a workbook's sheet, if several have the columns")
+    predict("--row-numbers", action="store_true", help="start with each row's number in the table")
 
     info = command("info", "describe a model's inputs, layers and weights", model="a model file")
     convert = command(

@@ -8,8 +8,8 @@ from typing import ClassVar
 import numpy as np
 
 from dunnock.graph.types import Array
-from dunnock.tables.cells import Column
-from dunnock.tables.wording import counted, find, label_key, listed, warn
+from dunnock.tables.reading.columns import Column
+from dunnock.tables.wording import counted, label_key, listed, warn
 
 _MOST_ONE_HOT = 32
 _MOST_CATEGORIES = 10_000
@@ -171,14 +171,14 @@ def warn_of_twins(column: Column) -> None:
 
 
 def _codes(column: Column, labels: list[str], missing: int, quiet: bool) -> Array:
-    found = find(column.labels.names, labels, label_key)
-    unseen = [name for name, code in zip(column.labels.names, found, strict=True) if code < 0]
+    """Each row's place in `labels`: `missing` if it has no label, and -1 if it has a new one."""
+    places, unseen = column.matched(labels)
     if unseen and not quiet:
         warn(
             f"Column {column.name!r} has {listed(unseen)}, which the model has not learned. "
             "It is treated as unknown."
         )
-    return column.labels.translated(found, missing)
+    return np.where(places == -1, missing, np.maximum(places, -1))
 
 
 def _leave_out(column: Column, reason: str) -> None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-import math
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +16,16 @@ from dunnock.ops.random import random_seed
 from dunnock.runtime.distributed.mpi import group_for
 from dunnock.system.extras import optional
 from dunnock.system.files import PathLike
-from dunnock.tables.cells import Column
 from dunnock.tables.inputs import learn_input
-from dunnock.tables.network import build
-from dunnock.tables.reading import Table, opened
-from dunnock.tables.recipe import Plateaus, Recipe
+from dunnock.tables.leakage import warn_of_groups
+from dunnock.tables.reading.conventions import Options
+from dunnock.tables.reading.table import Table, opened
+from dunnock.tables.recipes import ensemble, perceptron
+from dunnock.tables.recipes.fitting import Data, Run
 from dunnock.tables.schema import KEY, Schema
+from dunnock.tables.splitting import Sample
 from dunnock.tables.targets import TASKS, Classes, Quantity, task_for
-from dunnock.tables.wording import counted, listed, warn
-from dunnock.training import optim
-from dunnock.training.fit.history import History
-from dunnock.training.trainer import Trainer
-
-Names = str | Sequence[str]
-
-_FEWEST_ROWS = 5
-_MOST_HELD_OUT = 50_000
+from dunnock.tables.wording import Names, as_names, counted, listed
 
 
 def train(
@@ -43,6 +35,8 @@ def train(
     task: str | None = None,
     ignore: Names = (),
     categorical: Names = (),
+    group: str | None = None,
+    plain: bool = False,
     layers: Sequence[int] | None = None,
     epochs: int | None = None,
     rate: float | None = None,
@@ -53,6 +47,9 @@ def train(
     plot: PathLike | None = None,
     decimal: str | None = None,
     encoding: str = "utf-8",
+    missing: Names | None = None,
+    header: bool | None = None,
+    sheet: str | None = None,
     progress: bool = True,
     comm: Any = None,
 ) -> Model:
@@ -60,12 +57,20 @@ def train(
 
     task: "classification" or "regression", if the target's values shouldn't decide.
     ignore, categorical: columns to leave out, and columns whose numbers are only labels.
-    layers, epochs, rate, batch_size: by default they follow the number of rows. `layers` are the
-        hidden widths, and `epochs` is a limit.
-    validation: the share of rows to hold out. By default a fifth, up to 50,000.
+    group: a column that names each row's recording, patient or customer. The rows of one are held
+        out together, and the column is not an input.
+    plain: train one small perceptron, not an ensemble. `layers`, its hidden widths, imply this, and
+        so does a checkpoint of one.
+    epochs, rate, batch_size: by default they follow the number of rows. `epochs` is a limit.
+    validation: the share of rows to hold out. By default, each member of the ensemble holds out
+        another fifth, and a plain network one fifth, up to 50,000 rows in all.
     checkpoint: a file that keeps the progress. If it exists, training resumes from it.
     plot: an image file for the losses.
     decimal, encoding: how a text file writes numbers ("." or ",") and characters.
+    missing: what a cell with no value says, if it isn't empty. In a file's labels, this replaces
+        the usual spellings, such as NA.
+    header: `False` for a file with none, whose columns are then "column1", "column2" and so on.
+    sheet: a workbook's sheet, if several have the target.
     comm: an MPI communicator. Every rank reads the table, and gets the same model.
 
     The metrics on the held-out rows are in `model.metadata["table"]["validation"]`.
@@ -74,57 +79,95 @@ def train(
         raise ValueError(f"The task is {listed(TASKS, 'or')}, not {task!r}.")
     if validation is not None and not 0 < validation < 1:
         raise ValueError(f"The share to hold out is between 0 and 1, not {validation}.")
-    if not _as_list(target):
+    if not as_names(target):
         raise ValueError("Name at least one target column.")
     if plot is not None:
         _check_plot(Path(plot))
-    group = group_for(comm)
-    seed, progress = group.broadcast(lambda: random_seed(seed)), progress and group.rank == 0
+    chosen = {
+        "layers": None if layers is None else [positive(n, "A layer's width") for n in layers],
+        "epochs": None if epochs is None else positive(epochs, "The number of epochs"),
+        "batch_size": None if batch_size is None else positive(batch_size, "The batch size"),
+        "rate": rate,
+    }
+    ranks = group_for(comm)
+    run = Run(
+        ranks.broadcast(lambda: random_seed(seed)), checkpoint, progress and not ranks.rank, comm
+    )
+    plain = plain or layers is not None or ranks.broadcast(lambda: perceptron.wrote(checkpoint))
 
-    with opened(table, _as_list(target), decimal, encoding) as read:
-        targets, labelled = read.require(_as_list(target)), read.require(_as_list(categorical))
-        unused = targets + read.require(_as_list(ignore))
-        tasks = {c: task_for(c, Classes.kind if c in labelled else task) for c in targets}
-        rows, held_out = _split(read, tasks, validation, np.random.default_rng(seed))
-        learned = [
-            learn_input(column, rows, categorical=column in labelled)
-            for column in read.columns.values()
-            if column not in unused
-        ]
-        schema = Schema(
-            # Sorted, so that the order of the columns makes no difference.
-            sorted(filter(None, learned), key=lambda each: each.name.casefold()),
-            [(Classes if tasks[c] == Classes.kind else Quantity).learn(c, rows) for c in targets],
-        )
-        if not schema.inputs:
-            raise ValueError("The table has no column to predict from.")
+    roles = _Roles(*map(as_names, (target, ignore, categorical, () if group is None else group)))
+    options = Options.of(missing, decimal=decimal, encoding=encoding, header=header, sheet=sheet)
+    with opened(table, roles.targets, options) as read:
+        schema, rows, folds, held_out = _plan(read, roles, task, validation, plain, run.seed)
         x, y = schema.features(read, quiet=True), schema.truth(read)
-    del read, targets, labelled, unused, tasks  # They hold every column a second time.
+    del read  # It holds every column a second time.
     (x, y), held = ((x[part], y[part]) for part in (rows, held_out))
 
-    recipe = Recipe.for_rows(
-        len(x),
-        layers=None if layers is None else [positive(n, "A layer's width") for n in layers],
-        epochs=None if epochs is None else positive(epochs, "The number of epochs"),
-        batch_size=None if batch_size is None else positive(batch_size, "The batch size"),
-        rate=rate,
-    )
-    if progress:
-        sizes = f"Training on {counted(len(x), 'row')}, with {len(held_out):,} held out."
-        print(schema, sizes, sep="\n", file=sys.stderr)
-    model = build(schema, x, recipe, seed)
-    data = x, y.astype(np.float32)
-    history = _fit(model, schema, recipe, data, held, checkpoint, progress, comm)
+    settings = (perceptron if plain else ensemble).settings_for(len(x)).but(chosen)
+    if run.progress:
+        print(schema, _sizes(len(x), len(held_out), plain), sep="\n", file=sys.stderr)
+    if folds is None:
+        model, history = perceptron.fit(schema, (x, y), held, settings, run)
+    else:
+        model, history, outputs = ensemble.fit(schema, (x, y), folds, settings, run)
+    scored: Data = (model.predict(held[0]), held[1]) if len(held_out) else (outputs, y[folds >= 0])
     model.metadata[KEY] = schema.as_json() | {
+        "members": 1 if plain else ensemble.MEMBERS,
+        "cross_validated": not len(held_out),
         "training_rows": len(x),
-        "validation_rows": len(held_out),
+        "validation_rows": len(scored[1]),
         "epochs": history.epochs,
         "best_epoch": history.best_epoch,
-        "validation": schema.metrics(model.predict(held[0]), held[1]),
+        "validation": schema.metrics(*scored),
     }
-    if plot is not None and group.rank == 0:
+    if plot is not None and ranks.rank == 0:
         history.plot(plot)
     return model
+
+
+@dataclass(frozen=True)
+class _Roles:
+    """The columns that the caller named."""
+
+    targets: list[str]
+    ignored: list[str]
+    categorical: list[str]
+    group: list[str]
+
+
+def _plan(
+    table: Table, roles: _Roles, task: str | None, share: float | None, plain: bool, seed: int
+) -> tuple[Schema, Array, Any, Array]:
+    """The schema, the rows to train on, their folds if there is an ensemble, and the other rows."""
+    targets, ignored, labelled, group = map(table.require, vars(roles).values())
+    if len(group) > 1 or set(group) & set(targets):
+        raise ValueError("The group is one column, and not a target.")
+    table.warn_if_header_is_data()
+    tasks = {each: task_for(each, Classes.kind if each in labelled else task) for each in targets}
+    sample, rng = Sample.of(tasks, *group), np.random.default_rng(seed)
+    others = [column for column in table.columns.values() if column not in targets + group]
+    if not group:
+        warn_of_groups(others, tasks, sample.rows)
+    sample, held_out = sample.split(share, rng) if plain or share else (sample, sample.rows[:0])
+    folds = None if plain else sample.folds(ensemble.MEMBERS, rng)
+
+    rows, used = sample.rows, [column for column in others if column not in ignored]
+    inputs = [learn_input(column, rows, categorical=column in labelled) for column in used]
+    if not any(inputs):
+        raise ValueError("The table has no column to predict from.")
+    schema = Schema(
+        # Sorted, so that the order of the columns makes no difference.
+        sorted(filter(None, inputs), key=lambda each: each.name.casefold()),
+        [(Classes if tasks[c] == Classes.kind else Quantity).learn(c, rows) for c in targets],
+        table.conventions(used + targets, targets),
+    )
+    return schema, rows, folds, held_out
+
+
+def _sizes(rows: int, held_out: int, plain: bool) -> str:
+    what = "one network" if plain else f"an ensemble of {ensemble.MEMBERS}"
+    rest = f", with {held_out:,} held out" if held_out else ". Each member holds out its own"
+    return f"Training {what} on {counted(rows, 'row')}{rest}."
 
 
 def _check_plot(path: Path) -> None:
@@ -134,94 +177,3 @@ def _check_plot(path: Path) -> None:
         raise ValueError(f"A plot is an image file such as .png, .svg or .pdf, unlike {path}.")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder for the plot {path}.")
-
-
-def _as_list(names: Any) -> list[str]:
-    return [str(names)] if isinstance(names, str | int) else list(map(str, names))
-
-
-def _split(
-    table: Table, tasks: dict[Column, str], share: float | None, rng: np.random.Generator
-) -> tuple[Array, Array]:
-    """The rows to train on and those to hold out. Rows that lack a target are in neither."""
-    classes = [column.labels.codes for column, task in tasks.items() if task == Classes.kind]
-    numbers = [column.numbers() for column, task in tasks.items() if task == Quantity.kind]
-    lacking = np.any([codes < 0 for codes in classes] + list(map(np.isnan, numbers)), axis=0)
-    rows, names = np.flatnonzero(~lacking), listed([column.name for column in tasks])
-    if len(rows) < _FEWEST_ROWS:
-        raise ValueError(
-            f"The table has {counted(len(rows), 'row')} with a value for {names}. "
-            f"Training needs at least {_FEWEST_ROWS}."
-        )
-    if lacking.any():
-        warn(f"Leaving out {counted(lacking.sum(), 'row')} with no value for {names}.")
-
-    order = rng.permutation(rows)
-    if classes:  # Evenly spaced picks from rows sorted by class take each class's share.
-        order = order[np.argsort(classes[0][order], kind="stable")]
-    count = max(1, round(share * len(rows)) if share else min(len(rows) // 5, _MOST_HELD_OUT))
-    held = np.zeros(len(order), bool)
-    held[((np.arange(count) + 0.5) * len(order) / count).astype(int)] = True
-    for codes in classes:  # Every class is trained on, however rare.
-        held &= np.isin(codes[order], codes[order[~held]])
-    if held.all() or not held.any():
-        raise ValueError(f"There are too few rows for each value of {names} to hold some out.")
-    return np.sort(order[~held]), np.sort(order[held])
-
-
-def _fit(
-    model: Model,
-    schema: Schema,
-    recipe: Recipe,
-    data: tuple[Array, Array],
-    held_out: tuple[Array, Array],
-    checkpoint: PathLike | None,
-    progress: bool,
-    comm: Any,
-) -> History:
-    from tqdm.auto import tqdm  # It is slow to import, and predicting never needs it.
-
-    schedule = Plateaus(recipe, math.ceil(len(data[0]) / recipe.batch_size))
-    optimizer = optim.adamw(schedule, weight_decay=recipe.weight_decay)
-    trainer = Trainer(model, schema.loss, optimizer, comm=comm)
-    tag = None
-    if checkpoint is not None:
-        tag = _fingerprint([model.seed, recipe.layers, recipe.batch_size], data)
-        if group_for(comm).broadcast(Path(checkpoint).exists):
-            trainer.restore(checkpoint)
-            if trainer.history.tag != tag:
-                raise ValueError(
-                    f"The checkpoint {checkpoint} is from another table, seed or batch size. "
-                    "Delete it, or give another path, to start afresh."
-                )
-    for loss in trainer.history.get("validation_loss", ()):
-        schedule.record(loss)
-
-    done = trainer.history.epochs
-    with tqdm(initial=done, total=recipe.epochs, unit="epoch", disable=not progress) as bar:
-
-        def on_epoch(epoch: int, metrics: dict[str, float]) -> None:
-            schedule.record(metrics["validation_loss"])
-            bar.set_postfix(metrics, refresh=False)
-            bar.update()
-
-        history = trainer.fit(
-            *data,
-            epochs=recipe.epochs,
-            batch_size=recipe.batch_size,
-            validation=held_out,
-            patience=recipe.patience,
-            on_epoch=on_epoch,
-            checkpoint=checkpoint,
-            tag=tag,
-            progress=False,
-        )
-        bar.total = bar.n  # Stopping early is finishing.
-    return history
-
-
-def _fingerprint(settings: Any, arrays: Sequence[Array]) -> str:
-    digest = hashlib.sha256(json.dumps(settings).encode())
-    for array in arrays:
-        digest.update(array.data)
-    return digest.hexdigest()

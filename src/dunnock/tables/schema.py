@@ -14,12 +14,14 @@ from dunnock.graph.types import Array
 from dunnock.model.model import Model
 from dunnock.ops.tensor import Tensor
 from dunnock.tables.inputs import Category, Date, Identity, Input, Number
-from dunnock.tables.reading import Table
+from dunnock.tables.reading.conventions import Conventions
+from dunnock.tables.reading.table import Table
 from dunnock.tables.targets import Classes, Quantity, Target
 from dunnock.tables.wording import counted, warn
 
 KEY = "table"
 _VERSION = 1
+_PARTS = ("inputs", "targets")
 _KINDS: Sequence[Any] = (Number, Date, Category, Identity, Quantity, Classes)
 
 
@@ -29,6 +31,7 @@ class Schema:
 
     inputs: list[Input]
     targets: list[Target]
+    conventions: Conventions
 
     @classmethod
     def of(cls, model: Model) -> Schema:
@@ -42,21 +45,26 @@ class Schema:
         try:
             if saved["version"] != _VERSION:
                 raise ValueError("This model's columns were saved by a newer release of dunnock.")
-            return cls(
-                *([rebuilt(**each) for each in saved[part]] for part in ("inputs", "targets"))
-            )
-        except (KeyError, TypeError) as error:
+            inputs, targets = ([rebuilt(**each) for each in saved[part]] for part in _PARTS)
+            # The first release saved nothing of how its table was written.
+            reading = Conventions.from_json(saved["reading"]) if "reading" in saved else None
+            return cls(inputs, targets, reading or Conventions())
+        except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"The model's record of its columns is damaged: {error!r}.") from None
 
     def as_json(self) -> dict[str, Any]:
-        return {"version": _VERSION} | {
-            part: [{"kind": each.kind} | dataclasses.asdict(each) for each in columns]
-            for part, columns in vars(self).items()
+        return {"version": _VERSION, "reading": dataclasses.asdict(self.conventions)} | {
+            part: [{"kind": each.kind} | dataclasses.asdict(each) for each in getattr(self, part)]
+            for part in _PARTS
         }
+
+    @property
+    def width(self) -> int:
+        return sum(each.width for each in self.inputs)
 
     def features(self, table: Table, *, quiet: bool = False) -> Array:
         columns = table.require(names(self.inputs))
-        x = np.empty((table.rows, sum(each.width for each in self.inputs)), np.float32)
+        x = np.empty((table.rows, self.width), np.float32)
         for (each, place), column in zip(places(self.inputs), columns, strict=True):
             for number, feature in enumerate(each.features(column, quiet=quiet), place.start):
                 x[:, number] = feature
@@ -68,8 +76,9 @@ class Schema:
         return np.stack([target.truth(column) for target, column in pairs], axis=1)
 
     def loss(self, output: Tensor, truth: Tensor) -> Any:
+        """For each row, or each row and member of an ensemble, the mean over the targets."""
         parts = enumerate(places(self.targets))
-        total = sum(target.loss(output[:, place], truth[:, n]) for n, (target, place) in parts)
+        total = sum(target.loss(output[..., place], truth[..., n]) for n, (target, place) in parts)
         return total / len(self.targets)
 
     def predictions(self, output: Array) -> dict[str, Array]:

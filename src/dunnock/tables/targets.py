@@ -9,11 +9,14 @@ from typing import ClassVar
 import numpy as np
 
 from dunnock.graph.types import Array
+from dunnock.ops.activations import log_softmax
+from dunnock.ops.arithmetic import where
+from dunnock.ops.leaves import arange
+from dunnock.ops.reductions import logsumexp
 from dunnock.ops.tensor import Tensor
-from dunnock.tables.cells import Column
 from dunnock.tables.inputs import origin_of, warn_of_twins
-from dunnock.tables.wording import find, label_key, listed, warn
-from dunnock.training.losses import standard as losses
+from dunnock.tables.reading.columns import Column
+from dunnock.tables.wording import listed, warn
 
 TASKS = ("classification", "regression")
 _MOST_NUMBERED_CLASSES = 30
@@ -43,7 +46,14 @@ class Quantity:
         return column.numbers() - self.origin
 
     def loss(self, output: Tensor, truth: Tensor) -> Tensor:
-        return ((output[:, 0] - truth) * (1 / self.spread)) ** 2
+        return ((output[..., 0] - truth) * (1 / self.spread)) ** 2
+
+    def prior(self, truth: Array) -> Array:
+        """The standardised output that is best if the inputs say nothing."""
+        return np.zeros(1)
+
+    def average(self, outputs: Tensor) -> Tensor:
+        return outputs.mean(1)
 
     def predictions(self, output: Array) -> dict[str, Array]:
         return {
@@ -86,11 +96,19 @@ class Classes:
 
     def truth(self, column: Column) -> Array:
         """Each row's class: NaN if it has none, and -1 if it isn't one of ours."""
-        found = find(column.labels.names, self.labels, label_key)
-        return np.where(column.labels.codes < 0, np.nan, column.labels.translated(found))
+        places, _ = column.matched(self.labels)
+        return np.where(places == -1, np.nan, np.maximum(places, -1))
 
     def loss(self, output: Tensor, truth: Tensor) -> Tensor:
-        return losses.cross_entropy(output, truth.astype("int32"))
+        chosen = truth[..., None] == arange(self.width)
+        return -where(chosen, log_softmax(output), 0).sum(-1)
+
+    def prior(self, truth: Array) -> Array:
+        return np.log(np.bincount(truth.astype(int), minlength=self.width) / len(truth))
+
+    def average(self, outputs: Tensor) -> Tensor:
+        """The logarithm of the members' mean probabilities: (samples, members, labels)."""
+        return logsumexp(log_softmax(outputs), axis=1) - math.log(outputs.shape[1])
 
     def predictions(self, output: Array) -> dict[str, Array]:
         labels = np.array(

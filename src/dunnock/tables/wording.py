@@ -7,6 +7,8 @@ import unicodedata
 import warnings
 from collections.abc import Callable, Sequence
 
+Names = str | Sequence[str]
+
 
 class TableWarning(UserWarning):
     """Something in a table was left out or guessed at."""
@@ -43,6 +45,15 @@ def listed(texts: Sequence[str], conjunction: str = "and", *, most: int = 5) -> 
     shown = [repr(text[:60]) for text in texts[:most]]
     shown += [f"{len(texts) - most:,} more"] if len(texts) > most else []
     return f" {conjunction} ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]])) or "none"
+
+
+def numbered(rows: Sequence[int], *, most: int = 5) -> str:
+    more = f" and {len(rows) - most:,} more" if len(rows) > most else ""
+    return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:most]))}{more}"
+
+
+def as_names(names: Names) -> list[str]:
+    return [str(names)] if isinstance(names, str | int | float) else list(map(str, names))
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,0 +1,1 @@
+"""Files and DataFrames, as named columns of numbers, dates and labels."""

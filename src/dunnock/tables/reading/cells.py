@@ -1,0 +1,89 @@
+"""A column's cells as its source holds them: text, numbers, or some of each."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import numbers
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from dunnock.graph.types import Array
+
+TEXT = np.dtypes.StringDType()  # A short cell takes 16 bytes, a quarter of a Python string's.
+_ROWS_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True)
+class Cells:
+    """`text` has no spaces around a cell, and is empty where the source has no value.
+
+    `typed` has the numbers that the source holds as numbers, with NaN for any other cell. A column
+    with nothing else needs no `text`.
+    """
+
+    text: Array | None
+    typed: Array | None = None
+
+    @classmethod
+    def of(cls, values: Sequence[Any]) -> Cells:
+        """From Python objects of any type, with `None` for a missing one."""
+        text = np.array(list(map(spelled, values)), TEXT)
+        typed = np.fromiter(map(_typed, values), float, len(values))
+        return cls(text, None if np.isnan(typed).all() else typed)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, rows: Any) -> Array:
+        """The text of some rows."""
+        part = self._source[rows]
+        return part if self.text is not None else np.where(np.isnan(part), "", part.astype(TEXT))
+
+    def __iter__(self) -> Iterator[str]:
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            yield from self[start : start + _ROWS_AT_ONCE].tolist()
+
+    @property
+    def _source(self) -> Any:
+        return self.typed if self.text is None else self.text
+
+
+@dataclass(frozen=True)
+class Grid:
+    """What a reader gives: a name and the cells for each column."""
+
+    names: list[str]
+    columns: list[Cells]
+    row_numbers: Array  # From 1 below the header, counting the rows that were skipped.
+    skipped: Sequence[int] = ()  # Rows of empty cells with rows of data below them.
+    marks_gaps: bool = False  # Whether the source itself says which cells have no value.
+
+
+def spelled(value: Any) -> str:
+    """A value as a label. Saved models hold these spellings, so they can't change."""
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    if isinstance(value, datetime.timedelta) and value.days >= 0:
+        clock = (datetime.datetime.min + value % datetime.timedelta(1)).time()
+        days = f"{value.days} day{'s' * (value.days > 1)}" if value.days else ""
+        return f"{days} {clock if clock != datetime.time() or not days else ''}".strip()
+    return "" if value is None else str(value)
+
+
+def joined(parts: Iterable[Array]) -> Array:
+    return np.concatenate([np.empty(0, TEXT), *parts])
+
+
+def _typed(value: Any) -> float:
+    if isinstance(value, str | bool):
+        return math.nan
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    return float(value) if isinstance(value, numbers.Real | Decimal) else math.nan

@@ -1,0 +1,225 @@
+"""Rows as people lay them out, in text or a workbook: a title, a header, and gaps between rows.
+
+No library's sniffer is used: they drop the rows above an irregular one, or split at decimal commas.
+We know some of the columns' names, and the row and separator that give them are better evidence.
+"""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dunnock.graph.types import Array
+from dunnock.system.extras import optional
+from dunnock.tables.reading.cells import TEXT, Cells, Grid, joined, spelled
+from dunnock.tables.reading.conventions import Conventions, Options
+from dunnock.tables.wording import counted, find, listed, name_key, warn
+
+NO_HEADER = "If the file has no header, say so with `header=False` or --no-header."
+
+_HEADER_WITHIN = 50  # Rows with text, from the top.
+_SEPARATORS = ",;\t|"
+_CELLS_AT_ONCE = 2**17
+
+Row = list[Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The names that point out the header, and what else is known of the file."""
+
+    wanted: Sequence[str]
+    options: Options
+    trained: Conventions
+
+
+def from_text(path: Path, request: Request) -> Grid:
+    encoding, trained = request.options.encoding, request.trained.options.encoding
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding=encoding, newline="") as file:
+            first = file.readline().removeprefix("\ufeff")
+            lines, ahead = itertools.tee(itertools.chain([first], file))
+            top = list(itertools.islice(filter(str.strip, ahead), _HEADER_WITHIN))
+            del ahead  # It would keep every line.
+            separator = _separator_of(top, request)
+            body = _Body(csv.reader(lines, delimiter=separator, skipinitialspace=True), request)
+            columns = _stored(body)
+    except UnicodeError as error:
+        hint = f" The model was trained on {trained} text." * (trained != encoding)
+        raise ValueError(
+            f"Can't read {path} as {encoding} text: {getattr(error, 'reason', error)}. Say what it "
+            f"is with the `encoding` option, such as cp1252 or utf-16.{hint}"
+        ) from None
+    except (LookupError, csv.Error, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"Can't read {path} as a table: {error}.") from None
+    grid = body.grid([Cells(text) for text in columns])
+    _warn_of_open_quotes(columns, grid, separator)
+    return grid
+
+
+def from_workbook(path: Path, request: Request) -> Grid:
+    calamine = optional("python_calamine", extra="tables")
+    try:
+        with calamine.CalamineWorkbook.from_path(path) as book:
+            sheets = {
+                each.name: book.get_sheet_by_name(each.name).to_python()
+                for each in book.sheets_metadata
+                if each.typ == calamine.SheetTypeEnum.WorkSheet
+            }
+    except calamine.CalamineError as error:
+        raise ValueError(f"Can't read {path} as a workbook: {error}.") from None
+    rows = ([_as_typed(cell) for cell in row] for row in sheets[_sheet_of(sheets, request)])
+    body = _Body(rows, request)
+    columns = list(zip(*body, strict=True)) or [()] * len(body.names)
+    return body.grid([Cells.of(values) for values in columns])
+
+
+class _Body:
+    """The rows below the header that hold something, each with a cell for every name."""
+
+    def __init__(self, rows: Iterable[Row], request: Request) -> None:
+        rows, ahead = itertools.tee(rows)
+        filled = ((number, row) for number, row in enumerate(ahead) if any(map(spelled, row)))
+        top = dict(itertools.islice(filled, _HEADER_WITHIN))
+        if not top:
+            raise ValueError("The table is empty.")
+        self._headed = request.options.header is not False
+        if self._headed:
+            place = list(top)[_header_among(list(top.values()), request.wanted)[0]]
+            self.names = list(map(spelled, top[place]))
+            _warn_of_rows_above([row for n, row in top.items() if n < place], self.names)
+            self._needed = max(number for number, name in enumerate(self.names, 1) if name)
+        else:
+            place, first = -1, next(iter(top.values()))
+            self.names, self._needed = _names_for(len(first), request.trained), len(first)
+        self._rows = itertools.islice(rows, place + 1, None)
+        self._count, self._gaps = 0, dict[int, bool]()  # Whether each gap could be a sample.
+
+    def __iter__(self) -> Iterator[Row]:
+        width = len(self.names)
+        for row in self._rows:
+            self._count += 1
+            if not any(map(spelled, row)):
+                self._gaps[self._count] = len(row) > 1 or width == 1
+            elif len(row) == width:
+                yield row
+            elif len(row) >= self._needed and not any(map(spelled, row[width:])):
+                yield (row + [""] * width)[:width]
+            else:
+                raise ValueError(self._irregular(row))
+
+    def grid(self, columns: list[Cells]) -> Grid:
+        numbers = np.delete(np.arange(self._count), np.array(list(self._gaps), int) - 1) + 1
+        last = numbers.max(initial=0)
+        skipped = [number for number, sample in self._gaps.items() if sample and number < last]
+        return Grid(self.names, columns, numbers, skipped)
+
+    def _irregular(self, row: Row) -> str:
+        """Its cells may be under the wrong names."""
+        first, below = ("header", " below it") if self._headed else ("first row", "")
+        return (
+            f"The {first} has {counted(len(self.names), 'cell')}, but row {self._count}{below} has "
+            f"{'more' if len(row) > len(self.names) else len(row)}: {str(row)[:100]}."
+        )
+
+
+def _stored(body: _Body) -> list[Array]:
+    parts: list[list[Array]] = [[] for _ in body.names]
+    rows, count = iter(body), _CELLS_AT_ONCE // len(parts) + 1
+    while block := list(itertools.islice(rows, count)):
+        for part, cells in zip(parts, zip(*block, strict=True), strict=True):
+            part.append(np.strings.strip(np.array(cells, TEXT)))
+    return [joined(parts.pop(0)) for _ in body.names]  # Each is freed as it is joined.
+
+
+def _separator_of(lines: Sequence[str], request: Request) -> str:
+    """The separator that gives the best header, and the most rows as wide as it."""
+    merits = {}
+    for separator in _SEPARATORS if lines else "":
+        rows = [next(csv.reader([line], delimiter=separator), []) for line in lines]
+        header, found = _header_among(rows, request.wanted)
+        width = len(rows[header])
+        alike = sum(len(row) == width for row in rows)
+        if request.options.header is False:
+            # With no names to go by, a comma is the last choice: it may be the decimal mark.
+            merits[separator] = [width > 1, alike, separator != ",", width]
+        else:
+            merits[separator] = [found, width > 1, -header, width, alike]
+    return max(merits, key=merits.__getitem__, default=",")
+
+
+def _header_among(rows: Sequence[Row], wanted: Sequence[str]) -> tuple[int, int]:
+    """The first row with the most wanted names that isn't mostly empty, and how many it has."""
+    keys = [[name_key(name.strip('"')) for name in map(spelled, row) if name] for row in rows]
+    sought, widest = set(map(name_key, wanted)), max(map(len, keys))
+    merits = [(len(sought.intersection(row)), 2 * len(row) > widest) for row in keys]
+    return merits.index(max(merits)), max(merits)[0]
+
+
+def _names_for(width: int, trained: Conventions) -> list[str]:
+    """The names of the columns of a table with no header."""
+    if not trained.layouts:
+        return [f"column{number + 1}" for number in range(width)]
+    for names in trained.layouts:
+        if len(names) == width:
+            return names
+    whole, inputs = map(len, trained.layouts)
+    raise ValueError(
+        f"The table has {counted(width, 'column')} and no header. It needs the {whole} that "
+        f"training had, in their order, or the {inputs} without the targets."
+    )
+
+
+def _sheet_of(sheets: dict[str, list[Row]], request: Request) -> str:
+    """The sheet that was asked for, or else the one that has the names."""
+    names, asked = list(sheets), request.options.sheet
+    if asked is not None:
+        if (number := find([asked], names, name_key)[0]) < 0:
+            raise ValueError(f"The workbook has no sheet {asked!r}. It has {listed(names)}.")
+        return names[number]
+    tops = {name: rows[:_HEADER_WITHIN] for name, rows in sheets.items() if rows}
+    if not tops:
+        raise ValueError("The table is empty.")
+    found = {name: _header_among(rows, request.wanted)[1] for name, rows in tops.items()}
+    best = [name for name in found if found[name] == max(found.values())]
+    if len(best) > 1 and (found[best[0]] or request.options.header is False):
+        raise ValueError(
+            f"The table could be in the sheet {listed(best, 'or')}. Say which with the `sheet` "
+            "option."
+        )
+    return best[0]
+
+
+def _as_typed(cell: Any) -> Any:
+    """A workbook holds every number as a float, and 12 is not the name "12.0"."""
+    return (
+        int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53 else cell
+    )
+
+
+def _warn_of_rows_above(rows: Sequence[Row], names: Sequence[str]) -> None:
+    """A title is narrower than the header. A row that is as wide may be data."""
+    width = max(sum(map(bool, names)), 2)
+    if full := sum(sum(bool(spelled(cell)) for cell in row) >= width for row in rows):
+        warn(
+            f"The header is taken to be {listed(names)}, which leaves out {counted(full, 'row')} "
+            f"above it with as many cells. {NO_HEADER}"
+        )
+
+
+def _warn_of_open_quotes(columns: Sequence[Array], grid: Grid, separator: str) -> None:
+    for text in columns:
+        for row in np.flatnonzero(np.strings.find(text, "\n") >= 0):
+            if any(line.count(separator) >= len(columns) - 1 for line in text[row].split("\n")[1:]):
+                number = grid.row_numbers[row]
+                warn(f"A cell in row {number} seems to hold further rows. Is a quote left open?")
+                return

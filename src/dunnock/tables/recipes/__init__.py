@@ -1,0 +1,1 @@
+"""The two networks for a table, and how each is trained. Both take values in their own units."""

@@ -1,0 +1,158 @@
+"""The default: a few perceptrons, trained as one network, each of which holds out its own rows.
+
+Robust scaling with a soft clip, and a learned gain for each feature, follow RealMLP (Holzmüller
+et al., 2024). Training the members together, each on its own loss, follows TabM (Gorishniy et al.,
+2025). Unlike TabM's, these share no weights, since none may learn from the rows that it holds out.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dunnock import nn
+from dunnock.graph.types import Array
+from dunnock.model.inputs import Input
+from dunnock.model.model import Model
+from dunnock.ops.activations import relu
+from dunnock.ops.arithmetic import stop_gradient, where
+from dunnock.ops.control import by_mode
+from dunnock.ops.leaves import arange
+from dunnock.ops.shapes import concatenate
+from dunnock.ops.tensor import Tensor
+from dunnock.tables.inputs import Identity
+from dunnock.tables.recipes import members
+from dunnock.tables.recipes.fitting import Data, Run, Settings, batch_size_for, in_units
+from dunnock.tables.schema import Schema, places
+from dunnock.tables.targets import Classes
+from dunnock.training import optim
+from dunnock.training.fit.history import History
+from dunnock.training.trainer import Trainer
+
+MEMBERS = 5
+_MOST_WAVES = 512  # For all the columns together.
+_ROWS_FOR_A_RADIAN = 128  # Of the highest frequency.
+_WEIGHT_DECAY = 0.3
+_SPARSITY = 0.1
+_OUTPUTS_AT_ONCE = 2**20
+
+
+def settings_for(rows: int) -> Settings:
+    epochs = min(max(round(12_000 / math.sqrt(rows)), 10), 250)
+    return Settings(
+        layers=[64 if rows < 100_000 else 128] * 3,
+        epochs=epochs,
+        rate=3e-3,
+        batch_size=batch_size_for(rows, 32),
+        patience=max(epochs // 10, 6),
+        dropout=0.1 if rows < 30_000 else 0.0,
+    )
+
+
+def fit(
+    schema: Schema, data: Data, folds: Array, settings: Settings, run: Run
+) -> tuple[Model, History, Array]:
+    """The model, its history, and the held-out rows' outputs from the members that held them out.
+
+    `folds` has that member for each row, or -1.
+    """
+    x, y = data
+    body = _body(schema, data, settings)
+    logits = [isinstance(each, Classes) for each in schema.targets for _ in range(each.width)]
+    calibration, units = members.Calibration(logits, name="calibration"), in_units(schema)
+
+    def each_member(features: Tensor) -> dict[str, Tensor]:
+        output = body(features)
+        return {"raw": units(output), "calibrated": units(calibration(stop_gradient(output)))}
+
+    def together(features: Tensor) -> Tensor:
+        outputs = units(calibration(body(features)))
+        parts = [target.average(outputs[:, :, place]) for target, place in places(schema.targets)]
+        return concatenate(parts, axis=1)
+
+    inputs = Input(schema.width)
+    learner = members.Averaged(Model(each_member, inputs, seed=run.seed))
+    trainer = Trainer(
+        Model(learner, inputs, seed=run.seed),
+        partial(_loss, schema),
+        _optimizers(settings, len(x)),
+        penalty=partial(_penalty, _SPARSITY / math.sqrt(len(x)) / MEMBERS),
+        comm=run.comm,
+    )
+    truth, held = np.column_stack([y, folds]).astype(np.float32), folds >= 0
+    held_out = (x, truth) if held.all() else (x[held], truth[held])
+    history = run.fit(trainer, settings, (x, truth), held_out)
+    model = Model(together, inputs, seed=run.seed)
+    model.set_weights(members.Averaged.means(trainer.model))
+    return model, history, _own_outputs(trainer.model, held_out[0], folds[held], len(logits))
+
+
+def _body(schema: Schema, data: Data, settings: Settings) -> nn.Sequential:
+    """From the features to each member's standardised outputs."""
+    x, y = data
+    encodings = {place.start: each for each, place in places(schema.inputs)}
+    measured = [place for place, each in encodings.items() if each.measured]
+    ids = {place: each for place, each in encodings.items() if isinstance(each, Identity)}
+    parts: list[nn.Layer] = [members.Scaled(x, measured, list(ids), MEMBERS, name="scaled")]
+    numbers = [place for place in measured if len(np.unique(x[:, place])) > 2]
+    if numbers and (count := min(_MOST_WAVES // len(numbers), 8 if len(x) < 10_000 else 16)):
+        highest = min(max(len(x) / _ROWS_FOR_A_RADIAN, 8), 256)
+        parts.append(members.Periodic(x, numbers, MEMBERS, count, highest, name="periodic"))
+    for place, each in ids.items():
+        parts.append(members.Embedded(place, len(each.labels) + 2, MEMBERS, name=f"embed{place}"))
+
+    layers: list[Any] = [members.Features(parts, name="features")]
+    fan_in = schema.width  # The waves and the embeddings start too small to count.
+    for number, width in enumerate(settings.layers, 1):
+        layers += [members.Dense(width, fan_in, name=f"hidden{number}"), relu]
+        layers += [nn.Dropout(settings.dropout, name=f"dropout{number}")]
+        fan_in = width
+    priors = np.concatenate([t.prior(truth) for t, truth in zip(schema.targets, y.T, strict=True)])
+    head = members.Dense(len(priors), fan_in, bias=priors, name="head")
+    return nn.Sequential(*layers, head, name="members")
+
+
+def _loss(schema: Schema, outputs: Mapping[str, Tensor], truth: Tensor) -> Tensor:
+    """In training, the mean over the members; otherwise, that of the one that holds the row out.
+
+    A member's held-out rows teach it nothing, but they do teach the calibration.
+    """
+    held = truth[:, -1:] == arange(MEMBERS)
+    output = where(held[:, :, None], outputs["calibrated"], outputs["raw"])
+    losses = schema.loss(output, truth[:, None])
+    return by_mode(losses.mean(1), where(held, losses, 0).sum(1))
+
+
+def _penalty(strength: float, weights: Mapping[str, Tensor]) -> Any:
+    """The lasso on the gains, which turns off the columns and the waves that don't help."""
+    return strength * sum(abs(x).sum() for name, x in weights.items() if name.endswith(".gain"))
+
+
+def _optimizers(settings: Settings, rows: int) -> dict[str, optim.Optimizer]:
+    # Decay acts at every update, and a large table has more of those, and less need of it.
+    decay = _WEIGHT_DECAY * min(1, 10_000 / rows)
+
+    def adamw(speed: float, decay: float) -> optim.Optimizer:
+        rate = optim.cosine_decay(speed * settings.rate, settings.updates(rows))
+        return optim.adamw(rate, betas=(0.9, 0.99), weight_decay=decay / speed)
+
+    return {
+        "scaled.gain": adamw(5, decay),
+        "*.gain": adamw(3, decay),
+        "*.weight": adamw(1, decay),
+        "*.bias": adamw(1, 0),
+        "*": adamw(3, 0),
+    }
+
+
+def _own_outputs(model: Model, x: Array, folds: Array, width: int) -> Array:
+    """For each row, the output of the member that held it out."""
+    size, parts = _OUTPUTS_AT_ONCE // width + 1, []
+    for start in range(0, len(x), size):
+        outputs = model.predict(x[start : start + size])["calibrated"]
+        parts.append(outputs[np.arange(len(outputs)), folds[start : start + size]])
+    return np.concatenate(parts)

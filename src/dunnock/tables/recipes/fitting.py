@@ -1,0 +1,118 @@
+"""What the recipes share: their settings, and a run with early stopping and a checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dunnock import nn
+from dunnock.graph.types import Array
+from dunnock.runtime.distributed.mpi import group_for
+from dunnock.system.files import PathLike
+from dunnock.tables.schema import Schema
+from dunnock.training.fit.history import History
+from dunnock.training.trainer import Trainer
+
+Data = tuple[Array, Array]
+
+
+@dataclass(frozen=True)
+class Settings:
+    layers: list[int]
+    epochs: int
+    rate: float
+    batch_size: int
+    patience: int
+    dropout: float
+
+    def __post_init__(self) -> None:
+        if not 0 < self.rate < math.inf:
+            raise ValueError(f"The rate must be a positive number, not {self.rate}.")
+
+    def but(self, chosen: dict[str, Any]) -> Settings:
+        """These, with the `chosen` settings that aren't `None`."""
+        return dataclasses.replace(self, **{k: v for k, v in chosen.items() if v is not None})
+
+    def updates(self, rows: int) -> int:
+        return self.epochs * math.ceil(rows / self.batch_size)
+
+
+@dataclass(frozen=True)
+class Run:
+    seed: int
+    checkpoint: PathLike | None
+    progress: bool
+    comm: Any
+
+    def fit(
+        self,
+        trainer: Trainer,
+        settings: Settings,
+        data: Data,
+        held_out: Data,
+        record: Callable[[float], None] = lambda loss: None,
+    ) -> History:
+        """Train, and keep the best epoch. `record` hears each held-out loss, a checkpoint's too."""
+        from tqdm.auto import tqdm  # It is slow to import, and predicting never needs it.
+
+        tag = None
+        if self.checkpoint is not None:
+            tag = _fingerprint([self.seed, settings.layers, settings.batch_size], data)
+            if group_for(self.comm).broadcast(Path(self.checkpoint).exists):
+                trainer.restore(self.checkpoint)
+                if trainer.history.tag != tag:
+                    raise ValueError(
+                        f"The checkpoint {self.checkpoint} is from another table, seed or batch "
+                        "size. Delete it, or give another path, to start afresh."
+                    )
+        for loss in trainer.history.get("validation_loss", ()):
+            record(loss)
+
+        done, quiet = trainer.history.epochs, not self.progress
+        with tqdm(initial=done, total=settings.epochs, unit="epoch", disable=quiet) as bar:
+
+            def on_epoch(epoch: int, metrics: dict[str, float]) -> None:
+                record(metrics["validation_loss"])
+                bar.set_postfix(metrics, refresh=False)
+                bar.update()
+
+            try:
+                history = trainer.fit(
+                    *data,
+                    epochs=settings.epochs,
+                    batch_size=settings.batch_size,
+                    validation=held_out,
+                    patience=settings.patience,
+                    on_epoch=on_epoch,
+                    checkpoint=self.checkpoint,
+                    tag=tag,
+                    progress=False,
+                )
+            except FloatingPointError as error:
+                raise FloatingPointError(f"Training diverged. Try a lower rate. {error}") from None
+            bar.total = bar.n  # Stopping early is finishing.
+        return history
+
+
+def batch_size_for(rows: int, smallest: int) -> int:
+    return min(max(2 ** round(math.log2(rows) / 2), smallest), 512)
+
+
+def in_units(schema: Schema) -> nn.Rescale:
+    """The layer from standardised outputs to the targets' own units."""
+    outputs = [target for target in schema.targets for _ in range(target.width)]
+    offsets, scales = [t.mean / t.spread for t in outputs], [t.spread for t in outputs]
+    return nn.Rescale(offsets, scales, name="units")
+
+
+def _fingerprint(settings: Any, arrays: Sequence[Array]) -> str:
+    digest = hashlib.sha256(json.dumps(settings).encode())
+    for array in arrays:
+        digest.update(array.data)
+    return digest.hexdigest()

@@ -1,0 +1,182 @@
+"""The layers of an ensemble, whose members lie side by side: (samples, members, features)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dunnock import nn
+from dunnock.graph.types import Array
+from dunnock.model.model import Model
+from dunnock.model.pretrained import Pretrained
+from dunnock.ops.arithmetic import clip, cos, exp, sqrt
+from dunnock.ops.control import by_mode
+from dunnock.ops.indexing import take
+from dunnock.ops.products import einsum
+from dunnock.ops.shapes import concatenate, repeat
+from dunnock.ops.tensor import Tensor
+
+_RAMPS = 16
+_SOFT_LIMIT = 3.0
+_EMBEDDING_SIZE = 8
+_STEEPEST = 1e30  # Of a ramp or a scale, which float32 must hold.
+
+
+class Features(nn.Layer):
+    """What each of the `parts` makes of the table's features, joined."""
+
+    def __init__(self, parts: Sequence[nn.Layer], *, name: str) -> None:
+        super().__init__(name=name)
+        self.parts = parts
+
+    def forward(self, x: Tensor) -> Tensor:
+        return concatenate([part(x) for part in self.parts], axis=2)
+
+
+class Scaled(nn.Layer):
+    """Each feature, robustly scaled and softly clipped, times a learned gain for each member.
+
+    `measured` features go by their median and quartiles. Indicators stay 0 or 1, and ids become 0.
+    """
+
+    def __init__(
+        self, x: Array, measured: Sequence[int], ids: Sequence[int], members: int, *, name: str
+    ) -> None:
+        super().__init__(name=name)
+        self.members, self.centre, self.scale = members, np.zeros(x.shape[1]), np.ones(x.shape[1])
+        self.scale[list(ids)] = 0
+        for place in measured:
+            least, low, median, high, most = np.quantile(x[:, place], np.linspace(0, 1, 5))
+            spread = high - low or most - least or 1
+            self.centre[place], self.scale[place] = median, min(1 / spread, _STEEPEST)
+
+    def forward(self, x: Tensor) -> Tensor:
+        centre, scale = _fixed(self, centre=self.centre, scale=self.scale)
+        z = clip((x - centre) * scale, -1e4, 1e4)  # Its square must not overflow.
+        z = z / sqrt(1 + (z / _SOFT_LIMIT) ** 2)
+        return z[:, None] * self.weight("gain", (self.members, x.shape[1]), 1.0)
+
+
+class Periodic(nn.Layer):
+    """`count` cosines of each number's quantile, with learned frequencies, phases and gains.
+
+    The frequencies run from 1 to `highest` on a log scale. A wave's height is the inverse of its
+    band's frequency, so fine detail is learned only where the rows give steady evidence of it.
+    """
+
+    def __init__(
+        self, x: Array, places: list[int], members: int, count: int, highest: float, *, name: str
+    ) -> None:
+        super().__init__(name=name)
+        self.places, self.members, self.count, self.highest = places, members, count, highest
+        knots = np.array([_knots(x[:, place]) for place in places])
+        self.starts, self.slopes = knots[:, :-1], 1 / np.maximum(np.diff(knots), 1 / _STEEPEST)
+
+    def forward(self, x: Tensor) -> Tensor:
+        bands = np.tile(np.arange(self.count), len(self.places))
+        starts, slopes, heights = _fixed(
+            self, starts=self.starts, slopes=self.slopes, heights=self._frequency(-bands)
+        )
+        # The distribution function, as a sum of ramps, which needs no search.
+        ramps = clip((take(x, np.array(self.places), axis=1)[:, :, None] - starts) * slopes, 0, 1)
+        quantiles = repeat(2 * ramps.mean(2) - 1, self.count, axis=1)
+
+        def within_bands(rng: np.random.Generator, shape: Any) -> Array:
+            return self._frequency(bands + rng.random(shape))
+
+        shape = self.members, len(bands)
+        frequency = self.weight("frequency", shape, within_bands)
+        phase = self.weight("phase", shape, _uniform(math.pi))
+        gain = self.weight("gain", shape, 0.1) * heights
+        return gain * cos(quantiles[:, None] * frequency + phase)
+
+    def _frequency(self, band: Array) -> Array:
+        return self.highest ** (band / self.count)
+
+
+class Embedded(nn.Layer):
+    """A learned vector for the id at `place`, for each member."""
+
+    def __init__(self, place: int, count: int, members: int, *, name: str) -> None:
+        super().__init__(name=name)
+        self.place, self.members = place, members
+        self.table = nn.Embedding(count, members * _EMBEDDING_SIZE, init=nn.init.normal(0.02))
+
+    def forward(self, x: Tensor) -> Tensor:
+        vectors = self.table(x[:, self.place].astype("int32"))
+        shape = x.shape[0], self.members, _EMBEDDING_SIZE
+        return vectors.reshape(shape) * self.weight("gain", (self.members, 1), 1.0)
+
+
+class Dense(nn.Layer):
+    """A dense layer for each member. Its weights start within `1 / sqrt(fan_in)` of zero."""
+
+    def __init__(self, units: int, fan_in: int, *, bias: Any = None, name: str) -> None:
+        super().__init__(name=name)
+        self.units, self.init, self.bias = units, _uniform(fan_in**-0.5), bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        members, inputs = x.shape[1:]
+        weight = self.weight("weight", (members, inputs, self.units), self.init)
+        start = self.init if self.bias is None else np.tile(self.bias, (members, 1))
+        return einsum("nmi,mio->nmo", x, weight) + self.weight("bias", (members, self.units), start)
+
+
+class Calibration(nn.Layer):
+    """One learned factor for the outputs that are `logits`: the inverse of a temperature."""
+
+    def __init__(self, logits: Sequence[bool], *, name: str) -> None:
+        super().__init__(name=name)
+        self.logits = np.array(logits, np.float32)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * exp(self.weight("log_factor", 1) * self.logits)
+
+
+class Averaged(Pretrained):
+    """A model that keeps a running mean of each weight, which it uses in evaluation mode.
+
+    The mean is over about the last tenth of the updates. It has little of their noise, so a run
+    that stops early does as well as if its rate had been lowered in time.
+    """
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model.internals.record({}), None, None)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        updates = super().weight("updates", (), trainable=False)
+        self.update("updates", updates + 1)
+        self.share = 9 / (updates + 9)
+        return super().forward(*inputs, **named)
+
+    def weight(self, name: str, shape: Any, init: Any = 0.0, trainable: bool = True) -> Tensor:
+        latest = super().weight(name, shape, init, trainable)
+        if not trainable:
+            return latest
+        mean = super().weight(f"{name}.mean", shape, init, trainable=False)
+        self.update(f"{name}.mean", mean + self.share * (latest - mean))
+        return by_mode(latest, mean)
+
+    @staticmethod
+    def means(model: Model) -> dict[str, Array]:
+        """From a model of this layer, the weights for the model that it was made from."""
+        weights = model.get_weights().items()
+        return {name.removesuffix(".mean"): x for name, x in weights if name.endswith(".mean")}
+
+
+def _knots(values: Array) -> Array:
+    """Evenly spaced quantiles. Tied values share their middle rank, so that no ramp is a step."""
+    distinct, counts = np.unique(values, return_counts=True)
+    ranks = np.cumsum(counts) - counts / 2
+    return np.interp(np.linspace(ranks[0], ranks[-1], _RAMPS + 1), ranks, distinct)
+
+
+def _fixed(layer: nn.Layer, **arrays: Array) -> list[Tensor]:
+    return [layer.weight(name, x.shape, x, trainable=False) for name, x in arrays.items()]
+
+
+def _uniform(limit: float) -> Any:
+    return lambda rng, shape: rng.uniform(-limit, limit, shape)

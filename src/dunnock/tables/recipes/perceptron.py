@@ -1,0 +1,120 @@
+"""One small perceptron on standardised features."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dunnock import nn
+from dunnock.data.moments import Moments
+from dunnock.formats.archive import read_archive
+from dunnock.graph.types import Array
+from dunnock.model.inputs import Input
+from dunnock.model.model import Model
+from dunnock.ops.activations import relu
+from dunnock.ops.shapes import concatenate
+from dunnock.ops.tensor import Tensor
+from dunnock.system.files import PathLike
+from dunnock.tables.inputs import Identity
+from dunnock.tables.recipes.fitting import Data, Run, Settings, batch_size_for, in_units
+from dunnock.tables.schema import Schema, places
+from dunnock.training import optim
+from dunnock.training.fit.history import History
+from dunnock.training.trainer import Trainer
+
+_EMBEDDING_SIZE = 16
+_ROWS_IN_A_RUN = 30_000_000
+_WEIGHT_DECAY = 0.01
+
+
+def settings_for(rows: int) -> Settings:
+    epochs = min(max(_ROWS_IN_A_RUN // rows, 10), 300)
+    return Settings(
+        layers=[64, 64] if rows < 1000 else [128, 128] if rows < 10_000 else [128, 128, 128],
+        epochs=epochs,
+        rate=3e-3,
+        batch_size=batch_size_for(rows, 16),
+        patience=max(epochs // 10, 6),
+        dropout=0.1 if rows < 100_000 else 0.0,
+    )
+
+
+def fit(
+    schema: Schema, data: Data, held_out: Data, settings: Settings, run: Run
+) -> tuple[Model, History]:
+    x, y = data
+    model, schedule = _model(schema, x, settings, run.seed), Plateaus(settings, len(x))
+    optimizer = optim.adamw(schedule, weight_decay=_WEIGHT_DECAY)
+    trainer = Trainer(model, schema.loss, optimizer, comm=run.comm)
+    history = run.fit(trainer, settings, (x, y.astype(np.float32)), held_out, schedule.record)
+    return model, history
+
+
+def wrote(checkpoint: PathLike | None) -> bool:
+    """Whether there is such a checkpoint, and it is of a plain network."""
+    if checkpoint is None or not Path(checkpoint).exists():
+        return False
+    with read_archive(checkpoint, "checkpoint") as (_, arrays):
+        return "weights/standardize.offset" in arrays
+
+
+class Plateaus:
+    """A cosine schedule that is also halved whenever the validation loss stalls.
+
+    It depends only on the losses so far, so a resumed run finds the same rate again.
+    """
+
+    def __init__(self, settings: Settings, rows: int) -> None:
+        self._cosine = optim.cosine_decay(settings.rate, settings.updates(rows))
+        self._wait = settings.patience // 3
+        self._factor, self._best, self._stalled = 1.0, math.inf, 0
+
+    def record(self, loss: float) -> None:
+        self._stalled = 0 if loss < self._best else self._stalled + 1
+        self._best = min(self._best, loss)
+        if self._stalled and self._stalled % self._wait == 0:
+            self._factor /= 2
+
+    def __call__(self, updates: int) -> float:
+        return self._factor * self._cosine(updates)
+
+
+class Embedded(nn.Layer):
+    """The features, with a learned vector in place of each id."""
+
+    def __init__(self, counts: dict[int, int], *, name: str) -> None:
+        super().__init__(name=name)
+        self.feature = {
+            place: nn.Embedding(count, _EMBEDDING_SIZE, init=nn.init.normal(0.05))
+            for place, count in counts.items()
+        }
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = [embed(x[:, place].astype("int32")) for place, embed in self.feature.items()]
+        starts, stops = [0, *(place + 1 for place in self.feature)], [*self.feature, x.shape[1]]
+        parts += [x[:, a:b] for a, b in zip(starts, stops, strict=True) if a < b]
+        return concatenate(parts, axis=1)
+
+
+def _model(schema: Schema, x: Array, settings: Settings, seed: int) -> Model:
+    # Indicators stay 0 or 1: standardised, a rare one would be huge.
+    measured, counts = np.zeros(x.shape[1], bool), {}
+    for each, place in places(schema.inputs):
+        measured[place.start] = each.measured
+        if isinstance(each, Identity):
+            counts[place.start] = len(each.labels) + 2
+    offset, scale = Moments(x).scaling()
+    offset, scale = np.where(measured, offset, 0), np.where(measured, scale, 1)
+
+    layers: list[Any] = [nn.Rescale(offset, scale, name="standardize")]
+    layers += [Embedded(counts, name="embed")] if counts else []
+    for number, width in enumerate(settings.layers, 1):
+        layers += [nn.Dense(width, name=f"hidden{number}"), relu]
+        layers += (
+            [nn.Dropout(settings.dropout, name=f"dropout{number}")] if settings.dropout else []
+        )
+    layers += [nn.Dense(sum(t.width for t in schema.targets), name="head"), in_units(schema)]
+    return Model(nn.Sequential(*layers), Input(x.shape[1]), seed=seed)
