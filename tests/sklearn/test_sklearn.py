@@ -72,6 +72,15 @@ def test_takes_the_steps_that_scikit_learn_takes(target, settings):
     assert ours.loss_ == pytest.approx(theirs.loss_)
 
 
+def test_labels_that_are_sparse_or_signed():
+    tags = sparse.csr_matrix(TARGETS["labels"])
+    ours, theirs = (e.fit(X, tags, WEIGHTS) for e in both("labels"))
+    assert type(ours.predict(X)) is type(theirs.predict(X))
+    assert_close(ours.predict_proba(X), theirs.predict_proba(X), 1e-9)
+    with pytest.warns(UserWarning, match="even -1"):
+        assert_same_fit(*(e.fit(X, 2 * TARGETS["labels"] - 1) for e in both("labels")))
+
+
 def test_float32_stays_float32():
     ours, theirs = (e.fit(X.astype("float32"), TARGETS["number"]) for e in both("number"))
     assert ours.coefs_[0].dtype == np.float32

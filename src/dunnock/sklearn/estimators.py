@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +27,10 @@ def _is_stochastic(estimator: Any) -> bool:
     if estimator.solver == "lbfgs":
         raise AttributeError("partial_fit needs the solver 'adam' or 'sgd', not 'lbfgs'.")
     return True
+
+
+def _dense(y: Any) -> Array:
+    return y.toarray() if sparse.issparse(y) else y
 
 
 class _Training:
@@ -61,10 +66,10 @@ class _Training:
             y_numeric=isinstance(self, MLPRegressor),
             reset=fresh,
         )
-        y = y.toarray() if sparse.issparse(y) else y
-        y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
+        y = column_or_1d(_dense(y), warn=True) if y.shape[1:] == (1,) else y
         weights = _check_sample_weight(sample_weight, X)
         columns = self._encode(y, classes, fresh=fresh, once=once)
+        y = columns if y.ndim > 1 else y
         random = check_random_state(self.random_state)
         if fresh:
             self.out_activation_, self.n_outputs_ = self._output(columns)
@@ -122,7 +127,13 @@ class MLPClassifier(_Training, neural_network.MLPClassifier):  # type: ignore[mi
             raise ValueError(f"`classes={classes}` is not the same as before: {self.classes_}.")
         if found - known or (found != known and not once):
             raise ValueError(f"`y` has the classes {unique_labels(y)}, not {self.classes_}.")
-        return y if y.ndim > 1 else np.searchsorted(self.classes_, y)[:, None]
+        if y.ndim == 1:
+            return np.searchsorted(self.classes_, y)[:, None]
+        tags = _dense(self._label_binarizer.transform(y))
+        if (tags < 0).any():
+            message = "As in scikit-learn, any label but 0 is present, even -1. Pass `y > 0`."
+            warnings.warn(message, stacklevel=4)
+        return tags != 0
 
     def _output(self, columns: Array) -> tuple[str, int]:
         if columns.shape[1] == 1 and len(self.classes_) > 2:
@@ -143,7 +154,7 @@ class MLPRegressor(_Training, neural_network.MLPRegressor):  # type: ignore[misc
         return self._train(X, y, sample_weight, None, once=True)
 
     def _encode(self, y: Array, classes: None, *, fresh: bool, once: bool) -> Array:
-        columns = y.reshape(len(y), -1)
+        columns = _dense(y).reshape(y.shape[0], -1)
         if not fresh and columns.shape[1] != self.n_outputs_:
             raise ValueError(
                 f"`y` has {columns.shape[1]} columns, not {self.n_outputs_} as before."

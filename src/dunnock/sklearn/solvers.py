@@ -122,6 +122,10 @@ class Stochastic:
         if estimator.early_stopping:
             order, held = _split(estimator, y, random)
             held_out = x[held], y[held], target[held, -1]
+        if estimator.batch_size != "auto" and estimator.batch_size > len(order):
+            warnings.warn(
+                "`batch_size` is over the number of samples, so it is clipped.", stacklevel=4
+            )
         best = model.get_weights()
         estimator.n_iter_ = 0
         try:
