@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import arrays, assert_close, assert_identical, sequences
+from support import arrays, assert_close, assert_identical, peer, sequences
 
 import dunnock as dn
 from dunnock import nn
@@ -208,3 +208,16 @@ def test_a_large_file_is_a_quarter_of_the_size(rng, tmp_path):
     model.save(paths[0])
     model.quantize(rng.standard_normal((4, 512))).save(paths[1])
     assert paths[1].stat().st_size < 0.27 * paths[0].stat().st_size
+
+
+def test_a_pytorch_module_is_quantised_but_does_not_go_back():
+    torch = peer("torch")
+    torch.manual_seed(0)
+    parts = torch.nn.Conv1d(3, 8, 3), torch.nn.BatchNorm1d(8), torch.nn.ReLU6(), torch.nn.Flatten()
+    module = torch.nn.Sequential(*parts, torch.nn.Linear(64, 4)).eval()
+    x = torch.randn(9, 3, 10)
+    quantized = dn.from_torch(module, x, backend="numpy").quantize(x.numpy())
+    assert list(quantized.get_weights()) == ["0.weight", "0.bias", "4.weight", "4.bias"]
+    assert 1e-4 < error(quantized.predict(x.numpy()), module(x).detach().numpy()) < 0.02
+    with pytest.raises(ValueError, match="quantised model is for inference"):
+        dn.to_torch(quantized, module)

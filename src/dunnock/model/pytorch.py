@@ -41,5 +41,6 @@ def to_torch(model: Model, module: Module) -> Module:
         raise TypeError(
             f"to_torch takes a dn.Model and then a module, not a {type(model).__name__}."
         )
+    model.internals.blueprint.require_float("go back to its module")
     write(model.get_weights(), model.metadata, module)
     return module
