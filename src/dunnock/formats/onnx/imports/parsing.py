@@ -1,7 +1,9 @@
-"""A file's graphs as plain objects. A tensor is read once, when something first needs it."""
+"""A file's graphs as plain objects. A tensor is read once: if small, when it is first needed."""
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +15,11 @@ from dunnock.formats.onnx import files
 from dunnock.formats.onnx.files import onnx
 from dunnock.formats.operators.table import CONVERTERS
 from dunnock.graph.lazy import cached_property
-from dunnock.graph.types import require
+from dunnock.graph.types import MAXIMUM_RANK, require
 
 OLDEST_OPSET = 7
 MAXIMUM_NODES = 20_000
+_LARGE = 2**16  # Elements.
 _DOMAINS = "", "ai.onnx.ml"
 _RUNTIME = "com.microsoft"  # ONNX Runtime's own ops, for which the onnx package has no schemas.
 
@@ -55,8 +58,14 @@ class Port:
 
 class File:
     def __init__(self, source: Path | bytes) -> None:
-        self.model = model = files.parse(source)
+        model = files.parse(source)
         self.arrays = files.Arrays(None if isinstance(source, bytes) else source)
+        self.properties = {str(entry.key): str(entry.value) for entry in model.metadata_props}
+        # Our own exports stay whole, since their notes hold a digest of the message.
+        ours = files.NOTES in self.properties
+        large = {} if ours else dict(self._taken_out(model.graph.initializer))
+        # Protobuf frees a field's memory only with its whole message.
+        self.model = model = type(model).FromString(model.SerializeToString()) if large else model
         self.opsets = _opsets(model)
         opset, newest = self.opsets.get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
         require(self.opsets, "It names no opset, so it may be truncated.")
@@ -65,10 +74,17 @@ class File:
             f"Opset {opset} is not supported, only {OLDEST_OPSET} to {newest}.",
         )
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.graph = Graph(model.graph, self, self.opsets)
+        self.graph = Graph(model.graph, self, self.opsets, large)
         count = sum(1 for _ in self.graph.all_nodes())
         require(count <= MAXIMUM_NODES, f"It has more than {MAXIMUM_NODES:,} nodes.")
-        self.properties = {str(entry.key): str(entry.value) for entry in model.metadata_props}
+
+    def _taken_out(self, tensors: Sequence[Any]) -> Iterator[tuple[str, Initializer]]:
+        """Large tensors are read now, and cleared, so that the message holds no second copy."""
+        for tensor in tensors:
+            if tensor.HasField("raw_data") and math.prod(tensor.dims[:MAXIMUM_RANK]) > _LARGE:
+                with contextlib.suppress(ValueError):  # It is an error only if something needs it.
+                    yield tensor.name, Initializer(str(tensor.name), self.arrays.read(tensor))
+                    tensor.ClearField("raw_data")
 
     @property
     def inputs(self) -> list[Port]:
@@ -92,7 +108,13 @@ def _domain(name: str) -> str:
 
 
 class Graph:
-    def __init__(self, proto: Any, file: File, opsets: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        proto: Any,
+        file: File,
+        opsets: Mapping[str, int],
+        read: Mapping[str, Initializer] | None = None,
+    ) -> None:
         require(not proto.sparse_initializer, "Sparse initialisers are not supported.")
         self.file, self.opset = file, opsets.get("", OLDEST_OPSET)
         self.inputs = [str(x.name) for x in proto.input]
@@ -102,7 +124,7 @@ class Graph:
         for tensor in proto.initializer:
             require(tensor.name not in self.stored, f"The tensor {tensor.name!r} is stored twice.")
             self.stored[tensor.name] = tensor
-        self._read: dict[str, Initializer] = {}
+        self._read = dict(read or {})
 
     def tensor(self, name: str) -> Initializer:
         if name not in self._read:
