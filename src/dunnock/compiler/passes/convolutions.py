@@ -40,11 +40,15 @@ def plan_convolutions(graph: Graph, target: Target) -> Graph:
         node, better = old.with_inputs(operands), None
         if isinstance(old.op, Fold):
             better = _image_gradient(old.op, operands[0], _crops(graph, old, old.op), target)
-        elif isinstance(old.op, Contract) and isinstance(operands[0].op, Windows):
-            if old.inputs[1] in steady and all(len(graph.users[x]) == 1 for x in old.inputs):
-                better = _inference(node, target)
-            else:
-                better = _kernel_gradient(node, target)
+        elif isinstance(op := old.op, Contract) and isinstance(window := operands[0].op, Windows):
+            image, other = Tensor(operands[0].inputs[0]), Tensor(operands[1])
+            extents = op.extents(*operands)
+            forward = _Convolution(window, op.left, op.right, op.result, extents)
+            if not forward.is_valid:
+                backward = _Convolution(window, op.left, op.result, op.right, extents)
+                better = _kernel_gradient(backward, image, other, target)
+            elif old.inputs[1] in steady and all(len(graph.users[x]) == 1 for x in old.inputs):
+                better = _inference(forward, image, other, target)  # No gradient reads either.
         return node if better is None else better.node
 
     return rebuild(graph, build)
@@ -106,24 +110,16 @@ def _ordered(x: Tensor, letters: str, wanted: str) -> Tensor:
     return shapes.transpose(x, [letters.index(c) for c in wanted])
 
 
-def _inference(node: Node, target: Target) -> Tensor | None:
-    op, (windows, kernel) = node.op, node.inputs
-    assert isinstance(op, Contract) and isinstance(windows.op, Windows)
-    found = _Convolution(windows.op, op.left, op.right, op.result, op.extents(*node.inputs))
-    if not (winograd := found.winograd(target, node.dtype, for_one_sample=True)):
+def _inference(found: _Convolution, image: Tensor, kernel: Tensor, target: Target) -> Tensor | None:
+    if not (winograd := found.winograd(target, image.dtype, for_one_sample=True)):
         return None
-    plain = _ordered(Tensor(kernel), found.kernel, found.plain_kernel)
-    return winograd.convolve(Tensor(windows.inputs[0]), plain)
+    return winograd.convolve(image, _ordered(kernel, found.kernel, found.plain_kernel))
 
 
-def _kernel_gradient(node: Node, target: Target) -> Tensor | None:
-    op, (windows, dy) = node.op, node.inputs
-    assert isinstance(op, Contract) and isinstance(windows.op, Windows)
-    found = _Convolution(windows.op, op.left, op.result, op.right, op.extents(*node.inputs))
-    if not (winograd := found.winograd(target, node.dtype, for_one_sample=False)):
+def _kernel_gradient(found: _Convolution, x: Tensor, dy: Tensor, target: Target) -> Tensor | None:
+    if not (winograd := found.winograd(target, x.dtype, for_one_sample=False)):
         return None
-    plain = winograd.kernel_gradient(Tensor(windows.inputs[0]), Tensor(dy))
-    return _ordered(plain, found.plain_kernel, found.kernel)
+    return _ordered(winograd.kernel_gradient(x, dy), found.plain_kernel, found.kernel)
 
 
 def _crops(graph: Graph, node: Node, fold: Fold) -> dict[int, shapes.Slice]:
