@@ -64,7 +64,7 @@ def draw(model, digits, rng):
 
 def main():
     options = data.parser(__doc__, epochs=None)
-    options.add_argument("--steps", type=int, default=3000)
+    options.add_argument("--steps", type=int, default=10_000)
     arguments = data.parse(options)
     images, digits = (each[: arguments.limit] for each in data.mnist(arguments.data, "train"))
 

@@ -49,7 +49,7 @@ def main():
     options = data.parser(__doc__, epochs=None)
     options.add_argument("--steps", type=int, default=2000)
     arguments = data.parse(options)
-    text = (arguments.data / "text" / "tinyshakespeare.txt").read_text()
+    text = data.shakespeare(arguments.data)
     letters, ids = np.unique(list(text), return_inverse=True)
     train, held_out = np.split(ids, [int(0.9 * len(ids))])
     train, held_out = train[: arguments.limit], held_out[: arguments.limit]

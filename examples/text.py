@@ -53,7 +53,7 @@ def write(model, alphabet, prompt, length, rng, temperature=0.7):
 
 def main():
     arguments = data.parse(data.parser(__doc__, epochs=10))
-    text = (arguments.data / "text" / "tinyshakespeare.txt").read_text()
+    text = data.shakespeare(arguments.data)
     letters, ids = np.unique(list(text), return_inverse=True)
     train, held_out = np.split(ids, [int(0.95 * len(ids))])
 

@@ -4,10 +4,10 @@ With `--transformer`, it is an encoder of two blocks instead.
 """
 
 import data
-import numpy as np
 
 import dunnock as dn
 from dunnock import nn
+from dunnock.ops.shapes import split
 
 
 def encoder():
@@ -19,13 +19,7 @@ def main():
     options = data.parser(__doc__, epochs=60)
     options.add_argument("--transformer", action="store_true", help="attention in place of the GRU")
     arguments = data.parse(options)
-    arrays = np.load(arguments.data / "sequences" / "japanese_vowels.npz")
-
-    def split(name):
-        x = dn.Ragged.from_values(arrays[f"{name}_values"], arrays[f"{name}_lengths"])
-        return x, arrays[f"{name}_labels"] - 1
-
-    x, y = (each[: arguments.limit] for each in split("train"))
+    x, y = (each[: arguments.limit] for each in data.vowels(arguments.data, "train"))
     body, rate = (encoder(), 1e-3) if arguments.transformer else (nn.GRU(64), 3e-3)
     net = nn.Sequential(
         nn.Standardize(x), nn.GaussianNoise(0.5), body, nn.MeanOverTime(), nn.Dense(9)

@@ -128,7 +128,7 @@ def pretrained(arguments):
 
 def gpt_loss(arguments, precision, steps=2000):
     """The GPT example's whole run, and its loss on the last tenth of the text."""
-    text = (arguments.data / "text" / "tinyshakespeare.txt").read_text()
+    text = data.shakespeare(arguments.data)
     letters, ids = np.unique(list(text), return_inverse=True)
     train, held_out = np.split(ids, [int(0.9 * len(ids))])
     declared = dn.Input((), dtype="int32", sequence=True)
@@ -152,7 +152,7 @@ def main():
     parts = {each.__name__: each for each in (int8, pretrained, bfloat16)}
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
-    options.add_argument("--data", type=Path, default=data.parser("", epochs=1).get_default("data"))
+    options.add_argument("--data", type=Path)
     options.add_argument("--output", type=Path, default=Path("runs"))
     arguments = data.parse(options)
     for name in arguments.parts or parts:

@@ -4,8 +4,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import numpy as np
-
 import dunnock as dn
 from dunnock import nn
 
@@ -13,23 +11,9 @@ sys.path.append(str(Path(__file__).parents[1]))
 import data
 
 
-def digits(folder):
-    """The training and the test set, from `folder` or else from OpenML."""
-    if (folder / "mnist").is_dir():
-        return data.mnist(folder, "train"), data.mnist(folder, "t10k")
-    from sklearn.datasets import fetch_openml
-
-    try:
-        x, y = fetch_openml("mnist_784", version=1, return_X_y=True, as_frame=False)
-    except OSError as error:
-        sys.exit(f"Can't download MNIST ({error}). Give --data; see docs/examples.md.")
-    x, y = x.reshape(-1, 28, 28).astype(np.uint8), y.astype(np.uint8)
-    return (x[:60_000], y[:60_000]), (x[60_000:], y[60_000:])
-
-
 def main():
-    arguments = data.parser(__doc__, epochs=4).parse_args()
-    (x, y), test = digits(arguments.data)
+    arguments = data.parse(data.parser(__doc__, epochs=4))
+    (x, y), test = (data.mnist(arguments.data, split) for split in ("train", "t10k"))
     net = nn.Sequential(
         nn.Rescale(0, 1 / 255), lambda x: x[..., None],
         nn.Conv2d(16, 5), dn.relu, nn.MaxPool2d(2),
