@@ -162,7 +162,7 @@ def as_tensor(value: Operand, like: str | None = None) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if isinstance(value, Rows | BatchSize):
-        return Count(value)()
+        return Count(value)()  # type: ignore[arg-type]  # See `Extent`.
     if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
         return shapes.stack(value)
     require(not holds_masked(value), "Some values are masked. Choose them, with .filled(value).")
@@ -250,7 +250,7 @@ def arange(*bounds: Any, dtype: Any = None) -> Tensor:
 def iota(*bounds: Any, dtype: Any = None) -> Tensor:
     """As `arange`, but whole numbers are int32 where they fit, which is the quicker."""
     if len(bounds) == 1 and isinstance(bounds[0], Samples | Steps | BatchSize):
-        return asarray(Iota(bounds[0])(), dtype)
+        return asarray(Iota(bounds[0])(), dtype)  # type: ignore[arg-type]  # See `Extent`.
     return elementwise.unwidened(asarray(np.arange(*bounds), dtype))
 
 

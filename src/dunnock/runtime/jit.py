@@ -16,16 +16,13 @@ from dunnock.data.arrays import as_numbers
 from dunnock.data.fields import Field
 from dunnock.data.ragged import Ragged
 from dunnock.graph import tree
-from dunnock.graph.node import ancestors
 from dunnock.graph.types import INFERRED_DTYPES, Samples, ShapeError, Steps, Type
-from dunnock.ops import leaves, random, scope
+from dunnock.ops import leaves, scope
 from dunnock.ops import scan as scans
-from dunnock.ops.control import Key
 from dunnock.ops.tensor import Tensor
+from dunnock.runtime.draws import Draws
 from dunnock.runtime.function import Function
-from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Signature, Traced
-from dunnock.system.locks import new_lock
 
 
 def _is_array(value: Any) -> bool:
@@ -104,9 +101,7 @@ def jit(
     set of shapes and types, though not for new lengths of a `Ragged`. Each call makes new random
     draws, from `seed`. Inside other traced code it is the function itself.
     """
-    draws = Variables(new_lock())
-    key = draws.add("key", random.key_from(random.random_seed(seed)), "int32")
-    calls = draws.add("calls", 0, "int32")
+    draws = Draws(seed)
 
     def body(arrangement: _Arguments, *tensors: Tensor) -> Traced:
         remaining = iter(tensors)
@@ -114,10 +109,7 @@ def jit(
             lambda x: next(remaining) if x is _DATA else x, arrangement.example
         )
         results = tree.map(leaves.as_tensor, function(*positional, **keywords))
-        nodes = ancestors(y.node for y in tree.leaves(results))
-        if not any(isinstance(node.op, Key) for node in nodes):
-            return Traced(results)
-        return Traced(results, [(calls, calls + 1)], random.mix(key, calls))
+        return draws.traced(results)
 
     compiled = Function(_describe, body, _float_type, backend)
 

@@ -28,10 +28,10 @@ from dunnock.graph import tree
 from dunnock.graph.node import Graph, Placeholder
 from dunnock.graph.rewrite import substitute, with_rows
 from dunnock.graph.types import Array, Samples, Type, require
-from dunnock.ops import random, scope
-from dunnock.ops.control import Key
+from dunnock.ops import scope
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.backends import backend_named
+from dunnock.runtime.draws import Draws
 from dunnock.runtime.function import Function
 from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Signature, Traced
@@ -112,7 +112,7 @@ class InferenceSession:
         self._ports = {x.name: Port.of(x) for x in file.model.graph.input}
         self._weights = Variables(new_lock(), backend_named(backend).namespace(), versioned=True)
         self._numbers: dict[Initializer, int] = {}
-        self._draws = Variables(new_lock())
+        self._draws = Draws(None)
         self._pinned: tuple[str, ...] = ()
         self._finishers = _finishers(file)
         self._function = Function(self._describe, self._trace, _float_type, backend)
@@ -223,11 +223,7 @@ class InferenceSession:
             single = with_rows(Graph(inputs, graph.outputs), {Samples(): Samples(1)})
             outputs = substitute(single.outputs, dict(zip(single.inputs, inputs, strict=True)))
             results = tree.refill(results, (_only_row(Tensor(node)) for node in outputs))
-        if not any(isinstance(node.op, Key) for node in graph.nodes):
-            return Traced(results)
-        key = self._draws.add("key", random.key_from(random.random_seed(None)), "int32")
-        calls = self._draws.add("calls", 0, "int32")
-        return Traced(results, [(calls, calls + 1)], random.mix(key, calls))
+        return self._draws.traced(results)
 
 
 def _widened(x: Any) -> Any:
