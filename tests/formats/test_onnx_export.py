@@ -1,5 +1,7 @@
 """Exports, checked by ONNX's checker, run by ONNX Runtime, and imported again."""
 
+import os
+
 import numpy as np
 import pytest
 from support import assert_close, assert_identical, mlp, peer, sequences
@@ -133,9 +135,15 @@ def test_float64(name, tmp_path, rng):
     assert_close(in_onnx_runtime(path, model, x), model.predict(x))
 
 
-@pytest.mark.parametrize("name", NETS)
-def test_exports_come_back(name, tmp_path, rng):
+@pytest.mark.parametrize(
+    ("name", "edited"), [*((n, False) for n in NETS | DERIVATIVES), *((n, True) for n in NETS)]
+)
+def test_exports_come_back(name, edited, tmp_path, rng):
     model, path = exported(name, tmp_path, rng)
+    if edited:  # The nodes must then be read, and not the graph that the file carries.
+        file = peer("onnx").load(path)
+        file.graph.node[0].name = "edited"
+        peer("onnx").save(file, path)
     again = dn.load(path, backend="numpy")
     assert again.inputs == model.inputs
     assert again.get_flat().size == model.get_flat().size
@@ -143,6 +151,44 @@ def test_exports_come_back(name, tmp_path, rng):
         assert_identical(again.get_weights()[weight], value)
     for x in batches(model, rng):
         assert_close(again.predict(x), model.predict(x))
+
+
+def test_random_exports_come_back(tmp_path, rng):
+    graphs = peer("compiler.test_generated_graphs")
+    for number in range(int(os.environ.get("ONNX_RANDOM_EXPORTS", 30))):
+        sequence = bool(number % 2)
+        names = list(graphs.STEPS | (graphs.SEQUENCE_STEPS if sequence else {}))
+        program = [
+            (rng.choice(names), *rng.integers(4, size=2).tolist(), int(rng.integers(1, 9)))
+            for _ in range(4)
+        ]
+        windows = [
+            nn.Conv1d(3, int(size), stride=int(stride), padding=int(padding) - 1)
+            for size, stride, padding in rng.integers(1, 4, (2 * sequence, 3))
+        ]
+        net = nn.Sequential(*windows, graphs.Generated(program))
+        model = dn.Model(net, dn.Input(4, sequence=sequence), seed=0, backend="numpy")
+        model.save(tmp_path / "model.onnx")
+        x = sequences(rng, [12, 1, 7], 4) if sequence else rng.standard_normal((3, 4))
+        assert_close(dn.load(tmp_path / "model.onnx", backend="numpy").predict(x), model.predict(x))
+
+
+@pytest.mark.parametrize("edit", ["weight", "node"])
+def test_an_edit_to_an_export_counts(edit, tmp_path, rng):
+    onnx, path = peer("onnx"), tmp_path / "model.onnx"
+    net = nn.Sequential(nn.Conv1d(4, 2, stride=3, padding="same"), dn.tanh, nn.GRU(3), nn.Last())
+    model, x = dn.Model(net, STEPS, backend="numpy"), sequences(rng, [12, 5], 4)
+    model.save(path)
+    file = onnx.load(path)
+    if edit == "node":
+        next(node for node in file.graph.node if node.op_type == "Tanh").op_type = "Relu"
+    else:
+        kernel = file.graph.initializer[0]
+        kernel.raw_data = (2 * onnx.numpy_helper.to_array(kernel)).tobytes()
+    onnx.save(file, path)
+    expected = in_onnx_runtime(path, model, x)
+    assert not np.allclose(expected, model.predict(x))
+    assert_close(dn.load(path, backend="numpy").predict(x), expected)
 
 
 def test_layers_go_out_as_their_own_ops(tmp_path, rng):

@@ -224,3 +224,19 @@ def test_unequal_lengths_match_onnx_runtime(kind, direction, time, draw, tmp_pat
     y = y.transpose(2, 0, 1, 3)
     assert_close(ours["y"], y if time == 5 else y.reshape(20, count, 3))
     assert_close([ours[name] for name in outputs[1:]], [h.swapaxes(0, 1) for h in states])
+
+
+@pytest.mark.parametrize("kind", ["GPT", "TemporalConvolutions"])
+def test_causal_models_over_dynamic_time_stream(nn, rng, draw, tmp_path, kind):
+    net, text = getattr(peer("formats.pytorch.torch_modules"), kind)().eval(), kind == "GPT"
+    x, axis = (rng.integers(11, size=(2, 9)), 1) if text else (draw(2, 3, 9), 2)
+    model = imported(net, x.take(range(6), axis), tmp_path, dynamic={0: "batch", axis: "time"})
+    steps, expected = (np.moveaxis(each, axis, 1) for each in (x, in_torch(net, x)))
+    assert_close(model.predict(steps), np.concatenate(expected))
+    stream = model.stream()
+    assert_close(np.stack([stream(step) for step in steps[0]]), expected[0])
+
+
+def test_heads_may_be_merged_with_a_dynamic_batch(nn, rng, tmp_path):
+    net, x = peer("formats.pytorch.torch_modules").Encoder().eval(), rng.integers(3, size=(3, 6))
+    assert_close(imported(net, x[:2], tmp_path, dynamic={0: "batch"}).predict(x), in_torch(net, x))

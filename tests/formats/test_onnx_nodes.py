@@ -1,4 +1,4 @@
-"""ONNX's own tests of each op, from the installed package, through `dn.load`.
+"""ONNX's own tests of each op, from the installed package.
 
 All run on the evaluator and a seeded sample natively; ONNX_ALL_NATIVE=1 runs all natively.
 """
@@ -13,26 +13,13 @@ from support import peer
 
 import dunnock as dn
 
-# The inputs that are settings, such as shapes and axes, and so must be known at import.
-SETTINGS = {
-    "ConstantOfShape": [0],
-    "Dropout": [1, 2],
-    "If": [0],
-    "OneHot": [1, 2],
-    "Pad": [1, 2, 3],
-    "Range": [0, 1, 2],
-    "Resize": [1, 2, 3],
-    "Slice": [1, 2, 3, 4],
-    **{op: [1] for op in ("CumSum", "Expand", "Reshape", "Split", "Squeeze", "Tile")},
-    **{op: [1] for op in ("Unsqueeze", "Upsample")},
-}
-
 
 @pytest.fixture(scope="module")
 def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The cases overflow on purpose as they are made.
-        return peer("onnx.backend.test.loader").load_model_tests(kind="node")
+        found = peer("onnx.backend.test.loader").load_model_tests(kind="node")
+    return [case for case in found if "bernoulli" not in case.name]  # These expect NumPy's draws.
 
 
 def as_array(data):
@@ -40,54 +27,66 @@ def as_array(data):
     return onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else data
 
 
-def load(case, path, backend):
-    """The case's model with its settings stored in it, and the inputs that are left."""
-    onnx = peer("onnx")
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    names = [x.name for x in model.graph.input]
-    inputs = dict(zip(names, map(as_array, case.data_sets[0][0]), strict=True))
-    for node in model.graph.node:
-        places = [1] if node.op_type.startswith("Reduce") else SETTINGS.get(node.op_type, [])
-        for name in (name for place, name in enumerate(node.input) if place in places):
-            if isinstance(inputs.get(name), np.ndarray | np.generic):
-                array = np.asarray(inputs.pop(name))
-                model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    onnx.save(model, path)
-    return dn.load(path, backend=backend), inputs
+def feed_of(case):
+    names = [x.name for x in case.model.graph.input]
+    return dict(zip(names, map(as_array, case.data_sets[0][0]), strict=True))
 
 
-def outputs_of(case, model, inputs):
-    """The outputs in the file's layout, whichever axis the import took for the batch."""
-    names, expected = [y.name for y in case.model.graph.output], case.data_sets[0][1]
-    declared = model.inputs if len(inputs) > 1 else dict.fromkeys(inputs, model.inputs)
-    whole = all(declared[name].shape == np.shape(x) for name, x in inputs.items())
-    node = case.model.graph.node[-1]
-    time_major = node.op_type in ("RNN", "GRU", "LSTM", "Scan") and not whole
-    time_major &= not any(a.name == "layout" and a.i for a in node.attribute)
-    if time_major:
-        inputs = {name: np.swapaxes(x, 0, 1) if x.ndim > 1 else x for name, x in inputs.items()}
-    x = inputs if len(inputs) > 1 else next(iter(inputs.values()))
-    result = model.predict_one(x) if whole else model.predict(x)
-    outputs = [result[name] for name in names] if len(expected) > 1 else [result]
-    return [np.moveaxis(y, 0, 1) if time_major and y.ndim > 1 else y for y in outputs]
+def in_a_session(case, _, backend):
+    session = peer("dunnock.onnx").InferenceSession(case.model.SerializeToString(), backend=backend)
+    return session.run(None, feed_of(case))
 
 
-def run_all(cases, path, backend):
+def as_a_model(case, path, backend):
+    """The outputs in the file's layout, whichever axes the import took for the batch."""
+    path.write_bytes(case.model.SerializeToString())
+    feed = feed_of(case)
+    model = dn.load(path, example=feed, backend=backend)
+    inputs, outputs = model.metadata["onnx_interface"].values()
+    x = {
+        name: np.asarray(feed[name])[None] if batch is None else np.moveaxis(feed[name], batch, 0)
+        for name, batch, *_ in inputs
+    }
+    x = {
+        name: each.astype("float32") if each.dtype.name == "bfloat16" else each
+        for name, each in x.items()
+    }
+    result = model.predict(x if len(x) > 1 else next(iter(x.values())))
+    results = result.values() if len(outputs) > 1 else [result]
+    literal = all(batch is None for _, batch, *_ in inputs)
+    return [
+        (y[0] if literal else y if batch is None else np.moveaxis(y, 0, batch)).astype(wanted.dtype)
+        for y, (_, batch, *_), wanted in zip(
+            results, outputs, map(as_array, case.data_sets[0][1]), strict=True
+        )
+    ]
+
+
+def assert_as_expected(ours, theirs, case):
+    if isinstance(theirs, list):
+        for pair in zip(ours, map(as_array, theirs), strict=True):
+            assert_as_expected(*pair, case)
+        return
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    if theirs.dtype.name == "bfloat16":  # As ONNX's own runner has it: two steps of that type.
+        np.testing.assert_allclose(ours.astype(float), theirs.astype(float), 2**-6, case.atol)
+    else:
+        np.testing.assert_allclose(ours, theirs, case.rtol, case.atol)
+
+
+def run_all(run, cases, path, backend):
     passed, wrong = [], []
     for case in cases:
         try:
-            model, inputs = load(case, path, backend)
+            outputs = run(case, path, backend)
         except ValueError as error:
             if not names_the_cause(case, str(error)):
                 wrong.append(f"{case.name} is refused without a name: {error}")
             continue
         try:
-            outputs = outputs_of(case, model, inputs)
-            for ours, theirs in zip(outputs, map(as_array, case.data_sets[0][1]), strict=True):
-                assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-                np.testing.assert_allclose(ours, theirs, rtol=case.rtol, atol=case.atol)
+            assert_as_expected(outputs, list(case.data_sets[0][1]), case)
             passed.append(case)
-        except (AssertionError, ValueError) as error:
+        except AssertionError as error:
             wrong.append(f"{case.name}: {' '.join(str(error).split())[:300]}")
     assert not wrong, "\n".join(wrong)
     return passed
@@ -101,10 +100,18 @@ def names_the_cause(case, message):
     return any(name in message for name in names)
 
 
-def test_each_case_passes_or_is_refused_by_name(cases, tmp_path):
-    passed = run_all(cases, tmp_path / "case.onnx", "numpy")
+def test_each_case_passes_or_is_refused_by_name(cases):
+    passed = run_all(in_a_session, cases, None, "numpy")
     print(f"Of {len(cases)} cases, {len(passed)} pass on the evaluator.", flush=True)
-    assert len(passed) >= 1000
+    assert len(passed) >= 1750
     everything = os.environ.get("ONNX_ALL_NATIVE")
     chosen = passed if everything else random.Random(0).sample(passed, 40)
-    assert len(run_all(chosen, tmp_path / "case.onnx", "native")) == len(chosen)
+    assert len(run_all(in_a_session, chosen, None, "native")) == len(chosen)
+
+
+def test_a_model_with_any_batch_means_what_its_file_does(cases, tmp_path):
+    everything = os.environ.get("ONNX_ALL_NATIVE")
+    chosen = [case for case in cases if everything or "expanded" not in case.name]
+    passed = run_all(as_a_model, chosen, tmp_path / "case.onnx", "numpy")
+    print(f"Of {len(chosen)} cases, {len(passed)} pass through dn.load.", flush=True)
+    assert len(passed) >= 1100

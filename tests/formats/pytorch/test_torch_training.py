@@ -1,6 +1,10 @@
-"""An imported module trains as PyTorch trains it, at any batch size, and goes back."""
+"""An imported module trains as PyTorch trains it, at any batch size, and goes back.
+
+Most run on the evaluator; TORCH_ALL_NATIVE=1 compiles them all.
+"""
 
 import copy
+import os
 
 import numpy as np
 import pytest
@@ -19,6 +23,7 @@ KINDS = {
     "Tagger": [(5, 3)],
     "ActorCritic": [(5,)],
     "TemporalConvolutions": [(3, 7)],
+    "Autoencoder": [(1, 4, 4)],
     "Recommender": [[()], (4, 3)],
 }
 
@@ -59,8 +64,13 @@ def squared_error(outputs, targets):
 @pytest.mark.parametrize("kind", KINDS)
 def test_five_steps_follow_pytorch(torch, kind):
     module = build(kind)
+    backend = (
+        "native"
+        if kind in ("ResNet", "ActorCritic") or os.environ.get("TORCH_ALL_NATIVE")
+        else "numpy"
+    )
     fresh = copy.deepcopy(module)
-    model = dn.from_torch(module, batch(torch, KINDS[kind], 1))
+    model = dn.from_torch(module, batch(torch, KINDS[kind], 1), backend=backend)
     names = {name for name, _ in module.named_parameters()}
     assert names <= set(model.get_weights()) <= set(module.state_dict())
 
@@ -86,13 +96,13 @@ def test_five_steps_follow_pytorch(torch, kind):
 )
 def test_each_sequence_is_computed_as_if_alone(torch, kind, axis):
     module, [shape] = build(kind).eval(), KINDS[kind]
-    model = dn.from_torch(module, batch(torch, [shape], 1), time_axis=axis)
+    model = dn.from_torch(module, batch(torch, [shape], 1), time_axis=axis, backend="numpy")
     alone = [torch.cat(2 * batch(torch, [shape], 1), axis).narrow(axis, 0, n) for n in (9, 1, 4)]
     expected = [as_arrays(module(x)) for x in alone]
     if expected[0].ndim > 2:
         expected = [np.moveaxis(y[0], axis - 1, 0) for y in expected]
     sequences = [np.moveaxis(x[0].numpy(), axis - 1, 0) for x in alone]
     assert_close(model.predict(sequences), np.concatenate(expected))
-    if kind == "TemporalConvolutions":
+    if kind in ("GPT", "TemporalConvolutions"):
         stream = model.stream()
         assert_close(np.stack([stream(step) for step in sequences[0]]), expected[0])

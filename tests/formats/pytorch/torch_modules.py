@@ -142,3 +142,9 @@ class Recommender(nn.Module):
     def forward(self, item, history):
         y, _ = self.history(history)
         return {"score": F.cosine_similarity(self.items(item), y[:, -1])}
+
+
+class Autoencoder(nn.Sequential):
+    def __init__(self):
+        encoder = nn.Flatten(), nn.Linear(16, 8), nn.BatchNorm1d(8), nn.ELU(), nn.RMSNorm(8)
+        super().__init__(*encoder, nn.Unflatten(1, (2, 2, 2)), nn.ConvTranspose2d(2, 1, 3, 2, 1, 1))
