@@ -256,3 +256,19 @@ def test_an_export_keeps_the_imported_files_interface(text, write, draw, tmp_pat
     dn.load(path, backend="numpy").save(again)
     dn.load(again, backend="numpy").save(again)
     assert_close(theirs(again).run(["b"], feed), theirs(path).run(["b"], feed))
+
+
+def test_minilm_at_three_lengths(rng):
+    path = peer("huggingface_hub").try_to_load_from_cache(
+        "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
+    )
+    if not path:
+        pytest.skip("needs Xenova/all-MiniLM-L6-v2 in Hugging Face's cache")
+    session, reference, model = ours(path), theirs(path), dn.load(path, backend="numpy")
+    for length in (3, 8, 21):
+        ids = rng.integers(30_000, size=(2, length))
+        seen = np.int64(np.arange(length) < [[length], [2]])
+        feed = {"input_ids": ids, "attention_mask": seen, "token_type_ids": 0 * ids}
+        [expected] = reference.run(None, feed)
+        assert_close(session.run(None, feed), [expected])
+        assert_close(model.predict(feed), np.concatenate(expected))

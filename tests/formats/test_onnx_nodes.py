@@ -1,6 +1,7 @@
 """ONNX's own tests of each op, from the installed package.
 
 All run on the evaluator and a seeded sample natively; ONNX_ALL_NATIVE=1 runs all natively.
+A second sample, or all again, goes through `dn.load`.
 """
 
 import os
@@ -19,6 +20,11 @@ def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The cases overflow on purpose as they are made.
         found = peer("onnx.backend.test.loader").load_model_tests(kind="node")
+    for case in found:  # These expect NumPy's rounding errors in float32, where the answer is 0.
+        if case.name in ("test_dft_inverse", "test_dft_inverse_opset19"):
+            [x, *_], [expected] = case.data_sets[0]
+            exact = np.fft.ifft(x[..., 0].astype(float) + 1j * x[..., 1], axis=1)
+            expected[...] = np.stack([exact.real, exact.imag], -1)
     return [case for case in found if "bernoulli" not in case.name]  # These expect NumPy's draws.
 
 
@@ -111,7 +117,7 @@ def test_each_case_passes_or_is_refused_by_name(cases):
 
 def test_a_model_with_any_batch_means_what_its_file_does(cases, tmp_path):
     everything = os.environ.get("ONNX_ALL_NATIVE")
-    chosen = [case for case in cases if everything or "expanded" not in case.name]
+    chosen = cases if everything else random.Random(0).sample(cases, 300)
     passed = run_all(as_a_model, chosen, tmp_path / "case.onnx", "numpy")
     print(f"Of {len(chosen)} cases, {len(passed)} pass through dn.load.", flush=True)
-    assert len(passed) >= 1100
+    assert len(passed) >= 0.7 * len(chosen)

@@ -52,6 +52,18 @@ def test_gpt(tmp_path):
     assert len(result.stdout.partition("ROMEO:")[2]) > 390
 
 
+def test_finetune(tmp_path):
+    hub = peer("huggingface_hub")
+    if not hub.try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors"):
+        pytest.skip("needs timm/resnet18.a1_in1k, which examples/finetune.py downloads")
+    run_python(*example("finetune", tmp_path, "--limit", 20, "--size", 32), HF_HUB_OFFLINE=1)
+    ours, theirs = (
+        peer("torch").load(tmp_path / f"resnet18-{n}.pt") for n in ("dunnock", "pytorch")
+    )
+    for name in ("fc.bias", "layer4.1.bn2.running_var"):
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=1e-5)
+
+
 def test_addition():
     assert figure(run_python(ROOT / "examples/addition.py"), "Sums") >= 99
 

@@ -27,6 +27,7 @@ from dunnock.formats.importing.folding import constant_value
 from dunnock.formats.rows import common_rows, with_rows
 from dunnock.graph.types import Samples, Shape, ShapeError, Steps, require, samples_of
 from dunnock.ops import leaves, sequences, shapes
+from dunnock.ops.primitive import View
 from dunnock.ops.tensor import Tensor
 
 MAXIMUM_TENSOR = 2**28  # Elements in one sample or step of a value.
@@ -339,3 +340,23 @@ def vector(items: Any) -> Value:
     if varies(items):
         return as_number(items)
     return Value.constant(items, "int64" if listed and not items else None)
+
+
+def entries_of(shape: Value) -> list[Value] | None:
+    """The scalars that `vector` joined. One that is a constant is then free of the batch's size."""
+    node = shape.tensor.node
+    plain = shape.ndim == len(shape.fixed) == 1 and shape.dtype == "int64"
+    if (
+        not plain
+        or not isinstance(node.op, shapes.Concatenate)
+        or len(node.inputs) != shape.extent(0)
+    ):
+        return None
+    entries = []
+    for piece in node.inputs:
+        while isinstance(piece.op, View) and piece.inputs[0].type.row_size == 1:
+            piece = piece.inputs[0]
+        if piece.type.row_size != 1:
+            return None
+        entries.append(Value.of(Tensor(piece).reshape(piece.shape[: bool(piece.rows)])))
+    return entries

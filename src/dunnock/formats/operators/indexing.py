@@ -13,6 +13,8 @@ from dunnock.formats.importing.values import (
     Value,
     aligned,
     elementwise,
+    entries_of,
+    joined,
     only,
 )
 from dunnock.formats.operators.attention import from_table
@@ -49,6 +51,13 @@ def take(table: Value, ids: Value, axis: int, shared: int = 0) -> Value:
 
     position, known = source.position(axis), folding.constant_value(placed.tensor)
     time = only([kept.time, placed.time], "time")
+    if known is not None and known.ndim <= 1 and known.size and (entries := entries_of(table)):
+        chosen_entries = [entries[index] for index in known.ravel().tolist()]
+        return (
+            joined([each.unsqueezed(0) for each in chosen_entries], 0)
+            if known.ndim
+            else chosen_entries[0]
+        )
     if known is not None and known.ndim == 0:
         element = source.tensor[(slice(None),) * position + (int(known),)]
         return Value(element, before + after, batch, time)
@@ -104,6 +113,9 @@ def _slice(call: Call) -> Value | Pairwise:
             continue
         require(isinstance(end, int), f"Axis {axis} can't be cut at the batch or time extent.")
         start = max(start, -x.extent(axis))  # Going backwards, Python would start before the axis.
+        if entries := (entries_of(x) or [])[start:end:step]:
+            x = joined([each.unsqueezed(0) for each in entries], 0)
+            continue
         x = x.holding(x.tensor[(slice(None),) * x.position(axis) + (slice(start, end, step),)])
     return x
 

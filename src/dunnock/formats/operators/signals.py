@@ -32,10 +32,8 @@ def _dft(call: Call) -> Value:
     if one_sided:
         return x.holding(fourier.irfft(z[..., 0, :], z[..., 1, :], n=n)[..., None, :])
     # The inverse is the conjugate of the conjugate's transform.
-    # A real signal's imaginary parts must cancel, so it is taken in float64.
-    conjugate = z.astype("float64") * [[1], [-1]][: z.shape[-2]]
-    signal = _spectrum(conjugate, n, one_sided=False) * [[1 / n], [-1 / n]]
-    return x.holding(signal.astype(x.dtype))
+    conjugate = z * [[1], [-1]][: z.shape[-2]]
+    return x.holding(_spectrum(conjugate, n, one_sided=False) * [[1 / n], [-1 / n]])
 
 
 def _stft(call: Call) -> Value:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.archive import MALFORMED
-from dunnock.formats.errors import reading
+from dunnock.formats.errors import inside, reading
 from dunnock.formats.importing.blueprints import record_of
 from dunnock.formats.importing.calls import Context, Entry, Initializer
 from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value, reshaped
@@ -168,7 +168,10 @@ class _Importer:
             return Runner(context, self._is_weight).run(self.file.graph, given, self.outputs)
 
         traced = trace(run, self._types(ports, guess.inputs, named), self.dtype)
-        values = dict(zip(self.outputs, map(context.value, traced.returned), strict=True))
+        values = {}
+        for name, entry in zip(self.outputs, traced.returned, strict=True):
+            with inside(f"The output {name!r}"):
+                values[name] = context.value(entry)
         if guess.batch_size and not guess.apart:
             self._require_widened(values)
         results = {name: _output(y, guess, context) for name, y in values.items()}
