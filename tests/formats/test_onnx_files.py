@@ -175,7 +175,10 @@ def test_a_loop_over_time(time, write, draw):
                     next = Tanh(total) shown = Neg(next) again = Less(t, last)
             }}>
         }}""",
-        **{"zero": 0, "one": 1, "yes": True, "r": draw(3, 3)},
+        zero=0,
+        one=1,
+        yes=True,
+        r=draw(3, 3),
     )
     x = draw(2, 5, 3)
     y, ys = theirs(path).run(None, {"x": x})

@@ -77,6 +77,11 @@ class Builder:
         order = list(order)
         return x if order == sorted(order) else self.op("Transpose", x, perm=order)
 
+    def pad_time(self, x: str, like: Node, before: Any, after: Any) -> str:
+        """It lists every axis: ONNX Runtime's optimiser breaks a Pad's `axes` after a Transpose."""
+        rest = [[0] * len(like.shape[1:])] * bool(like.shape[1:])
+        return self.op("Pad", x, self.op("Concat", [0], before, *rest, [0], after, *rest, axis=0))
+
     def shape(self, shape: Shape) -> str:
         if not self.lead(shape):
             return self.constant(shape)

@@ -114,11 +114,6 @@ def _to_file(b: Builder, port: Placement, name: str, node: Node) -> Any:
     return declared
 
 
-def _extent(b: Builder, x: str, axis: int) -> str:
-    """ONNX Runtime's optimiser breaks a Shape that has a start or an end, after a Transpose."""
-    return b.op("Gather", b.op("Shape", x), [axis])
-
-
 def _shortest(node: Node) -> int:
     """The fewest steps in an input that leave this node one. ONNX Runtime needs at least one."""
     needed = 1
@@ -131,19 +126,19 @@ def _shortest(node: Node) -> int:
 def _inputs(b: Builder, inputs: Mapping[str, Node], notes: Notes, *, whole: bool) -> list[Any]:
     """With `whole`, every sequence fills its row, and the lengths are no input."""
     declared = [b.declared(name, node.type) for name, node in inputs.items()]
-    b.extents[Samples()] = _extent(b, next(iter(inputs)), 0)
+    b.extents[Samples()] = b.op("Shape", next(iter(inputs)), end=1)
     for name, node in inputs.items():
         if not isinstance(layout := node.rows, Steps):
             continue
-        missing = b.op("Max", b.op("Sub", notes.shortest, _extent(b, name, 1)), 0)
-        b.names[node] = b.op("Pad", name, b.op("Concat", [0], missing, axis=0), "", [1])
+        missing = b.op("Max", b.op("Sub", notes.shortest, b.op("Shape", name, start=1, end=2)), 0)
+        b.names[node] = b.pad_time(name, node, [0], missing)
         if not layout.resizes and layout not in b.extents:
-            b.extents[layout] = _extent(b, b.names[node], 1)
+            b.extents[layout] = b.op("Shape", b.names[node], start=1, end=2)
             lengths = b.fresh(f"{name}_lengths" if notes.named_inputs else "lengths")
             b.known_lengths[layout], notes.lengths[lengths] = lengths, name
             declared.append(b.declared(lengths, _LENGTHS))
             if whole:
-                width = _extent(b, name, 1)
+                width = b.op("Shape", name, start=1, end=2)
                 b.named(b.op("Expand", width, b.extents[Samples()]), lengths)
     return declared
 
@@ -154,7 +149,7 @@ def _outputs(b: Builder, outputs: Mapping[str, Node], notes: Notes) -> list[Any]
         y, layout = b.masked(b.names[node], node.type), node.rows
         if isinstance(layout, Steps) and time_name(layout):  # As wide as the input was given.
             source = notes.lengths[b.lengths(layout)]
-            y = b.op("Slice", y, [0], _extent(b, source, 1), [1])
+            y = b.op("Slice", y, [0], b.op("Shape", source, start=1, end=2), [1])
         elif isinstance(layout, Steps):
             notes.output_lengths.append(lengths := b.fresh(f"{name}_lengths"))
             b.named(b.lengths(layout), lengths)

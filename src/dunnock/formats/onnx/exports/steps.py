@@ -52,7 +52,7 @@ def emit(b: Builder, node: Node) -> str | None:
             return scatter(b, node, values, safe, 1, item)
         case sequences.StepWindows():
             padded = b.masked(x[0], node.inputs[0].type)
-            padded = b.op("Pad", padded, [op.before, op.after], "", [1])
+            padded = b.pad_time(padded, node.inputs[0], [op.before], [op.after])
             return b.op("Gather", padded, _window_times(b, op), axis=1)
         case sequences.FoldSteps(layout):
             places = b.op("Sub", _window_times(b, op), op.before)
