@@ -50,8 +50,8 @@ def main(side, described, threads):
         return
     first, *_ = [form(0) for form in forms.values()]
     ready = {"cold": time.perf_counter() - start}
-    if workload.task == "train_module":  # The later losses show that the updates agree too.
-        first = [first, *map(next(iter(forms.values())), (0, 1))]
+    if workload.task == "train_module":  # The second loss shows that the updates agree too.
+        first = [first, next(iter(forms.values()))(0)]
     ready["values"] = sampled(first) if workload.model_file else []
 
     def round_length(form):

@@ -27,11 +27,18 @@ ON_TWO_THREADS = {"gpt-char", "mobilenet", "resnet-18-1"}
 LARGE = {"resnet-18-1", "encoder-1"}  # Their memory is measured with the code already compiled.
 
 
-def require_agreement(name, results):
+def require_agreement(workload, results):
+    """Adam turns rounding into whole steps, so the loss after an update has more room.
+
+    On mobilenet, PyTorch's two memory layouts differ by 0.14% after one, and by 0.9% after two.
+    """
     for side, result in results.items():
-        for ours, theirs in zip(results["dunnock"]["values"], result["values"], strict=True):
-            if not np.allclose(ours, theirs, rtol=0, atol=2e-3 * np.abs(theirs).max(initial=1e-3)):
-                raise SystemExit(f"On {name}, {side} gives {theirs[:4]}, and we give {ours[:4]}.")
+        pairs = zip(results["dunnock"]["values"], result["values"], strict=True)
+        for number, (ours, theirs) in enumerate(pairs):
+            tolerance = 2e-3 if workload.task == "run_file" else (1e-4, 1e-2)[number]
+            size = np.abs(theirs).max(initial=1e-3)
+            if not np.allclose(ours, theirs, rtol=0, atol=tolerance * size):
+                raise SystemExit(f"On {workload.name}, {side} has {theirs[:4]}, and we {ours[:4]}.")
 
 
 def row(workload, peers, runs, rounds):
@@ -45,7 +52,7 @@ def row(workload, peers, runs, rounds):
         if workload.name in LARGE:
             [warm] = timing.take_turns(workload, [(1, "dunnock")], 1, cache).values()
     results = [{side: run[1, side] for side in sides if (1, side) in run} for run in found]
-    require_agreement(workload.name, first := results[0])
+    require_agreement(workload, first := results[0])
 
     def seconds(*entrant):
         return statistics.median(run[entrant]["seconds"] for run in found)

@@ -71,8 +71,8 @@ def test_the_peers_of_a_published_model_give_our_numbers(task, network, sizes, s
     workload, results = prepared(workload, tmp_path, None), {}
     for side in ("dunnock", *sides):
         [form] = getattr(peer(f"benchmarks.sides.{side}_side"), task)(workload).values()
-        results[side] = {"values": sampled([form(n) for n in (0, 0, 1)])}
-    require_agreement(network, results)
+        results[side] = {"values": sampled([form(0), form(0)])}
+    require_agreement(workload, results)
     results[side]["values"][-1][0] += 0.1
     with pytest.raises(SystemExit, match=side):
-        require_agreement(network, results)
+        require_agreement(workload, results)
