@@ -97,6 +97,7 @@ def cost(arguments):
         (ours, _), (theirs, _) = both(arguments.data / file, target)
         print(f"| Housing | {ours:.1f} s | {theirs:.1f} s | {ours / theirs:.2f} | 5 |", flush=True)
         header, *rows = (arguments.data / file).read_text(encoding="utf-8").splitlines()
+        rows = [row for row in rows if ",," not in row]  # 0.1.0 refuses a large file with gaps.
         with open(path := Path(folder, "large.csv"), "w", encoding="utf-8") as large:
             large.write(f"{header}\n")
             large.writelines(f"{rows[n % len(rows)]}\n" for n in range(arguments.rows))

@@ -275,6 +275,8 @@ def test_new_rows_may_be_unlike_the_old(frame):
     with pytest.warns(tables.TableWarning, match="'Colour' has 'teal'"):
         prices = tables.predict(model, new)["price"]
     assert prices[0] == prices[1] != prices[2]
+    with pytest.warns(tables.TableWarning, match="'colour' has no value in 3 rows"):
+        assert tables.predict(model, new.assign(Colour=None))["price"][2] == prices[2]
     assert tables.predict(model, new[:0])["price"].shape == (0,)
     with pytest.raises(ValueError, match="no column 'size'"):
         tables.predict(model, new[["Colour"]])

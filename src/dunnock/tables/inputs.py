@@ -125,9 +125,14 @@ class Category:
 
     def features(self, column: Column, *, quiet: bool) -> list[Array]:
         flagged = self.width > len(self.labels)
-        codes = _codes(column, self.labels, len(self.labels) if flagged else -1, quiet)
+        codes = _codes(column, self.labels, len(self.labels) if flagged else -2, quiet)
+        if not flagged and not quiet and (gaps := np.count_nonzero(codes == -2)):
+            warn(
+                f"Column {self.name!r} has no value in {counted(gaps, 'row')}, unlike in "
+                "training. It is treated as unknown there."
+            )
         rows = np.vstack([np.eye(self.width), self.shares]).astype(np.float32)
-        return [feature[codes] for feature in rows.T]
+        return [feature[np.maximum(codes, -1)] for feature in rows.T]
 
     def __str__(self) -> str:
         return f"category: {listed(self.labels, 'or')}"

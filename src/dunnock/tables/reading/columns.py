@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from dunnock.graph.types import Array
 from dunnock.tables.reading.cells import Cells
 from dunnock.tables.reading.conventions import Notation, Options
 from dunnock.tables.reading.dates import days_in
+from dunnock.tables.reading.labels import Labels, by_value
 from dunnock.tables.reading.numbers import OTHER_MARK, exact_value, values_in
 from dunnock.tables.wording import counted, find, label_key, tidied, warn
 
@@ -27,31 +27,6 @@ _WHOLE_WITH_POINT = re.compile(r"^(-?\d+)[.,]0$")
 _FEWEST_CODES = 3  # Fewer cells than this among numbers are taken for slips.
 _LARGEST = 1e30  # Leaves room for sums in float32.
 _SAMPLE = 1000
-
-
-@dataclass(frozen=True)
-class Labels:
-    names: list[str]  # Sorted.
-    codes: Array  # For each row, its place in `names`, or -1 if it has no label.
-
-    @classmethod
-    def of(cls, texts: Iterable[str]) -> Labels:
-        places: dict[str, int] = {}
-        codes = np.fromiter((places.setdefault(text, len(places)) for text in texts), np.int32)
-        return cls(list(places), codes).renamed(list(places))
-
-    def renamed(self, new_names: Sequence[str]) -> Labels:
-        """Labels that get the same name become one, and those that get an empty name none."""
-        names = sorted(set(new_names) - {""})
-        places = {name: number for number, name in enumerate(names)}
-        return Labels(names, self.translated([places.get(name, -1) for name in new_names]))
-
-    def counts(self, rows: Any = slice(None)) -> Array:
-        return np.bincount(self.codes[rows] + 1, minlength=len(self.names) + 1)[1:]
-
-    def translated(self, new_codes: Any, missing: int = -1) -> Array:
-        """For each row, what `new_codes` holds for its label."""
-        return np.array([*new_codes, missing], np.int32)[self.codes]
 
 
 @dataclass(eq=False)
@@ -122,14 +97,7 @@ class Column:
         """The labels to learn. In a column of numbers, equal ones go by their shortest spelling."""
         gaps = self._gaps(frozenset() if self._setting.marks_gaps else _GAPS)
         names = ["" if name.lower() in gaps else name for name in self.spellings.names]
-        if all(exact_value(name) is not None for name in names if name):
-            mark = self._label_mark
-            values = {name: exact_value(name, mark) for name in sorted(names, key=len) if name}
-            shortest = {value: name for name, value in reversed(values.items())}
-            # A saved label is matched by its value with a decimal point.
-            shortest |= {v: str(v) for v, name in shortest.items() if exact_value(name) != v}
-            names = [name and shortest[values[name]] for name in names]
-        return self.spellings.renamed(names)
+        return self.spellings.renamed(by_value(names, self._label_mark))
 
     def matched(self, learned: Sequence[str]) -> tuple[Array, list[str]]:
         """Each row's place in `learned`, or -1 for no label or -2 for a new one; and the new ones.
@@ -138,14 +106,14 @@ class Column:
         """
         names, gaps = self.spellings.names, self._gaps(_GAPS)
         places, known = find(names, learned, label_key), set(learned)
-        by_value = {exact_value(label): place for place, label in enumerate(learned)}
-        by_value.pop(None, None)
+        numbered = {exact_value(label): place for place, label in enumerate(learned)}
+        numbered.pop(None, None)
         for number, name in enumerate(names):
             if name.lower() in gaps and name not in known:
                 places[number] = -1
             elif places[number] < 0:
-                value: Decimal | None = exact_value(name, self._label_mark) if by_value else None
-                places[number] = by_value.get(value, -2)
+                value = exact_value(name, self._label_mark) if numbered else None
+                places[number] = numbered.get(value, -2)
         new = [name for name, place in zip(names, places, strict=True) if place == -2]
         return self.spellings.translated(places), new
 
@@ -197,6 +165,9 @@ class Column:
         if text is not None:
             short = np.flatnonzero(np.strings.str_len(text) <= max(map(len, gaps)))
             filled[short] = [cell.lower() not in gaps for cell in text[short].tolist()]
+            if self._numbers_for_gaps:
+                for mark in self._options.decimal or ".,":
+                    filled &= ~np.isin(values_in(text, mark), self._numbers_for_gaps)
         if typed is not None:
             filled &= text is not None or ~np.isnan(typed)
             filled &= ~np.isin(typed, self._numbers_for_gaps)
@@ -219,11 +190,9 @@ class Column:
         marked = any((np.strings.find(text, mark) >= 0).any() for mark in ".,")
         readings = {".": values_in(text, ".")}
         readings[","] = values_in(text, ",") if marked else readings["."]
-        for values in readings.values():
-            if typed is not None:
+        if typed is not None:
+            for values in readings.values():
                 np.copyto(values, typed, where=self._filled & ~np.isnan(typed))
-            self._filled[np.isin(values, self._numbers_for_gaps)] = False
-            values[~self._filled] = np.nan
         return readings
 
     @property
@@ -253,7 +222,7 @@ class Column:
         }
         if len(shown) == 1:
             return shown.pop()
-        if shown or not (trained or not self._grouped(".").any()):
+        if shown or (not trained and self._grouped(".").any()):
             self._refuse_doubtful(self._doubtful)
         if trained and not self.trained.thousands and self._grouped(trained).any():
             warn(
