@@ -141,6 +141,36 @@ def is_pivot(node):
     return len(node.operands) == 1 and node.flags & 4
 
 
+def with_gradients(nodes, steps):
+    """The nodes that are above a variable at `all` or at `any` of the time steps."""
+    marked = {n for n, node in enumerate(nodes) if not node.operands and node.flags & 1}
+    history, replaced = [], set()
+    for _ in range(1 + sum(node.pre >= 0 for node in nodes)):
+        for n, node in enumerate(nodes):
+            if node.operands and n not in replaced:
+                marked = marked - {n} if marked.isdisjoint(node.operands) else marked | {n}
+        history.append(marked)
+        carried = {node.pre: n in marked for n, node in enumerate(nodes) if node.pre >= 0}
+        replaced = set(carried)
+        marked = marked - replaced | {state for state, has in carried.items() if has}
+    return {n for n in range(len(nodes)) if steps(n in each for each in history)}
+
+
+def stream(nodes, steps):
+    """The output at each step. KANN computes only what lies below it, and keeps the states."""
+    [feed], [output] = ([n for n, node in enumerate(nodes) if node.role & role] for role in (1, 2))
+    needed = {output}
+    for n in reversed(range(output + 1)):
+        needed.update(nodes[n].operands if n in needed else ())
+    values = {n: node.value for n, node in enumerate(nodes) if node.value is not None}
+    for x in steps:
+        values[feed] = x[None]
+        for n in sorted(n for n in needed if nodes[n].operands):
+            values[n] = compute(nodes[n], [values[k] for k in nodes[n].operands])
+            values[nodes[n].pre] = values[n]
+        yield values[output][0]
+
+
 def run(nodes, *inputs, truth=None):
     """The outputs, and the cost if there is a `truth`. Sequences are (time, batch, ...)."""
     feeds = dict(zip((n for n, node in enumerate(nodes) if node.role & 1), inputs, strict=True))

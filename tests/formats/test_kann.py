@@ -1,5 +1,6 @@
 import pickle
 import struct
+from itertools import pairwise
 
 import kann_reference as kann
 import numpy as np
@@ -54,19 +55,23 @@ def test_golden_outputs_and_gradients(name):
 def assert_suits_kann(nodes):
     """What an exporter must avoid, because KANN would get it wrong."""
     below = set()
+    trained, sometimes = (kann.with_gradients(nodes, steps) for steps in (all, any))
     for index, node in reversed(list(enumerate(nodes))):
         if index in below or kann.is_pivot(node):
             below.update(node.operands)
         if node.op in (16, 17, 18, 19, 28):
             assert not any(node.aux[2::4])
-        if node.op in (17, 19, 28, 32):
-            assert nodes[node.operands[0]].flags & 1
+        if node.op in (17, 19, 21, 28, 32):  # It would write to a gradient that it never allocated.
+            assert all(n in trained for n in node.operands)
+        if node.op == 31:  # The gradient is misplaced after an operand that has none.
+            assert not any(a not in trained and b in sometimes for a, b in pairwise(node.operands))
         if node.op in (10, 21, 35):
             assert node.flags & 4
         if node.pre >= 0:
-            assert index in below
+            assert index in below and node.pre not in node.operands
             assert not any(node.pre in later.operands for later in nodes[index + 1 :])
-    assert sum(bool(node.role & 8) for node in nodes) == 1
+    [cost] = [n for n, node in enumerate(nodes) if node.role & 8]
+    assert cost in trained
 
 
 @pytest.mark.parametrize("name", GOLDEN)
@@ -95,6 +100,31 @@ class Delayed(nn.Cell):
         return (dn.tanh(self.dense(dn.concatenate([x, a], -1))), a), b * 2 - a
 
 
+class Keeper(nn.Cell):
+    """One state never changes, one is the last input, and one is joined on after the input."""
+
+    def __init__(self):
+        super().__init__((3, 3, 3))
+        self.dense = nn.Dense(3)
+
+    def step(self, state, x):
+        kept, last, h = state
+        y = self.dense(dn.concatenate([x, last, h], -1))
+        return (kept, x, dn.tanh(y)), dn.maximum(last, y) + kept
+
+
+class Joining(nn.Cell):
+    """Its state has a gradient only from the second step on, and the input before it has none."""
+
+    def __init__(self):
+        super().__init__(3)
+        self.dense = nn.Dense(3)
+
+    def step(self, h, x):
+        h = dn.tanh(self.dense(dn.concatenate([x, h], -1)))
+        return h, h
+
+
 class Translator(nn.Layer):
     def __init__(self):
         super().__init__()
@@ -102,6 +132,15 @@ class Translator(nn.Layer):
 
     def forward(self, source, target):
         return self.decoder(target, self.encoder.scan(source)[1])
+
+
+class Joined(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.dense = nn.Dense(3)
+
+    def forward(self, x):
+        return dn.concatenate([x, self.dense(x)], -1)
 
 
 S, STEPS = nn.Sequential, dn.Input(3, sequence=True)
@@ -135,6 +174,20 @@ EXPORTS = {
     "sum": (S(nn.RNN(4), nn.SumOverTime(), nn.Dense(2)), STEPS),
     "max": (S(nn.LSTM(4), nn.MaxOverTime()), STEPS),
     "own cell": (nn.Recurrent(Delayed()), STEPS),
+    "own cell, classified": (S(nn.Recurrent(Delayed()), nn.Dense(2), dn.softmax), STEPS),
+    "own cell, last": (S(nn.Recurrent(Delayed()), nn.Last()), STEPS),
+    "joining cell": (nn.Recurrent(Joining()), STEPS),
+    "kept states": (nn.Recurrent(Keeper()), STEPS),
+    "max of the input": (S(nn.MaxOverTime(), nn.Dense(2)), STEPS),
+    "clipped input": (S(lambda x: dn.clip(x, -0.5, 0.5), nn.Dense(2)), dn.Input(5)),
+    "joined input": (
+        S(nn.Residual(nn.Frozen(nn.Dense(5))), Joined(), nn.Dense(2)),
+        dn.Input(5),
+    ),
+    "frozen": (nn.Frozen(S(nn.Conv1d(3, 2), nn.MaxPool1d(2), nn.BatchNorm())), dn.Input((7, 2))),
+    "named": (S(nn.Dense(4), lambda x: dn.named(dn.tanh(x), "code"), nn.Dense(2)), dn.Input(5)),
+    "rms norm": (S(nn.RMSNorm(), nn.Dense(4), nn.RMSNorm()), dn.Input(5)),
+    "group norm": (S(nn.Conv2d(4, 2), nn.GroupNorm(2)), dn.Input((4, 5, 2))),
     "two loops": (Translator(), {"source": STEPS, "target": STEPS}),
 }
 
@@ -154,6 +207,37 @@ def test_export(name, rng, tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", ["stacked", "own cell", "own cell, classified", "kept states"])
+def test_an_export_streams_in_kann(name, rng, tmp_path):
+    model, x = dn.Model(*EXPORTS[name], seed=0, backend="numpy"), rng.normal(size=(6, 3))
+    model.save(tmp_path / "model.kan")
+    nodes = kann.parse((tmp_path / "model.kan").read_bytes())
+    assert_close(np.array(list(kann.stream(nodes, x))), model.predict([x])[0])
+
+
+def test_advancing_the_states_leaves_the_softmax_last(rng, tmp_path):
+    model = dn.Model(*EXPORTS["own cell, classified"], seed=0, backend="numpy")
+    model.save(tmp_path / "model.kan")
+    assert [node.op for node in kann.parse((tmp_path / "model.kan").read_bytes())[-2:]] == [13, 10]
+    x = rng.normal(size=(4, 3))
+    logits = dn.load(tmp_path / "model.kan", logits=True, backend="numpy").predict([x])[0]
+    assert_close(np.exp(logits) / np.exp(logits).sum(-1, keepdims=True), model.predict([x])[0])
+
+
+def test_a_frozen_model_gives_kann_nothing_to_change(rng, tmp_path):
+    dn.Model(*EXPORTS["frozen"], seed=0).save(tmp_path / "model.kan")
+    nodes, x = kann.parse((tmp_path / "model.kan").read_bytes()), rng.normal(size=(2, 7, 2))
+    before, [idle] = kann.run(nodes, x), kann.leaves(nodes, 1)
+    idle.value = idle.value + 5
+    assert_identical(kann.run(nodes, x), before)
+
+
+def test_a_quantised_model_is_refused(rng, tmp_path):
+    model = dn.Model(nn.Dense(2), dn.Input(3), backend="numpy").quantize(rng.normal(size=(9, 3)))
+    with pytest.raises(ValueError, match=r"KANN can't express.*quantised"):
+        model.save(tmp_path / "model.kan")
+
+
 def test_an_exported_classifier_trains_in_kann(rng, tmp_path):
     model = dn.Model(*EXPORTS["classifier"], seed=0, backend="numpy")
     model.save(tmp_path / "model.kan")
@@ -170,6 +254,11 @@ def test_an_exported_classifier_trains_in_kann(rng, tmp_path):
         (nn.Bidirectional(nn.RNN(2), nn.RNN(2)), STEPS, "backwards through time"),
         (nn.Conv1d(2, 2), STEPS, "step_windows"),
         (nn.Embedding(4, 2), dn.Input((), dtype="int32"), "floats, not int32"),
+        (nn.Embedding(4, 2, sparse=True), dn.Input((), dtype="int32"), "floats, not int32"),
+        (S(nn.Attention(1, name="mix")), STEPS, "Layer 'mix.* attention"),
+        (S(nn.ConvTranspose1d(2, 2, name="up")), dn.Input((3, 2)), "Layer 'up'.* transposed conv"),
+        (S(nn.Upsample1d(2), nn.ReflectPad1d(1, name="pad")), dn.Input((3, 2)), "by index"),
+        (S(nn.GroupNorm(1, name="norm")), STEPS, "Layer 'norm'"),
         (dn.gelu, dn.Input(2), "erf"),
         (lambda x: x - x.mean(0), dn.Input(2), "whole batch"),
         (lambda x: dn.einsum("ni,nj->nij", x, x), dn.Input(2), "only by stored weights"),

@@ -17,6 +17,7 @@ from dunnock.formats.kann.file import CONSTANT, POOLING, VARIABLE, Code, Entry, 
 from dunnock.graph.types import Array, require
 
 _MAXIMUM_PIECES = 4096
+_NEED_GRADIENTS = (Code.MAX, Code.MAX1D, Code.MAX2D, Code.STDNORM)
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,9 @@ class Builder:
         pooling: bool = False,
     ) -> int:
         """A new node. Unless a shape is given, it has that of the first operand."""
-        flags = VARIABLE * any(self.entries[n].flags & VARIABLE for n in operands)
+        if code in _NEED_GRADIENTS:  # KANN would use memory that it hasn't allocated.
+            operands = tuple(map(self.with_gradient, operands))
+        flags = VARIABLE * any(map(self.has_gradient, operands))
         shape = self.entries[operands[0]].shape if shape is None else tuple(shape)
         return self.add(Entry(code, operands, tuple(aux), shape, flags | POOLING * pooling))
 
@@ -116,6 +119,9 @@ class Builder:
             return pieces[0]
         shape = list(self.entries[pieces[0]].shape)
         shape[axis] = sum(self.entries[piece].shape[axis] for piece in pieces)
+        # Going backwards, KANN loses its place at each piece that has no gradient.
+        last = max((n for n, piece in enumerate(pieces) if self.has_gradient(piece)), default=0)
+        pieces = [*map(self.with_gradient, pieces[:last]), *pieces[last:]]
         return self.apply(Code.CONCAT, *pieces, aux=[axis], shape=shape)
 
     def is_whole(self, x: Held) -> bool:
@@ -175,11 +181,16 @@ class Builder:
         total = self.apply(Code.ADD, zeros, self.repeating(x, x.places))
         return Held(total, numbered(x.places.shape))
 
-    def with_scratch(self, index: int) -> int:
-        """KANN allocates the scratch memory of pooling and stdnorm only above a variable."""
-        if self.entries[index].flags & VARIABLE:
+    def has_gradient(self, index: int) -> bool:
+        """KANN allocates gradients and scratch memory only for the nodes above a variable."""
+        return bool(self.entries[index].flags & VARIABLE)
+
+    def with_gradient(self, index: int) -> int:
+        """The same value above a variable, if need be one that is multiplied by zero."""
+        if self.has_gradient(index):
             return index
-        return self.apply(Code.MUL, index, self.leaf(1.0, frozenset([f"gain of {index}"])))
+        idle = self.apply(Code.MUL, self.leaf(0.0, frozenset(["idle"])), self.leaf(0.0))
+        return self.apply(Code.ADD, index, idle)
 
     def within_loop(self, index: int) -> set[int]:
         return reach(

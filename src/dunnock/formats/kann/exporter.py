@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
 
 import numpy as np
 
+from dunnock.formats.errors import inside
 from dunnock.formats.kann import lowering
 from dunnock.formats.kann.builder import Builder, Fixed, Held, numbered
 from dunnock.formats.kann.file import (
@@ -29,12 +31,14 @@ from dunnock.graph.rewrite import with_rows
 from dunnock.graph.types import FLOATS, Array, Steps, require
 from dunnock.network.blueprint import Record
 from dunnock.ops import leaves, sequences
+from dunnock.ops.attention import PairDots
 from dunnock.ops.elementwise import Cast, Elementwise, Pointwise
+from dunnock.ops.indexing import Take
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.reductions import Max, Sum
 from dunnock.ops.shapes import Concatenate
-from dunnock.ops.windows import Windows
+from dunnock.ops.windows import Fold, Windows
 from dunnock.system.files import PathLike, write_atomically
 
 _ROW_BY_ROW = Pointwise | Concatenate | leaves.Constant | leaves.Variable
@@ -43,10 +47,16 @@ _COSTS: dict[Code | None, Code] = {
     Code.SIGMOID: Code.CE_BIN,
     Code.TANH: Code.CE_BIN_NEG,
 }
+_BETTER_KNOWN_AS = {
+    PairDots.name: "attention",
+    Fold.name: "a transposed convolution",
+    Take.name: "taking elements by index",
+}
 
 
 def write(path: PathLike, record: Record) -> None:
     try:
+        require(not record.blueprint.is_quantized, "It is quantised. Save the float model instead.")
         with np.errstate(all="ignore"):
             entries = _Exporter(record).entries()
     except ValueError as error:
@@ -57,12 +67,15 @@ def write(path: PathLike, record: Record) -> None:
 class _Exporter:
     def __init__(self, record: Record) -> None:
         blueprint, self.builder = record.blueprint, Builder()
+        blueprint.name_origins()
+        self.layers = blueprint.layer_nodes
         self.graph, self.next_of = in_kann_terms(
             Graph(blueprint.graph.inputs, blueprint.output_nodes)
         )
         self.values: dict[Node, Value] = {}
         self.feeds: dict[int, Node] = {}
         self.states: dict[int, Node] = {}
+        self.carried: dict[int, int] = {}  # The node that is each state's next value.
         self.looped: set[int] = set()  # The feeds and states of the loops that are closed.
 
         count = len(blueprint.input_nodes)
@@ -87,7 +100,7 @@ class _Exporter:
         total = functools.partial(functools.reduce, functools.partial(builder.apply, Code.ADD))
         if costs[True]:
             costs[False].append(self._pivot(Code.AVG, total(costs[True])))
-        cost = total(costs[False])
+        cost = builder.with_gradient(total(costs[False]))
         builder.entries[cost].role |= COST
         return builder.finished([cost, *self.feeds])
 
@@ -96,6 +109,8 @@ class _Exporter:
         builder, shape = self.builder, self._shape(node, "output")
         y = self._held(node)
         output = builder.gathered(y.index, y.places, shape)
+        if isinstance(node.rows, Steps):
+            output = self._streamed(output)
         if builder.entries[output].role:
             output = builder.apply(Code.RESHAPE, output)
         builder.entries[output].role, builder.entries[output].label = OUTPUT, label
@@ -106,7 +121,9 @@ class _Exporter:
     def _value(self, root: Node) -> Value:
         for node in ancestors([root], stop=self.values):
             if node not in self.values:
-                self.values[node] = self._lower(node, [self.values[x] for x in node.inputs])
+                named = node.origin in self.layers
+                with inside(f"Layer {node.origin!r}") if named else contextlib.nullcontext():
+                    self.values[node] = self._lower(node, [self.values[x] for x in node.inputs])
         return self.values[root]
 
     def _held(self, node: Node) -> Held:
@@ -153,7 +170,8 @@ class _Exporter:
                 return Held(builder.apply(Code.SUM, stack, aux=[0]), x.places)
             case Native():
                 return self._native(node, op)
-        raise ValueError(f"It has no operation for {getattr(op, 'function', op.name)}.")
+        name = getattr(op, "function", op.name)
+        raise ValueError(f"KANN has no operation for {_BETTER_KNOWN_AS.get(name, name)}.")
 
     def _sliding(self, node: Node) -> tuple[Windows, Held] | None:
         if isinstance(node.op, Windows) and node.op.axis == 1 and len(node.op.sizes) <= 2:
@@ -193,7 +211,8 @@ class _Exporter:
     def _state(self, node: Node, initial: Value) -> Held:
         """The state's only reader copies it, so KANN may replace it at any later node.
 
-        The copy also gives it a batch axis, which the initial value lacks.
+        The copy also gives it a batch axis, which the initial value lacks, and a gradient, which
+        it would otherwise have at some steps and not at others.
         """
         builder, shape = self.builder, (1, initial.places.size)
         if isinstance(initial, Fixed):
@@ -205,42 +224,53 @@ class _Exporter:
             )
         copy = builder.apply(Code.ADD, builder.zeros(self._feed(node), shape[1]), state)
         self.states[state] = node
-        return Held(copy, numbered(initial.places.shape))
+        return Held(builder.with_gradient(copy), numbered(initial.places.shape))
 
     def _pivot(self, code: Code, index: int, aux: Sequence[int] = ()) -> int:
-        """End a time loop. KANN runs only what lies below the pivot, so each new state must."""
-        builder, carried = self.builder, dict[int, int]()
-        inside = builder.within_loop(index)
-        while waiting := sorted(inside & self.states.keys() - carried.keys()):
-            for state in waiting:
-                new = self._held(self.next_of[self.states[state]])
-                last = builder.gathered(new.index, new.places, builder.entries[state].shape)
-                entry = builder.entries[last]
-                if entry.pre is not None or entry.code is None or last <= state:
-                    last = builder.apply(Code.RESHAPE, last)
-                carried[state], builder.entries[last].pre = last, state
-                inside |= builder.within_loop(last)
-
-        sources = inside & {*self.feeds, *self.states}
+        """End a time loop."""
+        index = self._advancing(index)
+        sources = self.builder.within_loop(index) & {*self.feeds, *self.states}
         require(self.looped.isdisjoint(sources), "It ends each time loop only once.")
         require(
             all(isinstance(self.feeds[n].rows, Steps) for n in sources & self.feeds.keys()),
             "Every input of a time loop must be a sequence.",
         )
         self.looped |= sources
-        below = builder.within_loop(index)
-        for last in carried.values():
-            if last not in below:
-                index = self._tied(index, last)
-        return builder.apply(code, index, aux=aux, pooling=True)
+        return self.builder.apply(code, index, aux=aux, pooling=True)
 
-    def _tied(self, index: int, other: int) -> int:
-        """The value of node `index`, plus a zero that depends on node `other`."""
+    def _streamed(self, output: int) -> int:
+        """An output that advances its states, and still ends in the activation of its cost."""
+        entry, advancing = self.builder.entries[output], self._advancing(output)
+        if advancing == output or entry.code is None or entry.code not in _COSTS:
+            return advancing
+        return self.builder.apply(entry.code, self._advancing(*entry.operands))
+
+    def _advancing(self, index: int) -> int:
+        """The value of node `index`, plus zeros that depend on the next values of its states.
+
+        KANN runs only what lies below a pivot or, in a stream, below the output that is asked for.
+        """
         builder = self.builder
-        zeros = builder.zeros(other, builder.size(index))
-        if not builder.entries[index].shape:  # A cost has no batch axis.
-            zeros = builder.apply(Code.MSE, zeros, zeros, shape=())
-        return builder.apply(Code.ADD, index, zeros)
+        while True:
+            below = builder.within_loop(index)
+            nexts = {self._next(state) for state in sorted(below & self.states.keys())}
+            if nexts <= below:
+                return index
+            zeros = builder.zeros(max(nexts - below), builder.size(index))
+            index = builder.apply(Code.ADD, index, zeros)
+
+    def _next(self, state: int) -> int:
+        """The node that replaces a state. In a stream the two share one buffer."""
+        if state not in self.carried:
+            builder, new = self.builder, self._held(self.next_of[self.states[state]])
+            last = builder.gathered(new.index, new.places, builder.entries[state].shape)
+            last = builder.with_gradient(last)
+            entry = builder.entries[last]
+            taken = entry.pre is not None or entry.is_pivot or state in entry.operands
+            if taken or last <= state:
+                last = builder.apply(Code.RESHAPE, last)
+            self.carried[state], builder.entries[last].pre = last, state
+        return self.carried[state]
 
 
 def _on_one_row(node: Node, operands: Sequence[Array]) -> Array:

@@ -65,7 +65,7 @@ def elementwise(builder: Builder, function: str, *operands: Value) -> Held:
         case "sqrt":
             return apply("exp", apply("multiply", apply("log", a), 0.5))
         case "abs":
-            return apply("maximum", a, apply("negative", a))
+            return apply("add", apply("relu", a), apply("relu", apply("negative", a)))
         case "minimum":
             assert isinstance(a, Held)
             opposites = (apply("negative", builder.lifted(x, a.index)) for x in (a, b))
@@ -118,7 +118,6 @@ def along_axis(builder: Builder, code: Code, x: Held, axis: int) -> Held:
     length = x.places.shape[axis]
     shape = (1, length) if x.places.size == length else (1, x.places.size // length, length)
     lines = builder.gathered(x.index, x.places.transpose(order), shape)
-    lines = builder.with_scratch(lines) if code == Code.STDNORM else lines
     return Held(builder.apply(code, lines), numbered(x.places.shape, order))
 
 
@@ -128,8 +127,7 @@ def reduce(builder: Builder, x: Held, axes: Sequence[int], *, largest: bool) -> 
     count = x.places.size // length
     lines = builder.gathered(x.index, x.places.transpose(order), (1, count, length))
     if largest:
-        lines, window = builder.with_scratch(lines), (length, length, 0, 0)
-        index = builder.apply(Code.MAX1D, lines, aux=window, shape=(1, count, 1))
+        index = builder.apply(Code.MAX1D, lines, aux=(length, length, 0, 0), shape=(1, count, 1))
     else:
         index = builder.apply(Code.SUM, lines, aux=[2], shape=(1, count))
     shape = [1 if axis in axes else n for axis, n in enumerate(x.places.shape)]
@@ -153,7 +151,7 @@ def _slide(
     aux = [n for pair in zip(spans, windows.strides, strict=True) for n in (*pair, 0, 0)]
     counts = [(n - k) // s + 1 for n, k, s in zip(extents, spans, windows.strides, strict=True)]
     if kernel is None:
-        code, operands, shape = [Code.MAX1D, Code.MAX2D], [builder.with_scratch(image)], leading
+        code, operands, shape = [Code.MAX1D, Code.MAX2D], [image], leading
     else:
         code, operands = [Code.CONV1D, Code.CONV2D], [image, kernel]
         shape = (leading[0], builder.entries[kernel].shape[0])
