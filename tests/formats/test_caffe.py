@@ -284,6 +284,70 @@ def test_golden_solvers(name):
 
 
 @pytest.mark.parametrize(
+    "extra",
+    [
+        'test_state { stage: "train" } test_state: { phase: TEST level: 1 stage: "test" }',
+        'train_state { stage: "train" }',
+        'weights: "first.caffemodel" weights: "second.h5"',
+        f"net_param {{ {dense('y', 'x', 1)} }}",
+        f"train_net_param {{ {dense('y', 'x', 1)} }} test_net_param {{ }} test_net_param {{ }}",
+    ],
+    ids=lambda text: text.split()[0],
+)
+def test_settings_for_running_a_solver_change_no_step(extra, write, tmp_path):
+    solver = tmp_path / "solver.prototxt"
+    solver.write_text(f'base_lr: 0.25 lr_policy: "fixed" {extra}', encoding="utf-8-sig")
+    model = dn.load(write((1,), dense("y", "x", 1, "bias_term: false")), backend="numpy")
+    dn.Trainer(model, dn.caffe.euclidean_loss, dn.caffe.optimizer(solver, model)).step([[2]], [[3]])
+    assert list(model.get_flat()) == [1.5]
+
+
+def test_harmless_settings_of_a_net(write):
+    settings = "num_output: 1 kernel_size: 2 force_nd_im2col: true weight_filler { value: 2 }"
+    block = 'param { name: "w" share_mode: PERMISSIVE }'
+    net = write(
+        (1, 2, 2),
+        "state { phase: TEST level: 0 }",
+        layer("y", "Convolution", "x", f"{block} convolution_param {{ {settings} }}"),
+        layer("loss", "EuclideanLoss", "y y", "loss_weight: 1"),
+    )
+    assert dn.load(net, backend="numpy").predict(np.ones((1, 1, 2, 2))).item() == 8
+
+
+@pytest.mark.parametrize(
+    ("layers", "cause"),
+    [
+        (dense("fc/reduce", "x", 2), "'fc/reduce' as another path"),
+        (dense("y", "x", 2) + layer("y", "ReLU", "y"), "'y' to a later layer"),
+    ],
+    ids=["slash", "repeated"],
+)
+def test_weights_that_caffe_would_not_find_are_not_written(layers, cause, write, tmp_path):
+    model = dn.load(write((3,), layers))
+    with pytest.raises(ValueError, match=cause):
+        model.save(tmp_path / "model.h5")
+    assert [path.name for path in tmp_path.iterdir()] == ["net.prototxt"]
+
+
+def test_nested_groups_load_and_move_to_a_renamed_net(write, tmp_path):
+    with peer("h5py").File(tmp_path / "old.h5", "w") as file:
+        file["data/fc/a/0"], file["data/fc/a/1"] = [[1.0, 2.0]], [3.0]
+    model = dn.load(write((2,), dense("fc/a", "x", 1)), weights=tmp_path / "old.h5")
+    renamed = dn.load(write((2,), dense("fc_a", "x", 1), layer("fc/relu", "ReLU", "fc_a")))
+    renamed.set_flat(model.get_flat())
+    renamed.save(tmp_path / "new.h5")
+    written = {name: x.tolist() for name, x in stored(tmp_path / "new.h5").items()}
+    assert written == {"fc_a/0": [[1, 2]], "fc_a/1": [3]}
+
+
+@pytest.mark.parametrize("name", ["new.h5", "new.prototxt"])
+def test_a_quantised_model_is_refused(name, write, rng, tmp_path):
+    model = dn.load(write((3,), dense("y", "x", 2)), backend="numpy")
+    with pytest.raises(ValueError, match="Caffe can't express a quantised model"):
+        model.quantize(rng.normal(size=(9, 3))).save(tmp_path / name)
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ('lr_policy: "cosine"', "not 'cosine'"),
@@ -310,6 +374,8 @@ def test_bad_solvers(text, cause, write, tmp_path):
         (layer("y", "ReLU", "x", "tile_param { tiles: 2 }"), "no tile_param"),
         (layer("a", "ReLU", "b") + layer("b", "ReLU", "a"), "'b', which no earlier layer gives"),
         (layer("y", "ReLU", "x") * 2, "given twice"),
+        (layer("y", "ReLU", "x", "loss_weight: 1"), "loss_weight"),
+        (layer("y", "ReLU", "x", 'include { stage: "deploy" }'), "stage"),
         (layer("y", "ReLU", "x x"), "2 bottoms"),
         (layer("y", "ReLU", "x")[:-3], "malformed"),
         (layer("y", "ReLU", "x", "include { phase: TRAIN }"), "in place"),

@@ -152,7 +152,7 @@ def test_caffe_weights_keep_a_name_or_refuse_it(name, tmp_path):
                  inner_product_param {{ num_output: 1 weight_filler {{ type: "xavier" }} }} }}"""
     )
     model = dn.load(net)
-    if "\0" in name or name.endswith("/") or name in ("/top", "a/./b"):
+    if "\0" in name or "/" in name:
         with pytest.raises(ValueError, match="as another path"):
             model.save(weights)
     else:

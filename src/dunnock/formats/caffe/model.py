@@ -58,18 +58,20 @@ def net_text(metadata: Mapping[str, Any]) -> str:
 
 def write(path: PathLike, record: Record) -> None:
     """For ".h5", the weights and the scale file beside them; for ".prototxt", the net."""
+    if record.blueprint.is_quantized:
+        raise ValueError("Caffe can't express a quantised model. Save the float model instead.")
     text = net_text(record.metadata)
-    parameters = Net(text).parameters
+    net = Net(text)
     ports = (p for side in ("input", "output") for p in scaling.ports(record.blueprint, side))
     scalings = {name for port in ports for name in port.weights}
     ours = {name: value.shape for name, value in record.values.items() if name not in scalings}
-    theirs = {name: parameter.shape for name, parameter in parameters.items()}
+    theirs = {name: parameter.shape for name, parameter in net.parameters.items()}
     if wrong := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
         raise ValueError(f"The model and its Caffe net disagree on the weights {wrong}.")
     if Path(path).suffix.lower() != ".h5":
         write_atomically(path, text.encode())
         return
     # The scale file is always written, so that an older one can't be taken for this model's.
-    weights, scale = as_hdf5(parameters, record.values), scales.as_scale_file(record)
+    weights, scale = as_hdf5(net, record.values), scales.as_scale_file(record)
     write_atomically(path, weights)
     write_atomically(scales.beside(path), scale)

@@ -50,6 +50,7 @@ class Net:
         message = parse(text, "Net")
         require(len(message.layer) <= MAXIMUM_LAYERS, f"It has over {MAXIMUM_LAYERS:,} layers.")
         self.parameters: dict[str, Parameter] = {}
+        self.hidden: set[str] = set()  # Layers with weights whose name a later layer repeats.
         self._assembly = Assembly()
         self._shared: dict[str, str] = {}
         self._inputs: dict[str, Tensor] = {}
@@ -90,6 +91,12 @@ class Net:
         require(known, f"That type isn't one of {', '.join([*_SOURCES, *KINDS, *_LOSSES])}.")
         for field, _ in layer.ListFields():
             require(field.name == own or "_param" not in field.name, f"It has no {field.name}.")
+        require(
+            set(layer.loss_weight) <= {float(layer.type in _LOSSES)},
+            "In place of its loss_weight, weight the loss that you give the trainer.",
+        )
+        if phases and any(each.layer == layer.name for each in self.parameters.values()):
+            self.hidden.add(layer.name)
         if not phases or own in _SOURCES.values():
             return
         for name in layer.bottom:
@@ -138,7 +145,7 @@ class Net:
         new = Parameter(layer.name, index, tuple(shape), filler, 1, 1, order)
         owner = self.parameters.setdefault(name, new)
         require(owner.order == order, f"It shares {name!r} with a layer that stores it otherwise.")
-        given = {field.name: value for field, value in block.ListFields() if field.name != "name"}
+        given = {f.name: value for f, value in block.ListFields() if f.name.endswith("_mult")}
         self.parameters[name] = dataclasses.replace(owner, **given)
         return self._assembly.weight(name, shape)
 

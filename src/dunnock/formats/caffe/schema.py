@@ -22,6 +22,7 @@ _ENUMS = {
     "Fan": "FAN_IN FAN_OUT AVERAGE",
     "Device": "CPU GPU",
     "Snapshot": "HDF5 BINARYPROTO",
+    "Sharing": "STRICT PERMISSIVE",
     "Method": "SGD NESTEROV ADAGRAD RMSPROP ADADELTA ADAM",
 }
 
@@ -33,12 +34,13 @@ _MESSAGES = {
     "Filler": """type:string=constant value:double min:double max:double=1 mean:double std:double=1
         variance_norm:Fan""",
     "Rule": "phase:Phase",
-    "Parameter": "name:string lr_mult:double=1 decay_mult:double=1",
+    "State": "phase:Phase level:int32 stage:string[]",
+    "Parameter": "name:string share_mode:Sharing lr_mult:double=1 decay_mult:double=1",
     "Input": "shape:Shape[]",
     "MemoryData": "batch_size:uint32 channels:uint32 height:uint32 width:uint32 label_size:uint32",
     "InnerProduct": f"{_WEIGHTED} axis:int32=1 transpose:bool",
     "Convolution": f"""{_WEIGHTED} {_WINDOW} kernel_size:uint32[] stride:uint32[] pad:uint32[]
-        dilation:uint32[] group:uint32=1 engine:Engine""",
+        dilation:uint32[] group:uint32=1 engine:Engine force_nd_im2col:bool""",
     "Pooling": f"""{_WINDOW} kernel_size:uint32[] stride:uint32[] pad:uint32[] pool:Pool
         global_pooling:bool round_mode:Rounding engine:Engine""",
     "ReLU": "negative_slope:double engine:Engine",
@@ -52,19 +54,21 @@ _MESSAGES = {
     "Tile": "axis:int32=1 tiles:int32",
     "Eltwise": "operation:Operation=SUM coeff:double[] stable_prod_grad:bool",
     "Layer": """name:string type:string bottom:string[] top:string[] include:Rule[] exclude:Rule[]
-        param:Parameter[] input_param:Input memory_data_param:MemoryData
+        param:Parameter[] loss_weight:double[] input_param:Input memory_data_param:MemoryData
         inner_product_param:InnerProduct convolution_param:Convolution pooling_param:Pooling
         relu_param:ReLU tanh_param:Activation sigmoid_param:Activation softmax_param:Softmax
         dropout_param:Dropout concat_param:Concat slice_param:Slice flatten_param:Flatten
         reshape_param:Reshape tile_param:Tile eltwise_param:Eltwise""",
     "Net": """name:string input:string[] input_dim:int64[] input_shape:Shape[] layer:Layer[]
-        force_backward:bool debug_info:bool""",
+        state:State force_backward:bool debug_info:bool""",
     # From `net` on, the fields say how to run and report the training, and not how to step.
     "Solver": """type:string=SGD solver_type:Method base_lr:double lr_policy:string gamma:double
         power:double stepsize:int64 stepvalue:int64[] max_iter:int64 momentum:double
         momentum2:double=0.999 rms_decay:double=0.99 delta:double=1e-8 weight_decay:double
         regularization_type:string=L2 clip_gradients:double=-1 iter_size:int32=1
-        net:string train_net:string test_net:string[] test_iter:int32[] test_interval:int32
+        net:string train_net:string test_net:string[] net_param:Net train_net_param:Net
+        test_net_param:Net[] train_state:State test_state:State[] weights:string[]
+        test_iter:int32[] test_interval:int32
         test_initialization:bool test_compute_loss:bool display:int32 average_loss:int32
         snapshot:int32 snapshot_prefix:string snapshot_diff:bool snapshot_format:Snapshot
         snapshot_after_train:bool solver_mode:Device device_id:int32 random_seed:int64
@@ -106,7 +110,7 @@ def read_text(path: PathLike) -> str:
     with open(path, "rb") as file:
         contents = file.read(MAXIMUM_TEXT + 1)
     require(len(contents) <= MAXIMUM_TEXT, f"It is longer than {MAXIMUM_TEXT:,} bytes.")
-    return contents.decode()
+    return contents.decode("utf-8-sig")
 
 
 def parse(text: str, kind: str) -> Message:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.caffe.net import Parameter
+from dunnock.formats.caffe.net import Net, Parameter
 from dunnock.formats.caffe.schema import word
 from dunnock.formats.errors import inside
 from dunnock.graph.types import Array, require
@@ -102,14 +102,21 @@ def _matched(
     return {name: parameters[name].from_stored(datasets[at][()]) for at, name in places.items()}
 
 
-def as_hdf5(parameters: Mapping[str, Parameter], values: Mapping[str, Array]) -> bytes:
+def as_hdf5(net: Net, values: Mapping[str, Array]) -> bytes:
+    """Caffe lists the groups just under /data, and gives each to the last layer of that name."""
     contents = io.BytesIO()
     with optional("h5py", extra="caffe").File(contents, "w") as file:
         group = file.create_group("data")
-        for name, each in parameters.items():
+        for name, each in net.parameters.items():
             require(
-                "\0" not in each.layer and {"", "."}.isdisjoint(each.layer.split("/")),
-                f"HDF5 would read the layer name {each.layer!r} as another path. Rename it.",
+                each.layer != "." and {"/", "\0"}.isdisjoint(each.layer),
+                f"HDF5 would read the layer name {each.layer!r} as another path, and Caffe would "
+                "ignore its weights. Rename it in the net.",
+            )
+            require(
+                each.layer not in net.hidden,
+                f"Caffe would give the weights of {each.layer!r} to a later layer of that name. "
+                "Rename that one in the net.",
             )
             group[f"{each.layer}/{each.index}"] = values[name].transpose(each.order)
     return contents.getvalue()
