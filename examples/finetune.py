@@ -80,7 +80,7 @@ def prepared(images, labels, size):
 
 def main():
     options = data.parser(__doc__, epochs=1)
-    options.add_argument("--size", type=int, default=64, help="resize the images to this")
+    options.add_argument("--size", type=int, default=32, help="resize the images to this")
     arguments = data.parse(options)
     (x, y), (x_test, y_test) = (
         prepared(

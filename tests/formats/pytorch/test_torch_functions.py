@@ -84,16 +84,17 @@ def functions(torch):
             F.interpolate(x[:, None], (5, 9), mode="bicubic")
             + F.layer_norm(x, (4, 6))[:, :1, :1, None],
         ),
+        "distributions": lambda x: (
+            torch.distributions.Normal(x, x.exp()).log_prob(2 * x).view(len(x), -1),
+            torch.distributions.Categorical(logits=x).entropy(),
+        ),
         "writes": lambda x: (assigned(x), without_gradient(torch, x)),
     }
 
 
-@pytest.mark.parametrize(
-    "names", ["activations arithmetic reductions shapes indices products windows", "writes"]
-)
-def test_values_and_gradients(torch, names):
+def test_values_and_gradients(torch):
     table = functions(torch)
-    net = module(lambda self, x: {name: table[name](x) for name in names.split()})
+    net = module(lambda self, x: {name: function(x) for name, function in table.items()})
     model = dn.from_torch(net, torch.randn(2, 4, 6), backend="numpy")
     x = torch.randn(3, 4, 6, requires_grad=True)
     outputs, expected = model.predict(x.detach()), net(x)
@@ -147,6 +148,15 @@ def test_modes_buffers_and_layers(torch, tmp_path):
     dn.to_torch(pickle.loads(pickle.dumps(dn.load(tmp_path / "net.safetensors"))), net)
     assert (net.level == 0.5).all()
     assert not net.fixed.running_mean.any()
+
+
+def test_spectral_normalisation_advances_in_training(torch):
+    net, x = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(4, 3)), torch.randn(5, 4)
+    net.parametrizations.weight.original.data.normal_()
+    model = dn.from_torch(net, x, backend="numpy")
+    trainer = dn.Trainer(model, dn.losses.mse, dn.optim.sgd(0))
+    for _ in range(3):
+        assert trainer.step(x, np.zeros((5, 3))) == pytest.approx((net(x) ** 2).mean().item(), 1e-5)
 
 
 def test_refusals_name_the_cause(torch):

@@ -160,8 +160,8 @@ def _scatter_items(x: Value, ids: Value, updates: Value, reduction: str) -> Valu
     flat = reshaped(flat_ids(_columns(ids), extents), (-1,))
     table = reshaped(x, (math.prod(extents), *item)).in_order()
     new = reshaped(updates, (flat.extent(0), *item)).in_order()
-    old, places, items = _with_common_rows(table, flat, new)
-    return reshaped(table.holding(_scattered(old, places, items, reduction)), x.shape)
+    whole, places, items = _with_common_rows(table, flat, new)
+    return reshaped(table.holding(_scattered(whole, places, items, reduction)), x.shape)
 
 
 def _as_block(ids: Value, extents: Sequence[int]) -> tuple[list[int], list[int]] | None:

@@ -190,13 +190,18 @@ def _bernoulli(t: Step, x: Value, p: Any = None) -> Value:
 def _normal(t: Step, *given: Any) -> Value:
     """`normal(mean, std)`, or `x.normal_(mean=0, std=1)`."""
     if t.in_place:
-        x, mean, std = (*given, *(0.0, 1.0)[len(given) - 1 :])
+        x, mean, std = [*given, *[0.0, 1.0][len(given) - 1 :]]
         return t("RandomNormalLike", x, mean=mean, scale=std)
     mean, std = (*given, 1.0)[:2]
     require(len(given) < 3, "With a size, write it as mean + std * torch.randn(size).")
     mean, std = t.like_result(mean, std)
     noise = t("RandomNormalLike", t("Add", mean, std))
     return t("Add", mean, t("Mul", std, noise))
+
+
+def _multinomial(t: Step, x: Value, num_samples: int, replacement: bool = False) -> Value:
+    require(replacement or num_samples == 1, "It can draw only with replacement.")
+    return t("Multinomial", t("Log", x), sample_size=num_samples)
 
 
 def _add_product(op_type: str, t: Step, x: Value, a: Value, b: Value, value: float = 1) -> Value:
@@ -238,6 +243,7 @@ CONVERTERS: dict[str, Converter] = {
     "isinf": lambda t, x: t("IsInf", x),
     "isnan": lambda t, x: t("IsNaN", x),
     "masked_fill": lambda t, x, mask, value: _where(t, mask, value, x),
+    "multinomial": _multinomial,
     "ne": lambda t, a, b: t("Not", _compare("Equal", t, a, b)),
     "normal": _normal,
     "pow": lambda t, x, exponent: t("Pow", *t.like_result(x, exponent)),

@@ -99,7 +99,7 @@ def exported(module: Any, arguments: Sequence[Argument], named: bool, *, trainin
             warnings.simplefilter(
                 "ignore"
             )  # They are about tracing, which the user didn't ask for.
-            with _WholeRecurrences():
+            with _WholeRecurrences(), _sizes_left_open(module), _distributions_unchecked():
                 positional = () if named else tuple(tensors)
                 program = torch.export.export(module, positional, keywords, dynamic_shapes=shapes)
     except Exception as error:
@@ -120,6 +120,37 @@ def _in_mode(module: Any, training: bool) -> Iterator[None]:
     finally:
         for part, mode in modes:
             part.training = mode
+
+
+@contextlib.contextmanager
+def _sizes_left_open(module: Any) -> Iterator[None]:
+    """Python's `len` must give an integer, which fixes the batch. The user's code gets another."""
+
+    def length(x: Any) -> Any:
+        return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else len(x)
+
+    found = (getattr(inspect.unwrap(part.forward), "__globals__", {}) for part in module.modules())
+    scopes = [each for each in found if not each.get("__name__", "torch.").startswith("torch.")]
+    scopes = [each for each in scopes if "len" not in each]
+    try:
+        for scope in scopes:
+            scope["len"] = length
+        yield
+    finally:
+        for scope in scopes:
+            scope.pop("len", None)
+
+
+@contextlib.contextmanager
+def _distributions_unchecked() -> Iterator[None]:
+    """A distribution checks its arguments by branching on their values, which can't be traced."""
+    kind = torch.distributions.Distribution
+    checked = vars(kind)["_validate_args"]  # PyTorch has a setter for it, and no getter.
+    kind.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        kind.set_default_validate_args(checked)
 
 
 def _require_open(program: Any, arguments: Sequence[Argument]) -> None:

@@ -35,7 +35,16 @@ CONVERTERS: dict[str, Converter] = {
     "python.getitem": shapes.one_result,
 }
 # They say where or how a result is stored. Its element type is read from the node.
-_IGNORED = {"copy", "device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
+_IGNORED = {
+    "copy",
+    "device",
+    "dtype",
+    "layout",
+    "memory_format",
+    "non_blocking",
+    "out",
+    "pin_memory",
+}
 
 
 def require_supported(program: Program) -> None:
@@ -70,7 +79,7 @@ class Run:
             try:
                 value = self._converted(node)
                 if is_in_place(node):
-                    self._write(node.args[0], value)
+                    self._write(base_of(node), value)
                 self[node] = value
             except LayoutError:
                 raise  # The tracer ties the two inputs together, and tries again.
@@ -81,7 +90,7 @@ class Run:
     def __getitem__(self, node: Any) -> Any:
         """What a node's tensor now holds. A view is made again if its memory has been written."""
         if node not in self._values:
-            self[node] = self[node.args[0]] if is_in_place(node) else self._converted(node)
+            self[node] = self[base_of(node)] if is_in_place(node) else self._converted(node)
         return self._values[node]
 
     def __setitem__(self, node: Any, value: Any) -> None:

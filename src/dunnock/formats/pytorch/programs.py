@@ -39,8 +39,9 @@ def base_of(node: Any) -> Any:
     """The node whose memory this one shares, as a view or by writing in place; or `None`."""
     if node.op != "call_function" or not node.args or not isinstance(node.args[0], torch.fx.Node):
         return None
-    shares = is_in_place(node) or _memory(node) & _memory(node.args[0])
-    return node.args[0] if shares else None
+    if is_in_place(node):
+        return node.kwargs.get("out", node.args[0])
+    return node.args[0] if _memory(node) & _memory(node.args[0]) else None
 
 
 def _memory(node: Any) -> set[Any]:

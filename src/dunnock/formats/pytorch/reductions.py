@@ -125,7 +125,9 @@ CONVERTERS: dict[str, Converter] = {
     **{name: functools.partial(_reduce, op_type) for name, op_type in _REDUCTIONS.items()},
     **dict.fromkeys(("_softmax", "softmax"), functools.partial(_softmax, "Softmax")),
     **dict.fromkeys(("_log_softmax", "log_softmax"), functools.partial(_softmax, "LogSoftmax")),
-    **dict.fromkeys(("bmm", "dot", "matmul", "mm", "mv"), lambda t, a, b: t("MatMul", a, b)),
+    **dict.fromkeys(
+        ("bmm", "dot", "matmul", "mm", "mv", "vdot"), lambda t, a, b: t("MatMul", a, b)
+    ),
     **dict.fromkeys(("addmm", "baddbmm"), _added_product),
     **dict.fromkeys(("linalg_vector_norm", "norm"), _norm),
     "_weight_norm": _weight_norm,

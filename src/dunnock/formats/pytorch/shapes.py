@@ -243,7 +243,7 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(("reshape", "view"), _reshape),
     **dict.fromkeys(("chunk", "split", "split_with_sizes", "tensor_split", "unsafe_chunk"), _split),
     **dict.fromkeys(("cat", "concat", "concatenate"), _concatenate),
-    **dict.fromkeys(("swapaxes", "t", "transpose"), _transpose),
+    **dict.fromkeys(("matrix_H", "swapaxes", "t", "transpose"), _transpose),
     **dict.fromkeys(("moveaxis", "movedim"), _move_axes),
     **dict.fromkeys(("reshape_as", "view_as"), lambda t, x, like: _reshape(t, x, like.shape)),
     **dict.fromkeys(("copy", "fill"), lambda t, x, new, *_: _full(t, x.shape, new)),
