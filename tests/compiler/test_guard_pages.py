@@ -1,11 +1,10 @@
 """The guards themselves, and whole networks between them. Generated graphs run there too."""
 
 import signal
-import sys
 
 import numpy as np
 import pytest
-from support import ROOT, assert_close, run_python, sequences
+from support import ROOT, assert_close, needs_posix, run_python, sequences
 
 import dunnock as dn
 from dunnock import nn
@@ -32,13 +31,11 @@ dn.jit(lambda x: (x @ x.T @ x).sum(), backend="guarded")(np.ones((5, 7), np.floa
 @pytest.mark.parametrize(
     ("home", "shift"), [("scratch", 0), ("scratch", 1), ("scratch", -1), ("external", 1)]
 )
+@needs_posix
 def test_one_stray_byte_kills_the_process(home, shift):
     result = run_python("-c", STRAY, home, shift, cwd=ROOT / "tests", check=False)
-    if sys.platform == "win32":  # There, ctypes turns the fault into an exception.
-        assert ("access violation" in result.stderr) == bool(result.returncode) == bool(shift)
-    else:
-        faults = [-signal.SIGSEGV, -signal.SIGBUS]  # The second is macOS's.
-        assert result.returncode in (faults if shift else [0]), result.stderr
+    faults = [-signal.SIGSEGV, -signal.SIGBUS]  # The second is macOS's.
+    assert result.returncode in (faults if shift else [0]), result.stderr
 
 
 def images(rng):

@@ -1,3 +1,4 @@
+import sys
 import tracemalloc
 
 import numpy as np
@@ -26,7 +27,10 @@ def test_the_file_is_in_caffes_layout(h5py, tmp_path, rng):
     with h5py.File(path) as file:
         assert_identical(file["data"][:], x.astype("float32").reshape(7, 1, 1, 3))
         assert_identical(file["label"][:], y.astype("float32").reshape(7, 1, 1, 1))
-    dn.write_hdf5(path, dn.read_hdf5(path)[0])  # Over the file that it is being read from.
+    inputs = dn.read_hdf5(path)[0]
+    # Over the file that it is being read from, which Windows allows only once that is closed.
+    inputs = np.array(inputs) if sys.platform == "win32" else inputs
+    dn.write_hdf5(path, inputs)
     data, label = dn.read_hdf5(path)
     assert_identical(np.asarray(data), x.astype("float32"))
     assert label is None
