@@ -126,7 +126,7 @@ class Category:
     def features(self, column: Column, *, quiet: bool) -> list[Array]:
         flagged = self.width > len(self.labels)
         codes = _codes(column, self.labels, len(self.labels) if flagged else -2, quiet)
-        if not flagged and not quiet and (gaps := np.count_nonzero(codes == -2)):
+        if not flagged and not quiet and (gaps := int((codes == -2).sum())):
             warn(
                 f"Column {self.name!r} has no value in {counted(gaps, 'row')}, unlike in "
                 "training. It is treated as unknown there."
