@@ -6,10 +6,9 @@ import statistics
 
 from benchmarks import timing
 from benchmarks.peak import peak_flops
-from benchmarks.workloads import BY_NAME, CORE
+from benchmarks.workloads import BY_NAME, MEANS
 from dunnock.runtime.native import llvm
 
-SHARE_THAT_MEETS_ANY_FLOOR = 0.7
 # ONNX Runtime has no such switch, so it keeps whatever the processor offers.
 AVX2 = {
     "BENCHMARK_VECTOR_BITS": "256",
@@ -20,24 +19,23 @@ AVX2 = {
 }
 
 
-def row(workload, threads, results, peak):
-    ours, ratio = results["dunnock"], timing.ratio(results)
-    share = workload.flops() / ours["seconds"] / (peak * threads)
-    floor = ""
-    if ratio and threads == 1:
-        met = "met" if ratio >= workload.floor else "MISSED"
-        met = "met by peak" if met != "met" and share >= SHARE_THAT_MEETS_ANY_FLOOR else met
-        floor = f"{workload.floor}x {met}"
-    memory = f"{ours['memory'] / results['torch']['memory']:.2f}" if "torch" in results else ""
-    figures = [f"{ratio:.2f}x" if ratio else "", floor, f"{share:.0%}", f"{ours['cold']:.2f} s"]
-    return [workload.name, str(threads), *timing.times(results), *figures, memory]
+def row(workload, runs, threads, peak):
+    share = workload.flops() / runs.seconds("dunnock") / peak
+    several = [runs.ratios(threads=threads), runs.gains(threads)] if threads > 1 else []
+    cold = statistics.median(run[1, "dunnock"]["cold"] for run in runs)
+    ours, theirs = runs[0][1, "dunnock"], runs[0].get((1, "torch"))
+    memory = f"{ours['memory'] / theirs['memory']:.2f}" if theirs else ""
+    ratios = map(timing.spread, [runs.ratios(), *several])
+    times = runs.times("dunnock", *timing.PEERS)
+    return [workload.name, *times, *ratios, f"{share:.0%}", f"{cold:.1f} s", memory]
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(BY_NAME)} (default: all)")
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--threads", type=int, default=2, help="to time beside one thread")
+    parser.add_argument("--runs", type=int, default=1, help="each has new processes")
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
     parser.add_argument("--avx2", action="store_true", help="hold the libraries to 256-bit vectors")
     arguments = parser.parse_args()
@@ -48,18 +46,22 @@ def main():
     with llvm.vector_bits(256 if arguments.avx2 else None):
         peak = peak_flops()
     print(f"Multiply-add peak of one core: {peak / 1e9:.0f} GFLOP/s\n")
-    figures = "Ratio", "Floor", "Of peak", "Cold", "Memory / PyTorch's"
-    timing.print_header("Workload", "Threads", "dunnock", *timing.PEERS.values(), *figures)
-    ratios, sides = {}, timing.sides(arguments.alone)
-    for name in arguments.workloads or BY_NAME:
-        found = timing.measure(BY_NAME[name], arguments.threads, sides, arguments.rounds)
-        for threads, results in found.items():
-            timing.print_row(*row(BY_NAME[name], threads, results, peak))
-        if name in CORE and 1 in found and timing.ratio(found[1]):
-            ratios[name] = timing.ratio(found[1])
-    if ratios.keys() == CORE:
-        mean = statistics.geometric_mean(ratios.values())
-        print(f"\nGeometric mean of the ten core workloads, on one thread: {mean:.2f}x")
+    threads, sides = arguments.threads, timing.installed(() if arguments.alone else timing.PEERS)
+    several = [f"Ratio on {threads} threads", "Our gain from them"] if threads > 1 else []
+    figures = "Ratio", *several, "Of peak", "Cold", "Memory / PyTorch's"
+    timing.print_header("Workload", "dunnock", *timing.PEERS.values(), *figures)
+    entrants, ratios = [(n, side) for n in sorted({1, threads}) for side in sides], {}
+    for workload in map(BY_NAME.get, arguments.workloads or BY_NAME):
+        runs = timing.Runs(
+            timing.take_turns(workload, entrants, arguments.rounds) for _ in range(arguments.runs)
+        )
+        timing.print_row(*row(workload, runs, threads, peak))
+        ratios[workload.name] = runs.ratios()
+    for kind, names in MEANS.items():
+        if all(map(ratios.get, names)):
+            print(
+                f"\nGeometric mean of {kind}: {timing.spread(timing.means(map(ratios.get, names)))}"
+            )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Attention beside PyTorch, and a window's growth: `python -m benchmarks.attention`."""
 
 import argparse
-import time
 import tracemalloc
 
 import numpy as np
@@ -9,22 +8,11 @@ import torch
 from torch.nn import functional
 
 import dunnock as dn
-from benchmarks.timing import SETTLE_SECONDS, duration, print_header, print_row
+from benchmarks.timing import duration, medians, print_header, print_row
 from dunnock import nn
 
 HEADS, CLASSES, TOKENS = 4, 65, 200
 rng = np.random.default_rng(0)
-
-
-def medians(functions, rounds, clock):
-    """The functions take turns. The first two rounds warm them up."""
-    times = np.zeros((rounds + 2, len(functions)))
-    for place in np.ndindex(times.shape):
-        time.sleep(SETTLE_SECONDS)
-        start = clock()
-        functions[place[1]]()
-        times[place] = clock() - start
-    return np.median(times[2:], axis=0)
 
 
 class TorchBlocks:
@@ -87,7 +75,7 @@ def packed_form(blocks, sequences):
     return lambda: shares @ blocks(x, attend)
 
 
-def encoder(clock):
+def encoder():
     x = [rng.standard_normal((n, 64), np.float32) for n in rng.integers(10, 201, 32)]
     y, ragged = rng.integers(0, 10, 32), dn.Ragged(x)
     layers = [nn.TransformerBlock(HEADS, 256) for _ in range(2)]
@@ -117,12 +105,12 @@ def encoder(clock):
         "padded in four groups by length": their_step(padded_form, 4),
         "packed, attending to one sequence at a time": their_step(packed_form),
     }
-    ours, *theirs = medians([lambda: trainer.step(ragged, y), *forms.values()], 15, clock)
+    ours, *theirs = medians(lambda: trainer.step(ragged, y), *forms.values())
     for form, seconds in zip(forms, theirs, strict=True):
         row("A step of the encoder", form, ours, seconds)
 
 
-def writing(clock):
+def writing():
     class Writer(nn.Sequential):
         def forward(self, ids):
             x = self.layers[0](ids) + self.layers[1](dn.times(ids))
@@ -157,7 +145,7 @@ def writing(clock):
         return ids[1:]
 
     assert ours() == theirs()
-    row(f"Writing {TOKENS} tokens", "its own cache", *medians([ours, theirs], 15, clock))
+    row(f"Writing {TOKENS} tokens", "its own cache", *medians(ours, theirs))
 
 
 def row(work, form, ours, theirs):
@@ -177,9 +165,9 @@ def windowed_step(length):
     return (lambda: trainer.step(x, x)), memory
 
 
-def window(clock):
+def window():
     steps, memories = zip(*map(windowed_step, (1_000, 10_000)), strict=True)
-    times = medians(steps, 15, clock)
+    times = medians(*steps)
     print_header("A step with a window of 64", "1,000 steps", "10,000 steps", "Ratio")
     print_row("Time", *map(duration, times), f"{times[1] / times[0]:.1f}")
     sizes = (f"{memory / 1e6:.1f} MB" for memory in memories)
@@ -189,16 +177,14 @@ def window(clock):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.attention", description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     arguments = parser.parse_args()
     dn.set_threads(arguments.threads)
     torch.set_num_threads(arguments.threads)
-    clock = time.thread_time if arguments.cpu_time else time.perf_counter
     print_header("Work", "PyTorch's form", "dunnock", "PyTorch", "Ratio")
-    encoder(clock)
-    writing(clock)
+    encoder()
+    writing()
     print()
-    window(clock)
+    window()
 
 
 if __name__ == "__main__":

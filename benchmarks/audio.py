@@ -1,10 +1,9 @@
 """Streams at blocks of 64, beside ONNX Runtime and in C: `python -m benchmarks.audio`."""
 
 import shutil
-import statistics
 import subprocess
 import tempfile
-import time
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 import dunnock as dn
-from benchmarks.timing import duration, print_header, print_row
+from benchmarks.timing import duration, medians, print_header, print_row
 from dunnock import nn
 
 BLOCK, HIDDEN, CHANNELS = 64, 32, 16
@@ -129,17 +128,10 @@ def both_sides(name):
     return model, sides
 
 
-def median_times(sides, rounds=101):
-    """Each side's time for one call. They take turns, so that they share the machine's moods."""
-
-    def timed(call, inputs):
-        start = time.thread_time()
-        for x in inputs:
-            call(x)
-        return (time.thread_time() - start) / len(inputs)
-
-    times = [[timed(*side) for side in sides] for _ in range(rounds)]
-    return [statistics.median(each) for each in zip(*times, strict=True)]
+def median_times(sides):
+    """The time for one call of each `(function, inputs)`."""
+    passes = (lambda side=side: deque(map(*side), maxlen=0) for side in sides)
+    return [seconds / len(sides[0][1]) for seconds in medians(*passes)]
 
 
 TIMER = r"""

@@ -1,35 +1,80 @@
-"""Draws the README's chart from the table in docs/performance.md: `python -m benchmarks.chart`."""
+"""Draws the README's chart from the tables in docs/performance.md: `python -m benchmarks.chart`."""
 
+import re
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
+# Each panel has every row of its table, under a name that needs no key.
+PANELS = {
+    "Training small networks": {
+        "mlp-small": "Small dense network",
+        "mlp-mnist": "Dense network on MNIST",
+        "cnn-mnist": "Convolutions on MNIST",
+        "lstm-text": "LSTM on text",
+        "gru-ragged": "GRU, sequences of any length",
+        "normlstm": "Layer-normalised LSTM",
+        "bigru-ctc": "Speech GRU with CTC",
+        "hvp-gru": "Hessian product of a GRU",
+    },
+    "Training published models": {
+        "gpt-char": "nanoGPT",
+        "ds-cnn": "Keyword spotter",
+        "mobilenet": "MobileNet",
+        "autoencoder": "Autoencoder",
+        "tcn": "Temporal convolutions",
+        "unet": "U-Net",
+        "recommender": "Recommender",
+    },
+    "Running published models": {
+        "ds-cnn-1": "Keyword spotter",
+        "mobilenet-1": "MobileNet",
+        "autoencoder-1": "Autoencoder",
+        "tcn-1": "Temporal convolutions",
+        "unet-1": "U-Net",
+        "resnet-18-1": "ResNet-18",
+        "encoder-1": "MiniLM-sized text encoder",
+        "amp-1": "Guitar amplifier LSTM",
+    },
+    "Running other people's ONNX files": {
+        "silero_vad": "Silero voice detection",
+        "gtcrn_simple": "GTCRN denoising",
+        "dtln_1": "DTLN denoising",
+        "basic_pitch": "Basic Pitch notes",
+        "magika": "Magika file types",
+        "face_slim": "Face detection",
+        "lander": "Game policy",
+    },
+}
+ROW = re.compile(r"^\| (\S+) \|.*? ([\d.]+)x \(([\d.]+) to ([\d.]+)\)", re.MULTILINE)
 
 
-def one_thread_rows():
-    """(workload, our time, ratio) for each row of the table of steps."""
-    page = (DOCS / "performance.md").read_text("utf-8")
-    rows = (line.split("|")[1:-1] for line in page.splitlines())
-    cells = ([cell.strip() for cell in row] for row in rows if len(row) == 11)
-    return [(row[0], row[2], float(row[6][:-1])) for row in cells if row[1] == "1"]
+def draw(axes, title, rows):
+    """A row is the median, the lowest and the highest ratio, and a label."""
+    medians, lows, highs, labels = zip(*sorted(rows), strict=True)
+    axes.barh(labels, medians, color="#b08d63")
+    axes.hlines(labels, lows, highs, color="black", linewidth=1)
+    for label, median, high in zip(labels, medians, highs, strict=True):
+        axes.text(high, label, f"  {median:.1f}x", va="center")
+    axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
+    axes.set_xlim(0, 1.2 * max(highs))
+    axes.set_title(title, loc="left", fontweight="bold", fontsize=10)
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def main():
-    names, times, ratios = zip(*sorted(one_thread_rows(), key=lambda row: row[2]), strict=True)
-    figure = Figure(figsize=(7, 3.8), layout="constrained")
-    axes = figure.subplots()
-    labels = [
-        f"{ratio:.1f}x  ({time.replace('us', 'µs')})"
-        for ratio, time in zip(ratios, times, strict=True)
-    ]
-    axes.bar_label(axes.barh(names, ratios, color="#7a5c3e"), labels, padding=4, fontsize=9)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlim=(0, 1.25 * max(ratios)), ylim=(-0.6, len(names) - 0.4))
-    axes.set_xlabel("Speed over the best of PyTorch, JAX and ONNX Runtime, on one core")
-    axes.spines[["top", "right"]].set_visible(False)
-    with matplotlib.rc_context({"svg.hashsalt": "dunnock"}):  # The same table gives the same file.
+    page = (DOCS / "performance.md").read_text("utf-8")
+    ratios = {name: [*map(float, figures)] for name, *figures in ROW.findall(page)}
+    # With a fixed salt, the same tables give the same file.
+    with matplotlib.rc_context({"svg.hashsalt": "dunnock", "font.size": 9}):
+        figure = Figure(figsize=(9.5, 5.4), layout="constrained")
+        for axes, (title, labels) in zip(figure.subplots(2, 2).flat, PANELS.items(), strict=True):
+            draw(axes, title, [(*ratios[name], label) for name, label in labels.items()])
+        figure.supxlabel(
+            "Speed over the fastest peer on one core: the median of three runs, and their range"
+        )
         figure.savefig(DOCS / "benchmark.svg", metadata={"Date": None, "Creator": None})
 
 

@@ -1,7 +1,6 @@
 """Start-up, long sequences, crowded cores and more, as ratios: `python -m benchmarks.costs`."""
 
 import functools
-import gc
 import multiprocessing
 import os
 import subprocess
@@ -14,21 +13,18 @@ import numpy as np
 
 import dunnock as dn
 from benchmarks.sides.dunnock_side import model_of, train
+from benchmarks.timing import medians
 from benchmarks.workloads import BATCHES, BY_NAME
 from dunnock import nn
-from dunnock.runtime.native import code
 from dunnock.system.cores import available_cores
 
 rng = np.random.default_rng(0)
 
 
-def best_times(*functions, rounds):
-    times = np.zeros((rounds, len(functions)))
-    for place in np.ndindex(times.shape):
-        start = time.perf_counter()
-        functions[place[1]]()
-        times[place] = time.perf_counter() - start
-    return times.min(0)
+def seconds(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
 
 
 def start_up(folder):
@@ -37,7 +33,7 @@ def start_up(folder):
 
     model_of(BY_NAME["mlp-mnist"]).save(f"{folder}/model.safetensors")
     predict = python("import dunnock; dunnock.load('model.safetensors').predict([[0.0] * 784])")
-    ours, theirs = best_times(predict, python("import torch"), rounds=7)
+    ours, theirs = medians(predict, python("import torch"), rounds=7)
     print(f"A new process loads and predicts in {ours:.2f} s; `import torch` takes {theirs:.2f} s")
     print(f"  ratio: {ours / theirs:.2f}")
 
@@ -50,14 +46,9 @@ def gru_step(length):
     return trainer, dn.Ragged(x), dn.Ragged(y)
 
 
-def long_sequences(folder):
-    lengths, cold, memories, calls = (1_000, 10_000), [], [], []
-    for length in lengths:
-        os.environ["DUNNOCK_CACHE"] = f"{folder}/{length}"
-        code._recent.clear()
-        gc.collect()  # Unloads the code, so that each length compiles it.
-        cold += [*best_times(functools.partial(dn.Trainer.step, *gru_step(length)), rounds=1)]
-    for length in lengths:
+def long_sequences():
+    memories, calls = [], []
+    for length in (1_000, 10_000):
         trainer, x, y = gru_step(length)
         trainer.step([x[0][:1]], [y[0][:1]])
         tracemalloc.start()
@@ -65,10 +56,9 @@ def long_sequences(folder):
         memories.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         calls.append(functools.partial(trainer.step, x, y))
-    short, long = best_times(*calls, rounds=20)
+    short, long = medians(*calls)
     print(f"A step on one sequence of 1,000, through a GRU of 64, takes {short * 1e3:.1f} ms")
     print(f"  10,000 over 1,000: time {long / short:.1f}, memory {memories[1] / memories[0]:.1f}")
-    print(f"  cold, the first step takes {cold[0]:.2f} s and {cold[1]:.2f} s")
 
 
 def augmentation():
@@ -80,7 +70,7 @@ def augmentation():
         )
         trainer = dn.Trainer(model, dn.losses.cross_entropy, dn.optim.adam())
         calls.append(functools.partial(trainer.step, x, y))
-    whole, augmenting = best_times(*calls, rounds=6)
+    whole, augmenting = medians(*calls)
     print(f"Random crop and flip take at most {augmenting / whole:.1%} of a ResNet-20 step")
 
 
@@ -95,12 +85,12 @@ def denormals():
         def step():
             for name in ("0.weight/mean", "0.weight/mean_square"):
                 state[name].fill(moments or 1e-3)
-            return best_times(lambda: trainer.step(x, y), rounds=1)[0]
+            return seconds(lambda: trainer.step(x, y))
 
         return step
 
     calls = timed_step(x), timed_step(x * np.float32(1e-41)), timed_step(x * 0, 1e-41)
-    plain, inputs, moments = np.min([[call() for call in calls] for _ in range(300)], axis=0)
+    plain, inputs, moments = np.median([[call() for call in calls] for _ in range(300)], axis=0)
     print(f"A step takes {inputs / plain:.2f} times as long on denormal inputs,")
     print(f"  and {moments / plain:.2f} times as long with denormal moments")
 
@@ -138,7 +128,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         os.environ["DUNNOCK_CACHE"] = temporary
         start_up(temporary)
-        long_sequences(temporary)
+        long_sequences()
         augmentation()
         denormals()
         crowding()

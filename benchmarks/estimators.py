@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import statistics
 import tempfile
 import time
 import warnings
@@ -16,9 +17,9 @@ from threadpoolctl import threadpool_limits
 
 import dunnock as dn
 import dunnock.sklearn
+from benchmarks.timing import print_header, print_row
 
 TABLE = Path(__file__).parents[2] / "shared/data/tables/california-housing.csv"
-FLOOR = 4
 # The estimator, its settings beyond the defaults, and the type that both sides compute in.
 CASES = {
     "regressor": ("MLPRegressor", {}, "float64"),
@@ -50,10 +51,9 @@ def row(name, path, epochs, rounds):
                 fitted = getattr(side, estimator)(**settings).fit(x, y)
                 times[side].append(time.perf_counter() - start)
                 scores[side] = fitted.score(x_test, y_test)
-    ours, theirs = map(min, times.values())
+    ours, theirs = map(statistics.median, times.values())
     first, ratio = times[dunnock.sklearn][0], theirs / ours
-    floor = f"{FLOOR}x {'met' if ratio >= FLOOR else 'MISSED'}"
-    figures = [f"{ours:.2f} s", f"{theirs:.2f} s", f"{ratio:.1f}x", floor, f"{first:.2f} s"]
+    figures = [f"{ours:.2f} s", f"{theirs:.2f} s", f"{ratio:.1f}x", f"{first:.2f} s"]
     return [name, *figures, " / ".join(f"{score:.4f}" for score in scores.values())]
 
 
@@ -68,12 +68,10 @@ def main():
     warnings.simplefilter("ignore", ConvergenceWarning)
     dn.set_threads(arguments.threads)
 
-    header = ["Fit", "dunnock", "scikit-learn", "Ratio", "Floor", "With compiling", "Test scores"]
-    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    print_header("Fit", "dunnock", "scikit-learn", "Ratio", "Ours, with compiling", "Test scores")
     with threadpool_limits(arguments.threads):
         for name in arguments.only:
-            cells = row(name, arguments.table, arguments.epochs, arguments.rounds)
-            print(f"| {' | '.join(cells)} |", flush=True)
+            print_row(*row(name, arguments.table, arguments.epochs, arguments.rounds))
 
 
 if __name__ == "__main__":

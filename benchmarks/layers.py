@@ -1,25 +1,16 @@
 """A transposed convolution and a sparse embedding: `python -m benchmarks.layers`."""
 
-import time
+import itertools
 import tracemalloc
 
 import numpy as np
 import torch
 
 import dunnock as dn
+from benchmarks.timing import medians
 from dunnock import nn
 
 rng = np.random.default_rng(0)
-
-
-def median_times(*functions, calls, rounds=15):
-    times = np.zeros((rounds + 1, len(functions)))
-    for place in np.ndindex(times.shape):
-        start = time.perf_counter()
-        for _ in range(calls):
-            functions[place[1]]()
-        times[place] = (time.perf_counter() - start) / calls
-    return np.median(times[1:], axis=0)
 
 
 def transposed_convolution():
@@ -41,7 +32,7 @@ def transposed_convolution():
         optimizer.step()
 
     functions = (lambda: trainer.step(x, y)), their_step, (lambda: trainer.model.predict(x))
-    times = median_times(*functions, torch.no_grad()(lambda: module(images)), calls=3)
+    times = medians(*functions, torch.no_grad()(lambda: module(images)))
     print("A 4x4 transposed convolution at stride 2, PyTorch's time over ours:")
     print(f"  a step {times[1] / times[0]:.2f}, a prediction {times[3] / times[2]:.2f}")
 
@@ -51,7 +42,7 @@ def sparse_step(count):
     net = nn.Sequential(nn.Embedding(count, 32, sparse=True), nn.Dense(64), dn.relu, nn.Dense(1))
     model = dn.Model(net, dn.Input((), dtype="int32"))
     trainer, twin = (dn.Trainer(model, dn.losses.mse, dn.optim.adam()) for _ in range(2))
-    batches = iter(rng.integers(0, count, (20_000, 256), np.int32))
+    batches = itertools.cycle(rng.integers(0, count, (20_000, 256), np.int32))
     y = rng.standard_normal((256, 1), np.float32)
     twin.step(next(batches), y)  # Compiles, which is not a step's memory.
     tracemalloc.start()
@@ -63,7 +54,7 @@ def sparse_step(count):
 
 def sparse_embedding():
     (small, small_bytes), (large, large_bytes) = map(sparse_step, (20_000, 2_000_000))
-    few, many = median_times(small, large, calls=500)
+    few, many = medians(small, large)
     print(f"A sparse step takes {few * 1e6:.0f} us with 20,000 rows. With 2,000,000:")
     print(
         f"  time {many / few:.2f}, memory beyond weights and state {large_bytes / small_bytes:.2f}"

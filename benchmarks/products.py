@@ -4,11 +4,9 @@ import argparse
 
 import dunnock as dn
 from benchmarks.sides.dunnock_side import data_of, loss_of, model_of
-from benchmarks.timing import duration
-from benchmarks.worker import ROUND_SECONDS, seconds_per_call
-from benchmarks.workloads import BATCHES, BY_NAME
+from benchmarks.timing import duration, medians, print_header, print_row
+from benchmarks.workloads import BY_NAME
 
-MOST_GRADIENTS = 3.5
 TRAINING = [name for name, workload in BY_NAME.items() if workload.task == "train"]
 
 
@@ -16,18 +14,13 @@ def measure(workload, rounds):
     """The seconds for a gradient, a Hessian product and a Gauss-Newton product, taking turns."""
     objective, data = dn.Objective(model_of(workload), loss_of(workload)), data_of(workload)
     v = objective.gradient(*data[0])[1]
-    forms = [
-        lambda n: objective.gradient(*data[n]),
-        lambda n: objective.hvp(*data[n], v),
-        lambda n: objective.gauss_newton(*data[n], v),
-    ]
-    rotation = BATCHES if workload.steps else 1  # Only sequences differ from batch to batch.
-    for form in forms:
-        seconds_per_call(form, rotation)
-    rotations = round(ROUND_SECONDS / rotation / seconds_per_call(forms[1], rotation))
-    calls = rotation * max(rotations, 1)
-    timed = [[seconds_per_call(form, calls) for form in forms] for _ in range(rounds)]
-    return [min(column) for column in zip(*timed, strict=True)]
+    data = data if workload.steps else data[:1]  # Only sequences differ from batch to batch.
+    rotations = (
+        lambda: [objective.gradient(*batch) for batch in data],
+        lambda: [objective.hvp(*batch, v) for batch in data],
+        lambda: [objective.gauss_newton(*batch, v) for batch in data],
+    )
+    return [seconds / len(data) for seconds in medians(*rotations, rounds=rounds)]
 
 
 def main():
@@ -40,14 +33,10 @@ def main():
         parser.error(f"there is no training workload {unknown.pop()!r}")
     dn.set_threads(arguments.threads)
 
-    header = ["Workload", "Gradient", "hvp", "In gradients", "gauss_newton", "In gradients"]
-    header.append(f"At most {MOST_GRADIENTS}")
-    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    print_header("Workload", "Gradient", "`hvp`", "`gauss_newton`")
     for name in arguments.workloads or TRAINING:
         gradient, *products = measure(BY_NAME[name], arguments.rounds)
-        cells = [cell for each in products for cell in (duration(each), f"{each / gradient:.2f}")]
-        met = "met" if max(products) <= MOST_GRADIENTS * gradient else "MISSED"
-        print(f"| {' | '.join([name, duration(gradient), *cells, met])} |", flush=True)
+        print_row(name, duration(gradient), *(f"{each / gradient:.2f}" for each in products))
 
 
 if __name__ == "__main__":

@@ -28,9 +28,10 @@ def seconds(function, calls):
     return max(GROUP.all_gather_objects(time.perf_counter() - start)) / calls
 
 
-def best(functions, rounds=9):
+def medians(functions, rounds=9):
+    """As `timing.medians`, but every rank must make the same number of calls."""
     calls = [max(round(0.2 / min(seconds(f, 1) for _ in range(3))), 2) for f in functions]
-    return np.min([list(map(seconds, functions, calls)) for _ in range(rounds)], axis=0)
+    return np.median([list(map(seconds, functions, calls)) for _ in range(rounds)], axis=0)
 
 
 def speed_up(name, batch):
@@ -41,7 +42,7 @@ def speed_up(name, batch):
         dn.Trainer(model_of(workload), loss_of(workload), dn.optim.adam(), comm=comm)
         for comm in (None, WORLD)
     )
-    one, all_ = best(
+    one, all_ = medians(
         [lambda n: WORLD.rank or alone.step(*whole[n]), lambda n: shared.step(*own[n])]
     )
     sizes = name, f"{alone.model.get_flat().size:,}", str(batch)
@@ -50,7 +51,7 @@ def speed_up(name, batch):
 
 def all_reduce(values):
     combine = functools.partial(GROUP.combine, [np.zeros(values, "float32")], "add")
-    return f"{values:,}", timing.duration(*best([lambda _: combine()], rounds=5))
+    return f"{values:,}", timing.duration(*medians([lambda _: combine()], rounds=5))
 
 
 def main():

@@ -21,7 +21,7 @@ def case(seed, number):
         return round(np.exp(rng.uniform(np.log(low), np.log(high))))
 
     sizes = tuple(between(8, 1024) for _ in range(rng.integers(3, 6) if network == "mlp" else 3))
-    workload = Workload(f"{network} {'-'.join(map(str, sizes))}", "train", network, sizes, 1, 1)
+    workload = Workload(f"{network} {'-'.join(map(str, sizes))}", "train", network, sizes, 1)
     workload = dataclasses.replace(workload, batch=between(1, 512))
     if network == "mlp":
         return workload
@@ -35,15 +35,15 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
-    sides, ratios = [side for side in timing.sides(False) if side != "onnxruntime"], {}
+    entrants, ratios = [(1, side) for side in timing.installed(["torch", "jax"])], {}
     timing.print_header("Case", "Network", "Batch", "Steps", "dunnock", "PyTorch", "JAX", "Ratio")
     for number in arguments.numbers or range(35):
         workload = case(arguments.seed, number)
-        results = timing.measure(workload, [1], sides, arguments.rounds)[1]
-        ratios[number] = timing.ratio(results)
+        runs = timing.Runs([timing.take_turns(workload, entrants, arguments.rounds)])
+        [ratios[number]] = runs.ratios()
         steps = " to ".join(map(str, sorted(set(workload.steps or ()))))
         cells = str(number), workload.name, str(workload.batch), steps
-        timing.print_row(*cells, *timing.times(results)[:3], f"{ratios[number]:.2f}x")
+        timing.print_row(*cells, *runs.times("dunnock", "torch", "jax"), f"{ratios[number]:.2f}x")
     worst = min(ratios, key=ratios.get)
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios.values()):.2f}x")
     print(f"Worst: {ratios[worst]:.2f}x, on case {worst}")

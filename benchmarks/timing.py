@@ -1,4 +1,4 @@
-"""Timing one workload on several libraries, each in a process of its own."""
+"""Timing libraries in turns, each in a process of its own, or functions in this one."""
 
 import contextlib
 import dataclasses
@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+
+from benchmarks.worker import ROUND_SECONDS
 
 PEERS = {"torch": "PyTorch", "jax": "JAX", "onnxruntime": "ONNX Runtime"}
 SETTLE_SECONDS = 0.05  # Lets one side's spinning threads go to sleep before the next is timed.
@@ -53,30 +55,69 @@ def take_turns(workload, entrants, rounds, cache=None):
     }
 
 
-def measure(workload, thread_counts, sides, rounds):
-    """For each number of threads, each side's results."""
-    found = take_turns(workload, [(n, side) for n in thread_counts for side in sides], rounds)
-    return {
-        n: {side: found[n, side] for side in sides if (n, side) in found} for n in thread_counts
-    }
+class Runs(list):
+    """The results of `take_turns`, from several runs with new processes."""
+
+    def seconds(self, side, threads=1):
+        return statistics.median(run[threads, side]["seconds"] for run in self)
+
+    def times(self, *sides):
+        return [duration(self.seconds(s)) if (1, s) in self[0] else "" for s in sides]
+
+    def ratios(self, peers=PEERS, threads=1):
+        """In each run, the fastest peer's time over ours."""
+        ran = [side for side in peers if (threads, side) in self[0]]
+        return [
+            min(run[threads, side]["seconds"] for side in ran) / run[threads, "dunnock"]["seconds"]
+            for run in self
+            if ran
+        ]
+
+    def gains(self, threads):
+        """In each run, our time on one thread over our time on several."""
+        return [run[1, "dunnock"]["seconds"] / run[threads, "dunnock"]["seconds"] for run in self]
+
+
+def medians(*calls, rounds=11):
+    """Each function's time for a call in its median round. They take turns, after a warm-up."""
+
+    def seconds(call, count):
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        return (time.perf_counter() - start) / count
+
+    def one_round(call, count):
+        time.sleep(SETTLE_SECONDS)
+        return seconds(call, count)
+
+    warmed = (min(seconds(call, 1) for _ in range(3)) for call in calls)
+    counts = [max(round(ROUND_SECONDS / each), 1) for each in warmed]
+    timed = [list(map(one_round, calls, counts)) for _ in range(rounds)]
+    return [statistics.median(each) for each in zip(*timed, strict=True)]
+
+
+def spread(ratios):
+    """The median, and the range if there are several."""
+    if not ratios:
+        return ""
+    extremes = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
+    return f"{statistics.median(ratios):.2f}x{extremes}"
+
+
+def means(rows):
+    """For each run, the geometric mean of the rows' ratios."""
+    return [statistics.geometric_mean(run) for run in zip(*rows, strict=True)]
 
 
 def duration(seconds):
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} us"
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} us"
 
 
-def sides(alone):
-    return ["dunnock", *(side for side in PEERS if not alone and importlib.util.find_spec(side))]
-
-
-def ratio(results):
-    """The fastest peer's time over ours, or `None` if no peer ran."""
-    peers = [results[side]["seconds"] for side in results if side != "dunnock"]
-    return min(peers) / results["dunnock"]["seconds"] if peers else None
-
-
-def times(results):
-    return [duration(results[s]["seconds"]) if s in results else "" for s in ("dunnock", *PEERS)]
+def installed(peers):
+    return ["dunnock", *(side for side in peers if importlib.util.find_spec(side))]
 
 
 def print_header(*cells):

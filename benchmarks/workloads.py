@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +19,6 @@ class Workload:
     network: str  # "mlp", "cnn", "resnet" or a cell: "lstm", "gru", "normlstm", "minimal", "bigru".
     sizes: tuple[int, ...]  # The inputs, each hidden width, and the outputs.
     batch: int
-    floor: float
     steps: tuple[int, int] | None = None  # The shortest and longest sequence.
     model_file: str | None = None  # This and the data are for `benchmarks.published`.
     data_file: str | None = None
@@ -68,9 +66,7 @@ class Workload:
         if self.network == "cnn":
             return 26 * 26 * 9 * 32, 24 * 24 * 9 * 32 * 32 + 12 * 12 * 32 * 128 + 128 * 10
         if self.network == "resnet":
-            full = math.prod(
-                (32, 32, 9, 16, 16)
-            )  # Each stage halves the side and doubles the width.
+            full = 32 * 32 * 9 * 16 * 16  # Each stage halves the side and doubles the width.
             return 32 * 32 * 27 * 16, 17 * full + 64 * 10
         inputs, hidden, outputs = self.sizes
         gates = {"lstm": 4, "normlstm": 4, "minimal": 2}.get(self.network, 3) * hidden
@@ -79,26 +75,27 @@ class Workload:
 
 
 WORKLOADS = (
-    Workload("mlp-small", "train", "mlp", (64, 64, 64, 10), 32, 3.5),
-    Workload("mlp-odd", "train", "mlp", (37, 100, 50, 7), 25, 3.5),
-    Workload("mlp-mnist", "train", "mlp", (784, 128, 10), 64, 1.3),
-    Workload("cnn-mnist", "train", "cnn", (10,), 64, 1.8),
-    Workload("resnet-20", "train", "resnet", (10,), 64, 1.3),
-    Workload("lstm-text", "train", "lstm", (65, 128, 65), 32, 1.3, (64, 64)),
-    Workload("gru-ragged", "train", "gru", (12, 64, 9), 32, 3.5, (10, 100)),
-    Workload("own-cell", "train", "minimal", (12, 50, 9), 25, 3.5, (10, 100)),
-    Workload("normlstm", "train", "normlstm", (32, 64, 10), 16, 3.0, (50, 50)),
-    Workload("bigru-ctc", "train", "bigru", (26, 128, 11), 16, 5.0, (40, 160)),
-    Workload("hvp-gru", "hvp", "gru", (12, 64, 9), 16, 2.0, (50, 50)),
-    Workload("act-policy", "act", "mlp", (48, 128, 128, 12), 1, 2.5),
-    Workload("act-and-update", "act_and_update", "mlp", (48, 128, 128, 12), 32, 3.0),
-    Workload("stream-gru", "stream", "gru", (26, 64, 11), 1, 3.0),
+    Workload("mlp-small", "train", "mlp", (64, 64, 64, 10), 32),
+    Workload("mlp-odd", "train", "mlp", (37, 100, 50, 7), 25),
+    Workload("mlp-mnist", "train", "mlp", (784, 128, 10), 64),
+    Workload("cnn-mnist", "train", "cnn", (10,), 64),
+    Workload("resnet-20", "train", "resnet", (10,), 64),
+    Workload("lstm-text", "train", "lstm", (65, 128, 65), 32, (64, 64)),
+    Workload("gru-ragged", "train", "gru", (12, 64, 9), 32, (10, 100)),
+    Workload("own-cell", "train", "minimal", (12, 50, 9), 25, (10, 100)),
+    Workload("normlstm", "train", "normlstm", (32, 64, 10), 16, (50, 50)),
+    Workload("bigru-ctc", "train", "bigru", (26, 128, 11), 16, (40, 160)),
+    Workload("hvp-gru", "hvp", "gru", (12, 64, 9), 16, (50, 50)),
+    Workload("act-policy", "act", "mlp", (48, 128, 128, 12), 1),
+    Workload("act-and-update", "act_and_update", "mlp", (48, 128, 128, 12), 32),
+    Workload("stream-gru", "stream", "gru", (26, 64, 11), 1),
 )
-# The ten whose geometric mean is the headline. The others check that the speed is general.
-CORE = {workload.name for workload in WORKLOADS} - {
-    "mlp-odd",
-    "resnet-20",
-    "own-cell",
-    "act-and-update",
+# The rows of each geometric mean. The other workloads check that the speed is general.
+MEANS = {
+    "training": (
+        *("mlp-small", "mlp-mnist", "cnn-mnist", "lstm-text"),
+        *("gru-ragged", "normlstm", "bigru-ctc", "hvp-gru"),
+    ),
+    "call latency": ("act-policy", "stream-gru"),
 }
 BY_NAME = {workload.name: workload for workload in WORKLOADS}

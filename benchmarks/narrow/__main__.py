@@ -7,7 +7,6 @@ import argparse
 import logging
 import statistics
 import tempfile
-import time
 
 import numpy as np
 
@@ -15,28 +14,14 @@ import dunnock as dn
 from benchmarks.published.cases import SQUARED_ERROR, groups
 from benchmarks.published.modules import inputs_of, module_of
 from benchmarks.published.prepare import prepared
-from benchmarks.timing import duration, print_header, print_row
+from benchmarks.timing import duration, medians, print_header, print_row
 
 INT8 = "ds-cnn-1", "mobilenet-1", "tcn-1", "resnet-18-1", "encoder-1"
 BFLOAT16 = "gpt-char", "autoencoder", "unet"
-ROUNDS, ROUND_SECONDS = 11, 0.05
-
-
-def medians(*calls, clock=time.perf_counter):
-    def seconds(call, count):
-        start = clock()
-        for _ in range(count):
-            call()
-        return (clock() - start) / count
-
-    for call in calls:
-        seconds(call, 3)
-    counts = [max(round(ROUND_SECONDS / seconds(call, 2)), 2) for call in calls]
-    return np.median([list(map(seconds, calls, counts)) for _ in range(ROUNDS)], 0)
 
 
 def workloads(group, names):
-    return [each for each in groups(0)[group][1] if each.name in names]
+    return [each for each in groups(0)[group] if each.name in names]
 
 
 def runtime_call(path, x):
@@ -130,17 +115,16 @@ def bfloat16(folder):
 
 
 def main():
-    floors = {int8: 1.3, bfloat16: 1.35}
+    parts = int8, bfloat16
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("part", nargs="?", choices=[each.__name__ for each in floors])
+    options.add_argument("part", nargs="?", choices=[each.__name__ for each in parts])
     chosen = options.parse_args().part
     logging.disable(logging.WARNING)  # ONNX Runtime's quantiser has much advice.
     dn.set_threads(1)
-    for part, floor in floors.items():
+    for part in parts:
         with tempfile.TemporaryDirectory() as folder:
             if chosen in (None, part.__name__) and (ratios := list(part(folder))):
-                mean = statistics.geometric_mean(ratios)
-                print(f"\nGeometric mean: {mean:.2f}x, for a floor of {floor}x.\n")
+                print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x\n")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ Every side starts from the same weights and data, and its first results must be 
 """
 
 import argparse
-import importlib.util
 import multiprocessing
 import os
 import statistics
@@ -41,37 +40,33 @@ def require_agreement(workload, results):
                 raise SystemExit(f"On {workload.name}, {side} has {theirs[:4]}, and we {ours[:4]}.")
 
 
-def row(workload, peers, runs, rounds):
-    """The ratio, and the cells of a row. Each is the median over the runs."""
-    sides = ["dunnock", *(side for side in peers if importlib.util.find_spec(side))]
+def row(workload, peers, count, rounds):
+    """The ratio in each of `count` runs, and the cells of a row."""
+    sides = timing.installed(peers)
     entrants = [(1, side) for side in sides] + [(1, "layers")] * (workload.name in IN_OUR_LAYERS)
     entrants += [(2, "dunnock")] * (workload.name in ON_TWO_THREADS)
-    found = [timing.take_turns(workload, entrants, rounds) for _ in range(runs - 1)]
+    runs = timing.Runs(timing.take_turns(workload, entrants, rounds) for _ in range(count - 1))
     with tempfile.TemporaryDirectory() as cache:
-        found.append(timing.take_turns(workload, entrants, rounds, cache))
+        runs.append(timing.take_turns(workload, entrants, rounds, cache))
         if workload.name in LARGE:
             [warm] = timing.take_turns(workload, [(1, "dunnock")], 1, cache).values()
-    results = [{side: run[1, side] for side in sides if (1, side) in run} for run in found]
-    require_agreement(workload, first := results[0])
+    first = {side: runs[0][1, side] for side in sides if (1, side) in runs[0]}
+    require_agreement(workload, first)
 
-    def seconds(*entrant):
-        return statistics.median(run[entrant]["seconds"] for run in found)
-
-    ratios, ours = [timing.ratio(each) for each in results], first["dunnock"]
-    ratio, notes = statistics.median(ratios), []
-    if (2, "dunnock") in found[0]:
-        notes.append(f"two threads {seconds(1, 'dunnock') / seconds(2, 'dunnock'):.2f}x")
-    if (1, "layers") in found[0]:
-        notes.append(f"in our own layers {timing.duration(seconds(1, 'layers'))}")
+    notes = []
+    if (2, "dunnock") in runs[0]:
+        notes.append(f"two threads gain {statistics.median(runs.gains(2)):.2f}x")
+    if (1, "layers") in runs[0]:
+        notes.append(f"in our own layers {timing.duration(runs.seconds('layers'))}")
     if "torch" in first:
-        notes.append(f"memory {ours['memory'] / first['torch']['memory']:.2f} of PyTorch's")
+        memory = first["dunnock"]["memory"] / first["torch"]["memory"]
+        notes.append(f"memory {memory:.2f} of PyTorch's")
     if workload.name in LARGE and "onnxruntime" in first:
         growth = warm["growth"] / first["onnxruntime"]["growth"]
         notes.append(f"memory grows {growth:.2f} times ONNX Runtime's")
-    times = (timing.duration(seconds(1, s)) if s in first else "" for s in ("dunnock", *peers))
-    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" * (runs > 1)
-    figures = f"{ratio:.2f}x{spread}", f"{workload.floor}x", f"{ours['cold']:.1f} s"
-    return ratio, [workload.name, *times, *figures, "; ".join(notes)]
+    ratios, cold = runs.ratios(peers), statistics.median(run[1, "dunnock"]["cold"] for run in runs)
+    figures = timing.spread(ratios), f"{cold:.1f} s", "; ".join(notes)
+    return ratios, [workload.name, *runs.times("dunnock", *peers), *figures]
 
 
 def main():
@@ -85,28 +80,27 @@ def main():
     parser.add_argument("--compile", action="store_true", help="try torch.compile too, for minutes")
     arguments = parser.parse_args()
     groups, wanted = cases.groups(arguments.seed), set(arguments.names)
-    if unknown := wanted - {*groups, *(w.name for _, rows in groups.values() for w in rows)}:
+    if unknown := wanted - {*groups, *(w.name for rows in groups.values() for w in rows)}:
         parser.error(f"there is no table or row {unknown.pop()!r}")
     os.environ["BENCHMARK_COMPILE"] = "1" * arguments.compile
 
     # A child's peak memory starts from its parent's, so PyTorch stays out of this process.
     helper = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with helper, tempfile.TemporaryDirectory() as folder:
-        for title, (goal, rows) in groups.items():
+        for title, rows in groups.items():
             chosen = [each for each in rows if not wanted or wanted & {title, each.name}]
             if chosen and title == "files" and not arguments.files:
                 print("The files need --files.\n")
             elif chosen:
                 peers, ratios = PEERS[rows[0].task], []
-                columns = "dunnock", *peers.values(), "Ratio", "Floor", "Cold", "Notes"
+                columns = "dunnock", *peers.values(), "Ratio", "Cold", "Notes"
                 timing.print_header(title.capitalize(), *columns)
                 for each in chosen:
                     workload = helper.submit(prepared, each, folder, arguments.files).result()
-                    ratio, cells = row(workload, peers, arguments.runs, arguments.rounds)
+                    in_runs, cells = row(workload, peers, arguments.runs, arguments.rounds)
                     timing.print_row(*cells)
-                    ratios.append(ratio)
-                mean = statistics.geometric_mean(ratios)
-                print(f"\nGeometric mean: {mean:.2f}x, of a goal of {goal}x\n" * (chosen == rows))
+                    ratios.append(in_runs)
+                print(f"\nGeometric mean: {timing.spread(timing.means(ratios))}\n")
 
 
 if __name__ == "__main__":

@@ -17,25 +17,16 @@ SIZES = {
     "encoder": (384, 32),
     "amp": (32, 128),
 }
-BATCH_AND_FLOOR = {
-    "gpt-char": (12, 1.45),
-    "ds-cnn": (64, 2.2),
-    "mobilenet": (32, 2.2),
-    "autoencoder": (512, 1.5),
-    "tcn": (32, 2.1),
-    "unet": (32, 1.5),
-    "recommender": (256, 6),
+TRAINING_BATCHES = {
+    "gpt-char": 12,
+    "ds-cnn": 64,
+    "mobilenet": 32,
+    "autoencoder": 512,
+    "tcn": 32,
+    "unet": 32,
+    "recommender": 256,
 }
-INFERENCE_FLOORS = {
-    "ds-cnn": 1.25,
-    "mobilenet": 1.15,
-    "autoencoder": 1.9,
-    "tcn": 1.6,
-    "unet": 1.4,
-    "resnet-18": 1.4,
-    "encoder": 1.05,
-    "amp": 2.2,
-}
+INFERENCE = "ds-cnn", "mobilenet", "autoencoder", "tcn", "unet", "resnet-18", "encoder", "amp"
 FILES = "silero_vad", "gtcrn_simple", "dtln_1", "basic_pitch", "magika", "face_slim", "lander"
 # For the sweep: the widths and the input sizes to draw from.
 ODD = {
@@ -47,26 +38,19 @@ ODD = {
 
 
 def groups(seed):
-    """Each table's title, the geometric mean to reach, and its rows."""
+    """Each table's title and rows."""
     rng = np.random.default_rng(seed)
     odd = {name: tuple(int(rng.choice(each)) for each in sizes) for name, sizes in ODD.items()}
-
-    def training(name, network, sizes, batch, floor):
-        return Workload(name, "train_module", network, sizes, batch, floor)
-
-    def inference(name, network, sizes, floor):
-        return Workload(name, "run_file", network, sizes, 1, floor)
 
     def odd_name(network):
         return "{} {}x{}".format(network, *odd[network])
 
     return {
-        "training": (2.1, [training(n, n, SIZES[n], *rest) for n, rest in BATCH_AND_FLOOR.items()]),
-        "inference": (
-            1.5,
-            [inference(f"{n}-1", n, SIZES[n], f) for n, f in INFERENCE_FLOORS.items()],
-        ),
-        "files": (2, [inference(name, "file", (), 1) for name in FILES]),
-        "odd-training": (2.3, [training(odd_name(n), n, odd[n], 13, 1) for n in odd]),
-        "odd-inference": (2, [inference(odd_name(n), n, odd[n], 1) for n in odd]),
+        "training": [
+            Workload(n, "train_module", n, SIZES[n], batch) for n, batch in TRAINING_BATCHES.items()
+        ],
+        "inference": [Workload(f"{n}-1", "run_file", n, SIZES[n], 1) for n in INFERENCE],
+        "files": [Workload(name, "run_file", "file", (), 1) for name in FILES],
+        "odd-training": [Workload(odd_name(n), "train_module", n, odd[n], 13) for n in odd],
+        "odd-inference": [Workload(odd_name(n), "run_file", n, odd[n], 1) for n in odd],
     }

@@ -93,9 +93,13 @@ def hvp(workload):
     return with_dunnock(dn.Objective(model_of(workload), loss_of(workload)), data_of(workload))
 
 
-def stepping(workload, model, x, y):
+def trainer_of(workload, model):
     loss = dn.losses.mse if workload.network in SQUARED_ERROR else dn.losses.cross_entropy
-    trainer, data = dn.Trainer(model, loss, dn.optim.adam(1e-3)), list(zip(x, y, strict=True))
+    return dn.Trainer(model, loss, dn.optim.adam(1e-3))
+
+
+def stepping(workload, model, x, y):
+    trainer, data = trainer_of(workload, model), list(zip(x, y, strict=True))
     return {"step": lambda n: trainer.step(*data[n])}
 
 

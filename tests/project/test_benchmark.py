@@ -67,7 +67,7 @@ def test_the_sweep_is_seeded_and_within_its_ranges():
 def test_the_peers_of_a_published_model_give_our_numbers(task, network, sizes, sides, tmp_path):
     """The benchmark itself makes this check on every row."""
     peer("torch"), peer("onnxscript")
-    workload = Workload(network, task, network, sizes, 3 if task == "train_module" else 1, 1)
+    workload = Workload(network, task, network, sizes, 3 if task == "train_module" else 1)
     workload, results = prepared(workload, tmp_path, None), {}
     for side in ("dunnock", *sides):
         [form] = getattr(peer(f"benchmarks.sides.{side}_side"), task)(workload).values()
