@@ -47,12 +47,13 @@ def test(*arguments):
 
 
 def lint():
-    """Run ruff, mypy and import-linter."""
+    """Run ruff, mypy and import-linter, and build the manual as a site in build/site."""
     install("test", "lint")
     run("ruff", "check", ".")
     run("ruff", "format", "--check", ".")
     run("mypy")
     run("lint-imports")
+    run("mkdocs", "build")
 
 
 def docs():
