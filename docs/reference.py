@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import dunnock as dn
+import dunnock.onnx
 import dunnock.sklearn
 import dunnock.tables
 from dunnock.formats.objects.report import ExportReport
@@ -30,7 +31,7 @@ underscore. `make docs` writes it from the docstrings. It assumes `import dunnoc
 # A name in `dn` or `nn` goes under the heading that has the longest start of its module's name.
 SECTIONS = {
     "dn": {
-        "Models": ["model", "runtime.native.pool"],
+        "Models": ["model", "nn", "runtime.native.pool"],
         "Training": ["training"],
         "Data": ["formats.datasets", "data"],
         "Transforms": ["runtime", "ops.control", "training.diagnostics", "model.jacobian"],
@@ -44,12 +45,12 @@ SECTIONS = {
             "ops.products",
         ],
         "Shapes and indexing": ["ops"],
-        "Functions of sequences": ["ops.sequences"],
+        "Functions of sequences": ["ops.sequences", "ops.attention", "ops.fourier"],
         "Errors": ["formats", "graph"],
     },
     "nn": {
         "Layers": ["nn"],
-        "Layers for sequences": ["nn.cells", "nn.recurrent"],
+        "Layers for sequences": ["nn.attention", "nn.cells", "nn.recurrent", "nn.spectrogram"],
         "Layers for images": [
             "nn.augmentation",
             "nn.convolutions",
@@ -163,7 +164,7 @@ def sections(prefix: str, module: ModuleType) -> Iterator[tuple[str, list[str]]]
 
 def reference() -> str:
     found = dict(sections("dn", dn)) | dict(sections("nn", dn.nn))
-    for module in (dunnock.tables, dunnock.sklearn):
+    for module in (dunnock.onnx, dunnock.tables, dunnock.sklearn):
         found |= dict(sections(module.__name__, module))
     found["Other results"] = [entry(*each) for each in RESULTS.items()]
     found = {title: found[title] for title in [*FIRST, *found]}

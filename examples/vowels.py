@@ -7,7 +7,6 @@ import data
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.ops.shapes import split
 
 
 def encoder():
@@ -27,9 +26,8 @@ def main():
     model = dn.Model(net, dn.Input(12, sequence=True), seed=arguments.seed)
     trainer = dn.Trainer(model, dn.losses.cross_entropy, dn.optim.adam(rate))
     trainer.fit(x, y, epochs=arguments.epochs, batch_size=16, progress=False)
-    print(
-        f"Test accuracy: {trainer.evaluate(*split('test'), metrics=['accuracy'])['accuracy']:.2%}"
-    )
+    scores = trainer.evaluate(*data.vowels(arguments.data, "test"), metrics=["accuracy"])
+    print(f"Test accuracy: {scores['accuracy']:.2%}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from support import assert_close, assert_identical, mlp, run_python, sequences
 import dunnock as dn
 from dunnock import nn
 from dunnock.formats import native, vocabulary
-from dunnock.ops.leaves import Variable
 from dunnock.ops.primitive import Primitive
 
 
@@ -97,7 +96,11 @@ def test_every_primitive_is_in_the_vocabulary():
         return {op, *(found for child in op.__subclasses__() for found in leaves(child))}
 
     public = {op for op in leaves(Primitive) if "name" in vars(op) and ".ops." in op.__module__}
-    assert public - set(vocabulary.OPS) == {Variable}
+    # A variable is saved as a constant, and a rounded product as a plain one. The others appear
+    # only after a model's graph is made: in a trainer's step, or on the way to a back end.
+    unsaved = {"variable", "rounded_contract", "first_places"}
+    unsaved |= {"integer_contract", "round_to_byte", "flip_bits", "largest_byte"}
+    assert {op.name for op in public - set(vocabulary.OPS)} == unsaved
 
 
 def test_any_damage_is_noticed(path, rng):

@@ -345,8 +345,11 @@ def test_only_the_recurrence_stays_in_the_loop(x):
     trainer = dn.Trainer(
         model_of(nn.Recurrent(Minimal(8))), lambda y, _: y.sum(-1), dn.optim.sgd(0)
     )
-    products = [line for line in trainer.explain(x).splitlines() if "] matmul" in line]
-    assert [line.startswith("    ") for line in products] == [False, True, True, False, False]
+    products, looping = [], False
+    for line in trainer.explain(x).splitlines():
+        looping = looping if line.startswith("    ") else "for each time" in line
+        products += [looping] * ("] matmul" in line)
+    assert products == [False, True, True, False, False]
 
 
 def test_final_finds_each_direction_however_it_is_wrapped(x):

@@ -66,7 +66,7 @@ def test_the_command_trains_on_two_ranks(tmp_path, rng):
     for ranks in (1, 2):
         result = mpiexec(ranks, *command, tmp_path / f"{ranks}.safetensors", "--target", "c")
         assert result.returncode == 0, result.stderr
-        assert result.stdout.count("RMSE") == result.stderr.count("Training on") == 1
+        assert result.stdout.count("RMSE") == result.stderr.count("Training an ensemble") == 1
     assert_close(*(dn.load(tmp_path / f"{n}.safetensors").get_flat() for n in (1, 2)), 1e-3)
     result = mpiexec(2, *command, tmp_path / "3.safetensors", "--target", "d")
     assert result.returncode and result.stderr.count("dunnock: error:") == 1

@@ -190,7 +190,7 @@ def _bernoulli(t: Step, x: Value, p: Any = None) -> Value:
 def _normal(t: Step, *given: Any) -> Value:
     """`normal(mean, std)`, or `x.normal_(mean=0, std=1)`."""
     if t.in_place:
-        x, mean, std = [*given, *[0.0, 1.0][len(given) - 1 :]]
+        x, mean, std = given + (None, 0.0, 1.0)[len(given) :]
         return t("RandomNormalLike", x, mean=mean, scale=std)
     mean, std = (*given, 1.0)[:2]
     require(len(given) < 3, "With a size, write it as mean + std * torch.randn(size).")
