@@ -59,6 +59,13 @@ def test_depthwise(convolution, shape, bits, rng):
     assert ("fold" in training) == (shape[-1] == 8)  # Only with a stride.
 
 
+def test_an_imported_depthwise_gradient_is_gathered_too(tmp_path):
+    net = nn.Sequential(nn.Conv2d(8, 1), nn.Conv2d(8, 3, padding=1, groups=8), nn.Flatten())
+    dn.Model(net, dn.Input((5, 5, 3))).save(tmp_path / "net.onnx")
+    trainer = dn.Trainer(dn.load(tmp_path / "net.onnx"), lambda y, _: y.sum(1), dn.optim.sgd(1))
+    assert "fold" not in trainer.explain(np.zeros((2, 5, 5, 3)), form="lowered")
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CONVOLUTIONS", 6))))
 def test_random_convolutions(seed):
     rng = np.random.default_rng(seed)

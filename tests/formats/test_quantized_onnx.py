@@ -98,8 +98,9 @@ def test_onnx_runtimes_files_run_on_integers(
         }
         quantization.quantize_static(source, path, reader, **options)
     ours = dn.load(path, backend="native" if form == "dynamic" else "numpy")
-    # Its guard against saturating is a rewrite of the graph, which its integer operators need.
-    level = "ORT_ENABLE_EXTENDED" if form == "QOperator" else "ORT_DISABLE_ALL"
+    # Its sums of unsigned by signed bytes saturate unless it may rewrite the graph.
+    saturates = form == "QOperator" and activations != weights
+    level = "ORT_ENABLE_EXTENDED" if saturates else "ORT_DISABLE_ALL"
     assert_close(ours.predict(x), runtime_output(path, x, level=level), 0.02)
     assert integer_products(ours) == 4
 

@@ -73,13 +73,16 @@ def _channels_last(x: Value) -> Value:
     return x.ending(*(axis for axis in range(2, x.ndim) if axis != x.time), 1)
 
 
-def _windows(x: Value, slides: list[_Slide], fill: float = 0.0) -> Tensor:
-    """(..., *extents, channels) -> (..., *places, *sizes, channels), with time in the rows."""
+def _windows(x: Value, slides: list[_Slide], fill: float = 0.0, groups: int = 1) -> Tensor:
+    """(..., *extents, channels) -> (..., *places, *sizes, channels), with time in the rows.
+
+    The channels are split into groups first, since the compiler looks for a product of windows.
+    """
     tensor, before, after = x.tensor, 0, 0
     if x.time is not None and x.time >= 2 and not fill:
         tensor, before, after = without_padding(tensor)
     fixed = [slide for axis, slide in enumerate(slides, 2) if axis != x.time]
-    first = tensor.ndim - 1 - len(fixed)
+    first, tensor = tensor.ndim - 1 - len(fixed), _grouped(tensor, -1, groups)
     for position, slide in reversed(list(enumerate(fixed, first))):
         tensor = shapes.pad_axis(tensor, position, slide.before, slide.after + slide.overhang, fill)
     if fixed:
@@ -99,7 +102,7 @@ def _windows(x: Value, slides: list[_Slide], fill: float = 0.0) -> Tensor:
     if fill and (slide.before or slide.after):
         real = along(leaves.ones((tensor.shape[0], *(1,) * (tensor.ndim - 1)), x.dtype)) > 0
         windows = arithmetic.where(real, windows, fill)
-    return shapes.moveaxis(windows, 1, x.time - x.ndim - 1)
+    return shapes.moveaxis(windows, 1, x.time - x.ndim - 1 - (groups > 1))
 
 
 def _geometry(slides: list[_Slide]) -> tuple[Shape, Shape, Shape]:
@@ -146,7 +149,7 @@ def _convolve(call: Call) -> Value:
     weight = _kernel(call, *range(2, x.ndim), 1, 0)
     slides = _fitted(call, weight.shape[-x.ndim : -2])
     taps, g = "ijk"[: len(slides)], "g" * (groups > 1)
-    windows = _grouped(_windows(x, slides), -1, groups)
+    windows = _windows(x, slides, groups=groups)
     y = _product(windows, f"{taps}{g}c", _grouped(weight, -1, groups), f"{taps}c{g}f", f"{g}f")
     return _biased(call, x.holding(y.reshape(*y.shape[: -1 - len(g)], weight.shape[-1])))
 
