@@ -67,6 +67,7 @@ class Elements:
         self.code, self.nest, self.axis = code, nest, axis
         pairs = zip(addresses, nest.accesses, strict=True)
         self.pointers = [Pointer(address, STORED[access.dtype]) for address, access in pairs]
+        self.ahead: Position = {}  # How far along each axis the accesses are prefetched.
         self._row_offsets: dict[Lookup, Offset] = {}
         self._row_values: dict[int, Value] = {}
 
@@ -158,11 +159,13 @@ class Elements:
         return _either(valid, pointer + distance, otherwise or self._zeros)
 
     def _prefetch(self, slot: int, pointer: Pointer, lanes: Lanes) -> None:
-        """Fetch the next time step's row: the hardware prefetcher can't track so many streams."""
-        lookup = self.nest.accesses[slot].lookup
-        if lookup and lookup.drift:
+        """Fetch the next time step's row, or the next block's, which the hardware can't foresee."""
+        access = self.nest.accesses[slot]
+        lookup = access.lookup
+        distance = lookup.drift * lookup.stride if lookup else offset(access.strides, self.ahead)
+        if distance:
             for lane in range(0, lanes.width, 8 * CACHE_LINE // pointer.element.bits):
-                (pointer + (lookup.drift * lookup.stride + lane)).prefetch()
+                (pointer + (distance + lane)).prefetch()
 
     def _joined(self, store: Store, pointer: Pointer, lanes: Lanes | None, value: Value) -> Value:
         if not store.accumulates or not store.combine:

@@ -55,7 +55,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Value], int]] = {
     "sin": (vector_math.sin, 36),
     "cos": (vector_math.cos, 36),
     "tanh": (vector_math.tanh, 25),
-    "erf": (vector_math.erf, 48),
+    "erf": (vector_math.erf, 28),
     "sigmoid": (vector_math.sigmoid, 23),
     "softplus": (vector_math.softplus, 60),
     "relu": (lambda x: x.at_least(0.0), 1),

@@ -78,6 +78,9 @@ class _Loop:
             self._flush(store, position, Lanes(1, 1), vector, first)
 
     def _reduce_columns(self, position: Position, block: list[Span], first: Value | None) -> None:
+        cut = [span for span in block if isinstance(span.start, Value)]
+        if cut and self.nest.axes[-1].extent > self.widths[0]:  # Strips jump about in memory.
+            self.elements.ahead = {cut[-1].axis: cut[-1].most}
         for column, lanes in self.walker.vectors(self.row, self.widths):
             at = position | {self.last: column}
             totals = self._new_totals(lanes.width)

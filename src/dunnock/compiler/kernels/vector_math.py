@@ -29,7 +29,7 @@ class _Format:
     log_terms: int
     sin_terms: int
     erf_terms: int
-    erfc_terms: int
+    erf_reach: float
 
     @property
     def rounder(self) -> float:
@@ -43,8 +43,8 @@ class _Format:
 
 
 _FORMATS = {
-    "float": _Format("i32", 23, 127, 5, 4, 6, 10, 7),
-    "double": _Format("i64", 52, 1023, 11, 10, 10, 18, 19),
+    "float": _Format("i32", 23, 127, 5, 4, 6, 9, 4.0),
+    "double": _Format("i64", 52, 1023, 11, 10, 10, 24, 6.0),
 }
 
 
@@ -174,31 +174,26 @@ def cos(x: Value) -> Value:
     return _sine(x, 0.5)
 
 
-def _erfc_variable(x: Value | float) -> Value | float:
-    """Maps [1, 6] onto [-1, 1], in a way that makes `erfc(x) * exp(x**2)` nearly linear."""
-    return 9.6 / (x + 2.0) - 2.2
-
-
 @functools.cache
-def _erfc_coefficients(terms: int) -> list[float]:
-    nodes = np.cos(np.pi * (np.arange(4 * terms) + 0.5) / (4 * terms))
-    values = [math.erfc(x) * math.exp(x * x) for x in 9.6 / (nodes + 2.2) - 2.0]
-    fit = np.polyfit(nodes, values, terms - 1)
-    fit += np.polyfit(nodes, values - np.polyval(fit, nodes), terms - 1)  # The solver's own error.
+def _erf_coefficients(terms: int, reach: float) -> list[float]:
+    """Of `-log(erfc(x)) / x - 1`, fitted most closely where `erf` is most sensitive to it."""
+    nodes = reach * np.sin(np.pi / 2 * (np.arange(16 * terms) + 0.5) / (16 * terms)) ** 2
+    erfs, tails = (np.array([*map(function, nodes)]) for function in (math.erf, math.erfc))
+    values = -np.where(nodes < 0.5, np.log1p(-erfs.clip(max=0.9)), np.log(tails)) / nodes - 1
+    weights, fit = nodes * tails / erfs + tails[-1] * 100, np.zeros(terms)
+    for _ in range(3):  # Later rounds remove the solver's own error.
+        missed = values - np.polyval(fit, nodes)
+        fit += np.polyfit(nodes, missed, terms - 1, rcond=1e-17, w=weights)
     return fit[::-1].tolist()
 
 
 def erf(x: Value) -> Value:
+    """`1 - exp(-u)`, where `u` is smooth enough for one polynomial, until the result rounds to 1."""
     format_ = _FORMATS[x.kind.element]
-    size = x.intrinsic("fabs").at_most(6.0)
-    factor = 2 / math.sqrt(math.pi)
-    taylor = [
-        factor * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(format_.erf_terms)
-    ]
-    near = size * _polynomial(size * size, taylor)
-    tail = _polynomial(x.like(_erfc_variable(size)), _erfc_coefficients(format_.erfc_terms))
-    far = 1.0 - exp(-(size * size)) * tail
-    return (size < 1.0).select(near, far).intrinsic("copysign", x)
+    size = x.intrinsic("fabs").at_most(format_.erf_reach)
+    series = _polynomial(size, _erf_coefficients(format_.erf_terms, format_.erf_reach))
+    scale, fraction = _exponential(-size.multiply_add(series, size), pieces=1)
+    return scale.multiply_add(fraction, scale - 1.0).intrinsic("copysign", x)
 
 
 def rint(x: Value) -> Value:

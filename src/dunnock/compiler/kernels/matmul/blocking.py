@@ -78,8 +78,10 @@ def _tiling(tiles: Tiles, vectors: int) -> Tiling:
     if nest.packed:
         return choose_tiling(rows, vectors, registers, nest.packed // tiles.lanes)
     if tiles.panels.channelwise:
-        shares_loads = nest.axes[tiles.depth[-1]].extent <= WIDEST_WINDOW  # They need registers.
-        return choose_tiling(rows, vectors, registers // 2 + 2 if shares_loads else registers)
+        if nest.axes[tiles.depth[-1]].extent > WIDEST_WINDOW:
+            return choose_tiling(rows, vectors, registers)
+        # The rows of a tile share their loads, so it is tall, and leaves registers to hold them.
+        return choose_tiling(rows, vectors, registers // 2 + 2, min(vectors, registers // 8))
     if _is_short(tiles):
         return short_sum_tiling(rows, vectors)
     return choose_tiling(rows, vectors, registers)
