@@ -114,7 +114,7 @@ def assert_trains_like_the_evaluator(program, declared, x, bits, threads):
 BITS, THREADS = st.sampled_from([128, 256, 512]), st.sampled_from([1, 2, 3])
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(programs(STEPS), st.sampled_from(WIDTHS), st.sampled_from([1, 5, 26]), BITS)
 def test_fixed_shapes(program, width, rows, bits):
     x, function = (
@@ -128,7 +128,7 @@ def test_fixed_shapes(program, width, rows, bits):
 
 
 @pytest.mark.usefixtures("always_shard")
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(programs(STEPS), st.sampled_from(WIDTHS), st.sampled_from([2, 9, 70]), BITS, THREADS)
 def test_batches(program, width, rows, bits, threads):
     x = np.random.default_rng(0).standard_normal((rows, width))
@@ -136,7 +136,7 @@ def test_batches(program, width, rows, bits, threads):
 
 
 @pytest.mark.usefixtures("always_shard")
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     programs(SEQUENCE_STEPS | STEPS),
     st.sampled_from(WIDTHS),

@@ -188,7 +188,7 @@ def _erf_coefficients(terms: int, reach: float) -> list[float]:
 
 
 def erf(x: Value) -> Value:
-    """`1 - exp(-u)`, where `u` is smooth enough for one polynomial, until the result rounds to 1."""
+    """`1 - exp(-u)`, where `u` is close to one polynomial until the result rounds to 1."""
     format_ = _FORMATS[x.kind.element]
     size = x.intrinsic("fabs").at_most(format_.erf_reach)
     series = _polynomial(size, _erf_coefficients(format_.erf_terms, format_.erf_reach))
