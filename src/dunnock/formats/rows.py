@@ -24,3 +24,9 @@ def common_rows(tensors: Sequence[Tensor]) -> Any:
     kinds = [tensor.rows for tensor in tensors if tensor.rows]
     layouts = [rows for rows in kinds if isinstance(rows, Steps)]
     return shapes.common_extent(layouts or kinds)
+
+
+def with_common_rows(*tensors: Tensor) -> list[Tensor]:
+    """The tensors, all with rows if any has them."""
+    rows = common_rows(tensors)
+    return [with_rows(tensor, rows) if rows else tensor for tensor in tensors]

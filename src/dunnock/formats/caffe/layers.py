@@ -14,7 +14,7 @@ from dunnock.formats import channels
 from dunnock.formats.caffe.schema import Message, word
 from dunnock.formats.channels import channels_first, pointwise
 from dunnock.graph.types import require
-from dunnock.ops import activations, arithmetic, control, leaves, shapes
+from dunnock.ops import activations, arithmetic, arranging, control, leaves, shapes
 from dunnock.ops.products import einsum
 from dunnock.ops.tensor import Tensor
 
@@ -55,10 +55,8 @@ def _each_axis(settings: Message, field: str, axes: int, default: int) -> list[i
 
 
 def _geometry(settings: Message, axes: int) -> tuple[list[int], list[int], list[int]]:
-    sizes, strides = (
-        _each_axis(settings, "kernel_size", axes, 0),
-        _each_axis(settings, "stride", axes, 1),
-    )
+    sizes = _each_axis(settings, "kernel_size", axes, 0)
+    strides = _each_axis(settings, "stride", axes, 1)
     require(min(*sizes, *strides) > 0, "It needs a kernel size and a stride above 0.")
     return sizes, strides, _each_axis(settings, "pad", axes, 0)
 
@@ -169,10 +167,7 @@ def _reshape(call: Call, x: Tensor) -> Tensor:
 def _tile(call: Call, x: Tensor) -> Tensor:
     axis, tiles = _axis(x, call.settings.axis), call.settings.tiles
     require(tiles > 0, "It needs a number of tiles.")
-    copies = shapes.broadcast_to(
-        shapes.expand_dims(x, axis), shapes.replaced(x.shape, axis, tiles, x.shape[axis])
-    )
-    return copies.reshape(shapes.replaced(x.shape, axis, tiles * x.shape[axis]))
+    return arranging.tile(x, shapes.replaced((1,) * x.ndim, axis, tiles))
 
 
 def _eltwise(call: Call, *terms: Tensor) -> Tensor:

@@ -115,10 +115,8 @@ def read_text(path: PathLike) -> str:
 
 def parse(text: str, kind: str) -> Message:
     """A "Net" or a "Solver"."""
-    descriptor, text_format = (
-        _pool().FindMessageTypeByName(f"caffe.{kind}"),
-        _protobuf("text_format"),
-    )
+    descriptor = _pool().FindMessageTypeByName(f"caffe.{kind}")
+    text_format = _protobuf("text_format")
     try:
         return text_format.Parse(text, _protobuf("message_factory").GetMessageClass(descriptor)())
     except text_format.ParseError as error:

@@ -1,4 +1,4 @@
-"""An ONNX value as a tensor whose axes may be in another order.
+"""An ONNX or PyTorch value as a tensor whose axes may be in another order.
 
 Our rows must lead and our convolutions want channels last, while ONNX puts them anywhere. So a
 value carries a pending permutation: a Transpose moves nothing, and each op asks for the order that
@@ -24,7 +24,7 @@ from dunnock.formats.importing.extents import (
     varies,
 )
 from dunnock.formats.importing.folding import constant_value
-from dunnock.formats.rows import common_rows, with_rows
+from dunnock.formats.rows import common_rows, with_common_rows, with_rows
 from dunnock.graph.types import Samples, Shape, ShapeError, Steps, require, samples_of
 from dunnock.ops import leaves, sequences, shapes
 from dunnock.ops.primitive import View
@@ -253,10 +253,10 @@ def expanded(value: Value, shape: Shape) -> Value:
     """`value` broadcast against a shape, which may have the batch and time extents."""
     like = _laid_out(shape, [default_factors(n) if isinstance(n, Product) else (n,) for n in shape])
     rows = sorted(rows_in(shape), key=lambda each: not isinstance(each, Steps))[:1]
-    frame = leaves.zeros((*rows, *(fixed_size([shape[a]]) for a in like.fixed)), "bool")
-    # A frame is the same in any order, so it leaves that of merged axes to the other operands.
-    like = replace(like, tensor=frame, factors=() if like.batch in like.fixed else like.factors)
-    return elementwise(lambda x, frame: shapes.broadcast_arrays(x, frame)[0], value, like)
+    zeros = leaves.zeros((*rows, *(fixed_size([shape[a]]) for a in like.fixed)), "bool")
+    # Zeros are the same in any order, so `value` decides the order of merged axes.
+    like = replace(like, tensor=zeros, factors=() if like.batch in like.fixed else like.factors)
+    return elementwise(lambda x, zeros: shapes.broadcast_arrays(x, zeros)[0], value, like)
 
 
 def _laid_out(shape: Shape, factors: Sequence[Shape]) -> Value:
@@ -312,11 +312,14 @@ def _groups(old: dict[int, int], new: dict[int, int]) -> list[tuple[list[int], l
     return groups
 
 
+def part(x: Value, axis: int, start: int, stop: int) -> Value:
+    return x.holding(shapes.Slice(x.position(axis), start, stop)(x.tensor))
+
+
 def joined(values: Sequence[Value], axis: int) -> Value:
     require(len({(v.ndim, v.dtype) for v in values}) == 1, "Its inputs differ in rank or type.")
-    rows = common_rows([value.tensor for value in values])
     pieces = aligned(*values)
-    tensors = [with_rows(piece.tensor, rows) if rows else piece.tensor for piece in pieces]
+    tensors = with_common_rows(*(piece.tensor for piece in pieces))
     position = pieces[0].holding(tensors[0]).position(axis)
     return pieces[0].holding(shapes.Concatenate(position)(*tensors))
 

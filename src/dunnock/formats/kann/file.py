@@ -134,19 +134,14 @@ def _parse_entry(reader: _Reader, index: int, spare: int) -> Entry:
 
     number, *operands, pre, aux_bytes = reader.unpack(f"H{count}iii")
     require(1 <= number <= len(Code), f"KANN has no operation {number}.")
-    entry.code, entry.operands, entry.pre = (
-        Code(number),
-        tuple(operands),
-        None if pre == -1 else pre,
-    )
+    entry.code, entry.operands = Code(number), tuple(operands)
+    entry.pre = None if pre == -1 else pre
     for other in [*operands, *([] if pre == -1 else [pre])]:
         require(0 <= other < index, f"It refers to node {other}, which doesn't come before it.")
     require(count in OPERAND_COUNTS.get(entry.code, (1,)), f"{entry.kind} has {count} operands.")
     aux = reader.take(aux_bytes)
-    if entry.code not in (
-        Code.DROPOUT,
-        Code.SAMPLE_NORMAL,
-    ):  # Their aux data is a random generator's state.
+    # The aux data of these two is a random generator's state.
+    if entry.code not in (Code.DROPOUT, Code.SAMPLE_NORMAL):
         fits = aux_bytes / 4 in AUX_COUNTS.get(entry.code, (0,))
         require(fits, f"{entry.kind} can't have {aux_bytes} bytes of settings.")
         entry.aux = struct.unpack(f"<{aux_bytes // 4}i", aux)

@@ -108,8 +108,8 @@ def concatenate(builder: Builder, axis: int, pieces: Sequence[Value]) -> Held:
         else:
             moved_piece = Held(piece.index, piece.places.transpose(order))
         columns = piece.places.size // outer
-        layout = (1, columns) if outer == 1 else (1, outer, columns)
-        parts.append(builder.gathered(moved_piece.index, moved_piece.places, layout))
+        folded = (1, columns) if outer == 1 else (1, outer, columns)
+        parts.append(builder.gathered(moved_piece.index, moved_piece.places, folded))
     return Held(builder.joined(parts, 1 + (outer > 1)), numbered(shape, order))
 
 

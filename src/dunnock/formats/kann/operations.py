@@ -245,6 +245,7 @@ def _pivot(entry: Entry, a: Value) -> Value:
             (sequences.mean_steps if entry.code == Code.AVG else sequences.max_steps)(x)
         )
     [index], lengths = entry.aux, sequences.lengths(x)
+    # A subtraction, since that is the form which `idioms.py` recognises on export.
     times = lengths - -index if index < 0 else shapes.broadcast_to(index, lengths.shape)
     return a.holding(sequences.take_steps(x, times))
 

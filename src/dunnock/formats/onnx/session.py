@@ -206,11 +206,8 @@ class InferenceSession:
 
     def _hold(self, stored: Initializer, order: tuple[int, ...]) -> Tensor:
         """A weight that every trace shares."""
-        name, dtype = (
-            f"{self._numbers.setdefault(stored, len(self._numbers))} {order}",
-            stored.array.dtype,
-        )
-        tensor = self._weights.add(name, stored.array.transpose(order), dtype.name)
+        name = f"{self._numbers.setdefault(stored, len(self._numbers))} {order}"
+        tensor = self._weights.add(name, stored.array.transpose(order), stored.array.dtype.name)
         if self._weights.xp is np:  # The array that was read is now one copy too many.
             stored.array = self._weights.arrays[name].transpose(np.argsort(order))
         return tensor

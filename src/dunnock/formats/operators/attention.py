@@ -147,13 +147,10 @@ def _dots(call: Call) -> Pairwise | None:
 def _as_matmul(call: Call) -> Entry | None:
     """An Einsum of two operands that each have a time axis of their own."""
     given, _, result = call.get("equation").replace(" ", "").partition("->")
-    terms, operands = (
-        given.split(","),
-        [x for x in call.operands if isinstance(x, Value | Pairwise)],
-    )
+    operands = [x for x in call.operands if isinstance(x, Value | Pairwise)]
     if len(operands) != 2 or "." in given or not result:
         return None
-    (a, b), (left, right) = operands, terms
+    (a, b), (left, right) = operands, given.split(",")
     if not isinstance(b, Value) or b.time is None or (isinstance(a, Value) and a.time is None):
         return None
     if isinstance(a, Value) and left[a.time or 0] == right[b.time]:

@@ -16,7 +16,7 @@ from dunnock.ops import arithmetic, leaves, scan, sequences, shapes
 from dunnock.ops.tensor import Tensor
 
 State = tuple[Tensor, ...]
-_MOST_TRIPS = 2048  # Each is compiled by itself.
+_MAXIMUM_TRIPS = 2048  # Each is compiled by itself.
 
 
 def _if(call: Call) -> list[Entry]:
@@ -48,10 +48,10 @@ def _loop(call: Call) -> list[Entry]:
         known = folding.constant_value(going.tensor)
         if known is not None and not known.all():
             break
-        if known is None and (emitted or count is None or count > _MOST_TRIPS):
+        if known is None and (emitted or count is None or count > _MAXIMUM_TRIPS):
             context.undecided = folding.sources(going.tensor)
             raise ValueError("Its number of trips must be known at import, but depends on data.")
-        require(trip < _MOST_TRIPS, f"It makes more than {_MOST_TRIPS:,} trips.")
+        require(trip < _MAXIMUM_TRIPS, f"It makes more than {_MAXIMUM_TRIPS:,} trips.")
         again, *results = body([Value.constant(trip, "int64"), going, *carried])
         for parts, y in zip(emitted, results[len(carried) :], strict=True):
             parts.append(context.value(y).unsqueezed(0))

@@ -155,11 +155,8 @@ def _convolve(call: Call) -> Value:
 
 
 def _transposed_along_time(call: Call, x: Tensor, weight: Tensor, slide: _Slide) -> Tensor:
-    groups, [extra], (_, size, filters) = (
-        call.get("group", 1),
-        call.get("output_padding", [0]),
-        weight.shape,
-    )
+    groups, [extra] = call.get("group", 1), call.get("output_padding", [0])
+    _, size, filters = weight.shape
     kernel = weight.reshape(groups, -1, size, filters).transpose(2, 1, 0, 3)
     return images.transposed_convolution(
         x,

@@ -19,7 +19,7 @@ from dunnock.formats.importing.values import (
 )
 from dunnock.formats.operators.attention import from_table
 from dunnock.formats.operators.padding import without_last_steps
-from dunnock.formats.rows import common_rows, with_rows
+from dunnock.formats.rows import with_common_rows, with_rows
 from dunnock.graph.types import INTEGERS, Steps, require
 from dunnock.ops import arithmetic, indexing, leaves, sequences, shapes
 from dunnock.ops.tensor import Tensor
@@ -64,36 +64,37 @@ def take(table: Value, ids: Value, axis: int, shared: int = 0) -> Value:
     if not source.tensor.rows and not common:  # The usual table: every row reads the one copy.
         result = _at(shapes.moveaxis(source.tensor, position, 0), placed.tensor, 0)
         return Value(result, chosen + before + after, batch, time)
-    rows = common_rows([source.tensor, placed.tensor])
-    x, indices = (with_rows(v.tensor, rows) if rows else v.tensor for v in (source, placed))
-    lead = bool(rows) + common
-    result = _at(shapes.moveaxis(x, bool(rows) + len(before), lead), indices, lead)
+    x, indices = with_common_rows(source.tensor, placed.tensor)
+    lead = bool(x.rows) + common
+    result = _at(shapes.moveaxis(x, bool(x.rows) + len(before), lead), indices, lead)
     return Value(result, before[:common] + chosen + before[common:] + after, batch, time)
 
 
-def _at(table: Tensor, ids: Tensor, axis: int) -> Tensor:
-    count = table.shape[axis]
+def from_start(ids: Tensor, count: int) -> Tensor:
+    """Checked indices into an axis of `count`, of which negative ones counted from its end."""
+    require(ids.dtype in INTEGERS, "Its indices must be whole numbers.")
     ids = indexing.as_ids(ids, count, "index", lowest=-count)
-    return indexing.Take(axis)(table, arithmetic.where(ids < 0, ids + count, ids))
+    return arithmetic.where(ids < 0, ids + count, ids)
+
+
+def _at(table: Tensor, ids: Tensor, axis: int) -> Tensor:
+    return indexing.Take(axis)(table, from_start(ids, table.shape[axis]))
 
 
 def _gather_elements(call: Call) -> Value:
-    x, ids = aligned(*call.values)
-    axis, rows = call.get("axis", 0), common_rows([x.tensor, ids.tensor])
-    x, ids = (v.holding(with_rows(v.tensor, rows)) if rows else v for v in (x, ids))
-    position, table = x.position(axis), x.tensor
-    for other in range(bool(rows), table.ndim):
+    x, indices = aligned(*call.values)
+    table, ids = with_common_rows(x.tensor, indices.tensor)
+    position = x.holding(table).position(call.get("axis", 0))
+    for other in range(bool(table.rows), table.ndim):
         if other != position:
-            table = shapes.Slice(other, 0, ids.tensor.shape[other])(table)
-    return x.holding(indexing.take_along_axis(table, ids.tensor, position))
+            table = shapes.Slice(other, 0, ids.shape[other])(table)
+    return x.holding(indexing.take_along_axis(table, ids, position))
 
 
 def _slice(call: Call) -> Value | Pairwise:
     x, starts, ends = call.x, call.numbers(1, "starts"), call.extents(2, "ends")
-    axes, steps = (
-        call.numbers(3, "axes", range(len(starts))),
-        call.numbers(4, default=[1] * len(starts)),
-    )
+    axes = call.numbers(3, "axes", range(len(starts)))
+    steps = call.numbers(4, default=[1] * len(starts))
     size = None if x.is_merged else call.context.batch_size
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         axis = x.axis(axis)

@@ -184,10 +184,10 @@ def recur(
 
     def like_state(value: Value | None, size: int) -> Tensor:
         zeros = leaves.zeros((*lead, *steps.shape[bool(steps.rows) : -1], size), x.dtype)
-        frame = Value(zeros, (*fixed, 1), batch, None, x.factors)
         if value is None:
             return zeros
-        spread = aligned(value, frame)[0].in_order().tensor
+        like = Value(zeros, (*fixed, 1), batch, None, x.factors)
+        spread = aligned(value, like)[0].in_order().tensor
         return shapes.broadcast_to(spread, zeros.shape)
 
     results = []

@@ -34,6 +34,12 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+# The origins and roundings for which a whole scale repeats each element.
+_REPEATING = (
+    ("asymmetric", _ROUNDINGS["floor"]),
+    ("half_pixel", _ROUNDINGS["round_prefer_floor"]),
+    ("half_pixel", _ROUNDINGS["round_prefer_ceil"]),
+)
 
 
 def linear(distance: Array) -> Array:
@@ -106,13 +112,8 @@ def _resize(call: Call) -> Value:
         if scale == 1 and (start, end) == (0, 1):
             continue
         if axis == x.time:
-            copies = mode == "nearest" and (origin == "asymmetric") == (
-                not modern or rounding is np.floor
-            )
-            require(
-                copies and origin in ("asymmetric", "half_pixel"),
-                "It interpolates along dynamic time.",
-            )
+            repeats = not modern or (origin, rounding) in _REPEATING
+            require(mode == "nearest" and repeats, "It interpolates along dynamic time.")
             x = repeated_steps(x, float(scale))
             continue
         old = x.extent(axis)

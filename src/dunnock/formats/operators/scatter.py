@@ -10,10 +10,18 @@ import numpy as np
 
 from dunnock.formats.importing import folding
 from dunnock.formats.importing.calls import Call, Converter
-from dunnock.formats.importing.values import Value, aligned, elementwise, expanded, joined, reshaped
-from dunnock.formats.operators.indexing import take
-from dunnock.formats.rows import common_rows, with_rows
-from dunnock.graph.types import INTEGERS, require
+from dunnock.formats.importing.values import (
+    Value,
+    aligned,
+    elementwise,
+    expanded,
+    joined,
+    part,
+    reshaped,
+)
+from dunnock.formats.operators.indexing import from_start, take
+from dunnock.formats.rows import with_common_rows
+from dunnock.graph.types import require
 from dunnock.ops import aggregates, arithmetic, indexing, leaves, reductions, shapes
 from dunnock.ops.reductions import Max
 from dunnock.ops.tensor import Tensor
@@ -28,10 +36,6 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 _PROBED_SAMPLES = 3
 
 
-def part(x: Value, axis: int, start: int, stop: int) -> Value:
-    return x.holding(shapes.Slice(x.position(axis), start, stop)(x.tensor))
-
-
 def overwritten(x: Value, corner: Sequence[int], new: Value) -> Value:
     """`x` with the block `new` in it, from `corner` on."""
     for axis, start in enumerate(corner):
@@ -41,12 +45,6 @@ def overwritten(x: Value, corner: Sequence[int], new: Value) -> Value:
             pieces = part(x, axis, 0, start), middle, part(x, axis, stop, x.extent(axis))
             return joined([piece for piece in pieces if piece.extent(axis)], axis)
     return new
-
-
-def _in_range(ids: Tensor, count: int) -> Tensor:
-    require(ids.dtype in INTEGERS, "Its indices must be whole numbers.")
-    ids = indexing.as_ids(ids, count, "index", lowest=-count)
-    return arithmetic.where(ids < 0, ids + count, ids)
 
 
 def _scattered(table: Tensor, ids: Tensor, updates: Tensor, reduction: str) -> Tensor:
@@ -68,11 +66,6 @@ def _scattered(table: Tensor, ids: Tensor, updates: Tensor, reduction: str) -> T
     return _COMBINE[reduction](table, reduce(terms, axis + 1)).astype(table.dtype)
 
 
-def _with_common_rows(*values: Value) -> list[Tensor]:
-    rows = common_rows([value.tensor for value in values])
-    return [with_rows(value.tensor, rows) if rows else value.tensor for value in values]
-
-
 def _scatter_elements(call: Call) -> Value:
     (x, ids, updates), reduction = call.values, call.choice("reduction", *_COMBINE)
     axis = x.axis(call.get("axis", 0))
@@ -81,10 +74,10 @@ def _scatter_elements(call: Call) -> Value:
     for other in set(x.fixed) & set(ids.fixed) - {axis, x.batch}:
         block = part(block, other, 0, ids.extent(other))
     held = [value.ending(axis) for value in aligned(block, ids, updates)]
-    table, places, new = _with_common_rows(*held)
+    table, places, new = with_common_rows(*(value.tensor for value in held))
     places = shapes.broadcast_to(places, (*table.shape[:-1], places.shape[-1]))
     new = shapes.broadcast_to(new, places.shape)
-    result = _scattered(table, _in_range(places, table.shape[-1]), new, reduction)
+    result = _scattered(table, from_start(places, table.shape[-1]), new, reduction)
     return overwritten(x, [0] * x.ndim, held[0].holding(result))
 
 
@@ -109,7 +102,7 @@ def flat_ids(columns: Sequence[Value], extents: Sequence[int]) -> Value:
     def combine(*tensors: Tensor) -> Tensor:
         flat = leaves.zeros((), "int32")
         for ids, extent in zip(tensors, extents, strict=True):
-            flat = flat * extent + _in_range(ids, extent)
+            flat = flat * extent + from_start(ids, extent)
         return flat
 
     return elementwise(combine, *columns)
@@ -160,7 +153,7 @@ def _scatter_items(x: Value, ids: Value, updates: Value, reduction: str) -> Valu
     flat = reshaped(flat_ids(_columns(ids), extents), (-1,))
     table = reshaped(x, (math.prod(extents), *item)).in_order()
     new = reshaped(updates, (flat.extent(0), *item)).in_order()
-    whole, places, items = _with_common_rows(table, flat, new)
+    whole, places, items = with_common_rows(table.tensor, flat.tensor, new.tensor)
     return reshaped(table.holding(_scattered(whole, places, items, reduction)), x.shape)
 
 

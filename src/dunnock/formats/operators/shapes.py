@@ -11,9 +11,17 @@ import numpy as np
 from dunnock.formats.importing.calls import Call, Converter, Initializer
 from dunnock.formats.importing.element_types import dtype_of
 from dunnock.formats.importing.extents import fixed_size, product, rows_in, varies
-from dunnock.formats.importing.values import Value, as_number, expanded, joined, reshaped, vector
+from dunnock.formats.importing.values import (
+    Value,
+    as_number,
+    expanded,
+    joined,
+    part,
+    reshaped,
+    vector,
+)
 from dunnock.graph.types import Rows, Samples, Shape, Steps, require
-from dunnock.ops import leaves, shapes
+from dunnock.ops import arranging, leaves, shapes
 
 
 def _constant(call: Call) -> Value:
@@ -108,7 +116,7 @@ def _split(call: Call) -> list[Value]:
         sizes.append(extent - sum(sizes))
     require(len(sizes) == count and sum(sizes) == extent, f"{sizes} don't add up to {extent}.")
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [x.holding(shapes.Slice(x.position(axis), a, b)(x.tensor)) for a, b in edges]
+    return [part(x, axis, start, stop) for start, stop in edges]
 
 
 def _tile(call: Call) -> Value:
@@ -119,10 +127,8 @@ def _tile(call: Call) -> Value:
             require(x.shape[axis] == 1, "Only an axis of 1 can be repeated for the batch or time.")
             x = expanded(x, shapes.replaced((1,) * x.ndim, axis, count))
         elif count != 1:
-            position, shape = x.position(axis), x.tensor.shape
-            wide = shapes.replaced(shape, position, count, shape[position])
-            copies = shapes.broadcast_to(shapes.expand_dims(x.tensor, position), wide)
-            x = x.holding(copies.reshape(shapes.replaced(shape, position, count * shape[position])))
+            counts = shapes.replaced((1,) * x.tensor.ndim, x.position(axis), count)
+            x = x.holding(arranging.tile(x.tensor, counts))
     return x
 
 

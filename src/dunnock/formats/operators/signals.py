@@ -37,11 +37,8 @@ def _dft(call: Call) -> Value:
 
 
 def _stft(call: Call) -> Value:
-    x, [hop], window = (
-        call.x.with_rank(2),
-        call.numbers(1),
-        call.setting(2) if call.has(2) else None,
-    )
+    x, [hop] = call.x.with_rank(2), call.numbers(1)
+    window = call.setting(2) if call.has(2) else None
     x = x.unsqueezed(2) if x.ndim == 2 else x
     require(window or call.has(3), "It needs a window or a frame length.")
     [size] = call.numbers(3, default=window.extent(0) if window else None)
@@ -61,7 +58,7 @@ def _stft(call: Call) -> Value:
     return z.holding(_spectrum(z.tensor, size, one_sided=call.get("onesided", 1)))
 
 
-def _frame(call: Call) -> tuple[Value, str]:
+def _template(call: Call) -> tuple[Value, str]:
     """A value of the shape to draw, and the type of the draws."""
     call.get("seed", None)  # The model's own seed takes its place.
     x = call.x if call.has(0) else expanded(Value.constant(0, "float32"), tuple(call.get("shape")))
@@ -73,24 +70,24 @@ def _frame(call: Call) -> tuple[Value, str]:
 
 
 def _normal(call: Call) -> Value:
-    (x, dtype), mean, std = _frame(call), call.get("mean", 0.0), call.get("scale", 1.0)
+    (x, dtype), mean, std = _template(call), call.get("mean", 0.0), call.get("scale", 1.0)
     return x.holding(random.normal(x.tensor.shape, mean=mean, std=std, dtype=dtype))
 
 
 def _uniform(call: Call) -> Value:
-    (x, dtype), low, high = _frame(call), call.get("low", 0.0), call.get("high", 1.0)
+    (x, dtype), low, high = _template(call), call.get("low", 0.0), call.get("high", 1.0)
     return x.holding(random.uniform(x.tensor.shape, low=low, high=high, dtype=dtype))
 
 
 def _bernoulli(call: Call) -> Value:
-    x, dtype = _frame(call)
+    x, dtype = _template(call)
     return x.holding(random.bernoulli(x.tensor).astype(dtype))
 
 
 def _multinomial(call: Call) -> Value:
     count, dtype = call.get("sample_size", 1), dtype_of(call.get("dtype", 6))
     call.context.spend(count * call.x.extent(1))
-    logits = expanded(_frame(call)[0].unsqueezed(1), (1, count, 1)).ending(2)
+    logits = expanded(_template(call)[0].unsqueezed(1), (1, count, 1)).ending(2)
     return logits.holding(random.categorical(logits.tensor).astype(dtype)).without(2)
 
 

@@ -110,8 +110,8 @@ def _unary(op_type: str, t: Step, x: Value) -> Value:
 def _function(
     function: Callable[..., Tensor], t: Step, x: Value, *others: Any, **named: Any
 ) -> Value:
-    [x] = t.like_result(x)
-    return t.context.value(x).holding(function(t.context.value(x).tensor, *others, **named))
+    x = t.context.value(t.value(x, t.dtype))  # This refuses a `Pairwise`.
+    return x.holding(function(x.tensor, *others, **named))
 
 
 def _combination(function: Callable[..., Tensor], t: Step, *operands: Any) -> Value:

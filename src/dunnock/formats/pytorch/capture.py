@@ -96,9 +96,8 @@ def exported(module: Any, arguments: Sequence[Argument], named: bool, *, trainin
     keywords = {each.name: x for each, x in zip(arguments, tensors, strict=True) if named}
     try:
         with _in_mode(module, training), torch.enable_grad(), warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore"
-            )  # They are about tracing, which the user didn't ask for.
+            # They are about tracing, which the user didn't ask for.
+            warnings.simplefilter("ignore")
             with _WholeRecurrences(), _sizes_left_open(module), _distributions_unchecked():
                 positional = () if named else tuple(tensors)
                 program = torch.export.export(module, positional, keywords, dynamic_shapes=shapes)

@@ -21,7 +21,7 @@ from dunnock.formats.pytorch.programs import (
     sharers,
 )
 from dunnock.formats.pytorch.steps import Converter, Step, dtype_of
-from dunnock.formats.rows import common_rows, with_rows
+from dunnock.formats.rows import with_common_rows
 from dunnock.graph import tree
 from dunnock.graph.types import LayoutError, require
 from dunnock.ops import control
@@ -196,6 +196,5 @@ def in_both_modes(training: Run, evaluation: Run, context: Context) -> list[Valu
 def _by_mode(training: Value, evaluation: Value) -> Value:
     if training is evaluation:
         return evaluation
-    pair, rows = aligned(training, evaluation), common_rows([training.tensor, evaluation.tensor])
-    tensors = [with_rows(x.tensor, rows) if rows else x.tensor for x in pair]
-    return pair[0].holding(control.by_mode(*tensors))
+    a, b = aligned(training, evaluation)
+    return a.holding(control.by_mode(*with_common_rows(a.tensor, b.tensor)))

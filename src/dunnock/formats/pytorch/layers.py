@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.importing.values import Value, joined, reshaped
+from dunnock.formats.importing.values import Value, joined, part, reshaped
 from dunnock.formats.operators import resize
 from dunnock.formats.operators.arithmetic import dropped
 from dunnock.formats.operators.attention import scaled_dot_product
 from dunnock.formats.operators.normalization import move_towards
 from dunnock.formats.operators.recurrent import Direction, recur
-from dunnock.formats.operators.scatter import part
 from dunnock.formats.pytorch.steps import Converter, Step, each_axis
 from dunnock.graph.types import require
 from dunnock.ops import activations, arithmetic, images, indexing, leaves, normalization, shapes
@@ -144,12 +143,10 @@ def _upsample(mode: str, t: Step, x: Value, _: Any, *options: Any) -> Value:
             continue
         old, new = x.extent(axis), t.result.shape[axis]
         require(isinstance(new, int), "It resizes a fixed axis to the batch size or length.")
-        step, places = (
-            np.float32(1 / scales[number] if scales else old / new),
-            np.arange(new, dtype="float32"),
-        )
         if old == new:
             continue
+        step = np.float32(1 / scales[number] if scales else old / new)
+        places = np.arange(new, dtype="float32")
         if "nearest" in mode:
             x = resize.nearest(x, axis, np.floor((places + 0.5 * ("exact" in mode)) * step))
             continue
@@ -218,10 +215,8 @@ def _layer_norm(
 
 
 def _rms_norm(t: Step, x: Value, shape: Any, weight: Any = None, eps: Any = None) -> Value:
-    weight, eps = (
-        _or_constant(t, weight, 1, ()),
-        float(np.finfo(t.dtype).eps) if eps is None else eps,
-    )
+    weight = _or_constant(t, weight, 1, ())
+    eps = float(np.finfo(t.dtype).eps) if eps is None else eps
     return t("RMSNormalization", x, weight, axis=-len(shape), epsilon=eps)
 
 

@@ -85,8 +85,7 @@ class _Stored:
     """The module's tensors. Tied ones are one weight, under the first of their names."""
 
     def __init__(self, module: Any, programs: Sequence[Program]) -> None:
-        self._tensors = dict(module.named_buffers(remove_duplicate=False))
-        self._tensors |= dict(module.named_parameters(remove_duplicate=False))
+        self._tensors = _named_tensors(module)
         running = {
             each.stored.get(x.name) for each in programs for x in (*each.statistics, *each.written)
         }
@@ -106,6 +105,12 @@ class _Stored:
         if id(x) not in self._entries:
             self._entries[id(x)] = Value.constant(_as_array(x))
         return self._entries[id(x)]
+
+
+def _named_tensors(module: Any) -> dict[str, Any]:
+    """Its buffers and parameters. A tied one appears under each of its names."""
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    return buffers | dict(module.named_parameters(remove_duplicate=False))
 
 
 def _as_array(x: Any) -> Array:
@@ -147,8 +152,7 @@ def _nesting(returned: Any) -> Any:
 def write(weights: Mapping[str, Array], metadata: Mapping[str, Any], module: Any) -> None:
     """Overwrite the module's tensors. If one is missing or misshapen, nothing changes."""
     _require_module(module)
-    tensors = dict(module.named_buffers(remove_duplicate=False))
-    tensors |= dict(module.named_parameters(remove_duplicate=False))
+    tensors = _named_tensors(module)
     if missing := [name for name in weights if name not in tensors]:
         raise ValueError(f"This {type(module).__name__} has no tensors named {missing}.")
     orders, arrays = metadata.get(ORDERS, {}), {}

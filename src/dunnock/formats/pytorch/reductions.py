@@ -84,8 +84,9 @@ def _cosine(t: Step, a: Value, b: Value, dim: int = 1, eps: float = 1e-8) -> Val
 
 
 def _weight_norm(t: Step, v: Value, g: Value, dim: int = 0) -> Value:
-    others = [axis for axis in range(v.ndim) if axis != dim]
-    return t("Mul", v, t("Div", g, _norm(t, v, 2, others, True)))
+    """A norm for each index along `dim`. PyTorch takes -1 for one norm of the whole."""
+    others = [axis for axis in range(v.ndim) if dim == -1 or axis != v.axis(dim)]
+    return t("Mul", v, t("Div", g, _norm(t, v, 2, others, True) if others else t("Abs", v)))
 
 
 def _softmax(op_type: str, t: Step, x: Any, dim: int, *_: Any) -> Value:

@@ -44,6 +44,8 @@ def _arange(t: Step, *bounds: Any) -> Value:
     if isinstance(start, int) and isinstance(stop, Value) and step == 1 and start:
         counted = t("Range", 0, t("Sub", stop, start), 1)
         return t("Add", *t.like_result(counted, start))
+    if isinstance(start, int) and isinstance(step, float):  # A Range has the type of its start.
+        start = float(start)
     return t("Range", *map(t.value, (start, stop, step)))
 
 

@@ -50,7 +50,7 @@ class Step:
         if isinstance(x, Initializer):
             x = self.context.value(x)
         if not isinstance(x, Value | Pairwise):
-            return Value.constant(np.asarray(x).astype(dtype or np.asarray(x).dtype))
+            return Value.constant(np.asarray(x).astype(dtype) if dtype else x)
         return x if dtype in (None, x.dtype) else self("Cast", x, to=code_of(str(dtype)))
 
     def like_result(self, *operands: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.formats.importing.element_types import code_of
 from dunnock.formats.onnx.files import onnx
 from dunnock.graph.node import Node
 from dunnock.graph.types import Array, Rows, Samples, Shape, Steps, Type
@@ -48,7 +49,7 @@ class Builder:
         return self.op("Constant", value=onnx.numpy_helper.from_array(array))
 
     def cast(self, x: str, dtype: str) -> str:
-        return self.op("Cast", x, to=element_type(dtype))
+        return self.op("Cast", x, to=code_of(dtype))
 
     def lead(self, shape: Shape) -> int:
         """How many ONNX axes stand for the rows."""
@@ -146,7 +147,7 @@ class Builder:
         rows = type.rows
         lead: list[Any] = ["batch", time_name(rows)] if isinstance(rows, Steps) else ["batch"]
         shape = [*lead[: self.lead(type.shape)], *type.row_shape]
-        return onnx.helper.make_tensor_value_info(name, element_type(type.dtype), shape)
+        return onnx.helper.make_tensor_value_info(name, code_of(type.dtype), shape)
 
     def named(self, x: str, name: str) -> None:
         self.nodes.append(onnx.helper.make_node("Identity", [x], [name]))
@@ -164,10 +165,6 @@ class Builder:
 def read_by(node: Any) -> list[str]:
     inner = [each for attribute in node.attribute for each in attribute.g.node]
     return [*node.input, *(name for each in inner for name in read_by(each))]
-
-
-def element_type(dtype: str) -> int:
-    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 def time_name(layout: Steps) -> str | None:

@@ -10,7 +10,7 @@ from dunnock.formats.onnx.exports.builder import Builder
 from dunnock.graph.node import Node
 from dunnock.graph.types import Array
 from dunnock.ops import leaves
-from dunnock.ops.quantization import SIGNED_ZERO, Dequantize, Quantize
+from dunnock.ops.quantization import HIGHEST_LEVEL, SIGNED_ZERO, Dequantize, Quantize
 from dunnock.ops.shapes import Reshape, Transpose
 
 
@@ -26,7 +26,7 @@ def emit(b: Builder, node: Node) -> str | None:
         if isinstance(node.op, Dequantize):
             return b.op("Mul", b.op("Sub", b.cast(x, dtype), zero), scale)
         levels = b.op("Add", b.op("Round", b.op("Div", x, scale)), zero)
-        return b.cast(b.op("Clip", levels, *np.array([0, 255], dtype)), "uint8")
+        return b.cast(b.op("Clip", levels, *np.array([0, HIGHEST_LEVEL], dtype)), "uint8")
     shape = [node.shape[axis] for axis in axes]
     if isinstance(known := node.inputs[2].op, leaves.Constant):
         zero = b.constant(known.array.reshape(shape), "uint8")

@@ -1,1 +1,1 @@
-"""An ONNX graph as tensor code, with a file of converters for each family of ops."""
+"""An ONNX file as a model: parsed, and then traced with the converters in `operators/`."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.importing.calls import Call, Context, Entry, Initializer, unused_name
+from dunnock.formats.importing.element_types import code_of
 from dunnock.formats.importing.folding import UnknownExtentError
 from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value
 from dunnock.formats.onnx.files import onnx
@@ -151,6 +152,5 @@ def _type_of(entry: Entry | None) -> Any:
     known = entry.array if isinstance(entry, Initializer) else entry
     if not isinstance(known, Value | np.ndarray):
         return onnx.TypeProto()
-    code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(known.dtype))
     shape = [extent if isinstance(extent, int) else None for extent in known.shape]
-    return onnx.helper.make_tensor_type_proto(code, shape)
+    return onnx.helper.make_tensor_type_proto(code_of(str(known.dtype)), shape)

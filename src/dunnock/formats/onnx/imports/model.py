@@ -49,9 +49,13 @@ def read(
         return restored or _Importer(file, example, names, train_constants).record()
 
 
+def _notes(file: File) -> Notes:
+    return Notes.parse(file.properties.get(files.NOTES, "{}"))
+
+
 def _original(file: File) -> Record | None:
     """The model that one of our exports was made from, if it carries that."""
-    notes = Notes.parse(file.properties.get(files.NOTES, "{}"))
+    notes = _notes(file)
     if not notes.original:
         return None
     record = original.restore(
@@ -61,9 +65,8 @@ def _original(file: File) -> Record | None:
 
 
 def _metadata(file: File, notes: Notes) -> dict[str, Any]:
-    return {
-        key: text for key, text in file.properties.items() if key != files.NOTES
-    } | notes.metadata
+    properties = {key: text for key, text in file.properties.items() if key != files.NOTES}
+    return properties | notes.metadata
 
 
 class _MixingError(ValueError):
@@ -80,7 +83,7 @@ class _Importer:
     ) -> None:
         self.file, self.train_constants, graph = file, train_constants, file.graph
         self.ours = files.NOTES in file.properties
-        self.notes = Notes.parse(file.properties[files.NOTES]) if self.ours else Notes()
+        self.notes = _notes(file)
         self.chosen = outputs is not None
         whole = [name for name in graph.outputs if name not in self.notes.output_lengths]
         self.outputs = whole if outputs is None else _checked_outputs(file, outputs)
