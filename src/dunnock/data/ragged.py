@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dunnock.data.arrays import as_numbers
+from dunnock.graph.batch import ranges
 from dunnock.graph.types import Array, ShapeError
 from dunnock.system.resources import LARGE_BYTES, require_memory
 
@@ -83,9 +84,7 @@ class Ragged:
         if isinstance(index, slice) and index.step in (None, 1) and len(starts):
             rows: Any = slice(starts[0], starts[-1] + lengths[-1])
         else:
-            rows = np.arange(lengths.sum()) + np.repeat(
-                starts - (lengths.cumsum() - lengths), lengths
-            )
+            rows = ranges(starts, starts + lengths)
         return Ragged(EndToEnd(self._values[rows], lengths))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,7 +92,7 @@ class Ragged:
 
     def __repr__(self) -> str:
         step = f"{self._values.dtype}{list(self._values.shape[1:])}"
-        return f"Ragged({len(self)} sequences, {len(self._values)} steps of {step})"
+        return f"Ragged({len(self)} sequences, {self._lengths.sum()} steps of {step})"
 
 
 class _Unjoined(Ragged):

@@ -11,11 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dunnock.graph import tree
-from dunnock.graph.node import Node
 from dunnock.graph.types import Array, positive, require
 from dunnock.model.inference import Inference
-from dunnock.network.patterns import softmax_of
-from dunnock.ops.elementwise import Elementwise
+from dunnock.network.patterns import softmax_of, without_copies
 
 if TYPE_CHECKING:
     from dunnock.model.stream import Stream
@@ -42,7 +40,8 @@ class Scores:
             len(node.type.row_shape) == 1, f"A step's logits are one vector, not a {node.type}."
         )
         self.stream, self.classes = stream, node.type.row_size
-        self._id, self._is_softmax = np.zeros(types[0].row_shape, types[0].dtype), _is_softmax(node)
+        self._id = np.zeros(types[0].row_shape, types[0].dtype)
+        self._is_softmax = softmax_of(without_copies(node)) is not None
 
     def after(self, id_: int) -> Array:
         self._id[...] = id_
@@ -70,12 +69,6 @@ class Scores:
         for id_ in ids[:-1]:
             self.after(id_)
         return int(ids[-1])
-
-
-def _is_softmax(node: Node) -> bool:
-    while node.op == Elementwise("copy"):
-        node = node.inputs[0]
-    return softmax_of(node) is not None
 
 
 def sample(

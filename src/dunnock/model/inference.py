@@ -47,9 +47,8 @@ class Inference:
             )
             for name, declared in declared_inputs(blueprint).items()
         )
-        self.lock = all_of(
-            [weights.lock, *locks_of(blueprint.graph.nodes)]
-        )  # It may read other models.
+        # The graph may read other models' weights too.
+        self.lock = all_of([weights.lock, *locks_of(blueprint.graph.nodes)])
         self.batch = self.function(self._describe, self._outputs)
         self.in_training = self.function(self._describe, partial(self._outputs, training=True))
         self._layers = self.function(self._describe, self._activations)

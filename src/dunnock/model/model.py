@@ -14,7 +14,7 @@ from dunnock.formats import native
 from dunnock.formats.objects.report import ExportReport
 from dunnock.formats.suffixes import write_model
 from dunnock.graph.devices import to_host
-from dunnock.graph.types import FLOATS, Array
+from dunnock.graph.types import Array
 from dunnock.model.edits import ByLayer
 from dunnock.model.exporting import export
 from dunnock.model.inputs import Input, declared_inputs, given_tensors
@@ -27,7 +27,7 @@ from dunnock.model.tracing import trace_network
 from dunnock.model.weights import copy_weights, differences
 from dunnock.network import scaling
 from dunnock.network.applying import apply_network
-from dunnock.network.blueprint import Record
+from dunnock.network.blueprint import Record, require_model_dtype
 from dunnock.nn.layer import Layer
 from dunnock.ops import scope
 from dunnock.ops.random import random_seed
@@ -59,8 +59,7 @@ class Model:
         backend: str = "native",
         precision: str | None = None,
     ) -> None:
-        if np.dtype(dtype).name not in FLOATS:
-            raise ValueError(f"A model's dtype is 'float32' or 'float64', not {dtype!r}.")
+        require_model_dtype(dtype)
         record = trace_network(net, inputs, np.dtype(dtype).name, random_seed(seed))
         record = record.with_precision(precision)
         self.internals = ModelState(record, backend)  # For dunnock's own code: not public.
@@ -201,12 +200,16 @@ class Model:
 
     def copy_from(self, other: Model) -> None:
         """Take every weight of a matching model, running statistics and scalings included."""
-        copy_weights(self.internals.weights, _model(other).internals.weights)
+        # Quantised weights mean nothing without their scales, which are constants in the graph.
+        for model in (self, _model(other)):
+            model.internals.blueprint.require_float("exchange weights with another")
+        copy_weights(self.internals.weights, other.internals.weights)
 
     def blend(self, other: Model, amount: float) -> None:
         """Move every weight to `(1 - amount) * self + amount * other`, in one pass."""
-        self.internals.blueprint.require_float("be blended")
-        self.internals.inference.blend(_model(other).internals.inference, amount)
+        for model in (self, _model(other)):
+            model.internals.blueprint.require_float("be blended")
+        self.internals.inference.blend(other.internals.inference, amount)
 
     def compare(self, other: Model) -> dict[str, float]:
         """The largest absolute difference in each weight that differs from a matching model's."""
@@ -268,10 +271,8 @@ class Model:
 
 def from_record(record: Record, backend: str) -> Model:
     model = Model.__new__(Model)
-    model.internals, model.metadata = (
-        ModelState(record, backend),
-        copy.deepcopy(dict(record.metadata)),
-    )
+    model.internals = ModelState(record, backend)
+    model.metadata = copy.deepcopy(dict(record.metadata))
     return model
 
 

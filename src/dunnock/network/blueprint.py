@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from dunnock.graph import tree
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph, Node, Op, Placeholder, ancestors
@@ -163,8 +165,7 @@ class Blueprint:
 
     def with_dtype(self, dtype: str) -> Blueprint:
         """The same network, computing in another float type."""
-        if dtype not in FLOATS:
-            raise ValueError(f"A model's dtype is 'float32' or 'float64', not {dtype!r}.")
+        require_model_dtype(dtype)
         return dataclasses.replace(self, graph=_in_float_type(self.graph, dtype), dtype=dtype)
 
 
@@ -190,6 +191,11 @@ class Record:
             raise ValueError(f"The precision of a {dtype} model is {allowed}, not {precision!r}.")
         blueprint = dataclasses.replace(self.blueprint, precision=precision)
         return dataclasses.replace(self, blueprint=blueprint)
+
+
+def require_model_dtype(dtype: Any) -> None:
+    if np.dtype(dtype).name not in FLOATS:
+        raise ValueError(f"A model's dtype is 'float32' or 'float64', not {dtype!r}.")
 
 
 def _paths(nested: Any, path: str | None) -> Iterator[str | None]:

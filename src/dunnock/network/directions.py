@@ -9,6 +9,7 @@ from dunnock.graph.rewrite import with_rows
 from dunnock.graph.types import ShapeError, Steps
 from dunnock.network.patterns import operands_of
 from dunnock.ops import sequences
+from dunnock.ops.attention import WeightedSums
 from dunnock.ops.scan import Scan
 from dunnock.ops.tensor import Tensor
 
@@ -56,13 +57,19 @@ def after_reading(y: Tensor, x: Tensor) -> Tensor:
         else:
             for operand in node.inputs:
                 read[node] |= read[operand]
-            if not read[node] and isinstance(node.op, sequences.StepWindows):
+            if not read[node] and _reads_earlier_steps(node):
                 read[node] = _Read.FORWARDS
             if read[node] is _Read.BOTH and isinstance(node.rows, Steps):
                 ends[node] = _for_samples(node, node.rows, list(map(end, node.inputs)))
     if (found := end(y.node)) is None:
         raise ShapeError("Final can't tell the two directions apart once their steps are mixed.")
     return Tensor(found)
+
+
+def _reads_earlier_steps(node: Node) -> bool:
+    if isinstance(node.op, WeightedSums):
+        return node.op.pairs.causal
+    return isinstance(node.op, sequences.StepWindows)
 
 
 def _for_samples(node: Node, layout: Steps, operands: list[Node | None]) -> Node | None:

@@ -27,13 +27,15 @@ from dunnock.ops.scan import Result, Scan
 from dunnock.ops.scan_bodies import rebuild_through_scans
 from dunnock.ops.sequences import StepWindows, SumSteps
 from dunnock.ops.shapes import Concatenate, Reshape, Transpose
+from dunnock.ops.sparse import SparseTake
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.windows import Windows
 
 _LARGEST_WEIGHT = 127  # The same on both sides of zero.
 _SMALLEST_TABLE = 4096  # A smaller one saves too little to be worth its error.
-_COPY, _ADD = Elementwise("copy"), Elementwise("add")
-_AFFINE = tuple(map(Elementwise, ("add", "subtract", "multiply", "divide")))
+_COPY, _ADD, _MULTIPLY = map(Elementwise, ("copy", "add", "multiply"))
+_SCALINGS = (_MULTIPLY, Elementwise("divide"))
+_AFFINE = (_ADD, Elementwise("subtract"), *_SCALINGS)
 _CLIPS = (Where(), *map(Elementwise, ("relu", "minimum", "maximum")))
 
 
@@ -77,11 +79,8 @@ class Quantizer:
         self._ends = {each.end: each for each in self._products.values()}
         self._tables = {node for node in self._whole.nodes if self._is_large_lookup(node)}
         if not self._products and not self._tables:
-            raise ValueError(
-                "There is nothing to quantise: no layer multiplies by weights"
-                + " but those that keep= names." * bool(self._keep)
-                + "." * (not self._keep)
-            )
+            but = " but those that keep= names" if self._keep else ""
+            raise ValueError(f"There is nothing to quantise: no layer multiplies by weights{but}.")
         self._readers = self._plan_rounding()
         self.points = list(dict.fromkeys(operand for _, operand in self._readers))
 
@@ -124,7 +123,7 @@ class Quantizer:
         return evaluate(Graph(tuple(sources), (node,)), Batch(0), values)[0]
 
     def _is_large_lookup(self, node: Node) -> bool:
-        if node.op != Take(0) or node.inputs[0] not in self._names:
+        if node.op not in (Take(0), SparseTake(0)) or node.inputs[0] not in self._names:
             return False
         table = node.inputs[0]
         large = table.type.row_size >= _SMALLEST_TABLE and table.type.row_size > 8 * table.shape[0]
@@ -156,7 +155,7 @@ class Quantizer:
         if user.op in _AFFINE:
             first = user.inputs[0] is end
             other = shapes.unbroadcast(user.inputs[first])
-            if other not in self._fixed or not (first or user.op in (_ADD, _AFFINE[2])):
+            if other not in self._fixed or not (first or user.op in (_ADD, _MULTIPLY)):
                 return None
             value = np.broadcast_to(self._value(other), (1, *end.shape[1:]))
             value = value.reshape(product.node.shape[1:])
@@ -164,7 +163,7 @@ class Quantizer:
             if not (value == by_channel).all():
                 return None
             shift = user.op.evaluate(Batch(0), shift, by_channel)
-            gain = user.op.evaluate(Batch(0), gain, by_channel) if user.op in _AFFINE[2:] else gain
+            gain = user.op.evaluate(Batch(0), gain, by_channel) if user.op in _SCALINGS else gain
         elif not isinstance(user.op, Reshape) and user.op != _COPY:
             return None
         return dataclasses.replace(product, folded=[*product.folded, user], gain=gain, shift=shift)
@@ -328,7 +327,7 @@ def _is_padding(node: Node) -> bool:
 def _passes_bytes(node: Node, fixed: set[Node]) -> bool:
     """Whether it is one of the light steps that lie between the products of an int8 network."""
     op = node.op
-    by_number = op in _AFFINE[2:] and (
+    by_number = op in _SCALINGS and (
         shapes.unbroadcast(node.inputs[1]) in fixed or isinstance(node.inputs[0].op, SumSteps)
     )
     moves = isinstance(op, View | Concatenate | StepWindows | Max | Sum | SumSteps)

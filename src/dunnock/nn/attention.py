@@ -6,7 +6,7 @@ from dunnock.graph.types import Steps, positive, require
 from dunnock.nn.layer import Layer
 from dunnock.nn.normalization import LayerNorm
 from dunnock.nn.plain import Dense, Dropout
-from dunnock.ops import attention
+from dunnock.ops import attention, random
 from dunnock.ops.activations import gelu
 from dunnock.ops.tensor import Tensor
 
@@ -40,7 +40,7 @@ class Attention(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        attention.require_dropout(dropout)
+        random.require_dropout(dropout)
         self.heads = positive(heads, "The number of heads")
         self.window = None if window is None else positive(window, "A window")
         self.causal, self.rotary, self.dropout = causal, rotary, dropout

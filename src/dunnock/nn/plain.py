@@ -133,8 +133,7 @@ class Dropout(Layer):
 
     def __init__(self, rate: float, *, name: str | None = None) -> None:
         super().__init__(name=name)
-        if not 0 <= rate < 1:
-            raise ValueError(f"A dropout rate is at least 0 and below 1, not {rate}.")
+        random.require_dropout(rate)
         self.rate = rate
 
     def forward(self, x: Tensor) -> Any:

@@ -79,6 +79,19 @@ def norm(x: Operand, axis: Axes = None, *, ord: float = 2, keepdims: bool = Fals
     return where(total == 0, 0 if ord > 0 else math.inf, where(total == 0, 1, total) ** (1 / ord))
 
 
+def linalg_norm(x: Operand, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """`np.linalg.norm`, whose `ord` comes first and, over two axes, names a matrix norm."""
+    count = len(shapes.as_axes(axis, leaves.as_tensor(x).ndim))
+    if ord is None or (ord, count) == ("fro", 2):
+        return norm(x, axis, keepdims=keepdims)
+    require(
+        count == 1 and not isinstance(ord, str),
+        f"np.linalg.norm can't be traced with ord={ord!r} over {count} axes. Give one axis, or "
+        "use dn.norm for the vector norm of several.",
+    )
+    return norm(x, axis, ord=ord, keepdims=keepdims)
+
+
 def segment_sum(values: Operand, ids: Operand, count: int) -> Tensor:
     """For each of `count` segments, the sum of the values whose id it is.
 

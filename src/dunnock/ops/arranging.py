@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 from collections.abc import Sequence
 from typing import Any
 
@@ -88,7 +87,7 @@ def roll(x: Operand, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
     for places, each in np.broadcast(shift, shapes.as_axes(axis, x.ndim)):
         extent = x.shape[each]
         if isinstance(extent, int):
-            head, tail = shapes.split(x, [-int(places) % builtins.max(extent, 1)], each)
+            head, tail = shapes.split(x, [-int(places) % max(extent, 1)], each)
             x = shapes.concatenate([tail, head], each)
         else:  # The samples of a batch, whose number isn't known yet.
             x = x[*[slice(None)] * each, (leaves.iota(extent) - int(places)) % extent]

@@ -231,7 +231,7 @@ def attention(
     those. A query with no keys gives zeros. `scale` is `size ** -0.5` by default. In training,
     `dropout` is the share of the softmax's weights that are zeroed.
     """
-    require_dropout(dropout)
+    random.require_dropout(dropout)
     q, k, v = arithmetic.promote(q, k, v, accepts=FLOATS)
     window = None if window is None else min(positive(window, "A window"), LONGEST_WINDOW)
     pairs, (q, k, v) = _paired(q, k, v, bool(causal) or window is not None, window)
@@ -257,11 +257,6 @@ def softmax_sums(
         weights = control.by_mode(arithmetic.where(dropped, 0, weights), weights)
         factor = control.by_mode(factor * (1 / (1 - dropout)), factor)
     return WeightedSums(pairs, False)(weights, v) * factor[..., None]
-
-
-def require_dropout(rate: float) -> None:
-    if not 0 <= rate < 1:
-        raise ValueError(f"A dropout rate is at least 0 and below 1, not {rate}.")
 
 
 def _paired(

@@ -41,7 +41,7 @@ def _bit_by_bit(logical: Callable[[Tensor, Tensor], Tensor], a: Operand, b: Oper
         return logical(a, b)
     powers = _powers(a.dtype)
     places = leaves.iota(len(powers))
-    bits = (right_shift(x[..., None], places) % 2 == 1 for x in (a, b))
+    bits = (bitwise_right_shift(x[..., None], places) % 2 == 1 for x in (a, b))
     return arithmetic.where(logical(*bits), powers, 0).sum(-1).astype(a.dtype)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.devices import Namespace
-from dunnock.graph.types import DTYPES, FLOATS, INTEGERS, NUMBERS, Array, Type, require
+from dunnock.graph.types import DTYPES, FLOATS, INTEGERS, NUMBERS, Array, ShapeError, Type, require
 from dunnock.ops import arithmetic as math_
 from dunnock.ops import leaves, widening
 from dunnock.ops.primitive import Derivative, Linear, Primitive, total
@@ -127,7 +127,7 @@ class Elementwise(Pointwise):
             or operands[0] != operands[-1]
             or operands[0].dtype not in definition.accepts
         ):
-            require(False, f"{self.function} can't take {operands}.")
+            raise ShapeError(f"{self.function} can't take {operands}.")
         return Type(definition.returns, operands[0].shape) if definition.returns else operands[0]
 
     def evaluate(self, batch: Batch, *operands: Array) -> Any:

@@ -16,7 +16,7 @@ from dunnock.ops.windows import Fold
 
 
 def group_norm(x: Tensor, groups: int, weight: Operand, bias: Operand, epsilon: float) -> Tensor:
-    """Each pass over `x` sums by channel, in whole vectors. The groups are formed after that."""
+    """Group normalisation. Sums are by channel, in whole vectors, and then by group."""
     channels, places = x.shape[-1], range(1, x.ndim - 1)
     require(channels % groups == 0, f"{channels} channels don't divide into {groups} groups.")
 
@@ -31,7 +31,7 @@ def group_norm(x: Tensor, groups: int, weight: Operand, bias: Operand, epsilon: 
         values = sequences.spread(values, x) if isinstance(x.rows, Steps) else values
         return shapes.expand_dims(values, places)
 
-    # The mean is `centre + error`: the second pass finds what the first lost to rounding.
+    # Two passes: `error` is what the first pass's mean lost to rounding.
     deviations = x - everywhere(arithmetic.stop_gradient(group_mean(x)))
     error = group_mean(deviations)
     gain = weight * (relu(group_mean(deviations**2) - error**2) + epsilon) ** -0.5

@@ -31,6 +31,11 @@ def random_seed(seed: int | None) -> int:
     return int(seed)
 
 
+def require_dropout(rate: float) -> None:
+    if not 0 <= rate < 1:
+        raise ValueError(f"A dropout rate is at least 0 and below 1, not {rate}.")
+
+
 def key_from(seed: int) -> int:
     return int.from_bytes(hashlib.sha256(b"%d" % seed).digest()[:4], "little", signed=True)
 

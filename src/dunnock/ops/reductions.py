@@ -219,7 +219,7 @@ def running(
     axis: int | None,
     initial: bool,
 ) -> Tensor:
-    """Each pass doubles the number of earlier elements that every place has taken in."""
+    """A prefix scan in log2(n) passes (Hillis and Steele). `start` is `combine`'s identity."""
     if axis is None:
         x, axis = shapes.flattened(x), 0
     axis = shapes.as_axis(axis, x.ndim)

@@ -6,7 +6,7 @@ read the state, or doesn't lead to the next one, stays outside as ordinary work 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -171,6 +171,15 @@ def without_unused_captures(node: Node) -> Node | None:
     return Node(Scan(op.layout, op.reverse, Graph(tuple(used), op.body.outputs)), *used.values())
 
 
+def body_of(
+    states: Sequence[Node], inside: Collection[Node], nexts: Sequence[Node]
+) -> tuple[Graph, list[Node]]:
+    """A scan's body made of the nodes `inside`, and the nodes that it captures from outside."""
+    needed = [*(operand for node in inside for operand in node.inputs), *nexts]
+    captured = {node: leaves.placeholder(node.type).node for node in needed if node not in inside}
+    return Graph((*states, *captured.values()), tuple(substitute(nexts, captured))), list(captured)
+
+
 def close_loop(
     states: Sequence[Tensor],
     initials: Sequence[Tensor],
@@ -184,9 +193,7 @@ def close_loop(
     inside = dict.fromkeys([*carries, *between(carries, roots)])
     uniform = (x for node in inside for x in node.inputs if isinstance(x.op, shapes.Broadcast))
     inside |= {x: None for x in uniform if isinstance(x.rows, Pairs)}  # Capture just the number.
-    needed = [operand for node in inside for operand in node.inputs] + roots
-    captured = {node: leaves.placeholder(node.type).node for node in needed if node not in inside}
-    body = Graph((*carries, *captured.values()), tuple(substitute(roots, captured)))
+    body, captured = body_of(carries, inside, roots)
     op = Scan(sequences.layout_of(states[0]), reverse, body)
     loop = Node(op, *(initial.node for initial in initials), *captured)
     results = [(node, Node(Result(index), loop)) for index, node in enumerate(carries + roots)]

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from dunnock.graph.node import Graph, Node, between
-from dunnock.graph.rewrite import rebuild, substitute
-from dunnock.ops import leaves
-from dunnock.ops.scan import Scan
+from dunnock.graph.rewrite import rebuild
+from dunnock.ops.scan import Scan, body_of
 
 
 def rebuild_through_scans(graph: Graph, build: Callable[[Node, list[Node]], Node]) -> Graph:
@@ -25,10 +24,7 @@ def rebuild_through_scans(graph: Graph, build: Callable[[Node, list[Node]], Node
             if inner not in new:
                 new[inner] = build(inner, [new[operand] for operand in inner.inputs])
         nexts = [new[output] for output in scan.body.outputs]
-        inside = dict.fromkeys([*states, *between(states, nexts)])
-        needed = [operand for each in inside for operand in each.inputs] + nexts
-        captured = {x: leaves.placeholder(x.type).node for x in needed if x not in inside}
-        body = Graph((*states, *captured.values()), tuple(substitute(nexts, captured)))
+        body, captured = body_of(states, dict.fromkeys([*states, *between(states, nexts)]), nexts)
         return Node(Scan(scan.layout, scan.reverse, body), *operands[: scan.carries], *captured)
 
     return rebuild(graph, through)

@@ -37,7 +37,10 @@ class Scope:
     def capacity(self, layout: Steps) -> int:
         """A fixed width that holds any of these sequences. Longer ones cause a new trace."""
         if self.batch is None:
-            raise ShapeError("The longest sequence is known in a loss or dn.jit, not in a network.")
+            raise ShapeError(
+                "dn.padded needs width= inside a model. Only a loss or dn.jit knows the longest "
+                "sequence."
+            )
         return self.capacities.setdefault(layout, capacity_for(self.batch, layout))
 
     def row_capacity(self, rows: Rows) -> int:

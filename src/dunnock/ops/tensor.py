@@ -278,7 +278,7 @@ _FAMILIES = [
 
 
 def _namesake(function: Any) -> Any:
-    name = function.__name__
+    name = "linalg_norm" if function is np.linalg.norm else function.__name__
     for family in map(importlib.import_module, _FAMILIES):
         if hasattr(family, name):
             return getattr(family, name)

@@ -17,7 +17,9 @@ _GROWING = ("add", "subtract", "multiply", "negative", "abs")
 
 
 def _wide_sources(x: Tensor) -> list[Node] | None:
-    """The int64 nodes that make `x`, if all of them come from widened values."""
+    """The int64 nodes that make `x`, if it is int64 and all of them come from widened values."""
+    if x.dtype != "int64":
+        return None
     found, pending = {x.node: None}, [x.node]
     while pending:
         node = pending.pop()
@@ -33,7 +35,7 @@ def _wide_sources(x: Tensor) -> list[Node] | None:
 
 def is_widened(x: Tensor) -> bool:
     """Whether `x` is int64 only because something in it was widened."""
-    return x.dtype == "int64" and _wide_sources(x) is not None
+    return _wide_sources(x) is not None
 
 
 def in_int32_if_small(x: Tensor) -> Tensor:
@@ -41,7 +43,7 @@ def in_int32_if_small(x: Tensor) -> Tensor:
 
     `1 - mask` is the usual case: most processors are slow to convert int64 to a float.
     """
-    sources = _wide_sources(x) if x.dtype == "int64" else None
+    sources = _wide_sources(x)
     if sources is None:
         return x
     sizes: dict[Node, int] = {}
@@ -76,7 +78,7 @@ def _size(node: Node, operands: list[int]) -> int:
 
 def narrowed(x: Tensor) -> Tensor:
     """`x` in int32 if it is widened, with a check wherever arithmetic may have outgrown that."""
-    sources = _wide_sources(x) if x.dtype == "int64" else None
+    sources = _wide_sources(x)
     if sources is None:
         return x
     if any(node.op == elementwise.Elementwise(name) for node in sources for name in _GROWING):

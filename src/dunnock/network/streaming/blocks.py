@@ -11,7 +11,7 @@ import numpy as np
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import inline, rebuild, with_rows
 from dunnock.graph.types import MAXIMUM_LENGTH, Array, Rows, Steps, Type
-from dunnock.network.streaming.caches import Attending, Caches, grouped, without_training
+from dunnock.network.streaming.caches import Attending, Caches, grouped, without_dropout_captures
 from dunnock.network.streaming.causality import overlapping, require_causal, upsampling
 from dunnock.network.streaming.rates import Rates, length
 from dunnock.network.streaming.rows import (
@@ -68,7 +68,7 @@ def streamed(graph: Graph, *, single: bool = False, memories: Collection[Steps] 
     A `single` step has the same state as a block, but a fixed extent of 1 for all its rows. So it
     needs no loop and no tables of rows. Inputs whose layouts are `memories` are given whole.
     """
-    require_causal(graph := without_training(graph), memories)
+    require_causal(graph := without_dropout_captures(graph), memories)
     graph = grouped(graph)
     builder = _BlockBuilder(graph, single, memories)
     block, state, rates = rebuild(graph, builder.build), builder.state, builder.rates
@@ -187,7 +187,7 @@ class _BlockBuilder:
         last = self.state.carry(leaf, last_of(x, before), shown=bool(self.rates.layouts))
         if self.rates.layouts:
             return last
-        # Here only an empty block adds none, and the state that callers see has never held this.
+        # The last step is not in `get_state`, so after `set_state` an empty block has no result.
         leaf, known = self.state.new(leaves.as_tensor(True))
         known = self.state.carry(leaf, known | (count_of(x.shape[0]) > 0), shown=False)
         message = "The state that was set has no last step, so the next block can't be empty"

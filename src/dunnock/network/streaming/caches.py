@@ -30,8 +30,8 @@ class Attending(Op):
         return Type("bool", (), tuple(sink.type for sink in self.body.outputs))
 
 
-def without_training(graph: Graph) -> Graph:
-    """A cell's dropout leaves pairs behind, which no stream could give it."""
+def without_dropout_captures(graph: Graph) -> Graph:
+    """In evaluation, a scan still captures attention's dropout draws. A stream has no pairs."""
     attends = any(isinstance(node.rows, Pairs) for node in graph.nodes)
     return rewrite(graph, without_unused_captures) if attends else graph
 
