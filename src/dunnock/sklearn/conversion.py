@@ -16,8 +16,8 @@ from dunnock.sklearn.estimators import MLPClassifier, MLPRegressor
 from dunnock.sklearn.tabular import TableClassifier, TableRegressor, column_names
 from dunnock.system.extras import optional
 from dunnock.tables.inputs import Category, Date, Identity, Input, Number
+from dunnock.tables.matching import tidied
 from dunnock.tables.schema import Schema
-from dunnock.tables.wording import tidied
 
 _CLASSIFIER_OPTIONS = {
     "zipmap": [True, False, "columns"],
@@ -46,7 +46,7 @@ def register_converters() -> None:
 def _table_shapes(operator: Any) -> None:
     types = importlib.import_module("skl2onnx.common.data_types")
     estimator, rows = operator.raw_operator, operator.inputs[0].get_first_dimension()
-    width = sum(target.width for target in Schema.of(estimator.model_).targets)
+    width = len(Schema.of(estimator.model_).outputs)
     operator.outputs[-1].type = types.FloatTensorType([rows, width])
     if is_classifier(estimator):
         numbered = estimator.classes_.dtype.kind in "biuf"

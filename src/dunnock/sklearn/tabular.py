@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -15,11 +16,11 @@ from dunnock import tables
 from dunnock.graph.types import Array
 from dunnock.model.model import Model
 from dunnock.system.extras import optional
+from dunnock.tables.matching import name_key
 from dunnock.tables.reading.conventions import Options
 from dunnock.tables.reading.table import opened
 from dunnock.tables.schema import Schema, names
 from dunnock.tables.splitting import FEWEST_ROWS
-from dunnock.tables.wording import name_key
 
 Columns = str | int | Sequence[str | int]
 
@@ -62,6 +63,8 @@ class _TableEstimator(BaseEstimator):  # type: ignore[misc]
         targets = [_added(frame, f"{stem}{n if many else ''}", each) for n, each in enumerate(y.T)]
         group = None if self.group is None else self._named(self.group)[0]
         seed = self.random_state
+        if not isinstance(seed, numbers.Integral):
+            seed = check_random_state(seed).randint(2**31)
         self.model_ = tables.train(
             frame,
             targets,
@@ -73,7 +76,7 @@ class _TableEstimator(BaseEstimator):  # type: ignore[misc]
             epochs=self.epochs,
             rate=self.rate,
             batch_size=self.batch_size,
-            seed=seed if isinstance(seed, int) else check_random_state(seed).randint(2**31),
+            seed=int(seed),
             progress=bool(self.verbose),
         )
 
@@ -100,6 +103,8 @@ class _TableEstimator(BaseEstimator):  # type: ignore[misc]
         """As elsewhere in scikit-learn, an integer is a column's position."""
         given = [columns] if isinstance(columns, str | int | np.integer) else columns
         known = column_names(self)
+        if any(isinstance(each, bool | np.bool_) for each in given):
+            raise ValueError(f"Columns go by name or position, not by a mask such as {columns}.")
         if outside := [n for n in given if not isinstance(n, str) and not 0 <= n < len(known)]:
             raise ValueError(f"X has {len(known)} columns, so there is no column {outside[0]}.")
         return [each if isinstance(each, str) else known[each] for each in given]

@@ -85,4 +85,7 @@ def remove_abandoned(folder: Path, name: str | None = None) -> None:
             with contextlib.suppress(OSError):
                 path = folder / found
                 if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+                    if path.is_dir():
+                        shutil.rmtree(path)
+                    else:
+                        path.unlink()

@@ -1,4 +1,4 @@
-"""A dict for what can be made again, which forgets its oldest entries."""
+"""A bounded cache: a dict that evicts its oldest entry, first in, first out."""
 
 from __future__ import annotations
 

@@ -8,10 +8,11 @@ from dunnock.graph.types import Array
 from dunnock.model.loading import load
 from dunnock.model.model import Model
 from dunnock.system.files import PathLike
+from dunnock.tables.matching import Names
 from dunnock.tables.reading.conventions import Options
 from dunnock.tables.reading.table import opened
 from dunnock.tables.schema import Schema, names
-from dunnock.tables.wording import Names, numbered, warn
+from dunnock.tables.wording import numbered, warn
 
 
 def predict(

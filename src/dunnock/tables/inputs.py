@@ -8,8 +8,9 @@ from typing import ClassVar
 import numpy as np
 
 from dunnock.graph.types import Array
+from dunnock.tables.matching import label_key
 from dunnock.tables.reading.columns import Column
-from dunnock.tables.wording import counted, label_key, listed, warn
+from dunnock.tables.wording import counted, listed, warn
 
 _MOST_ONE_HOT = 32
 _MOST_CATEGORIES = 10_000
@@ -55,11 +56,8 @@ class Number:
     def features(self, column: Column, *, quiet: bool) -> list[Array]:
         values = self.values(column)
         missing = np.isnan(values)
-        if missing.any() and not self.flagged and not quiet:
-            warn(
-                f"Column {self.name!r} has no value in {counted(missing.sum(), 'row')}, unlike in "
-                "training. Its median is used there."
-            )
+        if not self.flagged and not quiet:
+            _warn_of_new_gaps(self.name, missing, "Its median is used")
         return self._expanded(np.where(missing, self.fill, values)) + [missing] * self.flagged
 
     def _expanded(self, values: Array) -> list[Array]:
@@ -126,11 +124,8 @@ class Category:
     def features(self, column: Column, *, quiet: bool) -> list[Array]:
         flagged = self.width > len(self.labels)
         codes = _codes(column, self.labels, len(self.labels) if flagged else -2, quiet)
-        if not flagged and not quiet and (gaps := int((codes == -2).sum())):
-            warn(
-                f"Column {self.name!r} has no value in {counted(gaps, 'row')}, unlike in "
-                "training. It is treated as unknown there."
-            )
+        if not flagged and not quiet:
+            _warn_of_new_gaps(self.name, codes == -2, "It is treated as unknown")
         rows = np.vstack([np.eye(self.width), self.shares]).astype(np.float32)
         return [feature[np.maximum(codes, -1)] for feature in rows.T]
 
@@ -147,6 +142,10 @@ class Identity:
     kind: ClassVar[str] = "embedded category"
     measured: ClassVar[bool] = False
     width: ClassVar[int] = 1
+
+    @property
+    def id_count(self) -> int:
+        return len(self.labels) + 2
 
     def features(self, column: Column, *, quiet: bool) -> list[Array]:
         codes = _codes(column, self.labels, -2, quiet)
@@ -184,6 +183,12 @@ def _codes(column: Column, labels: list[str], missing: int, quiet: bool) -> Arra
             "It is treated as unknown."
         )
     return np.where(places == -1, missing, np.maximum(places, -1))
+
+
+def _warn_of_new_gaps(name: str, missing: Array, remedy: str) -> None:
+    if missing.any():
+        rows = counted(missing.sum(), "row")
+        warn(f"Column {name!r} has no value in {rows}, unlike in training. {remedy} there.")
 
 
 def _leave_out(column: Column, reason: str) -> None:

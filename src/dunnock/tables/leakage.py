@@ -1,4 +1,4 @@
-"""Noticing a column that says whose row this is, so that a split by rows would flatter."""
+"""Detecting group leakage: an id column whose rows a random split would put on both sides."""
 
 from __future__ import annotations
 
@@ -44,7 +44,9 @@ def _keys(column: Column) -> Array | None:
 def _groups(column: Column, keys: Array, y: Array) -> int:
     """The number of groups, or 0 unless the column's name or two other signs point to an id."""
     y, keys = y[~np.isnan(keys)], keys[~np.isnan(keys)]
-    _, first, groups, sizes = np.unique(keys, True, True, True)
+    _, first, groups, sizes = np.unique(
+        keys, return_index=True, return_inverse=True, return_counts=True
+    )
     if len(sizes) < _FEWEST_NAMED or 2 * sizes[sizes > 1].sum() < len(keys):
         return 0
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", column.name)

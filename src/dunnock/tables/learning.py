@@ -18,14 +18,15 @@ from dunnock.system.extras import optional
 from dunnock.system.files import PathLike
 from dunnock.tables.inputs import learn_input
 from dunnock.tables.leakage import warn_of_groups
+from dunnock.tables.matching import Names, as_names
 from dunnock.tables.reading.conventions import Options
 from dunnock.tables.reading.table import Table, opened
 from dunnock.tables.recipes import ensemble, perceptron
-from dunnock.tables.recipes.fitting import Data, Run
+from dunnock.tables.recipes.fitting import Data, RunOptions
 from dunnock.tables.schema import KEY, Schema
 from dunnock.tables.splitting import Sample
 from dunnock.tables.targets import TASKS, Classes, Quantity, task_for
-from dunnock.tables.wording import Names, as_names, counted, listed
+from dunnock.tables.wording import counted, listed
 
 
 def train(
@@ -90,7 +91,7 @@ def train(
         "rate": rate,
     }
     ranks = group_for(comm)
-    run = Run(
+    run = RunOptions(
         ranks.broadcast(lambda: random_seed(seed)), checkpoint, progress and not ranks.rank, comm
     )
     plain = plain or layers is not None or ranks.broadcast(lambda: perceptron.wrote(checkpoint))
@@ -139,11 +140,12 @@ def _plan(
     table: Table, roles: _Roles, task: str | None, share: float | None, plain: bool, seed: int
 ) -> tuple[Schema, Array, Any, Array]:
     """The schema, the rows to train on, their folds if there is an ensemble, and the other rows."""
-    targets, ignored, labelled, group = map(table.require, vars(roles).values())
+    targets, ignored = table.require(roles.targets), table.require(roles.ignored)
+    categorical, group = table.require(roles.categorical), table.require(roles.group)
     if len(group) > 1 or set(group) & set(targets):
         raise ValueError("The group is one column, and not a target.")
     table.warn_if_header_is_data()
-    tasks = {each: task_for(each, Classes.kind if each in labelled else task) for each in targets}
+    tasks = {c: task_for(c, Classes.kind if c in categorical else task) for c in targets}
     sample, rng = Sample.of(tasks, *group), np.random.default_rng(seed)
     others = [column for column in table.columns.values() if column not in targets + group]
     if not group:
@@ -152,7 +154,7 @@ def _plan(
     folds = None if plain else sample.folds(ensemble.MEMBERS, rng)
 
     rows, used = sample.rows, [column for column in others if column not in ignored]
-    inputs = [learn_input(column, rows, categorical=column in labelled) for column in used]
+    inputs = [learn_input(column, rows, categorical=column in categorical) for column in used]
     if not any(inputs):
         raise ValueError("The table has no column to predict from.")
     schema = Schema(

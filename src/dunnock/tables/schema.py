@@ -46,7 +46,7 @@ class Schema:
             if saved["version"] != _VERSION:
                 raise ValueError("This model's columns were saved by a newer release of dunnock.")
             inputs, targets = ([rebuilt(**each) for each in saved[part]] for part in _PARTS)
-            # The first release saved nothing of how its table was written.
+            # 0.1.0 saved nothing of how its table was written.
             reading = Conventions.from_json(saved["reading"]) if "reading" in saved else None
             return cls(inputs, targets, reading or Conventions())
         except (KeyError, TypeError, AttributeError) as error:
@@ -61,6 +61,11 @@ class Schema:
     @property
     def width(self) -> int:
         return sum(each.width for each in self.inputs)
+
+    @property
+    def outputs(self) -> list[Target]:
+        """For each of the network's outputs, the target that it belongs to."""
+        return [target for target in self.targets for _ in range(target.width)]
 
     def features(self, table: Table, *, quiet: bool = False) -> Array:
         columns = table.require(names(self.inputs))

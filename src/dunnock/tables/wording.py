@@ -1,13 +1,9 @@
-"""Names and labels as people type them, and the phrases of our messages."""
+"""The warning about a table, and the phrases that messages are made of."""
 
 from __future__ import annotations
 
-import re
-import unicodedata
 import warnings
-from collections.abc import Callable, Sequence
-
-Names = str | Sequence[str]
+from collections.abc import Sequence
 
 
 class TableWarning(UserWarning):
@@ -16,29 +12,6 @@ class TableWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, TableWarning, stacklevel=2)
-
-
-def tidied(text: str) -> str:
-    """Without stray spaces, and with each accent in its composed form."""
-    return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def label_key(label: str) -> str:
-    """What is left of a label when letter case and width are set aside."""
-    return unicodedata.normalize("NFKC", label).casefold()
-
-
-def name_key(name: str) -> str:
-    return re.sub(r"[\s_]+", "", label_key(name))
-
-
-def find(sought: Sequence[str], among: Sequence[str], key: Callable[[str], str]) -> list[int]:
-    """Where each text is: exactly, or else as the only one with its key. -1 if it is absent."""
-    exact = {text: number for number, text in enumerate(among)}
-    loose: dict[str, int] = {}
-    for number, text in enumerate(among):
-        loose[key(text)] = -1 if key(text) in loose else number
-    return [exact[text] if text in exact else loose.get(key(text), -1) for text in sought]
 
 
 def listed(texts: Sequence[str], conjunction: str = "and", *, most: int = 5) -> str:
@@ -50,10 +23,6 @@ def listed(texts: Sequence[str], conjunction: str = "and", *, most: int = 5) -> 
 def numbered(rows: Sequence[int], *, most: int = 5) -> str:
     more = f" and {len(rows) - most:,} more" if len(rows) > most else ""
     return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:most]))}{more}"
-
-
-def as_names(names: Names) -> list[str]:
-    return [str(names)] if isinstance(names, str | int | float) else list(map(str, names))
 
 
 def counted(count: int, noun: str) -> str:

@@ -21,7 +21,7 @@ from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Signature, Traced
 from dunnock.training.losses.terms import by_count
 from dunnock.training.metrics.naming import Metrics
-from dunnock.training.metrics.tallies import Totals, tally
+from dunnock.training.metrics.tallies import BATCHES, SKIPPED, Totals, tally
 from dunnock.training.optim.bound import Updates
 from dunnock.training.optim.updater import nan_unless_finite, require_finite
 from dunnock.training.problem import Examples
@@ -56,7 +56,7 @@ class Accumulator:
 
     def update(self, batches: int) -> float:
         """The loss before the update. `batches` is their number, with those that were empty."""
-        self._waiting.arrays.rows[1, 1] = batches
+        self._waiting.arrays.rows[BATCHES] = batches
         self._stepper.run(self._update)
         return self._waiting.means()["loss"]
 
@@ -101,7 +101,7 @@ class Accumulator:
             share = 1 / maximum(count, 1).astype(self._model.dtype)
             found = {n: x + self._sums.tensors[f"{group}/{n}"] * share for n, x in found.items()}
         waiting = self._waiting.tensors
-        skipped = waiting.rows[1, 0].astype("int64")
+        skipped = waiting.rows[SKIPPED].astype("int64")
         updates = stepper.updates(found, self._running.tensors, skipped, exact)
         return Traced((), updates + self._totals.adding(waiting), stepper.key(), training=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
@@ -34,7 +35,7 @@ from dunnock.system.locks import all_of
 from dunnock.system.recent import Recent
 from dunnock.training.losses.penalties import Penalty
 from dunnock.training.losses.scores import Score
-from dunnock.training.losses.terms import Name, Term, as_terms, by_count, left_out
+from dunnock.training.losses.terms import Name, Term, as_terms, by_count, count_skipped
 from dunnock.training.traced_once import TracedOnce
 
 
@@ -69,6 +70,14 @@ class Outcome:
     penalty: Operand
 
 
+class _Plausibility(enum.IntEnum):
+    """What the loss makes of a guess at the targets' types, from worst to best."""
+
+    REFUSED = 0
+    MIXES_SAMPLES = 1
+    FITS = 2
+
+
 def _by_position(targets: Sequence[Any]) -> dict[str, Any]:
     """A tuple's items under the names that a tuple of outputs has."""
     return {str(number): each for number, each in enumerate(targets)}
@@ -89,7 +98,7 @@ class Problem:
         self.comm, self.group = comm, group_for(comm)
         self._signatures: Recent[Hashable, Signature] = Recent()
         self._losses = self.function(self._unaveraged, alone=True)
-        self._mixing: Recent[Signature, bool] = Recent()
+        self._mixes_samples: Recent[Signature, bool] = Recent()
         self._has_several_counts = self.has_named_terms = False  # As traced so far.
         self._lock: Any = None
         if self.group.size > 1:
@@ -135,9 +144,9 @@ class Problem:
     def mixes_samples(self, *arguments: Any) -> bool:
         """Whether the network or the loss lets one sample's loss depend on the others."""
         signature, _ = self._losses.describe(*arguments)
-        mixes = self._mixing.get(signature)
+        mixes = self._mixes_samples.get(signature)
         if mixes is None and (graph := self.graph(self._losses, *arguments)):
-            mixes = self._mixing[signature] = mixes_samples(graph)
+            mixes = self._mixes_samples[signature] = mixes_samples(graph)
         return bool(mixes)
 
     def lock(self, *arguments: Any) -> Any:
@@ -177,7 +186,8 @@ class Problem:
             count = total(terms[group[0]].size for group in by_count(terms))
             loss = total(means.values())
             assert loss is not None and count is not None
-            return Outcome(applied, loss + penalty, count, left_out(terms), terms, means, penalty)
+            skipped = count_skipped(terms)
+            return Outcome(applied, loss + penalty, count, skipped, terms, means, penalty)
 
     @made_for("loss")
     def _terms_of(self, applied: Applied, examples: Examples) -> dict[Name, Term]:
@@ -309,14 +319,12 @@ class Problem:
             guess = steps.get(key, any(steps.values()))
             doubtful = blueprint.has_steps and not isinstance(x, Ragged) and x.ndim > 1
             guesses.append([guess, not guess] if doubtful else [False])
-        by_plausibility: dict[int, Signature] = {}
+        is_certain = all(len(each) == 1 for each in guesses)
+        by_plausibility: dict[_Plausibility, Signature] = {}
         for reading in itertools.product(*guesses):
             targets = map(self._field, data, data.values(), reading)
             signature = Signature((*model.inference.fields, *targets, *vectors), arrangement)
-            if (
-                max(map(len, guesses), default=1) == 1
-                or (found := self._plausibility(signature)) == 2
-            ):
+            if is_certain or (found := self._plausibility(signature)) is _Plausibility.FITS:
                 return signature
             by_plausibility.setdefault(found, signature)
         return by_plausibility[max(by_plausibility)]
@@ -331,9 +339,7 @@ class Problem:
         rows = Steps(name) if sequence or isinstance(data, Ragged) else Samples()
         return Field(name, Type(dtype, (rows, *array.shape[1 + sequence :])))
 
-    def _plausibility(self, signature: Signature) -> int:
-        """0 if the loss refuses these types, 1 if it then sums across samples, and otherwise 2."""
-
+    def _plausibility(self, signature: Signature) -> _Plausibility:
         def body(*tensors: Tensor) -> Traced:
             examples = self._examples(signature.arrangement, tensors)
             self.outcome(examples, {}, training=False)
@@ -342,10 +348,10 @@ class Problem:
         layouts = (field.type.rows for field in signature.fields)
         # Several samples, since a loss that works across the batch may refuse none or one.
         names = [str(rows.source) for rows in layouts if isinstance(rows, Steps)]
-        empty = Batch(8, {name: np.zeros(8, int) for name in names})
+        batch = Batch(8, {name: np.zeros(8, int) for name in names})
         try:
-            traced = trace(body, [f.type for f in signature.fields], self.model.dtype, empty)
+            traced = trace(body, [f.type for f in signature.fields], self.model.dtype, batch)
         except ShapeError:
-            return 0
+            return _Plausibility.REFUSED
         losses = Graph((), tuple(each.node for each in traced.returned.results))
-        return 1 if mixes_samples(losses) else 2
+        return _Plausibility.MIXES_SAMPLES if mixes_samples(losses) else _Plausibility.FITS

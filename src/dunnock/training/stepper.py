@@ -62,15 +62,15 @@ class Stepper:
         # Running statistics from `gradient`, which wait for `apply_gradient`.
         self._pending: dict[str, Array] = {}
         # Gradients taken since the last update. Each needs random draws of its own.
-        self._taken, self._counts = 0, Variables(self.lock)
-        self._counts.add("taken", 0, "int32")
+        self._taken, self._taken_cell = 0, Variables(self.lock)
+        self._taken_cell.add("taken", 0, "int32")
         self._tallying: Recent[Metrics, tuple[Update, Totals]] = Recent(8)
         self._rates, self._bound = updater.rates, updater.bound
 
         # Nothing reads this step's totals, but with them it shares `fit`'s code.
         self.step, _ = self._new_tallying(())
         self.step_with_output = Update.of(problem.function, self._step_with_output)
-        self._inside = problem.function(self._gradients_and_outputs)
+        self._inspection = problem.function(self._gradients_and_outputs)
         self._gradient = problem.function(self._flat_gradient)
         flat = Signature((Field("the gradient", Type(self.model.dtype, (self.model.size,))),))
         of_vector = functools.partial(self.model.inference.function, lambda v: (flat, [v]))
@@ -106,7 +106,7 @@ class Stepper:
         return loss.item()
 
     def _run_exactly(self, update: Update, arguments: Sequence[Any]) -> Any:
-        """After the quick check has failed, which doesn't show that the update would."""
+        """Retry with the exact check, since the quick one can fail an update that is finite."""
         self._bound.forget()
         result = self.call(update.exact, *arguments)
         self._bound.postpone()
@@ -130,7 +130,7 @@ class Stepper:
 
     def gradient(self, *arguments: Any) -> tuple[float, Array]:
         with self.turn:
-            self._counts.arrays["taken"][...] = self._taken % 2**31
+            self._taken_cell.arrays["taken"][...] = self._taken % 2**31
             loss, flat, self._pending = self.call(self._gradient, *arguments)
             self._taken += 1
         return float(loss), flat
@@ -177,7 +177,7 @@ class Stepper:
     def inspect(self, layers: str | Sequence[str] | None, x: Any, y: Any) -> Inspection:
         chosen = chosen_layers(list(self.model.blueprint.layer_nodes), layers)
         with self.problem.lock(x, y, None):
-            gradients, outputs = self._inside(x, y, None)
+            gradients, outputs = self._inspection(x, y, None)
             weights = self.model.split(self.problem.model.get_flat())
             return inspection_of({name: outputs[name] for name in chosen}, weights, gradients)
 
@@ -217,7 +217,7 @@ class Stepper:
         return outcome, self.checked_loss(outcome), weight_gradients(outcome.loss, weights, sparse)
 
     def key(self, taken: Tensor | None = None) -> Tensor:
-        """That of the next update, or of its gradient after `taken` others.
+        """The random key of the next update, or of its gradient after `taken` others.
 
         The first draws what a step would, so that its two halves make the same update.
         """
@@ -257,7 +257,7 @@ class Stepper:
         every = [found.get(name, leaves.zeros_like(weights[name])) for name in self.model.trainable]
         loss = require_finite(loss, nan_unless_finite(found.values()), "gradient")
         results = loss, flattened(every, self.model.dtype), outcome.network.updates
-        return Traced(results, key=self.key(self._counts.tensors["taken"]), training=True)
+        return Traced(results, key=self.key(self._taken_cell.tensors["taken"]), training=True)
 
     def _gradients_and_outputs(self, examples: Examples) -> Traced:
         outcome, _, found = self._differentiate(examples)

@@ -11,12 +11,13 @@ import numpy as np
 
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import Array
+from dunnock.tables.matching import find, label_key, tidied
 from dunnock.tables.reading.cells import Cells
 from dunnock.tables.reading.conventions import Notation, Options
 from dunnock.tables.reading.dates import days_in
 from dunnock.tables.reading.labels import Labels, by_value
 from dunnock.tables.reading.numbers import OTHER_MARK, exact_value, values_in
-from dunnock.tables.wording import counted, find, label_key, tidied, warn
+from dunnock.tables.wording import counted, warn
 
 _GAPS = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"))
 _GAPS_IN_NUMBERS = _GAPS | {"none", "-", "nat"}  # As labels, these can mean something.
@@ -30,7 +31,7 @@ _SAMPLE = 1000
 
 
 @dataclass(eq=False)
-class Setting:
+class TableContext:
     """What the columns of one table have in common."""
 
     options: Options
@@ -46,9 +47,11 @@ class Setting:
 
 
 class Column:
-    def __init__(self, name: str, cells: Cells, setting: Setting, trained: Notation | None) -> None:
+    def __init__(
+        self, name: str, cells: Cells, context: TableContext, trained: Notation | None
+    ) -> None:
         self.name, self.trained = name, trained or Notation()
-        self._cells, self._setting, self._options = cells, setting, setting.options
+        self._cells, self._context, self._options = cells, context, context.options
         self._day_first: bool | None = None
 
     @cached_property
@@ -71,7 +74,7 @@ class Column:
         """What reading this column settled."""
         if self.kind != "number":
             return Notation(day_first=self._day_first)
-        given, shown = self._options.decimal, {mark for _, mark in self._setting.evidence}
+        given, shown = self._options.decimal, {mark for _, mark in self._context.evidence}
         mark = given or self.evident_mark or (shown.pop() if len(shown) == 1 else None)
         if mark is None and self._doubtful.any():
             mark = "."
@@ -95,7 +98,7 @@ class Column:
     @cached_property
     def labels(self) -> Labels:
         """The labels to learn. In a column of numbers, equal ones go by their shortest spelling."""
-        gaps = self._gaps(frozenset() if self._setting.marks_gaps else _GAPS)
+        gaps = self._gaps(frozenset() if self._context.marks_gaps else _GAPS)
         names = ["" if name.lower() in gaps else name for name in self.spellings.names]
         return self.spellings.renamed(by_value(names, self._label_mark))
 
@@ -169,7 +172,8 @@ class Column:
                 for mark in self._options.decimal or ".,":
                     filled &= ~np.isin(values_in(text, mark), self._numbers_for_gaps)
         if typed is not None:
-            filled &= text is not None or ~np.isnan(typed)
+            if text is None:
+                filled &= ~np.isnan(typed)
             filled &= ~np.isin(typed, self._numbers_for_gaps)
         return filled
 
@@ -218,7 +222,7 @@ class Column:
             return mark
         # A column that had another mark in training says nothing of this one.
         shown = {
-            now for then, now in self._setting.evidence if not trained or then in (trained, None)
+            now for then, now in self._context.evidence if not trained or then in (trained, None)
         }
         if len(shown) == 1:
             return shown.pop()
@@ -273,7 +277,7 @@ class Column:
         raise ValueError(f"{self._where(wrong)} {problem}.")
 
     def _where(self, cells: Array) -> str:
-        row, others = self._setting.row_numbers[cells.argmax()], int(cells.sum()) - 1
+        row, others = self._context.row_numbers[cells.argmax()], int(cells.sum()) - 1
         more = f" (and {counted(others, 'other')})" if others else ""
         return f"Column {self.name!r}, row {row}{more}: {self._sample(cells)[0][:60]!r}"
 

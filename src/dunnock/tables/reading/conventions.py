@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dunnock.tables.wording import Names, as_names
+from dunnock.tables.matching import Names, as_names
 
 
 @dataclass(frozen=True)

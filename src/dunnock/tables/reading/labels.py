@@ -32,9 +32,9 @@ class Labels:
     def counts(self, rows: Any = slice(None)) -> Array:
         return np.bincount(self.codes[rows] + 1, minlength=len(self.names) + 1)[1:]
 
-    def translated(self, new_codes: Any, missing: int = -1) -> Array:
-        """For each row, what `new_codes` holds for its label."""
-        return np.array([*new_codes, missing], np.int32)[self.codes]
+    def translated(self, new_codes: Any) -> Array:
+        """For each row, what `new_codes` holds for its label, or -1 if it has none."""
+        return np.array([*new_codes, -1], np.int32)[self.codes]
 
 
 def by_value(names: Sequence[str], mark: str) -> Sequence[str]:

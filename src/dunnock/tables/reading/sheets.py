@@ -19,9 +19,10 @@ import numpy as np
 
 from dunnock.graph.types import Array
 from dunnock.system.extras import optional
+from dunnock.tables.matching import find, name_key
 from dunnock.tables.reading.cells import TEXT, Cells, Grid, joined, spelled
 from dunnock.tables.reading.conventions import Conventions, Options
-from dunnock.tables.wording import counted, find, listed, name_key, warn
+from dunnock.tables.wording import counted, listed, warn
 
 NO_HEADER = "If the file has no header, say so with `header=False` or --no-header."
 

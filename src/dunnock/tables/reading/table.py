@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.tables.matching import find, name_key, tidied
 from dunnock.tables.reading import frames, sheets
 from dunnock.tables.reading.cells import Grid
-from dunnock.tables.reading.columns import Column, Setting
+from dunnock.tables.reading.columns import Column, TableContext
 from dunnock.tables.reading.conventions import Conventions, Options
 from dunnock.tables.reading.numbers import exact_value
-from dunnock.tables.wording import find, listed, name_key, tidied, warn
+from dunnock.tables.wording import listed, warn
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
@@ -29,27 +30,27 @@ class Table:
         self._names, self._options = list(map(tidied, grid.names)), options
         self._may_lack_header = not grid.marks_gaps and options.header is None
         self.columns: dict[str, Column] = {}
-        setting = Setting(options, grid.marks_gaps, grid.row_numbers)
+        context = TableContext(options, grid.marks_gaps, grid.row_numbers)
         learned = list(trained.notations)
         matches = find(self._names, learned, name_key)
         for number, (name, cells) in enumerate(zip(self._names, grid.columns, strict=True)):
             if name in self.columns:
                 raise ValueError(f"Two columns are named {name!r}. Rename one of them.{self._hint}")
             notation = trained.notations[learned[matches[number]]] if matches[number] >= 0 else None
-            column = Column(name, cells, setting, notation)
+            column = Column(name, cells, context, notation)
             if name:
                 self.columns[name] = column
-                setting.columns.append(column)
+                context.columns.append(column)
             elif column.labels.names:
                 warn(f"Column {number + 1} has no name, so it is left out.")
-        self._setting = setting
+        self._context = context
 
     def __enter__(self) -> Table:
         return self
 
     def __exit__(self, *_: object) -> None:
         """The columns refer to one another, which would keep them until Python next collects."""
-        self._setting.columns.clear()
+        self._context.columns.clear()
 
     def require(self, names: Sequence[str]) -> list[Column]:
         """The columns with these names, perhaps in another case or with spaces for underscores."""

@@ -26,7 +26,7 @@ from dunnock.ops.shapes import concatenate
 from dunnock.ops.tensor import Tensor
 from dunnock.tables.inputs import Identity
 from dunnock.tables.recipes import members
-from dunnock.tables.recipes.fitting import Data, Run, Settings, batch_size_for, in_units
+from dunnock.tables.recipes.fitting import Data, RunOptions, Settings, batch_size_for, in_units
 from dunnock.tables.schema import Schema, places
 from dunnock.tables.targets import Classes
 from dunnock.training import optim
@@ -54,7 +54,7 @@ def settings_for(rows: int) -> Settings:
 
 
 def fit(
-    schema: Schema, data: Data, folds: Array, settings: Settings, run: Run
+    schema: Schema, data: Data, folds: Array, settings: Settings, run: RunOptions
 ) -> tuple[Model, History, Array]:
     """The model, its history, and the held-out rows' outputs from the members that held them out.
 
@@ -62,7 +62,7 @@ def fit(
     """
     x, y = data
     body = _body(schema, data, settings)
-    logits = [isinstance(each, Classes) for each in schema.targets for _ in range(each.width)]
+    logits = [isinstance(each, Classes) for each in schema.outputs]
     calibration, units = members.Calibration(logits, name="calibration"), in_units(schema)
 
     def each_member(features: Tensor) -> dict[str, Tensor]:
@@ -103,7 +103,7 @@ def _body(schema: Schema, data: Data, settings: Settings) -> nn.Sequential:
         highest = min(max(len(x) / _ROWS_FOR_A_RADIAN, 8), 256)
         parts.append(members.Periodic(x, numbers, MEMBERS, count, highest, name="periodic"))
     for place, each in ids.items():
-        parts.append(members.Embedded(place, len(each.labels) + 2, MEMBERS, name=f"embed{place}"))
+        parts.append(members.Embedded(place, each.id_count, MEMBERS, name=f"embed{place}"))
 
     layers: list[Any] = [members.Features(parts, name="features")]
     fan_in = schema.width  # The waves and the embeddings start too small to count.

@@ -44,7 +44,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunOptions:
     seed: int
     checkpoint: PathLike | None
     progress: bool
@@ -106,7 +106,7 @@ def batch_size_for(rows: int, smallest: int) -> int:
 
 def in_units(schema: Schema) -> nn.Rescale:
     """The layer from standardised outputs to the targets' own units."""
-    outputs = [target for target in schema.targets for _ in range(target.width)]
+    outputs = schema.outputs
     offsets, scales = [t.mean / t.spread for t in outputs], [t.spread for t in outputs]
     return nn.Rescale(offsets, scales, name="units")
 

@@ -89,7 +89,7 @@ class Periodic(nn.Layer):
 
         shape = self.members, len(bands)
         frequency = self.weight("frequency", shape, within_bands)
-        phase = self.weight("phase", shape, _uniform(math.pi))
+        phase = self.weight("phase", shape, nn.init.uniform(math.pi))
         gain = self.weight("gain", shape, 0.1) * heights
         return gain * cos(quantiles[:, None] * frequency + phase)
 
@@ -116,7 +116,7 @@ class Dense(nn.Layer):
 
     def __init__(self, units: int, fan_in: int, *, bias: Any = None, name: str) -> None:
         super().__init__(name=name)
-        self.units, self.init, self.bias = units, _uniform(fan_in**-0.5), bias
+        self.units, self.init, self.bias = units, nn.init.uniform(fan_in**-0.5), bias
 
     def forward(self, x: Tensor) -> Tensor:
         members, inputs = x.shape[1:]
@@ -176,7 +176,3 @@ def _knots(values: Array) -> Array:
 
 def _fixed(layer: nn.Layer, **arrays: Array) -> list[Tensor]:
     return [layer.weight(name, x.shape, x, trainable=False) for name, x in arrays.items()]
-
-
-def _uniform(limit: float) -> Any:
-    return lambda rng, shape: rng.uniform(-limit, limit, shape)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,11 @@ from dunnock.ops.shapes import concatenate
 from dunnock.ops.tensor import Tensor
 from dunnock.system.files import PathLike
 from dunnock.tables.inputs import Identity
-from dunnock.tables.recipes.fitting import Data, Run, Settings, batch_size_for, in_units
+from dunnock.tables.recipes.fitting import Data, RunOptions, Settings, batch_size_for, in_units
 from dunnock.tables.schema import Schema, places
 from dunnock.training import optim
 from dunnock.training.fit.history import History
+from dunnock.training.optim.schedules import Plateau
 from dunnock.training.trainer import Trainer
 
 _EMBEDDING_SIZE = 16
@@ -43,7 +43,7 @@ def settings_for(rows: int) -> Settings:
 
 
 def fit(
-    schema: Schema, data: Data, held_out: Data, settings: Settings, run: Run
+    schema: Schema, data: Data, held_out: Data, settings: Settings, run: RunOptions
 ) -> tuple[Model, History]:
     x, y = data
     model, schedule = _model(schema, x, settings, run.seed), Plateaus(settings, len(x))
@@ -64,22 +64,18 @@ def wrote(checkpoint: PathLike | None) -> bool:
 class Plateaus:
     """A cosine schedule that is also halved whenever the validation loss stalls.
 
-    It depends only on the losses so far, so a resumed run finds the same rate again.
+    Unlike `optim.on_plateau`, it keeps nothing in a checkpoint: a resumed run replays the losses.
     """
 
     def __init__(self, settings: Settings, rows: int) -> None:
         self._cosine = optim.cosine_decay(settings.rate, settings.updates(rows))
-        self._wait = settings.patience // 3
-        self._factor, self._best, self._stalled = 1.0, math.inf, 0
+        self._plateau, self._patience = Plateau(), settings.patience // 3
 
     def record(self, loss: float) -> None:
-        self._stalled = 0 if loss < self._best else self._stalled + 1
-        self._best = min(self._best, loss)
-        if self._stalled and self._stalled % self._wait == 0:
-            self._factor /= 2
+        self._plateau.observe(loss, self._patience)
 
     def __call__(self, updates: int) -> float:
-        return self._factor * self._cosine(updates)
+        return 0.5**self._plateau.drops * self._cosine(updates)
 
 
 class Embedded(nn.Layer):
@@ -105,7 +101,7 @@ def _model(schema: Schema, x: Array, settings: Settings, seed: int) -> Model:
     for each, place in places(schema.inputs):
         measured[place.start] = each.measured
         if isinstance(each, Identity):
-            counts[place.start] = len(each.labels) + 2
+            counts[place.start] = each.id_count
     offset, scale = Moments(x).scaling()
     offset, scale = np.where(measured, offset, 0), np.where(measured, scale, 1)
 
@@ -116,5 +112,5 @@ def _model(schema: Schema, x: Array, settings: Settings, seed: int) -> Model:
         layers += (
             [nn.Dropout(settings.dropout, name=f"dropout{number}")] if settings.dropout else []
         )
-    layers += [nn.Dense(sum(t.width for t in schema.targets), name="head"), in_units(schema)]
+    layers += [nn.Dense(len(schema.outputs), name="head"), in_units(schema)]
     return Model(nn.Sequential(*layers), Input(x.shape[1]), seed=seed)

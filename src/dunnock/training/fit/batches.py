@@ -92,7 +92,7 @@ class FromArrays:
     similar_lengths: bool
 
     @property
-    def count(self) -> int | None:
+    def count(self) -> int:
         return -(-len(self.indices) // self.batch_size)
 
     def epoch(self, rng: np.random.Generator, done: int) -> Epoch:

@@ -7,46 +7,37 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from dunnock.model.model import Model
 from dunnock.ops.control import LocatedError
 from dunnock.system.interrupts import uninterrupted
+from dunnock.training.accumulation import Accumulator
 from dunnock.training.fit.batches import Epoch, FromArrays, FromLoader, renumbered
 from dunnock.training.fit.history import History, append_epoch
 from dunnock.training.fit.progress import Progress
 from dunnock.training.fit.run import Run
-from dunnock.training.metrics.tallies import Tally, Totals
+from dunnock.training.metrics.tallies import BATCHES, Tally, Totals
 from dunnock.training.stepper import EmptyBatchError
-
-_BATCHES_DONE = 1, 1
 
 OnEpoch = Callable[[int, dict[str, float]], Any]
 OnStep = Callable[[int, float], Any]
-
-
-class Accumulates(Protocol):
-    def begin(self) -> None: ...
-
-    def add(self, x: Any, y: Any, sample_weight: Any) -> None: ...
-
-    def update(self, batches: int) -> float: ...
 
 
 @dataclass(frozen=True)
 class Tallied:
     """A `step(x, y, sample_weight)` that gives its loss, and adds it and the metrics to `totals`.
 
-    The second count rises by one with each batch. Since it moves with the weights, it says how far
-    an epoch has come wherever an interrupt falls. `observe` is told each epoch's loss.
+    Their `BATCHES` cell rises by one with each batch. Since it is written with the weights, it says
+    how far an epoch has come wherever an interrupt falls. `observe` is told each epoch's loss.
     """
 
     totals: Totals
     step: Callable[[Any, Any, Any], Any]
     updates: Callable[[], int]
-    accumulator: Accumulates | None = None
+    accumulator: Accumulator | None = None
     observe: Callable[[float], None] = lambda loss: None
 
 
@@ -72,14 +63,14 @@ class Fitting:
         run = resumed or Run(settings, History(), updates, np.zeros_like(totals.arrays.rows))
         before = run.settings
         changed = [key for key in settings | before if settings.get(key) != before.get(key)]
-        if changed and run.totals[_BATCHES_DONE]:
+        if changed and run.totals[BATCHES]:
             raise ValueError(
                 f"The checkpoint is from the middle of an epoch whose {changed[0]} was "
                 f"{before.get(changed[0])}, not {settings.get(changed[0])}. Finish that "
                 "epoch as it began, or give another path to start afresh."
             )
         totals.clear()
-        if run.totals[_BATCHES_DONE]:
+        if run.totals[BATCHES]:
             totals.add(Tally(run.totals, run.terms))
         if self.keep_best and run.history.epochs and not run.best_weights:
             run.best_weights = self.model.get_weights()  # The earlier best weights weren't kept.
@@ -91,7 +82,7 @@ class Fitting:
 
     def epoch(self, run: Run) -> tuple[dict[str, float] | None, bool]:
         """The present epoch's figures if it is finished, and whether a callback stopped the run."""
-        done, totals = int(run.totals[_BATCHES_DONE]), self.tallied.totals
+        done, totals = int(run.totals[BATCHES]), self.tallied.totals
         if not done:
             run.epoch_start = self.tallied.updates()
         rng = np.random.default_rng([self.model.seed, 2, run.epoch_start])
@@ -104,9 +95,9 @@ class Fitting:
                 self.progress.advance(count, totals.means)
                 if loss is not None and self.stops_at:
                     stopped = self.stops_at(self.tallied.updates(), float(loss))
-                if stopped and run.totals[_BATCHES_DONE] != self.batches.count:
+                if stopped and run.totals[BATCHES] != self.batches.count:
                     return None, True
-        if not run.totals[0, 1] and not run.totals[1, 0]:
+        if totals.is_empty:
             totals.clear()
             raise ValueError(
                 "The epoch had no batches with samples or steps to learn from. If x is a "
@@ -122,7 +113,7 @@ class Fitting:
             try:
                 loss = self.tallied.step(*arguments)
             except EmptyBatchError:  # Its sequences are all empty.
-                run.totals[_BATCHES_DONE] += 1
+                run.totals[BATCHES] += 1
                 loss = None
             except LocatedError as error:
                 raise renumbered(error, place) from None
@@ -145,7 +136,7 @@ class Fitting:
             if not count:
                 return
             if count == empty:
-                run.totals[_BATCHES_DONE] += count
+                run.totals[BATCHES] += count
             yield count, None if count == empty else accumulator.update(count)
 
     def _record(self, run: Run) -> dict[str, float]:

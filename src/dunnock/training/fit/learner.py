@@ -252,7 +252,7 @@ class Learner(abc.ABC):
             message = "x makes its own batches, so batch_size and similar_lengths have no effect."
             if not callable(loader.source):
                 raise ValueError(message)
-            warnings.warn(message, stacklevel=3)  # The first release took them with a function.
+            warnings.warn(message, stacklevel=3)  # 0.1.0 accepted them with a function.
         return FromLoader(problem, loader), held
 
     def _stops(self, callbacks: Sequence[Callable[..., Any]], *arguments: Any) -> bool:

@@ -152,7 +152,7 @@ class HessianFree(Learner):
 
     def _adjusted(self, batches: FromArrays) -> FromArrays:
         """Even batches, since a step fitted to a few left-over samples would undo the others."""
-        count = batches.count or 1
+        count = batches.count
         size = math.ceil(len(batches.indices) / count)
         return dataclasses.replace(batches, batch_size=size, shuffle=batches.shuffle and count > 1)
 

@@ -77,7 +77,7 @@ def by_count(terms: Mapping[Name, Term]) -> list[list[Name]]:
     return list(groups.values())
 
 
-def left_out(terms: Mapping[Name, Term]) -> Operand:
+def count_skipped(terms: Mapping[Name, Term]) -> Operand:
     """How many samples, steps or values some term leaves out, in the units of its mask."""
     masks: dict[Hashable, Tensor] = {}
     for values, kept in terms.values():

@@ -3,15 +3,13 @@
 from dunnock.system.pickling import publish
 from dunnock.training.metrics.naming import _LabelErrors, label_error_rate
 from dunnock.training.metrics.standard import (
-    OnArrays,
-    OnDataSet,
-    Weighted,
     accuracy,
     binary_accuracy,
     confusion_matrix,
     sequence_accuracy,
     top_k,
 )
+from dunnock.training.metrics.wrappers import OnArrays, OnDataSet, Weighted
 
 __all__ = [
     "OnArrays",

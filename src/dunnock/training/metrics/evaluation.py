@@ -14,14 +14,8 @@ from dunnock.network.blueprint import mixes_samples
 from dunnock.runtime.variant import Traced
 from dunnock.system.locks import new_lock
 from dunnock.training.metrics.naming import Metrics
-from dunnock.training.metrics.standard import OnArrays, OnDataSet, is_traced, unweighted
-from dunnock.training.metrics.tallies import (
-    Tally,
-    Totals,
-    metric_terms,
-    tally,
-    traced_names,
-)
+from dunnock.training.metrics.tallies import Tally, Totals, metric_terms, tally, traced_names
+from dunnock.training.metrics.wrappers import OnArrays, OnDataSet, is_traced, unweighted
 from dunnock.training.problem import Examples, Problem
 
 
@@ -49,7 +43,7 @@ class Evaluator:
                     pair += kinds[name].count(*self._given_to(name, arrays))
                 if len(counted) < len(kinds):
                     kept += group.all_gather_objects(arrays)
-        if not totals.arrays.rows[0, 1] and not totals.arrays.rows[1, 0]:
+        if totals.is_empty:
             raise ValueError("There are no samples or steps to evaluate.")
         found, whole = totals.means(), tree.map(_joined, *kept) if kept else None
         for name, metric in kinds.items():

@@ -14,14 +14,12 @@ from dunnock.training.losses.scores import Score
 from dunnock.training.metrics.decoding import best_path, label_errors
 from dunnock.training.metrics.ranking import auc
 from dunnock.training.metrics.standard import (
-    OnArrays,
-    OnDataSet,
-    Weighted,
     accuracy,
     binary_accuracy,
     sequence_accuracy,
     top_k,
 )
+from dunnock.training.metrics.wrappers import OnArrays, OnDataSet, Weighted
 
 Metric = Score | OnArrays | OnDataSet | Weighted
 Metrics = tuple[tuple[str, Metric], ...]
@@ -60,7 +58,7 @@ def _named(name: str, blank: int) -> Metric:
     if match := re.fullmatch(r"top[-_]?(\d+)", name):
         return functools.partial(top_k, k=int(match[1]))
     known = _BY_NAME | {"label_error_rate": label_error_rate(blank=blank)}
-    if name.removeprefix("weighted_") != name:
+    if name.startswith("weighted_"):
         return Weighted(_named(name.removeprefix("weighted_"), blank))
     if name not in known:
         raise ValueError(f"There is no metric {name!r}; choose from {', '.join(known)} or top5.")

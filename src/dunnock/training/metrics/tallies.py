@@ -14,10 +14,13 @@ from dunnock.ops.tensor import Operand, Tensor
 from dunnock.runtime.variables import Variables
 from dunnock.training.losses.terms import Term, as_term
 from dunnock.training.metrics.naming import Metrics
-from dunnock.training.metrics.standard import is_traced, unweighted
+from dunnock.training.metrics.wrappers import is_traced, unweighted
 from dunnock.training.problem import Examples, Outcome
 
 Value = TypeVar("Value", Tensor, Array)
+
+# Cells of a tally's rows. The second row is "skipped", whose count is the number of batches.
+LOSS_COUNT, SKIPPED, BATCHES = (0, 1), (1, 0), (1, 1)
 
 
 class Tally(NamedTuple, Generic[Value]):
@@ -77,19 +80,6 @@ def _as_totals(rows: Sequence[tuple[Operand, Operand]]) -> Tensor:
     return shapes.stack([means * counts, counts], axis=1)
 
 
-def mean_metrics(names: Sequence[str], tally: Tally[Array]) -> dict[str, float]:
-    """The mean for each name. "skipped" is a number of samples, given only if there are any."""
-    pairs = dict(zip(names, tally.rows, strict=True))
-    found = {}
-    for name, (total, count) in ({"loss": pairs["loss"]} | tally.terms | pairs).items():
-        if name != "skipped":
-            found[name] = float(total / count) if count else math.nan
-        elif total:
-            found[name] = int(total)
-    found["loss"] += sum(found[name] for name, (_, count) in tally.terms.items() if count)
-    return found
-
-
 class Totals:
     """A tally that compiled code adds to. The loss's terms join it when they are first traced."""
 
@@ -118,8 +108,22 @@ class Totals:
         for array in (self.arrays.rows, *self.arrays.terms.values()):
             array[...] = 0
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the loss has met no samples or steps, not even ones that it skipped."""
+        return not self.arrays.rows[LOSS_COUNT] and not self.arrays.rows[SKIPPED]
+
     def means(self) -> dict[str, float]:
-        return mean_metrics(self.names, self.arrays)
+        """The mean for each name. "skipped" is a number of samples, given only if there are any."""
+        pairs, terms = dict(zip(self.names, self.arrays.rows, strict=True)), self.arrays.terms
+        found = {}
+        for name, (total, count) in ({"loss": pairs["loss"]} | terms | pairs).items():
+            if name != "skipped":
+                found[name] = float(total / count) if count else math.nan
+            elif total:
+                found[name] = int(total)
+        found["loss"] += sum(found[name] for name, (_, count) in terms.items() if count)
+        return found
 
     def _term(self, name: str) -> Tensor:
         return self._terms.add(name, np.zeros(2), "float64")

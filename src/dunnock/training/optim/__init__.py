@@ -44,6 +44,7 @@ __all__ = [
 ]
 
 
+# Pickles name these, so they keep their names, underscores included.
 _RULES = _decay, _velocity, _by_moments, by_mean_square, by_sum_of_squares, EarlyEpsilonAdam
 _SCHEDULES = _CosineDecay, _ExponentialDecay, _OnPlateau, _StepDecay, _WarmUp
 publish("dunnock.optim", globals(), *_RULES, *_SCHEDULES)
