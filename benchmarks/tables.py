@@ -91,11 +91,11 @@ def cost(arguments):
             environment = os.environ | {"DUNNOCK_THREADS": "1", "DUNNOCK_CACHE": folder} | changes
             yield list(map(float, subprocess.check_output(command, env=environment).split()))
 
-    print("| Cost | Default | Baseline | Ratio | Limit |\n|---|---|---|---|---|")
+    print("| Cost | Default | Baseline | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         file, target, _ = TABLES["housing"]
         (ours, _), (theirs, _) = both(arguments.data / file, target)
-        print(f"| Housing | {ours:.1f} s | {theirs:.1f} s | {ours / theirs:.2f} | 5 |", flush=True)
+        print(f"| Housing | {ours:.1f} s | {theirs:.1f} s | {ours / theirs:.2f} |", flush=True)
         header, *rows = (arguments.data / file).read_text(encoding="utf-8").splitlines()
         rows = [row for row in rows if ",," not in row]  # 0.1.0 refuses a large file with gaps.
         with open(path := Path(folder, "large.csv"), "w", encoding="utf-8") as large:
@@ -103,7 +103,7 @@ def cost(arguments):
             large.writelines(f"{rows[n % len(rows)]}\n" for n in range(arguments.rows))
         (_, ours), (_, theirs) = both(path, target, epochs=1)
         figures = f"{ours:.0f} MB | {theirs:.0f} MB | {ours / theirs:.2f}"
-        print(f"| {arguments.rows:,} rows of it, one epoch | {figures} | 1.5 |")
+        print(f"| {arguments.rows:,} rows of it, one epoch | {figures} |")
 
 
 def main():

@@ -5,6 +5,7 @@ The models train for a few epochs only, and are kept in --output for the next ru
 
 import argparse
 import math
+import os
 import sys
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import numpy as np
 import dunnock as dn
 from benchmarks.timing import print_header, print_row
 from dunnock import nn
+from dunnock.compiler.narrow import instructions
+from dunnock.runtime.native import llvm
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import data
@@ -141,6 +144,9 @@ def gpt_loss(arguments, precision, steps=2000):
 
 
 def bfloat16(arguments):
+    if not instructions.for_bfloat16(llvm.host()):  # The portable form rounds alike, but slowly.
+        instructions.for_bfloat16 = lambda _: instructions.PORTABLE_BFLOAT16
+        os.environ["DUNNOCK_CACHE"] = str(arguments.output / "portable-bfloat16")
     print_header("Precision", "ResNet-20's accuracy", "The GPT's loss")
     for precision in ("float32", "bfloat16"):
         model, _, x_test, y_test = on_photographs(arguments, precision)

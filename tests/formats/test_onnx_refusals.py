@@ -135,3 +135,9 @@ def test_external_data_stays_in_the_folder(tmp_path):
 
     (folder / "model.onnx").write_bytes(external(location="inside").SerializeToString())
     assert_close(dn.load(folder / "model.onnx", backend="numpy").predict(np.eye(3)), WEIGHT)
+
+
+def test_resizing_time_must_repeat_its_steps(tmp_path):
+    scales = "s = Constant<value_floats = [1.0, 2.0, 1.0]>() "
+    body = scales + 'a = Resize<nearest_mode = "ceil">(x, , s) y = MatMul(a, w)'
+    assert_refused(model_of(body, "float[n, t, 3]"), tmp_path, "interpolates along dynamic time")

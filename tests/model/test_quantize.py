@@ -188,6 +188,8 @@ def test_bad_calibration_and_training_are_refused(rng):
         lambda: dn.Trainer(quantized, dn.losses.mse, dn.optim.sgd(0.1)),
         lambda: quantized.backward(x, np.ones((21, 3))),
         lambda: quantized.blend(quantized.copy(), 0.5),
+        lambda: model.blend(quantized, 0.5),
+        lambda: model.copy_from(quantized),
         quantized.as_layer,
     ):
         with pytest.raises(ValueError, match="quantised model is for inference"):
@@ -221,3 +223,11 @@ def test_a_pytorch_module_is_quantised_but_does_not_go_back():
     assert 1e-4 < error(quantized.predict(x.numpy()), module(x).detach().numpy()) < 0.02
     with pytest.raises(ValueError, match="quantised model is for inference"):
         dn.to_torch(quantized, module)
+
+
+def test_a_sparse_embedding_is_quantised():
+    net = nn.Sequential(nn.Embedding(300, 16, sparse=True, name="table"), nn.Dense(2))
+    model, ids = dn.Model(net, dn.Input((), dtype="int32"), backend="numpy"), np.arange(300)
+    quantized = model.quantize(ids)
+    assert quantized.get_weights()["table.weight"].dtype == np.uint8
+    assert error(quantized.predict(ids), model.predict(ids)) < 0.03

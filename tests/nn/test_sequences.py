@@ -402,3 +402,12 @@ def test_fit_passes_over_batches_with_no_steps(rng):
     trainer = dn.Trainer(model_of(net), dn.losses.mse, dn.optim.sgd(0.1))
     trainer.fit(x, x, epochs=2, batch_size=4, similar_lengths=True, progress=False)
     assert trainer.updates == 6
+
+
+def test_final_knows_that_causal_attention_reads_forwards(x):
+    attention = nn.Attention(1, causal=True)
+
+    def net(x):
+        return nn.Final(nn.Reverse(attention))(x), nn.Last()(attention(dn.reverse_steps(x)))
+
+    assert_close(*model_of(net, backend="numpy").predict(x))

@@ -94,3 +94,25 @@ def test_questions_about_types():
     assert dn.result_type(x, "float64", 1) == "float64" and dn.can_cast(x, "int64")
     assert dn.isdtype(x.dtype, ("real floating", "int32")) and not dn.isdtype("bool", "numeric")
     assert dn.iinfo(x).bits == dn.finfo(dn.astype(x, "float32")).bits == 32
+
+
+def test_numpys_norm_takes_its_order_first(rng):
+    x = rng.standard_normal((3, 4))
+
+    def norms(x):
+        return np.linalg.norm(x[0], 1), np.linalg.norm(x, 3, 1), np.linalg.norm(x, "fro")
+
+    np.testing.assert_allclose(*(np.hstack(f(x)) for f in (dn.jit(norms), norms)))
+    with pytest.raises(ValueError, match="ord=2 over 2 axes"):
+        dn.jit(lambda x: np.linalg.norm(x, 2))(x)
+
+
+def test_arithmetic_on_positions_does_not_wrap():
+    def large(x):
+        return dn.stack([dn.argsort(x), dn.top_k(x, 3)[1], dn.searchsorted(dn.sort(x), x)]) * 2**30
+
+    assert (dn.jit(large)(np.array([5.0, 1, 3])) >> 30).tolist() == [
+        [1, 2, 0],
+        [0, 2, 1],
+        [2, 0, 1],
+    ]

@@ -105,3 +105,11 @@ def test_a_frame_with_text_and_gaps_converts_to_onnx(classifier):
     found, shares = through_onnx(classifier, example, feed, options={"zipmap": False})
     assert found.tolist() == classifier.predict(new).tolist()
     np.testing.assert_allclose(shares, classifier.predict_proba(new), atol=1e-5)
+
+
+def test_a_numpy_seed_is_a_seed_and_a_mask_is_refused(rng):
+    x, y = rng.standard_normal((40, 2)), rng.standard_normal(40)
+    fitted = (TableRegressor(epochs=1, random_state=n).fit(x, y) for n in (3, np.int64(3)))
+    assert_close(*(each.predict(x) for each in fitted))
+    with pytest.raises(ValueError, match="not by a mask"):
+        TableRegressor(ignore=[True, False]).fit(x, y)

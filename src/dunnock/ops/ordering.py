@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dunnock.graph.types import NUMBERS, require
 from dunnock.ops import arithmetic, leaves, reductions, shapes
 from dunnock.ops.arithmetic import isnan, where
+from dunnock.ops.elementwise import widened
 from dunnock.ops.indexing import Take
 from dunnock.ops.tensor import Operand, Tensor
 
@@ -52,7 +53,7 @@ def _order(x: Tensor, descending: bool) -> Tensor:
 
 def argsort(x: Operand, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """The positions that would sort `x`. Equal values always keep their order."""
-    return shapes.moveaxis(_order(_last(x, axis), descending), -1, axis)
+    return widened(shapes.moveaxis(_order(_last(x, axis), descending), -1, axis))
 
 
 def sort(x: Operand, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
@@ -67,14 +68,13 @@ def top_k(x: Operand, k: int, *, axis: int = -1) -> tuple[Tensor, Tensor]:
     count = x.shape[-1]
     require(0 <= k <= count, f"An axis of {count} has no {k} largest values.")
     if not 0 < k <= count.bit_length() ** 2 // 4:  # Sorting takes fewer passes.
-        order = _order(x, descending=True)[..., :k]
+        order = argsort(x, descending=True)[..., :k]
     else:
         [keys] = arithmetic.promote(arithmetic.stop_gradient(x), accepts=NUMBERS)
         left, found = leaves.ones(x.shape, "bool"), []
+        lowest = leaves.constant(leaves.lowest(keys.dtype), keys.dtype)
         for _ in range(k):
-            peak = where(left, keys, leaves.constant(leaves.lowest(keys.dtype), keys.dtype)).max(
-                -1, keepdims=True
-            )
+            peak = where(left, keys, lowest).max(-1, keepdims=True)
             found.append((left & ~_precedes(keys, peak)).argmax(-1, keepdims=True))
             left &= leaves.iota(count) != found[-1]
         order = shapes.concatenate(found, -1)
@@ -93,7 +93,7 @@ def searchsorted(
         probe = Take(0)(table, before + (step - 1))
         passed = _precedes(probe, x) if side == "left" else ~_precedes(x, probe)
         before = where(passed & (before + step <= len(table)), before + step, before)
-    return before
+    return widened(before)
 
 
 def isin(x: Operand, candidates: Operand, *, invert: bool = False) -> Tensor:

@@ -88,6 +88,7 @@ def functions(torch):
             torch.distributions.Normal(x, x.exp()).log_prob(2 * x).view(len(x), -1),
             torch.distributions.Categorical(logits=x).entropy(),
         ),
+        "ranges": lambda x: x + torch.arange(0, 1.5, 0.25),
         "writes": lambda x: (assigned(x), without_gradient(torch, x)),
     }
 
@@ -178,3 +179,14 @@ def test_refusals_name_the_cause(torch):
         dn.to_torch(model, other)
     with pytest.raises(ValueError, match=r"no tensors named \['weight', 'bias'\]"):
         dn.to_torch(model, nn.Sequential(other))
+
+
+def test_weight_normalisation_of_a_vector_and_a_learned_exponent(torch):
+    norm = torch.nn.utils.parametrizations.weight_norm(torch.nn.LayerNorm(4))
+    power = torch.nn.Parameter(torch.full((1,), 3.0))
+    net = module(lambda self, x: self.norm(x**self.power), norm=norm, power=power)
+    x = torch.rand(3, 4)
+    model = dn.from_torch(net, x, backend="numpy")
+    assert_close(model.predict(x), net(x).detach().numpy(), 1e-4)
+    dn.Trainer(model, dn.losses.mse, dn.optim.sgd(1)).step(x, x)
+    assert model.get_weights()["power"] != 3

@@ -42,6 +42,8 @@ class Inspection(dict[str, dict[str, Statistics]]):
 
 
 def chosen_layers(names: Sequence[str], globs: str | Sequence[str] | None) -> list[str]:
+    if not names:
+        raise ValueError("The network has no layers inside it. Put a lone layer in nn.Sequential.")
     patterns = ["*"] if globs is None else [globs] if isinstance(globs, str) else globs
     found: dict[str, None] = {}
     for pattern in patterns:
