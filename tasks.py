@@ -43,9 +43,9 @@ def demo(*arguments):
 
 
 def test(*arguments):
-    """Run the tests. Those that need a peer, a data set or a tool are skipped without it."""
+    """Run the tests, or with `-m slow` the longest. Those that lack a peer or data are skipped."""
     install("test")
-    run("python", "-m", "pytest", "-q", "-n", "2", *arguments)
+    run("python", "-m", "pytest", "-q", "-n", "2", "-m", "not slow", *arguments)
 
 
 def lint():

@@ -27,6 +27,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # The workers already fill the cores, and a pool's idle threads spin.
+    for library in ("DUNNOCK", "OMP_NUM", "OPENBLAS_NUM"):
+        os.environ.setdefault(f"{library}_THREADS", "1")
     BACKENDS["guarded"] = GuardedExecutable
     if not config.getoption("gpu"):
         strict_cupy.install()

@@ -24,11 +24,13 @@ def workloads(group, names):
     return [each for each in groups(0)[group] if each.name in names]
 
 
-def runtime_call(path, x):
+def runtime_call(path, x, saturating=True):
+    """Without VNNI, its quickest int8 sums saturate."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.x64quantprecision", str(int(not saturating)))
     session, feed = onnxruntime.InferenceSession(path, options), {"x": x}
     return lambda: session.run(None, feed)[0]
 
@@ -38,9 +40,23 @@ def int8_calls(path, batches):
     from benchmarks.narrow.runtime import quantized_by_runtime
 
     model, x = dn.load(path), batches[0]
-    quantized = model.quantize(np.concatenate(batches))
-    theirs = (runtime_call(each, x) for each in (path, quantized_by_runtime(path, batches)))
-    return lambda: model.predict(x), lambda: quantized.predict(x), *theirs
+    quantized, their_file = (
+        model.quantize(np.concatenate(batches)),
+        quantized_by_runtime(path, batches),
+    )
+    in_float = runtime_call(path, x)
+    results = quantized.predict(x), runtime_call(their_file, x, saturating=False)()
+    ours, theirs = (np.linalg.norm(y - in_float()) / np.linalg.norm(in_float()) for y in results)
+    if ours > max(0.05, 1.5 * theirs):  # A deep, untrained network magnifies any rounding.
+        raise SystemExit(
+            f"On {path}, int8 is off by {ours:.1%}, and ONNX Runtime's by {theirs:.1%}."
+        )
+    return (
+        lambda: model.predict(x),
+        lambda: quantized.predict(x),
+        in_float,
+        runtime_call(their_file, x),
+    )
 
 
 def int8(folder):
@@ -48,9 +64,7 @@ def int8(folder):
     print_header("Model", "float32", "int8", *runtime, "Ratio")
     for workload in workloads("inference", INT8):
         calls = int8_calls(prepared(workload, folder, None).model_file, inputs_of(workload, 4))
-        times, exact = medians(*calls), calls[2]()
-        if np.linalg.norm(calls[1]() - exact) > 0.05 * np.linalg.norm(exact):
-            raise SystemExit(f"In int8, {workload.name} is far from ONNX Runtime's float32.")
+        times = medians(*calls)
         ratio = min(times[2:]) / times[1]
         print_row(workload.name, *map(duration, times), f"{ratio:.2f}x")
         yield ratio

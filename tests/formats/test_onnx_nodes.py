@@ -14,6 +14,8 @@ from support import peer
 
 import dunnock as dn
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cases():

@@ -13,6 +13,8 @@ from benchmarks.published.prepare import prepared
 from benchmarks.worker import sampled
 from benchmarks.workloads import BY_NAME, Workload
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_table_is_printed():
     peer("onnxruntime")

@@ -3,6 +3,8 @@ import re
 import pytest
 from support import peer, run_python, shared
 
+pytestmark = pytest.mark.slow
+
 
 def figure(pattern, *arguments):
     return float(re.search(pattern, run_python(*arguments).stdout)[1])

@@ -2,10 +2,13 @@
 
 import re
 
+import pytest
 from support import peer, run_python, shared
 
 import dunnock as dn
 from dunnock import nn
+
+pytestmark = pytest.mark.slow
 
 
 def test_poisson(tmp_path):

@@ -54,6 +54,7 @@ def test_vowels_as_published(data, tmp_path):
     assert (x.lengths.tolist(), x[1][0].tolist(), y.tolist()) == ([2, 3], [5, 6], [1, 8])
 
 
+@pytest.mark.slow
 def test_diffusion_learns_and_draws(tmp_path):
     options = "--data", shared("data"), "--output", tmp_path, "--steps", 100
     result = run_python(ROOT / "examples" / "diffusion.py", *options)

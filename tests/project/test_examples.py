@@ -32,6 +32,7 @@ def test_mnist(tmp_path):
     assert dn.load(tmp_path / "mnist.safetensors").predict(np.zeros((1, 28, 28))).shape == (1, 10)
 
 
+@pytest.mark.slow
 def test_mnist_with_convolutions(tmp_path):
     result = run_python(*example("mnist", tmp_path, "--cnn", "--limit", 4000, "--epochs", 1))
     assert figure(result, "Test accuracy") >= 88
@@ -46,12 +47,14 @@ def test_vowels_with_a_transformer(tmp_path):
     assert figure(result, "Test accuracy") >= 92
 
 
+@pytest.mark.slow
 def test_gpt(tmp_path):
     result = run_python(*example("gpt", tmp_path, "--steps", 40, "--limit", 5000))
     assert figure(result, "Loss on the last tenth") < 3.7  # An untrained model gives 4.2.
     assert len(result.stdout.partition("ROMEO:")[2]) > 390
 
 
+@pytest.mark.slow
 def test_finetune(tmp_path):
     hub = peer("huggingface_hub")
     if not hub.try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors"):
@@ -68,12 +71,14 @@ def test_addition():
     assert figure(run_python(ROOT / "examples/addition.py"), "Sums") >= 99
 
 
+@pytest.mark.slow
 def test_text(tmp_path):
     result = run_python(*example("text", tmp_path, "--limit", 300_000, "--epochs", 1))
     assert figure(result, "Loss on the last 5%") < 2.8  # The letters' frequencies alone give 3.3.
     assert len(result.stdout.partition("ROMEO:")[2]) > 400
 
 
+@pytest.mark.slow
 def test_speech(tmp_path):
     result = run_python(*example("speech", tmp_path, "--epochs", 5))
     assert figure(result, "Label error rate") < 40
@@ -81,6 +86,7 @@ def test_speech(tmp_path):
     assert heard.strip() == result.stdout.partition("heard")[2].strip() != ""
 
 
+@pytest.mark.slow
 def test_resnet_is_killed_and_resumes(tmp_path):
     def command(folder):
         return example("resnet", tmp_path / folder, "--depth", 8, "--limit", 192, "--epochs", 4)

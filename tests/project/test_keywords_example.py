@@ -3,10 +3,13 @@
 import re
 
 import numpy as np
+import pytest
 from support import ROOT, run_python, shared
 from toolchains import run_c
 
 import dunnock as dn
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = ROOT / "examples/keywords"
 

@@ -16,6 +16,7 @@ def run(ranks, *jobs, check=True):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "backend"), [(2, "native"), (3, "native"), (3, "numpy")])
 def test_steps_equal_one_process_and_errors_reach_every_rank(ranks, backend):
     run(ranks, "threads", f"steps,{backend}", f"errors,{backend}")

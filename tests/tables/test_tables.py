@@ -55,6 +55,7 @@ def frame(rng):
         ("phoneme", "oral", lambda found: found["log_loss"] <= 0.3),
     ],
 )
+@pytest.mark.slow
 def test_the_defaults_do_well_on_rows_that_training_never_saw(name, target, passes):
     whole = pd.read_csv(shared(f"data/tables/{name}.csv"), sep=None, engine="python")
     test = whole.sample(frac=0.2, random_state=0)
