@@ -30,6 +30,7 @@ jobs:
           cache: pip
       - run: python tasks.py demo
       - run: python tasks.py test
+      - run: python tasks.py test -m slow
 
   lint:
     runs-on: ubuntu-24.04

@@ -20,6 +20,7 @@ from golden import cases
 from golden.cases import X, Y, waves
 
 import dunnock as dn
+import dunnock.onnx
 import dunnock.sklearn
 import dunnock.tables
 from dunnock import nn
@@ -27,6 +28,7 @@ from dunnock.cli.main import main
 
 LABELS = np.arange(len(X)) % 3
 MODULES = {"dn": dn, "nn": nn, "tables": dunnock.tables, "sklearn": dunnock.sklearn}
+MODULES["onnx"] = dunnock.onnx
 SOLVER = """base_lr: 0.1 lr_policy: "step" gamma: 0.5 stepsize: 1 momentum: 0.5 weight_decay: 0.1"""
 NET = """input: "x" input_shape { dim: 1 dim: 3 }
 layer { name: "a" type: "InnerProduct" bottom: "x" top: "a" inner_product_param { num_output: 2 } }
@@ -175,6 +177,28 @@ def _outputs(networks):
     }
 
 
+def _later_networks():
+    """The layers that 0.2.0 adds."""
+    images = nn.Sequential(
+        *(nn.ReflectPad2d(1), nn.ConvTranspose2d(4, 2, stride=2), nn.GroupNorm(2)),
+        *(nn.AdaptiveAveragePool2d(2), nn.Frozen(nn.Dense(2)), nn.RMSNorm()),
+    )
+    sound = nn.Sequential(
+        nn.MelSpectrogram(8000, window=2, hop=1, bands=2, log=False),
+        *(nn.ConvTranspose1d(4, 2), nn.TransformerBlock(2, 3, window=2, rotary=True)),
+        *(nn.Attention(1), nn.AdaptiveAveragePool1d(2), nn.ReflectPad1d(1)),
+    )
+    return {"images": (images, dn.Input((3, 3, 1))), "sound": (sound, dn.Input((), sequence=True))}
+
+
+def _sparse_trainer():
+    net = nn.Sequential(nn.Embedding(3, 2, sparse=True), nn.Dense(2))
+    model = dn.Model(net, dn.Input((), dtype="int32"), seed=0, precision="bfloat16")
+    trainer = dn.Trainer(model, dn.losses.mse, dn.optim.adam(dn.optim.on_plateau(0.1)))
+    trainer.fit(LABELS, Y, epochs=2, batch_size=5, progress=False)
+    return trainer
+
+
 def _values():
     trainer = _trainer()
     return {
@@ -220,6 +244,13 @@ PICKLES = {
     "networks": (_networks, _outputs),
     "values": (_values, _contents),
     "names": (public_names, _same_objects),
+    "later_networks": (_later_networks, _outputs),
+    "sparse_trainer": (_sparse_trainer, lambda each: [each.step(LABELS, Y) for _ in range(2)]),
+    "quantized": (lambda: _model().quantize(X), lambda model: model.predict(X)),
+    "table_estimator": (
+        lambda: dunnock.sklearn.TableClassifier(epochs=2).fit(X, LABELS),
+        lambda estimator: estimator.predict_proba(X),
+    ),
 }
 
 

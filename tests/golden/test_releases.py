@@ -14,6 +14,7 @@ from support import assert_agrees, assert_close, run_python
 from dunnock.formats.archive import read_archive
 
 RELEASES = sorted(cases.FOLDER.glob("release-*"))
+PICKLES = sorted(cases.FOLDER.glob("release-*/*.pickle"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
@@ -21,10 +22,13 @@ def stored(release, name):
     return json.loads((release / f"{name}.json").read_text())
 
 
-@each_release
-@pytest.mark.parametrize("name", programs.PICKLES)
-def test_a_stored_pickle_gives_its_stored_results(release, name):
-    assert_agrees(programs.unpickled_results(release / f"{name}.pickle"), stored(release, name))
+@pytest.mark.parametrize("path", PICKLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_stored_pickle_gives_its_stored_results(path):
+    assert_agrees(programs.unpickled_results(path), stored(path.parent, path.stem))
+
+
+def test_the_latest_release_has_every_kind_of_pickle():
+    assert {path.stem for path in RELEASES[-1].glob("*.pickle")} == set(programs.PICKLES)
 
 
 @each_release
