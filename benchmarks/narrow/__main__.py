@@ -40,23 +40,18 @@ def int8_calls(path, batches):
     from benchmarks.narrow.runtime import quantized_by_runtime
 
     model, x = dn.load(path), batches[0]
-    quantized, their_file = (
-        model.quantize(np.concatenate(batches)),
-        quantized_by_runtime(path, batches),
-    )
-    in_float = runtime_call(path, x)
-    results = quantized.predict(x), runtime_call(their_file, x, saturating=False)()
-    ours, theirs = (np.linalg.norm(y - in_float()) / np.linalg.norm(in_float()) for y in results)
-    if ours > max(0.05, 1.5 * theirs):  # A deep, untrained network magnifies any rounding.
-        raise SystemExit(
-            f"On {path}, int8 is off by {ours:.1%}, and ONNX Runtime's by {theirs:.1%}."
-        )
-    return (
-        lambda: model.predict(x),
-        lambda: quantized.predict(x),
-        in_float,
-        runtime_call(their_file, x),
-    )
+    quantized = model.quantize(np.concatenate(batches))
+    their_file, in_float = quantized_by_runtime(path, batches), runtime_call(path, x)
+
+    def error(y):
+        return np.linalg.norm(y - in_float()) / np.linalg.norm(in_float())
+
+    # A deep, untrained network magnifies any rounding, theirs too.
+    ours = error(quantized.predict(x))
+    if ours > 0.05 and ours > 1.5 * error(runtime_call(their_file, x, saturating=False)()):
+        raise SystemExit(f"On {path}, int8 is off by {ours:.1%}: far more than ONNX Runtime's.")
+    their_int8 = runtime_call(their_file, x)
+    return lambda: model.predict(x), lambda: quantized.predict(x), in_float, their_int8
 
 
 def int8(folder):
