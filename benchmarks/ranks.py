@@ -50,8 +50,8 @@ def speed_up(name, batch):
 
 
 def all_reduce(values):
-    combine = functools.partial(GROUP.combine, [np.zeros(values, "float32")], "add")
-    return f"{values:,}", timing.duration(*medians([lambda _: combine()], rounds=5))
+    add_up = functools.partial(GROUP.all_reduce, [np.zeros(values, "float32")], "add")
+    return f"{values:,}", timing.duration(*medians([lambda _: add_up()], rounds=5))
 
 
 def main():
