@@ -12,6 +12,7 @@ import tracemalloc
 import numpy as np
 
 import dunnock as dn
+from benchmarks.calls import seconds
 from benchmarks.sides.dunnock_side import model_of, train
 from benchmarks.timing import medians
 from benchmarks.workloads import BATCHES, BY_NAME
@@ -19,12 +20,6 @@ from dunnock import nn
 from dunnock.system.cores import available_cores
 
 rng = np.random.default_rng(0)
-
-
-def seconds(function):
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
 
 
 def start_up(folder):
@@ -85,7 +80,7 @@ def denormals():
         def step():
             for name in ("0.weight/mean", "0.weight/mean_square"):
                 state[name].fill(moments or 1e-3)
-            return seconds(lambda: trainer.step(x, y))
+            return seconds(trainer.step, x, y)
 
         return step
 
