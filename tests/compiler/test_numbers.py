@@ -10,8 +10,29 @@ from support import assert_close, assert_identical, mlp, peer
 
 import dunnock as dn
 from dunnock import nn
+from dunnock.ops.elementwise import DEFINITIONS, Elementwise
 
 HUGE = np.array([-3e38, -1e20, -1e4, -100, 100, 1e4, 1e20, 3e38], np.float32)
+
+
+def every_function_reduced(a, b):
+    """The lanes past the end of a row hold zeros, of which some functions make NaN."""
+    results = [(0 / b + a).sum(), ((a - b) / (a + b)).sum(1)]
+    for name, definition in DEFINITIONS.items():
+        if a.dtype in definition.accepts and not definition.returns:
+            operands = (a, dn.broadcast_to(b, a.shape))[: len(definition.derivatives)]
+            y = Elementwise(name)(*operands)
+            results += [y.sum(1), y.max(1)]
+    return results
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(2, "float32"), (19, "float32"), (36, "float32"), (9, "float64")]
+)
+def test_padding_lanes_never_reach_a_reduction(width, dtype, vector_bits, rng):
+    a, b = (rng.uniform(0.5, 2, shape).astype(dtype) for shape in ((3, width), width))
+    expected = dn.jit(every_function_reduced, backend="numpy")(a, b)
+    assert_close(dn.jit(every_function_reduced)(a, b), expected)
 
 
 def with_slope(function):

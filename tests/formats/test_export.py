@@ -97,6 +97,10 @@ NETS = {
         dn.Input(12, sequence=True),
     ),
     "rows as steps": (lambda: [dn.as_sequences, nn.GRU(5), nn.MeanOverTime()], dn.Input((4, 3))),
+    "quotients": (
+        lambda: [nn.Dense(10), lambda x: (x / np.arange(1, 11)).sum(1, keepdims=True)],
+        dn.Input(3),
+    ),
     "deep stack": (lambda: [nn.Dense(600), nn.Dense(3)], dn.Input(500)),
 }
 
@@ -121,7 +125,7 @@ def run_in_c(name, x, report, folder, **platform):
 @pytest.mark.parametrize(
     ("name", "target", "system"),
     [(name, target, None) for name in NETS for target in (None, "x86-64", "aarch64", "cortex-m4f")]
-    + [(name, "armv7", None) for name in ("dense", "image", "stream")]
+    + [(name, "armv7", None) for name in ("dense", "image", "stream", "quotients")]
     + [("stream", "x86-64-v3", "linux"), ("image", "x86-64-v4", None)]
     + [("stream", "x86-64", "windows"), ("deep stack", "x86-64-v3", "windows")],
 )

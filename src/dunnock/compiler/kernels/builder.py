@@ -105,7 +105,11 @@ class Value:
         return self.code.emit(self.kind, f"fneg {self}") if self.kind.is_float else 0 - self
 
     def __truediv__(self, other: Any) -> Value:
-        return self._binary("fdiv", other)
+        # LLVM's code generator assumes that a lane of zero over zero is zero, and then drops the
+        # select that would have cleared a padding lane's NaN. The fence, which emits no
+        # instruction, hides the quotient from that analysis.
+        quotient = self._binary("fdiv", other)
+        return quotient.intrinsic("arithmetic.fence") if self.kind.lanes > 1 else quotient
 
     def __rtruediv__(self, other: Any) -> Value:
         return self.like(other) / self
