@@ -3,7 +3,7 @@
 import ctypes
 import time
 
-from dunnock.compiler.kernels.builder import INT64, POINTER, VOID, Kind, Module, Pointer
+from dunnock.compiler.llvm.builder import INT64, POINTER, VOID, Kind, Module, Pointer
 from dunnock.runtime.native import llvm
 
 PASSES = 2_000_000

@@ -12,13 +12,13 @@ from unittest import mock
 
 import numpy as np
 
-from dunnock.compiler import program
 from dunnock.compiler.buffers import Home
-from dunnock.compiler.kernels import builder
-from dunnock.compiler.kernels.builder import POINTER, STORED, Pointer
-from dunnock.compiler.memory import region_of
-from dunnock.compiler.pipeline import compile_graph
-from dunnock.compiler.program import Word
+from dunnock.compiler.cpu import program
+from dunnock.compiler.cpu.memory import region_of
+from dunnock.compiler.cpu.pipeline import compile_graph
+from dunnock.compiler.cpu.program import Word
+from dunnock.compiler.llvm import builder
+from dunnock.compiler.llvm.builder import POINTER, STORED, Pointer
 from dunnock.data.fields import bytes_of
 from dunnock.graph.types import ITEM_BYTES, Rows
 from dunnock.runtime.native import llvm

@@ -11,8 +11,8 @@ from dunnock import nn
 
 STRAY = """
 import sys, numpy as np, dunnock as dn, guarded
-from dunnock.compiler import program
-from dunnock.compiler.kernels.builder import BYTE
+from dunnock.compiler.cpu import program
+from dunnock.compiler.llvm.builder import BYTE
 from dunnock.runtime.backends import BACKENDS
 
 BACKENDS["guarded"], home, shift = guarded.GuardedExecutable, sys.argv[1], int(sys.argv[2])

@@ -6,7 +6,7 @@ from support import assert_close, assert_matches_oracle
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.compiler.pipeline import compile_graph
+from dunnock.compiler.cpu.pipeline import compile_graph
 from dunnock.graph.types import Samples
 
 
@@ -88,7 +88,7 @@ def test_a_long_chain_is_cut_into_kernels_of_a_bounded_length():
 
     ours, oracle = (dn.Model(chain, dn.Input(5), backend=b) for b in ("native", "numpy"))
     calls = compile_graph(ours.internals.inference.graph).program.schedule.calls
-    assert max(len(call.nest.terms) for call in calls) < 100
+    assert max(len(call.kernel.terms) for call in calls) < 100
     x = np.linspace(0.5, 5, 10).reshape(2, 5)
     assert_close(ours.predict(x), oracle.predict(x))
 

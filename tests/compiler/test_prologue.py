@@ -8,7 +8,7 @@ from support import assert_close
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.compiler.pipeline import compile_graph
+from dunnock.compiler.cpu.pipeline import compile_graph
 
 
 class Normalised(nn.Layer):

@@ -8,7 +8,7 @@ from support import arrays, assert_close, assert_identical, peer, sequences
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.compiler.pipeline import compile_graph
+from dunnock.compiler.cpu.pipeline import compile_graph
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
 from dunnock.ops import control

@@ -8,7 +8,7 @@ from support import assert_close, assert_identical
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.compiler.pipeline import compile_graph
+from dunnock.compiler.cpu.pipeline import compile_graph
 from dunnock.network.streaming.blocks import streamed
 
 
@@ -225,7 +225,7 @@ def test_a_step_writes_one_row_of_its_history_however_long():
     def schedule(dilation):
         model = model_of(causal(2, dilation=dilation))
         graph = streamed(model.internals.inference.graph, single=True).graph
-        return [call.nest.work for call in compile_graph(graph).program.schedule.calls]
+        return [call.kernel.work for call in compile_graph(graph).program.schedule.calls]
 
     assert schedule(2048) == schedule(128)
 

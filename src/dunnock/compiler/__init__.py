@@ -1,1 +1,1 @@
-"""From a graph to LLVM IR: passes, fusion, the schedule, the memory plan and the kernels."""
+"""From a graph to a plan that suits any processor. `cpu/` and `cuda/` turn a plan into code."""

@@ -7,19 +7,16 @@ import math
 from dataclasses import dataclass
 
 from dunnock.compiler.passes.lowered import Unpacked
-from dunnock.compiler.target import CACHE_LINE
 from dunnock.graph.node import Node, Op
 from dunnock.graph.types import ITEM_BYTES, Rows, Shape, Type
 from dunnock.ops.shapes import Broadcast, Flip, Reshape, Slice, Transpose, replaced
 from dunnock.ops.windows import Windows
 
-_WIDEST_SPACED_ROW, _LARGEST_SPACED_ARRAY = 2**15, 2**12
-
 
 class Home(enum.Enum):
     EXTERNAL = "external"  # The caller's memory: arguments, results, variables and constants.
     SCRATCH = "scratch"
-    PARTIAL = "partial"  # A sum over rows: each shard has its own, and the first gets the total.
+    PARTIAL = "partial"  # A sum over rows, to which each thread or MPI rank adds its own part.
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,20 +24,12 @@ class Buffer:
     type: Type
     home: Home
     leaf: Node | None = None
+    padding: int = 0  # The bytes after each row.
 
     @property
     def row_bytes(self) -> int:
-        """The distance between rows, or the whole size of a fixed buffer.
-
-        Scratch rows are padded so as not to be a multiple of four cache lines apart: a column
-        would then map to a few cache sets, and cause conflict misses. A large row of several axes
-        isn't, since a kernel can then run through its first axis and the rows as one.
-        """
-        size = self.type.row_size * ITEM_BYTES[self.type.dtype]
-        flat = self.type.row_size in self.type.row_shape
-        most = _WIDEST_SPACED_ROW if flat else _LARGEST_SPACED_ARRAY
-        crowded = size % (4 * CACHE_LINE) == 0 and 4 * CACHE_LINE < size <= most
-        return size + CACHE_LINE * bool(crowded and self.type.rows and self.home is Home.SCRATCH)
+        """The distance between rows, or the whole size of a fixed buffer."""
+        return self.type.row_size * ITEM_BYTES[self.type.dtype] + self.padding
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from dunnock.compiler.buffers import StridedView
+from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.costs import function_name
 from dunnock.compiler.fusion import Group, Sink, domain, left_operand
-from dunnock.compiler.kernels.elements import identity
-from dunnock.compiler.kernels.nest import Access, Axis, Lookup, Nest, Role, Store, Term
+from dunnock.compiler.kernels import (
+    Access,
+    Axis,
+    Lookup,
+    Map,
+    Matmul,
+    Role,
+    Store,
+    Term,
+    Unique,
+    identity,
+)
 from dunnock.compiler.passes.lowered import PutRows, RowAccess, TakeRows, Unpacked
 from dunnock.compiler.passes.simplify import column_letter
-from dunnock.compiler.schedule import Call
+from dunnock.compiler.plan import Call
 from dunnock.graph.node import Node, ancestors
-from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Shape
+from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Shape, Type
 from dunnock.ops.indexing import ScatterAdd, Take
 from dunnock.ops.leaves import Constant
 from dunnock.ops.products import Contract
@@ -40,6 +50,15 @@ def calls_for(group: Group, locate: Locate) -> Iterator[Call]:
         if store.accumulates and store.combine:
             yield _fill(node, identity(store.combine, node.dtype), locate)
     yield builder.call((group.matmul or group.stored[-1]).origin)
+
+
+def unique_call(node: Node, locate: Locate) -> Call:
+    count = node.type.row_size
+    bits = count.bit_length() + 1  # The table is never half full, so a search always ends.
+    table = StridedView.whole(Buffer(Type("int32", (2**bits,)), Home.SCRATCH))
+    views = locate(node.inputs[0]), locate(node), table
+    accesses = tuple(Access("int32", view.strides) for view in views)
+    return Call(Unique(count, bits, accesses), views, None, node.origin)
 
 
 def _fill(node: Node, value: float, locate: Locate) -> Call:
@@ -69,7 +88,8 @@ class _CallBuilder:
             for view, lookup in self.accesses
         ]
         parts = tuple(axes), tuple(accesses), tuple(self.terms), tuple(self.stores)
-        nest = Nest(*parts, packed=self.packed, narrowed_to=self.narrowed_to)
+        multiplies = self.terms[0].function == "matmul"
+        nest = Matmul(*parts, self.packed, self.narrowed_to) if multiplies else Map(*parts)
         rows = next((extent for extent in self.extents if isinstance(extent, Rows)), None)
         return Call(nest.coalesced(), tuple(view for view, _ in self.accesses), rows, origin)
 

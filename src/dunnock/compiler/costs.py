@@ -1,11 +1,38 @@
-"""Which values are better recomputed than stored."""
+"""What elementwise functions cost, and so which values are better recomputed than stored."""
 
 from __future__ import annotations
 
-from dunnock.compiler.kernels.functions import cost
 from dunnock.graph.node import Node
 from dunnock.ops.elementwise import Elementwise, Pointwise
 from dunnock.ops.shapes import Broadcast
+
+# In simple instructions. A function that isn't here takes one.
+_COSTS = {
+    "copy": 0,
+    "divide": 6,
+    "floor_divide": 10,
+    "maximum": 3,
+    "minimum": 3,
+    "floor": 8,
+    "rint": 5,
+    "sqrt": 9,
+    "exp": 16,
+    "expm1": 17,
+    "log": 28,
+    "log1p": 40,
+    "sin": 36,
+    "cos": 36,
+    "tanh": 25,
+    "erf": 28,
+    "sigmoid": 23,
+    "softplus": 60,
+    "round_to_byte": 4,
+    "mix": 10,
+}
+
+
+def cost(function: str) -> int:
+    return _COSTS.get(function, 1)
 
 
 def function_name(node: Node) -> str:

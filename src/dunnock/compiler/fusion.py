@@ -7,17 +7,15 @@ Connected nodes of one time and one shape become one kernel.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from dunnock.compiler.attention.attend import Attend
-from dunnock.compiler.costs import function_name, is_cheap, wide_operands
-from dunnock.compiler.kernels.functions import cost
-from dunnock.compiler.kernels.matmul.tiling import UNBLOCKED_DEPTH
+from dunnock.compiler.costs import cost, function_name, is_cheap, wide_operands
 from dunnock.compiler.passes.lowered import Loop, PutRows, TakeRows
 from dunnock.compiler.passes.simplify import column_letter, own_letters
+from dunnock.compiler.plan import Time
+from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import Shape
 from dunnock.ops.elementwise import Cast, Pointwise
@@ -37,19 +35,8 @@ Producer = Pointwise | Take | TakeRows
 # These take each element of their first operand once, and put it somewhere else.
 Sink = Reduce | Fold | ScatterAdd | PutRows | SetRows
 
-_LONGEST_EPILOGUE, _LONGEST_INTEGER_EPILOGUE = 8, 24
 # LLVM's time grows faster than a kernel's length, so a longer chain of operations is cut.
 _LONGEST_CHAIN = 48
-
-
-class Time(NamedTuple):
-    """Work on rows is in the odd stages, and work on fixed shapes in the even ones."""
-
-    stage: int
-    depth: int
-
-    def later(self) -> Time:
-        return Time(self.stage, self.depth + 1)
 
 
 @dataclass(eq=False)
@@ -76,7 +63,7 @@ def left_operand(matmul: Node) -> int:
     return int(column in matmul.op.left)
 
 
-def fuse(graph: Graph, last: list[Node]) -> list[Group]:
+def fuse(graph: Graph, last: list[Node], policy: Policy) -> list[Group]:
     """The graph's kernels in order. The updates in `last` are stored after everything else."""
     cuts = _cuts(graph)
     times = _earliest_times(graph, last, cuts)
@@ -92,7 +79,7 @@ def fuse(graph: Graph, last: list[Node]) -> list[Group]:
             alike[min(homes[node]), domain(node)].append(node)
     for (time, _), nodes in alike.items():
         groups += _connected(time, nodes, homes, variables)
-    return sorted(_fuse_epilogues(graph, groups, set(last)), key=lambda group: group.time)
+    return sorted(_fuse_epilogues(graph, groups, set(last), policy), key=lambda group: group.time)
 
 
 def _fuses(user: Node, operand: Node) -> bool:
@@ -214,7 +201,9 @@ def _connected(
     return sorted(groups, key=lambda group: order[group.stored[-1]])
 
 
-def _fuse_epilogues(graph: Graph, groups: list[Group], last: set[Node]) -> list[Group]:
+def _fuse_epilogues(
+    graph: Graph, groups: list[Group], last: set[Node], policy: Policy
+) -> list[Group]:
     """Fuse a cheap elementwise epilogue into each matmul whose result has no other user."""
     kernels: dict[Node, list[Group]] = defaultdict(list)
     for group in groups:
@@ -228,7 +217,7 @@ def _fuse_epilogues(graph: Graph, groups: list[Group], last: set[Node]) -> list[
         if isinstance(matmul.op, Contract) and users and matmul not in graph.outputs:
             taker, *others = {each: None for user in users for each in kernels[user] or [group]}
             alone = not others and not taker.matmul and last.isdisjoint(taker.stored)
-            if alone and not matmul.is_partial and _fits_epilogue(matmul, matmul.op, taker):
+            if alone and not matmul.is_partial and _fits_epilogue(matmul, taker, policy):
                 taker.matmul = matmul
                 taker.members |= group.members
                 continue
@@ -236,18 +225,13 @@ def _fuse_epilogues(graph: Graph, groups: list[Group], last: set[Node]) -> list[
     return remaining
 
 
-def _fits_epilogue(matmul: Node, contract: Contract, group: Group) -> bool:
+def _fits_epilogue(matmul: Node, group: Group, policy: Policy) -> bool:
     first, *others = (member.op for member in group.members)
     if not others and (isinstance(first, Fold) or (isinstance(first, PutRows) and first.window)):
         return True  # Folding windows is linear, so it can take partial sums too.
-    extents = contract.extents(*matmul.inputs)
-    depth = math.prod(extent for letter, extent in extents.items() if letter not in contract.result)
-    # A sum of bytes is never taken in blocks, and its epilogue saves storing it four times wider.
-    exact = matmul.dtype == "int32"
-    longest = _LONGEST_INTEGER_EPILOGUE if exact else _LONGEST_EPILOGUE
     return (
-        (depth <= UNBLOCKED_DEPTH or exact)
-        and all(isinstance(member.op, Pointwise | TakeRows) for member in group.members)
+        all(isinstance(member.op, Pointwise | TakeRows) for member in group.members)
         and all(matmul not in m.inputs for m in group.members if isinstance(m.op, TakeRows))
-        and sum(cost(function_name(member)) for member in group.members) <= longest
+        and sum(cost(function_name(member)) for member in group.members)
+        <= policy.longest_epilogue(matmul)
     )

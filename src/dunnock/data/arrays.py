@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.compiler.target import CACHE_LINE
+from dunnock.compiler.llvm.target import CACHE_LINE
 from dunnock.graph.masked import holds_masked
 from dunnock.graph.types import ITEM_BYTES, Array, ShapeError
 from dunnock.ops.control import SampleError

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dunnock.compiler.cpu.policy import CpuPolicy
 from dunnock.compiler.pipeline import lower
 from dunnock.graph.batch import Batch
 from dunnock.graph.devices import Namespace, to_host
@@ -41,7 +42,7 @@ class CudaExecutable(Executable):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self._xp = xp = self.namespace()
-        lowered, self._checks = lower(graph)
+        lowered, self._checks = lower(graph, CpuPolicy(None))
         # What stays on the device is passed in as arguments, so the evaluator doesn't fetch it.
         constants = [node for node in lowered.nodes if isinstance(node.op, Constant)]
         storages = {

@@ -3,86 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from dunnock.compiler.attention.attend import TABLES, Attend
-from dunnock.compiler.buffers import Buffer, Home, StridedView
+from dunnock.compiler.buffers import StridedView
 from dunnock.compiler.costs import function_name
-from dunnock.compiler.kernels.nest import Access, Axis, Nest, Role, Store, Term
-from dunnock.compiler.schedule import Call
+from dunnock.compiler.kernels import Access, Attention, Axis, Dots, History, Store, Sums, Term
+from dunnock.compiler.plan import Call
+from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node, Op
-from dunnock.graph.pairs import Pairs
 from dunnock.graph.types import Rows
 from dunnock.ops import attention
 from dunnock.ops.elementwise import Pointwise
 from dunnock.ops.scan import Result
 
-SEGMENT, ROW, HEAD = 0, 1, 2  # The axes. Within a head, values lie side by side.
-_TYPICAL_LENGTH = 64
-
-
-class Dots(NamedTuple):
-    """The accesses whose products are a "dots" term."""
-
-    queries: int
-    keys: int
-    size: int
-
-
-class Sums(NamedTuple):
-    """A store whose term weighs the `vectors` of another access."""
-
-    store: Store
-    vectors: int
-    size: int
-    for_keys: bool
-
-
-class History(NamedTuple):
-    """The accesses of a stream's new and remembered keys, and the size of the latter's ring."""
-
-    present: int
-    past: int
-    ring: int | None
-
-
-@dataclass(frozen=True)
-class PairNest(Nest):
-    """Terms for each pair of a segment and a head. The first accesses are the `Segments`.
-
-    A "load" gives a query's own value. A store that isn't one of `sums` combines a query's pairs.
-    """
-
-    pairs: Pairs
-    queries: int | None  # The most that a segment has, where that is known.
-    keys: int | None
-    dots: tuple[Dots, ...]
-    sums: tuple[Sums, ...]
-    histories: tuple[History, ...]
-
-    @property
-    def is_ragged(self) -> bool:
-        return self.queries is None or self.keys is None
-
-    @property
-    def pair_work(self) -> int:
-        products = sum(each.size for each in self.dots) + sum(each.size for each in self.sums)
-        return self.axes[HEAD].extent * (products + self.term_cost)
-
-    @property
-    def work(self) -> int:
-        queries, keys = (_TYPICAL_LENGTH if n is None else n for n in (self.queries, self.keys))
-        pairs = queries * min(keys, self.pairs.window or keys)
-        return self.axes[SEGMENT].extent * pairs * self.pair_work
-
-    def __str__(self) -> str:
-        products = f"{len(self.dots)} dots, {len(self.sums)} weighted sums"
-        return f"[{self.pairs}, {self.size([SEGMENT, HEAD])}] attend: {products}"
-
 
 def attention_call(
-    node: Node, results: Mapping[Op, Node], locate: Callable[[Node], StridedView]
+    node: Node, results: Mapping[Op, Node], locate: Callable[[Node], StridedView], policy: Policy
 ) -> Call:
     """`results` has the `Result` nodes that the graph uses, by their op."""
     op, segments = node.op, node.inputs[0].shape[0]
@@ -90,7 +26,7 @@ def attention_call(
     views = [*map(locate, node.inputs)]
     for index, type_ in enumerate(op.results):
         result = results.get(Result(index))
-        views.append(locate(result) if result else StridedView.whole(Buffer(type_, Home.SCRATCH)))
+        views.append(locate(result) if result else StridedView.whole(policy.scratch(type_)))
 
     def most(slot: int) -> int | None:
         extent = node.inputs[slot].shape[-3]
@@ -115,10 +51,11 @@ def attention_call(
         count, heads, strides = heads, 1, [each[::-1] for each in strides]
     rows = segments if isinstance(segments, Rows) else None
     first = Axis(1, scaled=True) if rows else Axis(count)
-    axes = first, Axis(1, Role.REDUCED), Axis(heads, Role.REDUCED)
     accesses = tuple(map(Access, (view.buffer.type.dtype for view in views), strides))
-    nest = PairNest(axes, accesses, terms, stores, op.pairs, queries, keys, dots, sums, histories)
-    return Call(nest, tuple(views), rows, node.origin)
+    kernel = Attention(
+        first, heads, accesses, terms, stores, op.pairs, queries, keys, dots, sums, histories
+    )
+    return Call(kernel, tuple(views), rows, node.origin)
 
 
 def _strides(view: StridedView, slot: int, of_vectors: bool) -> tuple[int, ...]:

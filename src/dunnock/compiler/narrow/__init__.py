@@ -1,1 +1,1 @@
-"""Products with narrow operands and wide sums: their passes, their kernels and the instructions."""
+"""Passes for products with narrow operands and wide sums."""

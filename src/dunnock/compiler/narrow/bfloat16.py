@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 
 from dunnock.compiler.fusion import left_operand
-from dunnock.compiler.narrow import instructions
 from dunnock.compiler.passes.simplify import column_letter
-from dunnock.compiler.target import Target
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import rewrite
 from dunnock.ops.products import Contract, RoundedContract
@@ -17,11 +15,10 @@ _FEWEST_USES = 16
 _SHORTEST_SUM = 16
 
 
-def choose_precision(graph: Graph, target: Target | None) -> Graph:
-    """Make every `RoundedContract` a plain one, unless rounding makes it quicker on `target`."""
+def choose_precision(graph: Graph, able: bool) -> Graph:
+    """Make every `RoundedContract` a plain one, unless the processor is `able` and it pays."""
     if not any(isinstance(node.op, RoundedContract) for node in graph.nodes):
         return graph
-    able = target is not None and instructions.for_bfloat16(target) is not None
 
     def choose(node: Node) -> Node | None:
         op = node.op

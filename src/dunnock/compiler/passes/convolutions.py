@@ -1,4 +1,4 @@
-"""Chooses how to compute each convolution, and each of its gradients.
+"""Recognises convolutions, and computes the gradient of one's input as another.
 
 A convolution is a contraction of windows with a kernel, whatever layer or file it came from.
 """
@@ -6,56 +6,20 @@ A convolution is a contraction of windows with a kernel, whatever layer or file 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.compiler.passes.prologue import steady_nodes
-from dunnock.compiler.passes.winograd import Winograd
-from dunnock.compiler.target import Target
 from dunnock.graph.node import Graph, Node
-from dunnock.graph.rewrite import rebuild
-from dunnock.graph.types import ITEM_BYTES
 from dunnock.ops import shapes
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.products import Contract
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.windows import Fold, Sliding, Windows
 
-# What a vector of the kernel costs for each sample, in multiply-adds: from main memory, and nearer.
-_FAR_COST, _NEAR_COST = 14, 2
-
-
-def plan_convolutions(graph: Graph, target: Target) -> Graph:
-    """Use Winograd's transform where it pays, and gather a depthwise gradient.
-
-    A forward pass that will be differentiated stays direct. The transform leaves rounding errors
-    where a result is exactly zero or two are equal, and those would steer a ReLU or a maximum.
-    It saves more than bfloat16 does, and would magnify that rounding, so its products are float32.
-    """
-    if not any(isinstance(node.op, Windows) for node in graph.nodes):
-        return graph
-    steady = steady_nodes(graph)
-
-    def build(old: Node, operands: list[Node]) -> Node:
-        node, better = old.with_inputs(operands), None
-        if isinstance(old.op, Fold):
-            better = _image_gradient(old.op, operands[0], _crops(graph, old, old.op), target)
-        elif isinstance(op := old.op, Contract) and isinstance(window := operands[0].op, Windows):
-            image, other = Tensor(operands[0].inputs[0]), Tensor(operands[1])
-            extents = op.extents(*operands)
-            forward = _Convolution(window, op.left, op.right, op.result, extents)
-            if not forward.is_valid:
-                backward = _Convolution(window, op.left, op.result, op.right, extents)
-                better = _kernel_gradient(backward, image, other, target)
-            elif old.inputs[1] in steady and all(len(graph.users[x]) == 1 for x in old.inputs):
-                better = _inference(forward, image, other, target)  # No gradient reads either.
-        return node if better is None else better.node
-
-    return rebuild(graph, build)
-
 
 @dataclass(frozen=True)
-class _Convolution:
+class Convolution:
     """The letters of `windows, kernel -> result`, and their extents."""
 
     window: Sliding
@@ -95,34 +59,17 @@ class _Convolution:
     def plain_kernel(self) -> str:
         return self.taps + self.channels + self.filters
 
-    def winograd(self, target: Target, dtype: str, *, for_one_sample: bool) -> Winograd | None:
-        dense = len(self.channels) == len(self.filters) == 1 and self.channels != self.filters
-        if not self.is_valid or not dense or len(self.taps) > 3 or self.window.axis > 8:
-            return None
-        channels, filters = self.extents[self.channels], self.extents[self.filters]
-        size = channels * filters * 4 ** len(self.taps) * ITEM_BYTES[dtype]
-        cost = _FAR_COST if for_one_sample and size > target.cache_bytes else _NEAR_COST
-        places = [self.extents[c] for c in self.pixels[self.window.axis :]]
-        return Winograd.quickest(self.window, places, channels, filters, target.lanes(dtype), cost)
+    def directly(self, image: Tensor, kernel: Tensor) -> Tensor:
+        window = self.window
+        windows = Windows(window.axis, window.sizes, window.strides, window.dilations)(image)
+        return Contract(self.windows, self.kernel, self.result)(windows, kernel)
 
 
-def _ordered(x: Tensor, letters: str, wanted: str) -> Tensor:
-    return shapes.transpose(x, [letters.index(c) for c in wanted])
+# Computes a convolution of an image with a kernel, or gives `None` to decline.
+Convolve = Callable[[Convolution, Tensor, Tensor], Tensor | None]
 
 
-def _inference(found: _Convolution, image: Tensor, kernel: Tensor, target: Target) -> Tensor | None:
-    if not (winograd := found.winograd(target, image.dtype, for_one_sample=True)):
-        return None
-    return winograd.convolve(image, _ordered(kernel, found.kernel, found.plain_kernel))
-
-
-def _kernel_gradient(found: _Convolution, x: Tensor, dy: Tensor, target: Target) -> Tensor | None:
-    if not (winograd := found.winograd(target, x.dtype, for_one_sample=False)):
-        return None
-    return _ordered(winograd.kernel_gradient(x, dy), found.plain_kernel, found.kernel)
-
-
-def _crops(graph: Graph, node: Node, fold: Fold) -> dict[int, shapes.Slice]:
+def crops_of(graph: Graph, node: Node, fold: Fold) -> dict[int, shapes.Slice]:
     """The slices that are all that is read of a fold, in order: the gradient of its padding."""
     crops: dict[int, shapes.Slice] = {}
     while len(graph.users[node]) == 1 and node not in graph.roots:
@@ -136,17 +83,17 @@ def _crops(graph: Graph, node: Node, fold: Fold) -> dict[int, shapes.Slice]:
     return crops
 
 
-def _image_gradient(
-    fold: Fold, product: Node, crops: dict[int, shapes.Slice], target: Target
+def image_gradient(
+    fold: Fold, product: Node, crops: dict[int, shapes.Slice], convolve: Convolve
 ) -> Tensor | None:
     """fold(contract(dy, w)) -> contract(windows(pad(dy)), flip(w)), for a stride of 1"""
     op = product.op
     if op == Elementwise("add"):  # Second derivatives fold a sum of two.
-        first, second = (_image_gradient(fold, each, crops, target) for each in product.inputs)
+        first, second = (image_gradient(fold, each, crops, convolve) for each in product.inputs)
         return None if first is None or second is None else first + second
     if not isinstance(op, Contract) or set(fold.strides) != {1}:
         return None
-    found = _Convolution(fold, op.result, op.right, op.left, op.extents(*product.inputs))
+    found = Convolution(fold, op.result, op.right, op.left, op.extents(*product.inputs))
     if not found.is_valid:
         return None
 
@@ -166,12 +113,7 @@ def _image_gradient(
 
     windows, result = found.pixels + found.taps + found.filters, found.pixels + found.channels
     back = dataclasses.replace(found, windows=windows, result=result, extents=extents)
-    if winograd := back.winograd(target, dy.dtype, for_one_sample=False):
-        dx = winograd.convolve(dy, _ordered(kernel, back.kernel, back.plain_kernel))
-    elif back.is_depthwise:
-        slide = Windows(fold.axis, fold.sizes, fold.strides, fold.dilations)
-        dx = Contract(windows, back.kernel, result)(slide(dy), kernel)
-    else:
+    if (dx := convolve(back, dy, kernel)) is None:
         return None
     for axis, crop in reversed(crops.items()):  # The slices will cancel these.
         dx = shapes.pad_axis(dx, axis, crop.start, fold.shape[axis] - crop.stop)

@@ -6,8 +6,9 @@ import operator
 from collections.abc import Mapping
 from itertools import accumulate
 
-from dunnock.compiler.buffers import Buffer, Home, StridedView
+from dunnock.compiler.buffers import StridedView
 from dunnock.compiler.passes.lowered import PutRows, TakeRows, copy
+from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.rewrite import rebuild
 from dunnock.ops.elementwise import Pointwise
@@ -17,7 +18,7 @@ from dunnock.ops.shapes import Concatenate, Reshape
 from dunnock.ops.updates import SetRows
 
 
-def add_copies(graph: Graph, inputs: Mapping[Node, StridedView]) -> Graph:
+def add_copies(graph: Graph, inputs: Mapping[Node, StridedView], policy: Policy) -> Graph:
     """Make every node addressable, and give every destination a node to write it.
 
     An output, or a piece of a concatenation, is computed straight into its place where it can be.
@@ -34,7 +35,7 @@ def add_copies(graph: Graph, inputs: Mapping[Node, StridedView]) -> Graph:
         return node
 
     def view(node: Node) -> StridedView:
-        return views.get(node) or StridedView.whole(Buffer(node.type, Home.SCRATCH))
+        return views.get(node) or StridedView.whole(policy.scratch(node.type))
 
     def build(node: Node, operands: list[Node]) -> Node:
         if node in overwritten:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from dunnock.compiler.attention.attend import Attend
 from dunnock.compiler.costs import is_cheap, is_simple, wide_operands
@@ -20,18 +20,15 @@ from dunnock.compiler.passes.lowered import (
     Running,
     Starts,
     TakeRows,
-    copy,
 )
-from dunnock.compiler.passes.simplify import column_letter
-from dunnock.compiler.target import CACHE_LINE
+from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node, Op, Placeholder, ancestors, between, made_for
 from dunnock.graph.rewrite import inline, rebuild, substitute, with_rows
-from dunnock.graph.types import ITEM_BYTES, Rows, Steps, Type
+from dunnock.graph.types import Rows, Steps, Type
 from dunnock.ops import shapes
 from dunnock.ops.leaves import Lengths
 from dunnock.ops.products import Contract
 from dunnock.ops.scan import Result, Scan
-from dunnock.ops.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -87,7 +84,7 @@ def open_scans(graph: Graph) -> Graph:
     return Graph(opened.inputs, (*opened.outputs, *feedback), opened.updates)
 
 
-def close_loops(graph: Graph) -> Graph:
+def close_loops(graph: Graph, policy: Policy) -> Graph:
     """Replace each opened scan by a loop, and drop the states that nothing needs."""
     outputs = [node for node in graph.outputs if not isinstance(node.op, Feedback)]
     roots = [*outputs, *(value for _, value in graph.updates)]
@@ -97,7 +94,7 @@ def close_loops(graph: Graph) -> Graph:
         own = [node for node in feedback if _carry(node).loop == loop]
         others = [*roots, *feedback[len(own) :]]
         with made_for(own[0].origin):
-            results = _LoopBuilder(own).results(others)
+            results = _LoopBuilder(own, policy).results(others)
         others = substitute(others, results)
         roots, feedback = others[: len(roots)], others[len(roots) :]
     updates = zip((leaf for leaf, _ in graph.updates), roots[len(outputs) :], strict=True)
@@ -130,7 +127,8 @@ def _needed(roots: Sequence[Node], feedback: Sequence[Node]) -> list[Node]:
 
 
 class _LoopBuilder:
-    def __init__(self, feedback: Sequence[Node]) -> None:
+    def __init__(self, feedback: Sequence[Node], policy: Policy) -> None:
+        self.policy = policy
         self.carries = [node.inputs[0] for node in feedback]
         self.nexts = [node.inputs[1] for node in feedback]
         self.layout, self.reverse = _carry(feedback[0]).layout, _carry(feedback[0]).reverse
@@ -180,7 +178,7 @@ class _LoopBuilder:
             elif not node.rows:
                 inner = self._capture(node)
             elif node in self.members and isinstance(node.op, Contract):
-                op, operands = _lay_out_weights(node.op, node)
+                op, operands = self.policy.lay_out_loop_weights(node.op, node)
                 inner = Node(op, *map(self._inside, operands))
             elif node in self.members or _moves_in(node):
                 inner = Node(with_rows(node.op, self.running), *map(self._inside, node.inputs))
@@ -206,24 +204,3 @@ def _moves_in(node: Node) -> bool:
     return (
         is_cheap(node) or (is_simple(node) and from_loops) or isinstance(node.op, shapes.Broadcast)
     )
-
-
-def _lay_out_weights(contract: Contract, node: Node) -> tuple[Contract, list[Node]]:
-    """Copy the fixed operand of a matmul in a loop, once, into the layout that its tiles read.
-
-    Its columns go last, and its rows an odd number of cache lines apart, so that they spread over
-    the whole cache.
-    """
-    column = column_letter(contract, *node.inputs)
-    terms, operands = [contract.left, contract.right], list(node.inputs)
-    for position, term in enumerate(terms):
-        if operands[position].rows or not column or column not in term:
-            continue
-        weights = shapes.moveaxis(Tensor(operands[position]), term.index(column), -1)
-        terms[position] = term.replace(column, "") + column
-        axis, width = weights.ndim - 1, weights.shape[-1]
-        per_line = CACHE_LINE // ITEM_BYTES[weights.dtype]
-        pitch = (-(-width // per_line) | 1) * per_line
-        padded = shapes.pad_axis(Tensor(copy(weights.node)), axis, 0, pitch - width)
-        operands[position] = shapes.Slice(axis, 0, width)(padded).node
-    return replace(contract, left=terms[0], right=terms[1]), operands

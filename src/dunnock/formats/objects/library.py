@@ -6,8 +6,11 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from dunnock.compiler.batching import resized
-from dunnock.compiler.kernels.builder import (
+from dunnock.compiler.cpu.batching import resized
+from dunnock.compiler.cpu.pipeline import compile_graph
+from dunnock.compiler.cpu.standalone import ScratchSize, Standalone
+from dunnock.compiler.kernels import Kernel
+from dunnock.compiler.llvm.builder import (
     BYTE,
     INT32,
     POINTER,
@@ -19,10 +22,7 @@ from dunnock.compiler.kernels.builder import (
     Pointer,
     Value,
 )
-from dunnock.compiler.kernels.nest import Nest
-from dunnock.compiler.pipeline import compile_graph
-from dunnock.compiler.standalone import ScratchSize, Standalone
-from dunnock.compiler.target import Target
+from dunnock.compiler.llvm.target import Target
 from dunnock.formats.objects import arrays, targets
 from dunnock.formats.objects.arrays import Parameter, row_bytes
 from dunnock.graph.node import Graph, Node
@@ -45,7 +45,7 @@ class Library:
         self.state_bytes = 0
         self.why_no_streaming: str | None = None
         self._input_names, self._output_names = inputs, outputs
-        self._kernels: dict[Nest, str] = {}
+        self._kernels: dict[Kernel, str] = {}
         self._macros: list[str] = []
         self._declarations: list[str] = []
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dunnock.compiler.kernels.builder import Module
+from dunnock.compiler.llvm.builder import Module
 from dunnock.graph.printing import table
 from dunnock.runtime.native import llvm
 

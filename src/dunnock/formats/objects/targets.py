@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from dunnock.compiler.target import WINDOWS_TRIPLE, Target
+from dunnock.compiler.llvm.target import WINDOWS_TRIPLE, Target
 from dunnock.runtime.native import llvm
 
 _X86 = "x86_64-unknown-linux-gnu"

@@ -10,14 +10,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from dunnock.compiler.batching import BatchWords, emit_batching
 from dunnock.compiler.buffers import Home
 from dunnock.compiler.canonical import Canonical, Parameter
-from dunnock.compiler.kernels.builder import Module
+from dunnock.compiler.cpu.batching import BatchWords, emit_batching
+from dunnock.compiler.cpu.pipeline import Compiled, compile_graph
+from dunnock.compiler.cpu.program import Program, emit_program
+from dunnock.compiler.cpu.schedule import Mode, Stage
+from dunnock.compiler.llvm.builder import Module
 from dunnock.compiler.passes.prologue import Prepared
-from dunnock.compiler.pipeline import Compiled, compile_graph
-from dunnock.compiler.program import Program, emit_program
-from dunnock.compiler.schedule import Mode, Stage
 from dunnock.graph.types import Rows, Type
 from dunnock.ops.control import Check
 from dunnock.ops.leaves import Constant
@@ -74,7 +74,7 @@ class Manifest:
 def _partials(program: Program, stage: Stage) -> Partials:
     found: Partials = defaultdict(list)
     for call in stage.calls if stage.mode is Mode.MERGE else ():
-        [buffer], [store] = call.written, call.nest.stores
+        [buffer], [store] = call.written, call.kernel.stores
         start = program.memory.offsets[buffer]
         found[buffer.type.dtype, str(store.combine)].append(slice(start, start + buffer.row_bytes))
     return found

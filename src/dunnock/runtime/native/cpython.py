@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.compiler.kernels.builder import (
+from dunnock.compiler.llvm.builder import (
     INT32,
     INT64,
     POINTER,

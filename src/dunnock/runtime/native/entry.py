@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dunnock.compiler.kernels.builder import (
+from dunnock.compiler.cpu.program import Word
+from dunnock.compiler.cpu.scheduler import THREAD_WORK
+from dunnock.compiler.llvm.builder import (
     INT32,
     INT64,
     POINTER,
@@ -24,8 +26,6 @@ from dunnock.compiler.kernels.builder import (
     Pointer,
     Value,
 )
-from dunnock.compiler.program import Word
-from dunnock.compiler.scheduler import THREAD_WORK
 from dunnock.runtime.native import cpython, llvm
 from dunnock.runtime.native.cpython import Python, data_of
 from dunnock.runtime.native.workspace import Idle

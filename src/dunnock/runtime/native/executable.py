@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from dunnock.compiler.canonical import Canonical
-from dunnock.compiler.pipeline import compile_graph
-from dunnock.compiler.program import Word
+from dunnock.compiler.cpu.pipeline import compile_graph
+from dunnock.compiler.cpu.program import Word
 from dunnock.data.arrays import aligned_copy, aligned_zeros
 from dunnock.data.fields import bytes_of
 from dunnock.graph.batch import Batch

@@ -17,8 +17,8 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as binding
 
-from dunnock.compiler.kernels.builder import Module
-from dunnock.compiler.target import WINDOWS_TRIPLE, Target
+from dunnock.compiler.llvm.builder import Module
+from dunnock.compiler.llvm.target import WINDOWS_TRIPLE, Target
 from dunnock.runtime.native import cache, codegen, helper
 from dunnock.system.cores import cache_bytes
 from dunnock.system.interrupts import uninterrupted

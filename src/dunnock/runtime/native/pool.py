@@ -11,7 +11,7 @@ import threading
 import time
 from typing import Any
 
-from dunnock.compiler.threads import MAXIMUM_THREADS, POOL_WORDS, Own, Shared, emit_pool
+from dunnock.compiler.cpu.threads import MAXIMUM_THREADS, POOL_WORDS, Own, Shared, emit_pool
 from dunnock.data.arrays import aligned_zeros
 from dunnock.runtime.native import llvm
 from dunnock.system.cores import available_cores

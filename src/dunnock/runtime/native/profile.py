@@ -10,9 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from dunnock.compiler.canonical import Canonical
-from dunnock.compiler.pipeline import compile_graph
-from dunnock.compiler.program import Word
-from dunnock.compiler.schedule import Schedule, TimeLoop
+from dunnock.compiler.cpu.pipeline import compile_graph
+from dunnock.compiler.cpu.program import Word
+from dunnock.compiler.cpu.schedule import Schedule
+from dunnock.compiler.kernels import Matmul
+from dunnock.compiler.plan import TimeLoop
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph
 from dunnock.graph.printing import table
@@ -105,5 +107,5 @@ def _kernels(schedule: Schedule, measured: Array) -> Iterator[KernelTime]:
     looped = {id(call) for task in tasks if isinstance(task, TimeLoop) for call in task.calls}
     for call, (seconds, rows) in zip(schedule.calls, measured.tolist(), strict=True):
         if rows:
-            flops = 2 * rows * call.nest.work * call.nest.is_matmul
-            yield KernelTime(call.origin, str(call.nest), id(call) in looped, seconds, flops)
+            flops = 2 * rows * call.kernel.work * isinstance(call.kernel, Matmul)
+            yield KernelTime(call.origin, str(call.kernel), id(call) in looped, seconds, flops)

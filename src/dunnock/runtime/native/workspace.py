@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dunnock.compiler.program import Word
-from dunnock.compiler.scheduler import THREAD_WORK
+from dunnock.compiler.cpu.program import Word
+from dunnock.compiler.cpu.scheduler import THREAD_WORK
 from dunnock.data.arrays import aligned_zeros
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import Array

@@ -1,0 +1,1 @@
+"""From a plan to one function for a CPU: its stages, threads, memory and vector kernels."""

@@ -1,0 +1,136 @@
+"""The row loop: fused elementwise work, reductions, gathers and scatters.
+
+Vectors run along the last axis. A vector several registers wide is how a loop is unrolled: LLVM
+splits it into independent instructions.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from dunnock.compiler.cpu.kernels.elements import Elements
+from dunnock.compiler.cpu.kernels.iteration import Lanes, Position, Span, Walker
+from dunnock.compiler.kernels import Map, Role, Store, identity
+from dunnock.compiler.llvm.builder import STORED, FunctionBuilder, Pointer, Value
+from dunnock.compiler.llvm.functions import combine
+
+# A float32 sum stays accurate when it is added up in blocks of about this many terms.
+_BLOCK = 128
+# Columns that are wider than a vector are summed a strip at a time, over rows that stay cached.
+_STRIP_BLOCK = 32
+
+
+def emit_loop(code: FunctionBuilder, nest: Map, rows: Value, addresses: Sequence[Value]) -> None:
+    _Loop(code, nest, rows, addresses).emit()
+
+
+class _Loop:
+    def __init__(
+        self, code: FunctionBuilder, nest: Map, rows: Value, addresses: Sequence[Value]
+    ) -> None:
+        self.code, self.nest = code, nest
+        self.last = len(nest.axes) - 1
+        self.walker = Walker(code, nest.axes, rows)
+        [self.row] = self.walker.whole([self.last])
+        self.elements = Elements(code, nest, addresses, self.last)
+        self.reductions = [s for s in nest.stores if s.combine and not s.accumulates]
+
+        # 64-bit ids beside 32-bit values are split in two, and don't halve the whole loop.
+        dtypes = {term.dtype for term in nest.terms} - {"int64"} or {"int64"}
+        lanes = min(map(code.target.lanes, dtypes))
+        scattered = any(map(self.elements.is_scattered, range(len(nest.accesses))))
+        light = nest.term_cost <= 12 and len(self.reductions) <= 2
+        registers = 1 if scattered else 4 if light else 2
+        axis = nest.axes[-1]
+        while not axis.scaled and registers > 1 and registers * lanes > axis.extent:
+            registers //= 2
+        self.widths = list(dict.fromkeys([registers * lanes, lanes]))
+        self.unroll = 4 if light and not scattered else 1
+
+    def emit(self) -> None:
+        walker, reduced = self.walker, self.nest.axes_of(Role.REDUCED)
+        outer = [number for number in range(self.last) if number not in reduced]
+        for position in walker.grid(walker.whole(outer)):
+            if not reduced:
+                self._row(position, self.row, {})
+            elif self.last in reduced:
+                for block, first in walker.blocks(reduced, _BLOCK * self.widths[0], self.widths[0]):
+                    self._reduce_rows(position, block, first)
+            else:
+                one_strip = self.nest.axes[-1].extent <= self.widths[0]
+                for block, first in walker.blocks(reduced, _BLOCK if one_strip else _STRIP_BLOCK):
+                    self._reduce_columns(position, block, first)
+
+    def _reduce_rows(self, position: Position, block: list[Span], first: Value | None) -> None:
+        """The vector axis is among those reduced, so the lanes are combined at the end."""
+        totals = {width: self._new_totals(width) for width in self.widths}
+        for inner in self.walker.grid(block[:-1]):
+            self._row(position | inner, block[-1], totals)
+        for number, store in enumerate(self.reductions):
+            assert store.combine
+            vector = totals[self.widths[0]][number].load()
+            while vector.kind.lanes > 1:
+                half = vector.kind.lanes // 2
+                halves = vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half))
+                vector = combine(store.combine, *halves)
+                if half in totals:
+                    vector = combine(store.combine, vector, totals[half][number].load())
+            self._flush(store, position, Lanes(1, 1), vector, first)
+
+    def _reduce_columns(self, position: Position, block: list[Span], first: Value | None) -> None:
+        cut = [span for span in block if isinstance(span.start, Value)]
+        if cut and self.nest.axes[-1].extent > self.widths[0]:  # Strips jump about in memory.
+            self.elements.ahead = {cut[-1].axis: cut[-1].most}
+        for column, lanes in self.walker.vectors(self.row, self.widths):
+            at = position | {self.last: column}
+            totals = self._new_totals(lanes.width)
+            for inner in self.walker.grid(block, self.unroll):
+                self._vector(at | inner, lanes, totals)
+            for store, total in zip(self.reductions, totals, strict=True):
+                self._flush(store, at, lanes, total.load(), first)
+
+    def _row(self, position: Position, span: Span, totals: dict[int, list[Pointer]]) -> None:
+        axis = self.nest.axes[-1]
+        if axis.extent and not axis.scaled:  # Otherwise there may be no id to read.
+            self.elements.enter_row(position)
+        if axis.extent:
+            self.elements.hoist(position)
+        for column, lanes in self.walker.vectors(span, self.widths):
+            self._vector(position | {self.last: column}, lanes, totals.get(lanes.width, []))
+
+    def _vector(self, position: Position, lanes: Lanes, totals: list[Pointer]) -> None:
+        values = self.elements.compute(position, lanes)
+        for store in self.nest.stores:
+            if store not in self.reductions:
+                self.elements.write(store, position, lanes, values[store.term])
+        for store, total in zip(self.reductions, totals, strict=True):
+            assert store.combine
+            value = values[store.term]
+            if not lanes.is_full:
+                value = lanes.mask(self.code).select(value, self._identity(store))
+            total.store(combine(store.combine, total.load(), value))
+
+    def _new_totals(self, width: int) -> list[Pointer]:
+        kinds = (
+            STORED[self.nest.terms[store.term].dtype].times(width) for store in self.reductions
+        )
+        starts = map(self.code.literal, map(self._identity, self.reductions), kinds)
+        return [self.code.variable(start) for start in starts]
+
+    def _identity(self, store: Store) -> float:
+        assert store.combine
+        return identity(store.combine, self.nest.terms[store.term].dtype)
+
+    def _flush(
+        self, store: Store, position: Position, lanes: Lanes, total: Value, first: Value | None
+    ) -> None:
+        if first is None:
+            self.elements.write(store, position, lanes, total)
+            return
+        with self.code.when(first):
+            self.elements.write(store, position, lanes, total)
+        with self.code.when(~first):
+            self.elements.write(
+                dataclasses.replace(store, accumulates=True), position, lanes, total
+            )

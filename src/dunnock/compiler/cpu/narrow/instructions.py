@@ -1,0 +1,150 @@
+"""Micro-kernels: how each processor adds a word's worth of narrow products to a lane of sums.
+
+A word is 32 bits: four bytes, or two bfloat16s. Every target reads the same words, and no step
+saturates, so every integer sum is exact.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dunnock.compiler.llvm.builder import Kind, Pointer, Value
+from dunnock.compiler.llvm.target import Target
+
+Unpack = Callable[[Value], Value]
+
+
+def _whole(words: Value) -> Value:
+    return words
+
+
+@dataclass(frozen=True)
+class MicroKernel:
+    """For each of its `parts`, `step(sums, left(words), right(words))` gives the new sums."""
+
+    step: Callable[[Value, Value, Value], Value]
+    parts: Sequence[tuple[Unpack, Unpack]] = ((_whole, _whole),)
+    # Whether it takes each left byte for 128 less, so that the sums of a row of zeros are not zero.
+    biased: bool = False
+
+    def add(
+        self, sums: Sequence[Sequence[Pointer]], left: Sequence[Value], right: Sequence[Value]
+    ) -> None:
+        """One step of a register tile: a word for each row, times vectors of words."""
+        columns = [[unpack(words) for words in right] for _, unpack in self.parts]
+        for word, row_sums in zip(left, sums, strict=True):
+            for (unpack, _), parts in zip(self.parts, columns, strict=True):
+                row = unpack(word.splat(right[0].kind.lanes))
+                for column, total in zip(parts, row_sums, strict=True):
+                    total.store(self.step(total.load(), row, column))
+
+
+def bits_as(value: Value, element: str) -> Value:
+    """A vector's bits, cut into lanes of another size."""
+    kind = Kind(element, value.kind.lanes * value.kind.bits // Kind(element).bits)
+    return value if kind == value.kind else value.code.emit(kind, f"bitcast {value} to {kind}")
+
+
+def _accumulating(name: str, element: str) -> Callable[[Value, Value, Value], Value]:
+    def step(sums: Value, left: Value, right: Value) -> Value:
+        operands = (bits_as(words, element) for words in (left, right))
+        return sums.code.intrinsic(name, sums.kind, sums, *operands)
+
+    return step
+
+
+def _in_pairs(name: str) -> MicroKernel:
+    """Even bytes and then odd ones, by multiplying 16-bit lanes and adding neighbours."""
+
+    def step(sums: Value, left: Value, right: Value) -> Value:
+        return sums + sums.code.intrinsic(name, sums.kind, left, right)
+
+    halves = functools.partial(bits_as, element="i16")
+    even = (lambda x: halves(x) & 0xFF), (lambda w: halves(w) << 8 >> 8)
+    odd = (lambda x: halves(x).unsigned_shift(8)), (lambda w: halves(w) >> 8)
+    return MicroKernel(step, (even, odd))
+
+
+def _dsp(name: str, *operands: Value) -> Value:
+    """One of the Cortex-M4's instructions, on vectors of one lane."""
+    scalars = [operand.lane(0) for operand in operands]
+    return operands[0].code.intrinsic(f"arm.{name}", scalars[0].kind, *scalars).splat(1)
+
+
+def _widened(name: str, turn: int) -> Unpack:
+    return lambda x: _dsp(name, x.unsigned_shift(turn) | (x << 32 - turn) if turn else x)
+
+
+def _byte(shift: int) -> tuple[Unpack, Unpack]:
+    return (lambda x: x.unsigned_shift(shift) & 0xFF), (lambda w: w << 24 - shift >> 24)
+
+
+PORTABLE_BYTES = MicroKernel(lambda sums, x, w: sums + x * w, [_byte(n) for n in (0, 8, 16, 24)])
+_CORTEX_M = MicroKernel(
+    lambda sums, x, w: _dsp("smlad", x, w, sums),
+    [(_widened("uxtb16", turn), _widened("sxtb16", turn)) for turn in (0, 8)],
+)
+_ARM_SIGNED = MicroKernel(
+    _accumulating("aarch64.neon.sdot.v4i32.v16i8", "i8"),
+    [(lambda x: x ^ 0x80808080, _whole)],
+    biased=True,
+)
+
+
+def for_bytes(target: Target, lanes: int) -> MicroKernel:
+    """The best way to multiply unsigned bytes on the left by signed ones on the right."""
+    bits, architecture = 32 * lanes, target.architecture
+    if target.has("avx512vnni") or (target.has("avxvnni") and bits <= 256):
+        return MicroKernel(_accumulating(f"x86.avx512.vpdpbusd.{bits}", "i32"))
+    if target.has("avx512bw") and bits == 512:
+        return _in_pairs("x86.avx512.pmaddw.d.512")
+    if target.has("avx2") and bits == 256:
+        return _in_pairs("x86.avx2.pmadd.wd")
+    if architecture == "x86_64" and bits == 128:
+        return _in_pairs("x86.sse2.pmadd.wd")
+    if architecture == "aarch64" and target.has("i8mm") and bits == 128:
+        return MicroKernel(_accumulating("aarch64.neon.usdot.v4i32.v16i8", "i8"))
+    if architecture == "aarch64" and target.has("dotprod") and bits == 128:
+        return _ARM_SIGNED
+    if architecture == "wasm32":
+        return _in_pairs("wasm.dot")
+    return _CORTEX_M if target.is_microcontroller else PORTABLE_BYTES
+
+
+def _upper(words: Value) -> Value:
+    return (words & -(2**16)).reinterpret("float")
+
+
+def _lower(words: Value) -> Value:
+    return (words << 16).reinterpret("float")
+
+
+# It defines what the instruction does, and lets any processor test the packing. It is no quicker.
+PORTABLE_BFLOAT16 = MicroKernel(
+    lambda sums, x, w: x.multiply_add(w, sums), [(_upper, _upper), (_lower, _lower)]
+)
+
+
+def for_bfloat16(target: Target) -> MicroKernel | None:
+    """The way to multiply pairs of bfloat16s, if the target has one."""
+    if not _has_bfloat16(target):
+        return None
+    return MicroKernel(_accumulating("x86.avx512bf16.dpbf16ps.512", "bfloat"))
+
+
+def _has_bfloat16(target: Target) -> bool:
+    return target.has("avx512bf16") and target.vector_bits == 512
+
+
+def round_to_pairs(x: Value) -> Value:
+    """Floats as the nearest bfloat16s, with ties to even, two to a word."""
+    code, lanes = x.code, x.kind.lanes
+    if _has_bfloat16(code.target):
+        low, high = x.shuffle(range(lanes // 2)), x.shuffle(range(lanes // 2, lanes))
+        name = "x86.avx512bf16.cvtne2ps2bf16.512"
+        return bits_as(code.intrinsic(name, Kind("bfloat", lanes), high, low), "i32")
+    bits = x.reinterpret("i32")
+    rounded = x.equals(x).select(bits + 0x7FFF + (bits.unsigned_shift(16) & 1), -1)
+    return bits_as(rounded.unsigned_shift(16).convert("i16"), "i32")

@@ -1,0 +1,1 @@
+"""Passes that pay only on a CPU."""

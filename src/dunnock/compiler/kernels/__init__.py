@@ -1,1 +1,0 @@
-"""Loop nests, and the code that emits them as LLVM IR."""

@@ -1,0 +1,207 @@
+"""Transcendental functions as branch-free vector code that calls no library.
+
+Each reduces its argument to a short interval and sums a series there, with as many terms as the
+precision needs. Denormal numbers count as zero, as they do everywhere in generated code.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from dunnock.compiler.llvm.builder import Value
+
+_LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
+_PI = Fraction("3.14159265358979323846264338327950288419716939937511")
+
+
+@dataclass(frozen=True)
+class _Format:
+    integer: str
+    mantissa: int
+    bias: int
+    exp_terms: int
+    log_terms: int
+    sin_terms: int
+    erf_terms: int
+    erf_reach: float
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds to a whole number, which is left in the low bits."""
+        return 1.5 * 2.0**self.mantissa
+
+    @property
+    def overflow(self) -> float:
+        """A little past where `exp` overflows."""
+        return (self.bias + 1.25) * math.log(2)
+
+
+_FORMATS = {
+    "float": _Format("i32", 23, 127, 5, 4, 6, 9, 4.0),
+    "double": _Format("i64", 52, 1023, 11, 10, 10, 24, 6.0),
+}
+
+
+def _polynomial(x: Value, coefficients: Sequence[float | Value]) -> Value:
+    """By Estrin's scheme, whose chain of dependent instructions is the shortest."""
+    pairs = [
+        x.multiply_add(high, low)
+        for low, high in zip(coefficients[::2], coefficients[1::2], strict=False)
+    ]
+    terms = [*pairs, *coefficients[2 * len(pairs) :]]
+    if len(terms) == 3:  # Horner's rule is as short here, and needs no further power.
+        square = x * x
+        return square.multiply_add(square.multiply_add(terms[2], terms[1]), terms[0])
+    return _polynomial(x * x, terms) if len(terms) > 1 else x.like(terms[0])
+
+
+@functools.cache
+def _pieces(constant: Fraction, bits: int, count: int) -> list[float]:
+    """Terms that sum to `constant`. All but the last are short, so their multiples are exact."""
+    if count == 1:
+        return [float(constant)]
+    unit = Fraction(2) ** (math.frexp(constant)[1] - bits)
+    leading = math.floor(constant / unit) * unit
+    return [float(leading), *_pieces(constant - leading, bits, count - 1)]
+
+
+def _remove_multiple(x: Value, multiple: Value, constant: Fraction, pieces: int) -> Value:
+    for piece in _pieces(constant, _FORMATS[x.kind.element].mantissa // 2, pieces):
+        x = multiple.multiply_add(-piece, x)
+    return x
+
+
+@functools.cache
+def _exp_coefficients(terms: int) -> list[float]:
+    """Of `(exp(r) - 1 - r) / r**2`. Chebyshev's economisation saves a term of Taylor's series."""
+    reach, taylor = math.log(2) / 2, [1 / math.factorial(n + 2) for n in range(terms + 1)]
+    chebyshev = np.polynomial.chebyshev.cheb2poly([0] * terms + [1]).tolist()
+    dropped = [
+        taylor[-1] * c / chebyshev[-1] * reach ** (terms - n) for n, c in enumerate(chebyshev)
+    ]
+    return [a - b for a, b in zip(taylor[:-1], dropped, strict=False)]
+
+
+def _exponential(x: Value, shift: int = 0, pieces: int = 2) -> tuple[Value, Value]:
+    """`(scale, fraction)` such that `exp(x) * 2**shift = scale * (1 + fraction)`."""
+    format_ = _FORMATS[x.kind.element]
+    rounder = format_.rounder + format_.bias + shift
+    biased = x.multiply_add(1 / math.log(2), rounder)
+    scale = (biased.reinterpret(format_.integer) << format_.mantissa).reinterpret(x.kind.element)
+    r = _remove_multiple(x, biased - rounder, _LN2, pieces)
+    series = _polynomial(r, _exp_coefficients(format_.exp_terms))
+    return scale, series.multiply_add(r * r, r)
+
+
+def exp(x: Value) -> Value:
+    format_ = _FORMATS[x.kind.element]
+    x = x.at_most(format_.overflow).at_least(-(format_.bias - 0.75) * math.log(2))
+    # Half the scale, doubled afterwards, reaches the top binade and lets the lowest be zero.
+    scale, fraction = _exponential(x, shift=-1)
+    return fraction.multiply_add(2.0, 2.0) * scale
+
+
+def expm1(x: Value) -> Value:
+    scale, fraction = _exponential(x.at_most(_FORMATS[x.kind.element].overflow).at_least(-40.0), -1)
+    return scale.multiply_add(fraction, scale - 0.5) * 2.0
+
+
+def tanh(x: Value) -> Value:
+    size = x.intrinsic("fabs").at_most(20.0)
+    scale, fraction = _exponential(size + size, pieces=1)  # Its error vanishes near 1.
+    grown = scale.multiply_add(fraction, scale - 1.0)
+    return (grown / (grown + 2.0)).intrinsic("copysign", x)
+
+
+def sigmoid(x: Value) -> Value:
+    # At the upper bound the scale is 2**bias, so the quotient underflows to exactly zero.
+    bound = _FORMATS[x.kind.element].bias * math.log(2)
+    scale, fraction = _exponential((-x).at_most(bound).at_least(-40.0))
+    return 1.0 / scale.multiply_add(fraction, scale + 1.0)
+
+
+def softplus(x: Value) -> Value:
+    return x.at_least(0.0) + log1p(exp(-x.intrinsic("fabs")))
+
+
+def log(x: Value) -> Value:
+    format_ = _FORMATS[x.kind.element]
+    # x = m * 2**e with m near 1, and log(m) = 2 * atanh((m - 1) / (m + 1)).
+    bits = x.reinterpret(format_.integer)
+    exponent = (bits - x.like(math.sqrt(0.5)).reinterpret(format_.integer)) >> format_.mantissa
+    m = (bits - (exponent << format_.mantissa)).reinterpret(x.kind.element)
+    s = (m - 1.0) / (m + 1.0)
+    series = _polynomial(s * s, [2 / (2 * n + 3) for n in range(format_.log_terms)])
+    log_m = (series * (s * s)).multiply_add(s, s + s)
+    result = _remove_multiple(log_m, -exponent.convert("i32").convert(x.kind.element), _LN2, 1)
+    special = x.equals(0.0).select(-math.inf, (x > 0.0).select(x, math.nan))
+    return ((x > 0.0) & (x < math.inf)).select(result, special)
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1.0
+    lost = (x - (rounded - 1.0)) / rounded  # The first-order effect of that rounding.
+    return log(rounded) + lost.equals(lost).select(lost, 0.0)
+
+
+def _sine(x: Value, half_turns: float) -> Value:
+    """`sin(x + half_turns * pi)`."""
+    element = x.kind.element
+    # Doubles keep the reduction exact for large arguments, on the targets that have them.
+    wide = x if x.code.target.is_microcontroller else x.convert("double")
+    format_ = _FORMATS[wide.kind.element]
+    biased = wide.multiply_add(1 / math.pi, half_turns) + format_.rounder
+    r = _remove_multiple(wide, biased - format_.rounder - half_turns, _PI, 4)
+    sign = biased.reinterpret(format_.integer) << (wide.kind.bits - 1)
+    r = (r.reinterpret(format_.integer) ^ sign).reinterpret(wide.kind.element).convert(element)
+    r = r.at_most(2.0).at_least(-2.0) + (x - x)  # Bounded for any finite x; NaN for the others.
+    terms = range(1, _FORMATS[element].sin_terms + 1)
+    series = _polynomial(r * r, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
+    return (series * (r * r)).multiply_add(r, r).at_most(1.0).at_least(-1.0)
+
+
+def sin(x: Value) -> Value:
+    return _sine(x, 0.0)
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 0.5)
+
+
+@functools.cache
+def _erf_coefficients(terms: int, reach: float) -> list[float]:
+    """Of `-log(erfc(x)) / x - 1`, fitted most closely where `erf` is most sensitive to it."""
+    nodes = reach * np.sin(np.pi / 2 * (np.arange(16 * terms) + 0.5) / (16 * terms)) ** 2
+    erfs, tails = (np.array([*map(function, nodes)]) for function in (math.erf, math.erfc))
+    values = -np.where(nodes < 0.5, np.log1p(-erfs.clip(max=0.9)), np.log(tails)) / nodes - 1
+    weights, fit = nodes * tails / erfs + tails[-1] * 100, np.zeros(terms)
+    for _ in range(3):  # Later rounds remove the solver's own error.
+        missed = values - np.polyval(fit, nodes)
+        fit += np.polyfit(nodes, missed, terms - 1, rcond=1e-17, w=weights)
+    return fit[::-1].tolist()
+
+
+def erf(x: Value) -> Value:
+    """`1 - exp(-u)`, where `u` is close to one polynomial until the result rounds to 1."""
+    format_ = _FORMATS[x.kind.element]
+    size = x.intrinsic("fabs").at_most(format_.erf_reach)
+    series = _polynomial(size, _erf_coefficients(format_.erf_terms, format_.erf_reach))
+    scale, fraction = _exponential(-size.multiply_add(series, size), pieces=1)
+    return scale.multiply_add(fraction, scale - 1.0).intrinsic("copysign", x)
+
+
+def rint(x: Value) -> Value:
+    whole = 2.0 ** _FORMATS[x.kind.element].mantissa
+    size = x.intrinsic("fabs")
+    return (size < whole).select((size + whole - whole).intrinsic("copysign", x), x)
+
+
+def floor(x: Value) -> Value:
+    nearest = rint(x)
+    return (nearest > x).select(nearest - 1.0, nearest)
