@@ -75,17 +75,16 @@ def bench(*arguments):
     run("python", "-m", "benchmarks", *arguments)
 
 
-def gpu():
-    """Test the CUDA back end on a real device, and time three workloads beside PyTorch."""
+def gpu(*arguments):
+    """Test the CUDA back end on a real device, and time it beside PyTorch and JAX."""
     if not (driver := shutil.which("nvidia-smi")) or subprocess.call([driver, "--list-gpus"]):
         sys.exit("This needs an NVIDIA GPU and its driver, and nvidia-smi finds none.")
     install("test-gpu")
-    tests = "tests/runtime/test_cuda.py", "tests/ops/test_ops.py"
-    limits = "--timeout=60", "--session-timeout=300", "-n", "auto", "--maxprocesses=8"
+    os.environ.pop("SIMULATED_GPU", None)
     try:
-        run("python", "-m", "pytest", "-q", "--gpu", *limits, *tests)
+        run("python", "-m", "pytest", "-q", "-m", "gpu", "-n", "auto", "--maxprocesses=8")
     finally:  # The timings are worth having after a failed test too.
-        run("python", "-m", "benchmarks.gpu")
+        run("python", "-m", "benchmarks.gpu", *arguments)
 
 
 def clean():

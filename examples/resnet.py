@@ -16,6 +16,7 @@ BATCH = 64
 def main():
     options = data.parser(__doc__, epochs=20)
     options.add_argument("--depth", type=int, default=20)
+    options.add_argument("--backend", default="native", help="cuda, to train on a GPU")
     arguments = data.parse(options)
     x, y, classes = data.cifar10(arguments.data, "train-1", "train-2")
     x_test, y_test, _ = data.cifar10(arguments.data, "test")
@@ -24,7 +25,7 @@ def main():
     net = nn.Sequential(
         nn.RandomCrop(4), nn.RandomFlip(), nn.Standardize(x), nn.resnet(arguments.depth)
     )
-    model = dn.Model(net, dn.Input((32, 32, 3)), seed=arguments.seed)
+    model = dn.Model(net, dn.Input((32, 32, 3)), seed=arguments.seed, backend=arguments.backend)
     per_epoch = math.ceil(len(x) / BATCH)
     rate = dn.optim.step_decay(0.1, [13 * per_epoch, 17 * per_epoch])
     optimizer = dn.optim.sgd(rate, momentum=0.9, nesterov=True, weight_decay=5e-4)

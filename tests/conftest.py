@@ -1,14 +1,15 @@
 import os
 
+import gpus
 import hypothesis
 import numpy as np
 import pytest
-import strict_cupy
 from guarded import GuardedExecutable
 
 import dunnock as dn
-from dunnock.runtime.backends import BACKENDS
+from dunnock.runtime.backends import BACKENDS, backend_named
 from dunnock.runtime.native import cpython, llvm, workspace
+from dunnock.runtime.native.backend import HostBackend
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -21,7 +22,6 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="use CuPy itself, not the strict stand-in")
     parser.addoption("--slow-calls", action="store_true", help="make every call through ctypes")
     parser.addoption("--cuda-by-default", action="store_true", help="use it in place of native")
 
@@ -30,13 +30,12 @@ def pytest_configure(config):
     # The workers already fill the cores, and a pool's idle threads spin.
     for library in ("DUNNOCK", "OMP_NUM", "OPENBLAS_NUM"):
         os.environ.setdefault(f"{library}_THREADS", "1")
-    BACKENDS["guarded"] = GuardedExecutable
-    if not config.getoption("gpu"):
-        strict_cupy.install()
+    BACKENDS["guarded"] = HostBackend(GuardedExecutable)
+    gpus.install()
     if config.getoption("slow_calls"):
         cpython.api = lambda: None
     if config.getoption("cuda_by_default"):
-        BACKENDS["native"] = BACKENDS["cuda"]
+        BACKENDS["native"] = backend_named("cuda")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -66,3 +65,11 @@ def always_shard(monkeypatch):
     """Use every thread that `dn.set_threads` allows, however small the work."""
     monkeypatch.setattr(workspace, "THREAD_WORK", 0)
     monkeypatch.setattr(workspace, "_MERGE_WORK", 0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
+        if item.path.parent.name == "gpu" or any(x == "cuda" for x in parameters if type(x) is str):
+            item.add_marker(pytest.mark.gpu)

@@ -17,6 +17,7 @@ from support import assert_close, assert_identical, mlp, sequences
 import dunnock as dn
 from dunnock import nn
 from dunnock.runtime import function
+from dunnock.runtime.backends import backend_named
 from dunnock.runtime.native import workspace
 from dunnock.system.cores import available_cores
 
@@ -87,6 +88,22 @@ def steps(backend):
 
     y = [rng.integers(0, 3, len(each)) for each in x]
     assert_steps_alike(*pair(net, declared, by_extremes, backend), x, y)
+
+
+def own_gpu(count):
+    assert backend_named("cuda") is backend_named(f"cuda:{RANK % int(count)}")
+
+
+def fit_on_gpus():
+    net, declared, x, y = images()
+    results = [
+        [dict(trainer.fit(x[:20], y[:20], batch_size=8, progress=False)), trainer.model.get_flat()]
+        for trainer in pair(net, declared, dn.losses.cross_entropy, "cuda")
+    ]
+    assert_close(*results, 1e-9)
+    mixed, _ = pair(net, declared, dn.losses.cross_entropy, "cuda" if RANK else "native")
+    with pytest.raises(ValueError, match="differs from rank 0 in its"):
+        mixed.step(x[:2], y[:2])
 
 
 def fit_and_evaluate():

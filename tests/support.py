@@ -1,8 +1,10 @@
 """What the tests share: their data, their peers, and the two checkers."""
 
 import importlib
+import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -20,14 +22,14 @@ SHARED = ROOT.parent / "shared"
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX: fork, signals or links")
 
 
-def _missing(what):
+def missing(what):
     """`.ci/run` installs everything, so there a missing piece is a failure and not a skip."""
     (pytest.fail if os.environ.get("DUNNOCK_SKIP_NOTHING") else pytest.skip)(f"needs {what}")
 
 
 def shared(path):
     if not (SHARED / path).exists():
-        _missing(f"../shared/{path}")
+        missing(f"../shared/{path}")
     return SHARED / path
 
 
@@ -35,11 +37,11 @@ def peer(module):
     try:
         return importlib.import_module(module)
     except ImportError:
-        _missing(f"{module}, from the `peers` extra")
+        missing(f"{module}, from the `peers` extra")
 
 
 def program(name):
-    return shutil.which(name) or _missing(f"the program {name}")
+    return shutil.which(name) or missing(f"the program {name}")
 
 
 def run_python(*arguments, check=True, cwd=ROOT, **environment):
@@ -55,16 +57,40 @@ def run_python(*arguments, check=True, cwd=ROOT, **environment):
     return result
 
 
-def mpiexec(ranks, *arguments):
+def mpiexec(ranks, *arguments, **settings):
     """The launcher's own time limit ends every rank, so a hang fails and leaves nothing behind."""
     if not (launcher := Path(sys.executable).with_name("mpiexec")).exists():
-        _missing("MPICH, from the `mpich` extra")
+        missing("MPICH, from the `mpich` extra")
     command = [launcher, "-n", ranks, sys.executable, *arguments]
-    environment = os.environ | {"MPIEXEC_TIMEOUT": "240", "OPENBLAS_NUM_THREADS": "1"}
+    environment = os.environ | {"MPIEXEC_TIMEOUT": "240", "OPENBLAS_NUM_THREADS": "1"} | settings
     environment.pop("DUNNOCK_THREADS", None)
     result = subprocess.run([*map(str, command)], capture_output=True, text=True, env=environment)
     assert "TIMED OUT" not in result.stdout + result.stderr
     return result
+
+
+def interrupted_at(count, call):
+    """Send Ctrl-C at the `count`th line that `call` runs in dunnock. Was there such a line?"""
+    lines, package = itertools.count(), str(Path(dn.__file__).parent)
+
+    def each_line(frame, event, _):
+        # Python itself never raises between the end of a `with` block and releasing its lock.
+        leaving = frame.f_lineno < last.get(frame, 0)
+        last[frame] = frame.f_lineno
+        if event == "line" and not leaving and next(lines) == count:
+            signal.raise_signal(signal.SIGINT)
+        return each_line if frame.f_code.co_filename.startswith(package) else None
+
+    before, last = sys.gettrace(), {}
+    sys.settrace(each_line)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    assert next(lines) <= count, "The interrupt was lost."
+    return False
 
 
 def mlp(*widths):
@@ -99,7 +125,7 @@ def assert_identical(actual, expected):
 
 def assert_matches_oracle(function, *arguments):
     oracle = dn.jit(function, backend="numpy", seed=0)(*arguments)
-    for backend in ("guarded", "native", "cuda"):
+    for backend in ("guarded", "native"):
         ours = dn.jit(function, backend=backend, seed=0)(*arguments)
         assert [x.dtype for x in arrays(ours)] == [x.dtype for x in arrays(oracle)]
         assert_close(ours, oracle)

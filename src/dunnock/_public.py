@@ -209,7 +209,7 @@ from dunnock.ops.shapes import (
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.jit import grad, jit, jvp, scan, value_and_grad
 from dunnock.runtime.native.pool import get_threads, set_threads
-from dunnock.runtime.native.profile import KernelTime, Profile
+from dunnock.runtime.profile import KernelTime, Profile
 from dunnock.system.pickling import publish
 from dunnock.training import caffe, losses, metrics, optim
 from dunnock.training.diagnostics import plots

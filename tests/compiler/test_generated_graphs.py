@@ -2,9 +2,16 @@
 
 import numpy as np
 import pytest
+from gpus import assert_matches_on_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_close, assert_derivatives, assert_matches_oracle, sequences
+from support import (
+    assert_close,
+    assert_derivatives,
+    assert_identical,
+    assert_matches_oracle,
+    sequences,
+)
 
 import dunnock as dn
 from dunnock import nn
@@ -97,10 +104,12 @@ def with_constant_weights(program):
     return function
 
 
-def assert_trains_like_the_evaluator(program, declared, x, bits, threads):
+def assert_trains_like_the_evaluator(
+    program, declared, x, bits=None, threads=1, backends=("guarded", "native")
+):
     dn.set_threads(threads)
     results = []
-    for backend in ("numpy", "guarded", "native", "cuda"):
+    for backend in ("numpy", *backends):
         model = dn.Model(Generated(program), declared, seed=0, dtype="float64", backend=backend)
         loss = lambda ys, _: (ys[0] ** 2).mean(1) + dn.sin(ys[1]).sum(1)  # noqa: E731
         trainer = dn.Trainer(model, loss, dn.optim.sgd(0.01, momentum=0.9))
@@ -109,6 +118,7 @@ def assert_trains_like_the_evaluator(program, declared, x, bits, threads):
         results.append((steps, model.get_flat()))
     for ours in results[1:]:
         assert_close(ours, results[0], tolerance=1e-9)
+    return results[1:]
 
 
 BITS, THREADS = st.sampled_from([128, 256, 512]), st.sampled_from([1, 2, 3])
@@ -148,3 +158,34 @@ def test_sequences(program, width, lengths, bits, threads):
     x = dn.Ragged(sequences(np.random.default_rng(0), [2, *lengths, 3], width))
     assert_derivatives(with_constant_weights(program), x)
     assert_trains_like_the_evaluator(program, dn.Input(width, sequence=True), x, bits, threads)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@settings(max_examples=30)
+@given(programs(STEPS), st.sampled_from(WIDTHS), st.sampled_from([1, 5, 26, 70]))
+def test_fixed_shapes_and_batches_on_a_gpu(program, width, rows):
+    x, function = (
+        np.random.default_rng(0).standard_normal((rows, width)),
+        with_constant_weights(program),
+    )
+    gradient = dn.grad(lambda x: sum((y * y).sum() for y in function(x)))
+    assert_matches_on_gpu(lambda x: (function(x), gradient(x)), x.astype(np.float32))
+    x = np.concatenate([x, -x[:1]])
+    assert_identical(
+        *assert_trains_like_the_evaluator(program, dn.Input(width), x, backends=["cuda"] * 2)
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@settings(max_examples=20)
+@given(
+    programs(SEQUENCE_STEPS | STEPS),
+    st.sampled_from(WIDTHS),
+    st.lists(st.integers(0, 6), max_size=8),
+)
+def test_sequences_on_a_gpu(program, width, lengths):
+    x = dn.Ragged(sequences(np.random.default_rng(0), [2, *lengths, 3], width))
+    declared = dn.Input(width, sequence=True)
+    assert_identical(*assert_trains_like_the_evaluator(program, declared, x, backends=["cuda"] * 2))

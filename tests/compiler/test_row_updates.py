@@ -22,7 +22,7 @@ from dunnock.system.locks import new_lock
 def test_only_the_rows_named_change_and_only_if_no_check_fails(rows, backend, always_shard, rng):
     dn.set_threads(2)
     expected = rng.standard_normal((1000, 19), np.float32)
-    variables = Variables(new_lock(), backend_named(backend).namespace())
+    variables = Variables(new_lock(), backend_named(backend).allocate)
     table = variables.add("table", expected, "float32")
     signature = Signature((Field("ids", Type("int32", (rows,))),))
 

@@ -3,6 +3,7 @@ against finite differences."""
 
 import numpy as np
 import pytest
+from gpus import assert_matches_on_gpu
 from support import assert_close, assert_derivatives, assert_matches_oracle, with_derivatives
 
 import dunnock as dn
@@ -158,6 +159,13 @@ def case(name, rng, dtype="float64"):
     return (lambda *tensors: function(dn, *tensors)), arguments
 
 
+def with_gradient(function):
+    def both(*tensors):
+        return function(*tensors), dn.grad(lambda each: (function(*each) ** 2).sum())(tensors)
+
+    return both
+
+
 @pytest.mark.parametrize("name", LIKE_NUMPY)
 def test_evaluator_agrees_with_numpy(name, rng):
     function, arguments = case(name, rng)
@@ -178,18 +186,24 @@ def test_derivatives(name, rng):
 @pytest.mark.parametrize("name", CASES)
 def test_generated_code(name, dtype, vector_bits, rng):
     function, arguments = case(name, rng, dtype)
+    assert_matches_oracle(with_gradient(function), *arguments)
 
-    def value_and_gradient(*tensors):
-        gradient = dn.grad(lambda each: (function(*each) ** 2).sum())(tensors)
-        return function(*tensors), gradient
 
-    assert_matches_oracle(value_and_gradient, *arguments)
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", CASES)
+def test_generated_code_for_a_gpu(name, dtype, rng):
+    function, arguments = case(name, rng, dtype)
+    assert_matches_on_gpu(with_gradient(function), *arguments)
 
 
 @pytest.mark.parametrize("name", ["matrices", "softmax", "windows", "take", "split"])
-def test_generated_second_derivatives(name, rng):
+@pytest.mark.parametrize(
+    "check", [assert_matches_oracle, pytest.param(assert_matches_on_gpu, marks=pytest.mark.gpu)]
+)
+def test_generated_second_derivatives(name, check, rng):
     function, arguments = case(name, rng)
-    assert_matches_oracle(with_derivatives(function), arguments, case(name, rng)[1])
+    check(with_derivatives(function), arguments, case(name, rng)[1])
 
 
 @pytest.mark.parametrize("wrong", ["slope", "curvature"])
@@ -197,7 +211,7 @@ def test_the_checker_notices_a_slightly_wrong_rule(wrong, monkeypatch, rng):
     def slope(d, y, x):
         return d * y * 1.0001 if wrong == "slope" else d * dn.stop_gradient(y)
 
-    monkeypatch.setitem(elementwise.DEFINITIONS, "exp", elementwise.Definition("exp", (slope,)))
+    monkeypatch.setitem(elementwise.DEFINITIONS, "exp", elementwise.Definition(np.exp, (slope,)))
     with pytest.raises(AssertionError):
         assert_derivatives(dn.exp, rng.standard_normal(5))
 

@@ -7,7 +7,8 @@ import time
 
 import numpy as np
 import pytest
-from support import ROOT, assert_identical, mpiexec, peer, run_python, shared
+from gpus import environment
+from support import ROOT, assert_close, assert_identical, mpiexec, peer, run_python, shared
 
 import dunnock as dn
 
@@ -103,6 +104,17 @@ def test_resnet_is_killed_and_resumes(tmp_path):
     )
     assert_identical(resumed.get_weights(), whole.get_weights())
     assert len(list((tmp_path / "killed").glob("*.png"))) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_resnet_on_a_gpu_follows_the_cpu(tmp_path):
+    options = "--depth", 8, "--limit", 4, "--epochs", 1
+    run_python(*example("resnet", tmp_path / "cpu", *options))
+    run_python(*example("resnet", tmp_path / "gpu", *options, "--backend", "cuda"), **environment())
+    ours, theirs = (dn.load(tmp_path / name / "resnet-8.safetensors") for name in ("gpu", "cpu"))
+    assert_close(ours.get_weights(), theirs.get_weights(), 1e-3)
+    assert len(list((tmp_path / "gpu").glob("*.png"))) == 3
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -15,11 +15,15 @@ def test_without_a_gpu_the_task_says_so_before_it_installs(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", gpu.NAMES)
-def test_both_sides_of_the_gpu_benchmark_learn(name):
-    peer("torch")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mlp-odd", "gru-ragged"])
+def test_each_side_of_the_gpu_benchmark_learns(name):
+    """The peers run on the CPU here, which leaves out the forms that need a CUDA graph."""
+    peer("torch"), peer("jax")
     workload = BY_NAME[name]
-    workload = dataclasses.replace(workload, batch=2, steps=workload.steps and (4, 4))
-    for step in (gpu.with_dunnock(workload, "cuda"), gpu.with_torch(workload, "cpu")):
-        first, _, third = (step(0) for _ in range(3))
-        assert third < first
+    workload = dataclasses.replace(workload, batch=2, steps=workload.steps and (2, 4))
+    ways = [way for form in gpu.OURS.values() for way in form(workload, "cuda", steps=2)]
+    ways += gpu.with_eager(workload, "cpu", steps=2) + gpu.with_jax(workload, "cpu", steps=2)
+    for way in ways:
+        (steps, first), _, (_, third) = (way() for _ in range(3))
+        assert steps == 2 and third < first

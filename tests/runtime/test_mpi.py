@@ -2,6 +2,7 @@
 
 import sys
 
+import gpus
 import numpy as np
 import pytest
 from support import ROOT, assert_close, mlp, mpiexec
@@ -10,8 +11,8 @@ import dunnock as dn
 from dunnock.formats.archive import read_archive
 
 
-def run(ranks, *jobs, check=True):
-    result = mpiexec(ranks, ROOT / "tests/mpi_jobs.py", *jobs)
+def run(ranks, *jobs, check=True, **settings):
+    result = mpiexec(ranks, ROOT / "tests/mpi_jobs.py", *jobs, **settings)
     assert not check or result.returncode == 0, result.stderr
     return result
 
@@ -20,6 +21,17 @@ def run(ranks, *jobs, check=True):
 @pytest.mark.parametrize(("ranks", "backend"), [(2, "native"), (3, "native"), (3, "numpy")])
 def test_steps_equal_one_process_and_errors_reach_every_rank(ranks, backend):
     run(ranks, "threads", f"steps,{backend}", f"errors,{backend}")
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_steps_on_gpus_equal_one_process():
+    run(2, "steps,cuda", "errors,cuda", "fit_on_gpus", **gpus.environment())
+
+
+@pytest.mark.gpu
+def test_each_rank_takes_its_own_gpu():
+    run(3, "own_gpu,2", **gpus.simulated(SIMULATED_GPU_COUNT="2"))
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

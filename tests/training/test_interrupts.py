@@ -1,6 +1,5 @@
 """Ctrl-C, a kill and a full disk, and the checkpoints that outlast them."""
 
-import itertools
 import os
 import signal
 import sys
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_identical, mlp, needs_posix, run_python
+from support import assert_identical, interrupted_at, mlp, needs_posix, run_python
 
 import dunnock as dn
 from dunnock import nn
@@ -23,30 +22,6 @@ def make():
 
 def state(trainer):
     return trainer.model.get_weights(), trainer._stepper.updater.state.get()
-
-
-def interrupted_at(count, call):
-    """Send Ctrl-C at the `count`th line that `call` runs in dunnock. Was there such a line?"""
-    lines, package = itertools.count(), str(Path(dn.__file__).parent)
-
-    def each_line(frame, event, _):
-        # Python itself never raises between the end of a `with` block and releasing its lock.
-        leaving = frame.f_lineno < last.get(frame, 0)
-        last[frame] = frame.f_lineno
-        if event == "line" and not leaving and next(lines) == count:
-            signal.raise_signal(signal.SIGINT)
-        return each_line if frame.f_code.co_filename.startswith(package) else None
-
-    before, last = sys.gettrace(), {}
-    sys.settrace(each_line)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    assert next(lines) <= count, "The interrupt was lost."
-    return False
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ from dunnock.compiler.kernels import (
     Unique,
     identity,
 )
-from dunnock.compiler.passes.lowered import PutRows, RowAccess, TakeRows, Unpacked
+from dunnock.compiler.passes.lowered import PutRows, RowAccess, TakeRows, TakeTaps, Unpacked
 from dunnock.compiler.passes.simplify import column_letter
 from dunnock.compiler.plan import Call
 from dunnock.graph.node import Node, ancestors
@@ -78,7 +78,7 @@ class _CallBuilder:
         self.terms: list[Term] = []
         self.numbers: dict[Node, int] = {}
         self.stores: list[Store] = []
-        self.packed, self.narrowed_to = 0, ""
+        self.multiplies, self.packed, self.narrowed_to = False, 0, ""
 
     def call(self, origin: str) -> Call:
         pairs = zip(self.extents, self.roles, strict=True)
@@ -88,8 +88,7 @@ class _CallBuilder:
             for view, lookup in self.accesses
         ]
         parts = tuple(axes), tuple(accesses), tuple(self.terms), tuple(self.stores)
-        multiplies = self.terms[0].function == "matmul"
-        nest = Matmul(*parts, self.packed, self.narrowed_to) if multiplies else Map(*parts)
+        nest = Matmul(*parts, self.packed, self.narrowed_to) if self.multiplies else Map(*parts)
         rows = next((extent for extent in self.extents if isinstance(extent, Rows)), None)
         return Call(nest.coalesced(), tuple(view for view, _ in self.accesses), rows, origin)
 
@@ -107,7 +106,7 @@ class _CallBuilder:
         if left_operand(node):
             sides.reverse()
         (left, _), (right, weights) = sides
-        self.narrowed_to = contract.narrowed_to
+        self.multiplies, self.narrowed_to = True, contract.narrowed_to
         if isinstance(weights.op, Unpacked):
             self.packed = weights.inputs[0].shape[-1]
         extents = contract.extents(*node.inputs)
@@ -145,7 +144,7 @@ class _CallBuilder:
         term, view = self.numbers[node], self.locate(node)
         match op := node.op:
             case Reduce(axes):
-                for axis in axes:
+                for axis in () if self.multiplies else axes:  # A matmul's depth has that role.
                     self.roles[axis] = Role.REDUCED
                 strides = [0 if axis in axes else s for axis, s in enumerate(view.strides)]
                 combine = "add" if isinstance(op, Sum) else "maximum"
@@ -179,6 +178,8 @@ class _CallBuilder:
     def _table(self, node: Node, table: Node) -> tuple[StridedView, int, int | None]:
         """The table's view with the ids' axes for its own, the stride of an id, and its limit."""
         op, view = node.op, self.locate(table)
+        if isinstance(op, TakeTaps):
+            view = _restrided(view, view.strides[1:])
         if isinstance(op, RowAccess):
             axis, gaps, limit = 0, op.window[1:], MAXIMUM_LENGTH if op.sparse else None
         else:

@@ -66,7 +66,7 @@ def left_operand(matmul: Node) -> int:
 def fuse(graph: Graph, last: list[Node], policy: Policy) -> list[Group]:
     """The graph's kernels in order. The updates in `last` are stored after everything else."""
     cuts = _cuts(graph)
-    times = _earliest_times(graph, last, cuts)
+    times, ready = _earliest_times(graph, last, cuts)
     stored, homes = _choose_stored(graph, times, cuts)
     variables = {value: leaf for leaf, value in graph.updates}
     alike: dict[tuple[Time, Shape], list[Node]] = defaultdict(list)
@@ -79,7 +79,8 @@ def fuse(graph: Graph, last: list[Node], policy: Policy) -> list[Group]:
             alike[min(homes[node]), domain(node)].append(node)
     for (time, _), nodes in alike.items():
         groups += _connected(time, nodes, homes, variables)
-    return sorted(_fuse_epilogues(graph, groups, set(last), policy), key=lambda group: group.time)
+    groups = _fuse_epilogues(graph, groups, set(last), ready, policy)
+    return sorted(groups, key=lambda group: group.time)
 
 
 def _fuses(user: Node, operand: Node) -> bool:
@@ -106,9 +107,12 @@ def _cuts(graph: Graph) -> set[Node]:
     return {node for node, length in lengths.items() if length == _LONGEST_CHAIN}
 
 
-def _earliest_times(graph: Graph, last: list[Node], cuts: set[Node]) -> dict[Node, Time]:
+def _earliest_times(
+    graph: Graph, last: list[Node], cuts: set[Node]
+) -> tuple[dict[Node, Time], dict[Node, Time]]:
+    """When each node is computed, and when it can be read from memory."""
     times: dict[Node, Time] = {}
-    ready: dict[Node, Time] = {}  # When it can be read from memory.
+    ready: dict[Node, Time] = {}
     reduced_axes: dict[tuple[Time, Shape], tuple[int, ...]] = {}
     for node in graph.nodes:
         waits = (times[x] if _fuses(node, x) and x not in cuts else ready[x] for x in node.inputs)
@@ -141,7 +145,7 @@ def _earliest_times(graph: Graph, last: list[Node], cuts: set[Node]) -> dict[Nod
             continue  # The kernel that computes these rows writes them, which saves a copy.
         on_rows = any(each.rows for each in node.inputs)
         times[node] = end if end.stage % 2 == on_rows else Time(end.stage + 1, 0)
-    return times
+    return times, ready
 
 
 def _choose_stored(
@@ -202,36 +206,47 @@ def _connected(
 
 
 def _fuse_epilogues(
-    graph: Graph, groups: list[Group], last: set[Node], policy: Policy
+    graph: Graph, groups: list[Group], last: set[Node], ready: dict[Node, Time], policy: Policy
 ) -> list[Group]:
-    """Fuse a cheap elementwise epilogue into each matmul whose result has no other user."""
+    """Fuse a matmul with the kernel that is its only user or, if the policy allows, its first."""
     kernels: dict[Node, list[Group]] = defaultdict(list)
     for group in groups:
         for member in group.members:
             kernels[member].append(group)
 
-    remaining = []
-    for group in groups:
-        matmul = group.stored[0]
-        users = graph.users[matmul]
-        if isinstance(matmul.op, Contract) and users and matmul not in graph.outputs:
-            taker, *others = {each: None for user in users for each in kernels[user] or [group]}
-            alone = not others and not taker.matmul and last.isdisjoint(taker.stored)
-            if alone and not matmul.is_partial and _fits_epilogue(matmul, taker, policy):
-                taker.matmul = matmul
-                taker.members |= group.members
+    def fuses_with_user(group: Group, matmul: Node) -> bool:
+        users = {each: None for user in graph.users[matmul] for each in kernels[user] or [group]}
+        alone = len(users) == 1 and matmul not in graph.outputs
+        for user in users if alone or policy.fuses_widely else ():
+            if user.matmul or not last.isdisjoint(user.stored):
                 continue
-        remaining.append(group)
-    return remaining
+            needs = {x for member in user.members for x in member.inputs} - user.members - {matmul}
+            in_time = alone or all(ready[each] <= group.time for each in needs)
+            if in_time and _fits_epilogue(matmul, user, policy):
+                user.matmul = matmul
+                user.members |= group.members
+                if not alone:  # The other users read the bare product, when they expect it.
+                    user.time, user.stored = group.time, [*user.stored, matmul]
+                return True
+        return False
+
+    def is_matmul(node: Node) -> bool:
+        return isinstance(node.op, Contract) and not node.is_partial
+
+    return [x for x in groups if not (is_matmul(x.stored[0]) and fuses_with_user(x, x.stored[0]))]
 
 
 def _fits_epilogue(matmul: Node, group: Group, policy: Policy) -> bool:
     first, *others = (member.op for member in group.members)
     if not others and (isinstance(first, Fold) or (isinstance(first, PutRows) and first.window)):
         return True  # Folding windows is linear, so it can take partial sums too.
-    return (
-        all(isinstance(member.op, Pointwise | TakeRows) for member in group.members)
-        and all(matmul not in m.inputs for m in group.members if isinstance(m.op, TakeRows))
-        and sum(cost(function_name(member)) for member in group.members)
-        <= policy.longest_epilogue(matmul)
-    )
+
+    def fits(member: Node) -> bool:
+        if isinstance(member.op, Reduce):
+            return policy.fuses_widely and member.shape[-1] == matmul.shape[-1] != 1
+        if isinstance(member.op, TakeRows):
+            return matmul not in member.inputs
+        return isinstance(member.op, Pointwise)
+
+    length = sum(cost(function_name(member)) for member in group.members)
+    return all(map(fits, group.members)) and length <= policy.longest_epilogue(matmul)

@@ -268,5 +268,13 @@ class Unique:
 Kernel = Map | Matmul | Attention | Unique
 
 
+def needed_terms(terms: Sequence[Term], stores: Sequence[Store]) -> list[int]:
+    """The numbers of the terms from which some stores are computed, in order."""
+    needed = {store.term for store in stores}
+    for number in reversed(range(len(terms))):
+        needed.update(terms[number].operands if number in needed else ())
+    return sorted(needed)
+
+
 def _term_cost(terms: Sequence[Term], stores: Sequence[Store]) -> int:
     return sum(cost(term.function) for term in terms) + len(stores)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dunnock.compiler.buffers import Buffer, StridedView
-from dunnock.compiler.kernels import Kernel
+from dunnock.compiler.kernels import Kernel, Nest
 from dunnock.graph.types import Rows, Steps
 
 
@@ -34,8 +34,16 @@ class Call:
     def written(self) -> list[Buffer]:
         return [self.views[store.access].buffer for store in self.kernel.stores]
 
+    @property
+    def read(self) -> list[Buffer]:
+        """Those whose earlier contents matter to it."""
+        unread = {store.access for store in self.kernel.stores if not store.accumulates}
+        if isinstance(self.kernel, Nest):
+            unread -= {term.source for term in self.kernel.terms if term.function == "load"}
+        return [view.buffer for slot, view in enumerate(self.views) if slot not in unread]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class TimeLoop:
     """Calls that run once per time step, on the sequences that are long enough to have it."""
 

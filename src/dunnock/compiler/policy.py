@@ -13,6 +13,8 @@ from dunnock.ops.products import Contract
 class Policy(abc.ABC):
     has_float64 = True
     has_bfloat16 = False  # Whether products are quicker if their operands are rounded to it.
+    # Whether a matmul's epilogue may sum over its rows, and may store the bare product as well.
+    fuses_widely = False
 
     @abc.abstractmethod
     def choose_algorithms(self, graph: Graph) -> Graph:

@@ -14,8 +14,9 @@ import types
 import typing
 from typing import Any
 
+import numpy as np
+
 from dunnock.formats.archive import MALFORMED
-from dunnock.graph.devices import to_host
 from dunnock.graph.node import Graph, Node, Op, Placeholder
 from dunnock.graph.pairs import Pairs
 from dunnock.graph.types import BatchSize, Samples, Steps, Type
@@ -74,7 +75,9 @@ def encode(value: Any) -> Any:
             }
         case leaves.Variable(storage):  # Another model's live weight is saved as it is now.
             with storage.lock:
-                return encode(leaves.constant(to_host(storage.array), storage.array.dtype).node.op)
+                return encode(
+                    leaves.constant(np.asarray(storage.array), storage.array.dtype).node.op
+                )
         case products.RoundedContract():  # A precision is a setting of one process.
             return encode(products.Contract(**vars(value)))
         case Op() | Type() | Samples() | Steps() | Pairs() | BatchSize():

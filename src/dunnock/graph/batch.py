@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dunnock.graph.devices import Namespace
 from dunnock.graph.pairs import Pairs
 from dunnock.graph.types import MAXIMUM_LENGTH, Array, Rows, Samples, Shape, Steps
 
@@ -16,10 +15,8 @@ class Batch:
     """A number of samples, and the lengths of their sequences in each named input.
 
     If the batch is part of a larger one, `first` is the number of its first sample there.
-    Its own tables are NumPy's, while the evaluator makes values with `xp`.
     """
 
-    xp: Namespace = np
     row_zero = 0  # The sample from which tensor code numbers the rows.
 
     def __init__(
@@ -33,11 +30,6 @@ class Batch:
     def joined(cls, samples: Sequence[int], lengths: Sequence[Mapping[str, Array]]) -> Batch:
         names = lengths[0] if lengths else ()
         return cls(sum(samples), {n: np.concatenate([part[n] for part in lengths]) for n in names})
-
-    def on(self, xp: Namespace) -> Batch:
-        moved = copy.copy(self)
-        moved.xp = xp
-        return moved
 
     @property
     def whole(self) -> Batch:

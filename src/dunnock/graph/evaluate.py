@@ -1,4 +1,4 @@
-"""The array evaluator: each node's definition in order, on NumPy's arrays or on CuPy's."""
+"""The array evaluator: each node's definition in order, on NumPy's arrays."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ def evaluate(graph: Graph, batch: Batch, arguments: Sequence[Array]) -> list[Arr
                 continue
             value = node.op.evaluate(batch, *(values[operand] for operand in node.inputs))
             if node.is_partial:
-                value = batch.all_reduced(batch.xp.asarray(value, node.dtype), node.op.merged_by)
-            values[node] = value if node.type.parts else batch.xp.asarray(value, node.dtype)
+                value = batch.all_reduced(np.asarray(value, node.dtype), node.op.merged_by)
+            values[node] = value if node.type.parts else np.asarray(value, node.dtype)
             for operand in node.inputs:
                 if graph.users[operand][-1] is node and operand not in roots:
                     values[operand] = None  # Free it: nothing later reads it.

@@ -29,7 +29,7 @@ class Op:
         raise NotImplementedError
 
     def evaluate(self, batch: Batch, *operands: Any, **_: Any) -> Any:
-        """The result, computed with `batch.xp`: the definition that compiled code is held to."""
+        """The result, computed with NumPy: the definition that compiled code is held to."""
         raise NotImplementedError
 
 

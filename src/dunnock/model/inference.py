@@ -23,7 +23,7 @@ from dunnock.network.blueprint import Blueprint, mixes_samples
 from dunnock.ops import random
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.function import Function
-from dunnock.runtime.native.profile import Profile
+from dunnock.runtime.profile import Profile
 from dunnock.runtime.variables import Variables, locks_of
 from dunnock.runtime.variant import Signature, Traced
 from dunnock.system.locks import all_of

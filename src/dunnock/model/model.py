@@ -13,7 +13,6 @@ from dunnock.data.arrays import as_numbers
 from dunnock.formats import native
 from dunnock.formats.objects.report import ExportReport
 from dunnock.formats.suffixes import write_model
-from dunnock.graph.devices import to_host
 from dunnock.graph.types import Array
 from dunnock.model.edits import ByLayer
 from dunnock.model.exporting import export
@@ -31,8 +30,7 @@ from dunnock.network.blueprint import Record, require_model_dtype
 from dunnock.nn.layer import Layer
 from dunnock.ops import scope
 from dunnock.ops.random import random_seed
-from dunnock.runtime.native.executable import explain
-from dunnock.runtime.native.profile import Profile
+from dunnock.runtime.profile import Profile
 from dunnock.system.files import PathLike
 
 
@@ -42,7 +40,7 @@ class Model:
     `net` is any callable on tensors. `inputs` is an `Input`, or a dict of them that `net` takes as
     keywords; if `net` returns a dict, so does `predict`. `seed` fixes the initial weights and every
     random draw of training. `backend="numpy"` runs the reference evaluator, not generated code,
-    and `"cuda"` runs on a GPU through CuPy. `precision="bfloat16"` lets products round their
+    and `"cuda"` runs on an NVIDIA GPU. `precision="bfloat16"` lets products round their
     operands, where this processor is quicker for it; weights, sums and files stay float32.
 
     `metadata` is a dict of JSON values that is saved with the model.
@@ -88,7 +86,7 @@ class Model:
 
     @property
     def backend(self) -> str:
-        """What runs the model: "native", "numpy" or "cuda"."""
+        """What runs the model: "native", "numpy", "cuda", or a GPU such as "cuda:1"."""
         return self.internals.backend
 
     def predict(
@@ -161,7 +159,7 @@ class Model:
         """The trainable weights as one vector: in the order of `get_weights`, each row-major."""
         weights, names = self.internals.weights, self.internals.trainable
         with weights.lock:
-            arrays = [to_host(weights.arrays[name]).ravel() for name in names]
+            arrays = [np.asarray(weights.arrays[name]).ravel() for name in names]
             return np.concatenate(arrays or [np.zeros(0, self.dtype)])
 
     def set_flat(self, vector: Any) -> None:
@@ -234,7 +232,7 @@ class Model:
 
     def explain(self, form: str = "schedule") -> str:
         """What `predict` runs, as a "graph", "lowered", "schedule", "llvm" or "assembly"."""
-        return Text(explain(self.internals.inference.graph, form))
+        return Text(self.internals.runner.explain(self.internals.inference.graph, form))
 
     def profile(self, x: Any, *, seconds: float = 1.0) -> Profile:
         """Time each of the CPU's kernels in `predict(x)`, for about `seconds`."""

@@ -20,14 +20,17 @@ class ModelState:
 
     def __init__(self, record: Record, backend: str) -> None:
         self.backend, self.dtype = backend, record.blueprint.dtype
-        self.weights = Variables(new_lock(), backend_named(backend).namespace(), versioned=True)
+        self.runner = backend_named(backend)
+        self.weights = Variables(new_lock(), self.runner.allocate, versioned=True)
         for name, node in record.blueprint.weight_nodes.items():
             self.weights.add(name, record.values[name], node.dtype)
         self.trainable = [weight.name for weight in record.blueprint.weights if weight.trainable]
         self.size = self.weights.size(self.trainable)
         self._random = Variables(self.weights.lock)
         self.key = self._random.add("key", 0, "int32")
-        self._noisy_calls = Variables(new_lock()).add("noisy calls", 0, "int64")
+        self._noisy_calls = Variables(new_lock(), self.runner.allocate).add(
+            "noisy calls", 0, "int64"
+        )
         self.reseed(random_seed(record.seed))
         self._blueprint_is_fixed = False
         self._use(record.blueprint)

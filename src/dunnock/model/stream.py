@@ -9,7 +9,6 @@ import numpy as np
 
 from dunnock.data.fields import Field, OneSequence, feed
 from dunnock.graph import tree
-from dunnock.graph.devices import to_host
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import Array, ShapeError, Steps
@@ -38,7 +37,7 @@ class Stream:
         self._streamed = streamed(self._context.graph, memories=self._context.memories)
         self._caches = GrowingCaches(self._streamed.caches)
         self._rates = self._streamed.rates
-        self._state = Variables(new_lock(), inference.weights.xp)
+        self._state = Variables(new_lock(), inference.weights.allocate)
         shown = {each.leaf: f"array {n}" for n, each in enumerate(self._streamed.carried)}
         self._leaves = {x: shown.get(x, str(n)) for n, x in enumerate(self._streamed.state)}
         for leaf, name in self._leaves.items():
@@ -79,9 +78,12 @@ class Stream:
         x = in_order(block, self._names)[number]
         steps = len(x) if type(x) is np.ndarray and x.ndim else len(field.steps(x))
         with self._state.lock:
-            arrays = self._state.arrays
-            position = int(to_host(arrays[self._others[0]])) if arrays[self._started] else 0
-            return self._run(self._block, block, self._rates.counts(position, steps))
+            started, position = (
+                np.asarray(self._state.arrays[x]) for x in (self._started, self._others[0])
+            )
+            return self._run(
+                self._block, block, self._rates.counts(int(position) if started else 0, steps)
+            )
 
     def generate(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from dunnock.graph.batch import Batch
-from dunnock.graph.devices import Namespace
 from dunnock.graph.types import DTYPES, FLOATS, INTEGERS, NUMBERS, Array, ShapeError, Type, require
 from dunnock.ops import arithmetic as math_
 from dunnock.ops import leaves, widening
@@ -25,20 +23,14 @@ DerivativeRule = Callable[..., Tensor]
 
 @dataclass(frozen=True)
 class Definition:
-    reference: str | Callable[..., Any]  # A name in NumPy, or a function of (xp, *operands).
+    reference: Callable[..., Any]
     derivatives: tuple[DerivativeRule | None, ...]
     accepts: tuple[str, ...] = FLOATS
     returns: str | None = None
 
 
-def _erf(xp: Namespace, x: Array) -> Array:
-    if xp is np:
-        return np.vectorize(math.erf, otypes=[float])(x)
-    return importlib.import_module("cupyx.scipy.special").erf(x)
-
-
-def _mix(xp: Namespace, a: Array, b: Array) -> Array:
-    bits = xp.atleast_1d(a).view(np.uint32) ^ (xp.atleast_1d(b).view(np.uint32) * MIX_SPREAD)
+def _mix(a: Array, b: Array) -> Array:
+    bits = np.atleast_1d(a).view(np.uint32) ^ (np.atleast_1d(b).view(np.uint32) * MIX_SPREAD)
     for shift, factor in MIX_ROUNDS:
         bits = (bits ^ (bits >> shift)) * factor
     return (bits ^ (bits >> 16)).view(np.int32).reshape(a.shape)
@@ -53,57 +45,55 @@ def _larger(d: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return math_.where(a > b, d, math_.where(a == b, 0.5 * d, 0))
 
 
-def _comparison(reference: str) -> Definition:
+def _comparison(reference: np.ufunc) -> Definition:
     return Definition(reference, (None, None), NUMBERS, "bool")
 
 
 DEFINITIONS = {
-    "copy": Definition(lambda xp, x: x, (lambda d, y, x: d,), DTYPES),
-    "stop_gradient": Definition(lambda xp, x: x, (None,), DTYPES),
-    "add": Definition("add", (lambda d, y, a, b: d, lambda d, y, a, b: d), NUMBERS),
-    "subtract": Definition("subtract", (lambda d, y, a, b: d, lambda d, y, a, b: -d), NUMBERS),
+    "copy": Definition(lambda x: x, (lambda d, y, x: d,), DTYPES),
+    "stop_gradient": Definition(lambda x: x, (None,), DTYPES),
+    "add": Definition(np.add, (lambda d, y, a, b: d, lambda d, y, a, b: d), NUMBERS),
+    "subtract": Definition(np.subtract, (lambda d, y, a, b: d, lambda d, y, a, b: -d), NUMBERS),
     "multiply": Definition(
-        "multiply", (lambda d, y, a, b: d * b, lambda d, y, a, b: d * a), NUMBERS
+        np.multiply, (lambda d, y, a, b: d * b, lambda d, y, a, b: d * a), NUMBERS
     ),
-    "divide": Definition("divide", (lambda d, y, a, b: d / b, lambda d, y, a, b: -(d / b) * y)),
-    "floor_divide": Definition("floor_divide", (None, None), INTEGERS),
+    "divide": Definition(np.divide, (lambda d, y, a, b: d / b, lambda d, y, a, b: -(d / b) * y)),
+    "floor_divide": Definition(np.floor_divide, (None, None), INTEGERS),
     "maximum": Definition(
-        "maximum",
+        np.maximum,
         (lambda d, y, a, b: _larger(d, a, b), lambda d, y, a, b: _larger(d, b, a)),
         NUMBERS,
     ),
     "minimum": Definition(
-        "minimum",
+        np.minimum,
         (lambda d, y, a, b: _larger(d, b, a), lambda d, y, a, b: _larger(d, a, b)),
         NUMBERS,
     ),
-    "negative": Definition("negative", (lambda d, y, x: -d,), NUMBERS),
-    "abs": Definition("abs", (lambda d, y, x: d * math_.sign(x),), NUMBERS),
-    "floor": Definition("floor", (None,)),
-    "rint": Definition("rint", (None,)),
-    "sqrt": Definition("sqrt", (lambda d, y, x: 0.5 * d / y,)),
-    "exp": Definition("exp", (lambda d, y, x: d * y,)),
-    "expm1": Definition("expm1", (lambda d, y, x: d * (y + 1),)),
-    "log": Definition("log", (lambda d, y, x: d / x,)),
-    "log1p": Definition("log1p", (lambda d, y, x: d / (1 + x),)),
-    "sin": Definition("sin", (lambda d, y, x: d * math_.cos(x),)),
-    "cos": Definition("cos", (lambda d, y, x: -d * math_.sin(x),)),
-    "tanh": Definition("tanh", (lambda d, y, x: d * (1 - y * y),)),
+    "negative": Definition(np.negative, (lambda d, y, x: -d,), NUMBERS),
+    "abs": Definition(np.abs, (lambda d, y, x: d * math_.sign(x),), NUMBERS),
+    "floor": Definition(np.floor, (None,)),
+    "rint": Definition(np.rint, (None,)),
+    "sqrt": Definition(np.sqrt, (lambda d, y, x: 0.5 * d / y,)),
+    "exp": Definition(np.exp, (lambda d, y, x: d * y,)),
+    "expm1": Definition(np.expm1, (lambda d, y, x: d * (y + 1),)),
+    "log": Definition(np.log, (lambda d, y, x: d / x,)),
+    "log1p": Definition(np.log1p, (lambda d, y, x: d / (1 + x),)),
+    "sin": Definition(np.sin, (lambda d, y, x: d * math_.cos(x),)),
+    "cos": Definition(np.cos, (lambda d, y, x: -d * math_.sin(x),)),
+    "tanh": Definition(np.tanh, (lambda d, y, x: d * (1 - y * y),)),
     "erf": Definition(
-        _erf,
+        np.vectorize(math.erf, otypes=[float]),
         (lambda d, y, x: d * (2 / math.sqrt(math.pi)) * math_.exp(-x * x),),
     ),
-    "sigmoid": Definition(lambda xp, x: 1 / (1 + xp.exp(-x)), (lambda d, y, x: d * y * (1 - y),)),
-    "softplus": Definition(
-        lambda xp, x: xp.logaddexp(x, 0), (lambda d, y, x: d * math_.sigmoid(x),)
-    ),
-    "relu": Definition(lambda xp, x: xp.maximum(x, 0), (lambda d, y, x: math_.where(y > 0, d, 0),)),
-    "equal": _comparison("equal"),
-    "less": _comparison("less"),
-    "less_equal": _comparison("less_equal"),
-    "and": Definition("logical_and", (None, None), ("bool",)),
-    "or": Definition("logical_or", (None, None), ("bool",)),
-    "not": Definition("logical_not", (None,), ("bool",)),
+    "sigmoid": Definition(lambda x: 1 / (1 + np.exp(-x)), (lambda d, y, x: d * y * (1 - y),)),
+    "softplus": Definition(lambda x: np.logaddexp(x, 0), (lambda d, y, x: d * math_.sigmoid(x),)),
+    "relu": Definition(lambda x: np.maximum(x, 0), (lambda d, y, x: math_.where(y > 0, d, 0),)),
+    "equal": _comparison(np.equal),
+    "less": _comparison(np.less),
+    "less_equal": _comparison(np.less_equal),
+    "and": Definition(np.logical_and, (None, None), ("bool",)),
+    "or": Definition(np.logical_or, (None, None), ("bool",)),
+    "not": Definition(np.logical_not, (None,), ("bool",)),
     "mix": Definition(_mix, (None, None), ("int32",)),
 }
 
@@ -131,10 +121,7 @@ class Elementwise(Pointwise):
         return Type(definition.returns, operands[0].shape) if definition.returns else operands[0]
 
     def evaluate(self, batch: Batch, *operands: Array) -> Any:
-        reference = DEFINITIONS[self.function].reference
-        if isinstance(reference, str):
-            return getattr(batch.xp, reference)(*operands)
-        return reference(batch.xp, *operands)
+        return DEFINITIONS[self.function].reference(*operands)
 
     def tangent(
         self, result: Tensor, operands: Sequence[Tensor], tangents: Sequence[Derivative]
@@ -161,7 +148,7 @@ class Where(Pointwise):
         return a
 
     def evaluate(self, batch: Batch, condition: Array, a: Array, b: Array) -> Array:
-        return batch.xp.where(condition, a, b)
+        return np.where(condition, a, b)
 
     def tangent(
         self, result: Tensor, operands: Sequence[Tensor], tangents: Sequence[Derivative]
@@ -187,9 +174,9 @@ class Cast(Linear, Pointwise):
         if x.dtype.kind != "f" or self.dtype in (*FLOATS, "bool"):
             return x.astype(self.dtype)
         # Saturate, with NaN as zero: NumPy leaves these cases to the processor.
-        limits, where = np.iinfo(self.dtype), batch.xp.where
-        inside = where((x > limits.min) & (x < limits.max), x, 0).astype(self.dtype)
-        return where(x >= limits.max, limits.max, where(x <= limits.min, limits.min, inside))
+        limits = np.iinfo(self.dtype)
+        inside = np.where((x > limits.min) & (x < limits.max), x, 0).astype(self.dtype)
+        return np.where(x >= limits.max, limits.max, np.where(x <= limits.min, limits.min, inside))
 
     def transpose(self, cotangent: Tensor, position: int, x: Tensor) -> Tensor:
         return cast(cotangent, x.dtype)

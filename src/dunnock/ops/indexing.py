@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from dunnock.graph.batch import Batch
-from dunnock.graph.devices import Namespace
 from dunnock.graph.types import FLOATS, INTEGERS, Array, BatchSize, Samples, Shape, Type, require
 from dunnock.ops import arithmetic, control, elementwise, leaves, scope, shapes, windows
 from dunnock.ops.primitive import Linear
@@ -39,7 +38,7 @@ class Take(Linear):
         return table.with_shape(ids.shape + table.shape[self.axis + 1 :])
 
     def evaluate(self, batch: Batch, table: Array, ids: Array) -> Array:
-        return gathered(batch.xp, table, ids, self.axis)
+        return gathered(table, ids, self.axis)
 
     def transpose(self, cotangent: Tensor, position: int, table: Tensor, ids: Tensor) -> Tensor:
         return ScatterAdd(self.axis, table.shape)(cotangent, ids)
@@ -62,35 +61,35 @@ class ScatterAdd(Linear):
         return table
 
     def evaluate(self, batch: Batch, values: Array, ids: Array) -> Array:
-        return scattered(batch.xp, batch.shape(self.shape), values, ids, self.axis)
+        return scattered(batch.shape(self.shape), values, ids, self.axis)
 
     def transpose(self, cotangent: Tensor, position: int, values: Tensor, ids: Tensor) -> Tensor:
         return Take(self.axis)(cotangent, ids)
 
 
-def gathered(xp: Namespace, table: Array, ids: Array, axis: int = 0) -> Array:
-    """`Take` on arrays. It uses no mask as an index, which would make a GPU wait for the host."""
+def gathered(table: Array, ids: Array, axis: int = 0) -> Array:
+    """`Take` on arrays."""
     if not table.size:
-        return xp.zeros(ids.shape + table.shape[axis + 1 :], table.dtype)
-    valid, places = _places(xp, table.shape, ids, axis)
-    return xp.where(valid, table[places], table.dtype.type(0))
+        return np.zeros(ids.shape + table.shape[axis + 1 :], table.dtype)
+    valid, places = _places(table.shape, ids, axis)
+    return np.where(valid, table[places], table.dtype.type(0))
 
 
-def scattered(xp: Namespace, shape: Shape, values: Array, ids: Array, axis: int = 0) -> Array:
+def scattered(shape: Shape, values: Array, ids: Array, axis: int = 0) -> Array:
     """`ScatterAdd` on arrays."""
-    table = xp.zeros(shape, values.dtype)
+    table = np.zeros(shape, values.dtype)
     if table.size:
-        valid, places = _places(xp, shape, ids, axis)
-        xp.add.at(table, places, xp.where(valid, values, values.dtype.type(0)))
+        valid, places = _places(shape, ids, axis)
+        np.add.at(table, places, np.where(valid, values, values.dtype.type(0)))
     return table
 
 
-def _places(xp: Namespace, shape: Shape, ids: Array, axis: int) -> tuple[Array, tuple[Array, ...]]:
+def _places(shape: Shape, ids: Array, axis: int) -> tuple[Array, tuple[Array, ...]]:
     """Which ids are in range, to broadcast over their items, and an index that always is."""
-    valid = xp.asarray((ids >= 0) & (ids < shape[axis]))
-    shared = (xp.arange(shape[n]).reshape(-1, *(1,) * (ids.ndim - 1 - n)) for n in range(axis))
+    valid = np.asarray((ids >= 0) & (ids < shape[axis]))
+    shared = (np.arange(shape[n]).reshape(-1, *(1,) * (ids.ndim - 1 - n)) for n in range(axis))
     items = (1,) * (len(shape) - axis - 1)
-    return valid.reshape(ids.shape + items), (*shared, xp.where(valid, ids, 0))
+    return valid.reshape(ids.shape + items), (*shared, np.where(valid, ids, 0))
 
 
 def as_ids(ids: Operand, count: int, what: str, *, lowest: int = 0) -> Tensor:

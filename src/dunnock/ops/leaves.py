@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from dunnock.graph.batch import Batch
-from dunnock.graph.devices import to_host
 from dunnock.graph.evaluate import evaluate
 from dunnock.graph.masked import holds_masked
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors
@@ -83,7 +82,7 @@ class Variable(Primitive):
         return Type(self.storage.array.dtype.name, self.storage.array.shape)
 
     def evaluate(self, batch: Batch) -> Array:
-        return to_host(self.storage.array)
+        return np.asarray(self.storage.array)
 
 
 class Measure(Primitive):

@@ -6,6 +6,8 @@ import string
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Node
 from dunnock.graph.types import FLOATS, Array, Rows, ShapeError, Type, require
@@ -54,7 +56,7 @@ class Contract(Linear):
 
     def evaluate(self, batch: Batch, left: Array, right: Array) -> Any:
         equation = f"{self.left},{self.right}->{self.result}"
-        return batch.xp.einsum(equation, left, right, optimize=True)  # A matrix product, in BLAS.
+        return np.einsum(equation, left, right, optimize=True)  # A matrix product, in BLAS.
 
     def transpose(self, cotangent: Tensor, position: int, left: Tensor, right: Tensor) -> Tensor:
         if position == 0:

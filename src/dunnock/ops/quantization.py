@@ -52,7 +52,7 @@ class Quantize(Primitive):
         return Type("uint8", x.shape)
 
     def evaluate(self, batch: Batch, x: Array, scale: Array, zero: Array) -> Any:
-        return RoundToByte().evaluate(batch, batch.xp.rint(x / scale) + zero)
+        return RoundToByte().evaluate(batch, np.rint(x / scale) + zero)
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,7 @@ class RoundToByte(Pointwise):
         return Type("uint8", x.shape)
 
     def evaluate(self, batch: Batch, x: Array) -> Any:
-        xp = batch.xp
-        return xp.rint(xp.where(x > 0, xp.minimum(x, HIGHEST_LEVEL), 0)).astype("uint8")
+        return np.rint(np.where(x > 0, np.minimum(x, HIGHEST_LEVEL), 0)).astype("uint8")
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ class IntegerContract(Primitive):
         # Doubles hold these sums exactly, and have a fast matrix product.
         operands = x.astype("float64"), weights.astype("float64") - SIGNED_ZERO
         equation = f"{self.left},{self.right}->{self.result}"
-        return batch.xp.einsum(equation, *operands, optimize=True)
+        return np.einsum(equation, *operands, optimize=True)
 
 
 def flip_bits(x: Tensor, mask: Tensor | int) -> Tensor:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import FLOATS, NUMBERS, Array, Type, require
 from dunnock.ops import arithmetic, elementwise, leaves, shapes
@@ -49,7 +51,7 @@ class Max(Reduce):
         if x.size:
             return x.max(self.axes, keepdims=True)
         shape = self.infer(Type(x.dtype.name, x.shape)).shape
-        return batch.xp.full(shape, leaves.lowest(x.dtype.name), x.dtype)
+        return np.full(shape, leaves.lowest(x.dtype.name), x.dtype)
 
     def tangent(
         self, result: Tensor, operands: Sequence[Tensor], tangents: Sequence[Derivative]

@@ -83,7 +83,7 @@ class Broadcast(View):
         return x.with_shape(self.shape)
 
     def evaluate(self, batch: Batch, x: Array) -> Array:
-        return batch.xp.broadcast_to(x, batch.shape(self.shape))
+        return np.broadcast_to(x, batch.shape(self.shape))
 
     def transpose(self, cotangent: Tensor, position: int, x: Tensor) -> Tensor:
         padded = (1,) * (len(self.shape) - x.ndim) + x.shape
@@ -117,7 +117,7 @@ class Flip(View):
         return x
 
     def evaluate(self, batch: Batch, x: Array) -> Array:
-        return batch.xp.flip(x, self.axis)
+        return np.flip(x, self.axis)
 
     def transpose(self, cotangent: Tensor, position: int, x: Tensor) -> Tensor:
         return self(cotangent)
@@ -138,7 +138,7 @@ class Concatenate(JointlyLinear):
         return results.pop()
 
     def evaluate(self, batch: Batch, *pieces: Array) -> Array:
-        return batch.xp.concatenate(pieces, self.axis)
+        return np.concatenate(pieces, self.axis)
 
     def cotangents(
         self, result: Tensor, operands: Sequence[Tensor], cotangent: Tensor, positions: list[int]

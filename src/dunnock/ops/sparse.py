@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dunnock.graph.batch import Batch
-from dunnock.graph.devices import to_host
 from dunnock.graph.types import Array, Type, require
 from dunnock.ops import arithmetic, leaves, reductions, scope, shapes
 from dunnock.ops.indexing import Take, scatter_add
@@ -36,7 +35,7 @@ class FirstPlaces(Primitive):
         return ids
 
     def evaluate(self, batch: Batch, ids: Array) -> Array:
-        _, firsts, kinds = np.unique(to_host(ids), return_index=True, return_inverse=True)
+        _, firsts, kinds = np.unique(ids, return_index=True, return_inverse=True)
         return firsts[kinds]
 
 

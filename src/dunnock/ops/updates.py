@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Node, Op
 from dunnock.graph.types import Array, Type, require
@@ -26,9 +28,8 @@ class SetRows(Op):
         return table
 
     def evaluate(self, batch: Batch, values: Array, ids: Array, table: Array) -> Array:
-        xp = batch.xp
-        spare = xp.concatenate([table, xp.zeros((1, *table.shape[1:]), table.dtype)], 0)
-        spare[xp.where((ids >= 0) & (ids < len(table)), ids, len(table))] = values
+        spare = np.concatenate([table, np.zeros((1, *table.shape[1:]), table.dtype)], 0)
+        spare[np.where((ids >= 0) & (ids < len(table)), ids, len(table))] = values
         return spare[:-1]
 
 

@@ -65,7 +65,7 @@ class Windows(Sliding, View):
         return self.windowed(x)
 
     def evaluate(self, batch: Batch, x: Array) -> Array:
-        windows = batch.xp.empty(self.windowed(Type(x.dtype.name, x.shape)).shape, x.dtype)
+        windows = np.empty(self.windowed(Type(x.dtype.name, x.shape)).shape, x.dtype)
         for tap, source in self.taps(windows):
             windows[tap] = x[source]
         return windows
@@ -90,7 +90,7 @@ class Fold(Sliding, Linear):
         return result
 
     def evaluate(self, batch: Batch, windows: Array) -> Array:
-        result = batch.xp.zeros(batch.shape(self.shape), windows.dtype)
+        result = np.zeros(batch.shape(self.shape), windows.dtype)
         for tap, source in self.taps(windows):
             result[source] += windows[tap]
         return result

@@ -8,14 +8,14 @@ from dunnock.graph import tree
 from dunnock.graph.node import ancestors
 from dunnock.ops import random
 from dunnock.ops.control import Key
-from dunnock.runtime.variables import Variables
+from dunnock.runtime.variables import Allocate, Variables
 from dunnock.runtime.variant import Traced
 from dunnock.system.locks import new_lock
 
 
 class Draws:
-    def __init__(self, seed: int | None) -> None:
-        variables = Variables(new_lock())
+    def __init__(self, seed: int | None, allocate: Allocate) -> None:
+        variables = Variables(new_lock(), allocate)
         self._key = variables.add("key", random.key_from(random.random_seed(seed)), "int32")
         self._calls = variables.add("calls", 0, "int32")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
@@ -9,7 +10,6 @@ from typing import NoReturn
 import numpy as np
 
 from dunnock.graph.batch import Batch
-from dunnock.graph.devices import Namespace, assign
 from dunnock.graph.evaluate import evaluate
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph, Node
@@ -23,16 +23,35 @@ from dunnock.system.interrupts import uninterrupted
 from dunnock.system.locks import Access
 
 
+class QueuedCall(abc.ABC):
+    """A call that may not have ended. It has its own copy of the `arguments`."""
+
+    executable: Executable
+    batch: Batch
+    room: int  # How many such calls may be queued at once.
+
+    @property
+    @abc.abstractmethod
+    def arguments(self) -> list[Array]: ...
+
+    @abc.abstractmethod
+    def cancel(self) -> None:
+        """Skip it, and all that are behind it, unless it has begun."""
+
+    @abc.abstractmethod
+    def wait(self, *, is_over: bool = False) -> None:
+        """It `is_over` if a later call has been waited for."""
+
+    @abc.abstractmethod
+    def failure(self) -> Check | None:
+        """The check that it failed."""
+
+
 class Executable:
     """Calls take arrays of exactly the inputs' types, contiguous and aligned.
 
     A call either makes every update or none. Calls that only read a variable run side by side.
     """
-
-    @staticmethod
-    def namespace() -> Namespace:
-        """The array library in which this back end's weights are kept."""
-        return np
 
     def __init__(self, graph: Graph) -> None:
         verify(graph)
@@ -48,6 +67,12 @@ class Executable:
         return self.access.run(lambda: self._run(batch, arguments))
 
     def _run(self, batch: Batch, arguments: Sequence[Array]) -> list[Array]:
+        raise NotImplementedError
+
+    def start(
+        self, batch: Batch, arguments: Sequence[Array], behind: QueuedCall | None
+    ) -> QueuedCall:
+        """Queue a call, which changes nothing if one that it is `behind` fails."""
         raise NotImplementedError
 
     @contextlib.contextmanager
@@ -67,9 +92,9 @@ class Executable:
                 version.array[...] += 1
             for (leaf, _), value in zip(self.graph.updates, copies, strict=True):
                 assert isinstance(leaf.op, Variable)
-                assign(leaf.op.storage.array, value)
+                leaf.op.storage.array[...] = value
 
-    def _explain(self, check: Check, batch: Batch, arguments: Sequence[Array]) -> NoReturn:
+    def explain_failure(self, check: Check, batch: Batch, arguments: Sequence[Array]) -> NoReturn:
         """Raise for a failed check. The evaluator finds the value and the sample to name."""
         if check.numeric:
             raise FloatingPointError(check.message)

@@ -11,14 +11,15 @@ from dunnock.data.fields import Data, batch_of, concatenated, count_samples, fee
 from dunnock.data.ragged import Ragged
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch
+from dunnock.graph.node import Graph
 from dunnock.graph.types import Array
 from dunnock.ops.tracing import trace
 from dunnock.runtime.backends import backend_named
+from dunnock.runtime.executable import Executable
 from dunnock.runtime.native.entry import Packed, entry
-from dunnock.runtime.native.executable import explain
 from dunnock.runtime.native.pool import pool
-from dunnock.runtime.native.profile import Profile, profile
 from dunnock.runtime.planning import outline, plan_for
+from dunnock.runtime.profile import Profile
 from dunnock.runtime.variant import Signature, Traced, Variant
 from dunnock.system.recent import Recent
 
@@ -34,6 +35,14 @@ class _Given(NamedTuple):
     signature: Signature
     values: Sequence[Any]
     data: list[Data]
+
+
+class Fed(NamedTuple):
+    """A call's arguments, as its executable takes them."""
+
+    signature: Signature
+    batch: Batch
+    arrays: Sequence[Array]
 
 
 class Function:
@@ -53,6 +62,7 @@ class Function:
     ) -> None:
         self.describe, self._body = describe, body
         self._float_type, self._backend = float_type, backend_named(backend)
+        self._compile: Callable[[Graph], Executable] = self._backend.compile
         self._variants: Recent[Signature, list[Variant]] = Recent()
         self._plans: Recent[Hashable, Packed] = Recent(_MOST_PLANS)
         self.call: Callable[..., Any] = self._call_in_python
@@ -94,16 +104,20 @@ class Function:
             batch,
         )
         del variants[:-_MOST_PLANS]
-        variants.append(variant := Variant(signature, traced, self._backend))
+        variants.append(variant := Variant(signature, traced, self._compile))
         return variant
 
+    def fed(self, *arguments: Any) -> Fed:
+        given = self._read(arguments)
+        return Fed(given.signature, *feed(given.signature.fields, given.data))
+
     def explain(self, *arguments: Any, form: str) -> str:
-        return explain(self._prepared(self._read(arguments))[0].graph, form)
+        return self._backend.explain(self._prepared(self._read(arguments))[0].graph, form)
 
     def profile(self, *arguments: Any, seconds: float) -> Profile:
         variant, batch, arrays = self._prepared(self._read(arguments))
         variant.require_paired_lengths(batch)
-        return profile(variant.graph, batch, arrays, seconds)
+        return self._backend.profile(variant.graph, batch, arrays, seconds)
 
     def in_parts(self, *arguments: Any, samples: int | None = None) -> Iterator[Any]:
         """The results for successive parts of a data set: of `samples`, or of a bounded size."""

@@ -20,6 +20,7 @@ from dunnock.graph.types import INFERRED_DTYPES, Samples, ShapeError, Steps, Typ
 from dunnock.ops import leaves, scope
 from dunnock.ops import scan as scans
 from dunnock.ops.tensor import Tensor
+from dunnock.runtime.backends import backend_named
 from dunnock.runtime.draws import Draws
 from dunnock.runtime.function import Function
 from dunnock.runtime.variant import Signature, Traced
@@ -101,7 +102,7 @@ def jit(
     set of shapes and types, though not for new lengths of a `Ragged`. Each call makes new random
     draws, from `seed`. Inside other traced code it is the function itself.
     """
-    draws = Draws(seed)
+    draws = Draws(seed, backend_named(backend).allocate)
 
     def body(arrangement: _Arguments, *tensors: Tensor) -> Traced:
         remaining = iter(tensors)

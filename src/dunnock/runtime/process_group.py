@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from dunnock.graph.batch import Batch, balanced_edges
-from dunnock.graph.devices import to_host
 from dunnock.graph.types import Array, Rows, Steps
 
 
@@ -91,7 +90,7 @@ class DistributedBatch(Batch):
         return self._earlier.size(rows) if isinstance(rows, Steps) else super().first_row(rows)
 
     def all_reduced(self, partial: Array, function: str) -> Array:
-        total = to_host(partial).copy()
+        total = partial.copy()
         self.group.all_reduce([total], function)
         return total
 

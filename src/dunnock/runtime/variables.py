@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dunnock.data.arrays import aligned_copy, as_numbers
-from dunnock.graph.devices import Namespace, assign, to_host
 from dunnock.graph.node import Node
 from dunnock.graph.types import Array, ShapeError
 from dunnock.ops.leaves import Storage, Variable
 from dunnock.ops.tensor import Tensor
 from dunnock.system.locks import Lock
 
+Allocate = Callable[[Array], Array]
+
 
 class Variables:
     """Arrays under one lock. `tensors` stand for their live values in traced code.
 
-    The arrays are made by `xp`, so they may be on a GPU. What `get` and `set` pass is on the host.
+    Those that code writes need their back end's `allocate`, and may then be on a GPU, where Python
+    can only read or write them whole. What `get` and `set` pass is on the host.
     Code keeps its work on `versioned` arrays, so Python must write those through `set` or `write`.
     """
 
-    def __init__(self, lock: Any, xp: Namespace = np, *, versioned: bool = False) -> None:
-        self.lock, self.xp = lock, xp
+    def __init__(
+        self, lock: Any, allocate: Allocate = np.asarray, *, versioned: bool = False
+    ) -> None:
+        self.lock, self.allocate = lock, allocate
         self._version = Storage(np.zeros((), "int64"), lock) if versioned else None
         self.arrays: dict[str, Array] = {}
         self.tensors: dict[str, Tensor] = {}
@@ -34,7 +38,7 @@ class Variables:
         """The tensor `name`, which starts as `value` if it is new."""
         with self.lock:
             if name not in self.arrays:
-                self.arrays[name] = self.xp.asarray(aligned_copy(np.asarray(value), dtype))
+                self.arrays[name] = self.allocate(aligned_copy(np.asarray(value), dtype))
                 self.tensors[name] = Variable(
                     Storage(self.arrays[name], self.lock, self._version)
                 )()
@@ -42,7 +46,7 @@ class Variables:
 
     def get(self) -> dict[str, Array]:
         with self.lock:
-            return {name: to_host(array).copy() for name, array in self.arrays.items()}
+            return {name: np.array(array) for name, array in self.arrays.items()}
 
     def set(self, values: Mapping[str, Any]) -> None:
         """Write all of `values` or, if one doesn't fit, none."""
@@ -62,7 +66,7 @@ class Variables:
 
     def _write(self, values: Mapping[str, Array]) -> None:
         for name, value in values.items():
-            assign(self.arrays[name], value)
+            self.arrays[name][...] = value
 
     def checked(self, values: Mapping[str, Any]) -> dict[str, Array]:
         if unknown := [name for name in values if name not in self.arrays]:

@@ -19,7 +19,7 @@ from dunnock.graph.types import Array, Samples, Steps
 from dunnock.ops import control, leaves
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import Trace
-from dunnock.runtime.executable import Executable
+from dunnock.runtime.executable import Executable, QueuedCall
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Variant:
 
     signature: Signature
     trace: Trace[Traced]
-    backend: type[Executable]
+    compile: Callable[[Graph], Executable]
     paired: list[tuple[Field, Steps]] = field(init=False)
     has_run: bool = False
 
@@ -88,7 +88,7 @@ class Variant:
         graph = self.graph
         lengths = [leaves.Lengths(layout)().astype("int64").node for layout in self.layouts]
         extended = Graph(graph.inputs, (*graph.outputs, *lengths), graph.updates)
-        return self.backend(extended if lengths else graph)
+        return self.compile(extended if lengths else graph)
 
     @property
     def gives_one_array(self) -> bool:
@@ -124,10 +124,19 @@ class Variant:
             return self.trace.assumed.samples
         return next((n.rows.count for n in self.graph.nodes if isinstance(n.rows, Samples)), None)
 
+    @cached_property
+    def row_types(self) -> set[Samples | Steps]:
+        return {node.rows for node in self.graph.nodes if isinstance(node.rows, Samples | Steps)}
+
     def run(self, batch: Batch, arrays: Sequence[Array]) -> Any:
+        return self.pack(*self.executable(self._checked(batch), *arrays))
+
+    def start(self, batch: Batch, arrays: Sequence[Array], behind: QueuedCall | None) -> QueuedCall:
+        return self.executable.start(self._checked(batch), arrays, behind)
+
+    def _checked(self, batch: Batch) -> Batch:
         self.require_paired_lengths(batch)
-        batch = batch if self.trace.assumed.samples is None else batch.on_its_own()
-        return self.pack(*self.executable(batch, *arrays))
+        return batch if self.trace.assumed.samples is None else batch.on_its_own()
 
     def suits(self, batch: Batch) -> bool:
         """Whether the batch's lengths are as this trace assumes."""

@@ -21,11 +21,11 @@ from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Signature, Traced
 from dunnock.training.losses.terms import by_count
 from dunnock.training.metrics.naming import Metrics
-from dunnock.training.metrics.tallies import BATCHES, SKIPPED, Totals, tally
+from dunnock.training.metrics.tallies import SKIPPED, Totals, tally
 from dunnock.training.optim.bound import Updates
 from dunnock.training.optim.updater import nan_unless_finite, require_finite
 from dunnock.training.problem import Examples
-from dunnock.training.stepper import Stepper, Update
+from dunnock.training.stepper import QueuedStep, Stepper, Update
 
 
 class Accumulator:
@@ -37,10 +37,10 @@ class Accumulator:
     def __init__(self, stepper: Stepper, metrics: Metrics, totals: Totals) -> None:
         self._stepper, self._metrics, self._totals = stepper, metrics, totals
         self._model = model = stepper.model
-        self._waiting = Totals(totals.names, stepper.lock)
-        self._sums = Variables(stepper.lock, model.weights.xp)
-        self._running = Variables(stepper.lock, model.weights.xp)
-        self._counts, self._progress = Variables(stepper.lock), Variables(stepper.lock)
+        lock, allocate = stepper.lock, model.weights.allocate
+        self._waiting = Totals(totals.names, lock, allocate)
+        self._sums, self._running = Variables(lock, allocate), Variables(lock, allocate)
+        self._counts, self._progress = Variables(lock, allocate), Variables(lock, allocate)
         self._taken = self._progress.add("taken", 0, "int32")
         self._add = stepper.problem.function(self._added)
         function = functools.partial(model.inference.function, lambda: (Signature(()), []))
@@ -48,15 +48,19 @@ class Accumulator:
 
     def begin(self) -> None:
         """Forget any batches that were added."""
-        self._progress.arrays["taken"][...] = 0
+        self._progress.set({"taken": 0})
         self._waiting.clear()
 
     def add(self, x: Any, y: Any, sample_weight: Any) -> None:
         self._stepper.call(self._add, x, y, sample_weight)
 
-    def update(self, batches: int) -> float:
-        """The loss before the update. `batches` is their number, with those that were empty."""
-        self._waiting.arrays.rows[BATCHES] = batches
+    def start(self, behind: QueuedStep | None, *arguments: Any) -> QueuedStep | None:
+        """As `add`, but it only queues the batch."""
+        return self._stepper.queue(self._add, behind, *arguments)
+
+    def update(self, empty: int) -> float:
+        """The loss before the update. So many of its batches were `empty`."""
+        self._waiting.count_batches(empty)
         self._stepper.run(self._update)
         return self._waiting.means()["loss"]
 

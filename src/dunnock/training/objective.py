@@ -12,7 +12,7 @@ from dunnock.graph.printing import call_text
 from dunnock.graph.types import Array
 from dunnock.model.model import Model
 from dunnock.runtime.function import Function
-from dunnock.runtime.native.profile import Profile
+from dunnock.runtime.profile import Profile
 from dunnock.training.fit.batches import Dataset
 from dunnock.training.fit.loaders import Arguments
 from dunnock.training.flat_loss import FlatLoss

@@ -14,7 +14,8 @@ from dunnock.ops import control, leaves, random
 from dunnock.ops.arithmetic import where
 from dunnock.ops.control import SampleError
 from dunnock.ops.tensor import Operand, Tensor
-from dunnock.runtime.function import Function
+from dunnock.runtime.executable import QueuedCall
+from dunnock.runtime.function import Fed, Function
 from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Signature, Traced
 from dunnock.system.interrupts import uninterrupted
@@ -39,6 +40,13 @@ class _RequireRows(control.Check):
     raises = EmptyBatchError
 
 
+class QueuedStep(NamedTuple):
+    """`check` waits for the `call`, and raises what it would have, had it not been queued."""
+
+    call: QueuedCall
+    check: Callable[[], None]
+
+
 class Update(NamedTuple):
     """A function that updates the weights, with each of the two checks that `Updater` offers."""
 
@@ -57,7 +65,7 @@ class Stepper:
         # Serialises this trainer's steps. The models' locks are taken together inside the compiled
         # call, since two trainers whose losses read each other's model could otherwise deadlock.
         self.turn = new_lock()
-        self.counters = Variables(self.lock)
+        self.counters = Variables(self.lock, self.model.weights.allocate)
         self._skipped = self.counters.add("skipped", 0, "int64")
         # Running statistics from `gradient`, which wait for `apply_gradient`.
         self._pending: dict[str, Array] = {}
@@ -79,7 +87,9 @@ class Stepper:
     def run(self, update: Update, *arguments: Any) -> Any:
         """Make one update, at the rates that the schedules give for it."""
         with self.turn:
-            self._rates.set_for(self.updater.updates_so_far)
+            self.updater.queued_count = None
+            if self._rates.schedules:
+                self._rates.set_for(self.updater.updates_so_far)
             if self._bound.prepare():
                 try:
                     result = update.quick.call(*arguments)
@@ -117,8 +127,52 @@ class Stepper:
         try:
             return function.call(*arguments)
         except FloatingPointError as error:
-            stores = {"the weight": self.model.weights, "the optimizer's state": self.updater.state}
-            raise explained(error, function, arguments, stores, self.problem) from None
+            raise self._explained(error, function, function.fed(*arguments)) from None
+
+    def _explained(self, error: FloatingPointError, function: Function, fed: Fed) -> Exception:
+        stores = {"the weight": self.model.weights, "the optimizer's state": self.updater.state}
+        return explained(error, function, fed, stores, self.problem)
+
+    @property
+    def can_queue(self) -> bool:
+        return self.model.runner.queues_calls and self.problem.group.size == 1
+
+    def start(
+        self, update: Update, behind: QueuedStep | None, *arguments: Any
+    ) -> QueuedStep | None:
+        """As `run`, but it only queues the update, as `queue` does."""
+        with self.turn:
+            count, self.updater.queued_count = self.updater.queued_count if behind else None, None
+            if self._rates.schedules:
+                count = self.updater.updates_so_far if count is None else count
+                self._rates.set_for(count)
+            if step := self.queue(update.exact, behind, *arguments):
+                self.updater.queued_count = None if count is None else count + 1
+                self.forget_gradients()
+            return step
+
+    def queue(
+        self, function: Function, behind: QueuedStep | None, *arguments: Any
+    ) -> QueuedStep | None:
+        """As `call`, but it only queues the call.
+
+        A batch that may be empty isn't queued, since its failure mustn't halt the steps behind it.
+        """
+        signature, batch, arrays = function.fed(*arguments)
+        variant = function.variant(signature, batch)
+        if not all(map(batch.size, variant.row_types)):
+            return None
+        call = variant.start(batch, arrays, behind.call if behind else None)
+
+        def check() -> None:
+            if failure := call.failure():
+                try:
+                    call.executable.explain_failure(failure, call.batch, call.arguments)
+                except FloatingPointError as error:
+                    fed = Fed(signature, call.batch, call.arguments)
+                    raise self._explained(error, function, fed) from None
+
+        return QueuedStep(call, check)
 
     def usual(self, update: Update) -> Function:
         """The form of an update that the next step would call."""
@@ -167,6 +221,7 @@ class Stepper:
 
         def restore() -> None:
             self._bound.forget()
+            self.updater.queued_count = None
             restore_rates()
             for name, variables in groups.items():
                 variables.set(saved.group(name))
@@ -188,7 +243,7 @@ class Stepper:
         return self._tallying[metrics]
 
     def _new_tallying(self, metrics: Metrics) -> tuple[Update, Totals]:
-        totals = Totals(traced_names(metrics), self.lock)
+        totals = Totals(traced_names(metrics), self.lock, self.model.weights.allocate)
         body = functools.partial(self._step_with_tally, totals, metrics)
         return Update.of(self.problem.function, body), totals
 

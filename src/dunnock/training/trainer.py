@@ -10,7 +10,7 @@ from dunnock.data.arrays import as_numbers
 from dunnock.graph.types import Array
 from dunnock.model.model import Model
 from dunnock.model.summary import Text
-from dunnock.runtime.native.profile import Profile
+from dunnock.runtime.profile import Profile
 from dunnock.system.recent import Recent
 from dunnock.training.accumulation import Accumulator
 from dunnock.training.checkpoints.contents import Saved
@@ -76,7 +76,7 @@ class Trainer(Learner):
     @property
     def skipped(self) -> int:
         """The number of samples that the loss has left out of training steps so far."""
-        return int(self._stepper.counters.arrays["skipped"])
+        return int(self._stepper.counters.get()["skipped"])
 
     def step(
         self, x: Any, y: Any = None, *, sample_weight: Any = None, return_output: bool = False
@@ -138,7 +138,7 @@ class Trainer(Learner):
         return Text(self._stepper.usual(self._stepper.step).explain(x, y, None, form=form))
 
     def profile(self, x: Any, y: Any = None, *, seconds: float = 1.0) -> Profile:
-        """Time each of the CPU's kernels in `step(x, y)`, for about `seconds`. Nothing changes."""
+        """Time each kernel in `step(x, y)`, for about `seconds`. Nothing changes."""
         return self._stepper.usual(self._stepper.step).profile(x, y, None, seconds=seconds)
 
     def _tallied(self, metrics: Metrics, *, accumulating: bool) -> Tallied:
@@ -147,7 +147,9 @@ class Trainer(Learner):
         if accumulating and totals not in self._accumulators:
             self._accumulators[totals] = Accumulator(stepper, metrics, totals)
         step, observe = functools.partial(stepper.run, update), stepper.updater.rates.observe
-        return Tallied(totals, step, lambda: self.updates, self._accumulators.get(totals), observe)
+        start = functools.partial(stepper.start, update) if stepper.can_queue else None
+        accumulator = self._accumulators.get(totals)
+        return Tallied(totals, step, lambda: self.updates, accumulator, observe, start)
 
     def _progress(self) -> dict[str, Any]:
         rates = self._stepper.updater.rates.at(self.updates)

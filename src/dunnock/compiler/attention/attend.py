@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dunnock.graph.batch import Batch
-from dunnock.graph.devices import Namespace, to_host
 from dunnock.graph.node import Graph, Node, Op
 from dunnock.graph.pairs import Pairs
 from dunnock.graph.types import Array, Type
 from dunnock.ops import attention
 from dunnock.ops.elementwise import Pointwise
-from dunnock.ops.indexing import gathered, scattered
-
-_QUERIES_AT_ONCE = 128
+from dunnock.ops.indexing import gathered
 
 
 class Segments(NamedTuple):
@@ -76,96 +72,60 @@ class Attend(Op):
         return Type("bool", (), self.results)
 
     def evaluate(self, batch: Batch, *operands: Array) -> list[Array]:
-        """A block of queries at a time, from all the segments at once, so that a GPU is busy."""
-        xp, tables = batch.xp, Segments(*map(to_host, operands[:TABLES]))
-        results = [xp.zeros(batch.shape(each.shape), each.dtype) for each in self.results]
+        """Streams need this. It takes a segment at a time, and stores all its pairs."""
+        results = [np.zeros(batch.shape(each.shape), each.dtype) for each in self.results]
         given = dict(zip(self.body.inputs, operands[TABLES:], strict=False))
+        tables = Segments(*operands[:TABLES])
         for new, old in self.histories(operands).items():
             rows = (tables.oldest[0] + np.arange(tables.offsets[0])) % max(len(operands[old]), 1)
-            remembered = gathered(xp, operands[old], xp.asarray(rows))
-            given[self.body.inputs[new - TABLES]] = xp.concatenate([remembered, operands[new]], 0)
-        for block in _blocks(xp, self.pairs, tables):
-            values = dict(given)
+            remembered = gathered(operands[old], rows)
+            given[self.body.inputs[new - TABLES]] = np.concatenate([remembered, operands[new]])
+        for number, entries in enumerate(zip(*tables, strict=True)):
+            segment, values = _Segment(self.pairs, number, Segments(*entries)), dict(given)
             for node in self.body.nodes[len(values) :]:
-                values[node] = block.evaluate(batch, node, values)
-            results = [
-                total + block.put(total.shape, values[node], _is_for_keys(node))
-                for total, node in zip(results, self.body.outputs, strict=True)
-            ]
+                values[node] = segment.evaluate(batch, node, values)
+            for result, node in zip(results, self.body.outputs, strict=True):
+                for_keys = isinstance(node.op, attention.WeightedSums) and node.op.for_keys
+                segment.rows(result, values[node].ndim - 1, for_keys)[...] = values[node]
         return results
 
 
-def _is_for_keys(node: Node) -> bool:
-    return isinstance(node.op, attention.WeightedSums) and node.op.for_keys
+class _Segment:
+    """Pairs are (heads, queries, keys) here."""
 
+    def __init__(self, pairs: Pairs, number: int, entries: Segments) -> None:
+        self._number, self._entries = number, entries
+        self._times = np.arange(entries.key_counts, dtype="int32")
+        queries = entries.offsets + np.arange(entries.query_counts)[:, None]
+        starts, stops = pairs.seen_by(queries, entries.key_counts)
+        self._seen = (starts <= self._times) & (self._times < stops)
 
-@dataclass(frozen=True)
-class _Block:
-    """Pairs are (segments, heads, queries, keys) here. A row of -1 is padding."""
-
-    xp: Namespace
-    queries: Array
-    keys: Array
-    key_times: Array
-    seen: Array
+    def rows(self, x: Array, rank: int, of_keys: bool) -> Array:
+        """The segment's part of an array whose rows have `rank` axes."""
+        start, count = self._entries[2:4] if of_keys else self._entries[:2]
+        return (x[self._number] if x.ndim > rank + 1 else x)[start : start + count]
 
     def evaluate(self, batch: Batch, node: Node, values: dict[Node, Array]) -> Any:
-        xp, x = self.xp, [values[operand] for operand in node.inputs]
+        x = [values[operand] for operand in node.inputs]
         match op := node.op:
             case attention.PairDots():
-                q, k = self._take(x[0], 2, False), self._take(x[1], 2, True)
-                return xp.einsum("nqhs,nkhs->nhqk", q, k, optimize=True)
+                q, k = self.rows(x[0], 2, False), self.rows(x[1], 2, True)
+                return np.einsum("qhs,khs->hqk", q, k)
             case attention.WeightedSums(for_keys=for_keys):
-                equation = "nhqk,nqhs->nkhs" if for_keys else "nhqk,nkhs->nqhs"
-                weights = xp.where(self.seen, x[0], x[0].dtype.type(0))
-                return xp.einsum(
-                    equation, weights, self._take(x[1], 2, not for_keys), optimize=True
-                )
+                equation = "hqk,qhs->khs" if for_keys else "hqk,khs->qhs"
+                weights = np.where(self._seen, x[0], 0)
+                return np.einsum(equation, weights, self.rows(x[1], 2, not for_keys))
             case attention.ReducePairs():
-                kept = xp.where(self.seen, x[0], x[0].dtype.type(op.start))
-                return (kept.sum(-1) if op.combine == "add" else kept.max(-1)).transpose(0, 2, 1)
+                return (
+                    getattr(np, op.combine).reduce(x[0], -1, initial=op.start, where=self._seen).T
+                )
             case attention.SpreadPairs():
-                own = node.inputs[0].inputs  # A peak that this very block has found.
-                value = (x[0] if own else self._take(x[0], 1, False)).transpose(0, 2, 1)[..., None]
+                own = node.inputs[0].inputs  # A peak that this very segment has found.
+                value = (x[0] if own else self.rows(x[0], 1, False)).T[..., None]
             case attention.KeyTimes():
-                value = self.key_times
+                value = self._times
             case Pointwise():
-                value = xp.asarray(op.evaluate(batch, *x), node.dtype)
+                value = np.asarray(op.evaluate(batch, *x), node.dtype)
             case _:
                 value = x[0]
-        segments, _, queries, keys = self.seen.shape
-        return xp.broadcast_to(value, (segments, node.shape[1], queries, keys))
-
-    def put(self, shape: tuple[int, ...], values: Array, for_keys: bool) -> Array:
-        leading = len(shape) - (values.ndim - 2)
-        flat = (math.prod(shape[:leading]), *shape[leading:])
-        rows = self._rows(shape[:leading], for_keys)
-        return scattered(self.xp, flat, values, rows).reshape(shape)
-
-    def _take(self, x: Array, rank: int, of_keys: bool) -> Array:
-        flat = x.reshape(math.prod(x.shape[:-rank]), *x.shape[-rank:])
-        return gathered(self.xp, flat, self._rows(x.shape[:-rank], of_keys))
-
-    def _rows(self, leading: Sequence[int], of_keys: bool) -> Any:
-        rows = self.keys if of_keys else self.queries
-        firsts = np.arange(len(rows))[:, None] * math.prod(leading[1:]) * (len(leading) > 1)
-        return self.xp.asarray(np.where(rows < 0, -1, firsts + rows))
-
-
-def _blocks(xp: Namespace, pairs: Pairs, tables: Segments) -> Iterator[_Block]:
-    query_starts, query_counts, key_starts, key_counts, offsets, _ = (x[:, None] for x in tables)
-    longest = int(query_counts.max(initial=0))
-    for first in range(0, longest, _QUERIES_AT_ONCE):
-        queries = np.arange(first, min(first + _QUERIES_AT_ONCE, longest))
-        starts, stops = pairs.seen_by(offsets + queries, key_counts)
-        width = int((stops[:, -1] - starts[:, 0]).max())
-        times = starts[:, :1] + np.arange(max(width, 1))
-        real = queries < query_counts
-        seen = (starts[..., None] <= times[:, None]) & (times[:, None] < stops[..., None])
-        yield _Block(
-            xp,
-            np.where(real, query_starts + queries, -1),
-            np.where(times < key_counts, key_starts + times, -1),
-            xp.asarray(times[:, None, None].astype("int32")),
-            xp.asarray((seen & real[..., None])[:, None]),
-        )
+        return np.broadcast_to(value, (node.shape[1], *self._seen.shape))

@@ -10,9 +10,9 @@ import builtins
 import contextlib
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -118,6 +118,9 @@ class Value:
         """The quotient, rounded towards zero."""
         return self._binary("sdiv", other)
 
+    def unsigned_quotient(self, other: Any) -> Value:
+        return self._binary("udiv", other)
+
     def __and__(self, other: Any) -> Value:
         return self._binary("and", other)
 
@@ -219,6 +222,12 @@ class Value:
 
 
 Index = int | Value
+
+
+def offset(strides: Sequence[int], position: Mapping[int, Index]) -> Index:
+    # Fixed parts are added last, so that neighbouring addresses share a register.
+    parts = [index * strides[axis] for axis, index in position.items() if strides[axis]]
+    return sum(sorted(parts, key=lambda part: isinstance(part, int)))
 
 
 @dataclass(frozen=True)
@@ -339,7 +348,10 @@ class FunctionBuilder:
         self._start(self._label())
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value | Literal[True]) -> Iterator[None]:
+        if condition is True:
+            yield
+            return
         inside, after = self._label(), self._label()
         self.emit(VOID, f"br {condition}, label %{inside}, label %{after}")
         self._start(inside)
@@ -359,10 +371,10 @@ class FunctionBuilder:
         self._start(after)
 
     def range(
-        self, start: Index, stop: Index, step: int = 1, *, once: bool = False, unroll: int = 1
+        self, start: Index, stop: Index, step: Index = 1, *, once: bool = False, unroll: int = 1
     ) -> Iterator[Index]:
         """A counted loop. One of known bounds and at most `unroll` passes is written out."""
-        if isinstance(start, int) and isinstance(stop, int):
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
             passes = builtins.range(start, max(stop, start + once), step)
             if len(passes) <= unroll:
                 yield from passes

@@ -135,6 +135,16 @@ def aligned(x: Tensor, term: str, letters: str) -> Tensor:
     return shapes.transpose(x, order).reshape(shape)
 
 
+def sum_of_products(op: IntegerContract, x: Tensor, weights: Tensor) -> Tensor:
+    """An integer product as elementwise work and a sum, for one that isn't a matmul."""
+    extents = dict(zip(op.left + op.right, x.shape + weights.shape, strict=True))
+    letters = op.left + "".join(c for c in op.result if c not in op.left)
+    left, right = x.astype("int32"), weights.astype("int32") - SIGNED_ZERO
+    terms = aligned(left, op.left, letters) * aligned(right, op.right, letters)
+    axes = tuple(axis for axis, c in enumerate(letters) if c not in op.result and extents[c] != 1)
+    return aligned(Sum(axes)(terms) if axes else terms, letters, op.result)
+
+
 def _varies(x: Tensor, axes: list[int]) -> bool:
     return bool(x.shape) and any(x.shape[axis] != 1 for axis in axes)
 

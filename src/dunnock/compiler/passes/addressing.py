@@ -28,10 +28,10 @@ def _address(node: Node) -> Node | None:
             combine = "add" if isinstance(node.op, sequences.SumSteps) else "maximum"
             return Node(PutRows(layout.samples, combine), node.inputs[0], Owners(layout)().node)
         case sequences.TakeSteps(layout):
-            return Node(TakeRows(sparse=True), node.inputs[0], _rows(layout, node.inputs[1]))
+            return Node(TakeRows(sparse=True), node.inputs[0], rows_at(layout, node.inputs[1]))
         case sequences.ScatterSteps(layout):
             put = PutRows(layout, "add", sparse=True)
-            return Node(put, node.inputs[0], _rows(layout, node.inputs[1]))
+            return Node(put, node.inputs[0], rows_at(layout, node.inputs[1]))
         case sequences.StepWindows() as op:
             padded, firsts = _window_rows(op)
             x = _shifted(node.inputs[0], op.layout, padded, -op.before)
@@ -52,14 +52,15 @@ def _window_rows(op: sequences.SlidingSteps) -> tuple[Steps, Node]:
 def _shifted(x: Node, source: Steps, target: Steps, offset: int) -> Node:
     if source == target:
         return x
-    return Node(TakeRows(sparse=True), x, _rows(source, (Times(target)() + offset).node))
+    return Node(TakeRows(sparse=True), x, rows_at(source, (Times(target)() + offset).node))
 
 
 def _spread(x: Tensor, layout: Steps) -> Tensor:
     return Tensor(Node(TakeRows(), x.node, Owners(layout)().node))
 
 
-def _rows(layout: Steps, times_node: Node) -> Node:
+def rows_at(layout: Steps, times_node: Node) -> Node:
+    """The row of each time in its own sample's sequence, or -1 past the ends."""
     times = Tensor(times_node)
     tables = [Starts(layout)(), Lengths(layout)()]
     if isinstance(times.rows, Steps):

@@ -59,10 +59,10 @@ class Convolution:
     def plain_kernel(self) -> str:
         return self.taps + self.channels + self.filters
 
-    def directly(self, image: Tensor, kernel: Tensor) -> Tensor:
+    def directly(self, image: Tensor, kernel: Tensor, kind: type[Contract] = Contract) -> Tensor:
         window = self.window
         windows = Windows(window.axis, window.sizes, window.strides, window.dilations)(image)
-        return Contract(self.windows, self.kernel, self.result)(windows, kernel)
+        return kind(self.windows, self.kernel, self.result)(windows, kernel)
 
 
 # Computes a convolution of an image with a kernel, or gives `None` to decline.

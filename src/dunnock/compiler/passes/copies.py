@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from itertools import accumulate
 
 from dunnock.compiler.buffers import StridedView
-from dunnock.compiler.passes.lowered import PutRows, TakeRows, copy
+from dunnock.compiler.passes.lowered import PutRows, TakeRows, TakeTaps, copy
 from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.rewrite import rebuild
@@ -38,7 +38,7 @@ def add_copies(graph: Graph, inputs: Mapping[Node, StridedView], policy: Policy)
         return views.get(node) or StridedView.whole(policy.scratch(node.type))
 
     def build(node: Node, operands: list[Node]) -> Node:
-        if node in overwritten:
+        if node in overwritten or isinstance(node.op, TakeTaps):  # Its table must have no gaps.
             operands[0] = copy(operands[0])
         if isinstance(node.op, Concatenate):
             operands = [

@@ -155,18 +155,14 @@ def _fold_each_matmul(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     """fold(a @ b + c @ d) -> fold(a @ b) + fold(c @ d), so that no windows are stored"""
     op = x.node.op
     folds = isinstance(op, Fold) or (isinstance(op, PutRows) and op.window and op.combine == "add")
-    if (
-        not folds
-        or isinstance(operands[0].node.op, Contract)
-        or not _adds_matmuls(operands[0].node)
-    ):
+    if not folds or isinstance(operands[0].node.op, Contract) or not adds_matmuls(operands[0].node):
         return None
     first, second = (Node(op, term, *x.node.inputs[1:]) for term in operands[0].node.inputs)
     return Tensor(first) + Tensor(second)
 
 
-def _adds_matmuls(node: Node) -> bool:
-    adds = node.op == Elementwise("add") and all(map(_adds_matmuls, node.inputs))
+def adds_matmuls(node: Node) -> bool:
+    adds = node.op == Elementwise("add") and all(map(adds_matmuls, node.inputs))
     return adds or isinstance(node.op, Contract)
 
 

@@ -110,9 +110,9 @@ class InferenceSession:
             if all(file.graph.unsupported([name]) for name in file.graph.outputs):
                 file.require_supported(file.graph.outputs)
         self._ports = {x.name: Port.of(x) for x in file.model.graph.input}
-        self._weights = Variables(new_lock(), backend_named(backend).namespace(), versioned=True)
+        self._weights = Variables(new_lock(), backend_named(backend).allocate, versioned=True)
         self._numbers: dict[Initializer, int] = {}
-        self._draws = Draws(None)
+        self._draws = Draws(None, self._weights.allocate)
         self._pinned: tuple[str, ...] = ()
         self._finishers = _finishers(file)
         self._function = Function(self._describe, self._trace, _float_type, backend)
@@ -208,8 +208,8 @@ class InferenceSession:
         """A weight that every trace shares."""
         name = f"{self._numbers.setdefault(stored, len(self._numbers))} {order}"
         tensor = self._weights.add(name, stored.array.transpose(order), stored.array.dtype.name)
-        if self._weights.xp is np:  # The array that was read is now one copy too many.
-            stored.array = self._weights.arrays[name].transpose(np.argsort(order))
+        if isinstance(held := self._weights.arrays[name], np.ndarray):  # One copy is enough.
+            stored.array = held.transpose(np.argsort(order))
         return tensor
 
     def _traced(self, results: list[Any]) -> Traced:

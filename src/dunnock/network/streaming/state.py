@@ -34,7 +34,7 @@ class Carried:
         if self.cursor is None:
             return array
         ids = _wrapped(arrays[self.cursor] + np.arange(-len(array), 0), len(array), np.where)
-        return gathered(np, array, ids)
+        return gathered(array, ids)
 
     def stored(self, array: Any) -> dict[Node, Any]:
         """The values of the leaves for which `shown` gives `array`."""

@@ -27,6 +27,7 @@ class DistributedFunction(Function):
     def __init__(self, *definition: Any, group: ProcessGroup, divides: bool) -> None:
         super().__init__(*definition)
         self._group, self._divides = group, divides
+        self._compile = functools.partial(self._backend.compile, distributed=True)
         self._compared: weakref.WeakSet[Graph] = weakref.WeakSet()
 
     def _call_in_python(self, *arguments: Any) -> Any:
@@ -90,6 +91,8 @@ class DistributedFunction(Function):
         if variant.graph not in self._compared:
             code = zlib.crc32(format_graph(variant.graph).encode(errors="replace"))
             self._group.require_same("its network, loss or optimizer", code)
+            # A CPU and a GPU would combine their sums in different orders.
+            self._group.require_same("its back end", type(self._backend).__name__)
             self._compared.add(variant.graph)
         return variant.run(batch, arrays)
 

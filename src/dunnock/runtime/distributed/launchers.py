@@ -9,6 +9,10 @@ import warnings
 # Slurm's comes last, since an `mpiexec` inside its job may use `srun` to reach each host.
 _SIZES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"
 _RANKS = "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"
+_LOCAL_RANKS = (
+    *("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK"),
+    *("PALS_LOCAL_RANKID", "SLURM_LOCALID"),
+)
 
 
 def expect_mpi() -> bool:
@@ -34,6 +38,11 @@ def require_alone(library: str) -> None:
             "library of this launcher. Use the library's own mpiexec, or `pip uninstall mpich` "
             "if that package hides the site's library."
         )
+
+
+def local_rank() -> int:
+    """This process's number among those of its job on this host, or else in the whole job."""
+    return _first(_LOCAL_RANKS + _RANKS) or 0
 
 
 def _first(names: tuple[str, ...]) -> int | None:

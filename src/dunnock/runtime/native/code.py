@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
-import pickle
-import weakref
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 
 from dunnock.compiler.buffers import Home
 from dunnock.compiler.canonical import Canonical, Parameter
@@ -21,16 +16,10 @@ from dunnock.compiler.passes.prologue import Prepared
 from dunnock.graph.types import Rows, Type
 from dunnock.ops.control import Check
 from dunnock.ops.leaves import Constant
-from dunnock.runtime.native import cache, llvm
-from dunnock.system.recent import Recent
-from dunnock.system.version import VERSION
+from dunnock.runtime.code_cache import cached
+from dunnock.runtime.native import llvm
 
 FUNCTIONS = "measure", "prepare", "run"
-_SOURCES = "graph", "ops", "autodiff", "compiler", "runtime/native"
-
-# Code lives while a model uses it, and the most recent for longer: a sweep will want it again.
-_loaded: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
-_recent: Recent[str, Code] = Recent()
 
 # Where the first shard's partial results are in the arena, by their type and how they combine.
 Partials = dict[tuple[str, str], list[slice]]
@@ -99,27 +88,11 @@ def emit(program: Program) -> Module:
 
 
 def code_for(canonical: Canonical) -> Code:
-    """A graph's code: already loaded, from the cache, or compiled now."""
-    key = llvm.cache_key(llvm.host(), _compiler_digest() + canonical.key)
-    code = _loaded.get(key)
-    if code is None:
-        entry = cache.read(key)
-        if entry is None:
-            compiled = compile_graph(canonical.graph(), target=llvm.host())
-            machine_code = llvm.machine_code(str(emit(compiled.program)), llvm.host())
-            cache.write(key, entry := pickle.dumps((Manifest.of(compiled), machine_code)))
-        manifest, machine_code = pickle.loads(entry)
-        code = _loaded[key] = Code(manifest, llvm.Library(machine_code, FUNCTIONS))
-    _recent.pop(key, None)
-    _recent[key] = code
-    return code
+    def build() -> tuple[Manifest, bytes]:
+        compiled = compile_graph(canonical.graph(), target=llvm.host())
+        return Manifest.of(compiled), llvm.machine_code(str(emit(compiled.program)), llvm.host())
 
+    def load(manifest: Manifest, machine_code: bytes) -> Code:
+        return Code(manifest, llvm.Library(machine_code, FUNCTIONS))
 
-@functools.cache
-def _compiler_digest() -> str:
-    """Changes with the compiler's source, since an install from git keeps its version number."""
-    digest, package = hashlib.sha256(VERSION.encode()), Path(__file__).parents[2]
-    for folder in _SOURCES:
-        for path in sorted((package / folder).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    return cached(llvm.host(), canonical.key, build, load)

@@ -25,8 +25,9 @@ def generate(source: str, processor: tuple[str, ...], assembly: bool) -> Any:
         machine = _target_machine(*processor)
         module.data_layout = str(machine.target_data)
         module.verify()
-        # The kernels are written as they should run; only their variables need registers.
+        # The kernels are written as they should run; they need only inlining, and registers.
         passes = llvm.create_new_module_pass_manager()
+        passes.add_always_inliner_pass()
         passes.add_sroa_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
         return machine.emit_assembly(module) if assembly else machine.emit_object(module)

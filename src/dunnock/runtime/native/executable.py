@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from dunnock.compiler.canonical import Canonical
-from dunnock.compiler.cpu.pipeline import compile_graph
 from dunnock.compiler.cpu.program import Word
 from dunnock.data.arrays import aligned_copy, aligned_zeros
 from dunnock.data.fields import bytes_of
 from dunnock.graph.batch import Batch
-from dunnock.graph.devices import on_host
 from dunnock.graph.node import Graph
-from dunnock.graph.printing import format_graph
 from dunnock.graph.types import Array, require
 from dunnock.ops.leaves import Constant, Variable
 from dunnock.runtime.executable import Executable, row_elements
-from dunnock.runtime.native import llvm
-from dunnock.runtime.native.code import Code, code_for, emit
+from dunnock.runtime.native.code import Code, code_for
 from dunnock.runtime.native.workspace import Idle, Workspace
 from dunnock.runtime.process_group import DistributedBatch
 from dunnock.runtime.variables import versions_of
@@ -64,7 +60,7 @@ class NativeExecutable(Executable):
         fault = self._start(idle.workspace, batch)
         self.idle.append(idle)
         if fault:
-            self._explain(self.code.manifest.checks[-fault], batch, arguments)
+            self.explain_failure(self.code.manifest.checks[-fault], batch, arguments)
         return outputs
 
     def _start(self, workspace: Workspace, batch: Batch) -> int:
@@ -83,25 +79,9 @@ def _advancing_versions(graph: Graph) -> Graph:
 def _array(op: Variable | Constant) -> Array:
     if isinstance(op, Constant):
         return op.array.copy() if op.type.row_size == 1 else aligned_copy(op.array, op.type.dtype)
-    if not on_host(op.storage.array):
+    if not isinstance(op.storage.array, np.ndarray):
         raise ValueError(
             "Code for the CPU can't read a model whose weights are on the GPU. Give both the same "
             "back end."
         )
     return op.storage.array
-
-
-def explain(graph: Graph, form: str) -> str:
-    """A graph as text, at one of the stages on its way to machine code."""
-    if form == "graph":
-        return format_graph(graph)
-    compiled = compile_graph(Canonical(graph).graph(), target=llvm.host())
-    forms: dict[str, Callable[[], object]] = {
-        "lowered": lambda: format_graph(compiled.lowered),
-        "schedule": lambda: compiled.program.schedule,
-        "llvm": lambda: emit(compiled.program),
-        "assembly": lambda: llvm.machine_code(str(forms["llvm"]()), llvm.host(), assembly=True),
-    }
-    if form not in forms:
-        raise ValueError(f"The form is one of graph, {', '.join(forms)}; not {form!r}.")
-    return str(forms[form]())

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dunnock.graph.devices import to_host
 from dunnock.graph.types import Array
 from dunnock.model.state import ModelState
 from dunnock.ops.random import random_seed
@@ -19,6 +18,7 @@ from dunnock.system.interrupts import uninterrupted
 from dunnock.training.checkpoints.identity import identity, require_same_network
 from dunnock.training.fit.history import history_as_json, history_from_json
 from dunnock.training.fit.run import Run
+from dunnock.training.metrics.tallies import Tally, Totals
 
 
 class Saved(NamedTuple):
@@ -49,10 +49,11 @@ def capture(model: ModelState, run: Run | None, own: Saved, *, probed: bool) -> 
             "epoch_start": run.epoch_start,
             "best_loss": run.best_loss,
         }
-        arrays |= grouped(run={"totals": run.totals} | grouped(best=run.best_weights))
-        if run.terms:
-            description["run"]["terms"] = {name: x.tolist() for name, x in run.terms.items()}
-    return Saved({**own.description, **description}, {n: to_host(x) for n, x in arrays.items()})
+        rows, terms = run.totals.get()
+        arrays |= grouped(run={"totals": rows} | grouped(best=run.best_weights))
+        if terms:
+            description["run"]["terms"] = {name: x.tolist() for name, x in terms.items()}
+    return Saved({**own.description, **description}, {n: np.asarray(x) for n, x in arrays.items()})
 
 
 def restore(model: ModelState, saved: Saved, restore_own: Callable[[], None]) -> Run | None:
@@ -88,21 +89,23 @@ def saved_count(value: Any) -> int:
 
 def _run_from(saved: Saved, weights: Variables) -> Run:
     description = saved.description["run"]
+    settings, rows = dict(description["settings"]), saved.arrays["run/totals"]
+    terms = {name: np.array(x, float) for name, x in dict(description.get("terms", {})).items()}
     run = Run(
-        dict(description["settings"]),
+        settings,
         history_from_json(description["history"]),
         saved_count(description["epoch_start"]),
-        saved.arrays["run/totals"].copy(),
+        Totals(settings["metrics"], weights.lock),
         float(description["best_loss"]),
         weights.checked(saved.group("run/best")),
-        {name: np.array(x, float) for name, x in dict(description.get("terms", {})).items()},
     )
     if (
-        run.totals.shape != (len(run.settings["metrics"]), 2)
-        or run.totals.dtype != "float64"
-        or any(x.shape != (2,) for x in run.terms.values())
-        or not all(0 <= count < 2**63 for count in (*run.totals[1], *run.totals[:, 1]))
+        rows.shape != (len(settings["metrics"]), 2)
+        or rows.dtype != "float64"
+        or any(x.shape != (2,) for x in terms.values())
+        or not all(0 <= count < 2**63 for count in (*rows[1], *rows[:, 1]))
         or (run.best_weights and run.best_weights.keys() != weights.arrays.keys())
     ):
         raise ValueError("Its record of the run is damaged.")
+    run.totals.add(Tally(rows, terms))
     return run

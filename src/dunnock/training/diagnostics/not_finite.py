@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.data.fields import feed
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.types import FLOATS, Array, Rows, Samples, Steps
@@ -21,7 +20,7 @@ from dunnock.ops.control import Check, LocatedError
 from dunnock.ops.elementwise import Pointwise, Where
 from dunnock.ops.leaves import Constant
 from dunnock.ops.scan import Result
-from dunnock.runtime.function import Function
+from dunnock.runtime.function import Fed, Function
 from dunnock.runtime.variables import Variables
 from dunnock.training.problem import Problem
 
@@ -49,14 +48,13 @@ class _Blame:
 def explained(
     error: FloatingPointError,
     function: Function,
-    arguments: Sequence[Any],
+    fed: Fed,
     stores: Mapping[str, Variables],
     problem: Problem,
 ) -> NotFiniteError:
     """The error of a call, with its cause. `stores` have the variables that it may name."""
     with problem.group.sharing_errors():
-        signature, values = function.describe(*arguments)
-        batch, arrays = feed(signature.fields, signature.read(values))
+        signature, batch, arrays = fed
         batch.first, found = problem.group.offset(batch.samples), None
         if batch.samples or not any(field.type.rows for field in signature.fields):
             graph = function.variant(signature, batch).graph

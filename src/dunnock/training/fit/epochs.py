@@ -5,22 +5,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dunnock.model.model import Model
-from dunnock.ops.control import LocatedError
 from dunnock.system.interrupts import uninterrupted
 from dunnock.training.accumulation import Accumulator
-from dunnock.training.fit.batches import Epoch, FromArrays, FromLoader, renumbered
+from dunnock.training.fit.batches import Epoch, FromArrays, FromLoader
 from dunnock.training.fit.history import History, append_epoch
 from dunnock.training.fit.progress import Progress
 from dunnock.training.fit.run import Run
-from dunnock.training.metrics.tallies import BATCHES, Tally, Totals
-from dunnock.training.stepper import EmptyBatchError
+from dunnock.training.fit.steps import Start, Updates, one_by_one, queued
+from dunnock.training.metrics.tallies import Totals
 
 OnEpoch = Callable[[int, dict[str, float]], Any]
 OnStep = Callable[[int, float], Any]
@@ -32,6 +31,7 @@ class Tallied:
 
     Their `BATCHES` cell rises by one with each batch. Since it is written with the weights, it says
     how far an epoch has come wherever an interrupt falls. `observe` is told each epoch's loss.
+    Where the back end can queue a step, `start` does.
     """
 
     totals: Totals
@@ -39,6 +39,7 @@ class Tallied:
     updates: Callable[[], int]
     accumulator: Accumulator | None = None
     observe: Callable[[float], None] = lambda loss: None
+    start: Start | None = None
 
 
 @dataclass(frozen=True)
@@ -60,29 +61,28 @@ class Fitting:
             settings |= {k: v for k, v in vars(self.batches).items() if isinstance(v, int)}
         if self.accumulate > 1:
             settings["accumulate"] = self.accumulate
-        run = resumed or Run(settings, History(), updates, np.zeros_like(totals.arrays.rows))
+        totals.clear()
+        run = resumed or Run(settings, History(), updates, totals)
         before = run.settings
         changed = [key for key in settings | before if settings.get(key) != before.get(key)]
-        if changed and run.totals[BATCHES]:
+        if changed and run.totals.batches:
             raise ValueError(
                 f"The checkpoint is from the middle of an epoch whose {changed[0]} was "
                 f"{before.get(changed[0])}, not {settings.get(changed[0])}. Finish that "
                 "epoch as it began, or give another path to start afresh."
             )
-        totals.clear()
-        if run.totals[BATCHES]:
-            totals.add(Tally(run.totals, run.terms))
+        if run.totals.batches:
+            totals.add(run.totals.get())
         if self.keep_best and run.history.epochs and not run.best_weights:
             run.best_weights = self.model.get_weights()  # The earlier best weights weren't kept.
             losses = run.history.get("validation_loss", run.history["loss"])
             run.history.best_epoch, run.best_loss = run.history.epochs, losses[-1]
         run.history.tag = run.history.tag if tag is None else tag
-        rows, terms = totals.arrays
-        return dataclasses.replace(run, settings=settings, totals=rows, terms=terms)
+        return dataclasses.replace(run, settings=settings, totals=totals)
 
     def epoch(self, run: Run) -> tuple[dict[str, float] | None, bool]:
         """The present epoch's figures if it is finished, and whether a callback stopped the run."""
-        done, totals = int(run.totals[BATCHES]), self.tallied.totals
+        done, totals = run.totals.batches, self.tallied.totals
         if not done:
             run.epoch_start = self.tallied.updates()
         rng = np.random.default_rng([self.model.seed, 2, run.epoch_start])
@@ -90,12 +90,15 @@ class Fitting:
         steps = self._accumulated if self.accumulate > 1 else self._steps
         stopped = False
         # A user's generator should clean up now, not when an error's traceback is dropped.
-        with contextlib.closing(self.batches.epoch(rng, done)) as batches:
-            for count, loss in steps(batches, run):
+        with (
+            contextlib.closing(self.batches.epoch(rng, done)) as batches,
+            contextlib.closing(steps(batches)) as updates,
+        ):
+            for count, loss in updates:
                 self.progress.advance(count, totals.means)
                 if loss is not None and self.stops_at:
                     stopped = self.stops_at(self.tallied.updates(), float(loss))
-                if stopped and run.totals[BATCHES] != self.batches.count:
+                if stopped and totals.batches != self.batches.count:
                     return None, True
         if totals.is_empty:
             totals.clear()
@@ -107,37 +110,31 @@ class Fitting:
         self.progress.end_epoch(found)
         return found, stopped
 
-    def _steps(self, batches: Epoch, run: Run) -> Iterator[tuple[int, Any]]:
-        """Make each update, and give its number of batches and its loss, if they weren't empty."""
-        for arguments, place in batches:
-            try:
-                loss = self.tallied.step(*arguments)
-            except EmptyBatchError:  # Its sequences are all empty.
-                run.totals[BATCHES] += 1
-                loss = None
-            except LocatedError as error:
-                raise renumbered(error, place) from None
-            yield 1, loss
+    def _steps(self, batches: Epoch) -> Updates:
+        """Make each update, and give its number of batches, and its loss if that is known."""
+        tallied = self.tallied
+        if tallied.start and not self.stops_at:
+            return queued(tallied.start, tallied.step, batches, tallied.totals.count_batches)
+        return one_by_one(tallied.step, batches, tallied.totals.count_batches)
 
-    def _accumulated(self, batches: Epoch, run: Run) -> Iterator[tuple[int, Any]]:
+    def _accumulated(self, batches: Epoch) -> Updates:
         accumulator = self.tallied.accumulator
         assert accumulator
         while True:
             accumulator.begin()
-            count = empty = 0
-            for arguments, place in itertools.islice(batches, self.accumulate):
-                count += 1
-                try:
-                    accumulator.add(*arguments)
-                except EmptyBatchError:
-                    empty += 1
-                except LocatedError as error:
-                    raise renumbered(error, place) from None
+            group = itertools.islice(batches, self.accumulate)
+            empty: list[int] = []
+            if self.tallied.start:
+                added = queued(accumulator.start, accumulator.add, group, empty.append)
+            else:
+                added = one_by_one(accumulator.add, group, empty.append)
+            with contextlib.closing(added):
+                count = sum(1 for _ in added)
             if not count:
                 return
-            if count == empty:
-                run.totals[BATCHES] += count
-            yield count, None if count == empty else accumulator.update(count)
+            if count == len(empty):
+                self.tallied.totals.count_batches(count)
+            yield count, None if count == len(empty) else accumulator.update(len(empty))
 
     def _record(self, run: Run) -> dict[str, float]:
         found = self.tallied.totals.means()

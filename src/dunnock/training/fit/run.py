@@ -8,6 +8,7 @@ from typing import Any
 
 from dunnock.graph.types import Array
 from dunnock.training.fit.history import History
+from dunnock.training.metrics.tallies import Totals
 
 
 @dataclass
@@ -15,10 +16,9 @@ class Run:
     settings: dict[str, Any]  # What must be the same for the batches to come in the same order.
     history: History
     epoch_start: int  # The count of updates when this epoch began, which seeds its order.
-    totals: Array
+    totals: Totals  # Of this epoch so far.
     best_loss: float = math.inf
     best_weights: dict[str, Array] = field(default_factory=dict)
-    terms: dict[str, Array] = field(default_factory=dict)  # Like `totals`, for the loss's terms.
 
     def out_of_patience(self, patience: int | None) -> bool:
         waited = self.history.epochs - (self.history.best_epoch or 0)

@@ -121,7 +121,8 @@ class HessianFree(Learner):
                 "The loss or its gradient is not finite, so nothing was changed."
             )
             stores = {"the weight": self.model.internals.weights}
-            raise explained(error, flat.gradient, (*batch, None), stores, self._problem)
+            fed = flat.gradient.fed(*batch, None)
+            raise explained(error, flat.gradient, fed, stores, self._problem)
         sample = self._curvature_sample(batch)
         with np.errstate(over="ignore", invalid="ignore"):  # Such a move is refused by its loss.
             return loss, newton_step(

@@ -11,7 +11,7 @@ import numpy as np
 from dunnock.graph.types import Array
 from dunnock.ops import leaves, shapes
 from dunnock.ops.tensor import Operand, Tensor
-from dunnock.runtime.variables import Variables
+from dunnock.runtime.variables import Allocate, Variables
 from dunnock.training.losses.terms import Term, as_term
 from dunnock.training.metrics.naming import Metrics
 from dunnock.training.metrics.wrappers import is_traced, unweighted
@@ -83,10 +83,13 @@ def _as_totals(rows: Sequence[tuple[Operand, Operand]]) -> Tensor:
 class Totals:
     """A tally that compiled code adds to. The loss's terms join it when they are first traced."""
 
-    def __init__(self, names: list[str], lock: Any) -> None:
-        self.names, self._rows, self._terms = names, Variables(lock), Variables(lock)
+    def __init__(self, names: list[str], lock: Any, allocate: Allocate = np.asarray) -> None:
+        self.names = names
+        self._rows, self._terms = Variables(lock, allocate), Variables(lock, allocate)
         self._rows.add("rows", np.zeros((len(names), 2)), "float64")
-        self.arrays = Tally(self._rows.arrays["rows"], self._terms.arrays)
+
+    def get(self) -> Tally[Array]:
+        return Tally(self._rows.get()["rows"], self._terms.get())
 
     @property
     def tensors(self) -> Tally[Tensor]:
@@ -99,23 +102,37 @@ class Totals:
         return [(total, total + added) for total, added in pairs]
 
     def add(self, tally: Tally[Array]) -> None:
-        self.arrays.rows[...] += tally.rows
-        for name, each in tally.terms.items():
+        for name in tally.terms:
             self._term(name)
-            self.arrays.terms[name] += each
+        rows, terms = self.get()
+        self._rows.write({"rows": rows + tally.rows})
+        self._terms.write({name: terms[name] + each for name, each in tally.terms.items()})
 
     def clear(self) -> None:
-        for array in (self.arrays.rows, *self.arrays.terms.values()):
-            array[...] = 0
+        for variables in (self._rows, self._terms):
+            variables.write(dict.fromkeys(variables.arrays, np.zeros(())))
+
+    @property
+    def batches(self) -> int:
+        return int(self.get().rows[BATCHES])
+
+    def count_batches(self, count: int) -> None:
+        """Count some that had nothing else to add."""
+        if count:
+            rows = np.zeros((len(self.names), 2))
+            rows[BATCHES] = count
+            self.add(Tally(rows, {}))
 
     @property
     def is_empty(self) -> bool:
         """Whether the loss has met no samples or steps, not even ones that it skipped."""
-        return not self.arrays.rows[LOSS_COUNT] and not self.arrays.rows[SKIPPED]
+        rows = self.get().rows
+        return not rows[LOSS_COUNT] and not rows[SKIPPED]
 
     def means(self) -> dict[str, float]:
         """The mean for each name. "skipped" is a number of samples, given only if there are any."""
-        pairs, terms = dict(zip(self.names, self.arrays.rows, strict=True)), self.arrays.terms
+        rows, terms = self.get()
+        pairs = dict(zip(self.names, rows, strict=True))
         found = {}
         for name, (total, count) in ({"loss": pairs["loss"]} | terms | pairs).items():
             if name != "skipped":

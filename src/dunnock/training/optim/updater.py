@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -35,10 +37,12 @@ class Updater:
             raise ValueError(f"clip_norm must be a positive number, not {clip_norm}.")
         self.model = model
         self.assigned = _assign(optimizers, model.trainable)
-        self.state = Variables(model.weights.lock, model.weights.xp)
+        self.state = Variables(model.weights.lock, model.weights.allocate)
         self.count = self.state.add("updates", 0, "int64")
 
         self.rates = Rates(self.assigned.values(), self.state.lock, model.dtype)
+        # What `count` will be once the queued steps have run, where that is known without waiting.
+        self.queued_count: int | None = None
         scalars = Variables(self.state.lock)
         self._clip_norm = None if clip_norm is None else scalars.add("clip", clip_norm, "float64")
 
@@ -53,17 +57,18 @@ class Updater:
                 self._rules = {name: self._traced(name) for name in self.assigned}
             with made_for("checks"):
                 self.bound = UpdateBound({} if self.sparse else self._rules, scalars, model.dtype)
-        # These hold every new value before they write one, and so does a sparse update.
-        if model.backend in ("numpy", "cuda") or self.sparse:
+        # A sparse update holds every new value before it writes one, so testing them is cheap.
+        if self.sparse or not model.runner.proves_updates:
             self.bound.give_up()
 
     @property
     def updates_so_far(self) -> int:
-        return int(self.state.arrays["updates"])
+        return int(np.asarray(self.state.arrays["updates"]))
 
     def reset(self) -> None:
         arrays = self.state.arrays
         self.bound.forget()
+        self.queued_count = None
         self.state.set({n: np.broadcast_to(x, arrays[n].shape) for n, x in self._initial.items()})
         self.rates.reset()
 
@@ -91,14 +96,13 @@ class Updater:
             factor = arithmetic.minimum(self._clip_norm / (size + 1e-6), 1).astype(self.model.dtype)
             gradients = {name: gradient * factor for name, gradient in gradients.items()}
             largest = 2 * size * factor  # Twice is room for the rounding.
-        updates = [
-            each for name, g in gradients.items() for each in self._update(name, g, ids.get(name))
-        ]
+        by_weight = [self._update(name, g, ids.get(name)) for name, g in gradients.items()]
+        updates = [each for group in by_weight for each in group]
         count = self.count + 1
         carried: Updates = []
         if exact:
             count = require_finite(count, size, "gradient")
-            tested = nan_unless_finite(_changed(old, written(new)) for old, new in updates)
+            tested = nan_unless_finite(map(_zero_if_finite, by_weight))
         else:
             tested, carried = self.bound.proof(largest.astype(self.model.dtype))
         return [(self.count, require_finite(count, tested, "update")), *updates, *carried]
@@ -176,6 +180,11 @@ def _assign(optimizers: Optimizers, names: list[str]) -> dict[str, Optimizer]:
             f"No glob matches {unmatched}. End with '*': an optimizer, or None to freeze."
         )
     return {name: optimizer for name in names if (optimizer := chosen[name]) is not None}
+
+
+def _zero_if_finite(updates: Updates) -> Tensor:
+    """One tensor for a weight and its state, so that a single sum tests them all."""
+    return functools.reduce(operator.add, (_changed(old, written(new)) * 0 for old, new in updates))
 
 
 def _changed(old: Tensor, new: Tensor) -> Tensor:

@@ -16,13 +16,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from dunnock.compiler.cpu.attention.operands import Operands, Range
+from dunnock.compiler.cpu.attention.operands import Operands
 from dunnock.compiler.cpu.attention.products import Matrix, multiply, widest_tile
 from dunnock.compiler.cpu.kernels.elements import Elements, load_vector, store_vector
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Span, Walker
 from dunnock.compiler.cpu.kernels.transpose import lane_sums, transposed
 from dunnock.compiler.kernels import Access, Attention, Axis, Dots, Map, Store, Sums, Term, identity
 from dunnock.compiler.llvm.builder import INT32, STORED, FunctionBuilder, Index, Pointer, Value
+from dunnock.compiler.llvm.segment import Range
 
 _BLOCK, _CHUNK, _RUN = 16, 256, 1024  # Queries, keys, and the queries that share a transposition.
 _ONE_QUERY_CHUNK = 2048

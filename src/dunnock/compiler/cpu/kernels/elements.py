@@ -11,21 +11,15 @@ from dunnock.compiler.llvm.builder import (
     POINTER,
     STORED,
     FunctionBuilder,
-    Index,
     Pointer,
     Value,
+    offset,
 )
 from dunnock.compiler.llvm.functions import FUNCTIONS, cast, combine, kind_of
 from dunnock.compiler.llvm.target import CACHE_LINE
 from dunnock.graph.lazy import cached_property
 
 Offset = tuple[Value, Value | None]  # What a lookup adds to an address, and whether it is valid.
-
-
-def offset(strides: Sequence[int], position: Position) -> Index:
-    # Fixed parts are added last, so that neighbouring addresses share a register.
-    parts = [index * strides[axis] for axis, index in position.items() if strides[axis]]
-    return sum(sorted(parts, key=lambda part: isinstance(part, int)))
 
 
 def load_vector(pointer: Pointer, lanes: Lanes) -> Value:

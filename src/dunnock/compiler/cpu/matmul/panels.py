@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.cpu.kernels.elements import Elements, load_vector, offset
+from dunnock.compiler.cpu.kernels.elements import Elements, load_vector
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Position, Span, Walker
 from dunnock.compiler.cpu.kernels.transpose import copy_columns
 from dunnock.compiler.cpu.matmul.tiling import lanes_for
 from dunnock.compiler.kernels import LEFT, RIGHT, Matmul, Role
-from dunnock.compiler.llvm.builder import Pointer, Value
+from dunnock.compiler.llvm.builder import Pointer, Value, offset
 from dunnock.compiler.llvm.target import CACHE_LINE
 
 _L1_SETS, _L1_WAYS = 64, 8

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
-from dunnock.compiler.cpu.kernels.elements import Elements, load_vector, offset
+from dunnock.compiler.cpu.kernels.elements import Elements, load_vector
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Position, Span, Walker
 from dunnock.compiler.cpu.matmul.panels import Panel, Panels
 from dunnock.compiler.cpu.matmul.tiling import Tiling
 from dunnock.compiler.kernels import LEFT, Matmul, Role, Store
-from dunnock.compiler.llvm.builder import FunctionBuilder, Pointer, Value
+from dunnock.compiler.llvm.builder import FunctionBuilder, Pointer, Value, offset
 
 WIDEST_WINDOW = 5  # Of those whose row a channelwise tile takes in one pass.
 

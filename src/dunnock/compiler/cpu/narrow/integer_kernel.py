@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dunnock.compiler.cpu.kernels.elements import load_vector, offset
+from dunnock.compiler.cpu.kernels.elements import load_vector
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Position
 from dunnock.compiler.cpu.matmul.tiles import Tiles
 from dunnock.compiler.cpu.matmul.tiling import Tiling, choose_tiling
 from dunnock.compiler.cpu.narrow import instructions
 from dunnock.compiler.kernels import LEFT, RIGHT, Axis, Matmul, Role
-from dunnock.compiler.llvm.builder import INT32, FunctionBuilder, Pointer, Value
+from dunnock.compiler.llvm.builder import INT32, FunctionBuilder, Pointer, Value, offset
 
 _BLOCK_BYTES = 192 * 1024  # Of the left operand, which each strip of columns reads again from L2.
 _MOST_UNROLLED_TAPS = 9

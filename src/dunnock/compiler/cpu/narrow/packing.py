@@ -7,7 +7,9 @@ import string
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.compiler.narrow.integers import aligned
+import numpy as np
+
+from dunnock.compiler.narrow.integers import aligned, sum_of_products
 from dunnock.compiler.passes.lowered import TakeRows, copy
 from dunnock.compiler.passes.simplify import column_letter
 from dunnock.graph.batch import Batch
@@ -17,7 +19,6 @@ from dunnock.graph.types import Array, Type
 from dunnock.ops import shapes
 from dunnock.ops.products import Contract
 from dunnock.ops.quantization import SIGNED_ZERO, FlipBits, IntegerContract, flip_bits
-from dunnock.ops.reductions import Sum
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.windows import Windows
 
@@ -42,7 +43,7 @@ class ByteProduct(Contract):
         letters = self.right
         if right.dtype.name == "int32":
             letters += self.left[-1]
-            right = ((right[..., None] >> batch.xp.arange(TERMS) * 8) & 0xFF).astype("uint8")
+            right = ((right[..., None] >> np.arange(TERMS) * 8) & 0xFF).astype("uint8")
         plain = IntegerContract(self.left, letters, self.result)
         return plain.evaluate(batch, left, right ^ SIGNED_ZERO)
 
@@ -86,10 +87,7 @@ def _product(op: IntegerContract, x: Tensor, weights: Tensor) -> Tensor:
         depthwise = ByteProduct(left, summed + kept, result)
         if kept and column_letter(depthwise, x.node, signed) == kept[-1]:
             return depthwise(x, Tensor(signed))
-        # There is nothing to make register tiles of.
-        terms = x.astype("int32") * aligned(weights.astype("int32") - SIGNED_ZERO, right, left)
-        axes = tuple(left.index(c) for c in summed if extents[c] != 1)
-        return aligned(Sum(axes)(terms) if axes else terms, left, result)
+        return sum_of_products(op, x, weights)  # There is nothing to make register tiles of.
 
     x, others, run = _in_words(x, left, summed)
     outer = kept + columns[:-1] + "".join(c for c in others if c in summed)

@@ -10,7 +10,6 @@ import numpy as np
 
 from dunnock.formats.onnx.exports.builder import Builder
 from dunnock.graph.batch import Batch
-from dunnock.graph.devices import to_host
 from dunnock.graph.node import Node
 from dunnock.graph.types import Type
 from dunnock.ops import control, indexing, leaves, products, reductions, shapes, windows
@@ -38,7 +37,7 @@ def emit(b: Builder, node: Node) -> str | None:
             return b.constant(node.op.array)
         case leaves.Variable(storage):  # Another model's live weight is saved as it is now.
             with storage.lock:
-                return b.constant(to_host(storage.array))
+                return b.constant(np.asarray(storage.array))
         case control.Check():  # Checks are dropped, since ONNX can't raise an error.
             return x[0]
         case Elementwise(function):

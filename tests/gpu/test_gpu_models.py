@@ -1,25 +1,14 @@
-"""The CUDA back end, on the strict stand-in for CuPy or, with `--gpu`, on CuPy itself.
-
-Every op and every generated graph also runs on it: see `assert_matches_oracle`.
-"""
+"""Whole models on the CUDA back end, beside the evaluator."""
 
 import pickle
-import sys
 
 import numpy as np
 import pytest
-import strict_cupy
-from support import assert_close, assert_identical, mlp, sequences
+from gpus import require_driver
+from support import assert_close, assert_identical, sequences
 
 import dunnock as dn
 from dunnock import nn
-
-
-@pytest.fixture
-def stand_in(request):
-    if request.config.getoption("gpu"):
-        pytest.skip("needs the stand-in")
-    return sys.modules["cupy"]
 
 
 def images(rng):
@@ -64,18 +53,8 @@ def test_training_follows_the_evaluator(case, rng):
     assert_close(*results, 1e-8)
 
 
-def test_a_step_moves_its_batch_once_and_no_weights(stand_in, rng):
-    model = dn.Model(mlp(300, 3), dn.Input(50), backend="cuda")
-    trainer = dn.Trainer(model, dn.losses.cross_entropy, dn.optim.adam())
-    x, y = rng.standard_normal((64, 50), np.float32), rng.integers(0, 3, 64)
-    trainer.step(x, y)
-    strict_cupy.moved.clear()
-    trainer.step(x, y)
-    assert 0 <= strict_cupy.moved["up"] - x.nbytes - y.nbytes < 64  # Counters and the rate.
-    assert 0 < strict_cupy.moved["down"] < 64  # The loss, the fault code and a counter.
-
-
 def test_a_model_and_its_checkpoint_move_between_back_ends(tmp_path, rng):
+    require_driver()
     net, declared, loss, x, y = images(rng)
     model = dn.Model(net, declared, seed=0, backend="cuda")
     there = dn.Trainer(model, loss, dn.optim.rmsprop(1e-3))
@@ -111,36 +90,3 @@ def test_a_failed_step_names_its_cause_and_changes_nothing(rng):
 def test_a_maximum_over_time_keeps_nan():
     peaks = dn.jit(dn.max_steps, backend="cuda")(dn.Ragged([[1.0, np.nan, 2.0], [-3.0]]))
     assert_identical(peaks, np.array([np.nan, -3]))
-
-
-def test_the_error_says_what_to_install(stand_in, monkeypatch):
-    def no_driver():
-        raise RuntimeError("cudaErrorInsufficientDriver")
-
-    for count, cause in ((lambda: 0, "there is none"), (no_driver, "cudaErrorInsufficientDriver")):
-        monkeypatch.setattr(stand_in.cuda.runtime, "getDeviceCount", count)
-        with pytest.raises(RuntimeError, match=rf"no GPU \({cause}\).*NVIDIA's driver"):
-            dn.Model(mlp(1), dn.Input(1), backend="cuda")
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(ImportError, match="pip install cupy-cuda12x"):
-        dn.Model(mlp(1), dn.Input(1), backend="cuda")
-
-
-@pytest.mark.parametrize(
-    "misuse",
-    [
-        lambda xp, x: np.asarray(x),
-        lambda xp, x: np.sum(x),
-        lambda xp, x: x + np.ones(3),
-        lambda xp, x: xp.exp([1.0]),
-        lambda xp, x: x.max(initial=0),
-        lambda xp, x: x[np.arange(2)],
-        lambda xp, x: x[x > 0],
-        lambda xp, x: x.set(np.ones(3, np.float32)),
-        lambda xp, x: xp.add.at(xp.arange(3), xp.arange(3), 1),
-        lambda xp, x: xp.vectorize(abs),
-    ],
-)
-def test_the_stand_in_is_strict(stand_in, misuse):
-    with pytest.raises((TypeError, IndexError, AttributeError)):
-        misuse(stand_in, stand_in.asarray(np.ones(3)))

@@ -1,0 +1,203 @@
+"""The builder, with what a block of threads has: barriers, shuffles and shared memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from dunnock.compiler.cuda.gpu import THREADS, WARP
+from dunnock.compiler.cuda.indices import divided, quotient, round_up
+from dunnock.compiler.llvm import functions
+from dunnock.compiler.llvm.builder import (
+    BYTE,
+    INT32,
+    POINTER,
+    VOID,
+    FunctionBuilder,
+    Index,
+    Kind,
+    Module,
+    Pointer,
+    Value,
+)
+
+VECTOR = 4  # The elements of the widest load or store.
+_ALIGNMENT = 16
+_SHARED = "addrspacecast (ptr addrspace(3) @shared to ptr)"
+# The most that `Block.reduce` takes, with `VECTOR` doubles for each thread.
+REDUCTION_BYTES = VECTOR * THREADS * 8
+
+
+class Block(FunctionBuilder):
+    """Indices have 32 bits, which a GPU multiplies and divides far faster. Addresses have 64."""
+
+    def __init__(self, module: Module, parameters: Sequence[Kind]) -> None:
+        super().__init__(module, parameters)
+        self.word = INT32
+        self.thread = self.intrinsic("nvvm.read.ptx.sreg.tid.x", INT32)
+        self.shared_in_use = self.shared_bytes = 0
+
+    def barrier(self) -> None:
+        self.intrinsic("nvvm.barrier.cta.sync.aligned.all", VOID, self.index(0))
+
+    def shared(self, element: Kind, count: int) -> Pointer:
+        """Shared memory, until the enclosing `scope` ends."""
+        start = self.shared_in_use
+        self.shared_in_use += round_up(count * element.bits // 8, _ALIGNMENT)
+        self.shared_bytes = max(self.shared_bytes, self.shared_in_use)
+        return (Pointer(Value(self, POINTER, _SHARED), BYTE) + start).to(element)
+
+    @contextlib.contextmanager
+    def scope(self, first_warp: int = 0) -> Iterator[None]:
+        """Code whose last use of its shared memory is followed by a barrier.
+
+        Its threads are numbered from `first_warp`, so that small scopes can run side by side.
+        """
+        before = self.thread, self.shared_in_use
+        if first_warp:
+            self.thread = (self.thread - first_warp * WARP) & (THREADS - 1)
+        yield
+        self.thread, self.shared_in_use = before
+
+    def load_vector(self, pointer: Pointer, lanes: int) -> list[Value]:
+        """Neighbouring elements, whose address is a multiple of their size."""
+        if lanes == 1:
+            return [pointer.load()]
+        kind = pointer.element.times(lanes)
+        vector = self.emit(kind, f"load {kind}, {pointer.address}, align {_alignment(kind)}")
+        return [vector.lane(lane) for lane in range(lanes)]
+
+    def store_vector(self, pointer: Pointer, values: Sequence[Value]) -> None:
+        if len(values) == 1:
+            pointer.store(values[0])
+            return
+        vector = Value(self, pointer.element.times(len(values)), "poison")
+        for lane, value in enumerate(values):
+            vector = vector.with_lane(lane, value)
+        self.emit(VOID, f"store {vector}, {pointer.address}, align {_alignment(vector.kind)}")
+
+    def prefetch(self, pointer: Pointer) -> None:
+        self.emit(VOID, f'call void asm sideeffect "prefetch.L1 [$0];", "l"({pointer.address})')
+
+    def ballot(self, condition: Value) -> Value:
+        """A bit for each lane of the warp."""
+        return self.intrinsic("nvvm.vote.ballot.sync", INT32, self.index(-1), condition)
+
+    def shuffle(self, mode: str, value: Value, lane: Index) -> Value:
+        """The value that another lane holds: `lane` itself for "idx", or xor ours for "bfly"."""
+        kind = value.kind
+        if kind.bits == 64:
+            bits = value.reinterpret("i64")
+            low, high = (
+                self.shuffle(mode, half.convert("i32"), lane).convert("i64")
+                for half in (bits, bits >> 32)
+            )
+            return ((high << 32) | (low & 2**32 - 1)).reinterpret(kind.element)
+        wide = value if kind.is_float else value.convert("i32")
+        operands = self.index(-1), wide, self.index(lane), self.index(WARP - 1)
+        name = f"nvvm.shfl.sync.{mode}.{wide.kind.suffix}"
+        return self.intrinsic(name, wide.kind, *operands).convert(kind.element)
+
+    def reduce(self, totals: Sequence[tuple[str, Value]], count: int, spacing: int) -> list[Value]:
+        """Combine each total over `count` threads that are `spacing` apart, in a fixed order.
+
+        Both are powers of two. Every thread must call this, and the first of each group gets the
+        results. A group within one warp gets them in all its threads.
+        """
+        distances = [spacing << n for n in range(count.bit_length() - 1)]
+        for distance in (each for each in distances if each < WARP):
+            totals = [
+                (how, functions.combine(how, x, self.shuffle("bfly", x, distance)))
+                for how, x in totals
+            ]
+        if not distances or distances[-1] < WARP:
+            return [value for _, value in totals]
+        others = range(max(spacing, WARP), count * spacing, max(spacing, WARP))
+        leads = self.index(divided(quotient(self.thread, spacing), count)[1]).equals(0)
+        return [
+            result
+            for start in range(0, len(totals), VECTOR)
+            for result in self._across_warps(totals[start : start + VECTOR], leads, others)
+        ]
+
+    def _across_warps(
+        self, totals: Sequence[tuple[str, Value]], leads: Value, others: range
+    ) -> list[Value]:
+        with self.scope():
+            cells = [self.shared(value.kind, THREADS) + self.thread for _, value in totals]
+            results = [self.variable(value) for _, value in totals]
+            for cell, (_, value) in zip(cells, totals, strict=True):
+                cell.store(value)
+            self.barrier()
+            with self.when(leads):
+                for cell, result, (how, value) in zip(cells, results, totals, strict=True):
+                    for distance in others:
+                        value = functions.combine(how, value, cell[distance])
+                    result.store(value)
+            self.barrier()
+        return [result.load() for result in results]
+
+    def finishes_last(self, tickets: Pointer, blocks: Value) -> Value:
+        """Whether this is the last of `blocks` to get here. It may then read what they all wrote.
+
+        The last ticket returns the counter to zero, for the next launch.
+        """
+        fence, device = 'fence syncscope("device") seq_cst', 'syncscope("device") monotonic'
+        with self.scope():
+            ticket, last = self.shared(INT32, 1), blocks - 1
+            self.barrier()
+            with self.when(self.thread.equals(0)):
+                self.emit(VOID, fence)
+                taking = f"atomicrmw uinc_wrap {tickets.address}, {last} {device}"
+                ticket.store(self.emit(INT32, taking))
+                self.emit(VOID, fence)
+            self.barrier()
+            is_last = ticket.load().equals(last)
+            self.barrier()
+        return is_last
+
+    def address_in(self, word: Pointer) -> Value:
+        """The address in one of a kernel's words.
+
+        Knowing that the word is constant, LLVM reads it only where it is used, which saves
+        registers. Knowing which memory it points to gives quicker loads.
+        """
+        load = f"load ptr addrspace(1), {word.address}, align 8, !invariant.load !{{}}"
+        address = self.emit(Kind("ptr addrspace(1)"), load)
+        return self.emit(POINTER, f"addrspacecast {address} to ptr")
+
+
+def _alignment(kind: Kind) -> int:
+    return min(kind.lanes * kind.bits // 8, _ALIGNMENT)
+
+
+class GpuModule(Module):
+    @contextlib.contextmanager
+    def inlined(self, name: str, *parameters: Kind) -> Iterator[Block]:
+        """Define a function that kernels call. It is written once, however many do."""
+        code = Block(self, parameters)
+        yield code
+        signature = f"@{name}({', '.join(map(str, code.parameters))})"
+        self._define(f"internal void {signature} alwaysinline", code)
+
+    @contextlib.contextmanager
+    def kernel(self, name: str, words: int, blocks_at_once: int) -> Iterator[Block]:
+        """Define a kernel, whose parameter is an array of 64-bit `words`.
+
+        It uses few enough registers for a multiprocessor to hold `blocks_at_once`.
+        """
+        code = Block(self, [POINTER])
+        yield code
+        parameter = f"ptr byval([{words} x i64]) align 8 {code.parameters[0].text}"
+        bounds = f'"nvvm.maxntid"="{THREADS}" "nvvm.minctasm"="{blocks_at_once}"'
+        self._define(f"ptx_kernel void @{name}({parameter}) {bounds}", code)
+
+    def _define(self, heading: str, code: Block) -> None:
+        self._definitions.append(f"define {heading} #0 {{\n{code.body}\n  ret void\n}}\n")
+
+    def __str__(self) -> str:
+        header = f'target triple = "{self.target.triple}"\n'
+        shared = f"@shared = external addrspace(3) global [0 x i8], align {_ALIGNMENT}\n"
+        flushing = '"denormal-fp-math-f32"="preserve-sign"'
+        attributes = f'attributes #0 = {{ convergent nounwind "no-builtins" {flushing} }}\n'
+        return "\n".join([header, shared, *self._definitions, *self.declarations, attributes])

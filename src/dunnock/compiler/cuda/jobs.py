@@ -1,0 +1,177 @@
+"""Gives each call of the plan a routine, and says how it is dealt out to blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dunnock.compiler.cuda import splitting
+from dunnock.compiler.cuda.block import VECTOR
+from dunnock.compiler.cuda.gpu import THREADS, WARP, Gpu
+from dunnock.compiler.cuda.indices import ceil_divide, power_above, power_below
+from dunnock.compiler.cuda.routines.attention import AttentionSide
+from dunnock.compiler.cuda.routines.elements import kept_and_reduced, reductions
+from dunnock.compiler.cuda.routines.matmul import spaces_of
+from dunnock.compiler.cuda.routines.routine import Routine
+from dunnock.compiler.cuda.routines.row_loop import RowLoop, clashing_axes
+from dunnock.compiler.cuda.routines.scatter import Scatter
+from dunnock.compiler.cuda.routines.tiling import tiled
+from dunnock.compiler.cuda.routines.unique import FirstPlaces
+from dunnock.compiler.cuda.sharding import Sharding
+from dunnock.compiler.cuda.tables import Shards
+from dunnock.compiler.kernels import Attention, Map, Matmul, Role, Store, Unique
+from dunnock.compiler.plan import Call
+from dunnock.graph.types import Rows, Steps
+
+# Code is written before any batch is known. These are the sizes that it is tuned for.
+_TYPICAL_SAMPLES, _TYPICAL_STEPS = 64, 2048
+_WHOLE = Sharding(1, False, 1)
+_SHORT_SUM = 32  # A thread takes a sum of up to so many products alone.
+_FEW_IDS = 256  # A thread adds up to so many values of a scatter, one after another.
+# The terms that one thread adds: more are worth sharing out, and far more lose float32's accuracy.
+_MANY_TERMS, _MOST_TERMS = 64, 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A call and its routine. If `guarded`, it is skipped once a check has failed.
+
+    A sum that is cut among blocks gives `shards` of partial results, for a later job to add up.
+    `part_strides` has, for each access, the distance from one shard's to the next.
+    """
+
+    call: Call
+    routine: Routine[Any]
+    sharding: Sharding
+    guarded: bool = False
+    shards: Shards | None = None
+    part_strides: tuple[int, ...] = ()
+
+
+def typical_rows(rows: Rows | int | None) -> int:
+    if isinstance(rows, Shards):
+        return rows.typical
+    return _TYPICAL_STEPS if isinstance(rows, Steps) else _TYPICAL_SAMPLES if rows else 1
+
+
+def aligned_slots(call: Call) -> frozenset[int]:
+    return frozenset(slot for slot, view in enumerate(call.views) if view.offset % VECTOR == 0)
+
+
+class Jobs:
+    """In `one_block`, a call has one row and a block to itself, so no sum is cut."""
+
+    def __init__(self, gpu: Gpu, *, one_block: bool = False) -> None:
+        self._gpu, self._one_block = gpu, one_block
+
+    def of(self, call: Call) -> Iterator[Job]:
+        match kernel := call.kernel:
+            case Unique():
+                yield Job(call, FirstPlaces(kernel, frozenset()), _WHOLE)
+            case Attention():
+                yield from map(self._attention, splitting.sides_apart(call, kernel))
+            case Matmul():
+                yield from self._matmul(call, splitting.with_shared_axes_kept(kernel))
+            case Map() if all(axis.extent or axis.role is Role.REDUCED for axis in kernel.axes):
+                for each in splitting.scatters_apart(call, kernel):
+                    yield from self._map(each)
+
+    def _rows(self, call: Call) -> int:
+        return 1 if self._one_block else typical_rows(call.rows)
+
+    def _attention(self, call: Call) -> Job:
+        kernel = call.kernel
+        assert isinstance(kernel, Attention)
+        spare = 0 if self._one_block else 2 * self._gpu.enough_blocks
+        for_keys = kernel.stores[0].access in kernel.keyed
+        return Job(call, AttentionSide(kernel, frozenset(), for_keys, spare), _WHOLE)
+
+    def _matmul(self, call: Call, nest: Matmul) -> Iterator[Job]:
+        call, count = replace(call, kernel=nest), self._rows(call)
+        products, rows, columns, depth = spaces_of(nest)
+        height, width = rows.size(count), columns.size(count)
+        by_channel = (products.last or 0) > (columns.last or 0)
+        tiles = min(height, width, depth.size(count)) > VECTOR and not by_channel
+        if not tiles and not depth.scaled and depth.per_row <= _SHORT_SUM:
+            yield from self._row_loop(call, nest)
+            return
+
+        bare, *epilogue = splitting.epilogue_apart(call, nest)
+        assert isinstance(bare.kernel, Matmul)
+        if not tiles:
+            yield from self._map(splitting.as_map(bare, bare.kernel))
+        else:
+            options = {"may_cut_sum": not self._one_block}
+            routine, sharding = tiled(nest, aligned_slots(call), count, self._gpu, **options)
+            totals = reductions(nest)
+            if not routine.cuts_sum and not totals:
+                yield Job(call, routine, sharding)
+                return
+            if not routine.cuts_sum and kept_and_reduced(nest)[1] == rows and not self._one_block:
+                wanted = max(self._gpu.enough_blocks // routine.tiles(count), 1)
+                sharding = replace(sharding, wanted=wanted, largest=_MANY_TERMS * routine.height)
+                yield from self._in_parts(call, routine, sharding, totals)
+                return
+            routine, sharding = tiled(bare.kernel, aligned_slots(bare), count, self._gpu, **options)
+            stores = list(bare.kernel.stores) * routine.cuts_sum
+            yield from self._in_parts(bare, routine, sharding, stores)
+        for each in epilogue:
+            yield from self._map(each)
+
+    def _map(self, call: Call) -> Iterator[Job]:
+        nest = call.kernel
+        assert isinstance(nest, Map)
+        _, ids = kept_and_reduced(nest)
+        if not clashing_axes(nest) or (not ids.scaled and ids.per_row <= _FEW_IDS):
+            yield from self._row_loop(call, nest)
+            return
+        scatter, count = Scatter(nest, frozenset(), owners=1), self._rows(call)
+        warps = THREADS // WARP * (1 if self._one_block else self._gpu.enough_blocks)
+        table = call.written[0].type
+        size = table.row_size * typical_rows(table.rows) // max(scatter.spaces()[2].per_row, 1)
+        owners = min(power_below(warps // scatter.warps(count)), power_above(size))
+        yield Job(call, replace(scatter, owners=owners), _WHOLE)
+
+    def _row_loop(self, call: Call, nest: Map | Matmul, *, whole: bool = False) -> Iterator[Job]:
+        kept, reduced = kept_and_reduced(nest)
+        results, terms = (max(space.size(self._rows(call)), 1) for space in (kept, reduced))
+        routine, blocks = (
+            RowLoop(nest, aligned_slots(call), (results, terms)),
+            self._gpu.enough_blocks,
+        )
+        fewest = max(routine.fewest_kept, power_below(THREADS // terms))
+        each = max(min(power_below(results // blocks), VECTOR * THREADS), fewest)
+        by_results = routine.in_spans(each)
+
+        passes = ceil_divide(terms, by_results.one_pass[1])
+        idle = ceil_divide(results, each) < self._gpu.multiprocessors
+        long = reduced.scaled or passes > (_MANY_TERMS if idle else _MOST_TERMS)
+        if whole or self._one_block or not long or not reductions(nest):
+            yield Job(call, by_results, Sharding(kept.per_row, kept.scaled, each))
+            return
+        routine = replace(routine, cuts_sum=True)
+        step, wanted = routine.one_pass[1], max(blocks // routine.tiles(self._rows(call)), 1)
+        sharding = Sharding(
+            reduced.per_row, reduced.scaled, VECTOR * step, wanted, _MOST_TERMS * step
+        )
+        yield from self._in_parts(call, routine, sharding, reductions(nest))
+
+    def _in_parts(
+        self, call: Call, routine: Routine[Any], sharding: Sharding, stores: list[Store]
+    ) -> Iterator[Job]:
+        """The job whose `stores` are sums over its shards, and any that then adds those up."""
+        if not stores or (not sharding.scaled and sharding.count(0) == 1):
+            yield Job(call, routine, sharding)
+            return
+        rows = call.rows if sharding.scaled and isinstance(call.rows, Rows) else None
+        shards = Shards(rows, sharding, sharding.count(self._rows(call)))
+        first, strides, adding = splitting.sum_in_parts(call, routine.kernel, stores, shards)
+        routine = replace(routine, kernel=first.kernel, aligned=_aligned_parts(first, strides))
+        yield Job(first, routine, sharding, shards=shards, part_strides=strides)
+        assert isinstance(adding.kernel, Map)
+        yield from self._row_loop(adding, adding.kernel, whole=True)
+
+
+def _aligned_parts(call: Call, strides: tuple[int, ...]) -> frozenset[int]:
+    return frozenset(slot for slot in aligned_slots(call) if strides[slot] % VECTOR == 0)

@@ -1,0 +1,56 @@
+"""What a GPU decides as a graph is lowered and planned."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dunnock.compiler.cuda.gathers import gather_folds
+from dunnock.compiler.cuda.gpu import Gpu
+from dunnock.compiler.fusion import left_operand
+from dunnock.compiler.narrow.integers import sum_of_products
+from dunnock.compiler.passes.simplify import column_letter
+from dunnock.compiler.policy import Policy
+from dunnock.graph.node import Graph, Node
+from dunnock.graph.rewrite import rewrite
+from dunnock.graph.types import Type
+from dunnock.ops.products import Contract
+from dunnock.ops.quantization import IntegerContract
+from dunnock.ops.tensor import Tensor
+
+_LONGEST_EPILOGUE = 512  # It is a loop of its own, so its length costs the product no registers.
+
+
+@dataclass(frozen=True)
+class _LevelProduct(Contract):
+    """An `IntegerContract` that a matmul computes, whose right operand is the weights."""
+
+    name = "level_product"
+    narrowed_to = "int8"
+
+    def infer(self, left: Type, right: Type) -> Type:
+        return IntegerContract(self.left, self.right, self.result).infer(left, right)
+
+
+class GpuPolicy(Policy):
+    fuses_widely = True
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.has_bfloat16 = gpu.has_bfloat16
+
+    def choose_algorithms(self, graph: Graph) -> Graph:
+        return gather_folds(graph)
+
+    def lower_integer_products(self, graph: Graph) -> Graph:
+        return rewrite(graph, _integer_product)
+
+    def longest_epilogue(self, matmul: Node) -> int:
+        return _LONGEST_EPILOGUE
+
+
+def _integer_product(node: Node) -> Node | None:
+    if not isinstance(op := node.op, IntegerContract):
+        return None
+    product = Node(level := _LevelProduct(op.left, op.right, op.result), *node.inputs)
+    if column_letter(level, *node.inputs) and left_operand(product) == 0:
+        return product
+    return sum_of_products(op, *map(Tensor, node.inputs)).node

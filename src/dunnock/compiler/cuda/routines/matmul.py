@@ -1,0 +1,204 @@
+"""The tiled matmul. Rows, columns and depth may each be several axes, so it convolves too.
+
+    for each tile of rows:
+        for each step of the depth:
+            put both operands' tiles in shared memory, and start to load the next ones
+            sums += left @ right, in registers
+        put the sums in shared memory, and run the epilogue over them
+
+Going through shared memory lets the epilogue write whole rows, and sum down the columns, however
+the sums were spread over the threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from dunnock.compiler.cuda.block import VECTOR, Block
+from dunnock.compiler.cuda.gpu import THREADS
+from dunnock.compiler.cuda.indices import Position, Space, Span, ceil_divide, divided, least
+from dunnock.compiler.cuda.routines.accumulators import Registers, SharedTile, TensorCores
+from dunnock.compiler.cuda.routines.elements import (
+    ONE,
+    Elements,
+    Lanes,
+    Totals,
+    is_vector,
+    sum_kind,
+)
+from dunnock.compiler.cuda.routines.routine import Routine
+from dunnock.compiler.kernels import LEFT, RIGHT, Matmul, Role
+from dunnock.compiler.llvm.builder import STORED, Index, Pointer, Value
+
+PADDING = 4  # After each row in shared memory, so that a column is spread over the banks.
+
+
+def spaces_of(nest: Matmul) -> list[Space]:
+    """The separate products, and the rows, the columns and the depth of each."""
+    roles = Role.KEPT, Role.ROW, Role.COLUMN, Role.REDUCED
+    return [Space.of(nest, nest.axes_of(role)) for role in roles]
+
+
+@dataclass(frozen=True)
+class TiledMatmul(Routine[Matmul]):
+    """It is cut along its rows or, if it `cuts_sum`, along its depth."""
+
+    shared_bytes: ClassVar[int] = 48 * 1024
+    height: int
+    width: int
+    step: int  # Of the depth.
+    cuts_sum: bool = False
+
+    def spaces(self) -> list[Space]:
+        return spaces_of(self.kernel)
+
+    @property
+    def cut(self) -> Space:
+        return self.spaces()[3 if self.cuts_sum else 1]
+
+    def tiles(self, rows: Any) -> Any:
+        down, across = self._grid(rows)
+        return self.spaces()[0].size(rows) * down * across
+
+    def rounds(self, rows: int) -> float:
+        _, height, _, depth = (space.size(rows) for space in self.spaces())
+        bands = 1 if self.cuts_sum else ceil_divide(height, self.height)
+        return self.tiles(rows) * bands * (ceil_divide(depth, self.step) + 1)
+
+    def _grid(self, count: Any) -> tuple[Any, Any]:
+        _, rows, columns, _ = self.spaces()
+        down = ceil_divide(rows.size(count), self.height) if self.cuts_sum else 1
+        return down, ceil_divide(columns.size(count), self.width)
+
+    def emit(
+        self, code: Block, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
+    ) -> None:
+        elements = Elements(code, self.kernel, self.aligned, addresses)
+        products, row_space, column_space, depth_space = self.spaces()
+        down, across = self._grid(rows)
+        rest, strip = divided(tile, across)
+        product, band = divided(rest, down)
+        at, columns = products.position(product), Span(strip * self.width, column_space.size(rows))
+        if self.cuts_sum:
+            stop, depth, tops = row_space.size(rows), span, iter([band * self.height])
+        else:
+            stop, depth, tops = span.stop, depth_space.whole(rows), code.range(*span, self.height)
+
+        lanes = Lanes(column_space.last, VECTOR) if column_space.divides_into(VECTOR) else ONE
+        spacing = self.width // lanes.count
+        place, column = divided(code.thread, spacing)
+        column *= lanes.count
+        index = column + columns.start
+        here, real = at | column_space.position(index), index < columns.stop
+        totals = Totals(elements, lanes)
+        for top in tops:
+            with code.scope():
+                sums = self._sums(elements, at, Span(top, stop), columns, depth)
+                with code.when(real):
+                    for row in code.range(
+                        place, least(stop - top, self.height), THREADS // spacing
+                    ):
+                        results = code.load_vector(sums.at(row, column), lanes.count)
+                        elements.run(here | row_space.position(top + row), lanes, totals, results)
+                code.barrier()
+        totals.finish(here, real & place.equals(0), THREADS // spacing, spacing)
+
+    def _sums(
+        self, elements: Elements, at: Position, rows: Span, columns: Span, depth: Span
+    ) -> SharedTile:
+        """One tile of the product, in shared memory."""
+        code, kind = elements.code, sum_kind(self.kernel)
+        narrow = self.kernel.narrowed_to == "bfloat16"
+        with code.scope():
+            left = _Operand(self, elements, LEFT, at, rows)
+            right = _Operand(self, elements, RIGHT, at, columns)
+            shape = self.height, self.width, self.step
+            sums = (TensorCores if narrow else Registers)(code, kind, *shape)
+            turn = code.variable(0)
+            for operand in (left, right):
+                operand.fetch(depth)
+            for k in code.range(*depth, self.step):
+                tiles = [operand.deposit(turn.load()) for operand in (left, right)]
+                code.barrier()
+                for operand in (left, right):
+                    operand.fetch(Span(k + self.step, depth.stop))
+                sums.add(*tiles)
+                turn.store(turn.load() ^ 1)
+            code.barrier()
+        pitch = self.width + PADDING
+        result = SharedTile(code.shared(kind, self.height * pitch), pitch, 1)
+        sums.store(result, *tiles)
+        code.barrier()
+        return result
+
+
+class _Operand:
+    """Brings an operand's tiles to shared memory, where there is room for two.
+
+    A tile keeps the order that the operand has in memory, so that both copies are of neighbours.
+    """
+
+    def __init__(
+        self, routine: TiledMatmul, elements: Elements, slot: int, at: Position, own: Span
+    ) -> None:
+        self._elements, self._slot, self._code = elements, slot, elements.code
+        nest, code, step = routine.kernel, elements.code, routine.step
+        space, self._depth = routine.spaces()[1 + slot], routine.spaces()[3]
+        size = (routine.height, routine.width)[slot]
+
+        def is_contiguous(each: Space) -> bool:
+            return each.last is not None and abs(nest.accesses[slot].strides[each.last]) == 1
+
+        by_depth = is_contiguous(self._depth) or not is_contiguous(space)
+        along = self._depth if by_depth else space
+        wide = along.divides_into(VECTOR) and is_vector(nest, routine.aligned, slot, along.last)
+        self._lanes = lanes = Lanes(along.last, VECTOR) if wide else ONE
+        lines, length = (size, step) if by_depth else (step, size)
+        self._strides = (length + PADDING, 1) if by_depth else (1, length + PADDING)
+        self._elements_in_tile = lines * (length + PADDING)
+        self._shared = code.shared(sum_kind(nest), 2 * self._elements_in_tile)
+
+        per_line = length // lanes.count
+        line, within = divided(code.thread, per_line)
+        within *= lanes.count
+        self._takes_part: Any = line < lines if lines * per_line < THREADS else True
+        self._places = [
+            (line + more, within) if by_depth else (within, line + more)
+            for more in range(0, lines, THREADS // per_line)
+        ]
+        # Rows past the end repeat the last, and the epilogue leaves their sums out.
+        last = own.stop - (1 if by_depth else lanes.count)
+        self._positions = {
+            index: at | space.position(least(index + own.start, last))
+            for index in dict.fromkeys(index for index, _ in self._places)
+        }
+        self._zero = code.literal(0, STORED[nest.accesses[slot].dtype])
+        self._held = [[code.variable(self._zero) for _ in range(lanes.count)] for _ in self._places]
+
+    def fetch(self, depth: Span) -> None:
+        """Start to load the tile at the start of `depth`, with zeros past its end."""
+        code = self._code
+        for k in dict.fromkeys(k for _, k in self._places):
+            pairs = zip(self._places, self._held, strict=True)
+            loads = [(index, cells) for (index, its), cells in pairs if its is k]
+            for cell in (cell for _, cells in loads for cell in cells):
+                cell.store(self._zero)
+            with code.when((k + depth.start < depth.stop) & self._takes_part):
+                at = self._depth.position(k + depth.start)
+                for index, cells in loads:
+                    values = self._elements.read(
+                        self._slot, self._positions[index] | at, self._lanes
+                    )
+                    for cell, value in zip(cells, values, strict=True):
+                        cell.store(value)
+
+    def deposit(self, turn: Value) -> SharedTile:
+        start: Pointer = self._shared + turn * self._elements_in_tile
+        tile = SharedTile(start, *self._strides)
+        with self._code.when(self._takes_part):
+            for place, cells in zip(self._places, self._held, strict=True):
+                values = [self._elements.factor(self._slot, cell.load()) for cell in cells]
+                self._code.store_vector(tile.at(*place), values)
+        return tile

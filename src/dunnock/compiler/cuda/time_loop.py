@@ -1,0 +1,238 @@
+"""A time loop inside one kernel: a block takes one sequence through every step.
+
+Sequences don't depend on each other, so the block needs only its own barriers. Its state stays in
+shared memory, and its weights as near as they fit. Any routine can be a part of the step.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from dunnock.compiler.buffers import Buffer, StridedView
+from dunnock.compiler.cuda.block import VECTOR, Block
+from dunnock.compiler.cuda.gpu import THREADS, Gpu
+from dunnock.compiler.cuda.indices import round_up
+from dunnock.compiler.cuda.jobs import Job, Jobs, aligned_slots
+from dunnock.compiler.cuda.levels import dependences, in_phases
+from dunnock.compiler.cuda.routines.elements import moved
+from dunnock.compiler.cuda.routines.resident import Resident, Weights, is_row_times_matrix
+from dunnock.compiler.cuda.routines.routine import Routine
+from dunnock.compiler.cuda.sharding import Sharding
+from dunnock.compiler.cuda.splitting import with_shared_axes_kept
+from dunnock.compiler.cuda.tables import FirstRows, RowCount, Tables
+from dunnock.compiler.cuda.tasks import Argument, Step, Task, drift_of, side_by_side, widths_of
+from dunnock.compiler.kernels import RIGHT, SEGMENT, Access, Attention, Kernel, Matmul, Nest, Role
+from dunnock.compiler.llvm.builder import INT32, STORED, Pointer, Value
+from dunnock.compiler.passes.lowered import Running
+from dunnock.compiler.plan import Call, TimeLoop
+from dunnock.graph.types import ITEM_BYTES
+
+# Past this work for a row, the whole GPU and a launch for each step are quicker than one block.
+_MOST_WORK = 200_000
+# Of a thread's 255 registers: those for weights, and so few that two blocks still fit together.
+_WEIGHT_REGISTERS, _FEW_REGISTERS = 144, 32
+_PREFETCHED_STEPS, _SECTOR_BYTES = 2, 32
+_COUNT, _ORDER, _LENGTHS, _FIRSTS = range(4)  # The first arguments.
+
+
+def is_stepwise(loop: TimeLoop) -> bool:
+    """Whether a cell is so large that each of its steps is better launched over all sequences."""
+    calls = (call.kernel for call in loop.calls if isinstance(call.kernel, Nest))
+    return sum(x.work if isinstance(x, Matmul) else x.work // VECTOR for x in calls) > _MOST_WORK
+
+
+def body_calls(loop: TimeLoop, tables: Tables) -> list[Call]:
+    """The loop's calls, which look up each sequence's first row in place of its present one."""
+    firsts = tables[FirstRows(loop.layout, loop.reverse)]
+
+    def view(old: StridedView) -> StridedView:
+        return replace(old, buffer=firsts.buffer) if old.buffer is loop.rows.buffer else old
+
+    return [replace(call, views=tuple(map(view, call.views))) for call in loop.calls]
+
+
+class _Row(NamedTuple):
+    """An argument with a row for each running sequence, and where a block keeps its own."""
+
+    argument: int
+    dtype: str
+    size: int
+    in_shared: bool
+    is_given: bool  # Whether it has a value before the loop, as a state does.
+
+
+class _Place(NamedTuple):
+    """An access: an offset from an argument, its move at each step, and the elements it spans."""
+
+    argument: int
+    dtype: str
+    offset: int
+    drift: int
+    prefetched: int
+
+
+@dataclass(frozen=True)
+class _LoopStep:
+    routine: Routine[Any] | Resident
+    places: tuple[_Place, ...]
+
+
+@dataclass(frozen=True)
+class _WholeLoop:
+    phases: tuple[tuple[_LoopStep, ...], ...]
+    rows: tuple[_Row, ...]
+    blocks_at_once: int
+
+    def blocks(self, rows: int) -> int:
+        return max(rows, 1)
+
+    def emit(self, code: Block, block: Value, addresses: Sequence[Value]) -> None:
+        count, order, lengths, firsts = (Pointer(each, INT32) for each in addresses[: _FIRSTS + 1])
+        with code.when(block < count.load()):
+            homes = list(addresses)
+            homes[_FIRSTS] = code.variable(firsts[block]).address
+            for row in self.rows:
+                homes[row.argument] = self._home(code, block, row, addresses[row.argument])
+            self._loop(code, homes, lengths[order[block]], firsts[block])
+
+    def _home(self, code: Block, block: Value, row: _Row, address: Value) -> Value:
+        own = Pointer(address, STORED[row.dtype]) + block.convert("i64") * row.size
+        if not row.in_shared:
+            return own.address
+        near = code.shared(own.element, row.size)
+        for index in code.range(code.thread, row.size, THREADS) if row.is_given else ():
+            near[index] = own[index]
+        return near.address
+
+    def _loop(self, code: Block, homes: Sequence[Value], length: Value, first: Value) -> None:
+        def pointer(place: _Place, time: Value | None = None) -> Pointer:
+            start = moved(Pointer(homes[place.argument], STORED[place.dtype]), place.offset)
+            return start + time.convert("i64") * place.drift if time and place.drift else start
+
+        steps = [step for phase in self.phases for step in phase]
+        weights: dict[_LoopStep, list[Weights]] = {
+            step: step.routine.load_weights(code, [pointer(x).address for x in step.places])
+            for step in steps
+            if isinstance(step.routine, Resident)
+        }
+        ahead = dict.fromkeys(x for step in steps for x in step.places if x.prefetched)
+        code.barrier()
+        for time in map(code.index, code.range(0, length)):
+            for place in ahead:  # Nothing else could hide the wait for a step's inputs.
+                index = code.thread * (_SECTOR_BYTES // ITEM_BYTES[place.dtype])
+                with code.when((index < place.prefetched) & (time + _PREFETCHED_STEPS < length)):
+                    row = first.convert("i64") * abs(place.drift)
+                    code.prefetch(pointer(place, time + _PREFETCHED_STEPS) + row + index)
+            for phase in self.phases:
+                plain = [step for step in phase if step not in weights]
+                for _, step in zip(side_by_side(code, len(plain)), plain, strict=True):
+                    assert isinstance(step.routine, Routine)
+                    Step(step.routine).emit(code, (pointer(x, time).address for x in step.places))
+                for step in (each for each in phase if each in weights):
+                    assert isinstance(step.routine, Resident)
+                    addresses = [pointer(place, time).address for place in step.places]
+                    step.routine.emit(code, addresses, weights[step])
+                code.barrier()
+
+
+def whole_loop(loop: TimeLoop, tables: Tables, gpu: Gpu) -> Task:
+    jobs = [job for call in body_calls(loop, tables) for job in _jobs(call, gpu)]
+    firsts = tables[FirstRows(loop.layout, loop.reverse)]
+    views = [tables[RowCount(loop.layout.samples)], loop.order, loop.lengths, firsts]
+    numbers = {firsts.buffer: _FIRSTS}
+    own: dict[Buffer, None] = {}
+    for job in jobs:
+        for slot, view in enumerate(job.call.views):
+            if view.buffer not in numbers:
+                numbers[view.buffer] = len(views)
+                views.append(StridedView.whole(view.buffer))
+            if _has_rows(job.call.kernel, slot) and view.buffer is not firsts.buffer:
+                own[view.buffer] = None
+
+    room = gpu.shared_bytes - max(job.routine.shared_bytes for job in jobs)
+    rows = []
+    for buffer in sorted(own, key=lambda each: each.row_bytes):
+        size, type = round_up(buffer.row_bytes, 16), buffer.type
+        is_given = not isinstance(type.rows, Running)
+        rows.append(_Row(numbers[buffer], type.dtype, type.row_size, size <= room, is_given))
+        room -= size if size <= room else 0
+    residents, registers = _residents(
+        [job for job in jobs if isinstance(job.routine, _Product)], room
+    )
+
+    def step(job: Job) -> _LoopStep:
+        kernel = _for_one_row(job.call.kernel)
+        places = (
+            _Place(numbers[view.buffer], x.dtype, view.offset, drift_of(x), _prefetched(job, slot))
+            for slot, (view, x) in enumerate(zip(job.call.views, kernel.accesses, strict=True))
+        )
+        routine = residents.get(job) or replace(job.routine, kernel=kernel)
+        if isinstance(routine, Routine):
+            routine = routine.in_spans(routine.cut.per_row)
+        return _LoopStep(routine, tuple(places))
+
+    phases = tuple(tuple(map(step, phase)) for phase in in_phases(jobs, dependences(jobs)))
+    code = _WholeLoop(phases, tuple(rows), 2 if registers <= _FEW_REGISTERS else 1)
+    arguments, calls = [*map(Argument, views)], [job.call for job in jobs]
+    return Task(code, loop.layout.samples, arguments, calls, widths_of(jobs), str(loop))
+
+
+@dataclass(frozen=True)
+class _Product(Routine[Matmul]):
+    """Stands for a `Resident`, until it is known how much room each has."""
+
+    shared_bytes = 0
+
+
+def _jobs(call: Call, gpu: Gpu) -> Iterator[Job]:
+    if isinstance(call.kernel, Matmul) and not _has_rows(call.kernel, RIGHT):
+        nest = with_shared_axes_kept(call.kernel)
+        if is_row_times_matrix(_for_one_row(nest)):
+            routine = _Product(_for_one_row(nest), aligned_slots(call))
+            return iter([Job(call, routine, Sharding(1, False, 1))])
+    return Jobs(gpu, one_block=True).of(call)
+
+
+def _residents(jobs: Sequence[Job], room: int) -> tuple[dict[Job, Resident], int]:
+    """Share out the registers, and then `room` in shared memory. Gives the registers taken too."""
+    residents, spare = {}, _WEIGHT_REGISTERS * 4
+    for job in jobs:
+        resident = Resident(job.routine.kernel, job.routine.aligned)
+        size = resident.vector_bytes
+        near = min(resident.vectors, spare // size)
+        shared = min(resident.vectors - near, room // (size * THREADS))
+        residents[job] = dataclasses.replace(resident, in_registers=near, in_shared=shared)
+        spare, room = spare - near * size, room - shared * size * THREADS
+    return residents, _WEIGHT_REGISTERS - spare // 4
+
+
+def _has_rows(kernel: Kernel, slot: int) -> bool:
+    """Whether an access has a part for each running sequence."""
+    strides = kernel.accesses[slot].strides
+    if isinstance(kernel, Nest):
+        return any(
+            stride and axis.scaled for stride, axis in zip(strides, kernel.axes, strict=True)
+        )
+    return bool(strides[SEGMENT])
+
+
+def _for_one_row(kernel: Any) -> Any:
+    if isinstance(kernel, Attention):
+        return replace(kernel, segments=replace(kernel.segments, scaled=False))
+    return replace(kernel, axes=tuple(replace(axis, scaled=False) for axis in kernel.axes))
+
+
+def _prefetched(job: Job, slot: int) -> int:
+    """The elements that a step reads of a row of all the steps, from the access's first on."""
+    kernel = job.call.kernel
+    access: Access = kernel.accesses[slot]
+    if not drift_of(access) or any(store.access == slot for store in kernel.stores):
+        return 0
+    assert isinstance(kernel, Nest)
+    pairs = zip(access.strides, kernel.axes, strict=True)
+    return 1 + sum(
+        max(n, 0) * (x.extent - 1) for n, x in pairs if x.role is not Role.ROW or not x.scaled
+    )

@@ -1,0 +1,45 @@
+"""What a back end does: it holds variables, and compiles, explains and profiles graphs."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+
+from dunnock.graph.batch import Batch
+from dunnock.graph.node import Graph
+from dunnock.graph.printing import format_graph
+from dunnock.graph.types import Array
+from dunnock.runtime.executable import Executable
+from dunnock.runtime.profile import Profile
+
+
+class Backend(abc.ABC):
+    queues_calls = False  # Whether its executables can `start` a call and go on.
+    # Whether testing each new weight takes it so long that a step should prove them finite.
+    proves_updates = False
+
+    def allocate(self, values: Array) -> Array:
+        """A variable's storage. Elsewhere than the host, it has only `np.asarray` and `[...] =`."""
+        return values
+
+    @abc.abstractmethod
+    def compile(self, graph: Graph, *, distributed: bool = False) -> Executable:
+        """If `distributed`, its calls will be on the parts of a batch that MPI ranks have."""
+
+    @abc.abstractmethod
+    def forms(self, graph: Graph) -> dict[str, Callable[[], object]]:
+        """The stages on a graph's way to machine code."""
+
+    @abc.abstractmethod
+    def profile(
+        self, graph: Graph, batch: Batch, arguments: Sequence[Array], seconds: float
+    ) -> Profile:
+        """The medians over calls that take about `seconds` in all. No call's updates are kept."""
+
+    def explain(self, graph: Graph, form: str) -> str:
+        if form == "graph":
+            return format_graph(graph)
+        forms = self.forms(graph)
+        if form not in forms:
+            raise ValueError(f"The form is one of graph, {', '.join(forms)}; not {form!r}.")
+        return str(forms[form]())

@@ -1,0 +1,53 @@
+"""Compiled graphs, kept in memory and on disk, for every back end."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import pickle
+import weakref
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dunnock.compiler.llvm.target import Target
+from dunnock.runtime.native import cache, llvm
+from dunnock.system.recent import Recent
+from dunnock.system.version import VERSION
+
+Code = TypeVar("Code")
+_SOURCES = "graph", "ops", "autodiff", "compiler", "runtime/native"
+
+# Code lives while a model uses it, and the most recent for longer: a sweep will want it again.
+_loaded: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_recent: Recent[Hashable, Any] = Recent()
+
+
+def cached(
+    target: Target,
+    description: str,
+    build: Callable[[], tuple[Any, ...]],
+    load: Callable[..., Code],
+    place: Hashable = None,
+) -> Code:
+    """`load(*build())`: already loaded in this `place`, from the disk, or compiled now."""
+    key = llvm.cache_key(target, _compiler_digest() + description)
+    code = _loaded.get((key, place))
+    if code is None:
+        entry = cache.read(key)
+        if entry is None:
+            cache.write(key, entry := pickle.dumps(build()))
+        code = _loaded[key, place] = load(*pickle.loads(entry))
+    _recent.pop((key, place), None)
+    _recent[key, place] = code
+    return code
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    """Changes with the compiler's source, since an install from git keeps its version number."""
+    digest, package = hashlib.sha256(VERSION.encode()), Path(__file__).parents[1]
+    for folder in _SOURCES:
+        for path in sorted((package / folder).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The CUDA back end, which needs NVIDIA's driver and nothing else."""

@@ -1,0 +1,64 @@
+"""A graph's kernels, which every model with that graph shares, in memory and on disk."""
+
+from __future__ import annotations
+
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from dunnock.compiler.canonical import Canonical
+from dunnock.compiler.cuda.program import Compiled, Program, compile_graph
+from dunnock.runtime.code_cache import cached
+from dunnock.runtime.cuda.device import Device, Owned
+from dunnock.runtime.native import llvm
+
+_MOST_SHARED_BYTES = 8  # The driver's number for this attribute of a kernel.
+_SECONDS_BETWEEN_LOOKS = 0.1  # On Windows, Ctrl-C can't interrupt a wait.
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    program: Program
+    module: Owned
+    kernels: dict[str, int]
+
+
+def ptx_of(compiled: Compiled) -> str:
+    return llvm.machine_code(str(compiled.module), compiled.module.target, assembly=True)
+
+
+def code_for(canonical: Canonical, device: Device, *, distributed: bool) -> Code:
+    def build() -> tuple[Program, str]:
+        compiled = compile_graph(canonical.graph(), device.gpu, distributed=distributed)
+        return compiled.program, ptx_of(compiled)
+
+    def load(program: Program, ptx: str) -> Code:
+        module, kernels = _load_module(device, ptx), {}
+        launches = (launch for segment in program.segments for launch in segment.launches)
+        with device:
+            for name, shared_bytes in {x.kernel: x.shared_bytes for x in launches}.items():
+                kernels[name] = device.driver.made(
+                    "cuModuleGetFunction", module.value, name.encode()
+                )
+                device.driver.cuFuncSetAttribute(kernels[name], _MOST_SHARED_BYTES, shared_bytes)
+        return Code(program, module, kernels)
+
+    description = f"{device.gpu} {distributed} {canonical.key}"
+    return cached(device.gpu.target, description, build, load, place=device)
+
+
+def _load_module(device: Device, ptx: str) -> Owned:
+    """The driver may compile PTX for seconds. On another thread, that doesn't hold up Ctrl-C."""
+    module: Future[Owned] = Future()
+
+    def load() -> None:
+        try:
+            module.set_result(device.owned("cuModuleLoadData", "cuModuleUnload", ptx.encode()))
+        except Exception as error:
+            module.set_exception(error)
+
+    thread = threading.Thread(target=load, name="dunnock-ptx", daemon=True)
+    thread.start()
+    while thread.is_alive():
+        thread.join(_SECONDS_BETWEEN_LOOKS)
+    return module.result()

@@ -1,0 +1,173 @@
+"""A call on a GPU: one copy there, one launch of a graph, and one copy back."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dunnock.compiler.buffers import Buffer
+from dunnock.compiler.canonical import Canonical
+from dunnock.compiler.cuda.queueing import SKIPPED, Order
+from dunnock.data.fields import bytes_of
+from dunnock.graph.batch import Batch
+from dunnock.graph.node import Graph
+from dunnock.graph.types import Array, require
+from dunnock.ops.control import Check
+from dunnock.ops.leaves import Variable
+from dunnock.runtime.cuda.code import code_for
+from dunnock.runtime.cuda.device import Device, Owned
+from dunnock.runtime.cuda.workspace import Fit, Workspace, address_on
+from dunnock.runtime.executable import Executable, QueuedCall, row_elements
+from dunnock.runtime.process_group import DistributedBatch
+from dunnock.system.locks import new_lock
+from dunnock.system.resources import require_memory
+
+_NO_TIMING = 2  # An event is quicker without it.
+_MOST_QUEUED, _QUEUED_BYTES = 32, 2**26  # Pinned memory is scarce, so large batches are fewer.
+_LARGER_PARTS = 8  # A GPU needs more rows at once than a CPU does, and has room for them.
+
+
+@dataclass
+class _Slot:
+    """The host's block for one call, and the event that says when the GPU is done with it."""
+
+    block: Array
+    address: int
+    event: Owned
+    is_in_use: bool = False  # The GPU may yet read or write the block.
+
+
+class CudaExecutable(Executable):
+    def __init__(self, graph: Graph, device: Device, *, distributed: bool = False) -> None:
+        super().__init__(graph)
+        written = (leaf.op for leaf, _ in graph.updates)
+        assert all(isinstance(op, Variable) and address_on(device, op) for op in written)
+        canonical = Canonical(graph)
+        code = code_for(canonical, device, distributed=distributed)
+        self.device, self.program = device, code.program
+        self.workspace = Workspace(device, code, canonical.parameters)
+        self._idle: list[_Slot] = []
+        self._lock = new_lock()  # A call's copies and launch go into the stream together.
+        scratch = self.workspace.row_bytes // (4 * _LARGER_PARTS)
+        self.elements_per_row = scratch + row_elements(graph.inputs + graph.outputs)
+
+    def _run(self, batch: Batch, arguments: Sequence[Array]) -> list[Array]:
+        require_memory(bytes_of((y.type for y in self.graph.outputs), batch))
+        return self._start(batch, arguments, Order.FIRST).results()
+
+    def start(
+        self, batch: Batch, arguments: Sequence[Array], behind: QueuedCall | None
+    ) -> CudaCall:
+        order = Order.FIRST
+        if isinstance(behind, CudaCall) and behind.executable is self:
+            order = Order.BEHIND
+        elif isinstance(behind, CudaCall) and not behind.succeeds():
+            order = Order.CANCELLED  # Only one executable's calls can tell each other on the GPU.
+        return self.access.run(lambda: self._start(batch, arguments, order))
+
+    def _start(self, batch: Batch, arguments: Sequence[Array], order: Order) -> CudaCall:
+        device, cuda = self.device, self.device.driver
+        with self._lock, device:
+            call = self.send(batch, arguments, order)
+            graphs, slot = call.fit.graphs, call.slot
+            for segment, graph in zip(self.program.segments, graphs.segments, strict=True):
+                if graph:
+                    cuda.cuGraphLaunch(graph.value, device.stream)
+                if segment.partials and isinstance(batch, DistributedBatch):
+                    self._all_reduce(batch, segment.partials, graphs.addresses)
+            start = graphs.layout.returned_start
+            source, size = graphs.arena.value + start, call.fit.returned_bytes
+            cuda.cuMemcpyDtoHAsync_v2(slot.address + start, source, size, device.stream)
+            cuda.cuEventRecord(slot.event.value, device.stream)
+        return call
+
+    def send(self, batch: Batch, arguments: Sequence[Array], order: Order) -> CudaCall:
+        """Queue the copy of a call's inputs."""
+        fit = self.workspace.fit(batch)
+        call = CudaCall(self, batch, fit, self._slot(fit.graphs.layout.host_bytes))
+        weakref.finalize(call, self._idle.append, call.slot).atexit = False
+        call.slot.is_in_use = True
+        call.slot.block.view("int32")[fit.count_places] = fit.counts
+        for buffer, array in zip(self.program.inputs, arguments, strict=False):
+            place = call.array(buffer)
+            require(array.shape == place.shape, "An array changed its shape in use.")
+            place[...] = array
+        call.array(self.program.inputs[-1])[...] = order
+        for buffer, evaluate in self.workspace.travelling.items():
+            values = np.asarray(evaluate(batch))
+            call.array(buffer, values.shape)[...] = values
+        copy = self.device.driver.cuMemcpyHtoDAsync_v2
+        copy(fit.graphs.arena.value, call.slot.address, fit.sent_bytes, self.device.stream)
+        return call
+
+    def _slot(self, size: int) -> _Slot:
+        if self._idle and (slot := self._idle.pop()).block.size >= size:
+            if slot.is_in_use:  # Its call was cancelled, or Ctrl-C ended the wait for it.
+                self.device.driver.cuStreamSynchronize(self.device.stream)
+            return slot
+        block = self.device.pinned(size)
+        event = self.device.owned("cuEventCreate", "cuEventDestroy_v2", _NO_TIMING)
+        return _Slot(block, block.ctypes.data, event)
+
+    def _all_reduce(
+        self, batch: DistributedBatch, partials: Mapping[Buffer, str], addresses: dict[Buffer, int]
+    ) -> None:
+        for kind in dict.fromkeys((x.type.dtype, combine) for x, combine in partials.items()):
+            alike = [x for x, combine in partials.items() if (x.type.dtype, combine) == kind]
+            alike = [x for x in alike if x in addresses]
+            arrays = [np.empty(x.type.row_size, x.type.dtype) for x in alike]
+            for buffer, array in zip(alike, arrays, strict=True):
+                self.device.download(array, addresses[buffer])
+            batch.group.all_reduce(arrays, kind[1])
+            for buffer, array in zip(alike, arrays, strict=True):
+                self.device.upload(addresses[buffer], array)
+
+
+class CudaCall(QueuedCall):
+    executable: CudaExecutable
+
+    def __init__(self, executable: CudaExecutable, batch: Batch, fit: Fit, slot: _Slot) -> None:
+        self.executable, self.batch, self.fit, self.slot = executable, batch, fit, slot
+        self.room = max(min(_QUEUED_BYTES // slot.block.size, _MOST_QUEUED), 2)
+        self._fault: int | None = None
+
+    def array(self, buffer: Buffer, shape: tuple[int, ...] | None = None) -> Array:
+        """A buffer in the host's block."""
+        shape = self.batch.shape(buffer.type.shape) if shape is None else shape
+        offset = self.fit.graphs.layout.offsets[buffer]
+        return np.ndarray(shape, buffer.type.dtype, self.slot.block, offset)
+
+    @property
+    def arguments(self) -> list[Array]:
+        return [self.array(buffer) for buffer in self.executable.program.inputs[:-1]]
+
+    def cancel(self) -> None:
+        """The GPU reads the host's block only when it comes to this call."""
+        if self._fault is None:
+            self.array(self.executable.program.inputs[-1])[...] = Order.CANCELLED
+
+    def wait(self, *, is_over: bool = False) -> None:
+        if self._fault is None:
+            if not is_over:
+                with (device := self.executable.device):
+                    device.driver.cuEventSynchronize(self.slot.event.value)
+            self._fault = int(self.array(self.executable.program.fault))
+            self.slot.is_in_use = False
+
+    def failure(self) -> Check | None:
+        self.wait()
+        if not self._fault or self._fault == SKIPPED:
+            return None
+        return self.executable.program.checks[-self._fault]
+
+    def succeeds(self) -> bool:
+        self.wait()
+        return not self._fault
+
+    def results(self) -> list[Array]:
+        if failure := self.failure():
+            self.executable.explain_failure(failure, self.batch, self.arguments)
+        return [self.array(buffer).copy() for buffer in self.executable.program.outputs]
