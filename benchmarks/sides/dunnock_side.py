@@ -41,10 +41,10 @@ RECURRENT = {
 }
 
 
-def model_of(workload):
+def model_of(workload, backend="native"):
     *hidden, outputs = workload.sizes[1:] or workload.sizes
     if workload.network == "resnet":
-        return dn.Model(nn.resnet(20), dn.Input(workload.input_shape), seed=0)
+        return dn.Model(nn.resnet(20), dn.Input(workload.input_shape), seed=0, backend=backend)
     if workload.network == "cnn":
         layers = [nn.Conv2d(32, 3), dn.relu, nn.Conv2d(32, 3), dn.relu, nn.MaxPool2d(2)]
         layers += [nn.Flatten(), nn.Dense(128), dn.relu]
@@ -53,7 +53,7 @@ def model_of(workload):
     else:
         layers = [RECURRENT[workload.network](*hidden)]
     inputs = dn.Input(workload.input_shape, sequence=workload.network in RECURRENT)
-    return dn.Model(nn.Sequential(*layers, nn.Dense(outputs)), inputs, seed=0)
+    return dn.Model(nn.Sequential(*layers, nn.Dense(outputs)), inputs, seed=0, backend=backend)
 
 
 def data_of(workload):

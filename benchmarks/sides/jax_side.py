@@ -213,7 +213,7 @@ def problem(workload):
     return weights, loss, jax.device_put(data)
 
 
-def stepper(weights, loss, data):
+def stepper(weights, loss, data, waits=True):
     @functools.partial(jax.jit, donate_argnums=0)
     def adam(state, batch):
         weights, means, squares, count = state
@@ -230,7 +230,7 @@ def stepper(weights, loss, data):
 
     def step(number):
         state[0], value = adam(state[0], data[number])
-        return value.block_until_ready()
+        return value.block_until_ready() if waits else value
 
     step.state = state
     return step

@@ -92,8 +92,8 @@ class PaddedBiGRU(nn.Module):
 
     def forward(self, xs, lengths):
         mirror = (
-            (lengths - 1 - torch.arange(len(xs))[:, None]) % len(xs),
-            torch.arange(len(lengths)),
+            (lengths - 1 - torch.arange(len(xs), device=xs.device)[:, None]) % len(xs),
+            torch.arange(len(lengths), device=xs.device),
         )
         return torch.cat([self.forwards(xs)[0], self.backwards(xs[mirror])[0][mirror]], -1)
 
@@ -109,7 +109,7 @@ def feedforward(workload):
     return nn.Sequential(*[layer for each in linear for layer in (each, nn.ReLU(True))][:-1])
 
 
-def recurrent_loss(workload, packed):
+def recurrent_loss(workload, packed, device="cpu"):
     """The modules, and their loss as a function of a batch's number."""
     inputs, hidden, outputs = workload.sizes
     cell = {"lstm": nn.LSTM, "gru": nn.GRU, "normlstm": NormLSTM, "minimal": Minimal}
@@ -127,47 +127,60 @@ def recurrent_loss(workload, packed):
             y = rnn.pack_sequence(y, enforce_sorted=False).data
         else:
             y = torch.cat(y) if workload.uses_ctc else rnn.pad_sequence(y, padding_value=IGNORED)
-        data.append((x, y, *lengths))
+        data.append((x.to(device), y.to(device), lengths[0].to(device), *lengths))
 
     def loss(number):
-        x, y, steps, labels = data[number]
+        x, y, ends, steps, labels = data[number]
         if workload.uses_ctc:
-            states = rnn.pad_packed_sequence(core(x)[0])[0] if packed else core(x, steps)
+            states = rnn.pad_packed_sequence(core(x)[0])[0] if packed else core(x, ends)
             log_p = head(states).log_softmax(-1)
             return functional.ctc_loss(log_p, y, steps, labels, reduction="sum") / len(steps)
         states = core(x)[0].data if packed else core(x)[0].flatten(0, 1)
         return functional.cross_entropy(head(states), y.flatten(), ignore_index=IGNORED)
 
-    return nn.ModuleList([core, head]), loss
+    return nn.ModuleList([core, head]).to(device), loss
 
 
-def stepper(module, loss):
+def updater(module, loss, capturable=False):
+    """A step on a batch of some number, which gives its loss as a tensor."""
     sparse = [each.weight for each in module.modules() if getattr(each, "sparse", False)]
     dense = [each for each in module.parameters() if all(each is not table for table in sparse)]
-    optimizers = [torch.optim.Adam(dense, 1e-3, fused=True)]
+    optimizers = [torch.optim.Adam(dense, 1e-3, fused=True, capturable=capturable)]
     optimizers += [torch.optim.SparseAdam(sparse, 1e-3)] if sparse else []
 
-    def step(number):
+    def update(number):
         for optimizer in optimizers:
             optimizer.zero_grad()
         value = loss(number)
         value.backward()
         for optimizer in optimizers:
             optimizer.step()
-        return value.item()
+        return value.detach()
 
-    return step
+    return update
 
 
-def train(workload):
+def stepper(module, loss):
+    update = updater(module, loss)
+    return lambda number: update(number).item()
+
+
+def problems(workload, device="cpu"):
+    """For each way to train a workload: the module, and its loss on a batch of some number."""
+    if workload.model_file:
+        return {"eager": module_loss(workload, device)}
     if workload.steps:
         packs = workload.network in ("gru", "bigru")
         forms = {"padded": False, "packed": True} if packs else {"padded": False}
-        return {name: stepper(*recurrent_loss(workload, packed)) for name, packed in forms.items()}
-    net = feedforward(workload)
-    data = [(torch.from_numpy(x), torch.from_numpy(y)) for x, y in workload.batches()]
+        return {name: recurrent_loss(workload, packed, device) for name, packed in forms.items()}
+    net = feedforward(workload).to(device)
+    data = [[torch.from_numpy(each).to(device) for each in pair] for pair in workload.batches()]
     data = [(x.permute(0, 3, 1, 2) if x.ndim == 4 else x, y) for x, y in data]
-    return {"eager": stepper(net, lambda n: functional.cross_entropy(net(data[n][0]), data[n][1]))}
+    return {"eager": (net, lambda n: functional.cross_entropy(net(data[n][0]), data[n][1]))}
+
+
+def train(workload):
+    return {name: stepper(*problem) for name, problem in problems(workload).items()}
 
 
 def act(workload):
@@ -208,20 +221,20 @@ def hvp(workload):
     return {name: with_torch(*recurrent_loss(workload, packed)) for name, packed in forms.items()}
 
 
-def train_module(workload):
+def module_loss(workload, device="cpu", wrap=lambda module: module):
     arrays = np.load(workload.data_file)
-    x, y = (list(torch.from_numpy(arrays[name])) for name in "xy")
-
-    def form(wrap):
-        module = module_of(workload).to(memory_format=torch.channels_last)
-        net = wrap(module)
-        if workload.network in SQUARED_ERROR:
-            return stepper(module, lambda n: functional.mse_loss(net(x[n]), y[n]))
-        return stepper(
-            module, lambda n: functional.cross_entropy(net(x[n]).flatten(0, -2), y[n].flatten())
-        )
-
+    x, y = (list(torch.from_numpy(arrays[name]).to(device)) for name in "xy")
     if x[0].ndim == 4:
         x = [each.contiguous(memory_format=torch.channels_last) for each in x]
-    compiled = {"compiled": form(torch.compile)} if os.environ.get("BENCHMARK_COMPILE") else {}
-    return {"eager": form(lambda module: module)} | compiled
+    module = module_of(workload).to(device, memory_format=torch.channels_last)
+    net = wrap(module)
+    if workload.network in SQUARED_ERROR:
+        return module, lambda n: functional.mse_loss(net(x[n]), y[n])
+    return module, lambda n: functional.cross_entropy(net(x[n]).flatten(0, -2), y[n].flatten())
+
+
+def train_module(workload):
+    forms = train(workload)
+    if os.environ.get("BENCHMARK_COMPILE"):
+        forms["compiled"] = stepper(*module_loss(workload, wrap=torch.compile))
+    return forms
