@@ -10,7 +10,8 @@ import dunnock as dn
 from dunnock import nn
 from dunnock.compiler.cpu.narrow import instructions
 from dunnock.ops.products import RoundedContract
-from dunnock.runtime.native import code, llvm
+from dunnock.runtime import code_cache
+from dunnock.runtime.native import llvm
 
 HAS_INSTRUCTIONS = instructions.for_bfloat16(llvm.host()) is not None
 
@@ -27,7 +28,7 @@ def rounding(request, monkeypatch):
         pytest.skip("needs a processor with AVX-512 BF16")
     if request.param:
         monkeypatch.setattr(instructions, "for_bfloat16", lambda _: instructions.PORTABLE_BFLOAT16)
-        monkeypatch.setattr(code, "_compiler_digest", lambda: "portable bfloat16")
+        monkeypatch.setattr(code_cache, "_compiler_digest", lambda: "portable bfloat16")
     with llvm.vector_bits(request.param):
         yield
 

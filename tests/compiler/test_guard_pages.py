@@ -14,8 +14,10 @@ import sys, numpy as np, dunnock as dn, guarded
 from dunnock.compiler.cpu import program
 from dunnock.compiler.llvm.builder import BYTE
 from dunnock.runtime.backends import BACKENDS
+from dunnock.runtime.native.backend import HostBackend
 
-BACKENDS["guarded"], home, shift = guarded.GuardedExecutable, sys.argv[1], int(sys.argv[2])
+BACKENDS["guarded"] = HostBackend(guarded.GuardedExecutable)
+home, shift = sys.argv[1], int(sys.argv[2])
 exact = program._StageWriter._buffer
 
 def stray(self, buffer):

@@ -12,6 +12,7 @@ from support import assert_close, assert_identical, mlp, needs_posix, run_python
 
 import dunnock as dn
 from dunnock import nn
+from dunnock.runtime import code_cache
 from dunnock.runtime.native import cache, code, cpython, llvm
 from dunnock.system import resources
 from dunnock.system.recent import Recent
@@ -21,8 +22,8 @@ from dunnock.system.recent import Recent
 def compilations(tmp_path, monkeypatch):
     """An empty code cache, and a list that grows with each compilation."""
     monkeypatch.setenv("DUNNOCK_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(code, "_loaded", type(code._loaded)())
-    monkeypatch.setattr(code, "_recent", Recent(0))
+    monkeypatch.setattr(code_cache, "_loaded", type(code_cache._loaded)())
+    monkeypatch.setattr(code_cache, "_recent", Recent(0))
     monkeypatch.setattr(cpython, "api", lambda: None)  # The entry is a compilation of its own.
     made, compile_ = [], llvm.machine_code
     monkeypatch.setattr(llvm, "machine_code", lambda *given: made.append(1) or compile_(*given))
@@ -143,7 +144,7 @@ def test_a_dropped_model_leaves_no_code_graph_or_weights(compilations, tmp_path)
         parts = (
             model.internals.blueprint.graph,
             *model.internals.weights.arrays.values(),
-            *code._loaded.values(),
+            *code_cache._loaded.values(),
         )
         return list(map(weakref.ref, parts))
 
@@ -187,7 +188,7 @@ def test_dropped_models_dont_wait_for_pythons_own_collections(monkeypatch):
 
 @pytest.fixture
 def lowerings(compilations, monkeypatch):
-    monkeypatch.setattr(code, "_recent", Recent())
+    monkeypatch.setattr(code_cache, "_recent", Recent())
     made, lower = [], code.compile_graph
     monkeypatch.setattr(code, "compile_graph", lambda *a, **k: made.append(1) or lower(*a, **k))
     return made
@@ -221,9 +222,9 @@ def test_streams_and_copies_share_their_code_and_not_their_arrays(lowerings):
 
 def test_a_warm_cache_skips_lowering(lowerings):
     expected = predict_afresh()
-    code._recent.clear()
+    code_cache._recent.clear()
     gc.collect()
-    assert not code._loaded
+    assert not code_cache._loaded
     assert_identical(predict_afresh(), expected)
     assert len(lowerings) == 1
 
