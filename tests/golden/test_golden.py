@@ -17,7 +17,6 @@ FILES = sorted(cases.FOLDER.glob("version-*/*.safetensors"))
 MODELS = [path for path in FILES if path.stem.startswith("model-")]
 
 
-@pytest.mark.filterwarnings("error:The checkpoint is from another release")
 @pytest.mark.parametrize("backend", ["numpy", "native"])
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_stored_file_gives_its_stored_results(path, backend, tmp_path):

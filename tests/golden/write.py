@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from golden import cases, second_version
+from golden import cases, second_version, third_version
 
 import dunnock as dn
 from dunnock import nn, tables
@@ -122,6 +122,7 @@ WRITERS = {
         "hessian_free": write_hessian_free_run,
     },
     "version-2": saving(*second_version.MODELS),
+    "version-3": saving(*third_version.MODELS),
 }
 
 

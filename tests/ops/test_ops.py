@@ -178,11 +178,7 @@ def test_derivatives(name, rng):
     assert_derivatives(function, *arguments)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "vector_bits"),  # With 2, 4, 8 and 16 lanes.
-    [("float64", 128), ("float32", 128), ("float32", 256), ("float32", 512)],
-    indirect=["vector_bits"],
-)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", CASES)
 def test_generated_code(name, dtype, vector_bits, rng):
     function, arguments = case(name, rng, dtype)

@@ -8,7 +8,12 @@ from __future__ import annotations
 
 from typing import Any
 
-LATEST = 2
+from dunnock.graph.node import Graph
+from dunnock.graph.rewrite import inner_graphs
+from dunnock.graph.types import FLOATS
+from dunnock.ops.elementwise import Elementwise
+
+LATEST = 3
 
 _FIRST_RECORDS = (
     "graph bytes input constant count iota lengths times elementwise where cast reshape "
@@ -29,10 +34,27 @@ _FIRST = {
 }
 
 
-def version_needed(encoded: Any) -> int:
-    """The version of a graph, or of a part of one, as `vocabulary.encode` gives it."""
+_THIRD_FUNCTIONS = "erfc", "fmod", "round_to_float16", "round_to_bfloat16"
+_ONCE_ONLY_FLOATS = "scatter_add", "scatter_steps", "sum_steps", "max_steps"
+
+
+def version_needed(graph: Graph, encoded: Any) -> int:
+    """`encoded` is what `vocabulary.encode` gives for the graph."""
+    return 3 if _needs_third(graph) else 1 if _fits_first(encoded) else 2
+
+
+def _needs_third(graph: Graph) -> bool:
+    return any(
+        (isinstance(node.op, Elementwise) and node.op.function in _THIRD_FUNCTIONS)
+        or (node.op.name in _ONCE_ONLY_FLOATS and node.dtype not in FLOATS)
+        or any(map(_needs_third, inner_graphs(node.op).values()))
+        for node in graph.nodes
+    )
+
+
+def _fits_first(encoded: Any) -> bool:
     if isinstance(encoded, dict):
         if any(encoded[key] not in known for key, known in _FIRST.items() if key in encoded):
-            return LATEST
+            return False
         encoded = list(encoded.values())
-    return max(map(version_needed, encoded), default=1) if isinstance(encoded, list) else 1
+    return all(map(_fits_first, encoded)) if isinstance(encoded, list) else True

@@ -11,12 +11,11 @@ import numpy as np
 
 from dunnock.graph import tree
 from dunnock.graph.lazy import cached_property
-from dunnock.graph.node import Graph, Node, Op, Placeholder, ancestors
-from dunnock.graph.rewrite import inner_graphs, rebuild
+from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.types import FLOATS, Array, Steps, Type, require, samples_of
 from dunnock.graph.verify import verify
+from dunnock.network.float_types import in_float_type
 from dunnock.ops import leaves
-from dunnock.ops.elementwise import Cast
 from dunnock.ops.quantization import is_quantized
 
 
@@ -166,7 +165,7 @@ class Blueprint:
     def with_dtype(self, dtype: str) -> Blueprint:
         """The same network, computing in another float type."""
         require_model_dtype(dtype)
-        return dataclasses.replace(self, graph=_in_float_type(self.graph, dtype), dtype=dtype)
+        return dataclasses.replace(self, graph=in_float_type(self.graph, dtype), dtype=dtype)
 
 
 @dataclass(frozen=True)
@@ -204,21 +203,6 @@ def _paths(nested: Any, path: str | None) -> Iterator[str | None]:
     elif nested is not None:
         for key, item in nested.items() if isinstance(nested, dict) else enumerate(nested):
             yield from _paths(item, str(key) if path is None else f"{path}.{key}")
-
-
-def _in_float_type(graph: Graph, dtype: str) -> Graph:
-    def converted(op: Op) -> Op:
-        match op:
-            case Placeholder(type) if type.dtype in FLOATS:
-                return Placeholder(dataclasses.replace(type, dtype=dtype))
-            case leaves.Constant(type) if type.dtype in FLOATS:
-                return leaves.constant(op.array, dtype).node.op
-            case Cast("float32" | "float64"):
-                return Cast(dtype)
-        bodies: Any = {key: _in_float_type(body, dtype) for key, body in inner_graphs(op).items()}
-        return dataclasses.replace(op, **bodies)
-
-    return rebuild(graph, lambda node, operands: Node(converted(node.op), *operands))
 
 
 def as_tuples(nested: Any) -> Any:

@@ -8,14 +8,14 @@ from dunnock.graph.types import FLOATS
 from dunnock.ops.arithmetic import (
     apply,
     clip,
-    erf,
+    erfc,
     exp,
     expm1,
     log,
+    maximum,
     promote,
     sigmoid,
     stop_gradient,
-    tanh,
     where,
 )
 from dunnock.ops.leaves import as_tensor
@@ -25,7 +25,8 @@ from dunnock.ops.tensor import Operand, Tensor
 
 def relu(x: Operand) -> Tensor:
     """`max(x, 0)`, with derivative 0 at 0."""
-    return apply("relu", x)
+    x = as_tensor(x)
+    return apply("relu", x) if x.is_float or x.dtype == "bool" else maximum(x, 0)
 
 
 def leaky_relu(x: Operand, *, slope: float = 0.01) -> Tensor:
@@ -45,9 +46,9 @@ def gelu(x: Operand, *, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function of `x`, or its tanh approximation."""
     x = as_tensor(x)
     if approximate:
-        near = clip(x, -10, 10)  # tanh is flat beyond, and a huge cube would make the gradient NaN.
-        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (near + 0.044715 * near**3)))
-    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+        near = clip(x, -25, 25)  # It is flat beyond, and a huge cube would make the gradient NaN.
+        return x * sigmoid(2 * math.sqrt(2 / math.pi) * (near + 0.044715 * near**3))
+    return 0.5 * x * erfc(x * -math.sqrt(0.5))
 
 
 def silu(x: Operand) -> Tensor:

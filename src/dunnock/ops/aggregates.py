@@ -75,8 +75,13 @@ def norm(x: Operand, axis: Axes = None, *, ord: float = 2, keepdims: bool = Fals
         return (reductions.max if ord > 0 else reductions.min)(abs(x), axis, keepdims=keepdims)
     if ord == 0:
         return count_nonzero(x, axis, keepdims=keepdims).astype(x.dtype)
-    total = (x * x if ord == 2 else abs(x) ** ord).sum(axis, keepdims=keepdims)
-    return where(total == 0, 0 if ord > 0 else math.inf, where(total == 0, 1, total) ** (1 / ord))
+    # Dividing by the element that counts most keeps the powers within the type's range.
+    scale = arithmetic.stop_gradient(reductions.peak(abs(x), axis, keepdims=True))
+    scale = where((scale > 0) & (scale < math.inf) & (ord > 1), scale, 1)
+    x = x / scale
+    total = (x * x if ord == 2 else abs(x) ** ord).sum(axis, keepdims=True)
+    root = where(total == 0, 0 if ord > 0 else math.inf, where(total == 0, 1, total) ** (1 / ord))
+    return scale * root if keepdims else shapes.squeeze(scale * root, shapes.as_axes(axis, x.ndim))
 
 
 def linalg_norm(x: Operand, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:

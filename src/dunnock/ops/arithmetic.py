@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import numbers
+import operator
 
 import numpy as np
 
 from dunnock.graph.types import DTYPES, FLOATS, NUMBERS
-from dunnock.ops import elementwise, leaves, powers, scope, shapes
+from dunnock.ops import control, elementwise, leaves, powers, scope, shapes
 from dunnock.ops.tensor import Operand, Tensor
 
 
@@ -71,10 +73,9 @@ def floor_divide(a: Operand, b: Operand) -> Tensor:
     a, b = promote(a, b)
     if not a.is_float:
         return apply("floor_divide", a, b)
-    # In float64, a quotient of float32s is exact enough to round down.
-    quotient = floor(a.astype("float64") / b).astype(a.dtype)
-    quotient = where((quotient == 0) & (a != 0) & ((a < 0) != (b < 0)), -1, quotient)
-    return where(isfinite(a) | (b == 0), quotient, np.nan)
+    rest = apply("fmod", a, b)
+    quotient = rint((a - rest) / b) - _is_past_the_floor(rest, b)
+    return where(b == 0, stop_gradient(a / b), quotient)
 
 
 def remainder(a: Operand, b: Operand) -> Tensor:
@@ -82,14 +83,25 @@ def remainder(a: Operand, b: Operand) -> Tensor:
     a, b = promote(a, b, accepts=NUMBERS)
     if not a.is_float:
         return where(b == 0, 0, a - floor_divide(a, b) * b)
-    rest, unit = where(a < 0, -a, a).astype("float64"), abs(b).astype("float64")
-    # Long division. In float64, 27 bits of a quotient times a float32 are exact.
-    for digit in reversed(range(11 if a.dtype == "float32" else 1)):
-        part = unit * 2.0 ** (27 * digit)
-        times = floor(rest / part)
-        rest = rest - times * where(times == 0, 0, part)
-    rest = where(a < 0, -rest, rest).astype(a.dtype)
-    return where((rest != 0) & ((a < 0) != (b < 0)), rest + b, rest)
+    rest = apply("fmod", a, b)
+    return where(_is_past_the_floor(rest, b), rest + b, rest)
+
+
+def fmod(a: Operand, b: Operand) -> Tensor:
+    """As `np.fmod`: the remainder that has the sign of `a`."""
+    a, b = promote(a, b, accepts=NUMBERS)
+    return apply("fmod", a, b) if a.is_float else where(b == 0, 0, a - truncated_divide(a, b) * b)
+
+
+def truncated_divide(a: Tensor, b: Operand) -> Tensor:
+    """The quotient of integers, rounded towards zero."""
+    floored = floor_divide(a, b)
+    return floored + ((floored < 0) & (floored * b != a))
+
+
+def _is_past_the_floor(rest: Tensor, divisor: Tensor) -> Tensor:
+    """Whether the division that left this `fmod` rounded its quotient up."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
@@ -146,19 +158,23 @@ def sign(x: Operand) -> Tensor:
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
+def _is_whole(x: Operand) -> bool:
+    return leaves.as_tensor(x).dtype not in (*FLOATS, "bool")
+
+
 def floor(x: Operand) -> Tensor:
     """As `np.floor`."""
-    return apply("floor", x)
+    return leaves.as_tensor(x) if _is_whole(x) else apply("floor", x)
 
 
 def ceil(x: Operand) -> Tensor:
     """As `np.ceil`."""
-    return -floor(negative(*promote(x, accepts=FLOATS)))
+    return leaves.as_tensor(x) if _is_whole(x) else -floor(negative(*promote(x, accepts=FLOATS)))
 
 
 def rint(x: Operand) -> Tensor:
     """The nearest whole number; halves go to the even one."""
-    return apply("rint", x)
+    return leaves.as_tensor(x) if _is_whole(x) else apply("rint", x)
 
 
 def square(x: Operand) -> Tensor:
@@ -177,16 +193,26 @@ def reciprocal(x: Operand) -> Tensor:
 
 
 def power(base: Operand, exponent: Operand) -> Tensor:
-    """As `np.power`."""
+    """As `np.power`, but an integer to a fixed negative power is a float."""
     may_be_whole = True
     if isinstance(exponent, numbers.Real):
         number = float(exponent)
+        if isinstance(exponent, numbers.Integral) and number >= 0 and _is_whole(base):
+            return powers.whole_power(promote(base, 0)[0], operator.index(exponent))
         if number.is_integer() and -powers.LARGEST_UNROLLED <= number <= powers.LARGEST_UNROLLED:
             accepted = FLOATS if number < 0 else DTYPES
             return powers.whole_power(promote(base, exponent, accepts=accepted)[0], int(number))
         if number in (0.5, -0.5):
             return powers.whole_power(sqrt(base), int(number * 2))
         may_be_whole = not 0 < number % 1 < 1
+        if not may_be_whole and 1 < math.fabs(number) < powers.LARGEST_UNROLLED:
+            # The error of `exp` and `log` grows with the exponent, so they get only its fraction.
+            (fraction, whole), [base] = math.modf(number), promote(base, accepts=FLOATS)
+            return powers.whole_power(abs(base), int(whole)) * power(base, fraction)
+    elif _is_whole(base) and _is_whole(exponent):
+        base, exponent = promote(base, exponent, accepts=NUMBERS)
+        message = "An integer can't have the negative power {}: make the base a float"
+        return powers.integer_power(base, control.check(exponent, exponent >= 0, message))
     return powers.real_power(*promote(base, exponent, accepts=FLOATS), may_be_whole=may_be_whole)
 
 
@@ -241,6 +267,11 @@ def tanh(x: Operand) -> Tensor:
 def erf(x: Operand) -> Tensor:
     """The error function."""
     return apply("erf", x)
+
+
+def erfc(x: Operand) -> Tensor:
+    """`1 - erf(x)`, which stays accurate where that would round to zero."""
+    return apply("erfc", x)
 
 
 def sigmoid(x: Operand) -> Tensor:

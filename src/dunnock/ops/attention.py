@@ -245,6 +245,11 @@ def attention(
 def softmax_sums(
     pairs: Pairs, q: Tensor, k: Tensor, v: Tensor, scale: Tensor, dropout: float = 0.0
 ) -> Tensor:
+    if pairs.causal:
+        # A later value's weight is zero, but zero times NaN is NaN. Scores are truly masked, so
+        # such a value spoils its key instead. In training, it fails the step either way.
+        spoiled = k + (v - v).sum(-1, keepdims=True)
+        k, v = control.by_mode((k, v), (spoiled, arithmetic.where(arithmetic.isfinite(v), v, 0)))
     scores = PairDots(pairs)(q, k) * scale
     weights = arithmetic.exp(scores - SpreadPairs(pairs)(PeakScores(pairs)(scores)))
     total = SumPairs(pairs)(weights)

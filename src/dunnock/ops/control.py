@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -111,6 +111,10 @@ class Key(Primitive):
 
     def infer(self) -> Type:
         return Type("int32", ())
+
+
+def has_draws(nodes: Iterable[Node]) -> bool:
+    return any(isinstance(node.op, Key) for node in nodes)
 
 
 def bind(graph: Graph, *, training: bool | None, key: Tensor) -> Graph:

@@ -62,11 +62,15 @@ def trunc(x: Operand) -> Tensor:
 
 def round(x: Operand, decimals: int = 0) -> Tensor:
     """As `np.round`: halves go to the even digit."""
-    x, scale = leaves.as_tensor(x), 10.0 ** abs(decimals)
-    if decimals < 0:
-        wide = x if x.is_float else x.astype("float64")
-        return (arithmetic.rint(wide / scale) * scale).astype(x.dtype)
-    return arithmetic.rint(x * scale) / scale if x.is_float else x
+    x, scale = leaves.as_tensor(x), 10 ** abs(decimals)
+    if x.is_float:
+        rint = arithmetic.rint
+        return rint(x / scale) * scale if decimals < 0 else rint(x * scale) / scale
+    if decimals >= 0:
+        return x
+    quotient, rest = x // scale, x % scale
+    rounds_up = (rest > scale // 2) | ((rest == scale // 2) & (quotient % 2 == 1))
+    return ((quotient + rounds_up) * scale).astype(x.dtype)
 
 
 def nextafter(x: Operand, towards: Operand) -> Tensor:
@@ -121,9 +125,8 @@ def sinh(x: Operand) -> Tensor:
 
 def cosh(x: Operand) -> Tensor:
     """As `np.cosh`."""
-    half = 0.5 * _float(x)
-    up, down = exp(half), exp(-half)
-    return 0.5 * up * up + 0.5 * down * down
+    half = sinh(0.5 * _float(x))
+    return 1 + 2 * half * half
 
 
 def _log_of_double(x: Tensor) -> Tensor:

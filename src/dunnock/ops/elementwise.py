@@ -45,6 +45,19 @@ def _larger(d: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return math_.where(a > b, d, math_.where(a == b, 0.5 * d, 0))
 
 
+def _rounding(bits: int, lowest: int, highest: int) -> Definition:
+    def rounded(x: Array) -> Array:
+        unit = np.ldexp(1.0, np.maximum(np.frexp(x)[1] - 1, lowest) - bits)
+        nearest = np.rint(x / unit) * unit
+        return np.where(abs(nearest) < 2.0 ** (highest + 1), nearest, x * np.inf)
+
+    return Definition(rounded, (lambda d, y, x: d,))
+
+
+# For each float type that no tensor has: the bits of its fraction, and the range of its exponent.
+NARROW_FLOATS = {"float16": (10, -14, 15), "bfloat16": (7, -126, 127)}
+
+
 def _comparison(reference: np.ufunc) -> Definition:
     return Definition(reference, (None, None), NUMBERS, "bool")
 
@@ -59,6 +72,9 @@ DEFINITIONS = {
     ),
     "divide": Definition(np.divide, (lambda d, y, a, b: d / b, lambda d, y, a, b: -(d / b) * y)),
     "floor_divide": Definition(np.floor_divide, (None, None), INTEGERS),
+    "fmod": Definition(
+        np.fmod, (lambda d, y, a, b: d, lambda d, y, a, b: d * math_.rint((y - a) / b))
+    ),
     "maximum": Definition(
         np.maximum,
         (lambda d, y, a, b: _larger(d, a, b), lambda d, y, a, b: _larger(d, b, a)),
@@ -73,9 +89,10 @@ DEFINITIONS = {
     "abs": Definition(np.abs, (lambda d, y, x: d * math_.sign(x),), NUMBERS),
     "floor": Definition(np.floor, (None,)),
     "rint": Definition(np.rint, (None,)),
+    **{f"round_to_{name}": _rounding(*format_) for name, format_ in NARROW_FLOATS.items()},
     "sqrt": Definition(np.sqrt, (lambda d, y, x: 0.5 * d / y,)),
     "exp": Definition(np.exp, (lambda d, y, x: d * y,)),
-    "expm1": Definition(np.expm1, (lambda d, y, x: d * (y + 1),)),
+    "expm1": Definition(np.expm1, (lambda d, y, x: d * math_.exp(x),)),
     "log": Definition(np.log, (lambda d, y, x: d / x,)),
     "log1p": Definition(np.log1p, (lambda d, y, x: d / (1 + x),)),
     "sin": Definition(np.sin, (lambda d, y, x: d * math_.cos(x),)),
@@ -84,6 +101,10 @@ DEFINITIONS = {
     "erf": Definition(
         np.vectorize(math.erf, otypes=[float]),
         (lambda d, y, x: d * (2 / math.sqrt(math.pi)) * math_.exp(-x * x),),
+    ),
+    "erfc": Definition(
+        np.vectorize(math.erfc, otypes=[float]),
+        (lambda d, y, x: d * (-2 / math.sqrt(math.pi)) * math_.exp(-x * x),),
     ),
     "sigmoid": Definition(lambda x: 1 / (1 + np.exp(-x)), (lambda d, y, x: d * y * (1 - y),)),
     "softplus": Definition(lambda x: np.logaddexp(x, 0), (lambda d, y, x: d * math_.sigmoid(x),)),

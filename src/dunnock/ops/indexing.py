@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.graph.batch import Batch
-from dunnock.graph.types import FLOATS, INTEGERS, Array, BatchSize, Samples, Shape, Type, require
+from dunnock.graph.types import INTEGERS, NUMBERS, Array, BatchSize, Samples, Shape, Type, require
 from dunnock.ops import arithmetic, control, elementwise, leaves, scope, shapes, windows
 from dunnock.ops.primitive import Linear
 from dunnock.ops.tensor import Operand, Tensor
@@ -55,7 +55,7 @@ class ScatterAdd(Linear):
     def infer(self, values: Type, ids: Type) -> Type:
         table = values.with_shape(self.shape)
         require(
-            values.dtype in FLOATS and Take(self.axis).infer(table, ids) == values,
+            values.dtype in NUMBERS and Take(self.axis).infer(table, ids) == values,
             f"A {values} can't be added into a {table} at a {ids}.",
         )
         return table
@@ -132,9 +132,8 @@ def take_known(x: Tensor, indices: Array, axis: int) -> Tensor:
 
 
 def scatter_add(values: Tensor, ids: Tensor, count: int | BatchSize) -> Tensor:
-    """`count` sums of the values, by their ids. Only floats can be scattered."""
-    floats = values if values.is_float else values.astype("float64")
-    return ScatterAdd(0, (count, *values.shape[ids.ndim :]))(floats, ids).astype(values.dtype)
+    """`count` sums of the values, by their ids."""
+    return ScatterAdd(0, (count, *values.shape[ids.ndim :]))(values, ids)
 
 
 def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:

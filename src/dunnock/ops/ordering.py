@@ -64,21 +64,29 @@ def sort(x: Operand, axis: int = -1, *, descending: bool = False, stable: bool =
 
 def top_k(x: Operand, k: int, *, axis: int = -1) -> tuple[Tensor, Tensor]:
     """`(the k largest values, their positions)`, largest first. NaN counts as the largest."""
-    x = _last(x, axis)
+    values, order = extremes(_last(x, axis), k, largest=True)
+    return shapes.moveaxis(values, -1, axis), shapes.moveaxis(order, -1, axis)
+
+
+def extremes(x: Tensor, k: int, *, largest: bool) -> tuple[Tensor, Tensor]:
+    """The first `k` values of the last axis once it is sorted, and their positions."""
     count = x.shape[-1]
-    require(0 <= k <= count, f"An axis of {count} has no {k} largest values.")
+    require(0 <= k <= count, f"An axis of {count} has no {k} largest or smallest values.")
     if not 0 < k <= count.bit_length() ** 2 // 4:  # Sorting takes fewer passes.
-        order = argsort(x, descending=True)[..., :k]
-    else:
-        [keys] = arithmetic.promote(arithmetic.stop_gradient(x), accepts=NUMBERS)
-        left, found = leaves.ones(x.shape, "bool"), []
-        lowest = leaves.constant(leaves.lowest(keys.dtype), keys.dtype)
-        for _ in range(k):
-            peak = where(left, keys, lowest).max(-1, keepdims=True)
-            found.append((left & ~_precedes(keys, peak)).argmax(-1, keepdims=True))
-            left &= leaves.iota(count) != found[-1]
-        order = shapes.concatenate(found, -1)
-    return shapes.moveaxis(_at(x, order), -1, axis), shapes.moveaxis(order, -1, axis)
+        order = argsort(x, descending=largest)[..., :k]
+        return _at(x, order), order
+    [keys] = arithmetic.promote(arithmetic.stop_gradient(x), accepts=NUMBERS)
+    keys = keys if largest else reductions.in_reverse_order(keys)
+    left, found = leaves.ones(x.shape, "bool"), []
+    lowest = leaves.constant(leaves.lowest(keys.dtype), keys.dtype)
+    for _ in range(k):
+        candidates = left if largest else left & ~isnan(keys)
+        peak = where(candidates, keys, lowest).max(-1, keepdims=True)
+        best = candidates & ~_precedes(keys, peak)
+        found.append((left.astype("int32") + best).argmax(-1, keepdims=True))
+        left &= leaves.iota(count) != found[-1]
+    order = shapes.concatenate(found, -1)
+    return _at(x, order), order
 
 
 def searchsorted(

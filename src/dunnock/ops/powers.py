@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from dunnock.graph.types import ITEM_BYTES
 from dunnock.ops import arithmetic, leaves
 from dunnock.ops.tensor import Tensor
 
@@ -14,12 +15,27 @@ LARGEST_UNROLLED = 64
 
 def whole_power(base: Tensor, exponent: int) -> Tensor:
     """A power by repeated squaring, which is quick and right for a negative base."""
-    if exponent < 0:
-        return 1 / whole_power(base, -exponent)
+    if exponent < 0:  # Dividing last would square the result in the gradient, and overflow.
+        return whole_power(1 / base, -exponent)
     if exponent < 2:
         return base if exponent else leaves.ones_like(base)
     even = arithmetic.square(whole_power(base, exponent // 2))
     return even * base if exponent % 2 else even
+
+
+def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """A power of integers of one type, which wraps as their products do. None is negative."""
+    return _by_squaring(base, exponent, 8 * ITEM_BYTES[base.dtype] - 1)
+
+
+def _by_squaring(base: Tensor, exponent: Tensor, bits: int) -> Tensor:
+    """A power whose exponent is a whole number of so many bits."""
+    product = leaves.ones_like(base)
+    for _ in range(bits):
+        half = arithmetic.floor(exponent * 0.5) if exponent.is_float else exponent // 2
+        product = arithmetic.where(half + half < exponent, product * base, product)
+        exponent, base = half, base * base
+    return product
 
 
 def real_power(base: Tensor, exponent: Tensor, *, may_be_whole: bool) -> Tensor:
@@ -54,11 +70,7 @@ def _made_exact(size: Tensor, length: Tensor, exponent: Tensor, whole: Tensor) -
     bits, left = _EXPONENT_BITS[size.dtype], abs(exponent)
     far_from_one = (length >= 2) | (length <= 0.5)
     better = whole & ((left <= LARGEST_UNROLLED) | (far_from_one & (left < 2**bits)))
-    product, factor = leaves.ones_like(size), length
-    for _ in range(bits):
-        half = arithmetic.floor(left * 0.5)
-        product = arithmetic.where(half + half < left, product * factor, product)
-        left, factor = half, factor * factor
+    product = _by_squaring(length, left, bits)
     exact = arithmetic.stop_gradient(arithmetic.where(exponent < 0, 1 / product, product))
     zero = size - arithmetic.stop_gradient(size)
     return arithmetic.where(better & arithmetic.isfinite(size), exact + zero, size)

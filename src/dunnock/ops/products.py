@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import string
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,8 +11,8 @@ import numpy as np
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Node
-from dunnock.graph.types import FLOATS, Array, Rows, ShapeError, Type, require
-from dunnock.ops import arithmetic, shapes
+from dunnock.graph.types import FLOATS, NUMBERS, Array, Rows, ShapeError, Type, require
+from dunnock.ops import arithmetic, reductions, shapes
 from dunnock.ops.primitive import Linear
 from dunnock.ops.tensor import Operand, Tensor
 
@@ -63,6 +64,31 @@ class Contract(Linear):
             return type(self)(self.result, self.right, self.left)(cotangent, right)
         return type(self)(self.left, self.result, self.right)(left, cotangent)
 
+    def term_by_term(self, left: Tensor, right: Tensor) -> Tensor:
+        """The same result as `sum(left * right)`, which integers have too."""
+        self.infer(*(Type("float32", x.shape) for x in (left, right)))
+        extents = self.extents(left, right)
+
+        def size(term: str) -> int:
+            return math.prod(n if isinstance(n := extents[c], int) else 2 for c in term)
+
+        # With nothing to sum, a product in the result's own shape can fuse with its user.
+        sums = any(extent != 1 and c not in self.result for c, extent in extents.items())
+        larger = max(self.left, self.right, key=size)
+        order = dict.fromkeys(larger + self.left + self.right if sums else self.result)
+        letters = sorted(order, key=lambda c: not isinstance(extents[c], Rows))
+
+        def aligned(operand: Tensor, term: str) -> Tensor:
+            axes = [term.index(c) for c in dict.fromkeys([*letters, *term]) if c in term]
+            ordered = shapes.transpose(operand, axes)
+            return ordered.reshape([extents[c] if c in term else 1 for c in letters])
+
+        terms = aligned(left, self.left) * aligned(right, self.right)
+        summed = tuple(axis for axis, c in enumerate(letters) if c not in self.result)
+        total = shapes.squeeze(reductions.Sum(summed)(terms), summed) if summed else terms
+        kept = [c for c in letters if c in self.result]
+        return shapes.transpose(total, [kept.index(c) for c in self.result])
+
 
 @dataclass(frozen=True)
 class RoundedContract(Contract):
@@ -83,7 +109,7 @@ def einsum(equation: str, *operands: Operand) -> Tensor:
     """As `np.einsum`, with an explicit result: `einsum("ni,nj->ij", a, b)`."""
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms = given.split(",")
-    tensors = arithmetic.promote(*operands, accepts=FLOATS)
+    tensors = _factors(*operands)
     if "..." in equation and len(terms) == len(tensors):
         terms, result, tensors = _without_ellipses(terms, result, tensors)
     require(
@@ -104,9 +130,18 @@ def einsum(equation: str, *operands: Operand) -> Tensor:
             leading = shapes.common_extent([product.shape[0], tensor.shape[0]])
             product, tensor = (shapes.with_leading(x, leading) for x in (product, tensor))
         kept = "".join(c for c in dict.fromkeys(later) if c in letters + term)
-        product, letters = Contract(letters, term, kept)(product, tensor), kept
+        op = Contract(letters, term, kept)
+        product = op(product, tensor) if tensor.is_float else op.term_by_term(product, tensor)
+        letters = kept
     product, letters = _keep(product, letters, result)
     return shapes.transpose(product, [letters.index(c) for c in result])
+
+
+def _factors(*operands: Operand) -> list[Tensor]:
+    """The operands in one type. Booleans are counted, in floats."""
+    tensors = arithmetic.promote(*operands)
+    accepted = FLOATS if tensors[0].dtype == "bool" else NUMBERS
+    return arithmetic.promote(*tensors, accepts=accepted)
 
 
 def _without_ellipses(
@@ -142,12 +177,12 @@ def _with_one_axis_of_samples(terms: list[str], result: str, tensors: list[Tenso
 def _keep(x: Tensor, letters: str, wanted: str) -> tuple[Tensor, str]:
     """Sum over the axes that nothing else mentions."""
     others = [axis for axis, c in enumerate(letters) if c not in wanted]
-    return x.sum(others), "".join(c for c in letters if c in wanted)
+    return x.sum(others).astype(x.dtype), "".join(c for c in letters if c in wanted)
 
 
 def matmul(a: Operand, b: Operand) -> Tensor:
-    """As `np.matmul`, in floats."""
-    a, b = arithmetic.promote(a, b, accepts=FLOATS)
+    """As `np.matmul`."""
+    a, b = _factors(a, b)
     require(a.ndim and b.ndim, "matmul takes no scalars; use `*`.")
     if shapes.common_extent([a.shape[-1], b.shape[-min(b.ndim, 2)]]) is None:
         raise ShapeError(f"Shapes {a.shape} and {b.shape} can't be multiplied as matrices.")
@@ -173,8 +208,8 @@ def outer(a: Operand, b: Operand) -> Tensor:
 
 
 def tensordot(a: Operand, b: Operand, axes: Any = 2) -> Tensor:
-    """As `np.tensordot`, in floats."""
-    a, b = arithmetic.promote(a, b, accepts=FLOATS)
+    """As `np.tensordot`."""
+    a, b = _factors(a, b)
     pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     ours, theirs = shapes.as_axes(pairs[0], a.ndim), shapes.as_axes(pairs[1], b.ndim)
     require(len(ours) == len(theirs), f"The axes {axes} aren't in pairs.")

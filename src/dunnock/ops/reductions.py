@@ -11,7 +11,7 @@ import numpy as np
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import FLOATS, NUMBERS, Array, Type, require
-from dunnock.ops import arithmetic, elementwise, leaves, shapes
+from dunnock.ops import aggregates, arithmetic, elementwise, leaves, shapes
 from dunnock.ops.primitive import Derivative, Linear, Primitive
 from dunnock.ops.tensor import Axes, Operand, Tensor
 
@@ -128,10 +128,10 @@ def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The smallest element, or NaN if there is one. Ties share the gradient."""
-    return _reversed(max(_reversed(x), axis, keepdims=keepdims))
+    return in_reverse_order(max(in_reverse_order(x), axis, keepdims=keepdims))
 
 
-def _reversed(x: Operand) -> Tensor:
+def in_reverse_order(x: Operand) -> Tensor:
     """Values in the opposite order. Integers move by one, as the lowest has no negative."""
     [x] = arithmetic.promote(x, accepts=NUMBERS)
     return -x if x.is_float else -1 - x
@@ -152,14 +152,18 @@ def var(
     keepdims: bool = False,
 ) -> Tensor:
     """As `np.var`. `correction` is another name for `ddof`."""
-    require(correction is None or not ddof, "Give ddof or correction, not both.")
-    lost = ddof if correction is None else correction
     [x] = arithmetic.promote(x, accepts=FLOATS)
     deviations = x - mean(x, axis, keepdims=True)
+    return sum(deviations**2, axis, keepdims=keepdims) / _freedom(x, axis, ddof, correction)
+
+
+def _freedom(x: Tensor, axis: Axes, ddof: int, correction: float | None) -> Operand:
+    require(correction is None or not ddof, "Give ddof or correction, not both.")
+    lost = ddof if correction is None else correction
     free = _count(x, axis) - lost
     if lost > 0:
         free = arithmetic.maximum(free, 0) if isinstance(free, Tensor) else builtins.max(free, 0)
-    return sum(deviations**2, axis, keepdims=keepdims) / free
+    return free
 
 
 def std(
@@ -171,9 +175,9 @@ def std(
     keepdims: bool = False,
 ) -> Tensor:
     """As `np.std`. Where the values are all equal its gradient is zero, as PyTorch's is."""
-    variance = var(x, axis, ddof=ddof, correction=correction, keepdims=keepdims)
-    level = variance == 0
-    return arithmetic.where(level, 0, arithmetic.sqrt(arithmetic.where(level, 1, variance)))
+    [x] = arithmetic.promote(x, accepts=FLOATS)
+    length = aggregates.norm(x - mean(x, axis, keepdims=True), axis, keepdims=keepdims)
+    return length / arithmetic.sqrt(leaves.asarray(_freedom(x, axis, ddof, correction), x.dtype))
 
 
 def any(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -197,7 +201,7 @@ def argmax(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Te
 
 def argmin(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first smallest element, or of the first NaN."""
-    return argmax(_reversed(x), axis, keepdims=keepdims)
+    return argmax(in_reverse_order(x), axis, keepdims=keepdims)
 
 
 def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:

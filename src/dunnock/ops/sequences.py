@@ -15,6 +15,7 @@ from dunnock.graph.batch import Batch
 from dunnock.graph.types import (
     FLOATS,
     MAXIMUM_LENGTH,
+    NUMBERS,
     Array,
     Rows,
     Samples,
@@ -53,11 +54,15 @@ class ReduceSteps(Primitive):
     layout: Steps
 
     def infer(self, x: Type) -> Type:
-        require(x.rows == self.layout and x.dtype in FLOATS, f"Expected float steps, got {x}.")
+        require(
+            x.rows == self.layout and x.dtype in NUMBERS, f"Expected steps of numbers, got {x}."
+        )
         return x.with_shape((self.layout.samples, *x.row_shape))
 
     def combine(self, ufunc: np.ufunc, start: float, batch: Batch, x: Array) -> Array:
-        result = np.full((batch.samples, *x.shape[1:]), start)
+        result = np.full(
+            (batch.samples, *x.shape[1:]), start, float if x.dtype.kind == "f" else x.dtype
+        )
         ufunc.at(result, batch.owners(self.layout), x)
         return result
 
@@ -67,7 +72,7 @@ class SumSteps(ReduceSteps, Linear):
     name = "sum_steps"
 
     def evaluate(self, batch: Batch, x: Array) -> Array:
-        return self.combine(np.add, 0.0, batch, x)
+        return self.combine(np.add, 0, batch, x)
 
     def transpose(self, cotangent: Tensor, position: int, x: Tensor) -> Tensor:
         return Spread(self.layout)(cotangent)
@@ -78,7 +83,7 @@ class MaxSteps(ReduceSteps):
     name = "max_steps"
 
     def evaluate(self, batch: Batch, x: Array) -> Array:
-        return self.combine(np.maximum, -np.inf, batch, x)
+        return self.combine(np.maximum, leaves.lowest(x.dtype.name), batch, x)
 
     def tangent(
         self, result: Tensor, operands: Sequence[Tensor], tangents: Sequence[Derivative]
@@ -145,7 +150,7 @@ class ScatterSteps(Timed):
     def infer(self, values: Type, times: Type) -> Type:
         result = values.with_shape((self.layout, *values.shape[len(times.shape) :]))
         require(
-            values.dtype in FLOATS and self.taken(result, times) == values,
+            values.dtype in NUMBERS and self.taken(result, times) == values,
             f"A {values} can't be added at the times in a {times}.",
         )
         return result
@@ -266,17 +271,19 @@ def spread(x: Operand, like: Tensor) -> Tensor:
 
 def sum_steps(x: Tensor) -> Tensor:
     """The sum over time of each sequence."""
-    return SumSteps(layout_of(x, "A sum over time"))(*arithmetic.promote(x, accepts=FLOATS))
+    return SumSteps(layout_of(x, "A sum over time"))(elementwise.widened(x))
 
 
 def mean_steps(x: Tensor) -> Tensor:
     """The mean over time of each sequence; zeros for an empty one."""
+    layout_of(x, "A mean over time")
+    [x] = arithmetic.promote(x, accepts=FLOATS)
     return sum_steps(x) / per_row(arithmetic.maximum(lengths(x), 1), x)
 
 
 def max_steps(x: Tensor) -> Tensor:
     """The maximum over time of each sequence; zeros for an empty one."""
-    peak = MaxSteps(layout_of(x, "A maximum over time"))(*arithmetic.promote(x, accepts=FLOATS))
+    peak = MaxSteps(layout_of(x, "A maximum over time"))(*arithmetic.promote(x, accepts=NUMBERS))
     return arithmetic.where(per_row(lengths(x) > 0, x), peak, 0)
 
 
@@ -321,5 +328,5 @@ def as_sequences(x: Tensor) -> Tensor:
     layout = Steps(x.shape[1], x.rows if isinstance(x.rows, Samples) else Samples(x.shape[0]))
     x = shapes.with_leading(x, layout.samples)
     positions = shapes.broadcast_to(leaves.iota(x.shape[1]), x.shape[:2])
-    values = x if x.is_float else x.astype("float64")  # Only floats can be scattered.
+    [values] = arithmetic.promote(x, accepts=NUMBERS)
     return ScatterSteps(layout, layout.samples)(values, positions).astype(x.dtype)

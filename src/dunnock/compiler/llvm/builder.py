@@ -214,6 +214,11 @@ class Value:
         operands = f"{self}, {second or self.like(0)}, {mask}"
         return self.code.emit(self.kind.times(len(lanes)), f"shufflevector {operands}")
 
+    def any(self) -> Value:
+        """Whether any lane of these booleans is true."""
+        name = f"vector.reduce.or.{self.kind.suffix}"
+        return self.code.intrinsic(name, BOOL, self) if self.kind.lanes else self
+
     def lane(self, index: int) -> Value:
         return self.code.emit(self.kind.times(0), f"extractelement {self}, i32 {index}")
 
@@ -316,6 +321,11 @@ class FunctionBuilder:
         items = ", ".join(f"{element} {number}" for number in numbers)
         return Value(self, Kind(element, len(numbers)), f"<{items}>")
 
+    def table(self, numbers: Sequence[float], element: str) -> Pointer:
+        """Constant floats, in the module's data."""
+        contents = np.array(numbers, f"<f{_BITS[element] // 8}").tobytes()
+        return Pointer(Value(self, POINTER, self.module.data(contents)), Kind(element))
+
     def index(self, index: Index) -> Value:
         return index if isinstance(index, Value) else self.literal(index, self.word)
 
@@ -348,12 +358,13 @@ class FunctionBuilder:
         self._start(self._label())
 
     @contextlib.contextmanager
-    def when(self, condition: Value | Literal[True]) -> Iterator[None]:
+    def when(self, condition: Value | Literal[True], *, rarely: bool = False) -> Iterator[None]:
         if condition is True:
             yield
             return
         inside, after = self._label(), self._label()
-        self.emit(VOID, f"br {condition}, label %{inside}, label %{after}")
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' * rarely
+        self.emit(VOID, f"br {condition}, label %{inside}, label %{after}{weights}")
         self._start(inside)
         yield
         self.emit(VOID, f"br label %{after}")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 
 from dunnock.compiler.llvm import series
 from dunnock.compiler.llvm.builder import BOOL, INT32, STORED, Kind, Value
-from dunnock.ops.elementwise import MIX_ROUNDS, MIX_SPREAD
+from dunnock.ops.elementwise import MIX_ROUNDS, MIX_SPREAD, NARROW_FLOATS
 
 
 def _keeping_nan(a: Value, chosen: Value) -> Value:
@@ -56,12 +57,17 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "multiply": operator.mul,
     "divide": operator.truediv,
     "floor_divide": _floor_divide,
+    "fmod": series.fmod,
     "maximum": lambda a, b: _keeping_nan(a, b.at_least(a)),
     "minimum": lambda a, b: _keeping_nan(a, b.at_most(a)),
     "negative": operator.neg,
     "abs": lambda x: x.intrinsic("fabs") if x.kind.is_float else x.at_least(-x),
     "floor": series.floor,
     "rint": series.rint,
+    **{
+        f"round_to_{name}": functools.partial(series.round_to_narrow, *format_)
+        for name, format_ in NARROW_FLOATS.items()
+    },
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "exp": series.exp,
     "expm1": series.expm1,
@@ -71,6 +77,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "cos": series.cos,
     "tanh": series.tanh,
     "erf": series.erf,
+    "erfc": series.erfc,
     "sigmoid": series.sigmoid,
     "softplus": series.softplus,
     "relu": lambda x: x.at_least(0.0),

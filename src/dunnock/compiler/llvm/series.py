@@ -15,9 +15,18 @@ from fractions import Fraction
 import numpy as np
 
 from dunnock.compiler.llvm.builder import Value
+from dunnock.ops import tails
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
-_PI = Fraction("3.14159265358979323846264338327950288419716939937511")
+# The series of Bailey, Borwein and Plouffe, to enough bits to reduce the largest float.
+_PI = Fraction(
+    sum(
+        (weight << 1200 - 4 * k) // (8 * k + shift)
+        for k in range(300)
+        for weight, shift in ((4, 1), (-2, 4), (-1, 5), (-1, 6))
+    ),
+    2**1200,
+)
 
 
 @dataclass(frozen=True)
@@ -150,17 +159,44 @@ def log1p(x: Value) -> Value:
     return log(rounded) + lost.equals(lost).select(lost, 0.0)
 
 
+def _within_reach(x: Value, original: str) -> Value:
+    """`x`, less whole turns where it is too large for `_remove_multiple` to be exact.
+
+    This is Payne and Hanek's reduction. Each half of `x` times each digit of 1 / pi is exact, and
+    so is dropping the even part of that product. `x` was converted from the type `original`.
+    """
+    code, format_ = x.code, _FORMATS[x.kind.element]
+    bits = format_.mantissa // 2
+    huge, result = x.intrinsic("fabs") > 2.0 ** (bits + 1), code.variable(x)
+
+    def less_turns(half_turns: Value) -> Value:
+        return half_turns - rint(half_turns * 0.5) * 2.0
+
+    with code.when(huge.any(), rarely=True):
+        count = (_FORMATS[original].bias + format_.mantissa) // bits + 2
+        digits = [int(2 ** (bits * n) / _PI) % 2**bits for n in range(1, count + 1)]
+        table = code.table(digits, x.kind.element)
+        high = (x.reinterpret(format_.integer) & -(2 << bits)).reinterpret(x.kind.element)
+        halves, total = [code.variable(high), code.variable(x - high)], code.variable(x.like(0))
+        for number in code.range(0, count):
+            digit = table[number].splat(x.kind.lanes) if x.kind.lanes else table[number]
+            for half in halves:
+                half.store(scaled := half.load() * 2.0**-bits)
+                total.store(less_turns(total.load() + less_turns(scaled * digit)))
+        result.store(huge.select(total.load() * math.pi, x))
+    return result.load()
+
+
 def _sine(x: Value, half_turns: float) -> Value:
     """`sin(x + half_turns * pi)`."""
     element = x.kind.element
     # Doubles keep the reduction exact for large arguments, on the targets that have them.
-    wide = x if x.code.target.is_microcontroller else x.convert("double")
+    wide = _within_reach(x if x.code.target.is_microcontroller else x.convert("double"), element)
     format_ = _FORMATS[wide.kind.element]
     biased = wide.multiply_add(1 / math.pi, half_turns) + format_.rounder
     r = _remove_multiple(wide, biased - format_.rounder - half_turns, _PI, 4)
     sign = biased.reinterpret(format_.integer) << (wide.kind.bits - 1)
     r = (r.reinterpret(format_.integer) ^ sign).reinterpret(wide.kind.element).convert(element)
-    r = r.at_most(2.0).at_least(-2.0) + (x - x)  # Bounded for any finite x; NaN for the others.
     terms = range(1, _FORMATS[element].sin_terms + 1)
     series = _polynomial(r * r, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
     return (series * (r * r)).multiply_add(r, r).at_most(1.0).at_least(-1.0)
@@ -194,6 +230,44 @@ def erf(x: Value) -> Value:
     series = _polynomial(size, _erf_coefficients(format_.erf_terms, format_.erf_reach))
     scale, fraction = _exponential(-size.multiply_add(series, size), pieces=1)
     return scale.multiply_add(fraction, scale - 1.0).intrinsic("copysign", x)
+
+
+def erfc(x: Value) -> Value:
+    dtype = "float32" if x.kind.bits == 32 else "float64"
+    size = x.intrinsic("fabs").at_most(tails.REACH[dtype])
+    inverse = 1.0 / (size + tails.CENTRE)
+    series = _polynomial((size - tails.CENTRE) * inverse, tails.coefficients(dtype))
+    tail = series * inverse * exp(-size * size)
+    return (x < 0.0).select(2.0 - tail, tail)
+
+
+def fmod(a: Value, b: Value) -> Value:
+    """By long division, in which every subtraction is exact and at least halves the rest."""
+    code, format_ = a.code, _FORMATS[a.kind.element]
+    size, unit = a.intrinsic("fabs"), b.intrinsic("fabs")
+    valid = (size < math.inf) & (unit >= 2.0 ** (1 - format_.bias))
+    rest, unit = code.variable(valid.select(size, 0.0)), valid.select(unit, 1.0)
+    fraction = (1 << format_.mantissa) - 1
+    with code.loop(lambda: (rest.load() >= unit).any()):
+        left = rest.load()
+        exponent = left.reinterpret(format_.integer) & ~fraction
+        bits = exponent | (unit.reinterpret(format_.integer) & fraction)
+        multiple = bits.reinterpret(a.kind.element)
+        multiple = (multiple > left).select(multiple * 0.5, multiple)
+        rest.store((left >= unit).select(left - multiple, left))
+    return valid.select(rest.load().intrinsic("copysign", a), math.nan)
+
+
+def round_to_narrow(bits: int, lowest: int, highest: int, x: Value) -> Value:
+    """The nearest float with so many `bits` of fraction, and exponents in that range."""
+    format_ = _FORMATS[x.kind.element]
+    size, dropped = x.intrinsic("fabs"), format_.mantissa - bits
+    whole = size.reinterpret(format_.integer)
+    odd = (whole >> dropped) & 1
+    normal = ((whole + odd + (2 ** (dropped - 1) - 1)) & -(2**dropped)).reinterpret(x.kind.element)
+    normal = (normal > (2 - 2.0**-bits) * 2.0**highest).select(math.inf, normal)
+    rounder = 2.0 ** (lowest + dropped)  # Adding this leaves a multiple of the least denormal.
+    return (size >= 2.0**lowest).select(normal, size + rounder - rounder).intrinsic("copysign", x)
 
 
 def rint(x: Value) -> Value:

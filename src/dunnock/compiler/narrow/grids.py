@@ -140,6 +140,8 @@ def to_levels(x: Tensor, scale: Tensor, zero: Tensor, shared: Container[Node]) -
     if inner is not None:
         return to_levels(Tensor(inner), scale, zero, shared)
     if x.node not in shared and (found or op in (Elementwise("add"), Elementwise("multiply"))):
+        if offset % 2:  # Added before the rounding, it would send each tie to the odd level.
+            return RoundToByte()(arithmetic.rint(_affine(x, 1 / step, 0, shared)) + zero)
         return RoundToByte()(_affine(x, 1 / step, offset, shared))
     return RoundToByte()(arithmetic.apply("rint", x / scale) + zero)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from dunnock.compiler.passes.lowered import PutRows
@@ -208,28 +207,7 @@ def _multiply_and_sum(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     op = x.node.op
     if not isinstance(op, Contract) or column_letter(op, *x.node.inputs):
         return None
-    extents = op.extents(*operands)
-    larger = max(
-        op.left, op.right, key=lambda term: math.prod(map(_weight, map(extents.get, term)))
-    )
-    # With nothing to sum, a product in the result's own shape can fuse with its user.
-    sums = any(extent != 1 and c not in op.result for c, extent in extents.items())
-    order = dict.fromkeys(larger + op.left + op.right if sums else op.result)
-    letters = sorted(order, key=lambda c: type(extents[c]) is int)
-
-    def aligned(operand: Tensor, term: str) -> Tensor:
-        axes = [term.index(c) for c in dict.fromkeys([*letters, *term]) if c in term]
-        ordered = shapes.transpose(operand, axes)
-        return ordered.reshape([extents[c] if c in term else 1 for c in letters])
-
-    terms = aligned(operands[0], op.left) * aligned(operands[1], op.right)
-    total = terms.sum([axis for axis, c in enumerate(letters) if c not in op.result])
-    kept = [c for c in letters if c in op.result]
-    return shapes.transpose(total, [kept.index(c) for c in op.result])
-
-
-def _weight(extent: object) -> int:
-    return extent if isinstance(extent, int) else 2
+    return op.term_by_term(*operands)
 
 
 _RULES: tuple[Rule, ...] = (

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from dunnock.graph.types import require
+from dunnock.ops import arithmetic
+from dunnock.ops.elementwise import NARROW_FLOATS
 from dunnock.ops.tensor import Tensor
 
 _NAMES = (
@@ -31,13 +33,20 @@ def code_of(dtype: str) -> int:
     return _NAMES.index({"float32": "float", "float64": "double"}.get(dtype, dtype))
 
 
-def wrapped(x: Tensor, code: int) -> Tensor:
-    """Whole numbers brought into the range of a narrow type, as a cast to it does."""
-    name = name_of(code)
-    if name == _HELD[name] or "int" not in name:
-        return x
-    limits = np.iinfo(name)
-    return ((x - limits.min) % (limits.max - limits.min + 1) + limits.min).astype(x.dtype)
+def is_narrow(code: int) -> bool:
+    """Whether we compute in a wider type than this one."""
+    return name_of(code) in _HELD and code != code_of(dtype_of(code))
+
+
+def cast_to(x: Tensor, code: int) -> Tensor:
+    """`x` with the values that it has in an element type: a narrow one rounds it, or wraps it."""
+    name, held = name_of(code), dtype_of(code)
+    if name in NARROW_FLOATS:
+        return arithmetic.apply(f"round_to_{name}", x).astype(held)
+    if not is_narrow(code):
+        return x.astype(held)
+    limits, x = np.iinfo(name), x.astype(held)
+    return ((x - limits.min) % (limits.max - limits.min + 1) + limits.min).astype(held)
 
 
 def dtype_of(code: int) -> str:

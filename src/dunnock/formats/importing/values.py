@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.formats.importing.element_types import code_of
 from dunnock.formats.importing.extents import (
     Product,
     default_factors,
@@ -49,6 +50,7 @@ class Value:
     batch: int | None = None
     time: int | None = None
     factors: Shape = ()
+    narrow: int | None = None  # The ONNX element type, where the tensor has a wider one.
 
     @classmethod
     def of(cls, tensor: Tensor) -> Value:
@@ -61,6 +63,10 @@ class Value:
     @property
     def dtype(self) -> str:
         return self.tensor.dtype
+
+    @property
+    def element_type(self) -> int:
+        return self.narrow or code_of(self.dtype)
 
     @property
     def ndim(self) -> int:

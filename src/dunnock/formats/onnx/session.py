@@ -112,7 +112,7 @@ class InferenceSession:
         self._ports = {x.name: Port.of(x) for x in file.model.graph.input}
         self._weights = Variables(new_lock(), backend_named(backend).allocate, versioned=True)
         self._numbers: dict[Initializer, int] = {}
-        self._draws = Draws(None, self._weights.allocate)
+        self._draws = Draws.from_seed(None, self._weights.allocate)
         self._pinned: tuple[str, ...] = ()
         self._finishers = _finishers(file)
         self._function = Function(self._describe, self._trace, _float_type, backend)

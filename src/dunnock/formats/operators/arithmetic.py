@@ -7,8 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from dunnock.formats.importing.calls import Call, Converter, Entry, Initializer, TensorList
-from dunnock.formats.importing.element_types import code_of, dtype_of, wrapped
+from dunnock.formats.importing.element_types import cast_to
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.graph.types import Shape, require
 from dunnock.ops import activations, bitwise, control, elementary, leaves, random
@@ -67,14 +69,14 @@ UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, Any]]] = {
     "Neg": (ops.negative, {}),
     "Not": (ops.logical_not, {}),
     "Reciprocal": (ops.reciprocal, {}),
-    "Relu": (lambda x: activations.relu(x) if x.is_float else ops.maximum(x, 0), {}),
+    "Relu": (activations.relu, {}),
     "Round": (ops.rint, {}),
     "Selu": (
         lambda x, alpha, gamma: gamma * activations.elu(x, alpha=alpha),
         {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805},
     ),
     "Shrink": (
-        lambda x, bias, lambd: ops.where(abs(x) > lambd, x - ops.sign(x) * bias, 0),
+        lambda x, bias, lambd: ops.where(abs(x) <= lambd, 0, x - ops.sign(x) * bias),
         {"bias": 0.0, "lambd": 0.5},
     ),
     "Sigmoid": (ops.sigmoid, {}),
@@ -87,12 +89,12 @@ UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, Any]]] = {
     "Swish": (lambda x, alpha: x * ops.sigmoid(alpha * x), {"alpha": 1.0}),
     "Tan": (ops.tan, {}),
     "Tanh": (ops.tanh, {}),
-    "ThresholdedRelu": (lambda x, alpha: ops.where(x > alpha, x, 0), {"alpha": 1.0}),
+    "ThresholdedRelu": (lambda x, alpha: ops.where(x <= alpha, 0, x), {"alpha": 1.0}),
 }
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
-    return a / b if a.is_float else abs(a) // abs(b) * ops.sign(a) * ops.sign(b)
+    return a / b if a.is_float else ops.truncated_divide(a, b)
 
 
 # These give the type of their operands, and take any number of them in turn.
@@ -141,30 +143,45 @@ def _mean(call: Call) -> Value:
 
 
 def _mod(call: Call) -> Value:
-    def truncated(a: Tensor, b: Tensor) -> Tensor:
-        return ops.where(a < 0, -1, 1) * ops.remainder(abs(a), abs(b))
-
-    return _in_turn(call, truncated if call.get("fmod", 0) else ops.remainder)
+    return _in_turn(call, ops.fmod if call.get("fmod", 0) else ops.remainder)
 
 
 def _power(call: Call) -> Value:
     x, exponent = call.x, call.constant(1)
     if exponent is not None and exponent.size == 1:
-        y = x.holding(ops.power(x.tensor, exponent.item())).with_rank(exponent.ndim)
+        number = exponent.item()
+        number = int(number) if not x.tensor.is_float and float(number).is_integer() else number
+        y = x.holding(ops.power(x.tensor, number)).with_rank(exponent.ndim)
     else:
-        require(x.tensor.is_float, "A power of whole numbers needs one constant exponent.")
-        y = elementwise(ops.power, x, call.value(1))
+        y = elementwise(ops.power if x.tensor.is_float else _power_of_integers, x, call.value(1))
     return y.holding(y.tensor.astype(x.dtype))
+
+
+def _power_of_integers(base: Tensor, exponent: Tensor) -> Tensor:
+    """Rounded towards zero, so that a negative power of anything but 1 or -1 is 0."""
+    whole = exponent.astype("int64")
+    y = ops.power(base.astype("int64"), ops.where(whole < 0, whole % 2, whole))
+    y = ops.where((whole < 0) & (abs(base) != 1), 0, y)
+    if not exponent.is_float:
+        return y
+    return ops.where(whole == exponent, y, (base.astype("float64") ** exponent).astype("int64"))
 
 
 def _clip(call: Call) -> Value:
     x = call.x
-    for index, name, beyond in ((1, "min", ops.less), (2, "max", ops.greater)):
+    for index, name in ((1, "min"), (2, "max")):
         given = call.get(name, None)
         if call.has(index) or given is not None:
             bound = call.setting(index) if given is None else Value.constant(given, x.dtype)
-            x = elementwise(lambda x, b, beyond=beyond: ops.where(beyond(x, b), b, x), x, bound)
+            x = elementwise(functools.partial(_bounded, name), x, bound)
     return x
+
+
+def _bounded(side: str, x: Tensor, bound: Tensor) -> Tensor:
+    known = bound.node.op.array if isinstance(bound.node.op, leaves.Constant) else None
+    beyond = x < bound if side == "min" else x > bound
+    may_be_nan = bound.is_float and (known is None or np.isnan(known).any())
+    return ops.where(beyond | ops.isnan(bound) if may_be_nan else beyond, bound, x)
 
 
 def _gelu(call: Call) -> Value:
@@ -181,8 +198,8 @@ def _is_infinite(call: Call) -> Value:
 def _cast(call: Call) -> Value:
     for only_for_eight_bit_floats in ("saturate", "round_mode"):
         call.get(only_for_eight_bit_floats, None)
-    code = code_of(call.setting(1).dtype) if call.has(1) else call.get("to")
-    return call.x.holding(wrapped(call.x.tensor.astype(dtype_of(code)), code))
+    code = call.setting(1).element_type if call.has(1) else call.get("to")
+    return call.x.holding(cast_to(call.x.tensor, code))
 
 
 def _identity(call: Call) -> Entry:

@@ -9,18 +9,14 @@ from dunnock.formats.importing.calls import Call, Converter
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.formats.operators.indexing import take
 from dunnock.graph.types import require
-from dunnock.ops import arithmetic, indexing, ordering
+from dunnock.ops import arithmetic, ordering
 
 
 def _top_k(call: Call) -> list[Value]:
     x, [k] = call.x.ending(call.get("axis", -1)), call.numbers(1, "k")
     call.get("sorted", 1)  # They always are.
     call.context.spend(x.tensor.shape[-1])
-    if call.get("largest", 1):
-        values, places = ordering.top_k(x.tensor, k)
-    else:  # This reverses the order of whole numbers too, without overflow.
-        _, places = ordering.top_k(-x.tensor if x.tensor.is_float else -1 - x.tensor, k)
-        values = indexing.take_along_axis(x.tensor, places)
+    values, places = ordering.extremes(x.tensor, k, largest=bool(call.get("largest", 1)))
     return [x.holding(values), x.holding(places.astype("int64"))]
 
 

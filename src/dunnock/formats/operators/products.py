@@ -10,7 +10,7 @@ from dunnock.formats.importing.values import Value, common_factors, elementwise,
 from dunnock.formats.operators.reductions import total
 from dunnock.formats.rows import common_rows, with_rows
 from dunnock.graph.types import require
-from dunnock.ops import arithmetic, products
+from dunnock.ops import arithmetic, leaves, products
 
 _ROW = "Z"
 _STACKED = string.ascii_uppercase[:-1]
@@ -18,9 +18,6 @@ _STACKED = string.ascii_uppercase[:-1]
 
 def _contract(terms: Sequence[str], result: str, values: Sequence[Value]) -> Value:
     """An einsum in which axes of 1 broadcast."""
-    if not values[0].tensor.is_float:  # Whole numbers are exact in float64, up to 2**53.
-        y = _contract(terms, result, [x.holding(x.tensor.astype("float64")) for x in values])
-        return y.holding(y.tensor.astype(values[0].dtype))
     pairs = list(zip(terms, values, strict=True))
     for term, x in pairs:
         require(len(term) == x.ndim, f"{term!r} doesn't fit a tensor of shape {x.shape}.")
@@ -53,7 +50,8 @@ def _contract(terms: Sequence[str], result: str, values: Sequence[Value]) -> Val
     places = [None if c is None else full.index(c) for c in (batch, time)]
     y = Value(tensor, tuple(map(full.index, fixed)), places[0], places[1], factors)
     extra = range(len(result), len(full))
-    return total(y, extra).squeezed(*extra)
+    y = total(y, extra).squeezed(*extra)
+    return y if y.tensor.is_float else y.holding(y.tensor.astype(values[0].dtype))
 
 
 def _matmul(call: Call) -> Value:
@@ -69,11 +67,17 @@ def _gemm(call: Call) -> Value:
     flipped, alpha, beta = call.get("transB", 0), call.get("alpha", 1.0), call.get("beta", 1.0)
     terms = ["km" if call.get("transA", 0) else "mk", "nk" if flipped else "kn"]
     y = _contract(terms, "mn", [call.x, call.value(1, (1, 0) if flipped else None)])
-    y = y if alpha == 1 else y.holding(alpha * y.tensor)
+    y = _scaled(y, alpha)
     if not call.has(2):
         return y
-    bias = call.value(2)
-    return elementwise(arithmetic.add, y, bias if beta == 1 else bias.holding(beta * bias.tensor))
+    return elementwise(arithmetic.add, y, _scaled(call.value(2), beta))
+
+
+def _scaled(x: Value, factor: float) -> Value:
+    """A factor of 0 gives zeros even for NaN, as in BLAS, and a whole one keeps integers exact."""
+    if factor in (0, 1):
+        return x if factor else x.holding(leaves.zeros_like(x.tensor))
+    return x.holding((x.tensor * (int(factor) if factor % 1 == 0 else factor)).astype(x.dtype))
 
 
 def _einsum(call: Call) -> Value:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from dunnock.formats.importing.calls import Call, Converter
-from dunnock.formats.importing.extents import fixed_size
-from dunnock.formats.importing.values import Value, elementwise, reshaped
+from dunnock.formats.importing.extents import fixed_size, product
+from dunnock.formats.importing.values import Value, as_number, elementwise, reshaped
 from dunnock.formats.operators.arithmetic import logarithm
 from dunnock.graph.types import Samples, Steps, require
 from dunnock.ops import (
@@ -33,8 +33,7 @@ def _reduction(fixed: Callable[..., Tensor], steps: Callable[[Tensor], Tensor]) 
         positions = [x.position(axis) for axis in axes if axis in x.fixed]
         x = x.holding(fixed(x.tensor, positions, keepdims=True))
         if x.time is not None and x.time in axes:
-            tensor = steps(x.tensor if x.tensor.is_float else x.tensor.astype("float64"))
-            x = replace(x, tensor=tensor.astype(x.dtype), time=None).with_axis(x.time)
+            x = replace(x, tensor=steps(x.tensor), time=None).with_axis(x.time)
         if x.batch is not None and x.batch in axes:
             require(not isinstance(x.tensor.rows, Steps), "It mixes sequences step by step.")
             x = Value(fixed(x.tensor, 0, keepdims=True), (x.batch, *x.fixed))
@@ -65,18 +64,29 @@ def _product(x: Value, axes: Sequence[int]) -> Value:
     return x.holding(aggregates.prod(x.tensor, [*map(x.position, axes)], keepdims=True))
 
 
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    if x.tensor.is_float:
+        return mean(x, axes)
+    count = as_number(product(tuple(x.shape[axis] for axis in axes)))
+    return elementwise(arithmetic.truncated_divide, total(x, axes), count)
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.is_float else x.astype("float64")
+
+
 def _same(x: Tensor) -> Tensor:
     return x
 
 
 REDUCTIONS: dict[str, Reduction] = {
     "ReduceL1": _between(arithmetic.abs, total, _same),
-    "ReduceL2": _between(arithmetic.square, total, arithmetic.sqrt),
+    "ReduceL2": _between(lambda x: arithmetic.square(_real(x)), total, arithmetic.sqrt),
     "ReduceLogSum": _between(_same, total, arithmetic.log),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": peak,
-    "ReduceMean": mean,
-    "ReduceMin": _between(arithmetic.negative, peak, arithmetic.negative),
+    "ReduceMean": _mean,
+    "ReduceMin": _between(reductions.in_reverse_order, peak, reductions.in_reverse_order),
     "ReduceProd": _product,
     "ReduceSum": total,
     "ReduceSumSquare": _between(arithmetic.square, total, _same),

@@ -21,7 +21,7 @@ from dunnock.formats.importing.values import (
 )
 from dunnock.formats.operators.indexing import from_start, take
 from dunnock.formats.rows import with_common_rows
-from dunnock.graph.types import require
+from dunnock.graph.types import NUMBERS, require
 from dunnock.ops import aggregates, arithmetic, indexing, leaves, reductions, shapes
 from dunnock.ops.reductions import Max
 from dunnock.ops.tensor import Tensor
@@ -51,8 +51,8 @@ def _scattered(table: Tensor, ids: Tensor, updates: Tensor, reduction: str) -> T
     """Table (*shared, count, *item), with updates (*shared, n, *item) at ids (*shared, n)."""
     axis, count = ids.ndim - 1, table.shape[ids.ndim - 1]
     if reduction == "add":
-        floats = updates if updates.is_float else updates.astype("float64")
-        return table + indexing.ScatterAdd(axis, table.shape)(floats, ids).astype(table.dtype)
+        [numbers] = arithmetic.promote(updates, accepts=NUMBERS)
+        return (table + indexing.ScatterAdd(axis, table.shape)(numbers, ids)).astype(table.dtype)
     hits = ids[..., None, :] == leaves.arange(count)[:, None]  # (*shared, count, n)
     spread = (..., *[None] * (table.ndim - ids.ndim))
     if reduction == "none":  # Of several updates to one place, the last stays.

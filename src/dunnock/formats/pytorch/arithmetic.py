@@ -42,6 +42,8 @@ _COMPARISONS = {
 
 def _between(x: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """`hardtanh`, which unlike `clamp` has no gradient on a bound."""
+    if not x.is_float:
+        min_val, max_val = int(min_val), int(max_val)
     low = activations.relu(x) if min_val == 0 else ops.where(x <= min_val, min_val, x)
     return ops.where(x >= max_val, max_val, low)
 
@@ -51,6 +53,8 @@ def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
 
 
 def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
+    if not x.is_float:
+        return x
     largest = float(np.finfo(x.dtype).max)
     y = ops.where(x == np.inf, largest if posinf is None else posinf, x)
     y = ops.where(x == -np.inf, -largest if neginf is None else neginf, y)
@@ -62,10 +66,10 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "celu": lambda x, alpha=1.0: alpha * activations.elu(x / alpha),
     "detach": ops.stop_gradient,
     "elu": lambda x, alpha=1.0: activations.elu(x, alpha=alpha),
-    "erfc": lambda x: 1 - ops.erf(x),
-    "exp2": lambda x: ops.exp(x * np.log(2)),
+    "erfc": ops.erfc,
+    "exp2": lambda x: 2.0**x,
     "gelu": lambda x, approximate="none": activations.gelu(x, approximate=approximate == "tanh"),
-    "hardshrink": lambda x, lambd=0.5: ops.where(abs(x) > lambd, x, 0),
+    "hardshrink": lambda x, lambd=0.5: ops.where(abs(x) <= lambd, 0, x),
     "hardsigmoid": lambda x: _between(x / 6 + 0.5, 0, 1),
     "hardtanh": _between,
     "leaky_relu": lambda x, negative_slope=0.01: activations.leaky_relu(x, slope=negative_slope),
@@ -77,7 +81,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "rsqrt": lambda x: x**-0.5,
     "silu": activations.silu,
     "softplus": _softplus,
-    "softshrink": lambda x, lambd=0.5: ops.where(abs(x) > lambd, x - ops.sign(x) * lambd, 0),
+    "softshrink": lambda x, lambd=0.5: ops.where(abs(x) <= lambd, 0, x - ops.sign(x) * lambd),
     "square": ops.square,
     "threshold": lambda x, threshold, value: ops.where(x <= threshold, value, x),
     "trunc": elementary.trunc,
@@ -86,6 +90,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 _COMBINATIONS: dict[str, Callable[..., Tensor]] = {
     "atan2": elementary.atan2,
     "floor_divide": ops.floor_divide,
+    "fmod": ops.fmod,
     "lerp": lambda a, b, weight: a + weight * (b - a),
     "logaddexp": ops.logaddexp,
     "remainder": ops.remainder,

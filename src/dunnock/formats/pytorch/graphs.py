@@ -164,7 +164,9 @@ def _checked(step: Step, y: Any, expected: Any) -> Any:
         f"It gives shape {y.shape} where PyTorch gives {tuple(expected.shape)}.",
     )
     step.context.note_layout(y)
-    return step.value(y, dtype_of(expected.dtype))
+    if expected.dtype.is_floating_point:  # Only a cast rounds: other ops keep the extra digits.
+        return step.value(y, dtype_of(expected.dtype))
+    return step.narrowed(y, expected.dtype)
 
 
 def in_both_modes(training: Run, evaluation: Run, context: Context) -> list[Value | None]:

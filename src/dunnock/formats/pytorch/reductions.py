@@ -9,8 +9,8 @@ from typing import Any
 from dunnock.formats.importing.extents import product
 from dunnock.formats.importing.values import Value, as_number, elementwise, reshaped
 from dunnock.formats.pytorch.steps import Converter, Step, each_axis
-from dunnock.ops import arithmetic
-from dunnock.ops.reductions import Max
+from dunnock.graph.types import NUMBERS
+from dunnock.ops import arithmetic, elementary, reductions
 
 
 def _axes(x: Value, dim: Any) -> list[int]:
@@ -39,8 +39,9 @@ def _extreme(kind: str, t: Step, x: Value, dim: Any = None, keepdim: bool = Fals
         return _reduce(f"Reduce{kind}", t, x)
     if x.axis(dim) == x.time:
         return [_reduce(f"Reduce{kind}", t, x, dim, keepdim)]
-    sign = 1 if kind == "Max" else -1
-    peak = x.holding(sign * Max((x.position(dim),), first=True)(sign * x.tensor))
+    ordered = reductions.in_reverse_order if kind == "Min" else elementary.positive
+    [numbers] = arithmetic.promote(x.tensor, accepts=NUMBERS)
+    peak = x.holding(ordered(reductions.Max((x.position(dim),), first=True)(ordered(numbers))))
     return [peak if keepdim else peak.squeezed(dim), _position(f"Arg{kind}", t, x, dim, keepdim)]
 
 

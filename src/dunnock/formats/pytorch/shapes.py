@@ -242,6 +242,7 @@ UNDOING: dict[str, Converter] = {
 }
 CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(_COPIES, _same),
+    **dict.fromkeys(("to", "type_as"), lambda t, x, *_, **__: t.narrowed(x, t.result.dtype)),
     **dict.fromkeys(("reshape", "view"), _reshape),
     **dict.fromkeys(("chunk", "split", "split_with_sizes", "tensor_split", "unsafe_chunk"), _split),
     **dict.fromkeys(("cat", "concat", "concatenate"), _concatenate),

@@ -53,6 +53,12 @@ class Step:
             return Value.constant(np.asarray(x).astype(dtype) if dtype else x)
         return x if dtype in (None, x.dtype) else self("Cast", x, to=code_of(str(dtype)))
 
+    def narrowed(self, x: Any, dtype: Any) -> Any:
+        """`x` with the values that it would have in one of PyTorch's types."""
+        name = str(dtype).removeprefix("torch.")
+        x = self("Cast", x, to=code_of(name)) if name in _WIDENED and isinstance(x, Value) else x
+        return self.value(x, dtype_of(dtype))
+
     def like_result(self, *operands: Any) -> list[Any]:
         return [self.value(x, self.dtype) for x in operands]
 

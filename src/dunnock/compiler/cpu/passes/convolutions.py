@@ -67,9 +67,20 @@ def _ordered(x: Tensor, letters: str, wanted: str) -> Tensor:
 
 
 def _inference(found: Convolution, image: Tensor, kernel: Tensor, target: Target) -> Tensor | None:
-    if not (winograd := _winograd(found, target, image.dtype, for_one_sample=True)):
+    winograd = _winograd(found, target, image.dtype, for_one_sample=True)
+    if not winograd or _is_causal(image.node):
         return None
     return winograd.convolve(image, _ordered(kernel, found.kernel, found.plain_kernel))
+
+
+def _is_causal(image: Node) -> bool:
+    """Whether some axis is padded only at its start. A tile would let later steps reach back."""
+    while isinstance(image.op, shapes.Concatenate):
+        real = [x for x in image.inputs if not isinstance(x.op, shapes.Broadcast)]
+        if len(real) != 1 or real[0] is image.inputs[-1]:
+            return len(real) == 1
+        image = real[0]
+    return False
 
 
 def _kernel_gradient(found: Convolution, x: Tensor, dy: Tensor, target: Target) -> Tensor | None:

@@ -10,8 +10,8 @@ import numpy as np
 from dunnock.formats.onnx.exports.builder import Builder
 from dunnock.formats.onnx.exports.quantization import as_weights
 from dunnock.graph.node import Node
-from dunnock.network.patterns import softmax_of
-from dunnock.ops import leaves, products, reductions, sequences, shapes, windows
+from dunnock.network.patterns import operands_of, softmax_of
+from dunnock.ops import activations, leaves, products, reductions, sequences, shapes, windows
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.quantization import Dequantize
 from dunnock.ops.shapes import unbroadcast
@@ -25,6 +25,8 @@ def emit(b: Builder, node: Node) -> str | None:
         return _convolution(b, node, node.op)
     if node.op == Elementwise("add"):
         return _quantized_convolution(b, node)
+    if node.op == Elementwise("multiply"):
+        return _gelu(b, node)
     if isinstance(node.op, reductions.Reduce):
         return _pooling(b, node, node.op)
     return _softmax(b, node)
@@ -35,6 +37,14 @@ def _softmax(b: Builder, node: Node) -> str | None:
         return None
     logits, axis = found
     return b.op("Softmax", b.names[logits], axis=b.axis(logits, axis))
+
+
+def _gelu(b: Builder, node: Node) -> str | None:
+    """In the form with Erf, which runtimes know how to fuse."""
+    if not (found := operands_of(node, activations.gelu, node.type)):
+        return None
+    x, (root, one, half) = b.names[found[0]], np.array([math.sqrt(2), 1, 0.5], "float32")
+    return b.op("Mul", b.op("Mul", x, b.op("Add", b.op("Erf", b.op("Div", x, root)), one)), half)
 
 
 def _filled_with(node: Node, fill: float) -> bool:

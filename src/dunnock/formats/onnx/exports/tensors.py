@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.formats.importing.element_types import code_of
 from dunnock.formats.onnx.exports.builder import Builder
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Node
-from dunnock.graph.types import Type
-from dunnock.ops import control, indexing, leaves, products, reductions, shapes, windows
+from dunnock.graph.types import Array, Type
+from dunnock.ops import control, indexing, leaves, products, reductions, shapes, tails, windows
 from dunnock.ops.elementwise import Cast, Elementwise, Where
 from dunnock.ops.sequences import Spread
 
@@ -118,6 +119,13 @@ def _elementwise(b: Builder, function: str, dtype: str, *x: str) -> str:
             divisor = b.op("Where", zero, one, x[1])
             exact = b.op("Sub", x[0], b.op("Mod", x[0], divisor))
             return b.op("Where", zero, 0 * one, b.op("Div", exact, divisor))
+        case "fmod":
+            return b.op("Mod", *x, fmod=1)
+        case "round_to_float16" | "round_to_bfloat16":
+            narrow = code_of(function.removeprefix("round_to_"))
+            return b.cast(b.op("Cast", x[0], to=narrow), dtype)
+        case "erfc":
+            return _erfc(b, x[0], one)
         case "expm1":  # Near zero, it is 2 t / (1 - t) with t = tanh(x / 2).
             t = b.op("Tanh", b.op("Mul", x[0], one / 2))
             near = b.op("Div", b.op("Add", t, t), b.op("Sub", one, t))
@@ -131,6 +139,17 @@ def _elementwise(b: Builder, function: str, dtype: str, *x: str) -> str:
             power = b.op("Exp", b.op("Neg", b.op("Abs", x[0])))
             return b.op("Add", b.op("Relu", x[0]), _elementwise(b, "log1p", dtype, power))
     return b.op(_RENAMED.get(function, function.capitalize()), *x)
+
+
+def _erfc(b: Builder, x: str, one: Array) -> str:
+    size = b.op("Min", b.op("Abs", x), one * tails.REACH[one.dtype.name])
+    divisor = b.op("Add", size, one * tails.CENTRE)
+    u = b.op("Div", b.op("Sub", size, one * tails.CENTRE), divisor)
+    *others, series = (b.constant(one * each) for each in tails.coefficients(one.dtype.name))
+    for coefficient in reversed(others):
+        series = b.op("Add", b.op("Mul", series, u), coefficient)
+    tail = b.op("Mul", b.op("Div", series, divisor), b.op("Exp", b.op("Mul", b.op("Neg", x), x)))
+    return b.op("Where", b.op("Less", x, 0 * one), b.op("Sub", 2 * one, tail), tail)
 
 
 def _contract(b: Builder, node: Node, op: products.Contract) -> str:

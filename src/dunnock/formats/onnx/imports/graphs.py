@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Collection, MutableMapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from dunnock.formats.importing.calls import Call, Context, Entry, Initializer, unused_name
-from dunnock.formats.importing.element_types import code_of
+from dunnock.formats.importing.element_types import cast_to, code_of, is_narrow
 from dunnock.formats.importing.folding import UnknownExtentError
 from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value
 from dunnock.formats.onnx.files import onnx
@@ -19,6 +19,12 @@ from dunnock.graph.types import LayoutError, require
 
 Names = MutableMapping[str, Entry | None]
 _MAXIMUM_CONVERSIONS = 5 * MAXIMUM_NODES  # A loop or a function converts its nodes many times.
+# The ops whose result can be outside the range of their operands' type.
+_OVERFLOWING = {
+    *("Abs", "Add", "BitwiseNot", "CumProd", "CumSum", "Div", "Einsum", "Gemm", "MatMul", "Mul"),
+    *("Neg", "Pow", "PRelu", "ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare"),
+    *("ScatterElements", "ScatterND", "Shrink", "Sub"),
+}
 
 
 @dataclass
@@ -37,6 +43,9 @@ class Runner:
         stored = [name for name in graph.stored if name in needed and name not in fed]
         own: Names = {name: self._stored(graph.tensor(name), False) for name in stored}
         names, outer = ChainMap(own, given), self.context.opset
+        for name, code in graph.element_types.items():
+            if is_narrow(code) and name in names:
+                own[name] = _typed(names[name], code)
         self.context.opset = graph.opset
         while nodes:
             nodes = self._convert_all(nodes, names, needed)
@@ -105,9 +114,14 @@ class Runner:
         if not node.has_converter:
             return self._call(node, operands, needed)
         if node.constant:
-            return [self._stored(node.constant, True)]
+            return [_typed(self._stored(node.constant, True), node.element_type(0, ()))]
         bodies = {name: _Body(self, graph, names) for name, graph in node.bodies.items()}
-        return Call(node.operator, operands, node.attributes | bodies, self.context).results()
+        results = Call(node.operator, operands, node.attributes | bodies, self.context).results()
+        if bodies:
+            return results
+        types = [x.narrow if isinstance(x, Value) else None for x in operands]
+        results = [_typed(y, node.element_type(n, types)) for n, y in enumerate(results)]
+        return [*map(_wrapped, results)] if node.operator.op_type in _OVERFLOWING else results
 
     def _call(
         self, node: Node, operands: list[Entry | None], needed: Collection[str]
@@ -141,6 +155,19 @@ class _Body:
         outputs = self.runner.run(graph, ChainMap(own, self.names), graph.outputs)
         context.layers = layers  # What is inside a loop has no value outside it.
         return outputs
+
+
+def _typed(entry: Any, code: int | None) -> Any:
+    narrow = code if code and is_narrow(code) else None
+    differs = isinstance(entry, Value) and entry.narrow != narrow
+    return replace(entry, narrow=narrow) if differs else entry
+
+
+def _wrapped(y: Entry) -> Entry:
+    """Narrow integers wrap. Narrow floats keep the extra digits, as in ONNX Runtime."""
+    if isinstance(y, Value) and y.narrow and not y.tensor.is_float:
+        return y.holding(cast_to(y.tensor, y.narrow))
+    return y
 
 
 def _named(names: Names, name: str) -> Entry | None:

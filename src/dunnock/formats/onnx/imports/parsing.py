@@ -125,6 +125,8 @@ class Graph:
             require(tensor.name not in self.stored, f"The tensor {tensor.name!r} is stored twice.")
             self.stored[tensor.name] = tensor
         self._read = dict(read or {})
+        declared = {x.name: x.type.tensor_type.elem_type for x in proto.input}
+        self.element_types = declared | {x.name: x.data_type for x in proto.initializer}
 
     def tensor(self, name: str) -> Initializer:
         if name not in self._read:
@@ -200,6 +202,17 @@ class Node:
         """The tensor that it gives, if it is a Constant."""
         plain = self.operator.op_type == "Constant" and set(self.attributes) == {"value"}
         return Initializer(self.operator.output[0], self.attributes["value"]) if plain else None
+
+    def element_type(self, index: int, operands: Sequence[int | None]) -> int | None:
+        """That of a result, where an attribute gives it or the schema ties it to an operand's."""
+        for each in self._proto.attribute:
+            if each.name in ("to", "output_dtype", "value"):
+                return int(each.t.data_type if each.HasField("t") else each.i)
+        if not (schema := self._schema):
+            return None
+        wanted = schema.outputs[min(index, len(schema.outputs) - 1)].type_str
+        pairs = zip(schema.inputs, operands, strict=False)
+        return next((code for formal, code in pairs if formal.type_str == wanted), None)
 
     def _decoded(self, attribute: Any) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
