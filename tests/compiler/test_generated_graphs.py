@@ -124,7 +124,7 @@ def assert_trains_like_the_evaluator(
 BITS, THREADS = st.sampled_from([128, 256, 512]), st.sampled_from([1, 2, 3])
 
 
-@settings(max_examples=30)
+@settings(max_examples=50)
 @given(programs(STEPS), st.sampled_from(WIDTHS), st.sampled_from([1, 5, 26]), BITS)
 def test_fixed_shapes(program, width, rows, bits):
     x, function = (
@@ -138,7 +138,7 @@ def test_fixed_shapes(program, width, rows, bits):
 
 
 @pytest.mark.usefixtures("always_shard")
-@settings(max_examples=30)
+@settings(max_examples=50)
 @given(programs(STEPS), st.sampled_from(WIDTHS), st.sampled_from([2, 9, 70]), BITS, THREADS)
 def test_batches(program, width, rows, bits, threads):
     x = np.random.default_rng(0).standard_normal((rows, width))
@@ -146,7 +146,7 @@ def test_batches(program, width, rows, bits, threads):
 
 
 @pytest.mark.usefixtures("always_shard")
-@settings(max_examples=20)
+@settings(max_examples=40)
 @given(
     programs(SEQUENCE_STEPS | STEPS),
     st.sampled_from(WIDTHS),

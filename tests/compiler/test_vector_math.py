@@ -55,7 +55,7 @@ def test_error_bound(name, dtype, vector_bits, rng):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_infinities_nan_and_extremes(name, dtype, vector_bits):
     function, reference, *_ = FUNCTIONS[name]
-    huge = [] if name in ("sin", "cos") else [np.finfo(dtype).max, np.finfo(dtype).min, 800, -800]
+    huge = [np.finfo(dtype).max, np.finfo(dtype).min, 800, -800]
     x = np.array([np.inf, -np.inf, np.nan, 0.0, -0.0, -1, *huge], dtype)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(dn.jit(function)(x), reference(x), rtol=1e-6)
