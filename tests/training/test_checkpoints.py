@@ -19,6 +19,7 @@ def first_order(model):
     return dn.Trainer(model, dn.losses.mse, dn.optim.adam())
 
 
+CRITIC = around(dn.tanh)
 PAIRS = {
     "activation": lambda: (around(dn.relu), around(dn.tanh)),
     "slope": lambda: (around(dn.relu), around(dn.leaky_relu)),
@@ -36,6 +37,10 @@ PAIRS = {
     "dilation": lambda: [
         around(nn.Conv1d(4, 2, dilation=n, padding="causal"), True) for n in (64, 128)
     ],
+    "sampling": lambda: [
+        around(lambda x, f=f: f(x + dn.random.normal(x.shape))) for f in (dn.relu, dn.tanh)
+    ],
+    "inner model": lambda: [around(lambda x, f=f: f(CRITIC(x))) for f in (dn.relu, dn.tanh)],
     "ids": lambda: [
         dn.Model(nn.Sequential(nn.Embedding(5, 4), f), dn.Input((), dtype="int32"))
         for f in (dn.relu, dn.tanh)
@@ -83,16 +88,22 @@ def test_renaming_a_layers_class_changes_nothing(tmp_path):
     assert_identical(ours.get_weights(), theirs.get_weights())
 
 
-def test_another_releases_checkpoint_that_responds_differently_only_warns(tmp_path, monkeypatch):
-    theirs, ours = around(dn.relu), around(dn.tanh)
+def test_another_releases_checkpoint_is_held_to_the_same_test(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr("dunnock.training.checkpoints.identity.VERSION", "0.0.1")
-        first_order(theirs).checkpoint(tmp_path / "run")
-    with pytest.warns(UserWarning, match="another release.*'last' gives other values"):
-        first_order(ours).restore(tmp_path / "run")
-    assert_identical(ours.get_weights(), theirs.get_weights())
-    with pytest.raises(ValueError, match="from another model"):
-        first_order(dn.Model(nn.Dense(4), dn.Input(4))).restore(tmp_path / "run")
+        first_order(around(dn.relu)).checkpoint(tmp_path / "run")
+    first_order(around(dn.relu)).restore(tmp_path / "run")
+    with pytest.raises(ValueError, match=r"another model.*'last' gives other values"):
+        first_order(around(dn.tanh)).restore(tmp_path / "run")
+
+
+def test_dropout_before_a_draw_changes_nothing(tmp_path):
+    def sampling(rate):
+        return around(nn.Sequential(nn.Dropout(rate), lambda x: x + dn.random.normal(x.shape)))
+
+    first_order(sampling(0.5)).checkpoint(tmp_path / "run")
+    first_order(ours := sampling(0)).restore(tmp_path / "run")
+    assert ours.predict([[0] * 4]).shape == (1, 4)
 
 
 def test_a_large_table_is_checkpointed_without_a_copy(tmp_path):

@@ -11,8 +11,8 @@ from dunnock.data.lazy_rows import as_rows
 from dunnock.data.ragged import Ragged
 from dunnock.graph.types import Array, ShapeError
 
-# A feature whose spread is below this share of its size varies only by float32's rounding.
-_CONSTANT_SPREAD = 1e-6
+# A feature whose spread is below so many units in its last place varies only by rounding.
+_CONSTANT_SPREAD = 8
 _ELEMENTS_AT_ONCE = 2**20
 
 
@@ -52,22 +52,27 @@ class Moments:
             if not (finite := np.isfinite(part).all(0)).all():
                 raise ValueError(f"Feature {np.argmin(finite)} has NaN or infinite values.")
             # Chan, Golub and LeVeque's merge, which never subtracts two large sums.
-            centre, share = part.mean(0), len(part) / (count + len(part))
+            centre = part[0] + (part - part[0]).mean(0)  # Exact for a constant feature.
+            share = len(part) / (count + len(part))
             between = np.square(centre - mean) * (count * share)
             squares = squares + np.square(part - centre).sum(0) + between
             count, mean = count + len(part), mean + (centre - mean) * share
         self.count, self.mean, self._squares = count, mean, squares
 
-    def scaling(self) -> tuple[Array, Array]:
+    def scaling(self, dtype: Any = "float32") -> tuple[Array, Array]:
         """The `(offset, scale)` that give each feature zero mean and unit variance.
 
-        A feature that is constant, relative to its size, is only centred.
+        A feature that varies by no more than the rounding of `dtype` is only centred.
         """
         if not self.count:
             raise ValueError("There are no rows to fit a scaling to.")
-        std = self.std
-        constant = std <= np.maximum(_CONSTANT_SPREAD * abs(self.mean), np.finfo("float32").tiny)
-        return -self.mean, 1 / np.where(constant, 1, std)
+        return -self.mean, 1 / np.where(is_constant(self.mean, self.std, dtype), 1, self.std)
 
     def __repr__(self) -> str:
         return f"<Moments of {self.mean.size if self.count else 0} features, {self.count:,} rows>"
+
+
+def is_constant(mean: Array, std: Array, dtype: Any) -> Array:
+    """For each feature, whether it varies by no more than the rounding of `dtype`."""
+    limits = np.finfo(dtype)
+    return np.asarray(std <= np.maximum(_CONSTANT_SPREAD * limits.eps * abs(mean), limits.tiny))

@@ -11,13 +11,14 @@ from dunnock.formats.vocabulary import decode, encode
 from dunnock.graph.node import Graph
 from dunnock.graph.types import Array, require
 from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples
+from dunnock.network.numbering import numbered, places
 from dunnock.ops.random import random_seed
 from dunnock.system.files import PathLike
 
 
 def write(path: PathLike, record: Record) -> None:
     description = describe(record)
-    version = version_needed(description["graph"])
+    version = version_needed(record.blueprint.graph, description["graph"])
     write_archive(path, "model", description, record.values, version=version)
 
 
@@ -34,6 +35,7 @@ def describe(record: Record) -> dict[str, Any]:
         "inputs": encode(blueprint.inputs),
         "outputs": blueprint.outputs,
         "weights": [[weight.name, weight.trainable] for weight in blueprint.weights],
+        **({"made": made} if (made := places(blueprint.weight_nodes)) else {}),
         "layers": [[layer.name, layer.kind] for layer in blueprint.layers],
         "seed": record.seed,
         "metadata": dict(record.metadata),
@@ -43,12 +45,13 @@ def describe(record: Record) -> dict[str, Any]:
 def from_description(description: Mapping[str, Any], arrays: Mapping[str, Array]) -> Record:
     weights = decode(description["weights"], tuple[tuple[str, bool], ...])
     layers = decode(description["layers"], tuple[tuple[str, str], ...])
+    made = {name: decode(n, int) for name, n in dict(description.get("made", {})).items()}
     blueprint = Blueprint(
         decode(description["graph"], Graph),
         decode(description["dtype"], str),
         decode(description["inputs"], tuple[str, ...] | None),
         as_tuples(description["outputs"]),
-        tuple(Weight(*weight) for weight in weights),
+        tuple(Weight(numbered(name, made.get(name)), trainable) for name, trainable in weights),
         tuple(LayerOutput(*layer) for layer in layers),
     )
     types = {name: node.dtype for name, node in blueprint.weight_nodes.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -72,6 +73,11 @@ def short(value: Any) -> str:
         return f"<{type(value).__name__}>"
     is_data = hasattr(value, "shape") and hasattr(value, "__array__")
     return f"<{type(value).__name__} of shape {tuple(value.shape)}>" if is_data else repr(value)
+
+
+def settled(value: Any) -> str:
+    """As `short`, and the same in every process."""
+    return re.sub(" at 0x[0-9a-fA-F]+", "", short(value))
 
 
 def _format_node(node: Node, names: dict[Node, str]) -> str:

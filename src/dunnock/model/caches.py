@@ -26,22 +26,16 @@ class GrowingCaches:
 
     def __init__(self, leaves: Sequence[Node], arrays: Sequence[Any] | None = None) -> None:
         self._buffers = [np.empty((0, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
-        self.clear()
+        self.arrays = list(self._buffers)  # The part of each that is filled.
         if arrays is not None:
             fields = (OneSequence("a cache of the state", leaf.type) for leaf in leaves)
             self.append([field.steps(x) for field, x in zip(fields, arrays, strict=True)])
-            lengths = {(leaf.rows, len(x)) for leaf, x in zip(leaves, self._filled, strict=True)}
+            lengths = {(leaf.rows, len(x)) for leaf, x in zip(leaves, self.arrays, strict=True)}
             require(len(lengths) == len(dict(lengths)), "The state's caches differ in length.")
-
-    def arrays(self) -> list[Array]:
-        return self._filled
-
-    def clear(self) -> None:
-        self._filled = [buffer[:0] for buffer in self._buffers]
 
     def append(self, rows: Sequence[Array]) -> None:
         filled = []
-        for number, (old, new) in enumerate(zip(self._filled, rows, strict=True)):
+        for number, (old, new) in enumerate(zip(self.arrays, rows, strict=True)):
             buffer, stop = self._buffers[number], len(old) + len(new)
             if stop > len(buffer):
                 buffer = np.empty((max(2 * stop, _FIRST_ROWS), *old.shape[1:]), old.dtype)
@@ -49,7 +43,7 @@ class GrowingCaches:
                 self._buffers[number] = buffer
             buffer[len(old) : stop] = new
             filled.append(buffer[:stop])
-        self._filled = filled
+        self.arrays = filled
 
 
 class Context:
@@ -79,6 +73,7 @@ class Context:
         signature = Signature(tuple(inference.fields[names.index(name)] for name in given))
         self._function = inference.function(lambda *x: (signature, x), self._traced)
         self._arguments = [[deepcopy(fixed[name])] for name in given if outputs]
+        self._draws = inference.draws
         self.values: list[Array] = []
         self.refresh()
 
@@ -89,4 +84,5 @@ class Context:
             self.values = [x.values if isinstance(x, Ragged) else x for x in results]
 
     def _traced(self, _: None, *given: Tensor) -> Traced:
-        return Traced(list(map(Tensor, inline(self._first, [x.node for x in given]))))
+        outputs = inline(self._first, [x.node for x in given])
+        return self._draws.traced(list(map(Tensor, outputs)))

@@ -44,7 +44,7 @@ def pullback(inference: Inference, *, with_weights: bool) -> Function:
         dx = [gradient if gradient.is_float else None for gradient in found[:count]]
         named = dict(zip(blueprint.inputs, dx, strict=True)) if blueprint.inputs else dx[0]
         results = (named, flattened(found[count:], blueprint.dtype)) if with_weights else named
-        return Traced(results, key=inference.key)
+        return Traced(results, key=inference.draws.latest_key)
 
     return inference.function(describe, body)
 

@@ -20,8 +20,10 @@ from dunnock.model.inputs import declared_inputs, in_order, input_type
 from dunnock.model.weights import blender
 from dunnock.network.applying import Applied, apply_network
 from dunnock.network.blueprint import Blueprint, mixes_samples
-from dunnock.ops import random
+from dunnock.ops import control
 from dunnock.ops.tensor import Tensor
+from dunnock.runtime.backends import backend_named
+from dunnock.runtime.draws import Draws
 from dunnock.runtime.function import Function
 from dunnock.runtime.profile import Profile
 from dunnock.runtime.variables import Variables, locks_of
@@ -31,15 +33,9 @@ from dunnock.system.locks import all_of
 
 class Inference:
     def __init__(
-        self,
-        blueprint: Blueprint,
-        weights: Variables,
-        key: Tensor,
-        noisy_calls: Tensor,
-        backend: str,
+        self, blueprint: Blueprint, weights: Variables, draws: Draws, backend: str
     ) -> None:
-        self.blueprint, self.weights, self.backend = blueprint, weights, backend
-        self.key, self._noisy_calls = key, noisy_calls
+        self.blueprint, self.weights, self.draws, self.backend = blueprint, weights, draws, backend
         self.fields = tuple(
             Field(
                 "the input" if name is None else f"input {name!r}",
@@ -66,9 +62,18 @@ class Inference:
             self.blueprint, inputs, self.weights.tensors, training=training, **options
         )
 
-    @property
+    @cached_property
     def graph(self) -> Graph:
-        return self.batch.variant(Signature(self.fields, Edits())).graph
+        """From the inputs to the outputs, on the live weights. Its random key is not yet bound."""
+
+        def body(_: None, *inputs: Tensor) -> Traced:
+            return Traced(self.apply(inputs).output, key=control.Key()())
+
+        return self.function(self._describe, body).variant(Signature(self.fields)).graph
+
+    def explain(self, form: str) -> str:
+        graph = self.batch.variant(Signature(self.fields, Edits())).graph
+        return backend_named(self.backend).explain(graph, form)
 
     def predict(self, x: Any, replace: ByLayer, noise: ByLayer) -> Any:
         return self._whole(self.batch, x, replace, noise)
@@ -122,13 +127,8 @@ class Inference:
 
     def _outputs(self, edits: Edits, *tensors: Tensor, training: bool = False) -> Traced:
         inputs, values = tensors[: len(self.fields)], tensors[len(self.fields) :]
-        output = self.apply(inputs, training=training, edits=edits.functions(values)).output
-        if not edits.noisy and not training:
-            return Traced(output, key=self.key)
-        # Training mixes the key with numbers from 1, so these draws are none of its.
-        calls = self._noisy_calls
-        key = random.mix(random.mix(self.key, 0), calls.astype("int32"))
-        return Traced(output, [(calls, calls + 1)], key)
+        applied = self.apply(inputs, training=training, edits=edits.functions(values))
+        return self.draws.traced(applied.output)
 
     def _outputs_of_one(self, edits: Edits, *tensors: Tensor) -> Traced:
         count = len(self.fields)
@@ -136,7 +136,7 @@ class Inference:
         return dataclasses.replace(traced, results=without_rows(self.blueprint, traced.results))
 
     def _activations(self, _: Edits, *inputs: Tensor) -> Traced:
-        return Traced(self.apply(inputs).layers, key=self.key)
+        return self.draws.traced(self.apply(inputs).layers)
 
 
 def one_row(field: Field) -> Field:

@@ -23,7 +23,7 @@ from dunnock.model.state import ModelState
 from dunnock.model.stream import Stream
 from dunnock.model.summary import Text, summarise
 from dunnock.model.tracing import trace_network
-from dunnock.model.weights import copy_weights, differences
+from dunnock.model.weights import copy_weights, differences, require_same_layers
 from dunnock.network import scaling
 from dunnock.network.applying import apply_network
 from dunnock.network.blueprint import Record, require_model_dtype
@@ -39,13 +39,15 @@ class Model:
 
     `net` is any callable on tensors. `inputs` is an `Input`, or a dict of them that `net` takes as
     keywords; if `net` returns a dict, so does `predict`. `seed` fixes the initial weights and every
-    random draw of training. `backend="numpy"` runs the reference evaluator, not generated code,
+    random draw. `backend="numpy"` runs the reference evaluator, not generated code,
     and `"cuda"` runs on an NVIDIA GPU. `precision="bfloat16"` lets products round their
     operands, where this processor is quicker for it; weights, sums and files stay float32.
 
     `metadata` is a dict of JSON values that is saved with the model.
     A model can be pickled, survives `fork`, and may be called from several threads.
     """
+
+    _is_read_live = True  # See `runtime/fingerprints.py`.
 
     def __init__(
         self,
@@ -61,6 +63,7 @@ class Model:
         record = trace_network(net, inputs, np.dtype(dtype).name, random_seed(seed))
         record = record.with_precision(precision)
         self.internals = ModelState(record, backend)  # For dunnock's own code: not public.
+        self.internals.seed_was_given = seed is not None
         self.metadata: dict[str, Any] = {}
 
     @property
@@ -95,7 +98,8 @@ class Model:
         """The outputs for a batch, in evaluation mode.
 
         `replace={layer name: array}` overrides the outputs of layers. `noise={layer name: std}`
-        adds Gaussian noise to them, which is new at each call and follows from the model's seed.
+        adds Gaussian noise to them. That, and whatever the network draws, is new at each call and
+        follows from the model's seed.
 
         With `training`, they are the outputs that a step would see: dropout and noise are drawn
         anew, and statistics are the batch's own. No weight or running statistic changes.
@@ -119,7 +123,8 @@ class Model:
     def backward(self, x: Any, dy: Any) -> tuple[Any, Array]:
         """`(input gradient, flat weight gradient)` of `sum(dy * output)`, in evaluation mode.
 
-        `dy` is nested as the outputs are, and may leave some out. An id's gradient is `None`.
+        `dy` is nested as the outputs are, and may leave some out. An id's gradient is `None`. A
+        network that draws repeats its latest draws, so this is the gradient of the last `predict`.
         """
         return self.internals.backward(x, dy)
 
@@ -153,6 +158,7 @@ class Model:
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Overwrite the weights named. If one is unknown or misshapen, nothing changes."""
+        require_same_layers(self.internals.weights.arrays, weights)
         self.internals.weights.set(weights)
 
     def get_flat(self) -> Array:
@@ -194,6 +200,7 @@ class Model:
         model = from_record(self.internals.record(self.metadata), self.backend)
         if seed is not None:
             model.internals.reseed(random_seed(seed))
+            model.internals.seed_was_given = True
         return model
 
     def copy_from(self, other: Model) -> None:
@@ -232,7 +239,7 @@ class Model:
 
     def explain(self, form: str = "schedule") -> str:
         """What `predict` runs, as a "graph", "lowered", "schedule", "llvm" or "assembly"."""
-        return Text(self.internals.runner.explain(self.internals.inference.graph, form))
+        return Text(self.internals.inference.explain(form))
 
     def profile(self, x: Any, *, seconds: float = 1.0) -> Profile:
         """Time each of the CPU's kernels in `predict(x)`, for about `seconds`."""

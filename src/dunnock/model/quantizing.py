@@ -112,6 +112,6 @@ def _in_parts(
         raise ValueError("The calibration data is empty. Give some samples like those it will see.")
     function = inference.function(
         lambda: (signature, data),
-        lambda _, *inputs: Traced(statistics(inputs), key=inference.key),
+        lambda _, *inputs: Traced(statistics(inputs), key=inference.draws.key(0)),
     )
     return np.array(list(function.in_parts()), "float64")

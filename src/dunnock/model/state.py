@@ -9,8 +9,9 @@ from dunnock.model.gradients import pullback
 from dunnock.model.inference import Inference
 from dunnock.network import scaling
 from dunnock.network.blueprint import Blueprint, Record
-from dunnock.ops.random import key_from, random_seed
+from dunnock.ops.random import key_from, mix, random_seed
 from dunnock.runtime.backends import backend_named
+from dunnock.runtime.draws import Draws
 from dunnock.runtime.variables import Variables
 from dunnock.system.locks import new_lock
 
@@ -28,19 +29,16 @@ class ModelState:
         self.size = self.weights.size(self.trainable)
         self._random = Variables(self.weights.lock)
         self.key = self._random.add("key", 0, "int32")
-        self._noisy_calls = Variables(new_lock(), self.runner.allocate).add(
-            "noisy calls", 0, "int64"
-        )
+        # Training mixes the key with numbers from 1, so these draws are none of its.
+        self.draws = Draws(mix(self.key, 0), self.runner.allocate)
         self.reseed(random_seed(record.seed))
-        self._blueprint_is_fixed = False
+        self.seed_was_given = self._blueprint_is_fixed = False
         self._use(record.blueprint)
 
     def _use(self, blueprint: Blueprint) -> None:
         blueprint.name_origins()
         self.blueprint = blueprint
-        self.inference = Inference(
-            blueprint, self.weights, self.key, self._noisy_calls, self.backend
-        )
+        self.inference = Inference(blueprint, self.weights, self.draws, self.backend)
         self.backward = pullback(self.inference, with_weights=True)
         self.input_gradient = pullback(self.inference, with_weights=False)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from dunnock.model.inference import Inference, one_row
 from dunnock.model.inputs import in_order
 from dunnock.network.streaming.blocks import streamed
 from dunnock.ops import shapes
+from dunnock.ops.control import has_draws
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.function import Function
 from dunnock.runtime.variables import Variables
@@ -49,6 +51,9 @@ class Stream:
             if name in self._context.names:
                 field = one_row(fields[name])
                 self._fixed.add(name, feed([field], [value])[1][0], field.type.dtype)
+        self._call = Variables(self._state.lock)  # The number of the call whose key it draws from.
+        if has_draws(self._streamed.graph.nodes):
+            self._call.add("call", inference.draws.take(), "int32")
         self._names = [name for name in fields if name not in fixed]
         given = [fields[name] for name in self._names]
         block = self._block_fields(given)
@@ -132,13 +137,12 @@ class Stream:
         """Begin a new sequence."""
         with self._state.lock:
             self._context.refresh()
-            self._state.set({self._started: False})
-            self._caches.clear()
+            self._replace_state({self._started: False}, GrowingCaches(self._streamed.caches))
 
     def get_state(self) -> tuple[Array, ...] | None:
         """A copy of each array that is carried between steps, or `None` before the first step."""
         with self._state.lock:
-            named, caches = self._state.get(), [x.copy() for x in self._caches.arrays()]
+            named, caches = self._state.get(), [x.copy() for x in self._caches.arrays]
         if not named[self._started]:
             return None
         arrays = {leaf: named[name] for leaf, name in self._leaves.items()}
@@ -162,16 +166,34 @@ class Stream:
             values |= {self._leaves[leaf]: value for leaf, value in each.stored(array).items()}
         caches = GrowingCaches(self._streamed.caches, arrays[len(carried) :])
         with self._state.lock:
-            self._state.set(values | {self._started: True})
+            self._replace_state(values | {self._started: True}, caches)
+
+    def _replace_state(self, values: Mapping[str, Any], caches: GrowingCaches) -> None:
+        """The steps from here on have new draws, even if the state is one that it had before."""
+        self._call.set({name: self._inference.draws.take() for name in self._call.arrays})
+        with self._undoing():
+            self._state.set(values)
             self._caches = caches
 
     def _run(self, function: Function, x: Any, counts: Sequence[int]) -> Any:
         markers = [np.empty((count, 0), bool) for count in counts]
-        with self._state.lock:
-            caches = self._caches
-            output, *rows = function.call(x, *self._context.values, *markers, *caches.arrays())
-            caches.append(rows)
+        with self._state.lock, self._undoing():
+            cached = self._caches.arrays
+            output, *rows = function.call(x, *self._context.values, *markers, *cached)
+            self._caches.append(rows)
         return output
+
+    @contextlib.contextmanager
+    def _undoing(self) -> Iterator[None]:
+        """The state and the caches change one after the other, so Ctrl-C must undo both."""
+        caches, arrays = self._caches, self._caches.arrays
+        state = self._state.get() if arrays else {}
+        try:
+            yield
+        except BaseException:
+            self._state.write(state)
+            self._caches, caches.arrays = caches, arrays
+            raise
 
     def _function(self, fields: Sequence[Field], body: Callable[..., Traced]) -> Function:
         signature = Signature(tuple(fields))
@@ -216,7 +238,8 @@ class Stream:
         updates = list(zip(state, map(Tensor, results[len(graph.outputs) :]), strict=True))
         output = tree.refill(blueprint.outputs, outputs)
         rows = map(Tensor, results[len(outputs) : len(graph.outputs)])
-        return Traced(output if self._is_plain else (output, *rows), updates)
+        key = self._inference.draws.key(self._call.tensors.get("call", 0))
+        return Traced(output if self._is_plain else (output, *rows), updates, key)
 
 
 def _field_for(node: Node) -> Field:

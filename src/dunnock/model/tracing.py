@@ -68,7 +68,7 @@ def trace_network(
         dtype,
         names,
         as_tuples(tree.refill(returned, range(len(outputs)))),
-        tuple(Weight(name, weight.trainable) for name, weight in weights.items()),
+        tuple(Weight(name, weights[name].trainable) for name in collector.weight_names()),
         tuple(LayerOutput(name, kind) for name, (kind, _) in layers.items()),
     )
     return Record(blueprint, {name: weight.value for name, weight in weights.items()}, seed)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from dunnock.data.fields import Field
 from dunnock.graph.types import Array, ShapeError, Type
+from dunnock.network.numbering import places, require_same_order
 from dunnock.ops.arithmetic import where
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.function import Function
@@ -26,6 +27,12 @@ def require_alike(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> Non
             wrong.append(f"{name!r} is {here} in this one, and {there} in the other")
     if wrong:
         raise ShapeError(f"The models don't match: {'; '.join(wrong)}.")
+    require_same_layers(ours, theirs)
+
+
+def require_same_layers(ours: Mapping[str, Array], theirs: Iterable[str]) -> None:
+    if made := places(theirs):
+        require_same_order({name: array.shape for name, array in ours.items()}, made)
 
 
 def copy_weights(ours: Variables, theirs: Variables) -> None:

@@ -178,7 +178,9 @@ def fitted_scaling(
 ) -> Mapping[str | None, tuple[Array, Array]]:
     """The scaling of each input or output that `data` is for. Ids among several are left alone."""
     return {
-        port.name: (part if isinstance(part, Moments) else Moments(_rows(port, part))).scaling()
+        port.name: (part if isinstance(part, Moments) else Moments(_rows(port, part))).scaling(
+            blueprint.dtype
+        )
         for port, part in matched(blueprint, side, data)
         if port.node.dtype == blueprint.dtype or not isinstance(data, Mapping)
     }

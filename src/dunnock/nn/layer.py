@@ -17,9 +17,12 @@ from dunnock.graph import tree
 from dunnock.graph.printing import call_text, short
 from dunnock.graph.types import Array, ShapeError, Type, require
 from dunnock.network.applying import NAMED
+from dunnock.network.numbering import lookalikes, numbered
 from dunnock.nn.init import initial_value
 from dunnock.ops import arithmetic, control, leaves, scope, shapes
 from dunnock.ops.tensor import Operand, Tensor
+
+_serials = itertools.count()  # Each layer that is made, or copied, takes the next.
 
 
 class _RemembersItsCall:
@@ -29,9 +32,13 @@ class _RemembersItsCall:
 
     def __new__(cls, *given: Any, **options: Any) -> Self:
         layer = super().__new__(cls)
+        vars(layer)["_serial"] = next(_serials)
         if given or options:  # As text, since a layer among its attributes would be a sublayer.
             layer._made_by = call_text(cls.__name__, given, options)
         return layer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_serial"}
 
 
 class Layer(_RemembersItsCall):
@@ -136,6 +143,7 @@ class Collector:
         self._layers: dict[str, object] = {}  # Also keeps them alive, so that ids aren't reused.
         self._owners: dict[str, Layer] = {}  # Of the weights: a name may itself have dots.
         self._stack = [""]
+        self._numbered: set[str] = set()  # The paths that come from the order of first use.
         if isinstance(net, Layer):
             self._register(net, "")
         else:
@@ -218,8 +226,22 @@ class Collector:
     def path(self, layer: Layer) -> str:
         if id(layer) not in self._paths:
             paths = (_joined(self._stack[-1], str(number)) for number in itertools.count())
-            self._register(layer, next(path for path in paths if path not in self._layers))
+            self._register(layer, path := next(each for each in paths if each not in self._layers))
+            self._numbered.add(f"{path}.")
         return self._paths[id(layer)]
+
+    def weight_names(self) -> list[str]:
+        """With their layers' places as made, for those that only the order of use tells apart."""
+        prefixes, weights = tuple(self._numbered), self.weights.items()
+        shapes = {name: each.tensor.shape for name, each in weights if name.startswith(prefixes)}
+        made = {
+            name: place
+            for names in lookalikes(shapes)
+            for place, name in enumerate(
+                sorted(names, key=lambda n: vars(self._owners[n])["_serial"])
+            )
+        }
+        return [numbered(name, made.get(name)) for name in self.weights]
 
     def _register(self, value: object, path: str) -> None:
         if isinstance(value, Wrapper):

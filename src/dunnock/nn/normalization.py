@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.data.moments import Moments
-from dunnock.graph.types import positive
+from dunnock.data.moments import Moments, is_constant
+from dunnock.graph.types import Array, positive
 from dunnock.nn.layer import Layer
 from dunnock.nn.plain import Rescale, features_of
-from dunnock.ops import control
+from dunnock.ops import control, scope
 from dunnock.ops.images import group_norm
 from dunnock.ops.normalization import by_batch_statistics, by_running_statistics, standardised
 from dunnock.ops.tensor import Tensor
@@ -99,9 +99,13 @@ class Standardize(Rescale):
     """A `Rescale` that gives each feature of `data` zero mean and unit variance.
 
     `data` is a `dn.Moments`, or anything that one takes: the features are on the last axis.
-    A feature that is constant, relative to its size, is only centred.
+    A feature that varies by no more than the rounding of the model's type is only centred.
     """
 
     def __init__(self, data: Any, *, name: str | None = None) -> None:
         moments = data if isinstance(data, Moments) else Moments(data)
-        super().__init__(*moments.scaling(), name=name)
+        super().__init__(*moments.scaling("float64"), name=name)
+
+    def _scale(self) -> Array:
+        constant = is_constant(self.offset, 1 / self.scale, scope.current().float_type)
+        return np.where(constant, 1, self.scale)

@@ -166,7 +166,10 @@ class Rescale(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         offset = self.weight("offset", self.offset.shape, self.offset, trainable=False)
-        return (x + offset) * self.weight("scale", self.scale.shape, self.scale, trainable=False)
+        return (x + offset) * self.weight("scale", self.scale.shape, self._scale(), trainable=False)
+
+    def _scale(self) -> Array:
+        return self.scale
 
 
 class Flatten(Layer):

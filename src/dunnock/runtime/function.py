@@ -53,6 +53,8 @@ class Function:
     plan by which the native entry makes the rest. `attempt` gives `None` where there is no plan.
     """
 
+    _is_read_live = True  # See `fingerprints.py`.
+
     def __init__(
         self,
         describe: Callable[..., tuple[Signature, Sequence[Any]]],

@@ -22,6 +22,7 @@ from dunnock.ops import scan as scans
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.backends import backend_named
 from dunnock.runtime.draws import Draws
+from dunnock.runtime.fingerprints import fingerprint
 from dunnock.runtime.function import Function
 from dunnock.runtime.variant import Signature, Traced
 
@@ -44,7 +45,7 @@ class _Arguments:
     """The nesting of a call's arguments, and those that aren't data, which the trace captures."""
 
     structure: Any
-    captured: tuple[Any, ...]
+    captured: tuple[bytes | None, ...]  # Their fingerprints.
     example: Any = field(compare=False)
 
 
@@ -75,7 +76,8 @@ def _describe(*arguments: Any) -> tuple[Signature, list[Any]]:
         fields.append(
             Field(f"argument {number}", Type(dtype if dtype in INFERRED_DTYPES else "int64", shape))
         )
-    arrangement = _Arguments(tree.structure(example), tuple(tree.leaves(example)), example)
+    captured = tuple(None if x is _DATA else fingerprint(x) for x in tree.leaves(example))
+    arrangement = _Arguments(tree.structure(example), captured, example)
     return Signature(tuple(fields), arrangement), given
 
 
@@ -99,10 +101,11 @@ def jit(
     """Compile a function of tensors, to be called with arrays.
 
     Arguments and results may be nested in tuples, lists and dicts. It is traced again for each new
-    set of shapes and types, though not for new lengths of a `Ragged`. Each call makes new random
-    draws, from `seed`. Inside other traced code it is the function itself.
+    set of shapes and types, though not for new lengths of a `Ragged`, and whenever an argument that
+    isn't data has changed. Each call makes new random draws, from `seed`. Inside other traced
+    code it is the function itself.
     """
-    draws = Draws(seed, backend_named(backend).allocate)
+    draws = Draws.from_seed(seed, backend_named(backend).allocate)
 
     def body(arrangement: _Arguments, *tensors: Tensor) -> Traced:
         remaining = iter(tensors)

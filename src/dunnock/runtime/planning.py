@@ -81,6 +81,8 @@ def _stand_ins(x: Any, values: set[int], numbers: Iterator[int]) -> Any:
         hasattr(x, "__array__") and not isinstance(x, type)
     ):
         raise _UnplannableError  # It is data that `describe` has converted.
+    if not isinstance(x, str | bytes | type | None):
+        raise _UnplannableError  # It could change, and still equal itself.
     return x
 
 

@@ -44,6 +44,11 @@ class Variables:
                 )()
         return self.tensors[name]
 
+    @property
+    def version(self) -> int:
+        """A number that rises whenever `versioned` arrays are written."""
+        return int(self._version.array) if self._version else 0
+
     def get(self) -> dict[str, Array]:
         with self.lock:
             return {name: np.array(array) for name, array in self.arrays.items()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -131,8 +130,7 @@ class MLPClassifier(_Training, neural_network.MLPClassifier):  # type: ignore[mi
             return np.searchsorted(self.classes_, y)[:, None]
         tags = _dense(self._label_binarizer.transform(y))
         if (tags < 0).any():
-            message = "As in scikit-learn, any label but 0 is present, even -1. Pass `y > 0`."
-            warnings.warn(message, stacklevel=4)
+            raise ValueError("Several labels are written as 0 and 1, not -1 and 1. Pass `y > 0`.")
         return tags != 0
 
     def _output(self, columns: Array) -> tuple[str, int]:

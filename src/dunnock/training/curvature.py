@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dunnock.autodiff.modes import forward, gradients, independent, reverse
 from dunnock.graph import tree
 from dunnock.graph.rewrite import substitute
+from dunnock.network.logits import squashing_of
 from dunnock.ops.primitive import or_zeros
 from dunnock.ops.tensor import Tensor
 from dunnock.training.problem import Outcome
@@ -25,9 +26,10 @@ def gauss_newton(outcome: Outcome, weights: Sequence[Tensor], direction: Sequenc
     """`J' H J v`, where J is the network's Jacobian and H the Hessian of all that follows it.
 
     The graph is cut at the outputs, and at the weights that a penalty reads, which thereby keeps
-    its whole Hessian.
+    its whole Hessian. It is cut at the outputs' logits too, which a cross-entropy reads instead.
     """
     outputs = [y for y in tree.leaves(outcome.network.normalised) if y.is_float]
+    outputs += [Tensor(found.logits) for y in outputs if (found := squashing_of(y.node))]
     copies = {x.node: independent(x).node for x in [*outputs, *weights]}
     before, after = list(map(Tensor, copies)), list(map(Tensor, copies.values()))
     cotangents = gradients(Tensor(*substitute([outcome.loss.node], copies)), after)

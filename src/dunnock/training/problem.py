@@ -21,6 +21,7 @@ from dunnock.model.model import Model
 from dunnock.model.weights import require_alike
 from dunnock.network.applying import Applied, apply_network
 from dunnock.network.blueprint import mixes_samples
+from dunnock.network.logits import logits_by_kind, with_stand_ins, without_stand_ins
 from dunnock.network.scaling import normalised_target
 from dunnock.ops import leaves
 from dunnock.ops.primitive import total
@@ -93,7 +94,7 @@ class Problem:
         self.model, self.loss = model, loss
         self.penalties: Sequence[Penalty] = [penalty] if callable(penalty) else penalty or []
         # The network's draws all come from the first site.
-        self._terms = TracedOnce(lambda *pair: as_terms(loss(*pair)), "loss", first_site=2)
+        self._terms = TracedOnce(self._loss_terms, "loss", first_site=2)
         self._penalty = TracedOnce(self._total_penalty, "penalty", first_site=2**16)
         self.comm, self.group = comm, group_for(comm)
         self._signatures: Recent[Hashable, Signature] = Recent()
@@ -196,11 +197,14 @@ class Problem:
         target = _by_position(examples.target) if in_tuple else examples.target
         target = normalised_target(model.blueprint, model.weights.tensors, output, target)
         terms: dict[Name, Term] = self._terms(
-            output, tuple(target.values()) if in_tuple else target
+            output, logits_by_kind(output), tuple(target.values()) if in_tuple else target
         )
         self._has_several_counts |= len(by_count(terms)) > 1
         self.has_named_terms |= None not in terms
         return terms
+
+    def _loss_terms(self, output: Any, logits: Any, target: Any) -> dict[Name, Term]:
+        return without_stand_ins(as_terms(self.loss(with_stand_ins(output, logits), target)))
 
     def penalty(self, weights: Mapping[str, Tensor]) -> Operand:
         trainable = {name: weights[name] for name in self.model.internals.trainable}

@@ -209,7 +209,7 @@ class Stepper:
         )
         return Saved({"gradients taken": self._taken} | self._rates.saved(), state)
 
-    def restorer(self, saved: Saved) -> Callable[[], None]:
+    def restorer(self, saved: Saved, *, repeats_call: bool) -> Callable[[], None]:
         """Check a saved state, and give the function that puts it in place."""
         groups = {"optimizer": self.updater.state, "counters": self.counters}
         for name, variables in groups.items():
@@ -217,7 +217,7 @@ class Stepper:
         saved_count(saved.arrays["optimizer/updates"].item())
         pending = self.model.weights.checked(saved.group("pending"))
         taken = int(saved.description.get("gradients taken", 0))
-        restore_rates = self._rates.restorer(saved.description)
+        restore_rates = self._rates.restorer(saved.description, repeats_call=repeats_call)
 
         def restore() -> None:
             self._bound.forget()

@@ -59,9 +59,10 @@ class Trainer(Learner):
         self._accumulators: Recent[Totals, Accumulator] = Recent(1)
         super().__init__(problem, settings, self._stepper.turn)
         with self._problem.group.sharing_errors():
-            rates = {n: o.rate for n, o in self._stepper.updater.assigned.items()}
-            fixed = {name: rate for name, rate in rates.items() if not callable(rate)}
-            self._problem.group.require_same("its learning rate", fixed)
+            if self._problem.group.size > 1:
+                first = self._stepper.updater.rates.at(0)
+                rates = {name: first[each] for name, each in self._stepper.updater.assigned.items()}
+                self._problem.group.require_same("its learning rate", rates)
 
     @functools.cached_property
     def optimizer(self) -> Any:
@@ -129,9 +130,11 @@ class Trainer(Learner):
         return record
 
     def reset(self) -> None:
-        """Return the optimizer and its schedule to their start. The weights stay."""
-        self._stepper.updater.reset()
-        self._run = None
+        """Return the optimizer and its schedule to their start, and forget any `gradient`."""
+        with self._turn:
+            self._stepper.updater.reset()
+            self._stepper.forget_gradients()
+            self._run = None
 
     def explain(self, x: Any, y: Any = None, *, form: str = "schedule") -> str:
         """What `step(x, y)` runs, in one of the forms of `Model.explain`."""
@@ -160,8 +163,8 @@ class Trainer(Learner):
     def _own_state(self) -> Saved:
         return self._stepper.saved()
 
-    def _restorer(self, saved: Saved) -> Callable[[], None]:
-        return self._stepper.restorer(saved)
+    def _restorer(self, saved: Saved, *, repeats_call: bool) -> Callable[[], None]:
+        return self._stepper.restorer(saved, repeats_call=repeats_call)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Trainer.__init__(self, **state[0])

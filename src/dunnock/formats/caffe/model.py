@@ -73,5 +73,6 @@ def write(path: PathLike, record: Record) -> None:
         return
     # The scale file is always written, so that an older one can't be taken for this model's.
     weights, scale = as_hdf5(net, record.values), scales.as_scale_file(record)
+    scales.require_replaceable(scales.beside(path))
     write_atomically(path, weights)
     write_atomically(scales.beside(path), scale)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,17 @@ _NEUTRAL = (0.0, 1.0)
 
 def beside(weights: PathLike) -> Path:
     return Path(weights).with_name(f"{Path(weights).stem}_scale.txt")
+
+
+def require_replaceable(path: Path) -> None:
+    """Raise if there is a file at `path` that is no scale file."""
+    if path.exists() and not re.match(
+        rb'\s*\{\s*(\}|"(In|Out)put(Offset|Scale)")', path.read_bytes()
+    ):
+        raise FileExistsError(
+            f"Saving these weights also writes {path}, but a file that holds no scales is there. "
+            "Move it, or save under another name."
+        )
 
 
 def with_scale_file(record: Record, path: PathLike) -> Record:

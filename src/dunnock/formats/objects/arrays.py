@@ -16,7 +16,7 @@ _C_TYPES |= {"int16": "int16_t", "uint8": "uint8_t", "bool": "uint8_t"}
 _PLAIN = re.compile(r"(?![xXyY]\d*$)(?!.*(__|_t$))(?=.*[a-z])[A-Za-z]\w{0,63}", re.ASCII)
 # Our other parameters, the keywords of C and C++, and the lower-case macros of common headers.
 _RESERVED = re.compile(
-    """rows|state|scratch|written
+    """rows|state|scratch|written|seed
     |alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char|class|co_await
     |co_return|co_yield|compl|concept|const|const_cast|consteval|constexpr|constinit|continue
     |decltype|default|delete|do|double|dynamic_cast|else|enum|explicit|export|extern|false|float

@@ -10,8 +10,11 @@ const sequenceOutputs = outputs.filter((output) => output.per === "step");
 const aligned = (address) => Math.ceil(address / 64) * 64;
 for (const array of arrays) array.size = array.shape.reduce((a, b) => a * b, 1);
 
-/** The model, from the bytes of its .wasm file. By default that is fetched from beside this one. */
-export async function load(bytes) {
+/**
+ * The model, from the bytes of its .wasm file. By default that is fetched from beside this one.
+ * If the model draws random numbers, a `seed` makes them repeatable.
+ */
+export async function load(bytes, { seed = Math.random() * 2 ** 32 } = {}) {
   if (bytes === undefined) {
     const response = await fetch(new URL(encodeURIComponent(MODEL.file), import.meta.url));
     if (!response.ok) throw new Error(`Can't fetch ${response.url}: status ${response.status}.`);
@@ -31,6 +34,8 @@ export async function load(bytes) {
     },
   });
   const native = (name) => instance.exports[`${MODEL.name}_${name}`];
+  // A function that takes no seed ignores it. Adding the golden ratio keeps nearby seeds apart.
+  const nextSeed = () => (seed = (seed + 0x9e3779b9) >>> 0);
   const stateBytes = native("state_bytes")?.() ?? 0;
   const writtenAt = aligned(stateAt + stateBytes);
 
@@ -70,7 +75,7 @@ export async function load(bytes) {
     const counts = arrays.map(({ per, numbered }) =>
       per === "call" ? 1 : per === "sample" ? samples : samples * (native(`${numbered}_rows`)?.(rows) ?? rows));
     const scratchBytes = MODEL.scratch.fixed + MODEL.scratch.per_row * rows;
-    return bind((at, scratch) => native("predict")(...at, rows, scratch), counts, scratchBytes)(values);
+    return bind((at, scratch) => native("predict")(...at, rows, scratch, nextSeed()), counts, scratchBytes)(values);
   }
 
   // Only the stream that ran last has its state in memory, so a dropped one leaves nothing to free.
@@ -94,7 +99,7 @@ export async function load(bytes) {
     const run = native("process");
     const counts = arrays.map(({ per, numbered }) => (per === "step" ? native(`process_${numbered}_rows`)?.(rows) ?? rows : 1));
     const scratchBytes = MODEL.processScratch.fixed + MODEL.processScratch.per_row * rows;
-    return bind((at, scratch) => run(...at, rows, writtenAt, stateAt, scratch), counts, scratchBytes, completed);
+    return bind((at, scratch) => run(...at, rows, writtenAt, stateAt, scratch, nextSeed()), counts, scratchBytes, completed);
   }
 
   /** A new stream, at the start of a sequence. */
@@ -102,7 +107,7 @@ export async function load(bytes) {
     if (MODEL.whyNoStreaming) throw new Error(MODEL.whyNoStreaming);
     const own = { saved: new Uint8Array(stateBytes) };
     const run = native("step");
-    const step = run && bind((at, scratch) => run(...at, stateAt, scratch), arrays.map(() => 1), native("step_scratch_bytes")());
+    const step = run && bind((at, scratch) => run(...at, stateAt, scratch, nextSeed()), arrays.map(() => 1), native("step_scratch_bytes")());
     let block = null; // Blocks are usually all of one size, so the last one's binding is kept.
     const made = {
       latency: native("latency")(),

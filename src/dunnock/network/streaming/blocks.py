@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import inline, rebuild, with_rows
 from dunnock.graph.types import MAXIMUM_LENGTH, Array, Rows, Steps, Type
@@ -24,6 +25,7 @@ from dunnock.network.streaming.rows import (
 from dunnock.network.streaming.state import Carried, State
 from dunnock.network.streaming.windows import add_windows, read_windows
 from dunnock.ops import arithmetic, control, leaves, sequences, shapes
+from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.scan import Result, Scan
 from dunnock.ops.tensor import Tensor
 
@@ -36,7 +38,7 @@ class Streamed:
     extent of 1. A marker has no values: its length is the block's count for one of the `rates`.
     The state begins with `started`, and has the `position` second if there are any rates.
     A cache holds the keys or values of all the steps so far. The caller keeps it, and appends the
-    rows that follow the model's outputs.
+    rows that follow the model's outputs. The random key is the caller's to bind.
     """
 
     graph: Graph
@@ -119,6 +121,12 @@ class _BlockBuilder:
                 return (self._clock(layout) + times_of(self.rows[layout])).node
             case leaves.Lengths(layout):
                 return (self._clock(layout) + count_of(self.rows[layout]))[None].node
+            case control.Key():
+                return self._first_key.node
+            case Elementwise("mix") if _draws_for_each_step(node):
+                # With one key throughout, this adds nothing, and the draws are those of `predict`.
+                key, times = map(Tensor, operands)
+                return op(key + (control.Key()() - self._first_key), times).node
             case sequences.StepWindows():
                 times = self._window_times(op.places, op.layout, op.stride, op.times(np.arange(1)))
                 return read_windows(self.state, op, Tensor(operands[0]), times).node
@@ -133,6 +141,11 @@ class _BlockBuilder:
             case sequences.TakeSteps() | sequences.ReduceSteps():
                 return self._summary(node, Tensor(operands[0]))[None].node
         return Node(with_rows(op, self.rows), *operands)
+
+    @cached_property
+    def _first_key(self) -> Tensor:
+        """That of the first block. What is drawn once for a sequence must stay as it was drawn."""
+        return self.state.carry(*self.state.new(control.Key()()))
 
     def _scan(self, scan: Scan, operands: list[Node]) -> list[Node]:
         states = [self.state.new(Tensor(initial)[0]) for initial in operands[: scan.carries]]
@@ -201,3 +214,7 @@ class _BlockBuilder:
             self._clocks[layout] = arithmetic.minimum(before, MAXIMUM_LENGTH - 1 - steps)
             self.state.carry(leaf, self._clocks[layout] + steps)
         return self._clocks[layout]
+
+
+def _draws_for_each_step(mix: Node) -> bool:
+    return isinstance(mix.inputs[1].op, leaves.Times)

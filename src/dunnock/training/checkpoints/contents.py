@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dunnock.graph.types import Array
+from dunnock.graph.types import Array, require
 from dunnock.model.state import ModelState
 from dunnock.ops.random import random_seed
 from dunnock.runtime.variables import Variables
@@ -39,6 +39,7 @@ def capture(model: ModelState, run: Run | None, own: Saved, *, probed: bool) -> 
     description: dict[str, Any] = {
         "model": identity(model.blueprint, probed=probed),
         "seed": model.seed,
+        "draws": model.draws.calls,
         "run": None,
     }
     arrays = grouped(weights=model.weights.arrays) | dict(own.arrays)
@@ -48,6 +49,8 @@ def capture(model: ModelState, run: Run | None, own: Saved, *, probed: bool) -> 
             "history": history_as_json(run.history),
             "epoch_start": run.epoch_start,
             "best_loss": run.best_loss,
+            "data": run.data,
+            "calls": run.calls,
         }
         rows, terms = run.totals.get()
         arrays |= grouped(run={"totals": rows} | grouped(best=run.best_weights))
@@ -56,17 +59,30 @@ def capture(model: ModelState, run: Run | None, own: Saved, *, probed: bool) -> 
     return Saved({**own.description, **description}, {n: np.asarray(x) for n, x in arrays.items()})
 
 
-def restore(model: ModelState, saved: Saved, restore_own: Callable[[], None]) -> Run | None:
-    """Put the common parts in place, with the trainer's own. If one doesn't fit, none is."""
+class Restorer(NamedTuple):
+    """A saved state that is known to fit, with its run and its seed."""
+
+    run: Run | None
+    seed: int
+    restore: Callable[[], None]
+
+
+def restorer(model: ModelState, saved: Saved, restore_own: Callable[[], None]) -> Restorer:
+    """Check the common parts, and give the means to put them in place with the trainer's own."""
     require_same_arrays("weights", model.weights.arrays, saved.group("weights"))
     require_same_network(model.blueprint, saved.description.get("model", {}))
     run = _run_from(saved, model.weights) if saved.description["run"] else None
-    seed = random_seed(saved.description["seed"])
-    with uninterrupted():
-        model.weights.set(saved.group("weights"))
-        model.reseed(seed)
-        restore_own()
-    return run
+    seed, draws = random_seed(saved.description["seed"]), saved.description.get("draws", 0)
+    require(type(draws) is int and abs(draws) <= 2**31, f"It has {draws!r} where a count belongs.")
+
+    def restore() -> None:
+        with uninterrupted():
+            model.weights.set(saved.group("weights"))
+            model.reseed(seed)
+            model.draws.calls = draws
+            restore_own()
+
+    return Restorer(run, seed, restore)
 
 
 def require_same_arrays(what: str, ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> None:
@@ -98,6 +114,8 @@ def _run_from(saved: Saved, weights: Variables) -> Run:
         Totals(settings["metrics"], weights.lock),
         float(description["best_loss"]),
         weights.checked(saved.group("run/best")),
+        dict(description.get("data", {})),
+        [dict(call) for call in description.get("calls", ())],
     )
     if (
         rows.shape != (len(settings["metrics"]), 2)

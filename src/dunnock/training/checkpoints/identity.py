@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,8 @@ import numpy as np
 
 from dunnock.graph.types import Steps, require
 from dunnock.network.blueprint import Blueprint
+from dunnock.network.numbering import places, require_same_order
+from dunnock.ops.leaves import Constant
 from dunnock.system.version import VERSION
 from dunnock.training.checkpoints.probe import LONGEST_PROBE, SHORTEST_PROBE, probe_length, response
 
@@ -24,6 +25,7 @@ def identity(blueprint: Blueprint, *, probed: bool) -> dict[str, Any]:
         "input shapes": [list(node.type.row_shape) for node in blueprint.input_nodes],
         "sequence inputs": [isinstance(node.rows, Steps) for node in blueprint.input_nodes],
         "layer names": list(blueprint.layer_nodes),
+        "made": places(blueprint.weight_nodes),
         "release": VERSION,
         "steps": steps,
         "response": response(blueprint, steps) if probed else [],
@@ -31,25 +33,17 @@ def identity(blueprint: Blueprint, *, probed: bool) -> dict[str, Any]:
 
 
 def require_same_network(blueprint: Blueprint, saved: Mapping[str, Any]) -> None:
-    """Raise if `saved` is the identity of another network. What it leaves out is not compared.
-
-    Another release may compute a layer differently, so there a different response only warns.
-    """
+    """Raise if `saved` is the identity of another network. What it leaves out is not compared."""
     ours = identity(blueprint, probed=False)
     for what in ("dtype", "input shapes", "sequence inputs"):
         if (theirs := saved.get(what, ours[what])) != ours[what]:
             raise ValueError(
                 f"It is from another model, with the {what} {theirs} and not {ours[what]}."
             )
-    if not (difference := _difference(blueprint, saved)):
-        return
-    if saved.get("release") == ours["release"]:
+    shapes = {name: node.shape for name, node in blueprint.weight_nodes.items()}
+    require_same_order(shapes, saved.get("made", {}))
+    if difference := _difference(blueprint, saved):
         raise ValueError(f"It is from another model: {difference}")
-    warnings.warn(
-        f"The checkpoint is from another release of dunnock, and perhaps from another model: "
-        f"{difference} Its weights fit, so it is used.",
-        stacklevel=2,
-    )
 
 
 def _difference(blueprint: Blueprint, saved: Mapping[str, Any]) -> str | None:
@@ -76,3 +70,11 @@ def _difference(blueprint: Blueprint, saved: Mapping[str, Any]) -> str | None:
                 "before it for another activation or setting."
             )
     return None
+
+
+def constants_of(blueprint: Blueprint) -> dict[str, str]:
+    """The network's own numbers, such as dropout rates. Another release may write others."""
+    ops = (node.op for node in blueprint.graph.nodes)
+    scalars = (op.array for op in ops if isinstance(op, Constant) and op.type.row_size == 1)
+    numbers = sorted({f"{x.item():.6g}" for x in scalars if x.dtype.kind == "f"})
+    return {f"network's constants (in {VERSION})": ", ".join(numbers)}

@@ -1,6 +1,7 @@
 """A digest of what a network computes from fixed inputs and weights.
 
-Checkpoints hold these digests, so the inputs, the weights and the digest must never change.
+Checkpoints hold these digests, so the inputs, the weights and the digest must never change. A
+release that changes what a layer computes must migrate the digests that are stored for it.
 """
 
 from __future__ import annotations
@@ -14,20 +15,22 @@ import numpy as np
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
-from dunnock.graph.node import Graph, Node, Op, ancestors
+from dunnock.graph.node import Graph, Node, Op
 from dunnock.graph.rewrite import rewrite, substitute
 from dunnock.graph.types import FLOATS, Array, Steps, Type
 from dunnock.network.blueprint import Blueprint
+from dunnock.network.float_types import in_float_type
 from dunnock.ops import control, leaves
 from dunnock.ops.arithmetic import where
+from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.indexing import Take
 from dunnock.ops.sequences import SlidingSteps
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.variables import locks_of
 
 SHORTEST_PROBE, LONGEST_PROBE = 8, 2**16  # In steps.
 _SAMPLE_SIZES = np.array([0.5, 30.0])  # The second reaches where activations saturate.
 _PERIOD = 1009
+_RANDOM_BITS = 2**29  # A uniform draw of 0.625.
 Digests = list[list[float]]
 _known: weakref.WeakKeyDictionary[Graph, dict[int, Digests]] = weakref.WeakKeyDictionary()
 
@@ -69,7 +72,7 @@ def _input_steps(layout: Steps, length: int) -> int:
 
 
 def response(blueprint: Blueprint, steps: int) -> Digests:
-    """A digest of each layer and output in evaluation mode, or none if that isn't repeatable."""
+    """A digest of each layer and output in evaluation mode, or none if it can't be run."""
     known = _known.setdefault(blueprint.graph, {})
     if steps not in known:
         try:
@@ -80,23 +83,29 @@ def response(blueprint: Blueprint, steps: int) -> Digests:
 
 
 def _response(blueprint: Blueprint, steps: int) -> Digests:
-    if locks_of(blueprint.graph.nodes):
-        return []  # It reads another model's weights, which change.
     # In float64, rounding that differs between processors and releases is far below the tolerance.
-    graph, key = blueprint.with_dtype("float64").graph, leaves.as_tensor(0)
-    graph, count = control.bind(graph, training=False, key=key), len(blueprint.output_nodes)
+    graph = control.bind(blueprint.graph, training=False, key=leaves.as_tensor(0))
+    graph = in_float_type(rewrite(graph, _repeatable), "float64")
+    count = len(blueprint.output_nodes)
     inputs = graph.inputs[: len(blueprint.input_nodes)]
     pairs = enumerate(zip(graph.inputs[len(inputs) :], blueprint.weights, strict=True), len(inputs))
     weights = {node: _weight(node.shape, weight.trainable, seed) for seed, (node, weight) in pairs}
     outputs = substitute(graph.outputs[count:] + graph.outputs[:count], weights)
-    if key.node in ancestors(outputs):
-        return []  # It draws random numbers.
     graph = rewrite(Graph(inputs, tuple(outputs)), _shorten_table)
     lengths = np.full(len(_SAMPLE_SIZES), steps)
     layouts = (node.rows for node in inputs if isinstance(node.rows, Steps))
     batch = Batch(len(lengths), {str(layout.source): lengths for layout in layouts})
     values = [_input(node, batch, seed) for seed, node in enumerate(inputs)]
     return [_digest(y) for y in evaluate(graph, batch, values)]
+
+
+def _repeatable(node: Node) -> Node | None:
+    """Fixed values for what may differ between two runs of one network."""
+    if node.op == Elementwise("mix"):  # Its place in the code depends on any dropout before it.
+        return leaves.full(node.shape, _RANDOM_BITS, "int32").node
+    if isinstance(node.op, leaves.Variable):  # Another model's live weight.
+        return leaves.constant(_pattern(node.shape, 0) / 4 + 0.3, node.dtype).node
+    return None
 
 
 def _weight(shape: tuple[int, ...], trainable: bool, seed: int) -> Node:

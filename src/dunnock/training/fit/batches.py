@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.data.arrays import is_usable
-from dunnock.data.fields import count_samples
+from dunnock.data.fields import Data, Field, count_samples
 from dunnock.data.lazy_rows import LazyRows
 from dunnock.data.ragged import Ragged
 from dunnock.graph.types import Array, positive
@@ -45,6 +45,10 @@ class Dataset:
         self.lengths = next((x.lengths for x in self._data if isinstance(x, Ragged)), None)
         only_target = self._signature.arrangement == Arrangement((None,), False, (), False)
         self._plain = only_target and not problem.model.internals.blueprint.inputs
+
+    @property
+    def columns(self) -> list[tuple[Field, Data]]:
+        return list(zip(self._signature.fields, self._data, strict=True))
 
     def take(self, indices: Any) -> Arguments:
         # `take` is the quicker, but first copies the whole of a strided or unaligned array.
@@ -100,8 +104,7 @@ class FromArrays:
         order = rng.permutation(self.indices) if self.shuffle else self.indices
         starts: Sequence[int] = range(0, len(order), self.batch_size)
         if self.similar_lengths:
-            if self.dataset.lengths is None:
-                raise ValueError("similar_lengths needs sequences, and this model has none.")
+            assert self.dataset.lengths is not None
             pool = np.arange(len(order)) // (_SORTED_BATCHES * self.batch_size)
             order = order[np.lexsort((self.dataset.lengths[order], pool))]
             starts = rng.permutation(starts).tolist() if self.shuffle else starts
@@ -154,15 +157,15 @@ class HeldOut:
             raise error if place is None else renumbered(error, place) from None
 
 
-def held_out(problem: Problem, validation: Any) -> HeldOut | None:
+def held_out(problem: Problem, validation: Any, seed: int) -> HeldOut | None:
     """The validation data, unless there is none or it is a fraction."""
     if validation is None or isinstance(validation, numbers.Real):
         return None
     if loader := loader_for_validation(problem, validation):
-        return HeldOut(loader, problem.model.seed)
+        return HeldOut(loader, seed)
     arguments = as_arguments(validation, "Validation data, unless it is a loader,")
     Dataset(problem, *arguments)  # A mistake in it shouldn't wait for the end of an epoch.
-    return HeldOut(arguments, problem.model.seed)
+    return HeldOut(arguments, seed)
 
 
 def from_arrays(
@@ -172,12 +175,15 @@ def from_arrays(
     batch_size: int,
     shuffle: bool,
     similar_lengths: bool,
+    seed: int,
 ) -> tuple[FromArrays, HeldOut | None]:
     """The training batches, and any `fraction` of the samples that is held out."""
-    dataset, seed, held = Dataset(problem, *given), problem.model.seed, None
+    dataset, held = Dataset(problem, *given), None
     problem.group.require_same_data(dataset.size)
     if not dataset.size:
         raise ValueError("There are no samples to train on.")
+    if similar_lengths and dataset.lengths is None:
+        raise ValueError("similar_lengths needs sequences, and this model has none.")
     indices = np.arange(dataset.size)
     if fraction:
         indices, others = dataset.split(fraction, np.random.default_rng([seed, 1]))

@@ -53,24 +53,21 @@ class Fitting:
     keep_best: bool
     progress: Progress
 
-    def begin(self, resumed: Run | None, tag: str | None) -> Run:
-        totals, updates = self.tallied.totals, self.tallied.updates()
-        settings: dict[str, Any] = {"metrics": totals.names}
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What must stay the same within an epoch."""
+        settings: dict[str, Any] = {"metrics": self.tallied.totals.names}
         if isinstance(self.batches, FromArrays):
             settings["training samples"] = len(self.batches.indices)
             settings |= {k: v for k, v in vars(self.batches).items() if isinstance(v, int)}
         if self.accumulate > 1:
             settings["accumulate"] = self.accumulate
+        return settings
+
+    def begin(self, resumed: Run | None, tag: str | None) -> Run:
+        totals, settings = self.tallied.totals, self.settings
         totals.clear()
-        run = resumed or Run(settings, History(), updates, totals)
-        before = run.settings
-        changed = [key for key in settings | before if settings.get(key) != before.get(key)]
-        if changed and run.totals.batches:
-            raise ValueError(
-                f"The checkpoint is from the middle of an epoch whose {changed[0]} was "
-                f"{before.get(changed[0])}, not {settings.get(changed[0])}. Finish that "
-                "epoch as it began, or give another path to start afresh."
-            )
+        run = resumed or Run(settings, History(), self.tallied.updates(), totals)
         if run.totals.batches:
             totals.add(run.totals.get())
         if self.keep_best and run.history.epochs and not run.best_weights:

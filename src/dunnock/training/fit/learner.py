@@ -6,9 +6,7 @@ import abc
 import contextlib
 import copy
 import functools
-import math
 import numbers
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,18 +14,21 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.archive import read_archive, write_archive
-from dunnock.graph.printing import call_text
+from dunnock.graph.printing import call_text, settled
 from dunnock.graph.types import Array, positive
 from dunnock.model.model import Model
 from dunnock.system.files import PathLike
 from dunnock.system.recent import Recent
 from dunnock.training.checkpoints import contents
 from dunnock.training.checkpoints.contents import Saved
+from dunnock.training.checkpoints.identity import constants_of
 from dunnock.training.fit.batches import FromArrays, FromLoader, HeldOut, from_arrays, held_out
+from dunnock.training.fit.data_identity import SAMPLES, DataIdentity
 from dunnock.training.fit.epochs import Fitting, OnEpoch, OnStep, Tallied
 from dunnock.training.fit.history import History
 from dunnock.training.fit.loaders import Arguments, Loader, loader_for_inputs
 from dunnock.training.fit.progress import progress_for
+from dunnock.training.fit.resuming import AFRESH, require_repeated, require_same_epoch
 from dunnock.training.fit.run import Run
 from dunnock.training.metrics.evaluation import Evaluator
 from dunnock.training.metrics.naming import Metrics, resolve
@@ -46,12 +47,19 @@ class Learner(abc.ABC):
         self._evaluators: Recent[tuple[Metrics, bool], Evaluator] = Recent(8)
         self._run: Run | None = None
 
+    @property
+    @abc.abstractmethod
+    def updates(self) -> int: ...
+
     @abc.abstractmethod
     def _own_state(self) -> Saved: ...
 
     @abc.abstractmethod
-    def _restorer(self, saved: Saved) -> Callable[[], None]:
-        """Check a saved state, and give the function that puts it in place."""
+    def _restorer(self, saved: Saved, *, repeats_call: bool) -> Callable[[], None]:
+        """Check a saved state, and give the function that puts it in place.
+
+        With `repeats_call`, the call of `fit` that was saved is being made again.
+        """
 
     @abc.abstractmethod
     def _tallied(self, metrics: Metrics, *, accumulating: bool) -> Tallied: ...
@@ -87,15 +95,7 @@ class Learner(abc.ABC):
 
         Under MPI, every rank calls this, and rank 0 reads the file.
         """
-
-        def read() -> Any:
-            with read_archive(path, self._checkpoint_kind) as saved:
-                self._restore(*saved)
-            return saved
-
-        saved = self._problem.group.broadcast(read)
-        if self._problem.group.rank:
-            self._restore(*saved)
+        self._restore(*self._read(path))
 
     def evaluate(
         self,
@@ -115,7 +115,8 @@ class Learner(abc.ABC):
             batch_size = None if batch_size is None else positive(batch_size, "The batch size")
             evaluate = self._evaluator(resolve(metrics, self._problem.loss))
             data = loader_for_inputs(self._problem, x, y, sample_weight) or (x, y, sample_weight)
-            return HeldOut(data, self.model.seed).evaluated(lambda each: evaluate(each, batch_size))
+            call, held = self.model.internals.draws.take(), HeldOut(data, self.model.seed)
+            return held.evaluated(lambda each: evaluate(each, batch_size, call))
 
     def fit(
         self,
@@ -151,7 +152,8 @@ class Learner(abc.ABC):
             stops the run.
         on_step: the same, of `(updates so far, loss)`, after each update.
         checkpoint: a file that is written after each epoch and on Ctrl-C. If it exists, the run
-            resumes from it bit for bit, and `epochs` counts the epochs that it holds.
+            resumes from it bit for bit, and `epochs` counts the epochs that it holds. It is
+            refused if it is from other data, or if a setting would have no effect.
         tag: a label that is kept in the history and the checkpoint.
         """
         group = self._problem.group
@@ -167,22 +169,40 @@ class Learner(abc.ABC):
             fraction = validation if isinstance(validation, numbers.Real) else validation is None
             options = epochs, batch_size, shuffle, similar_lengths, accumulate, fraction, patience
             group.require_same("the options of fit", (*options, checkpoint is None))
-            resumed = self._resume(checkpoint)  # First: its seed splits off the validation data.
+            saved = self._read_any(checkpoint)
+            seed = saved.description["seed"] if saved else self.model.seed
             batches, held = self._sources(
-                (x, y, sample_weight), validation, epochs, batch_size, shuffle, similar_lengths
+                (x, y, sample_weight),
+                validation,
+                epochs,
+                batch_size,
+                shuffle,
+                similar_lengths,
+                seed,
             )
-            evaluate = functools.partial(self._evaluator(chosen), batch_size=None)
+            data = DataIdentity(self._problem, batches, held, whole=checkpoint is not None)
+            group.require_same("its data", data.found)
             fitting = Fitting(
                 self.model,
                 self._tallied(chosen, accumulating=accumulate > 1),
-                batches,
+                data.batches,
                 accumulate,
-                functools.partial(held.evaluated, evaluate) if held else dict,
+                functools.partial(self._validated, held, self._evaluator(chosen)) if held else dict,
                 functools.partial(self._stops, on_step) if group.any(bool(on_step)) else None,
                 keep_best=patience is not None,
                 progress=progress_for(progress and group.rank == 0, epochs, batches.count),
             )
+            call = {
+                "epochs": epochs,
+                "accumulate": accumulate,
+                **fitting.settings,
+                **self._recipe(),
+            }
+            resumed = saved and self._resume(saved, fitting, data, call, patience)
             self._run = run = fitting.begin(resumed, tag)
+            run.data = data.found = run.data | data.found
+            if not run.is_over(epochs, patience) and run.calls[-1:] != [call]:
+                run.calls.append(call)
             try:
                 self._run_epochs(fitting, run, epochs, patience, _listed(on_epoch), checkpoint)
             finally:
@@ -219,12 +239,41 @@ class Learner(abc.ABC):
         """The state's own arrays, which no step changes until the block ends."""
         model = self.model.internals
         with self._turn, model.weights.lock:
-            yield contents.capture(model, self._run, self._own_state(), probed=probed)
+            description, arrays = self._own_state()
+            own = Saved({**description, "recipe": self._recipe()}, arrays)
+            yield contents.capture(model, self._run, own, probed=probed)
+
+    def _read(self, path: PathLike) -> Saved:
+        """A checkpoint that is known to fit."""
+
+        def read() -> Any:
+            with read_archive(path, self._checkpoint_kind) as saved:
+                self._checked(Saved(*saved))
+            return saved
+
+        return Saved(*self._problem.group.broadcast(read))
+
+    def _checked(self, saved: Saved, *, repeats_call: bool = False) -> contents.Restorer:
+        own = self._restorer(saved, repeats_call=repeats_call)
+        return contents.restorer(self.model.internals, saved, own)
 
     def _restore(self, description: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
-        model, saved = self.model.internals, Saved(description, arrays)
-        with self._turn, model.weights.lock:
-            self._run = contents.restore(model, saved, self._restorer(saved))
+        self._put_in_place(self._checked(Saved(description, arrays)))
+
+    def _put_in_place(self, restorer: contents.Restorer) -> None:
+        with self._turn, self.model.internals.weights.lock:
+            restorer.restore()
+            self._run = restorer.run
+
+    def _recipe(self) -> dict[str, str]:
+        """The settings that aren't arguments of `fit`, as text."""
+        settings = {k: v for k, v in self._settings.items() if k not in ("model", "comm")}
+        texts = {name: settled(x) for name, x in settings.items()}
+        return texts | constants_of(self.model.internals.blueprint)
+
+    def _validated(self, held: HeldOut, evaluate: Evaluator) -> dict[str, float]:
+        """Any draws follow from the count of updates, so a resumed run has the same ones."""
+        return held.evaluated(lambda each: evaluate(each, None, ~self.updates))
 
     def _sources(
         self,
@@ -234,25 +283,27 @@ class Learner(abc.ABC):
         batch_size: int | None,
         shuffle: bool,
         similar_lengths: bool,
+        seed: int,
     ) -> tuple[FromArrays | FromLoader, HeldOut | None]:
         """The training batches, and the validation data."""
-        problem, held = self._problem, held_out(self._problem, validation)
+        problem, held = self._problem, held_out(self._problem, validation, seed)
         fraction, loader = None if held else validation, loader_for_inputs(problem, *given)
         if epochs != 1 and held and isinstance(held.data, Loader):
             held.data.require_repeatable("The validation data")
         if loader is None:
             size = self._default_batch_size if batch_size is None else batch_size
-            batches, part = from_arrays(problem, given, fraction, size, shuffle, similar_lengths)
+            batches, part = from_arrays(
+                problem, given, fraction, size, shuffle, similar_lengths, seed
+            )
             return self._adjusted(batches), held or part
         if epochs != 1:
             loader.require_repeatable("x")
         if fraction:
             raise ValueError("When x is a loader or a function, validation is a pair or a loader.")
         if batch_size is not None or similar_lengths:
-            message = "x makes its own batches, so batch_size and similar_lengths have no effect."
-            if not callable(loader.source):
-                raise ValueError(message)
-            warnings.warn(message, stacklevel=3)  # 0.1.0 accepted them with a function.
+            raise ValueError(
+                "x makes its own batches, so batch_size and similar_lengths have no effect."
+            )
         return FromLoader(problem, loader), held
 
     def _stops(self, callbacks: Sequence[Callable[..., Any]], *arguments: Any) -> bool:
@@ -268,20 +319,28 @@ class Learner(abc.ABC):
         callbacks: Sequence[OnEpoch],
         checkpoint: PathLike | None,
     ) -> None:
-        group, limit = self._problem.group, math.inf if epochs is None else epochs
+        group = self._problem.group
 
         def save() -> None:
             if checkpoint is not None:
                 group.broadcast(lambda: self.checkpoint(checkpoint))
 
+        def changeable() -> Any:
+            """What a callback may change, of all that a checkpoint holds."""
+            if checkpoint is None:
+                return None
+            model, inspections = self.model.internals, len(run.history.inspections)
+            return self._recipe(), model.weights.version, model.draws.calls, inspections
+
         try:
-            while run.history.epochs < limit and not run.out_of_patience(patience):
+            while not run.is_over(epochs, patience):
                 metrics, stopped = fitting.epoch(run)
                 save()
                 if metrics is None:
                     break
+                before = changeable()
                 stopped |= self._stops(callbacks, run.history.epochs, metrics)
-                if group.any(run.history.epochs in run.history.inspections):
+                if group.any(changeable() != before):
                     save()
                 if stopped:
                     break
@@ -290,10 +349,35 @@ class Learner(abc.ABC):
             if epochs is not None:
                 raise
 
-    def _resume(self, checkpoint: PathLike | None) -> Run | None:
+    def _read_any(self, checkpoint: PathLike | None) -> Saved | None:
         if checkpoint is None or not self._problem.group.broadcast(lambda: _exists(checkpoint)):
             return None
-        self.restore(checkpoint)
+        return self._read(checkpoint)
+
+    def _resume(
+        self,
+        saved: Saved,
+        fitting: Fitting,
+        data: DataIdentity,
+        call: dict[str, Any],
+        patience: int | None,
+    ) -> Run | None:
+        """Restore a checkpoint, unless that would ignore the data or a setting."""
+        run, seed, _ = self._checked(saved)
+        if self.model.internals.seed_was_given and seed != self.model.seed:
+            raise ValueError(
+                f"The checkpoint has the seed {seed}, so {self.model.seed} would be ignored. "
+                + AFRESH
+            )
+        if run:
+            samples = run.settings.get("training samples")  # All that 0.2.0 knew of its data.
+            data.require_same(run.data or ({SAMPLES: samples} if samples else {}))
+            require_same_epoch(run, fitting.settings)
+            if run.is_over(call["epochs"], patience):
+                require_repeated(run, call, saved.description.get("recipe", {}))
+        self._put_in_place(
+            self._checked(saved, repeats_call=bool(run and run.calls[-1:] == [call]))
+        )
         return self._run
 
     def _evaluator(self, metrics: Metrics, *, divides: bool = True) -> Evaluator:

@@ -19,7 +19,10 @@ class Run:
     totals: Totals  # Of this epoch so far.
     best_loss: float = math.inf
     best_weights: dict[str, Array] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)  # See `data_identity.py`.
+    calls: list[dict[str, Any]] = field(default_factory=list)  # The settings of each that trained.
 
-    def out_of_patience(self, patience: int | None) -> bool:
+    def is_over(self, epochs: int | None, patience: int | None) -> bool:
         waited = self.history.epochs - (self.history.best_epoch or 0)
-        return patience is not None and waited >= max(patience, 1)
+        out_of_patience = patience is not None and waited >= max(patience, 1)
+        return out_of_patience or (epochs is not None and self.history.epochs >= epochs)

@@ -89,7 +89,7 @@ class HessianFree(Learner):
         state = {"damping": self._damping, "updates": self._updates}
         return Saved(state, {"solution": self._solution})
 
-    def _restorer(self, saved: Saved) -> Callable[[], None]:
+    def _restorer(self, saved: Saved, *, repeats_call: bool) -> Callable[[], None]:
         solution, state = saved.arrays["solution"], saved.description
         require_same_arrays("state", self._own_state().arrays, {"solution": solution})
         damping, updates = float(state["damping"]), saved_count(state["updates"])
@@ -169,7 +169,8 @@ class HessianFree(Learner):
         def step(*batch: Any) -> float:
             with self._problem.lock(*batch):
                 loss, move = self._propose(batch)
-                found = evaluate([batch], None) if metrics or self._problem.has_named_terms else {}
+                needed = metrics or self._problem.has_named_terms
+                found = evaluate([batch], None, self._updates) if needed else {}
                 terms = {n: x for n, x in found.items() if n not in (*names, "skipped")}
                 found |= {"damping": self._damping, "cg_iterations": move.iterations}
                 found["loss"] = loss - float(np.nansum([*terms.values()]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 
 from dunnock.graph.types import require
+from dunnock.network.logits import logits_of
 from dunnock.ops import control, indexing, leaves, scan, sequences, shapes
 from dunnock.ops.activations import log_softmax, softplus
 from dunnock.ops.arithmetic import clip, maximum, stop_gradient, where
@@ -42,7 +43,7 @@ def ctc(output: Tensor, target: Tensor, *, blank: int = 0, skip_impossible: bool
     real = leaves.iota(labels.shape[1]) < count[:, None]
     repeated = real & (labels == _shifted(labels, blank))
 
-    log_p = clip(log_softmax(output), _NEVER)
+    log_p = clip(log_softmax(logits_of(output)[0]), _NEVER)
     emitted = indexing.Take(1)(log_p, sequences.spread(labels, output))
     blanks = where(leaves.iota(labels.shape[1]) == 0, leaves.asarray(0, output.dtype), _NEVER)
     loss = -_log_probability(

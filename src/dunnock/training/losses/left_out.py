@@ -11,6 +11,7 @@ import itertools
 from dunnock.autodiff.modes import reverse
 from dunnock.graph.node import Node, ancestors
 from dunnock.graph.types import Samples, Steps, Type
+from dunnock.network.logits import Probabilities
 from dunnock.ops import leaves, reductions, sequences, shapes
 from dunnock.ops.arithmetic import where
 from dunnock.ops.control import ByMode, Check
@@ -32,8 +33,7 @@ def without_left_out(values: Tensor, kept: Tensor) -> Tensor:
     Before: (output - target) ** 2
     After:  where(kept, where(kept, output, 0) - where(kept, target, 0), 0) ** 2
     """
-    # A copy is a layer's output or what a derivative is taken by, so it must stay the node it is.
-    ends = {n for n in ancestors([values.node]) if n.op == Elementwise("copy") or not n.inputs}
+    ends = {n for n in ancestors([values.node]) if _is_end(n)}
     nodes = [node for node in ancestors([values.node], stop=ends) if node not in ends]
     needed: dict[Node, Needed] = {values.node: kept}
     by_operand: dict[Node, list[Needed]] = {}
@@ -54,6 +54,11 @@ def without_left_out(values: Tensor, kept: Tensor) -> Tensor:
             operands[1] = operands[1] | ~own
         cut[node] = node.with_inputs(x.node for x in operands)
     return Tensor(cut.get(values.node, values.node))
+
+
+def _is_end(node: Node) -> bool:
+    """A copy is a layer's output or what a derivative is taken by, so it must stay as it is."""
+    return node.op == Elementwise("copy") or isinstance(node.op, Probabilities) or not node.inputs
 
 
 def _either(a: Needed, b: Needed) -> Needed:

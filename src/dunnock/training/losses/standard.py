@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from dunnock.graph.types import ShapeError, require
+from dunnock.network.logits import logits_of
 from dunnock.network.targets import same_rows, same_shape
-from dunnock.ops import arithmetic, control, indexing, leaves, shapes
+from dunnock.ops import arithmetic, control, indexing, leaves, reductions, shapes
 from dunnock.ops.activations import log_softmax, softplus
 from dunnock.ops.arithmetic import where
 from dunnock.ops.tensor import Tensor
@@ -61,11 +63,13 @@ def cross_entropy(
 ) -> Tensor:
     """Softmax cross-entropy of logits, against class ids or probabilities.
 
+    If the model ends in a softmax or a sigmoid, its logits are what goes into that.
     `class_weights` multiply each class's term; the mean is still over the samples. They are one
     for each class, or a dict by class id, in which a class that is absent has weight 1.
     """
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"Label smoothing is between 0 and 1, not {label_smoothing}.")
+    output, _ = logits_of(output)
     ids, classes = class_ids(output, target), output.shape[-1]
     if ids is None:
         shares = _within(same_shape(output, target), 0, 1, "probability")
@@ -104,8 +108,11 @@ def _negative_log_likelihood(logits: Tensor, chosen: Tensor) -> Tensor:
 def sigmoid_cross_entropy(output: Tensor, target: Tensor, *, positive_weight: Any = None) -> Tensor:
     """Binary cross-entropy of logits against targets in [0, 1], averaged over features.
 
+    If the model ends in a sigmoid or a softmax, the logits are the log-odds of what that gives.
     `positive_weight` multiplies the term of the positive label: a number, or one for each feature.
     """
+    output, of_softmax = logits_of(output)
+    output = _against_the_rest(output) if of_softmax else output
     target = _within(same_shape(output, target), 0, 1, "target")
     if positive_weight is not None:
         weight = shapes.broadcast_to(leaves.asarray(positive_weight, output.dtype), output.shape)
@@ -115,6 +122,13 @@ def sigmoid_cross_entropy(output: Tensor, target: Tensor, *, positive_weight: An
     nearer_one = target > 0.5
     signed, distance = where(nearer_one, -output, output), where(nearer_one, 1 - target, target)
     return over_features(softplus(signed) - _weighted(signed, distance))
+
+
+def _against_the_rest(logits: Tensor) -> Tensor:
+    """The log-odds of each class under a softmax."""
+    classes = leaves.iota(logits.shape[-1])
+    others = where(classes[:, None] == classes, -math.inf, logits[..., None, :])
+    return logits - reductions.logsumexp(others, -1)
 
 
 @configurable

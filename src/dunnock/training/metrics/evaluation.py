@@ -11,6 +11,8 @@ from dunnock.data.ragged import Ragged
 from dunnock.graph import tree
 from dunnock.graph.node import Graph
 from dunnock.network.blueprint import mixes_samples
+from dunnock.ops import random
+from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Traced
 from dunnock.system.locks import new_lock
 from dunnock.training.metrics.naming import Metrics
@@ -26,12 +28,25 @@ class Evaluator:
         self._problem, self._metrics = problem, metrics
         self._in_python = {name: each for name, each in metrics if not is_traced(each)}
         self._function = problem.function(self._body, divides=divides)
-        self._mixes_samples = False
+        self._mixes_samples, self._part = False, Variables(new_lock())
+        self._part.add("numbers", [0, 0], "int32")  # Of the call, and of its batch.
 
     def __call__(
-        self, batches: Iterable[Sequence[Any]], batch_size: int | None
+        self, batches: Iterable[Sequence[Any]], batch_size: int | None, call: int
     ) -> dict[str, float]:
-        """The means over all the samples of some `(x, y, sample_weight)`."""
+        """The means over all the samples of some `(x, y, sample_weight)`.
+
+        The number `call` decides any random draws.
+        """
+        with self._part.lock:
+            return self._means(self._numbered(batches, call), batch_size)
+
+    def _numbered(self, batches: Iterable[Sequence[Any]], call: int) -> Iterator[Sequence[Any]]:
+        for number, arguments in enumerate(batches):
+            self._part.set({"numbers": np.array([call, number]).astype("int32")})
+            yield arguments
+
+    def _means(self, batches: Iterable[Sequence[Any]], batch_size: int | None) -> dict[str, float]:
         group, totals = self._problem.group, Totals(traced_names(self._metrics), new_lock())
         kinds = {name: unweighted(each) for name, each in self._in_python.items()}
         counted = {name: np.zeros(2) for name, each in kinds.items() if isinstance(each, OnArrays)}
@@ -74,12 +89,13 @@ class Evaluator:
         terms = metric_terms(outcome, examples, self._metrics)
         self._mixes_samples |= mixes_samples(Graph((), tuple(x.node for x in tree.leaves(terms))))
         arrays = outcome.network.output, examples.target, examples.sample_weight
+        numbers = self._part.tensors["numbers"]
         return Traced(
             [
                 tuple(tally(outcome, examples, self._metrics, terms)),
                 arrays if self._in_python else (),
             ],
-            key=self._problem.model.internals.key,
+            key=random.mix(self._problem.model.internals.draws.key(numbers[0]), numbers[1]),
         )
 
 

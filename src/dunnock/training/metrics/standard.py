@@ -9,6 +9,7 @@ import numpy as np
 from dunnock.data.arrays import as_numbers
 from dunnock.data.ragged import Ragged
 from dunnock.graph.types import Array, ShapeError, positive
+from dunnock.network.logits import squashing_of
 from dunnock.network.targets import same_shape
 from dunnock.ops import arithmetic, indexing, leaves, sequences
 from dunnock.ops.tensor import Tensor
@@ -30,8 +31,12 @@ def top_k(output: Tensor, target: Tensor, *, k: int = 5) -> Tensor:
 
 @configurable
 def binary_accuracy(output: Tensor, target: Tensor) -> Tensor:
-    """The share of logits whose sign agrees with their target in [0, 1]."""
-    return over_features((output > 0) == (same_shape(output, target) > 0.5))
+    """The share of logits whose sign agrees with their target in [0, 1].
+
+    If the model ends in a sigmoid or a softmax, it is the share on the right side of one half.
+    """
+    threshold = 0.5 if squashing_of(output.node) else 0
+    return over_features((output > threshold) == (same_shape(output, target) > 0.5))
 
 
 @configurable

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from dunnock.graph.printing import settled
+from dunnock.graph.types import require
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.variables import Variables
 from dunnock.training.optim.optimizers import Optimizer, users
@@ -26,6 +28,7 @@ class Rates:
             self._cells.add(name, 0, dtype)
             self.follow(optimizer)
             users.setdefault(optimizer, weakref.WeakSet()).add(self)
+        self._first = {name: _described(each.rate) for each, name in self._names.items()}
 
     def tensor(self, optimizer: Optimizer) -> Tensor:
         return self._cells.tensors[self._names[optimizer]]
@@ -77,13 +80,45 @@ class Rates:
             for name, known in self._plateaus.items()
             for patience, plateau in known.items()
         ]
-        return {"plateaus": rows} if rows else {}
+        now = {name: _described(each.rate) for each, name in self._names.items()}
+        changed = {
+            name: [self._first[name], x] for name, x in now.items() if x != self._first[name]
+        }
+        return {key: found for key, found in (("plateaus", rows), ("rates", changed)) if found}
 
-    def restorer(self, description: Mapping[str, Any]) -> Callable[[], None]:
+    def restorer(self, description: Mapping[str, Any], *, repeats_call: bool) -> Callable[[], None]:
         """Check what `saved` gave, and give the function that puts it in place."""
         found: dict[str, dict[int, Plateau]] = {name: {} for name in self._plateaus}
         for name, patience, best, *counts in description.get("plateaus", ()):
             if not all(type(n) is int and 0 <= n < 2**63 for n in (patience, *counts)):
                 raise ValueError("Its record of the rate's plateaus is damaged.")
             found.get(name, {})[patience] = Plateau(float(best), *counts)
-        return lambda: self._plateaus.update(found)
+        rates = self._to_take(dict(description.get("rates", {})), repeats_call)
+
+        def restore() -> None:
+            for optimizer, rate in rates.items():
+                optimizer.rate = rate
+            self._plateaus.update(found)
+
+        return restore
+
+    def _to_take(self, saved: Mapping[str, Any], repeats_call: bool) -> dict[Optimizer, float]:
+        """The rates that were set in the saved run, except where this one has chosen its own."""
+        rates = {}
+        for optimizer, name in self._names.items():
+            ours = _described(optimizer.rate)
+            first, last = saved.get(name, (ours, ours))
+            if last == ours or not (repeats_call or first == ours == self._first[name]):
+                continue
+            if isinstance(last, str):
+                raise ValueError(
+                    f"Its rate had been set to the schedule {last}, which a file can't hold. Set "
+                    "optimizer.rate to that before restoring it."
+                )
+            require(0 <= last < math.inf, f"It has the rate {last}.")
+            rates[optimizer] = float(last)
+        return rates
+
+
+def _described(rate: float | RateSchedule) -> float | str:
+    return settled(rate) if callable(rate) else float(rate)

@@ -1,0 +1,54 @@
+"""Layers that go by the order of their first use, which another network may have changed.
+
+A flow and its inverse call the same layers in opposite orders, so "0.weight" is another weight in
+each. The order in which the layers were made is the same in both, and tells the two apart.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Mapping
+
+from dunnock.graph.types import Shape
+
+
+class NumberedName(str):
+    """The name of a weight that could be taken for another, with its layer's place as made.
+
+    A pickled dict of weights names this class, so it stays where it is.
+    """
+
+    made: int
+
+
+def numbered(name: str, made: int | None) -> str:
+    if made is None:
+        return name
+    result = NumberedName(name)
+    result.made = made
+    return result
+
+
+def places(names: Iterable[str]) -> dict[str, int]:
+    return {str(name): name.made for name in names if isinstance(name, NumberedName)}
+
+
+def lookalikes(shapes: Mapping[str, Shape]) -> list[list[str]]:
+    """The groups of weights that have one shape, and one name within their layers."""
+    groups = collections.defaultdict(list)
+    for name, shape in shapes.items():
+        groups[name.rpartition(".")[2], shape].append(name)
+    return [names for names in groups.values() if len(names) > 1]
+
+
+def require_same_order(shapes: Mapping[str, Shape], theirs: Mapping[str, int]) -> None:
+    """Raise if the weights that have these `places` would go to other layers than they had."""
+    ours = places(shapes)
+    for names in lookalikes({name: shapes[name] for name in ours if name in theirs}):
+        orders = (sorted(names, key=each.__getitem__) for each in (ours, theirs))
+        for here, there in zip(*orders, strict=True):
+            if here != there:
+                raise ValueError(
+                    f"The two networks call their unnamed layers in different orders, so {here!r} "
+                    f"of this one is {there!r} of the other. Give each layer a name=."
+                )
