@@ -1,6 +1,7 @@
 """What must hold of any file: it is refused by name, or it works. Each check says which."""
 
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -82,7 +83,7 @@ def check_checkpoint(path: Path, learner: Any) -> str:
     except FloatingPointError:
         return "diverged"
     except ValueError as error:
-        if "from the middle of an epoch" not in str(error):
+        if not re.search("middle of an epoch|from other data|would be ignored", str(error)):
             raise
         return "from another run"
     return "resumed"

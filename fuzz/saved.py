@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 from golden import cases
 
-from dunnock.formats import archive, vocabulary
+from dunnock.formats import archive, serialize
 from dunnock.graph.node import Node, Op
 from dunnock.graph.types import DTYPES
 from dunnock.ops.elementwise import DEFINITIONS
@@ -145,9 +145,9 @@ def _graft(choices: Choices, description: Any, _: Any) -> None:
         _edit_value(choices, op)
     rng = np.random.default_rng(choices.below(2**16))
     try:
-        graph, nodes, decoded = description["graph"], list[Node](), vocabulary.decode(op, Op)
+        graph, nodes, decoded = description["graph"], list[Node](), serialize.decode(op, Op)
         for each, *numbers in graph["nodes"]:
-            nodes.append(Node(vocabulary.decode(each, Op), *(nodes[n] for n in numbers)))
+            nodes.append(Node(serialize.decode(each, Op), *(nodes[n] for n in numbers)))
         _, *others = graph["outputs"]
     except Exception:  # An earlier edit broke it. Judging that is the contract's job.
         return

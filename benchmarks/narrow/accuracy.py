@@ -14,7 +14,7 @@ import numpy as np
 import dunnock as dn
 from benchmarks.timing import print_header, print_row
 from dunnock import nn
-from dunnock.compiler.cpu.narrow import instructions
+from dunnock.compiler.cpu.low_precision import instructions
 from dunnock.runtime.native import llvm
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))

@@ -8,7 +8,7 @@ from support import assert_close, assert_identical, sequences
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.compiler.cpu.narrow import instructions
+from dunnock.compiler.cpu.low_precision import instructions
 from dunnock.ops.products import RoundedContract
 from dunnock.runtime import code_cache
 from dunnock.runtime.native import llvm

@@ -32,7 +32,7 @@ def assert_matches(convolution, shape, rng, bits):
         (nn.Conv2d(35, 3, padding="same"), (6, 7, 37), 256, True),
         (nn.Conv2d(32, (2, 3), stride=(2, 1), dilation=(3, 1)), (9, 14, 32), 128, True),
         (nn.Conv2d(32, 3, padding=(3, 0), dilation=(1, 2)), (4, 19, 32), 256, True),
-        (nn.Conv1d(40, 3, dilation=3, padding="causal"), (23, 33), 512, True),
+        (nn.Conv1d(40, 3, dilation=3, padding="same"), (23, 33), 512, True),
         (nn.Conv2d(48, (4, 5), padding=2), (8, 12, 48), 128, True),
         (nn.Conv2d(4, 3), (6, 6, 3), 512, False),
         (nn.Conv2d(32, 3, stride=2), (9, 9, 32), 512, False),

@@ -10,7 +10,7 @@ from support import assert_close, assert_identical, mlp, run_python, sequences
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.formats import native, vocabulary
+from dunnock.formats import native, serialize
 from dunnock.ops.primitive import Primitive
 
 
@@ -100,7 +100,7 @@ def test_every_primitive_is_in_the_vocabulary():
     # only after a model's graph is made: in a trainer's step, or on the way to a back end.
     unsaved = {"variable", "rounded_contract", "first_places"}
     unsaved |= {"integer_contract", "round_to_byte", "flip_bits", "largest_byte"}
-    assert {op.name for op in public - set(vocabulary.OPS)} == unsaved
+    assert {op.name for op in public - set(serialize.OPS)} == unsaved
 
 
 def test_any_damage_is_noticed(path, rng):
@@ -122,7 +122,7 @@ def test_other_files_are_named_for_what_they_are(path, monkeypatch):
     with pytest.raises(ValueError, match="dunnock didn't write it"):
         dn.load(path)
     with monkeypatch.context() as later:
-        later.setattr(native, "version_needed", lambda graph: 99)
+        later.setattr(native, "version_needed", lambda *_: 99)
         varied_model().save(path)
     with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
         dn.load(path)

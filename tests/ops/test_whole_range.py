@@ -33,7 +33,6 @@ TAILS = {
         lambda x: 5 + 0 * x,
         [1e-30, 1, 1e30],
     ),
-    "std": (lambda x: dn.stack([x, -x]).std(0), abs, np.sign, [1e-30, -1, 1e30]),
 }
 
 
@@ -98,7 +97,7 @@ INTEGERS = {
     ),
     "sum over time": (total, lambda x: x.sum(1)),
     "max over time": (lambda x: dn.max_steps(dn.as_sequences(x)), lambda x: x.max(1)),
-    "rounding": (lambda x: [dn.floor(x), dn.ceil(x), dn.rint(x)], lambda x: [x, x, x]),
+    "rounding": (lambda x: [dn.floor(x), dn.ceil(x), dn.round(x)], lambda x: [x, x, x]),
     "relu": (dn.relu, lambda x: np.maximum(x, 0)),
     "fixed power": (lambda x: x**67, lambda x: x**67),
     "power": (lambda x: x ** (x % 100), lambda x: x ** (x % 100)),

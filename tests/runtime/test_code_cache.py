@@ -15,7 +15,7 @@ from dunnock import nn
 from dunnock.runtime import code_cache
 from dunnock.runtime.native import cache, code, cpython, llvm
 from dunnock.system import resources
-from dunnock.system.recent import Recent
+from dunnock.system.bounded_cache import BoundedCache
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def compilations(tmp_path, monkeypatch):
     """An empty code cache, and a list that grows with each compilation."""
     monkeypatch.setenv("DUNNOCK_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(code_cache, "_loaded", type(code_cache._loaded)())
-    monkeypatch.setattr(code_cache, "_recent", Recent(0))
+    monkeypatch.setattr(code_cache, "_recent", BoundedCache(0))
     monkeypatch.setattr(cpython, "api", lambda: None)  # The entry is a compilation of its own.
     made, compile_ = [], llvm.machine_code
     monkeypatch.setattr(llvm, "machine_code", lambda *given: made.append(1) or compile_(*given))
@@ -188,7 +188,7 @@ def test_dropped_models_dont_wait_for_pythons_own_collections(monkeypatch):
 
 @pytest.fixture
 def lowerings(compilations, monkeypatch):
-    monkeypatch.setattr(code_cache, "_recent", Recent())
+    monkeypatch.setattr(code_cache, "_recent", BoundedCache())
     made, lower = [], code.compile_graph
     monkeypatch.setattr(code, "compile_graph", lambda *a, **k: made.append(1) or lower(*a, **k))
     return made

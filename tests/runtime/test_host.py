@@ -15,7 +15,7 @@ from support import assert_close, assert_identical, mlp, needs_posix, run_python
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.runtime.native import codegen, cpython, helper, llvm
+from dunnock.runtime.native import codegen, compile_process, cpython, llvm
 from dunnock.runtime.native.executable import NativeExecutable
 from dunnock.system import cores, files
 
@@ -107,7 +107,7 @@ def test_ctrl_c_ends_the_helper_process(monkeypatch, tmp_path):
 
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
-        helper.generate(())
+        compile_process.generate(())
 
 
 def test_saving_waits_for_a_reader_of_the_old_file(tmp_path):

@@ -154,7 +154,8 @@ def test_a_run_resumes_bit_for_bit(stop_at, from_function, data, tmp_path):
     def fit(trainer, **options):
         given, validation = ([batches], data) if from_function else (data, 0.2)
         return trainer.fit(
-            *given, epochs=4, batch_size=16, validation=validation, patience=9,
+            *given, epochs=4, batch_size=None if from_function else 16,
+            validation=validation, patience=9,
             metrics="accuracy", tag="first", progress=False, **options,
         )  # fmt: skip
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dunnock.compiler.attention.closing import close_pairs
-from dunnock.compiler.narrow.bfloat16 import choose_precision
+from dunnock.compiler.attention.fuse import close_pairs
+from dunnock.compiler.low_precision.bfloat16 import choose_precision
 from dunnock.compiler.passes.addressing import address_steps
 from dunnock.compiler.passes.checks import gather_checks
 from dunnock.compiler.passes.loops import close_loops, open_scans

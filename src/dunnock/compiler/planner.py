@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dunnock.compiler.attention.attend import Attend
 from dunnock.compiler.attention.calls import attention_call
 from dunnock.compiler.buffers import Buffer, Home, StridedView
-from dunnock.compiler.calls import calls_for, unique_call
+from dunnock.compiler.build_kernels import calls_for, unique_call
 from dunnock.compiler.fusion import Group, fuse
 from dunnock.compiler.passes.copies import add_copies
 from dunnock.compiler.passes.lowered import Loop

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dunnock.formats.archive import read_archive, write_archive
+from dunnock.formats.serialize import decode, encode
 from dunnock.formats.versions import version_needed
-from dunnock.formats.vocabulary import decode, encode
 from dunnock.graph.node import Graph
 from dunnock.graph.types import Array, require
 from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples

@@ -39,7 +39,7 @@ _ONCE_ONLY_FLOATS = "scatter_add", "scatter_steps", "sum_steps", "max_steps"
 
 
 def version_needed(graph: Graph, encoded: Any) -> int:
-    """`encoded` is what `vocabulary.encode` gives for the graph."""
+    """`encoded` is what `serialize.encode` gives for the graph."""
     return 3 if _needs_third(graph) else 1 if _fits_first(encoded) else 2
 
 

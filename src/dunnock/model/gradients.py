@@ -10,7 +10,7 @@ from dunnock.data.fields import Field
 from dunnock.graph import tree
 from dunnock.graph.types import ShapeError
 from dunnock.model.inference import Inference
-from dunnock.network.applying import apply_network
+from dunnock.network.apply import apply_network
 from dunnock.network.scaling import ports
 from dunnock.ops import leaves, shapes
 from dunnock.ops.tensor import Tensor

@@ -18,7 +18,7 @@ from dunnock.graph.types import Type
 from dunnock.model.edits import ByLayer, Edits, taken_apart
 from dunnock.model.inputs import declared_inputs, in_order, input_type
 from dunnock.model.weights import blender
-from dunnock.network.applying import Applied, apply_network
+from dunnock.network.apply import Applied, apply_network
 from dunnock.network.blueprint import Blueprint, mixes_samples
 from dunnock.ops import control
 from dunnock.ops.tensor import Tensor

@@ -25,7 +25,7 @@ from dunnock.model.summary import Text, summarise
 from dunnock.model.tracing import trace_network
 from dunnock.model.weights import copy_weights, differences, require_same_layers
 from dunnock.network import scaling
-from dunnock.network.applying import apply_network
+from dunnock.network.apply import apply_network
 from dunnock.network.blueprint import Record, require_model_dtype
 from dunnock.nn.layer import Layer
 from dunnock.ops import scope

@@ -6,7 +6,7 @@ from typing import Any
 
 from dunnock.formats import native
 from dunnock.model.inputs import given_tensors
-from dunnock.network.applying import apply_network
+from dunnock.network.apply import apply_network
 from dunnock.network.blueprint import Blueprint, Record
 from dunnock.nn.layer import Layer, collector_for
 from dunnock.ops import scope

@@ -12,7 +12,7 @@ from dunnock.graph import tree
 from dunnock.graph.node import Graph
 from dunnock.graph.types import FLOATS, Array
 from dunnock.model.inference import Inference
-from dunnock.network.applying import apply_network
+from dunnock.network.apply import apply_network
 from dunnock.network.blueprint import Blueprint, Record
 from dunnock.network.quantizing import Quantizer
 from dunnock.ops import arithmetic

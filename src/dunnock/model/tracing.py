@@ -10,7 +10,7 @@ from dunnock.graph.node import Graph, Node, Placeholder, ancestors
 from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import Samples
 from dunnock.model.inputs import Input, input_type
-from dunnock.network.applying import NAMED
+from dunnock.network.apply import NAMED
 from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples
 from dunnock.nn.layer import Collector
 from dunnock.ops import scope, widening

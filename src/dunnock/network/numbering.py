@@ -13,10 +13,7 @@ from dunnock.graph.types import Shape
 
 
 class NumberedName(str):
-    """The name of a weight that could be taken for another, with its layer's place as made.
-
-    A pickled dict of weights names this class, so it stays where it is.
-    """
+    """The name of a weight that could be taken for another, with its layer's place as made."""
 
     made: int
 

@@ -1,14 +1,10 @@
 """Layers: descriptions of networks, whose weights a `dn.Model` owns."""
 
+from dunnock.network.numbering import NumberedName
 from dunnock.nn import init
 from dunnock.nn.attention import Attention, TransformerBlock, _AsWideAsGiven
 from dunnock.nn.augmentation import RandomCrop, RandomFlip
-from dunnock.nn.cells import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, _Projection
-from dunnock.nn.convolutions import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
-from dunnock.nn.frozen import Frozen
-from dunnock.nn.layer import Layer
-from dunnock.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, Standardize
-from dunnock.nn.plain import (
+from dunnock.nn.basic import (
     Dense,
     Dropout,
     Embedding,
@@ -18,6 +14,11 @@ from dunnock.nn.plain import (
     Residual,
     Sequential,
 )
+from dunnock.nn.cells import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, _Projection
+from dunnock.nn.convolutions import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from dunnock.nn.frozen import Frozen
+from dunnock.nn.layer import Layer
+from dunnock.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, Standardize
 from dunnock.nn.pooling import (
     AdaptiveAveragePool1d,
     AdaptiveAveragePool2d,
@@ -117,5 +118,5 @@ __all__ = [
 ]
 
 
-publish("dunnock.nn", globals(), _AsWideAsGiven, _Projection, _Window, Block)
+publish("dunnock.nn", globals(), _AsWideAsGiven, _Projection, _Window, Block, NumberedName)
 publish("dunnock", {}, relu, tanh)  # Layers hold these, perhaps before `dn` has been used.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dunnock.graph.types import Steps, positive, require
+from dunnock.nn.basic import Dense, Dropout
 from dunnock.nn.layer import Layer
 from dunnock.nn.normalization import LayerNorm
-from dunnock.nn.plain import Dense, Dropout
 from dunnock.ops import attention, random
 from dunnock.ops.activations import gelu
 from dunnock.ops.tensor import Tensor

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from dunnock.nn import init
+from dunnock.nn.basic import Dense
 from dunnock.nn.normalization import LayerNorm
-from dunnock.nn.plain import Dense
 from dunnock.nn.recurrent import Cell, Recurrent
 from dunnock.ops.activations import relu
 from dunnock.ops.arithmetic import sigmoid, tanh

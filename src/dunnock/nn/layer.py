@@ -16,7 +16,7 @@ import numpy as np
 from dunnock.graph import tree
 from dunnock.graph.printing import call_text, short
 from dunnock.graph.types import Array, ShapeError, Type, require
-from dunnock.network.applying import NAMED
+from dunnock.network.apply import NAMED
 from dunnock.network.numbering import lookalikes, numbered
 from dunnock.nn.init import initial_value
 from dunnock.ops import arithmetic, control, leaves, scope, shapes

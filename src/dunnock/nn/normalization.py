@@ -8,8 +8,8 @@ import numpy as np
 
 from dunnock.data.moments import Moments, is_constant
 from dunnock.graph.types import Array, positive
+from dunnock.nn.basic import Rescale, features_of
 from dunnock.nn.layer import Layer
-from dunnock.nn.plain import Rescale, features_of
 from dunnock.ops import control, scope
 from dunnock.ops.images import group_norm
 from dunnock.ops.normalization import by_batch_statistics, by_running_statistics, standardised

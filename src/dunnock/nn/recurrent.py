@@ -7,8 +7,8 @@ from typing import Any
 from dunnock.graph import tree
 from dunnock.graph.types import Samples, ShapeError, Steps, positive
 from dunnock.network.directions import after_reading
+from dunnock.nn.basic import Net
 from dunnock.nn.layer import Layer, sublayers
-from dunnock.nn.plain import Net
 from dunnock.ops import arithmetic, leaves, scan, sequences, shapes
 from dunnock.ops.tensor import Tensor
 

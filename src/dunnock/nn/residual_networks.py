@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dunnock.graph.types import positive
 from dunnock.nn import init
+from dunnock.nn.basic import Dense, Sequential
 from dunnock.nn.convolutions import Conv2d
 from dunnock.nn.layer import Layer
 from dunnock.nn.normalization import BatchNorm
-from dunnock.nn.plain import Dense, Sequential
 from dunnock.nn.pooling import GlobalAveragePool2d
 from dunnock.ops.activations import relu
 from dunnock.ops.shapes import pad_axis

@@ -174,7 +174,7 @@ def ceil(x: Operand) -> Tensor:
 
 def rint(x: Operand) -> Tensor:
     """The nearest whole number; halves go to the even one."""
-    return leaves.as_tensor(x) if _is_whole(x) else apply("rint", x)
+    return apply("rint", x)
 
 
 def square(x: Operand) -> Tensor:
@@ -208,7 +208,9 @@ def power(base: Operand, exponent: Operand) -> Tensor:
         if not may_be_whole and 1 < math.fabs(number) < powers.LARGEST_UNROLLED:
             # The error of `exp` and `log` grows with the exponent, so they get only its fraction.
             (fraction, whole), [base] = math.modf(number), promote(base, accepts=FLOATS)
-            return powers.whole_power(abs(base), int(whole)) * power(base, fraction)
+            return powers.whole_power(abs(base), int(whole)) * powers.real_power(
+                *promote(base, fraction), may_be_whole=False
+            )
     elif _is_whole(base) and _is_whole(exponent):
         base, exponent = promote(base, exponent, accepts=NUMBERS)
         message = "An integer can't have the negative power {}: make the base a float"

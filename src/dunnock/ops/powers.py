@@ -6,7 +6,7 @@ import math
 
 from dunnock.graph.types import ITEM_BYTES
 from dunnock.ops import arithmetic, leaves
-from dunnock.ops.tensor import Tensor
+from dunnock.ops.tensor import Operand, Tensor
 
 # Past this power, any base outside (1/2, 2) has left the range of the type.
 _EXPONENT_BITS = {"float32": 8, "float64": 11}
@@ -15,8 +15,11 @@ LARGEST_UNROLLED = 64
 
 def whole_power(base: Tensor, exponent: int) -> Tensor:
     """A power by repeated squaring, which is quick and right for a negative base."""
-    if exponent < 0:  # Dividing last would square the result in the gradient, and overflow.
-        return whole_power(1 / base, -exponent)
+    if exponent == -1:
+        return 1 / base
+    if exponent < 0:
+        # Dividing last rounds less, but its gradient would square the result, and overflow.
+        return _with_value(whole_power(1 / base, -exponent), 1 / whole_power(base, -exponent), True)
     if exponent < 2:
         return base if exponent else leaves.ones_like(base)
     even = arithmetic.square(whole_power(base, exponent // 2))
@@ -71,6 +74,10 @@ def _made_exact(size: Tensor, length: Tensor, exponent: Tensor, whole: Tensor) -
     far_from_one = (length >= 2) | (length <= 0.5)
     better = whole & ((left <= LARGEST_UNROLLED) | (far_from_one & (left < 2**bits)))
     product = _by_squaring(length, left, bits)
-    exact = arithmetic.stop_gradient(arithmetic.where(exponent < 0, 1 / product, product))
-    zero = size - arithmetic.stop_gradient(size)
-    return arithmetic.where(better & arithmetic.isfinite(size), exact + zero, size)
+    return _with_value(size, arithmetic.where(exponent < 0, 1 / product, product), better)
+
+
+def _with_value(smooth: Tensor, exact: Tensor, better: Operand) -> Tensor:
+    """The derivatives of `smooth`, at the value of `exact` wherever that is `better`."""
+    exact, zero = arithmetic.stop_gradient(exact), smooth - arithmetic.stop_gradient(smooth)
+    return arithmetic.where(arithmetic.isfinite(smooth) & better, exact + zero, smooth)

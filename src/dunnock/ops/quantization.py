@@ -1,7 +1,7 @@
 """Tensors held as bytes. A byte is a level on a grid: `(level - zero) * scale`.
 
 A quantised network is a float one with `Quantize` and `Dequantize` round its products, as in ONNX.
-Before it runs, on any back end, `compiler/narrow/integers.py` turns those into the other ops here.
+Before it runs, `compiler/low_precision/integers.py` turns those into the other ops here.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ import numpy as np
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import FLOATS, NUMBERS, Array, Type, require
-from dunnock.ops import aggregates, arithmetic, elementwise, leaves, shapes
+from dunnock.ops import arithmetic, elementwise, leaves, shapes
 from dunnock.ops.primitive import Derivative, Linear, Primitive
 from dunnock.ops.tensor import Axes, Operand, Tensor
 
@@ -152,18 +152,14 @@ def var(
     keepdims: bool = False,
 ) -> Tensor:
     """As `np.var`. `correction` is another name for `ddof`."""
-    [x] = arithmetic.promote(x, accepts=FLOATS)
-    deviations = x - mean(x, axis, keepdims=True)
-    return sum(deviations**2, axis, keepdims=keepdims) / _freedom(x, axis, ddof, correction)
-
-
-def _freedom(x: Tensor, axis: Axes, ddof: int, correction: float | None) -> Operand:
     require(correction is None or not ddof, "Give ddof or correction, not both.")
     lost = ddof if correction is None else correction
+    [x] = arithmetic.promote(x, accepts=FLOATS)
+    deviations = x - mean(x, axis, keepdims=True)
     free = _count(x, axis) - lost
     if lost > 0:
         free = arithmetic.maximum(free, 0) if isinstance(free, Tensor) else builtins.max(free, 0)
-    return free
+    return sum(deviations**2, axis, keepdims=keepdims) / free
 
 
 def std(
@@ -175,9 +171,9 @@ def std(
     keepdims: bool = False,
 ) -> Tensor:
     """As `np.std`. Where the values are all equal its gradient is zero, as PyTorch's is."""
-    [x] = arithmetic.promote(x, accepts=FLOATS)
-    length = aggregates.norm(x - mean(x, axis, keepdims=True), axis, keepdims=keepdims)
-    return length / arithmetic.sqrt(leaves.asarray(_freedom(x, axis, ddof, correction), x.dtype))
+    variance = var(x, axis, ddof=ddof, correction=correction, keepdims=keepdims)
+    level = variance == 0
+    return arithmetic.where(level, 0, arithmetic.sqrt(arithmetic.where(level, 1, variance)))
 
 
 def any(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:

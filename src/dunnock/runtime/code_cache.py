@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from dunnock.compiler.llvm.target import Target
 from dunnock.runtime.native import cache, llvm
-from dunnock.system.recent import Recent
+from dunnock.system.bounded_cache import BoundedCache
 from dunnock.system.version import VERSION
 
 Code = TypeVar("Code")
@@ -20,7 +20,7 @@ _SOURCES = "graph", "ops", "autodiff", "compiler", "runtime/native"
 
 # Code lives while a model uses it, and the most recent for longer: a sweep will want it again.
 _loaded: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
-_recent: Recent[Hashable, Any] = Recent()
+_recent: BoundedCache[Hashable, Any] = BoundedCache()
 
 
 def cached(

@@ -16,12 +16,12 @@ from dunnock.graph.types import Array
 from dunnock.ops.tracing import trace
 from dunnock.runtime.backends import backend_named
 from dunnock.runtime.executable import Executable
+from dunnock.runtime.native.call_plan import outline, plan_for
 from dunnock.runtime.native.entry import Packed, entry
 from dunnock.runtime.native.pool import pool
-from dunnock.runtime.planning import outline, plan_for
 from dunnock.runtime.profile import Profile
 from dunnock.runtime.variant import Signature, Traced, Variant
-from dunnock.system.recent import Recent
+from dunnock.system.bounded_cache import BoundedCache
 
 # A large data set is worked through in parts that hold about this many values at once.
 _CHUNK_ELEMENTS = 2**23
@@ -65,8 +65,8 @@ class Function:
         self.describe, self._body = describe, body
         self._float_type, self._backend = float_type, backend_named(backend)
         self._compile: Callable[[Graph], Executable] = self._backend.compile
-        self._variants: Recent[Signature, list[Variant]] = Recent()
-        self._plans: Recent[Hashable, Packed] = Recent(_MOST_PLANS)
+        self._variants: BoundedCache[Signature, list[Variant]] = BoundedCache()
+        self._plans: BoundedCache[Hashable, Packed] = BoundedCache(_MOST_PLANS)
         self.call: Callable[..., Any] = self._call_in_python
         self.attempt: Callable[..., Any] = _nothing
 

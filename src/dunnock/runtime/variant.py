@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dunnock.compiler.narrow.integers import integer_form
+from dunnock.compiler.low_precision.integers import integer_form
 from dunnock.data.fields import Data, Field, OneSequence, require_lengths
 from dunnock.data.ragged import EndToEnd, Ragged
 from dunnock.graph import tree

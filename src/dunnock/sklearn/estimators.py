@@ -17,7 +17,7 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 from dunnock.graph.types import Array
 from dunnock.model.inputs import Input
 from dunnock.model.model import Model
-from dunnock.nn.plain import Sequential
+from dunnock.nn.basic import Sequential
 from dunnock.sklearn import solvers
 from dunnock.sklearn.perceptron import ACTIVATIONS, Perceptron
 
@@ -128,10 +128,7 @@ class MLPClassifier(_Training, neural_network.MLPClassifier):  # type: ignore[mi
             raise ValueError(f"`y` has the classes {unique_labels(y)}, not {self.classes_}.")
         if y.ndim == 1:
             return np.searchsorted(self.classes_, y)[:, None]
-        tags = _dense(self._label_binarizer.transform(y))
-        if (tags < 0).any():
-            raise ValueError("Several labels are written as 0 and 1, not -1 and 1. Pass `y > 0`.")
-        return tags != 0
+        return _dense(self._label_binarizer.transform(y)) > 0
 
     def _output(self, columns: Array) -> tuple[str, int]:
         if columns.shape[1] == 1 and len(self.classes_) > 2:

@@ -2,8 +2,8 @@
 
 import dunnock._public  # noqa: F401  The models that it gives must pickle under public paths.
 from dunnock.system.pickling import publish
-from dunnock.tables.applying import evaluate, predict
-from dunnock.tables.learning import train
+from dunnock.tables.prediction import evaluate, predict
+from dunnock.tables.training import train
 from dunnock.tables.wording import TableWarning
 
 __all__ = ["TableWarning", "evaluate", "predict", "train"]

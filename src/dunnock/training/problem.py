@@ -19,7 +19,7 @@ from dunnock.graph.node import Graph, made_for
 from dunnock.graph.types import INFERRED_DTYPES, Samples, ShapeError, Steps, Type
 from dunnock.model.model import Model
 from dunnock.model.weights import require_alike
-from dunnock.network.applying import Applied, apply_network
+from dunnock.network.apply import Applied, apply_network
 from dunnock.network.blueprint import mixes_samples
 from dunnock.network.logits import logits_by_kind, with_stand_ins, without_stand_ins
 from dunnock.network.scaling import normalised_target
@@ -32,8 +32,8 @@ from dunnock.runtime.distributed.mpi import group_for
 from dunnock.runtime.function import Function
 from dunnock.runtime.variables import locks_of
 from dunnock.runtime.variant import Signature, Traced
+from dunnock.system.bounded_cache import BoundedCache
 from dunnock.system.locks import all_of
-from dunnock.system.recent import Recent
 from dunnock.training.losses.penalties import Penalty
 from dunnock.training.losses.scores import Score
 from dunnock.training.losses.terms import Name, Term, as_terms, by_count, count_skipped
@@ -97,9 +97,9 @@ class Problem:
         self._terms = TracedOnce(self._loss_terms, "loss", first_site=2)
         self._penalty = TracedOnce(self._total_penalty, "penalty", first_site=2**16)
         self.comm, self.group = comm, group_for(comm)
-        self._signatures: Recent[Hashable, Signature] = Recent()
+        self._signatures: BoundedCache[Hashable, Signature] = BoundedCache()
         self._losses = self.function(self._unaveraged, alone=True)
-        self._mixes_samples: Recent[Signature, bool] = Recent()
+        self._mixes_samples: BoundedCache[Signature, bool] = BoundedCache()
         self._has_several_counts = self.has_named_terms = False  # As traced so far.
         self._lock: Any = None
         if self.group.size > 1:

@@ -18,9 +18,9 @@ from dunnock.runtime.executable import QueuedCall
 from dunnock.runtime.function import Fed, Function
 from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Signature, Traced
+from dunnock.system.bounded_cache import BoundedCache
 from dunnock.system.interrupts import uninterrupted
 from dunnock.system.locks import new_lock
-from dunnock.system.recent import Recent
 from dunnock.training.checkpoints.contents import Saved, grouped, require_same_arrays, saved_count
 from dunnock.training.diagnostics.inspection import Inspection, chosen_layers, inspection_of
 from dunnock.training.diagnostics.not_finite import explained
@@ -72,7 +72,7 @@ class Stepper:
         # Gradients taken since the last update. Each needs random draws of its own.
         self._taken, self._taken_cell = 0, Variables(self.lock)
         self._taken_cell.add("taken", 0, "int32")
-        self._tallying: Recent[Metrics, tuple[Update, Totals]] = Recent(8)
+        self._tallying: BoundedCache[Metrics, tuple[Update, Totals]] = BoundedCache(8)
         self._rates, self._bound = updater.rates, updater.bound
 
         # Nothing reads this step's totals, but with them it shares `fit`'s code.

@@ -11,7 +11,7 @@ from dunnock.graph.types import Array
 from dunnock.model.model import Model
 from dunnock.model.summary import Text
 from dunnock.runtime.profile import Profile
-from dunnock.system.recent import Recent
+from dunnock.system.bounded_cache import BoundedCache
 from dunnock.training.accumulation import Accumulator
 from dunnock.training.checkpoints.contents import Saved
 from dunnock.training.diagnostics.inspection import Inspection, chosen_layers
@@ -56,7 +56,7 @@ class Trainer(Learner):
         settings |= {"clip_norm": clip_norm, "penalty": penalty, "comm": comm}
         problem = Problem(model, loss, penalty, comm)
         self._stepper = Stepper(problem, Updater(model.internals, optimizer, clip_norm))
-        self._accumulators: Recent[Totals, Accumulator] = Recent(1)
+        self._accumulators: BoundedCache[Totals, Accumulator] = BoundedCache(1)
         super().__init__(problem, settings, self._stepper.turn)
         with self._problem.group.sharing_errors():
             if self._problem.group.size > 1:

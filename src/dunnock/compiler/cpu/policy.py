@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from dunnock.compiler.buffers import Buffer, Home
+from dunnock.compiler.cpu.low_precision import instructions
+from dunnock.compiler.cpu.low_precision.packing import pack_integers
 from dunnock.compiler.cpu.matmul.tiling import UNBLOCKED_DEPTH
-from dunnock.compiler.cpu.narrow import instructions
-from dunnock.compiler.cpu.narrow.packing import pack_integers
 from dunnock.compiler.cpu.passes import packing
 from dunnock.compiler.cpu.passes.convolutions import plan_convolutions
 from dunnock.compiler.llvm.target import CACHE_LINE, Target

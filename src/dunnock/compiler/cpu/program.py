@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.cpu.attention.kernel import emit_attention
-from dunnock.compiler.cpu.kernels.loop import emit_loop
+from dunnock.compiler.cpu.kernels.elementwise import emit_loop
 from dunnock.compiler.cpu.kernels.transpose import emit_transpose, is_transpose
 from dunnock.compiler.cpu.kernels.unique import emit_unique
+from dunnock.compiler.cpu.low_precision.bfloat16_kernel import emit_bfloat16_matmul
+from dunnock.compiler.cpu.low_precision.integer_kernel import emit_integer_matmul
 from dunnock.compiler.cpu.matmul.blocking import emit_matmul
 from dunnock.compiler.cpu.memory import MemoryPlan, region_of
-from dunnock.compiler.cpu.narrow.bfloat16_kernel import emit_bfloat16_matmul
-from dunnock.compiler.cpu.narrow.integer_kernel import emit_integer_matmul
 from dunnock.compiler.cpu.schedule import Mode, RowBlocks, Schedule, Stage
 from dunnock.compiler.cpu.scheduler import THREAD_WORK
 from dunnock.compiler.kernels import Attention, Kernel, Map, Matmul, Unique

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dunnock.compiler.cuda.gathers import gather_folds
 from dunnock.compiler.cuda.gpu import Gpu
 from dunnock.compiler.fusion import left_operand
-from dunnock.compiler.narrow.integers import sum_of_products
+from dunnock.compiler.low_precision.integers import sum_of_products
 from dunnock.compiler.passes.simplify import column_letter
 from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats import native
-from dunnock.formats.vocabulary import decode
+from dunnock.formats.serialize import decode
 from dunnock.graph.node import Graph, ancestors
 from dunnock.graph.types import Array
 from dunnock.network.blueprint import Record

@@ -70,7 +70,7 @@ UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, Any]]] = {
     "Not": (ops.logical_not, {}),
     "Reciprocal": (ops.reciprocal, {}),
     "Relu": (activations.relu, {}),
-    "Round": (ops.rint, {}),
+    "Round": (lambda x: ops.rint(x) if x.is_float else x, {}),
     "Selu": (
         lambda x, alpha, gamma: gamma * activations.elu(x, alpha=alpha),
         {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805},

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dunnock.compiler.attention.attend import TABLES, Attend, Segments
-from dunnock.compiler.attention.closing import attend, replace_groups, sink_groups
+from dunnock.compiler.attention.fuse import attend, replace_groups, sink_groups
 from dunnock.graph.node import Graph, Node, Op
 from dunnock.graph.pairs import Pairs
 from dunnock.graph.rewrite import rewrite, with_rows

@@ -20,7 +20,7 @@ from dunnock.runtime.cuda.code import Code
 from dunnock.runtime.cuda.device import Device, DeviceArray, Owned
 from dunnock.runtime.cuda.graphs import Graphs
 from dunnock.runtime.cuda.layout import Capacity, Layout, counted_rows, end_to_end
-from dunnock.system.recent import Recent
+from dunnock.system.bounded_cache import BoundedCache
 
 _MOST_GRAPHS = 16
 _SLACK = 4  # A graph serves batches down to this fraction of its capacity.
@@ -77,8 +77,8 @@ class Workspace:
         used += [op.rows for op in self._counts.values() if isinstance(op, RowCount)]
         self._rows = list(dict.fromkeys(filter(None, map(counted_rows, used))))
         self._arena: tuple[Owned | None, int] = None, 0
-        self._graphs: Recent[int, Graphs] = Recent(_MOST_GRAPHS)
-        self._fits: Recent[tuple[int, ...], Fit] = Recent()
+        self._graphs: BoundedCache[int, Graphs] = BoundedCache(_MOST_GRAPHS)
+        self._fits: BoundedCache[tuple[int, ...], Fit] = BoundedCache()
 
     def _bind_constants(self, constants: dict[Buffer, Array]) -> None:
         offsets, size = end_to_end(constants, Capacity())

@@ -19,7 +19,7 @@ import llvmlite.binding as binding
 
 from dunnock.compiler.llvm.builder import Module
 from dunnock.compiler.llvm.target import WINDOWS_TRIPLE, Target
-from dunnock.runtime.native import cache, codegen, helper
+from dunnock.runtime.native import cache, codegen, compile_process
 from dunnock.system.cores import cache_bytes
 from dunnock.system.interrupts import uninterrupted
 from dunnock.system.locks import new_lock, registered
@@ -80,7 +80,7 @@ def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
     addressing = ("static", "large") if target.is_windows else ("pic", "small")
     job = source, (target.triple, target.cpu, target.features, *addressing), assembly
     with _lock:  # A fork meanwhile would also inherit the helper's pipes, and keep them open.
-        if len(source) > _LONGEST_SOURCE_IN_PROCESS and (answer := helper.generate(job)):
+        if len(source) > _LONGEST_SOURCE_IN_PROCESS and (answer := compile_process.generate(job)):
             return answer[0]
         with _in_llvm():
             return codegen.generate(*job)
@@ -93,7 +93,7 @@ def object_file(module: Module) -> tuple[bytes, dict[str, int] | None]:
     addressing = "static" if fixed_addresses else "pic", "small"
     job = str(module), (target.triple, target.cpu, target.features, *addressing), False
     with _lock:
-        if answer := helper.generate(job):
+        if answer := compile_process.generate(job):
             return answer[0], {name: int(size) for size, name in _FRAME_REMARK.findall(answer[1])}
         with _in_llvm():
             return codegen.generate(*job), None

@@ -14,7 +14,7 @@ from dunnock.graph import tree
 from dunnock.graph.types import FLOATS, Array, Steps
 from dunnock.model.inputs import Input
 from dunnock.model.model import Model
-from dunnock.network.applying import apply_network
+from dunnock.network.apply import apply_network
 from dunnock.nn.recurrent import Cell, Recurrent
 from dunnock.ops.arithmetic import sin
 from dunnock.ops.primitive import or_zeros

@@ -17,8 +17,8 @@ from dunnock.formats.archive import read_archive, write_archive
 from dunnock.graph.printing import call_text, settled
 from dunnock.graph.types import Array, positive
 from dunnock.model.model import Model
+from dunnock.system.bounded_cache import BoundedCache
 from dunnock.system.files import PathLike
-from dunnock.system.recent import Recent
 from dunnock.training.checkpoints import contents
 from dunnock.training.checkpoints.contents import Saved
 from dunnock.training.checkpoints.identity import constants_of
@@ -44,7 +44,7 @@ class Learner(abc.ABC):
     def __init__(self, problem: Problem, settings: dict[str, Any], turn: Any) -> None:
         """`settings` are the subclass's arguments, and a step holds the lock `turn`."""
         self._problem, self._settings, self._turn = problem, settings, turn
-        self._evaluators: Recent[tuple[Metrics, bool], Evaluator] = Recent(8)
+        self._evaluators: BoundedCache[tuple[Metrics, bool], Evaluator] = BoundedCache(8)
         self._run: Run | None = None
 
     @property

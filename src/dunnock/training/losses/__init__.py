@@ -5,7 +5,7 @@ The objective is their mean. Called with options alone, a loss gives itself with
 """
 
 from dunnock.system.pickling import publish
-from dunnock.training.losses.connectionist import ctc
+from dunnock.training.losses.ctc_loss import ctc
 from dunnock.training.losses.masking import Masked
 from dunnock.training.losses.penalties import _Norm, l1, l2
 from dunnock.training.losses.spectral import multi_resolution_stft

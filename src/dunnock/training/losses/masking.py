@@ -9,7 +9,7 @@ from dunnock.graph.types import Samples, ShapeError, Steps, require
 from dunnock.ops import arithmetic, leaves, reductions, sequences, shapes
 from dunnock.ops.elementwise import Pointwise, Where
 from dunnock.ops.tensor import Axes, Operand, Tensor
-from dunnock.training.losses.left_out import without_left_out
+from dunnock.training.losses.mask_propagation import without_left_out
 
 # The op of a `Masked`, by whose identity its mask is found again after arithmetic.
 _MASKING = Where()

@@ -13,7 +13,7 @@ import numpy as np
 from dunnock.data.ragged import Ragged
 from dunnock.graph.types import Array, ShapeError, positive
 from dunnock.system.pickling import publish
-from dunnock.training.losses.connectionist import blank_class
+from dunnock.training.losses.ctc_loss import blank_class
 
 __all__ = ["beam_search", "best_path", "edit_distance", "label_error_rate"]
 

@@ -17,8 +17,8 @@ from dunnock.formats.importing.blueprints import record_of
 from dunnock.formats.importing.calls import Context, Entry, Initializer
 from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value, reshaped
 from dunnock.formats.onnx import files, original
+from dunnock.formats.onnx.imports.axis_inference import Axes, Guess, guesses
 from dunnock.formats.onnx.imports.graphs import Names, Runner
-from dunnock.formats.onnx.imports.guesses import Axes, Guess, guesses
 from dunnock.formats.onnx.imports.parsing import File, Port
 from dunnock.formats.onnx.interface import Interface, Placement
 from dunnock.formats.onnx.notes import Notes

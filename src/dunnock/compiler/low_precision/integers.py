@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from dunnock.compiler.narrow.grids import Levels, levels_of, to_levels, uniform
+from dunnock.compiler.low_precision.qdq import Levels, levels_of, to_levels, uniform
 from dunnock.graph.node import Graph, Node, Placeholder, between
 from dunnock.graph.rewrite import rewrite
 from dunnock.ops import shapes

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.compiler.narrow.integers import aligned, sum_of_products
+from dunnock.compiler.low_precision.integers import aligned, sum_of_products
 from dunnock.compiler.passes.lowered import TakeRows, copy
 from dunnock.compiler.passes.simplify import column_letter
 from dunnock.graph.batch import Batch

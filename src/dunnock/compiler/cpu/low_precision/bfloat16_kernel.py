@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 from dunnock.compiler.cpu.kernels.elements import Elements
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Position, Span
+from dunnock.compiler.cpu.low_precision import instructions
 from dunnock.compiler.cpu.matmul.blocking import in_blocks
 from dunnock.compiler.cpu.matmul.panels import Panel
 from dunnock.compiler.cpu.matmul.tiles import Tiles
 from dunnock.compiler.cpu.matmul.tiling import UNBLOCKED_DEPTH, Tiling, choose_tiling
-from dunnock.compiler.cpu.narrow import instructions
 from dunnock.compiler.kernels import LEFT, RIGHT, Axis, Matmul, Role
 from dunnock.compiler.llvm.builder import INT32, FunctionBuilder, Index, Pointer, Value
 

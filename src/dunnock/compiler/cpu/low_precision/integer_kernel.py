@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from dunnock.compiler.cpu.kernels.elements import load_vector
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Position
+from dunnock.compiler.cpu.low_precision import instructions
 from dunnock.compiler.cpu.matmul.tiles import Tiles
 from dunnock.compiler.cpu.matmul.tiling import Tiling, choose_tiling
-from dunnock.compiler.cpu.narrow import instructions
 from dunnock.compiler.kernels import LEFT, RIGHT, Axis, Matmul, Role
 from dunnock.compiler.llvm.builder import INT32, FunctionBuilder, Pointer, Value, offset
 
