@@ -11,7 +11,7 @@ from dunnock.formats.versions import version_needed
 from dunnock.graph.node import Graph
 from dunnock.graph.types import Array, require
 from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples
-from dunnock.network.numbering import numbered, places
+from dunnock.network.names import numbered, places
 from dunnock.ops.random import random_seed
 from dunnock.system.files import PathLike
 

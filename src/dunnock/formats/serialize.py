@@ -78,6 +78,8 @@ def encode(value: Any) -> Any:
                 return encode(
                     leaves.constant(np.asarray(storage.array), storage.array.dtype).node.op
                 )
+        case elementwise.Widen(dtype):
+            return encode(elementwise.Cast(dtype))
         case products.RoundedContract():  # A precision is a setting of one process.
             return encode(products.Contract(**vars(value)))
         case Op() | Type() | Samples() | Steps() | Pairs() | BatchSize():

@@ -1,4 +1,4 @@
-"""Writing with a stream, whose output at each step scores the id that comes next."""
+"""Autoregressive decoding on a stream: sampling and beam search."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,15 +15,18 @@ from dunnock.graph.types import Array, positive, require
 from dunnock.model.inference import Inference
 from dunnock.network.patterns import softmax_of, without_copies
 
-if TYPE_CHECKING:
-    from dunnock.model.stream import Stream
+
+class Steppable(Protocol):
+    def __call__(self, x: Any) -> Any: ...
+    def get_state(self) -> Any: ...
+    def set_state(self, state: Any) -> None: ...
 
 
 class Scores:
     """A stream, as a function from an id to the logits of the next."""
 
     def __init__(
-        self, stream: Stream, inference: Inference, inputs: Sequence[Any], output: str | None
+        self, stream: Steppable, inference: Inference, inputs: Sequence[Any], output: str | None
     ) -> None:
         blueprint = inference.blueprint
         types = [inference.fields[blueprint.input_names.index(name)].type for name in inputs]
@@ -88,7 +91,7 @@ def sample(
         logits = scores.after(ids[-1])
         if kept < scores.classes:
             logits[np.argpartition(-logits, kept)[kept:]] = -np.inf
-        # The largest of the logits plus Gumbel noise is a draw from their softmax.
+        # The Gumbel-max trick: this argmax is a draw from the softmax.
         noisy = logits + temperature * rng.gumbel(size=len(logits)) if temperature else logits
         ids.append(int(noisy.argmax()))
         if ids[-1] == end:

@@ -1,4 +1,4 @@
-"""How each of a sample's outputs moves with each of its inputs."""
+"""The Jacobian of each sample's outputs with respect to its inputs."""
 
 from __future__ import annotations
 

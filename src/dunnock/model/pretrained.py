@@ -32,7 +32,7 @@ class Pretrained(Layer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if not isinstance(state["_blueprint"], Blueprint):  # In 0.1.0 it was.
+        if not isinstance(state["_blueprint"], Blueprint):  # 0.1.0 pickled the object itself.
             self._blueprint = native.from_description(state["_blueprint"], self._values).blueprint
 
     def forward(self, *inputs: Any, **named: Any) -> Any:

@@ -105,7 +105,7 @@ def report(original: Inference, quantized: Inference, x: Any) -> QuantizationRep
 def _in_parts(
     inference: Inference, x: Any, statistics: Callable[[Sequence[Tensor]], list[Tensor]]
 ) -> Array:
-    """(parts, statistics): some scalars for each part of the data, which may be large."""
+    """The statistics of each chunk of the data, in an array of shape (chunks, statistics)."""
     signature = Signature(inference.fields)
     data = signature.read(inference.in_order(x))
     if not count_samples(inference.fields, data):

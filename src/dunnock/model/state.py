@@ -29,7 +29,7 @@ class ModelState:
         self.size = self.weights.size(self.trainable)
         self._random = Variables(self.weights.lock)
         self.key = self._random.add("key", 0, "int32")
-        # Training mixes the key with numbers from 1, so these draws are none of its.
+        # Inference uses random stream 0. Training uses one for each update, from 1.
         self.draws = Draws(mix(self.key, 0), self.runner.allocate)
         self.reseed(random_seed(record.seed))
         self.seed_was_given = self._blueprint_is_fixed = False

@@ -14,9 +14,10 @@ from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import Array, ShapeError, Steps
 from dunnock.model import generation
-from dunnock.model.caches import Context, GrowingCaches
+from dunnock.model.encoder_memory import EncoderMemory
 from dunnock.model.inference import Inference, one_row
 from dunnock.model.inputs import in_order
+from dunnock.model.kv_caches import KVCaches
 from dunnock.network.streaming.blocks import streamed
 from dunnock.ops import shapes
 from dunnock.ops.control import has_draws
@@ -35,9 +36,9 @@ class Stream:
         fields = dict(zip(inference.blueprint.input_names, inference.fields, strict=True))
         if unknown := [name for name in fixed if name not in fields]:
             raise ValueError(f"The model has no input {unknown[0]!r} that isn't a sequence.")
-        self._inference, self._context = inference, Context(inference, fixed)
-        self._streamed = streamed(self._context.graph, memories=self._context.memories)
-        self._caches = GrowingCaches(self._streamed.caches)
+        self._inference, self._encoder = inference, EncoderMemory(inference, fixed)
+        self._streamed = streamed(self._encoder.graph, memories=self._encoder.memories)
+        self._caches = KVCaches(self._streamed.caches)
         self._rates = self._streamed.rates
         self._state = Variables(new_lock(), inference.weights.allocate)
         shown = {each.leaf: f"array {n}" for n, each in enumerate(self._streamed.carried)}
@@ -48,17 +49,17 @@ class Stream:
 
         self._fixed = Variables(self._state.lock)
         for name, value in fixed.items():
-            if name in self._context.names:
+            if name in self._encoder.names:
                 field = one_row(fields[name])
                 self._fixed.add(name, feed([field], [value])[1][0], field.type.dtype)
-        self._call = Variables(self._state.lock)  # The number of the call whose key it draws from.
+        self._call = Variables(self._state.lock)  # Which of the model's random keys it uses.
         if has_draws(self._streamed.graph.nodes):
             self._call.add("call", inference.draws.take(), "int32")
         self._names = [name for name in fields if name not in fixed]
         given = [fields[name] for name in self._names]
         block = self._block_fields(given)
-        # After the inputs come the context, the markers and the caches.
-        rest = self._streamed.graph.inputs[len(self._context.names) : -len(self._streamed.state)]
+        # After the model's inputs come the encoder's results, the block lengths and the KV caches.
+        rest = self._streamed.graph.inputs[len(self._encoder.names) : -len(self._streamed.state)]
         self._step = self._function([*map(one_row, given), *map(_field_for, rest)], self._one_step)
         self._block = self._function([*block, *map(_field_for, rest)], self._one_block)
         self._timed = next((n, x) for n, x in enumerate(block) if type(x) is OneSequence)
@@ -136,8 +137,8 @@ class Stream:
     def reset(self) -> None:
         """Begin a new sequence."""
         with self._state.lock:
-            self._context.refresh()
-            self._replace_state({self._started: False}, GrowingCaches(self._streamed.caches))
+            self._encoder.refresh()
+            self._replace_state({self._started: False}, KVCaches(self._streamed.caches))
 
     def get_state(self) -> tuple[Array, ...] | None:
         """A copy of each array that is carried between steps, or `None` before the first step."""
@@ -164,12 +165,12 @@ class Stream:
         values = {name: np.zeros(leaf.shape) for leaf, name in self._leaves.items()}
         for each, array in zip(carried, arrays, strict=False):
             values |= {self._leaves[leaf]: value for leaf, value in each.stored(array).items()}
-        caches = GrowingCaches(self._streamed.caches, arrays[len(carried) :])
+        caches = KVCaches(self._streamed.caches, arrays[len(carried) :])
         with self._state.lock:
             self._replace_state(values | {self._started: True}, caches)
 
-    def _replace_state(self, values: Mapping[str, Any], caches: GrowingCaches) -> None:
-        """The steps from here on have new draws, even if the state is one that it had before."""
+    def _replace_state(self, values: Mapping[str, Any], caches: KVCaches) -> None:
+        """It takes a new random key, so that going back to a state doesn't repeat its draws."""
         self._call.set({name: self._inference.draws.take() for name in self._call.arrays})
         with self._undoing():
             self._state.set(values)
@@ -179,7 +180,7 @@ class Stream:
         markers = [np.empty((count, 0), bool) for count in counts]
         with self._state.lock, self._undoing():
             cached = self._caches.arrays
-            output, *rows = function.call(x, *self._context.values, *markers, *cached)
+            output, *rows = function.call(x, *self._encoder.values, *markers, *cached)
             self._caches.append(rows)
         return output
 
@@ -202,8 +203,8 @@ class Stream:
         )
 
     def _block_fields(self, given: Sequence[Field]) -> list[Field]:
-        """The first sequence has the graph's layout. Tracing pairs the others with it."""
-        [layout] = {x.rows for x in self._streamed.inputs[: len(self._context.names)] if x.rows}
+        """The first sequence input takes the graph's layout. Tracing unifies the others with it."""
+        [layout] = {x.rows for x in self._streamed.inputs[: len(self._encoder.names)] if x.rows}
         fields: list[Field] = []
         for field in given:
             if isinstance(field.type.rows, Steps):
@@ -215,7 +216,7 @@ class Stream:
         return fields
 
     def _one_step(self, _: None, *given: Tensor) -> Traced:
-        single = streamed(self._context.graph, single=True, memories=self._context.memories)
+        single = streamed(self._encoder.graph, single=True, memories=self._encoder.memories)
         return self._applied(single.graph, given)
 
     def _one_block(self, _: None, *given: Tensor) -> Traced:
@@ -223,10 +224,10 @@ class Stream:
         return self._applied(self._streamed.graph, given)
 
     def _applied(self, graph: Graph, given: Sequence[Tensor]) -> Traced:
-        """A graph on the live state. What has no rows gains an axis of 1, and loses it after."""
+        """Apply a step's or a block's graph to the live state, as a batch of one sample."""
         blueprint = self._inference.blueprint
         named = dict(zip(self._names, given, strict=False)) | self._fixed.tensors
-        inputs = [x if x.rows else x[None] for x in map(named.__getitem__, self._context.names)]
+        inputs = [x if x.rows else x[None] for x in map(named.__getitem__, self._encoder.names)]
         state = list(self._state.tensors.values())
         arguments = [x.node for x in [*inputs, *given[len(self._names) :], *state]]
         roots = [*graph.outputs, *(value for _, value in graph.updates)]

@@ -31,11 +31,11 @@ def trace_network(
         collector = Collector(net, seed)
         with collector.collecting():
             returned = net(**dict(zip(names, tensors, strict=True))) if names else net(*tensors)
-        # After work across the batch, a result with a row for each sample has rows again.
+        # Work across the batch leaves a fixed first axis. If that is the batch size, retype it.
         returned = tree.map(
             lambda y: with_leading(y, Samples()) if isinstance(y, Tensor) else y, returned
         )
-        for outside in scope.current().closed_loops:  # These may be from inside a cell.
+        for outside in scope.current().closed_loops:  # Tensors from inside a cell become sequences.
             for name, (kind, y) in collector.outputs.items():
                 if kind == NAMED:
                     collector.outputs[name] = kind, Tensor(*substitute([y.node], outside))

@@ -10,7 +10,7 @@ import numpy as np
 
 from dunnock.data.fields import Field
 from dunnock.graph.types import Array, ShapeError, Type
-from dunnock.network.numbering import places, require_same_order
+from dunnock.network.names import places, require_same_order
 from dunnock.ops.arithmetic import where
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.function import Function

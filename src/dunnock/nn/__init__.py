@@ -1,6 +1,6 @@
 """Layers: descriptions of networks, whose weights a `dn.Model` owns."""
 
-from dunnock.network.numbering import NumberedName
+from dunnock.network.names import NumberedName
 from dunnock.nn import init
 from dunnock.nn.attention import Attention, TransformerBlock, _AsWideAsGiven
 from dunnock.nn.augmentation import RandomCrop, RandomFlip

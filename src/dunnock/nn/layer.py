@@ -17,7 +17,7 @@ from dunnock.graph import tree
 from dunnock.graph.printing import call_text, short
 from dunnock.graph.types import Array, ShapeError, Type, require
 from dunnock.network.apply import NAMED
-from dunnock.network.numbering import lookalikes, numbered
+from dunnock.network.names import lookalikes, numbered
 from dunnock.nn.init import initial_value
 from dunnock.ops import arithmetic, control, leaves, scope, shapes
 from dunnock.ops.tensor import Operand, Tensor
@@ -231,7 +231,7 @@ class Collector:
         return self._paths[id(layer)]
 
     def weight_names(self) -> list[str]:
-        """With their layers' places as made, for those that only the order of use tells apart."""
+        """A weight that only the order of use tells from another gets a `NumberedName`."""
         prefixes, weights = tuple(self._numbered), self.weights.items()
         shapes = {name: each.tensor.shape for name, each in weights if name.startswith(prefixes)}
         made = {

@@ -75,7 +75,7 @@ def norm(x: Operand, axis: Axes = None, *, ord: float = 2, keepdims: bool = Fals
         return (reductions.max if ord > 0 else reductions.min)(abs(x), axis, keepdims=keepdims)
     if ord == 0:
         return count_nonzero(x, axis, keepdims=keepdims).astype(x.dtype)
-    # Dividing by the element that counts most keeps the powers within the type's range.
+    # Dividing by the largest element keeps the powers from overflowing or underflowing.
     scale = arithmetic.stop_gradient(reductions.peak(abs(x), axis, keepdims=True))
     scale = where((scale > 0) & (scale < math.inf) & (ord > 1), scale, 1)
     x = x / scale

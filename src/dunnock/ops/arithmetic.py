@@ -100,7 +100,7 @@ def truncated_divide(a: Tensor, b: Operand) -> Tensor:
 
 
 def _is_past_the_floor(rest: Tensor, divisor: Tensor) -> Tensor:
-    """Whether the division that left this `fmod` rounded its quotient up."""
+    """Whether truncating the quotient rounded it up, given the `fmod` that this left."""
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 

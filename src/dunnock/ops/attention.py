@@ -237,7 +237,7 @@ def attention(
     pairs, (q, k, v) = _paired(q, k, v, bool(causal) or window is not None, window)
     factor = leaves.as_tensor(max(q.shape[-1], 1) ** -0.5 if scale is None else scale, q.dtype)
     require(not factor.ndim, f"The scale of attention is one number, not {factor.shape}.")
-    if isinstance(scale, Tensor):  # It may be learned, and no gradient sums over pairs.
+    if isinstance(scale, Tensor):  # Fold it into q: the kernel can't sum its gradient.
         q, factor = q * factor.astype(q.dtype), leaves.as_tensor(1, q.dtype)
     return softmax_sums(pairs, q, k, v, factor, dropout)
 
@@ -246,14 +246,14 @@ def softmax_sums(
     pairs: Pairs, q: Tensor, k: Tensor, v: Tensor, scale: Tensor, dropout: float = 0.0
 ) -> Tensor:
     if pairs.causal:
-        # A later value's weight is zero, but zero times NaN is NaN. Scores are truly masked, so
-        # such a value spoils its key instead. In training, it fails the step either way.
+        # A future value has weight 0, but 0 * NaN is NaN. So move its NaN into its key, whose
+        # score is masked by a select. In training, such a value fails the step either way.
         spoiled = k + (v - v).sum(-1, keepdims=True)
         k, v = control.by_mode((k, v), (spoiled, arithmetic.where(arithmetic.isfinite(v), v, 0)))
     scores = PairDots(pairs)(q, k) * scale
     weights = arithmetic.exp(scores - SpreadPairs(pairs)(PeakScores(pairs)(scores)))
     total = SumPairs(pairs)(weights)
-    # Dividing the sums, and not the weights, lets the gradient visit the pairs only once.
+    # Normalise the output, as flash attention does, so the gradient needs one pass over the pairs.
     factor = 1 / arithmetic.where(total == 0, 1, total)
     if dropout:
         own = SpreadPairs(pairs)(random.bits(total.shape))
@@ -298,7 +298,7 @@ def rotary(x: Tensor) -> Tensor:
     require(size % 2 == 0, f"Rotary positions need heads of an even size, not {size}.")
     rates = _ROTARY_BASE ** (-np.arange(0, size, 2) / size)
     times = (sequences.times(x) if x.ndim == 3 else leaves.iota(x.shape[1]))[:, None, None]
-    # Whole blocks of steps turn by less than a circle, which keeps a long stream accurate.
+    # Reduce each block's angle modulo 2 pi in float64, so a long stream stays accurate.
     blocks, within = (t.astype(x.dtype) for t in (times // _ROTARY_BLOCK, times % _ROTARY_BLOCK))
     angles = blocks * (rates * _ROTARY_BLOCK % (2 * np.pi)) + within * rates
     cos, sin = arithmetic.cos(angles), arithmetic.sin(angles)

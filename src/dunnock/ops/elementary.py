@@ -16,7 +16,7 @@ from dunnock.ops.arithmetic import exp, expm1, log, log1p, promote, sqrt, stop_g
 from dunnock.ops.indexing import Take
 from dunnock.ops.tensor import Operand, Tensor
 
-_HUGE = 2.0**30  # Beside its square, 1 is lost in either float type.
+_HUGE = 2.0**30  # Above this, 1 + x * x rounds to x * x in either float type.
 
 
 def _float(x: Operand) -> Tensor:

@@ -203,18 +203,21 @@ class Cast(Linear, Pointwise):
         return cast(cotangent, x.dtype)
 
 
-# A cast that the user didn't ask for (see `widening.py`). Only its identity tells it from others.
-WIDEN = Cast("int64")
+@dataclass(frozen=True)
+class Widen(Cast):
+    """An implicit cast to int64, which `widening.py` may undo. It is saved as a plain cast."""
+
+    dtype: str = "int64"
 
 
 def widened(x: Tensor) -> Tensor:
     """Narrow integers or booleans in int64, and anything else as it is."""
-    return x if x.is_float or x.dtype == "int64" else WIDEN(x)
+    return x if x.is_float or x.dtype == "int64" else Widen()(x)
 
 
 def unwidened(x: Tensor) -> Tensor:
     """The same values, in the type that they had before `widened`."""
-    return Tensor(x.node.inputs[0]) if x.node.op is WIDEN else x
+    return Tensor(x.node.inputs[0]) if isinstance(x.node.op, Widen) else x
 
 
 def cast(x: Operand, dtype: Any) -> Tensor:

@@ -57,7 +57,7 @@ def real_power(base: Tensor, exponent: Tensor, *, may_be_whole: bool) -> Tensor:
     whole = exponent == arithmetic.floor(exponent)
     size = _made_exact(size, length, exponent, whole)
     odd = whole & (exponent * 0.5 != arithmetic.floor(exponent * 0.5))
-    power = where(odd & ((base < 0) | (1 / base < 0)), -size, size)  # The second finds -0.
+    power = where(odd & ((base < 0) | (1 / base < 0)), -size, size)  # 1 / -0.0 is negative.
     for small in (1, 2, 3):  # The powers whose first derivatives at zero aren't all zero.
         chosen = zero & (exponent == small)
         power = where(chosen, whole_power(where(chosen, base, 0), small), power)

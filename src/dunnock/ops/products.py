@@ -166,7 +166,7 @@ def _without_ellipses(
 
 
 def _with_one_axis_of_samples(terms: list[str], result: str, tensors: list[Tensor]) -> list[Tensor]:
-    """Only one letter can stand for rows, and it must come first wherever it is."""
+    """Keep one letter as the batch's rows, first in every term. Others become fixed axes."""
     leading = [term[0] for term, x in zip(terms, tensors, strict=True) if x.rows]
     able = [c for c in leading if all(c not in term[1:] for term in [*terms, result])]
     kept = next((c for c in able if c in result), able[0] if able else "")

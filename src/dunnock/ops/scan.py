@@ -192,12 +192,14 @@ def close_loop(
     carries, roots = [state.node for state in states], [state.node for state in nexts]
     inside = dict.fromkeys([*carries, *between(carries, roots)])
     uniform = (x for node in inside for x in node.inputs if isinstance(x.op, shapes.Broadcast))
-    inside |= {x: None for x in uniform if isinstance(x.rows, Pairs)}  # Capture just the number.
+    inside |= {
+        x: None for x in uniform if isinstance(x.rows, Pairs)
+    }  # Capture the scalar, not its pairs.
     body, captured = body_of(carries, inside, roots)
     op = Scan(sequences.layout_of(states[0]), reverse, body)
     loop = Node(op, *(initial.node for initial in initials), *captured)
     results = [(node, Node(Result(index), loop)) for index, node in enumerate(carries + roots)]
-    # Reversed, so that a state that is handed on as another's next value still means itself.
+    # A node can be both one state and another's next value. Reversed, the former meaning wins.
     replacements = {node: result for node, result in reversed(results) if node in inside}
     scope.current().closed_loops.append(replacements)
     return [Tensor(node) for node in substitute((x.node for x in wanted), replacements)]

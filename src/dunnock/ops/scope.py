@@ -23,7 +23,7 @@ class Scope:
     samples: int | BatchSize | None = None
     random_sites: int = 0
     frozen: bool = False  # Inside `nn.Frozen`: in evaluation mode, with no weight trained.
-    # For each scan, what stands outside it for the values that were traced in its step.
+    # For each scan: the nodes that were traced in its step, and their sequences outside it.
     closed_loops: list[dict[Node, Node]] = field(default_factory=list)
 
     @contextlib.contextmanager

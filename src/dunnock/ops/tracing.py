@@ -44,7 +44,7 @@ def trace(
 
 def _share_layout(types: Sequence[Type], error: LayoutError) -> list[Type]:
     first, second = error.layouts
-    # The later input yields, so that a target follows the network and not the reverse.
+    # Replace the later input's layout, so that a target takes the network's and not the reverse.
     for layout in reversed(dict.fromkeys(each.rows for each in types)):
         if layout in error.layouts and first.source != second.source and not layout.resizes:
             other = second if layout == first else first

@@ -23,7 +23,7 @@ def _wide_sources(x: Tensor) -> list[Node] | None:
     found, pending = {x.node: None}, [x.node]
     while pending:
         node = pending.pop()
-        if node.op is elementwise.WIDEN:
+        if isinstance(node.op, elementwise.Widen):
             continue
         operands = [each for each in node.inputs if each.dtype == "int64"]
         if not operands or isinstance(node.op, elementwise.Cast):
@@ -53,7 +53,7 @@ def in_int32_if_small(x: Tensor) -> Tensor:
         sizes[node] = _size(node, [sizes[each] for each in node.inputs if each in sizes])
         if sizes[node] >= 2**31:
             return x
-        if node.op is elementwise.WIDEN:
+        if isinstance(node.op, elementwise.Widen):
             narrow[node] = elementwise.cast(Tensor(node), "int32").node
         else:
             narrow[node] = node.with_inputs(narrow.get(each, each) for each in node.inputs)

@@ -1,4 +1,4 @@
-"""One update from several batches.
+"""Gradient accumulation: one update from several batches.
 
 Until the update, everything that they would change waits in variables of its own. So an error or
 Ctrl-C among them changes nothing, and a checkpoint never holds a part of an update.
@@ -19,12 +19,12 @@ from dunnock.ops.arithmetic import maximum, where
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Signature, Traced
+from dunnock.training.examples import Examples
 from dunnock.training.losses.terms import by_count
 from dunnock.training.metrics.naming import Metrics
 from dunnock.training.metrics.tallies import SKIPPED, Totals, tally
 from dunnock.training.optim.bound import Updates
 from dunnock.training.optim.updater import nan_unless_finite, require_finite
-from dunnock.training.problem import Examples
 from dunnock.training.stepper import QueuedStep, Stepper, Update
 
 

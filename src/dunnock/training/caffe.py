@@ -63,7 +63,7 @@ def optimizer(solver: PathLike, net: Model | PathLike) -> Optimizer:
             *(settings.lr_policy, settings.gamma, settings.power, settings.stepsize),
             *(tuple(settings.stepvalue), settings.max_iter),
         )
-        # Caffe's velocity holds the rate, and moves the weights even once that is 0. So the rate is
+        # Caffe's momentum includes the rate, and moves the weights even at rate 0. So the rate is
         # one of the rules, and the optimizer's own is 1.
         return Optimizer(1.0, decay, *_rules(settings, rate))
 

@@ -15,7 +15,8 @@ from dunnock.ops.tensor import Tensor
 from dunnock.runtime.function import Function
 from dunnock.runtime.variant import Traced
 from dunnock.training import curvature
-from dunnock.training.problem import Examples, Outcome, Problem
+from dunnock.training.examples import Examples
+from dunnock.training.problem import Outcome, Problem
 
 
 class FlatLoss:
@@ -71,7 +72,7 @@ class FlatLoss:
         """The mean over a data set, from the means over its parts."""
         # Every part must see the same weights.
         with self._problem.group.sharing_errors(), self._problem.lock(*arguments[:3]):
-            # Terms with different counts would each need their own share of every part.
+            # Chunks' means are pooled by one count, so a loss with several must run unchunked.
             whole = self._problem.has_several_counts
             total, *means = _pooled(self._problem.parts(function, *arguments, needs_whole=whole))
         if not total:

@@ -103,7 +103,7 @@ class Objective:
 
     def for_scipy(self, x: Any, y: Any = None, *, sample_weight: Any = None) -> ScipyObjective:
         """The objective on this data, for `minimize(f, f.x0, jac=True, hessp=f.hessp)`."""
-        data = self._problem.checked((x, y, sample_weight))
+        data = self._problem.reader.checked((x, y, sample_weight))
         functions = self._flat.gradient, self._flat.hvp_alone, self._flat.gauss_newton_alone
         bound = (functools.partial(self._flat.mean, function, *data) for function in functions)
         return ScipyObjective(self.model.get_flat(), *bound)
@@ -141,7 +141,9 @@ class Objective:
     def _operator(self, function: Function, data: Arguments, at: Any) -> Any:
         at = self.model.get_flat() if at is None else np.array(at, self.model.dtype)
         self.model.internals.split(at)  # Refuses a wrong size now.
-        product = functools.partial(self._flat.mean, function, *self._problem.checked(data), at)
+        product = functools.partial(
+            self._flat.mean, function, *self._problem.reader.checked(data), at
+        )
         return symmetric_operator(self.model.internals.size, product)
 
 

@@ -24,12 +24,13 @@ from dunnock.system.locks import new_lock
 from dunnock.training.checkpoints.contents import Saved, grouped, require_same_arrays, saved_count
 from dunnock.training.diagnostics.inspection import Inspection, chosen_layers, inspection_of
 from dunnock.training.diagnostics.not_finite import explained
+from dunnock.training.examples import Examples
 from dunnock.training.metrics.naming import Metrics
 from dunnock.training.metrics.tallies import Totals, tally, traced_names
 from dunnock.training.optim.bound import Updates
 from dunnock.training.optim.sparse import Gradient, weight_gradients
 from dunnock.training.optim.updater import Updater, nan_unless_finite, require_finite
-from dunnock.training.problem import Examples, Outcome, Problem
+from dunnock.training.problem import Outcome, Problem
 
 
 class EmptyBatchError(SampleError):
@@ -64,7 +65,7 @@ class Stepper:
         self.lock = self.model.weights.lock
         # Serialises this trainer's steps. The models' locks are taken together inside the compiled
         # call, since two trainers whose losses read each other's model could otherwise deadlock.
-        self.turn = new_lock()
+        self.step_lock = new_lock()
         self.counters = Variables(self.lock, self.model.weights.allocate)
         self._skipped = self.counters.add("skipped", 0, "int64")
         # Running statistics from `gradient`, which wait for `apply_gradient`.
@@ -75,7 +76,7 @@ class Stepper:
         self._tallying: BoundedCache[Metrics, tuple[Update, Totals]] = BoundedCache(8)
         self._rates, self._bound = updater.rates, updater.bound
 
-        # Nothing reads this step's totals, but with them it shares `fit`'s code.
+        # Keep unused metric totals, so that `step` and `fit` compile the same graph.
         self.step, _ = self._new_tallying(())
         self.step_with_output = Update.of(problem.function, self._step_with_output)
         self._inspection = problem.function(self._gradients_and_outputs)
@@ -86,7 +87,7 @@ class Stepper:
 
     def run(self, update: Update, *arguments: Any) -> Any:
         """Make one update, at the rates that the schedules give for it."""
-        with self.turn:
+        with self.step_lock:
             self.updater.queued_count = None
             if self._rates.schedules:
                 self._rates.set_for(self.updater.updates_so_far)
@@ -102,7 +103,7 @@ class Stepper:
 
     def plain_step(self, x: Any, y: Any) -> float:
         """`run(step, x, y, None)`, inlined, since a microsecond matters on a small network."""
-        with self.turn:
+        with self.step_lock:
             if not self._bound.is_ready:
                 return float(self.run(self.step, x, y, None))
             if self._rates.schedules:
@@ -141,7 +142,7 @@ class Stepper:
         self, update: Update, behind: QueuedStep | None, *arguments: Any
     ) -> QueuedStep | None:
         """As `run`, but it only queues the update, as `queue` does."""
-        with self.turn:
+        with self.step_lock:
             count, self.updater.queued_count = self.updater.queued_count if behind else None, None
             if self._rates.schedules:
                 count = self.updater.updates_so_far if count is None else count
@@ -176,21 +177,21 @@ class Stepper:
 
     def usual(self, update: Update) -> Function:
         """The form of an update that the next step would call."""
-        with self.turn:
+        with self.step_lock:
             return update.quick if self._bound.prepare() else update.exact
 
     def forget_gradients(self) -> None:
         self._pending, self._taken = {}, 0
 
     def gradient(self, *arguments: Any) -> tuple[float, Array]:
-        with self.turn:
+        with self.step_lock:
             self._taken_cell.arrays["taken"][...] = self._taken % 2**31
             loss, flat, self._pending = self.call(self._gradient, *arguments)
             self._taken += 1
         return float(loss), flat
 
     def apply_gradient(self, flat: Any) -> None:
-        with self.turn, self.lock:
+        with self.step_lock, self.lock:
             pending = self._pending
             if not pending:
                 self.run(self._apply, flat)

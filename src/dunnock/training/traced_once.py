@@ -61,7 +61,7 @@ class TracedOnce:
         return _Recording(holes, results, Graph(*nodes), own)
 
     def _require_unchanged(self) -> None:
-        """Other types need another trace, which must see the captured values that the first did."""
+        """Before tracing for new argument types, check that no captured value has changed."""
         first = self._first
         if first and not same_work(first.graph, self._record(first.arguments, first.scope).graph):
             raise ValueError(

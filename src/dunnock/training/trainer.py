@@ -57,7 +57,7 @@ class Trainer(Learner):
         problem = Problem(model, loss, penalty, comm)
         self._stepper = Stepper(problem, Updater(model.internals, optimizer, clip_norm))
         self._accumulators: BoundedCache[Totals, Accumulator] = BoundedCache(1)
-        super().__init__(problem, settings, self._stepper.turn)
+        super().__init__(problem, settings, self._stepper.step_lock)
         with self._problem.group.sharing_errors():
             if self._problem.group.size > 1:
                 first = self._stepper.updater.rates.at(0)
@@ -131,7 +131,7 @@ class Trainer(Learner):
 
     def reset(self) -> None:
         """Return the optimizer and its schedule to their start, and forget any `gradient`."""
-        with self._turn:
+        with self._step_lock:
             self._stepper.updater.reset()
             self._stepper.forget_gradients()
             self._run = None

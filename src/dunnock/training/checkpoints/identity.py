@@ -9,7 +9,7 @@ import numpy as np
 
 from dunnock.graph.types import Steps, require
 from dunnock.network.blueprint import Blueprint
-from dunnock.network.numbering import places, require_same_order
+from dunnock.network.names import places, require_same_order
 from dunnock.ops.leaves import Constant
 from dunnock.system.version import VERSION
 from dunnock.training.checkpoints.probe import LONGEST_PROBE, SHORTEST_PROBE, probe_length, response

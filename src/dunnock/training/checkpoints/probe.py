@@ -28,7 +28,7 @@ from dunnock.ops.sequences import SlidingSteps
 from dunnock.ops.tensor import Tensor
 
 SHORTEST_PROBE, LONGEST_PROBE = 8, 2**16  # In steps.
-_SAMPLE_SIZES = np.array([0.5, 30.0])  # The second reaches where activations saturate.
+_SAMPLE_SIZES = np.array([0.5, 30.0])  # The second sample saturates the activations.
 _PERIOD = 1009
 _RANDOM_BITS = 2**29  # A uniform draw of 0.625.
 Digests = list[list[float]]
@@ -101,7 +101,7 @@ def _response(blueprint: Blueprint, steps: int) -> Digests:
 
 def _repeatable(node: Node) -> Node | None:
     """Fixed values for what may differ between two runs of one network."""
-    if node.op == Elementwise("mix"):  # Its place in the code depends on any dropout before it.
+    if node.op == Elementwise("mix"):  # A random draw, whose value shifts with any dropout.
         return leaves.full(node.shape, _RANDOM_BITS, "int32").node
     if isinstance(node.op, leaves.Variable):  # Another model's live weight.
         return leaves.constant(_pattern(node.shape, 0) / 4 + 0.3, node.dtype).node

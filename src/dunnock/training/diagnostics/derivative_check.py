@@ -57,7 +57,7 @@ def check_derivatives(
         [_random(f, rng) for f in fields] if x is None else model.internals.inference.in_order(x)
     )
     batch, point = feed(fields, given)
-    # Away from their initial zeros and ones, where a wrong term could vanish.
+    # Perturb the weights: at their initial zeros and ones, a wrong term could vanish.
     weights = model.internals.split(model.get_flat())
     point += [np.array(w + 0.1 * rng.standard_normal(w.shape)) for w in weights.values()]
     fields += tuple(

@@ -11,7 +11,7 @@ import numpy as np
 from dunnock.data.ragged import Ragged
 from dunnock.graph.printing import table
 from dunnock.graph.types import Array
-from dunnock.training.globs import matching
+from dunnock.network.names import matching
 
 QUANTITIES = ("weights", "gradients", "outputs")
 
@@ -55,7 +55,7 @@ def _statistics(arrays: Sequence[Array]) -> Statistics:
     values = np.concatenate([array.ravel() for array in arrays], dtype=float)
     if not values.size:
         return Statistics(*[math.nan] * 4)
-    with np.errstate(all="ignore"):  # Finding where NaN begins is one use of this.
+    with np.errstate(all="ignore"):  # NaN is no error here: users inspect to find it.
         low, high = np.percentile(values, [5, 95])
         return Statistics(float(low), float(values.mean()), float(high), float(values.var()))
 

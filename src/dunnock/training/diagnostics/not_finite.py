@@ -1,7 +1,7 @@
 """Where a step's NaN or infinity began.
 
-The evaluator runs the step again, and passes the blame for each such value on from the operand
-that brought it. So one that was harmless, such as a masked logit's -inf, is not named.
+The evaluator runs the step again, and tracks for each such value the op that first produced it.
+Only one that reaches a failed check is named, so a harmless one, such as a masked logit, isn't.
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ import contextlib
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +14,6 @@ from dunnock.system.extras import optional
 from dunnock.system.files import PathLike, write_atomically
 from dunnock.system.pickling import publish
 from dunnock.training.diagnostics.inspection import QUANTITIES
-
-if TYPE_CHECKING:
-    from dunnock.training.fit.history import History
 
 __all__ = ["confusion", "history", "layers"]
 
@@ -47,7 +44,7 @@ def _over_epochs(axes: Any) -> None:
     axes.grid(alpha=0.3)
 
 
-def history(history: History, path: PathLike | None = None) -> Any:
+def history(history: Any, path: PathLike | None = None) -> Any:
     """The loss and each metric by epoch, on the training and the validation data."""
     if not history.epochs:
         raise ValueError("The history has no epochs to plot.")
@@ -67,7 +64,7 @@ def history(history: History, path: PathLike | None = None) -> Any:
     return figure
 
 
-def layers(history: History, path: PathLike | None = None) -> Any:
+def layers(history: Any, path: PathLike | None = None) -> Any:
     """What `Trainer.inspector` recorded, by epoch: a row for each layer."""
     if not history.inspections:
         raise ValueError("Nothing was recorded. Pass on_epoch=trainer.inspector(x, y) to fit.")

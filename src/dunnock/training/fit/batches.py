@@ -15,8 +15,9 @@ from dunnock.data.lazy_rows import LazyRows
 from dunnock.data.ragged import Ragged
 from dunnock.graph.types import Array, positive
 from dunnock.ops.control import LocatedError
+from dunnock.training.examples import Nesting
 from dunnock.training.fit.loaders import Arguments, Loader, as_arguments, loader_for_validation
-from dunnock.training.problem import Arrangement, Problem
+from dunnock.training.problem import Problem
 
 # Batches, each with its samples' numbers in the data set, or its own number in a loader.
 Epoch = Generator[tuple[Arguments, Array | int], None, None]
@@ -39,11 +40,11 @@ class Dataset:
 
     def __init__(self, problem: Problem, x: Any, y: Any, sample_weight: Any) -> None:
         self._problem = problem
-        self._signature, values = problem.describe(x, y, sample_weight, {})
+        self._signature, values = problem.reader.describe(x, y, sample_weight, {})
         self._data = self._signature.read(values)
         self.size = count_samples(self._signature.fields, self._data)
         self.lengths = next((x.lengths for x in self._data if isinstance(x, Ragged)), None)
-        only_target = self._signature.arrangement == Arrangement((None,), False, (), False)
+        only_target = self._signature.arrangement == Nesting((None,), False, (), False)
         self._plain = only_target and not problem.model.internals.blueprint.inputs
 
     @property
@@ -58,7 +59,7 @@ class Dataset:
         ]
         if self._plain:
             return parts[0], parts[1], None
-        return self._problem.arguments(self._signature, parts)
+        return self._problem.reader.arguments(self._signature, parts)
 
     def take_share(self, indices: Array) -> Arguments:
         """This rank's part of a batch."""
@@ -73,7 +74,7 @@ class Dataset:
         parts = [
             x[indices] if isinstance(x, Ragged) else LazyRows(x, chosen=indices) for x in self._data
         ]
-        return self._problem.arguments(self._signature, parts)
+        return self._problem.reader.arguments(self._signature, parts)
 
     def split(self, fraction: float, rng: np.random.Generator) -> tuple[Array, Array]:
         """The indices to train on, and those to validate on."""
@@ -146,7 +147,7 @@ class HeldOut:
 
         def numbered(loader: Loader) -> Iterator[Arguments]:
             nonlocal place
-            # A function draws the same numbers each time.
+            # A fixed seed gives a function the same validation batches at every epoch.
             for number, batch in enumerate(loader.batches(np.random.default_rng([self.seed, 4]))):
                 place = number
                 yield batch
@@ -164,7 +165,7 @@ def held_out(problem: Problem, validation: Any, seed: int) -> HeldOut | None:
     if loader := loader_for_validation(problem, validation):
         return HeldOut(loader, seed)
     arguments = as_arguments(validation, "Validation data, unless it is a loader,")
-    Dataset(problem, *arguments)  # A mistake in it shouldn't wait for the end of an epoch.
+    Dataset(problem, *arguments)  # Check it now, and not after the first epoch.
     return HeldOut(arguments, seed)
 
 

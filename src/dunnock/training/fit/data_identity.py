@@ -11,7 +11,7 @@ import numpy as np
 from dunnock.data.ragged import Ragged
 from dunnock.training.fit.batches import Dataset, FromArrays, FromLoader, HeldOut
 from dunnock.training.fit.loaders import Arguments, Loader
-from dunnock.training.fit.resuming import AFRESH
+from dunnock.training.fit.run import AFRESH
 from dunnock.training.problem import Problem
 
 SAMPLES, _FIRST = "number of training samples", "first batch"
@@ -53,7 +53,7 @@ class DataIdentity:
                 )
         if self._function and _FIRST in theirs:
             state, checksum = theirs[_FIRST]
-            # A function that doesn't repeat itself can't be told from another.
+            # A mismatch proves nothing unless the function is deterministic, so call it twice.
             if checksum != (ours := self._first_from(state)) and ours == self._first_from(state):
                 raise ValueError(f"The checkpoint is from other data: x's batches differ. {AFRESH}")
 
@@ -76,7 +76,7 @@ class DataIdentity:
         return _checksum(dataset, np.arange(dataset.size))
 
     def _of_list(self, kind: str, loader: Loader) -> dict[str, int]:
-        """Reading any other loader might use up its batches, or change their order."""
+        """Only a list has a checksum: reading another loader might consume or reshuffle it."""
         if not isinstance(loader.source, Sequence):
             return {}
         batches = loader.batches(np.random.default_rng(0))
@@ -92,7 +92,7 @@ def _of_samples(kind: str, dataset: Dataset, whole: bool) -> dict[str, int]:
 
 
 def _checksum(dataset: Dataset, samples: np.ndarray) -> int:
-    """It doesn't depend on the order of the targets in their dict."""
+    """A CRC of some samples, which doesn't depend on the order of the targets in their dict."""
     total = 0
     for field, data in dataset.columns:
         dtype = "<f4" if field.type.dtype.startswith("float") else "<f8"

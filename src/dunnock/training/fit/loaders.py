@@ -52,10 +52,10 @@ def loader_for_inputs(problem: Problem, x: Any, y: Any, sample_weight: Any) -> L
     """The loader that `x` is, unless it is the model's inputs."""
     alone = y is None and sample_weight is None
     if isinstance(x, Sequence):
-        # A dict is no sample, so the error for a list of them should be about batches.
+        # Take a list of dicts for batches, so that its error message describes a batch.
         batched = _starts_with_a_batch(problem, x) or (len(x) > 0 and isinstance(x[0], Mapping))
         is_loader = alone and batched and not _is_input(problem, [x[0]])
-    else:  # With targets, what can be iterated may be the sequences themselves.
+    else:  # If targets are given, an iterable may be the sequences, and not a loader.
         takes_steps = problem.model.internals.blueprint.has_steps
         is_loader = callable(x) or (_is_stream(x) and (alone or not takes_steps))
     if alone and not is_loader and _is_data_set(x):

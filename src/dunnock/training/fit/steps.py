@@ -1,4 +1,4 @@
-"""A step for each of some batches: one at a time, or queued so that a GPU never waits."""
+"""The inner loop of `fit`: steps that run synchronously, or are queued to keep a GPU busy."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dunnock.training.stepper import EmptyBatchError, QueuedStep
 
 Batches = Iterable[tuple[Arguments, Array | int]]
 Updates = Generator[tuple[int, Any], None, None]  # Each one's number of batches, and any loss.
-Start = Callable[..., QueuedStep | None]  # Of the step that it is behind, and then a batch.
+Start = Callable[..., QueuedStep | None]  # Takes the previous queued step, and a batch.
 
 
 def one_by_one(
@@ -58,7 +58,7 @@ def queued(
     except Exception:
         queue.settle(len(queue))  # An earlier batch's error comes first.
         raise
-    finally:  # After Ctrl-C. What is read next comes after these on the GPU, so none is waited for.
+    finally:  # Only Ctrl-C leaves steps here. Later reads are ordered after them, so don't wait.
         for each, _ in reversed(queue):
             each.call.cancel()
 
@@ -72,7 +72,7 @@ class _Queue(deque[tuple[QueuedStep, Array | int]]):
             step, place = self.popleft()
             step.call.wait(is_over=True)
             if step.call.failure():
-                self.clear()  # They have all been skipped.
+                self.clear()  # The GPU skips every step after a failed one.
             try:
                 step.check()
             except LocatedError as error:

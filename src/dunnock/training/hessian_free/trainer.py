@@ -113,7 +113,11 @@ class HessianFree(Learner):
         vars(self).update(state, _problem=self._problem, _evaluators=self._evaluators)
 
     def _propose(self, batch: Arguments) -> tuple[float, NewtonStep]:
-        flat, weights, batch = self._loss, self.model.get_flat(), self._problem.checked(batch)
+        flat, weights, batch = (
+            self._loss,
+            self.model.get_flat(),
+            self._problem.reader.checked(batch),
+        )
         value, gradient = flat.mean(flat.gradient, *batch, None)
         loss = float(value)
         if not math.isfinite(loss) or not np.isfinite(gradient).all():
@@ -164,7 +168,7 @@ class HessianFree(Learner):
         if accumulating:
             raise ValueError("HessianFree takes a batch of any size in parts. Use a larger one.")
         names = ["loss", *(name for name, _ in metrics), "damping", "cg_iterations"]
-        totals, evaluate = Totals(names, self._turn), self._evaluator(metrics, divides=False)
+        totals, evaluate = Totals(names, self._step_lock), self._evaluator(metrics, divides=False)
 
         def step(*batch: Any) -> float:
             with self._problem.lock(*batch):

@@ -75,7 +75,7 @@ def _log_probability(
         entering = _log_sum(in_blank, _shifted(in_label, _NEVER))
         in_label = _log_sum(in_label, where(repeated, in_blank, entering)) + emitted
         in_blank = entering + blank
-        # Taking out the peak keeps the values small, so float32 stays accurate on long sequences.
+        # Subtracting each step's maximum keeps float32 accurate on long sequences.
         peak = stop_gradient(maximum(in_blank, in_label).max(-1, keepdims=True))
         return (clip(in_blank - peak, _NEVER), clip(in_label - peak, _NEVER)), peak
 

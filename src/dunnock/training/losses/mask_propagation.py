@@ -1,4 +1,4 @@
-"""Cutting what a mask leaves out from the work that leads to a loss.
+"""Push a loss's mask back to every operand, so that masked NaNs can't reach the gradient.
 
 Zeroing the loss alone isn't enough: its gradient there is `0 * NaN`, and a check still fails on a
 placeholder label. So the mask is carried back through the graph, and applied to every operand.

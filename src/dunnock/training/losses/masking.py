@@ -1,4 +1,4 @@
-"""Losses of which only some count, and what arithmetic on them means."""
+"""Masked losses, and how a mask passes through arithmetic on them."""
 
 from __future__ import annotations
 

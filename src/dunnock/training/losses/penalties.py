@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from dunnock.network.names import matching
 from dunnock.ops.tensor import Operand, Tensor
-from dunnock.training.globs import matching
 
 Penalty = Callable[[Mapping[str, Tensor]], Operand]
 

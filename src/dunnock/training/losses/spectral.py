@@ -11,7 +11,7 @@ from dunnock.ops.fourier import stft
 from dunnock.ops.tensor import Tensor
 from dunnock.training.losses.scores import configurable
 
-_POWER_FLOOR = 1e-7  # It keeps the logarithm and the root's gradient finite in silence.
+_POWER_FLOOR = 1e-7  # Keeps the log and the square root's gradient finite at 0.
 
 
 @configurable
@@ -32,7 +32,7 @@ def multi_resolution_stft(
     for window in windows:
         ours, theirs = (_magnitudes(x, positive(window, "A window")) for x in signals)
         error, size = _mean((theirs - ours) ** 2), _mean(theirs**2)
-        # A perfect match or an empty sequence stays out of the root, which has no slope at 0.
+        # Keep 0 out of the square root, whose gradient is infinite there.
         exact = error == 0
         ratio = arithmetic.where(exact, 1, error) / arithmetic.where(exact, 1, size)
         convergence = arithmetic.where(exact, 0, arithmetic.sqrt(ratio))

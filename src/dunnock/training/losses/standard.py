@@ -118,7 +118,7 @@ def sigmoid_cross_entropy(output: Tensor, target: Tensor, *, positive_weight: An
         weight = shapes.broadcast_to(leaves.asarray(positive_weight, output.dtype), output.shape)
         positive = _weighted(softplus(-output), target * weight)
         return over_features(positive + _weighted(softplus(output), 1 - target))
-    # Expand about the nearer label: for a target of 0 or 1, the other form gives inf - inf.
+    # Use the form that is exact for the nearer label. At an infinite logit the other is inf - inf.
     nearer_one = target > 0.5
     signed, distance = where(nearer_one, -output, output), where(nearer_one, 1 - target, target)
     return over_features(softplus(signed) - _weighted(signed, distance))

@@ -1,4 +1,4 @@
-"""From CTC's logits to labels, and how far those are from the truth."""
+"""CTC decoding (best path and prefix beam search), and the label error rate."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def beam_search(logits: Any, *, width: int = 16, blank: int = 0) -> list[list[in
 def _search(logits: Array, width: int, blank: int) -> list[int]:
     blank = blank_class(blank, logits.shape[-1])
     classes = [label for label in range(logits.shape[-1]) if label != blank]
-    # A prefix is the number of the one before it and its last label, so a long one costs no more.
+    # Prefixes form a trie of (parent, last label), so extending a long one copies nothing.
     empty = -1, blank
     numbers: dict[tuple[int, int], int] = {}
     # For each prefix, the probability of its alignments that end in a blank, and in its last label.

@@ -15,10 +15,11 @@ from dunnock.ops import random
 from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Traced
 from dunnock.system.locks import new_lock
+from dunnock.training.examples import Examples
 from dunnock.training.metrics.naming import Metrics
 from dunnock.training.metrics.tallies import Tally, Totals, metric_terms, tally, traced_names
 from dunnock.training.metrics.wrappers import OnArrays, OnDataSet, is_traced, unweighted
-from dunnock.training.problem import Examples, Problem
+from dunnock.training.problem import Problem
 
 
 class Evaluator:

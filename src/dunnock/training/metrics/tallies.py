@@ -12,10 +12,11 @@ from dunnock.graph.types import Array
 from dunnock.ops import leaves, shapes
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.runtime.variables import Allocate, Variables
+from dunnock.training.examples import Examples
 from dunnock.training.losses.terms import Term, as_term
 from dunnock.training.metrics.naming import Metrics
 from dunnock.training.metrics.wrappers import is_traced, unweighted
-from dunnock.training.problem import Examples, Outcome
+from dunnock.training.problem import Outcome
 
 Value = TypeVar("Value", Tensor, Array)
 

@@ -24,7 +24,7 @@ from dunnock.training.optim.intervals import Interval, UnboundedError, intervals
 
 Updates = list[tuple[Tensor, Tensor]]
 
-# After a proof fails on a step that was sound, so many more are tested before the next attempt.
+# After a false alarm, this many steps test each value before the proof is tried again.
 _STEPS_WITHOUT_PROOF = 256
 
 
@@ -91,7 +91,7 @@ class UpdateBound:
         found = intervals([rules.change.node, *(new.node for _, new in rules.states)], given)
         for old, new in rules.states:
             self._updates += zip(given[old.node], found[new.node], strict=True)
-        # Less than half the last place of the largest float can't carry any finite weight past it.
+        # A change below half an ulp of the largest float can't make a finite weight overflow.
         margin = 4 / float(np.finfo(self._dtype).eps)
         self._tested += [end.astype(self._dtype) * margin for end in found[rules.change.node]]
         self._tested += {end.node: end for each in found.values() for end in each}.values()

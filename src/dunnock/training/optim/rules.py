@@ -72,7 +72,7 @@ def by_mean_square(
 
 
 def _unbiased(step: Step, beta: float) -> Tensor:
-    """1 - beta ** count: the share of an average that isn't its start at zero."""
+    """Adam's bias correction, `1 - beta ** count`."""
     return -expm1(step.count * math.log(max(beta, 1e-300)))
 
 

@@ -15,11 +15,11 @@ from dunnock.graph.node import made_for
 from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import ShapeError, require
 from dunnock.model.state import ModelState
+from dunnock.network.names import matching
 from dunnock.ops import arithmetic, control, leaves, scope
 from dunnock.ops.sparse import SparseRows
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.runtime.variables import Variables
-from dunnock.training.globs import matching
 from dunnock.training.optim.bound import TracedRules, UpdateBound, Updates
 from dunnock.training.optim.optimizers import Optimizer
 from dunnock.training.optim.rates import Rates
@@ -28,7 +28,7 @@ from dunnock.training.optim.sparse import Gradient, RowRules, sparse_weights, wr
 
 Optimizers = Optimizer | Mapping[str, Optimizer | None]
 
-_FIRST_RANDOM_SITE = 2**20  # Past those of the network and the loss.
+_FIRST_RANDOM_SITE = 2**20  # Random draws in rules are numbered after the loss's.
 
 
 class Updater:
@@ -95,7 +95,7 @@ class Updater:
             )
             factor = arithmetic.minimum(self._clip_norm / (size + 1e-6), 1).astype(self.model.dtype)
             gradients = {name: gradient * factor for name, gradient in gradients.items()}
-            largest = 2 * size * factor  # Twice is room for the rounding.
+            largest = 2 * size * factor  # Doubled, to allow for rounding.
         by_weight = [self._update(name, g, ids.get(name)) for name, g in gradients.items()]
         updates = [each for group in by_weight for each in group]
         count = self.count + 1
@@ -193,7 +193,7 @@ def _changed(old: Tensor, new: Tensor) -> Tensor:
 
 
 def _total_size(gradients: Mapping[str, Tensor]) -> Tensor:
-    """A number that no element's size is above, in the one pass that tests for NaN too."""
+    """An upper bound on every element's magnitude. It is NaN if any element is."""
     return leaves.asarray(sum(abs(gradient).sum() for gradient in gradients.values()), float)
 
 

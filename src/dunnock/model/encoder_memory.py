@@ -1,55 +1,25 @@
-"""The arrays of any length that a stream passes to its code, so that no length compiles more."""
+"""The encoder's half of a streamed encoder-decoder, which runs once for each sequence."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-import numpy as np
-
-from dunnock.data.fields import OneSequence
 from dunnock.data.ragged import Ragged
-from dunnock.graph.node import Node
 from dunnock.graph.rewrite import inline
-from dunnock.graph.types import Array, Steps, require
+from dunnock.graph.types import Array, Steps
 from dunnock.model.inference import Inference
 from dunnock.network.streaming.context import split_context
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.variant import Signature, Traced
 
-_FIRST_ROWS = 64
 
+class EncoderMemory:
+    """The results of all that depends only on the sequences among a stream's `fixed` inputs.
 
-class GrowingCaches:
-    """The keys and values of all the steps so far. A buffer doubles when it is full."""
-
-    def __init__(self, leaves: Sequence[Node], arrays: Sequence[Any] | None = None) -> None:
-        self._buffers = [np.empty((0, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
-        self.arrays = list(self._buffers)  # The part of each that is filled.
-        if arrays is not None:
-            fields = (OneSequence("a cache of the state", leaf.type) for leaf in leaves)
-            self.append([field.steps(x) for field, x in zip(fields, arrays, strict=True)])
-            lengths = {(leaf.rows, len(x)) for leaf, x in zip(leaves, self.arrays, strict=True)}
-            require(len(lengths) == len(dict(lengths)), "The state's caches differ in length.")
-
-    def append(self, rows: Sequence[Array]) -> None:
-        filled = []
-        for number, (old, new) in enumerate(zip(self.arrays, rows, strict=True)):
-            buffer, stop = self._buffers[number], len(old) + len(new)
-            if stop > len(buffer):
-                buffer = np.empty((max(2 * stop, _FIRST_ROWS), *old.shape[1:]), old.dtype)
-                buffer[: len(old)] = old
-                self._buffers[number] = buffer
-            buffer[len(old) : stop] = new
-            filled.append(buffer[:stop])
-        self.arrays = filled
-
-
-class Context:
-    """What a stream needs of the sequences that are among its `fixed` inputs.
-
-    `graph` takes the inputs `names` and then the `values`, whose layouts are the `memories`.
+    `graph` is the decoder. It takes the inputs `names`, and then those results, `values`.
+    `memories` are the layouts of those that are sequences.
     """
 
     def __init__(self, inference: Inference, fixed: Mapping[Any, Any]) -> None:

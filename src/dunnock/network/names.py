@@ -1,19 +1,28 @@
-"""Layers that go by the order of their first use, which another network may have changed.
+"""The names of weights and layers: matching globs, and detecting swapped numbers.
 
-A flow and its inverse call the same layers in opposite orders, so "0.weight" is another weight in
-each. The order in which the layers were made is the same in both, and tells the two apart.
+An unnamed layer is numbered by its first use. A flow and its inverse call the same layers in
+opposite orders, so "0.weight" is another weight in each. The order in which the layers were
+constructed is the same in both, and tells the two apart.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Mapping
+import fnmatch
+from collections.abc import Iterable, Mapping, Sequence
 
 from dunnock.graph.types import Shape
 
 
+def matching(pattern: str, names: Sequence[str], what: str = "trainable weight") -> list[str]:
+    found = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+    if not found:
+        raise ValueError(f"{pattern!r} matches no {what}. They are {list(names)}.")
+    return found
+
+
 class NumberedName(str):
-    """The name of a weight that could be taken for another, with its layer's place as made."""
+    """A weight's name, with its layer's position in the order of construction, as `made`."""
 
     made: int
 

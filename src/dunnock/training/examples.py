@@ -1,0 +1,189 @@
+"""Reading `(x, y, sample_weight)`: the types of the targets, and how they are nested."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dunnock.data.fields import Data, Field, count_samples
+from dunnock.data.lazy_rows import as_rows
+from dunnock.data.ragged import Ragged, as_sequences, no_steps
+from dunnock.graph.types import INFERRED_DTYPES, Samples, ShapeError, Steps, Type
+from dunnock.model.state import ModelState
+from dunnock.ops.tensor import Tensor
+from dunnock.runtime.variant import Signature
+from dunnock.system.bounded_cache import BoundedCache
+
+
+@dataclass(frozen=True)
+class Nesting:
+    """What follows the model's inputs among a function's fields."""
+
+    targets: tuple[str | None, ...]  # Their keys in a dict, or `None` for the only one.
+    weighted: bool
+    vectors: tuple[str, ...]
+    in_tuple: bool  # Whether the targets came as a tuple, whose keys are then "0", "1" and so on.
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A batch in traced code, and any flat vectors that came with it."""
+
+    inputs: Sequence[Tensor]
+    target: Any
+    sample_weight: Tensor | None
+    vectors: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Fit(enum.IntEnum):
+    """How well a loss suits one reading of the targets, from worst to best."""
+
+    REFUSED = 0
+    MIXES_SAMPLES = 1
+    FITS = 2
+
+
+def by_position(targets: Sequence[Any]) -> dict[str, Any]:
+    """A tuple's items under the names that a tuple of outputs has."""
+    return {str(number): each for number, each in enumerate(targets)}
+
+
+class ExampleReader:
+    """`suits(signature)` traces the loss, for the targets whose type their shape leaves open."""
+
+    def __init__(self, model: ModelState, suits: Callable[[Signature], Fit], sorts: bool) -> None:
+        self._model, self._suits, self._sorts_targets = model, suits, sorts
+        self._signatures: BoundedCache[Hashable, Signature] = BoundedCache()
+
+    def describe(
+        self, x: Any, y: Any, sample_weight: Any, vectors: Mapping[str, Any]
+    ) -> tuple[Signature, list[Any]]:
+        if in_tuple := self._has_a_target_for_each_output(x, y):
+            y = by_position(y)
+        targets = dict(y) if isinstance(y, Mapping) else {} if y is None else {None: y}
+        if self._sorts_targets and not in_tuple:  # The ranks' dicts may be in different orders.
+            targets = {key: targets[key] for key in sorted(targets, key=str)}
+        named = {
+            "the target" if key is None else f"target {key!r}": each
+            for key, each in targets.items()
+        }
+        if sample_weight is not None:
+            named["the sample weights"] = sample_weight
+        vectors = {name: vector for name, vector in vectors.items() if vector is not None}
+        arrangement = Nesting(tuple(targets), sample_weight is not None, tuple(vectors), in_tuple)
+
+        data = {name: self._as_data(value, name) for name, value in named.items()}
+        kinds = (
+            (True, no_steps(each).dtype, no_steps(each).shape[1:])
+            if isinstance(each, Ragged)
+            else (False, each.dtype, each.shape[1:], each.ndim)
+            for each in data.values()
+        )
+        key = arrangement, *kinds
+        signature = self._signatures.get(key)
+        if signature is None:
+            signature = self._signatures[key] = self._interpret(arrangement, data)
+        return signature, [
+            *self._model.inference.in_order(x),
+            *data.values(),
+            *vectors.values(),
+        ]
+
+    def _has_a_target_for_each_output(self, x: Any, y: Any) -> bool:
+        """Whether `y` is like the model's tuple of outputs, as opposed to a list of samples."""
+        model = self._model
+        outputs = model.blueprint.outputs
+        if (
+            not isinstance(outputs, tuple)
+            or not isinstance(y, tuple | list)
+            or len(y) != len(outputs)
+        ):
+            return False
+        samples = len(model.inference.in_order(x)[0])
+        if not all(
+            isinstance(each, Sized) and getattr(each, "ndim", 1) and len(each) == samples
+            for each in y
+        ):
+            return False
+        return (
+            isinstance(y, tuple)
+            or samples != len(y)
+            or len({getattr(each, "shape", ()) for each in y}) > 1
+        )
+
+    def checked(self, data: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        """`(x, y, sample_weight)`, checked now, in a form that later calls needn't convert."""
+        signature, values = self.describe(*data, {})
+        read = signature.read(values)
+        count_samples(signature.fields, read)
+        return self.arguments(signature, read)
+
+    def arguments(self, signature: Signature, data: Sequence[Data]) -> tuple[Any, Any, Any]:
+        """The `(x, y, sample_weight)` that `describe` would take apart into `data`."""
+        examples, names = (
+            self.examples(signature.arrangement, data),
+            self._model.blueprint.inputs,
+        )
+        x = dict(zip(names, examples.inputs, strict=True)) if names else examples.inputs[0]
+        return x, examples.target, examples.sample_weight
+
+    def examples(self, arrangement: Any, values: Sequence[Any]) -> Examples:
+        remaining = iter(values)
+        inputs = [next(remaining) for _ in self._model.inference.fields]
+        targets = {key: next(remaining) for key in arrangement.targets}
+        sample_weight = next(remaining) if arrangement.weighted else None
+        vectors = {name: next(remaining) for name in arrangement.vectors}
+        target = (
+            tuple(targets.values()) if arrangement.in_tuple else targets.get(None, targets or None)
+        )
+        return Examples(inputs, target, sample_weight, vectors)
+
+    def _as_data(self, value: Any, name: str) -> Data:
+        if isinstance(value, Ragged):
+            return value
+        if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1:
+            value = list(value)
+        listed = isinstance(value, list | tuple) and all(np.ndim(item) for item in value)
+        if listed and len(value) and len(set(map(len, value))) > 1:
+            return as_sequences(value)
+        return as_rows(value, name)
+
+    def _interpret(self, arrangement: Nesting, data: Mapping[str, Data]) -> Signature:
+        """Type the targets. An array with a second axis may be sequences, if the model has any.
+
+        A target is read as its output is: the one of its name, or else any that is sequences. Only
+        the loss knows whether it pools an output first, so if it refuses that, the other is tried.
+        """
+        model, blueprint = self._model, self._model.blueprint
+        vectors = [Field(name, Type(model.dtype, (model.size,))) for name in arrangement.vectors]
+        outputs = zip(blueprint.output_names, blueprint.output_nodes, strict=True)
+        steps = {name: isinstance(y.rows, Steps) for name, y in outputs}
+        guesses = []
+        for x, key in itertools.zip_longest(data.values(), arrangement.targets):
+            guess = steps.get(key, any(steps.values()))
+            doubtful = blueprint.has_steps and not isinstance(x, Ragged) and x.ndim > 1
+            guesses.append([guess, not guess] if doubtful else [False])
+        is_certain = all(len(each) == 1 for each in guesses)
+        by_fit: dict[Fit, Signature] = {}
+        for reading in itertools.product(*guesses):
+            targets = map(self._field, data, data.values(), reading)
+            signature = Signature((*model.inference.fields, *targets, *vectors), arrangement)
+            if is_certain or (found := self._suits(signature)) is Fit.FITS:
+                return signature
+            by_fit.setdefault(found, signature)
+        return by_fit[max(by_fit)]
+
+    def _field(self, name: str, data: Data, sequence: bool) -> Field:
+        array = no_steps(data) if isinstance(data, Ragged) else data
+        if array.ndim == 0:
+            raise ShapeError(f"Expected a row for each sample in {name}, got one number.")
+        dtype = array.dtype.name if array.dtype.name in INFERRED_DTYPES else "int64"
+        if array.dtype.kind == "f" or name == "the sample weights":
+            dtype = self._model.dtype
+        rows = Steps(name) if sequence or isinstance(data, Ragged) else Samples()
+        return Field(name, Type(dtype, (rows, *array.shape[1 + sequence :])))
