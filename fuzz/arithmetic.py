@@ -317,7 +317,8 @@ def _script(inputs, rows):
     )
     return f"""import {{ load }} from "./net.mjs";
         const net = await load(read("net.wasm")), y = net.predict({{{fed}}}, {rows});
-        net.outputs.forEach(({{ name }}, n) => write(`y${{n}}`, net.outputs.length > 1 ? y[name] : y));"""
+        const several = net.outputs.length > 1;
+        net.outputs.forEach(({{ name }}, n) => write(`y${{n}}`, several ? y[name] : y));"""
 
 
 def main():
