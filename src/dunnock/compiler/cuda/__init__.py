@@ -1,1 +1,1 @@
-"""From a plan to PTX for an NVIDIA GPU, in as short a chain of launches as its work allows."""
+"""The GPU compiler: from a plan to PTX, in as few dependent kernel launches as possible."""

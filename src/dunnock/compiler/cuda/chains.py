@@ -1,9 +1,9 @@
-"""Jobs that depend on each other, and can still share a launch.
+"""Fuses dependent jobs into one launch: a *chain*.
 
-If each reads only the rows that the others wrote, one block can take a few rows through them all,
-with nothing but its own barriers in between. That makes one launch of a softmax or a layer norm,
-and of a whole pass through a small perceptron. A *unit* is what a block must have whole: a row of
-the batch, or a part of one, such as a position in a transformer.
+If row i of each job depends only on row i of the earlier ones, one block can take a few rows
+through them all, with only block barriers in between. A softmax, a layer norm or a small MLP's
+whole pass is then one launch. A *unit* is the smallest piece that can't be divided between blocks:
+a row of the batch, or a part of one, such as a position in a transformer.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from dunnock.compiler.buffers import Buffer
-from dunnock.compiler.cuda.block import VECTOR
+from dunnock.compiler.cuda.builder import VECTOR
 from dunnock.compiler.cuda.gpu import THREADS, Gpu
-from dunnock.compiler.cuda.indices import power_below
+from dunnock.compiler.cuda.indices import floor_pow2
 from dunnock.compiler.cuda.jobs import Job, typical_rows
 from dunnock.compiler.cuda.routines.elements import kept_and_reduced
 from dunnock.compiler.cuda.routines.matmul import TiledMatmul
@@ -24,11 +24,11 @@ from dunnock.compiler.cuda.sharding import Sharding
 from dunnock.compiler.kernels import Nest
 from dunnock.graph.types import MAXIMUM_LENGTH
 
-PRODUCT_ROWS = 16  # The fewest that repay reading a matrix of weights.
+PRODUCT_ROWS = 16  # The fewest rows for a block that repay its reading a matrix of weights.
 _MOST_JOBS = 32
-# Beyond these a block would have too much to do alone: the elements of a job, and its weights.
+# Limits on one block's work in a job: its elements, and the weights that it reads.
 _MOST_ELEMENTS, _MOST_WEIGHTS = 32 * THREADS, 2**14
-_LONGEST_SHARD = 256  # In the fewest units, for the accuracy of a sum over them.
+_LONGEST_SHARD = 256  # In multiples of the smallest shard. A longer sum would lose accuracy.
 
 
 def chain_sharding(jobs: Sequence[Job], gpu: Gpu) -> Sharding | None:
@@ -43,7 +43,7 @@ def chain_sharding(jobs: Sequence[Job], gpu: Gpu) -> Sharding | None:
 
     widest = max(_width(job) * job.routine.cut.per_row // units for job in jobs)
     each = widest * units * typical_rows(rows) // gpu.enough_blocks
-    smallest = power_below(min(max(each, THREADS), 2 * VECTOR * THREADS) // max(widest, 1))
+    smallest = floor_pow2(min(max(each, THREADS), 2 * VECTOR * THREADS) // max(widest, 1))
     if any(isinstance(job.routine, TiledMatmul) for job in jobs):
         smallest = PRODUCT_ROWS
     if smallest * widest > _MOST_ELEMENTS:
@@ -59,17 +59,17 @@ def _may_join(job: Job) -> bool:
         return False
     kept, reduced = kept_and_reduced(routine.kernel)
     if routine.cut == reduced and (not job.shards or kept.scaled):
-        return False  # Its number of shards is fixed.
+        return False  # It is split along its sum, into a number of shards that can't change.
     if isinstance(routine, RowLoop):
         return True
     products, rows, columns, depth = routine.spaces()
-    plain = not routine.cuts_sum and not products.numbers and rows.scaled and rows.per_row == 1
+    plain = not routine.split_k and not products.numbers and rows.scaled and rows.per_row == 1
     return plain and columns.per_row * depth.per_row <= _MOST_WEIGHTS
 
 
 def _width(job: Job) -> int:
-    """The elements of a job for each index along which it is cut."""
-    spaces = (space for space in kept_and_reduced(job.routine.kernel))
+    """How many elements a job has for each index of the space that blocks divide."""
+    spaces = kept_and_reduced(job.routine.kernel)
     size = math.prod(space.size(typical_rows(job.call.rows)) for space in spaces)
     return size // max(job.routine.cut.size(typical_rows(job.call.rows)), 1)
 
@@ -90,7 +90,7 @@ def _stays_within_units(jobs: Sequence[Job], units: int) -> bool:
 
 
 def _reach(job: Job, slot: int, units: int) -> tuple[int, float, float]:
-    """In an access: the distance between units, and the first unit's lowest and highest offsets."""
+    """An access's stride between units, and the lowest and highest offsets of its first unit."""
     nest, first = job.call.kernel, job.routine.cut.numbers[0]
     assert isinstance(nest, Nest)
     access, within = nest.accesses[slot], nest.axes[first].extent // units

@@ -23,11 +23,11 @@ class Gpu:
 
     @property
     def target(self) -> Target:
-        """The driver compiles PTX for its own architecture and for every later one."""
+        """The oldest architecture that will do, since the driver compiles PTX for later ones."""
         oldest = _FIRST_WITH_BFLOAT16 if self.has_bfloat16 else OLDEST_CAPABILITY
         return Target("nvptx64-nvidia-cuda", f"sm_{oldest}", "+ptx70", 32, 255)
 
     @property
     def enough_blocks(self) -> int:
-        """To keep it busy."""
+        """The number of blocks that keeps every SM busy."""
         return 2 * self.multiprocessors

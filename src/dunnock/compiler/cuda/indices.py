@@ -1,7 +1,7 @@
 """Arithmetic on indices, which are never negative.
 
-Each function takes plain numbers or values in generated code, so one formula gives both the size
-of a grid, on the host, and a block's place in it, on the GPU.
+Each function takes Python ints or IR values, so one formula gives both a grid's size, on the host,
+and a block's position in that grid, on the GPU.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ def quotient(a: Any, b: Any) -> Any:
     return (a if isinstance(a, Value) else b.like(a)).unsigned_quotient(b)
 
 
-def divided(a: Any, b: Any) -> tuple[Any, Any]:
-    """As `divmod`."""
+def div_mod(a: Any, b: Any) -> tuple[Any, Any]:
+    """`divmod`, for ints or IR values."""
     whole = quotient(a, b)
     return whole, 0 if b == 1 else a - whole * b
 
@@ -39,22 +39,22 @@ def round_up(a: Any, multiple: int) -> Any:
     return ceil_divide(a, multiple) * multiple
 
 
-def least(a: Any, b: Any) -> Any:
+def minimum(a: Any, b: Any) -> Any:
     if isinstance(a, Value):
         return a.at_most(b)
     return b.at_most(a) if isinstance(b, Value) else min(a, b)
 
 
-def most(a: Any, b: int) -> Any:
+def maximum(a: Any, b: int) -> Any:
     return a.at_least(b) if isinstance(a, Value) else max(a, b)
 
 
-def power_above(n: int) -> int:
+def ceil_pow2(n: int) -> int:
     """The least power of two that is at least `n`."""
     return 1 << (max(n, 1) - 1).bit_length()
 
 
-def power_below(n: int) -> int:
+def floor_pow2(n: int) -> int:
     """The greatest power of two that is at most `n`, or 1."""
     return 1 << (max(n, 1).bit_length() - 1)
 
@@ -66,9 +66,10 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Space:
-    """Some of a nest's axes, walked by one index.
+    """Some of a nest's axes (their `numbers`), flattened into one index.
 
-    A scaled axis is the outermost, so that every division is by a constant.
+    A *scaled* axis has its extent multiplied by the batch's rows. It goes outermost, so that
+    unflattening divides only by constants.
     """
 
     numbers: tuple[int, ...] = ()
@@ -92,7 +93,7 @@ class Space:
         return self.numbers[-1] if self.numbers else None
 
     def divides_into(self, lanes: int) -> bool:
-        """Whether each run of `lanes` indices, from a multiple of that, is along the last axis."""
+        """Whether aligned groups of `lanes` indices never cross an end of the last axis."""
         return bool(self.extents) and self.extents[-1] % lanes == 0
 
     def size(self, rows: Any) -> Any:
@@ -104,6 +105,6 @@ class Space:
     def position(self, index: Index) -> Position:
         indices = []
         for extent in reversed(self.extents[1:]):
-            index, within = divided(index, max(extent, 1))
+            index, within = div_mod(index, max(extent, 1))
             indices.append(within)
         return dict(zip(self.numbers, [index, *reversed(indices)], strict=False))

@@ -1,4 +1,4 @@
-"""Gives each call of the plan a routine, and says how it is dealt out to blocks."""
+"""Chooses a routine for each kernel call of the plan, and how thread blocks divide its work."""
 
 from __future__ import annotations
 
@@ -7,29 +7,29 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dunnock.compiler.cuda import splitting
-from dunnock.compiler.cuda.block import VECTOR
+from dunnock.compiler.cuda.batch_tables import Shards
+from dunnock.compiler.cuda.builder import VECTOR
 from dunnock.compiler.cuda.gpu import THREADS, WARP, Gpu
-from dunnock.compiler.cuda.indices import ceil_divide, power_above, power_below
+from dunnock.compiler.cuda.indices import ceil_divide, ceil_pow2, floor_pow2
 from dunnock.compiler.cuda.routines.attention import AttentionSide
 from dunnock.compiler.cuda.routines.elements import kept_and_reduced, reductions
 from dunnock.compiler.cuda.routines.matmul import spaces_of
 from dunnock.compiler.cuda.routines.routine import Routine
 from dunnock.compiler.cuda.routines.row_loop import RowLoop, clashing_axes
 from dunnock.compiler.cuda.routines.scatter import Scatter
-from dunnock.compiler.cuda.routines.tiling import tiled
-from dunnock.compiler.cuda.routines.unique import FirstPlaces
+from dunnock.compiler.cuda.routines.tiling import choose_tiling
+from dunnock.compiler.cuda.routines.unique import FirstOccurrences
 from dunnock.compiler.cuda.sharding import Sharding
-from dunnock.compiler.cuda.tables import Shards
 from dunnock.compiler.kernels import Attention, Map, Matmul, Role, Store, Unique
 from dunnock.compiler.plan import Call
 from dunnock.graph.types import Rows, Steps
 
-# Code is written before any batch is known. These are the sizes that it is tuned for.
+# Code is generated before any batch is seen, so it is tuned for these sizes.
 _TYPICAL_SAMPLES, _TYPICAL_STEPS = 64, 2048
 _WHOLE = Sharding(1, False, 1)
-_SHORT_SUM = 32  # A thread takes a sum of up to so many products alone.
-_FEW_IDS = 256  # A thread adds up to so many values of a scatter, one after another.
-# The terms that one thread adds: more are worth sharing out, and far more lose float32's accuracy.
+_SHORT_SUM = 32  # A dot product up to this long is computed by one thread.
+_FEW_IDS = 256  # A scatter with up to this many ids is a serial loop in each thread.
+# Limits on one thread's serial sum: for speed if SMs are idle, and for float32's accuracy always.
 _MANY_TERMS, _MOST_TERMS = 64, 1024
 
 
@@ -37,8 +37,8 @@ _MANY_TERMS, _MOST_TERMS = 64, 1024
 class Job:
     """A call and its routine. If `guarded`, it is skipped once a check has failed.
 
-    A sum that is cut among blocks gives `shards` of partial results, for a later job to add up.
-    `part_strides` has, for each access, the distance from one shard's to the next.
+    A reduction that is split among blocks (split-K) writes `shards` of partial results, which a
+    later job adds up. `part_strides` has each access's stride between shards.
     """
 
     call: Call
@@ -59,8 +59,8 @@ def aligned_slots(call: Call) -> frozenset[int]:
     return frozenset(slot for slot, view in enumerate(call.views) if view.offset % VECTOR == 0)
 
 
-class Jobs:
-    """In `one_block`, a call has one row and a block to itself, so no sum is cut."""
+class JobFactory:
+    """With `one_block`, as in a time loop, one block runs a call on one row, so no sum is split."""
 
     def __init__(self, gpu: Gpu, *, one_block: bool = False) -> None:
         self._gpu, self._one_block = gpu, one_block
@@ -68,13 +68,13 @@ class Jobs:
     def of(self, call: Call) -> Iterator[Job]:
         match kernel := call.kernel:
             case Unique():
-                yield Job(call, FirstPlaces(kernel, frozenset()), _WHOLE)
+                yield Job(call, FirstOccurrences(kernel, frozenset()), _WHOLE)
             case Attention():
-                yield from map(self._attention, splitting.sides_apart(call, kernel))
+                yield from map(self._attention, splitting.split_attention(call, kernel))
             case Matmul():
                 yield from self._matmul(call, splitting.with_shared_axes_kept(kernel))
             case Map() if all(axis.extent or axis.role is Role.REDUCED for axis in kernel.axes):
-                for each in splitting.scatters_apart(call, kernel):
+                for each in splitting.split_scatters(call, kernel):
                     yield from self._map(each)
 
     def _rows(self, call: Call) -> int:
@@ -97,25 +97,29 @@ class Jobs:
             yield from self._row_loop(call, nest)
             return
 
-        bare, *epilogue = splitting.epilogue_apart(call, nest)
+        bare, *epilogue = splitting.split_epilogue(call, nest)
         assert isinstance(bare.kernel, Matmul)
         if not tiles:
             yield from self._map(splitting.as_map(bare, bare.kernel))
         else:
-            options = {"may_cut_sum": not self._one_block}
-            routine, sharding = tiled(nest, aligned_slots(call), count, self._gpu, **options)
+            options = {"may_split_k": not self._one_block}
+            routine, sharding = choose_tiling(
+                nest, aligned_slots(call), count, self._gpu, **options
+            )
             totals = reductions(nest)
-            if not routine.cuts_sum and not totals:
+            if not routine.split_k and not totals:
                 yield Job(call, routine, sharding)
                 return
-            if not routine.cuts_sum and kept_and_reduced(nest)[1] == rows and not self._one_block:
+            if not routine.split_k and kept_and_reduced(nest)[1] == rows and not self._one_block:
                 wanted = max(self._gpu.enough_blocks // routine.tiles(count), 1)
                 sharding = replace(sharding, wanted=wanted, largest=_MANY_TERMS * routine.height)
-                yield from self._in_parts(call, routine, sharding, totals)
+                yield from self._with_partial_sums(call, routine, sharding, totals)
                 return
-            routine, sharding = tiled(bare.kernel, aligned_slots(bare), count, self._gpu, **options)
-            stores = list(bare.kernel.stores) * routine.cuts_sum
-            yield from self._in_parts(bare, routine, sharding, stores)
+            routine, sharding = choose_tiling(
+                bare.kernel, aligned_slots(bare), count, self._gpu, **options
+            )
+            stores = list(bare.kernel.stores) if routine.split_k else []
+            yield from self._with_partial_sums(bare, routine, sharding, stores)
         for each in epilogue:
             yield from self._map(each)
 
@@ -130,18 +134,16 @@ class Jobs:
         warps = THREADS // WARP * (1 if self._one_block else self._gpu.enough_blocks)
         table = call.written[0].type
         size = table.row_size * typical_rows(table.rows) // max(scatter.spaces()[2].per_row, 1)
-        owners = min(power_below(warps // scatter.warps(count)), power_above(size))
+        owners = min(floor_pow2(warps // scatter.warps(count)), ceil_pow2(size))
         yield Job(call, replace(scatter, owners=owners), _WHOLE)
 
     def _row_loop(self, call: Call, nest: Map | Matmul, *, whole: bool = False) -> Iterator[Job]:
         kept, reduced = kept_and_reduced(nest)
         results, terms = (max(space.size(self._rows(call)), 1) for space in (kept, reduced))
-        routine, blocks = (
-            RowLoop(nest, aligned_slots(call), (results, terms)),
-            self._gpu.enough_blocks,
-        )
-        fewest = max(routine.fewest_kept, power_below(THREADS // terms))
-        each = max(min(power_below(results // blocks), VECTOR * THREADS), fewest)
+        routine = RowLoop(nest, aligned_slots(call), (results, terms))
+        blocks = self._gpu.enough_blocks
+        fewest = max(routine.fewest_kept, floor_pow2(THREADS // terms))
+        each = max(min(floor_pow2(results // blocks), VECTOR * THREADS), fewest)
         by_results = routine.in_spans(each)
 
         passes = ceil_divide(terms, by_results.one_pass[1])
@@ -150,23 +152,23 @@ class Jobs:
         if whole or self._one_block or not long or not reductions(nest):
             yield Job(call, by_results, Sharding(kept.per_row, kept.scaled, each))
             return
-        routine = replace(routine, cuts_sum=True)
+        routine = replace(routine, split_k=True)
         step, wanted = routine.one_pass[1], max(blocks // routine.tiles(self._rows(call)), 1)
         sharding = Sharding(
             reduced.per_row, reduced.scaled, VECTOR * step, wanted, _MOST_TERMS * step
         )
-        yield from self._in_parts(call, routine, sharding, reductions(nest))
+        yield from self._with_partial_sums(call, routine, sharding, reductions(nest))
 
-    def _in_parts(
+    def _with_partial_sums(
         self, call: Call, routine: Routine[Any], sharding: Sharding, stores: list[Store]
     ) -> Iterator[Job]:
-        """The job whose `stores` are sums over its shards, and any that then adds those up."""
+        """A job that writes partial sums for `stores`, then one that adds them up if need be."""
         if not stores or (not sharding.scaled and sharding.count(0) == 1):
             yield Job(call, routine, sharding)
             return
         rows = call.rows if sharding.scaled and isinstance(call.rows, Rows) else None
         shards = Shards(rows, sharding, sharding.count(self._rows(call)))
-        first, strides, adding = splitting.sum_in_parts(call, routine.kernel, stores, shards)
+        first, strides, adding = splitting.split_reduction(call, routine.kernel, stores, shards)
         routine = replace(routine, kernel=first.kernel, aligned=_aligned_parts(first, strides))
         yield Job(first, routine, sharding, shards=shards, part_strides=strides)
         assert isinstance(adding.kernel, Map)

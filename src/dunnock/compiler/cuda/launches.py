@@ -1,4 +1,4 @@
-"""A level as one kernel, in which each task has a range of the blocks."""
+"""Horizontal fusion: a level becomes one kernel, in which each task has a range of the blocks."""
 
 from __future__ import annotations
 
@@ -7,50 +7,51 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dunnock.compiler.cuda.block import Block, GpuModule
-from dunnock.compiler.cuda.indices import divided
-from dunnock.compiler.cuda.tasks import Argument, Code, Task
+from dunnock.compiler.cuda.builder import BlockBuilder, GpuModule
+from dunnock.compiler.cuda.indices import div_mod
+from dunnock.compiler.cuda.tasks import Argument, Task, TaskCode
 from dunnock.compiler.llvm.builder import INT32, INT64, POINTER, VOID, Index, Pointer, Value
 from dunnock.graph.types import Rows
 
 _MOST_PARAMETERS = 512  # A kernel's parameters take at most 4 KiB.
 
 
-class Blocks(NamedTuple):
-    """The number of blocks that each of some equal tasks has."""
+class BlockCount(NamedTuple):
+    """A kernel parameter: the number of blocks for each of `tasks` tasks with the same code."""
 
-    code: Code
+    code: TaskCode
     rows: Rows | None
     tasks: int
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """The `kernel` takes `words` as its parameter or, if they are `in_memory`, their address."""
+    """`words` are the kernel's parameters. If `in_memory`, they are too many, so go by address."""
 
     kernel: str
     shared_bytes: int
-    words: Sequence[Blocks | Argument]
+    words: Sequence[BlockCount | Argument]
     in_memory: bool
     tasks: Sequence[Task]
     tail: Task | None
 
 
 class _Group(NamedTuple):
-    """Equal tasks, and the words with their number of blocks and with the first's arguments.
+    """Tasks with the same code. `blocks` and `arguments` are indices into the launch's words.
 
-    The arguments that `differ` are `pitch` words further on for each of the others.
+    `arguments` are the first task's. Those that `differ` between tasks are `len(differ)` words
+    further on for each later task.
     """
 
-    code: Code
+    code: TaskCode
     tasks: int
     blocks: int
     arguments: tuple[int, ...]
     differ: frozenset[int]
 
 
-class _Kernel(NamedTuple):
-    """The tail waits for the first `awaited` groups, whose blocks take `tickets`."""
+class _KernelSpec(NamedTuple):
+    """The tail runs after the first `awaited` groups. The word `tickets` points to its counter."""
 
     groups: tuple[_Group, ...]
     awaited: int
@@ -59,27 +60,27 @@ class _Kernel(NamedTuple):
     words: int
 
 
-class Launches:
-    """Adds kernels to a module. Equal tasks, and equal launches, are written once."""
+class LaunchEmitter:
+    """Adds kernels to a module. Identical tasks, and identical launches, share their code."""
 
     def __init__(self, module: GpuModule, tickets: Argument) -> None:
         self._module, self._tickets = module, tickets
-        self._functions: dict[Code, tuple[str, int]] = {}
-        self._kernels: dict[_Kernel, tuple[str, int]] = {}
+        self._functions: dict[TaskCode, tuple[str, int]] = {}
+        self._kernels: dict[_KernelSpec, tuple[str, int]] = {}
 
     def of(self, awaited: Sequence[Task], others: Sequence[Task], tail: Task | None) -> Launch:
         """A launch whose `tail` runs once the `awaited` tasks have ended."""
-        words = _Words()
+        words = _ParameterList()
         first, rest = (words.groups(tasks) for tasks in (awaited, others))
         last = words.group([tail], blocks=-1) if tail else None
         tickets = words.shared(self._tickets) if tail else -1
-        kernel = _Kernel((*first, *rest), len(first), last, tickets, len(words.all))
+        kernel = _KernelSpec((*first, *rest), len(first), last, tickets, len(words.all))
         if kernel not in self._kernels:
             self._kernels[kernel] = self._emit(kernel)
         in_memory = kernel.words > _MOST_PARAMETERS
         return Launch(*self._kernels[kernel], words.all, in_memory, [*awaited, *others], tail)
 
-    def _emit(self, kernel: _Kernel) -> tuple[str, int]:
+    def _emit(self, kernel: _KernelSpec) -> tuple[str, int]:
         name, in_memory = f"launch{len(self._kernels)}", kernel.words > _MOST_PARAMETERS
         at_once = min(group.code.blocks_at_once for group in kernel.groups)
         with self._module.kernel(name, 1 if in_memory else kernel.words, at_once) as code:
@@ -92,7 +93,7 @@ class Launches:
                 with code.when((block - starts[-1]).within(each * group.tasks)):
                     own = block - starts[-1]
                     self._call(
-                        code, words, group, *(divided(own, each) if group.tasks > 1 else (0, own))
+                        code, words, group, *(div_mod(own, each) if group.tasks > 1 else (0, own))
                     )
                 starts.append(starts[-1] + each * group.tasks)
             if kernel.tail:
@@ -102,7 +103,9 @@ class Launches:
                     self._call(code, words, kernel.tail, 0, 0)
         return name, code.shared_bytes
 
-    def _call(self, code: Block, words: Pointer, group: _Group, task: Index, block: Index) -> None:
+    def _call(
+        self, code: BlockBuilder, words: Pointer, group: _Group, task: Index, block: Index
+    ) -> None:
         if group.code not in self._functions:
             name, count = f"task{len(self._functions)}", len(group.arguments)
             with self._module.inlined(name, INT32, *[POINTER] * count) as body:
@@ -118,11 +121,11 @@ class Launches:
         code.shared_bytes = max(code.shared_bytes, shared_bytes)
 
 
-class _Words:
+class _ParameterList:
     """A launch's parameters. An address that all of a group's tasks have is passed once."""
 
     def __init__(self) -> None:
-        self.all: list[Blocks | Argument] = []
+        self.all: list[BlockCount | Argument] = []
         self._shared: dict[Argument, int] = {}
 
     def shared(self, argument: Argument) -> int:
@@ -132,12 +135,12 @@ class _Words:
         return self._shared[argument]
 
     def groups(self, tasks: Sequence[Task]) -> list[_Group]:
-        equal: dict[tuple[Code, Rows | None], list[Task]] = defaultdict(list)
+        equal: dict[tuple[TaskCode, Rows | None], list[Task]] = defaultdict(list)
         for task in tasks:
             equal[task.code, task.rows].append(task)
         groups = []
         for (code, rows), members in equal.items():
-            self.all.append(Blocks(code, rows, len(members)))
+            self.all.append(BlockCount(code, rows, len(members)))
             groups.append(self.group(members, blocks=len(self.all) - 1))
         return groups
 

@@ -1,8 +1,8 @@
-"""Puts jobs in levels, each of which is one launch, and as few as their dependences allow.
+"""Schedules jobs into as few levels as their dependences allow. Each level is one launch.
 
-A job takes the first of these that it can: the *tail* of the latest level that it depends on, a
-chain in that level, or the next level. The tail is small work on fixed shapes, such as adding up
-partial sums, and it is done by the block that finishes last.
+A job goes in the first of these that can take it: the *tail* of the latest level that it depends
+on, a chain in that level, or the next level. A tail is small work on fixed shapes, such as adding
+up partial sums, which the last block to finish does.
 """
 
 from __future__ import annotations
@@ -13,15 +13,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dunnock.compiler.buffers import Buffer
+from dunnock.compiler.cuda.batch_tables import Shards
 from dunnock.compiler.cuda.chains import chain_sharding
 from dunnock.compiler.cuda.gpu import Gpu
 from dunnock.compiler.cuda.jobs import Job, typical_rows
-from dunnock.compiler.cuda.tables import Shards
 from dunnock.compiler.plan import TimeLoop
 
 Work = Job | TimeLoop
-# In waits for memory: the most for one job of a tail, and for all. A launch costs about 6.
-_JOB_ROUNDS, _TAIL_ROUNDS = 6, 16
+# Limits on a tail, in round trips to memory: for one job, and for all. A launch costs about 6.
+_JOB_TRIPS, _TAIL_TRIPS = 6, 16
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Level:
 
 
 def dependences(work: Sequence[Work], fault: Buffer | None = None) -> dict[Work, list[Work]]:
-    """What each must wait for: the writers of what it reads, and the readers of what it writes."""
+    """Each item's predecessors: the writers of what it reads, and the readers of what it writes."""
     writers: dict[Buffer, list[Work]] = defaultdict(list)
     readers: dict[Buffer, list[Work]] = defaultdict(list)
     found = {}
@@ -52,7 +52,7 @@ def dependences(work: Sequence[Work], fault: Buffer | None = None) -> dict[Work,
 
 
 def in_phases(jobs: Sequence[Job], after: Mapping[Work, Sequence[Work]]) -> list[list[Job]]:
-    """One block's jobs, in groups that each need a barrier after the last."""
+    """Group one block's jobs into phases of independent jobs, to be separated by barriers."""
     numbers: dict[Work, int] = {}
     phases: dict[int, list[Job]] = defaultdict(list)
     for job in jobs:
@@ -64,7 +64,7 @@ def in_phases(jobs: Sequence[Job], after: Mapping[Work, Sequence[Work]]) -> list
 def arrange(
     after: Mapping[Work, Sequence[Work]], gpu: Gpu, is_stepwise: Iterable[TimeLoop] = ()
 ) -> list[Level]:
-    """`after` has all the work in order. No tail follows a loop that is launched step by step."""
+    """`after` is from `dependences`. A stepwise loop has launches of its own, so it gets no tail."""
     levels = _Levels(after, gpu, set(is_stepwise))
     for each in after:
         levels.add(each)
@@ -85,8 +85,8 @@ class _Levels:
     def add(self, work: Work) -> None:
         number = max((self._numbers[each] for each in self._after[work]), default=-1)
         latest = [each for each in self._after[work] if self._numbers[each] == number]
-        joins = isinstance(work, Job) and latest and self._stepwise.isdisjoint(latest)
-        if not (joins and isinstance(work, Job) and self._join(work, number, latest)):
+        may_join = latest and self._stepwise.isdisjoint(latest)
+        if not (may_join and isinstance(work, Job) and self._join(work, number, latest)):
             self._start(work, number + 1)
 
     def _start(self, work: Work, number: int) -> None:
@@ -100,7 +100,10 @@ class _Levels:
 
     def _join(self, job: Job, number: int, latest: Sequence[Work]) -> bool:
         level = self.levels[number]
-        if _rounds(job) <= _JOB_ROUNDS and sum(map(_rounds, [*level.tail, job])) <= _TAIL_ROUNDS:
+        if (
+            _round_trips(job) <= _JOB_TRIPS
+            and sum(map(_round_trips, [*level.tail, job])) <= _TAIL_TRIPS
+        ):
             level.tail.append(job)
         elif all(each in self._chains for each in latest):
             members = {member for each in latest for member in self._chains[each]}
@@ -115,7 +118,7 @@ class _Levels:
         return True
 
     def postpone(self) -> None:
-        """A job that can wait needn't hold up a chain or a tail, or fill memory before its time."""
+        """Delay jobs that aren't needed yet, to shorten chains, tails and buffers' lifetimes."""
         users: dict[Work, list[Work]] = defaultdict(list)
         for work, before in self._after.items():
             for each in before:
@@ -141,9 +144,9 @@ class _Levels:
             self._start(job, number + 1 if chain else last)
 
 
-def _rounds(job: Job) -> float:
-    """Those of a job in one block. A batch's rows have no bound, but its shards nearly do."""
+def _round_trips(job: Job) -> float:
+    """The job's cost in one block. It is unbounded if it grows with the batch."""
     rows = job.call.rows
     if job.shards or not (rows is None or isinstance(rows, Shards)):
         return math.inf
-    return job.routine.rounds(typical_rows(rows))
+    return job.routine.round_trips(typical_rows(rows))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dunnock.compiler.cuda.gathers import gather_folds
+from dunnock.compiler.cuda.col2im import gather_folds
 from dunnock.compiler.cuda.gpu import Gpu
 from dunnock.compiler.fusion import left_operand
 from dunnock.compiler.low_precision.integers import sum_of_products
@@ -17,11 +17,11 @@ from dunnock.ops.products import Contract
 from dunnock.ops.quantization import IntegerContract
 from dunnock.ops.tensor import Tensor
 
-_LONGEST_EPILOGUE = 512  # It is a loop of its own, so its length costs the product no registers.
+_LONGEST_EPILOGUE = 512  # The epilogue is a separate loop, so costs the matmul no registers.
 
 
 @dataclass(frozen=True)
-class _LevelProduct(Contract):
+class _Int8Matmul(Contract):
     """An `IntegerContract` that a matmul computes, whose right operand is the weights."""
 
     name = "level_product"
@@ -50,7 +50,7 @@ class GpuPolicy(Policy):
 def _integer_product(node: Node) -> Node | None:
     if not isinstance(op := node.op, IntegerContract):
         return None
-    product = Node(level := _LevelProduct(op.left, op.right, op.result), *node.inputs)
+    product = Node(level := _Int8Matmul(op.left, op.right, op.result), *node.inputs)
     if column_letter(level, *node.inputs) and left_operand(product) == 0:
         return product
     return sum_of_products(op, *map(Tensor, node.inputs)).node

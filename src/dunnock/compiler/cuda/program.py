@@ -7,16 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
-from dunnock.compiler.cuda.block import GpuModule
+from dunnock.compiler.cuda.batch_tables import PersistentScalar, TableBuffers
+from dunnock.compiler.cuda.builder import GpuModule
 from dunnock.compiler.cuda.gpu import Gpu
-from dunnock.compiler.cuda.jobs import Job, Jobs
-from dunnock.compiler.cuda.launches import Launch, Launches
+from dunnock.compiler.cuda.jobs import Job, JobFactory
+from dunnock.compiler.cuda.launches import Launch, LaunchEmitter
 from dunnock.compiler.cuda.levels import Work, arrange, dependences, in_phases
 from dunnock.compiler.cuda.policy import GpuPolicy
-from dunnock.compiler.cuda.queueing import LAST_FAULT, with_order
-from dunnock.compiler.cuda.tables import Cell, Tables
-from dunnock.compiler.cuda.tasks import Argument, Task, settle_sharding, task_of
-from dunnock.compiler.cuda.time_loop import body_calls, is_stepwise, whole_loop
+from dunnock.compiler.cuda.queueing import LAST_FAULT, with_queue_mode
+from dunnock.compiler.cuda.sharding import Sharding
+from dunnock.compiler.cuda.tasks import Argument, Task, choose_sharding, task_of
+from dunnock.compiler.cuda.time_loop import body_calls, is_stepwise, persistent_loop
 from dunnock.compiler.memory import Life
 from dunnock.compiler.pipeline import lower
 from dunnock.compiler.plan import BufferNames, Call, Plan, Timed, TimeLoop
@@ -29,7 +30,7 @@ from dunnock.ops.control import Check
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat:
+class LaunchLoop:
     """Launches that run once for each time step."""
 
     layout: Steps
@@ -37,10 +38,10 @@ class Repeat:
 
 
 @dataclass(frozen=True, eq=False)
-class Segment:
-    """Launches in order. After them, MPI ranks combine the `partials` by "add" or "maximum"."""
+class LaunchList:
+    """Launches in order. After them, MPI ranks all-reduce the `partials` by "add" or "maximum"."""
 
-    items: Sequence[Launch | Repeat]
+    items: Sequence[Launch | LaunchLoop]
     partials: Mapping[Buffer, str]
 
     @property
@@ -50,9 +51,9 @@ class Segment:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """The last of the `inputs` is an `Order`."""
+    """The last of the `inputs` is a `QueueMode`."""
 
-    segments: Sequence[Segment]
+    segments: Sequence[LaunchList]
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
     fault: Buffer
@@ -60,7 +61,7 @@ class Program:
 
     @property
     def lives(self) -> dict[Buffer, Life]:
-        """Each buffer, from the first launch that uses it to the last."""
+        """Each buffer's live range, from the first launch that uses it to the last."""
         lives: dict[Buffer, Life] = {}
         for time, item in enumerate(item for segment in self.segments for item in segment.items):
             for word in (word for launch in _launches(item) for word in launch.words):
@@ -70,7 +71,7 @@ class Program:
 
     @cached_property
     def widest(self) -> dict[Rows | None, int]:
-        """The most indices that any routine walks at once, for a row of each type."""
+        """For each row type, the largest index space per row. Indices must fit 32 bits."""
         launches = (launch for segment in self.segments for launch in segment.launches)
         widths = (width for launch in launches for task in launch.tasks for width in task.widths)
         return dict(sorted(widths, key=lambda each: each[1]))
@@ -91,7 +92,7 @@ class Program:
 
         for segment in self.segments:
             for item in segment.items:
-                if isinstance(item, Repeat):
+                if isinstance(item, LaunchLoop):
                     yield f"for each time of {item.layout}:"
                     yield from _indented([line for each in item.launches for line in lines(each)])
                 else:
@@ -104,8 +105,8 @@ def _indented(lines: Sequence[str]) -> list[str]:
     return ["  " + line for line in lines]
 
 
-def _launches(item: Launch | Repeat) -> Sequence[Launch]:
-    return item.launches if isinstance(item, Repeat) else [item]
+def _launches(item: Launch | LaunchLoop) -> Sequence[Launch]:
+    return item.launches if isinstance(item, LaunchLoop) else [item]
 
 
 @dataclass(frozen=True)
@@ -120,12 +121,12 @@ def compile_graph(graph: Graph, gpu: Gpu, *, distributed: bool = False) -> Compi
     require_any_batch(graph, "one program")
     policy = GpuPolicy(gpu)
     graph, checks = lower(graph, policy)
-    graph = with_order(graph)
+    graph = with_queue_mode(graph)
     plan = make_plan(graph, Graph((), ()), policy)
-    builder = _Builder(plan, gpu)
+    builder = _Scheduler(plan, gpu)
     timed = [*plan.work, *plan.updates]
     parts = list(_between_all_reduces(timed)) if distributed else [(timed, {})]
-    segments = [Segment(builder.items([x for _, x in tasks]), sums) for tasks, sums in parts]
+    segments = [LaunchList(builder.items([x for _, x in tasks]), sums) for tasks, sums in parts]
     inputs, outputs = plan.arguments[: len(graph.inputs)], plan.arguments[len(graph.inputs) :]
     return Compiled(graph, Program(segments, inputs, outputs, plan.fault, checks), builder.module)
 
@@ -148,36 +149,36 @@ def _between_all_reduces(timed: Sequence[Timed]) -> Iterator[tuple[list[Timed], 
     yield tasks, {}
 
 
-class _Builder:
+class _Scheduler:
     def __init__(self, plan: Plan, gpu: Gpu) -> None:
-        self._gpu, self._tables, self.module = gpu, Tables(), GpuModule(gpu.target)
+        self._gpu, self._tables, self.module = gpu, TableBuffers(), GpuModule(gpu.target)
         self._fault = StridedView.whole(plan.fault)
         self._updates = {id(task) for _, task in plan.updates}
-        self._launches = Launches(self.module, Argument(self._tables[Cell("tickets")]))
+        self._launches = LaunchEmitter(
+            self.module, Argument(self._tables[PersistentScalar("tickets")])
+        )
 
-    def items(self, tasks: Sequence[Call | TimeLoop]) -> list[Launch | Repeat]:
-        work = [each for task in tasks for each in self._work(task)]
+    def items(self, tasks: Sequence[Call | TimeLoop]) -> list[Launch | LaunchLoop]:
+        work = [each for planned in tasks for each in self._work(planned)]
         after = dependences(work, self._fault.buffer)
         stepwise = [each for each in work if isinstance(each, TimeLoop) and is_stepwise(each)]
         levels = arrange(after, self._gpu, stepwise)
-        shardings = {x[0]: settle_sharding(x, self._gpu) for each in levels for x in each.chains}
+        shardings = {x[0]: choose_sharding(x, self._gpu) for each in levels for x in each.chains}
 
-        items: list[Launch | Repeat] = []
+        def task(jobs: Sequence[Job], sharding: Sharding | None) -> Task:
+            return task_of(in_phases(jobs, after), sharding, self._tables, self._fault)
+
+        items: list[Launch | LaunchLoop] = []
         for level in levels:
             awaited = {each for job in level.tail for each in after[job]}
-            sides: dict[bool, list[Task]] = {True: [], False: []}
+            sides: dict[bool, list[Task]] = {True: [], False: []}  # By whether the tail waits.
             for loop in (each for each in level.loops if each not in stepwise):
-                sides[loop in awaited].append(whole_loop(loop, self._tables, self._gpu))
+                sides[loop in awaited].append(persistent_loop(loop, self._tables, self._gpu))
             for chain in level.chains:
-                task = task_of(
-                    in_phases(chain, after), shardings[chain[0]], self._tables, self._fault
-                )
-                sides[not awaited.isdisjoint(chain)].append(task)
-            tail = level.tail and task_of(
-                in_phases(level.tail, after), None, self._tables, self._fault
-            )
+                sides[not awaited.isdisjoint(chain)].append(task(chain, shardings[chain[0]]))
+            tail = task(level.tail, None) if level.tail else None
             if sides[True] or sides[False]:
-                items.append(self._launches.of(sides[True], sides[False], tail or None))
+                items.append(self._launches.of(sides[True], sides[False], tail))
             items += [self._repeat(loop) for loop in level.loops if loop in stepwise]
         return items
 
@@ -186,9 +187,8 @@ class _Builder:
             return [task] if task.calls else []
         notes_fault = any(buffer.leaf and buffer.leaf.op == LAST_FAULT for buffer in task.written)
         guarded = id(task) in self._updates and not notes_fault
-        jobs: list[Job] = [replace(job, guarded=guarded) for job in Jobs(self._gpu).of(task)]
-        return list(jobs)
+        return [replace(job, guarded=guarded) for job in JobFactory(self._gpu).of(task)]
 
-    def _repeat(self, loop: TimeLoop) -> Repeat:
+    def _repeat(self, loop: TimeLoop) -> LaunchLoop:
         items = self.items(body_calls(loop, self._tables))
-        return Repeat(loop.layout, [launch for item in items for launch in _launches(item)])
+        return LaunchLoop(loop.layout, [launch for item in items for launch in _launches(item)])

@@ -1,21 +1,21 @@
-"""How a kernel's indices are dealt out to blocks."""
+"""How a kernel's index space is divided among thread blocks."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.compiler.cuda.indices import Span, ceil_divide, least, most, round_up
+from dunnock.compiler.cuda.indices import Span, ceil_divide, maximum, minimum, round_up
 from dunnock.compiler.llvm.builder import Index
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """Cuts `units`, or that many for each row if it is `scaled`, into shards of one size.
+    """Divides `units` indices, or that many for each row if `scaled`, into equal shards.
 
-    The size is a multiple of `smallest`. A shard of a sum leaves a partial result, so those grow
-    to stay near `wanted` in number, though not past `largest`, where rounding would pile up.
-    The shards depend on the number of rows alone, so the same batch always gives the same bits.
+    A shard's size is a multiple of `smallest`. Each shard of a sum leaves a partial result, so
+    those grow to keep their count near `wanted`, but not past `largest`, which bounds rounding
+    error. Shards depend only on the number of rows, so results are reproducible.
     """
 
     units: int
@@ -30,14 +30,14 @@ class Sharding:
     def size(self, rows: Any) -> Any:
         if self.wanted is None:
             return self.smallest
-        even = round_up(most(ceil_divide(self.total(rows), self.wanted), 1), self.smallest)
-        return least(even, self.largest)
+        even = round_up(maximum(ceil_divide(self.total(rows), self.wanted), 1), self.smallest)
+        return minimum(even, self.largest)
 
     def count(self, rows: Any) -> Any:
         return ceil_divide(self.total(rows), self.size(rows))
 
-    def most(self, rows: int) -> int:
-        """The greatest `count` for up to so many rows."""
+    def max_count(self, rows: int) -> int:
+        """The greatest `count` for any batch of up to `rows` rows."""
         if self.wanted is None or not self.scaled:
             return self.count(rows)
         total = self.total(rows)
@@ -48,4 +48,4 @@ class Sharding:
     def span(self, shard: Index, rows: Index) -> Span:
         size = self.size(rows)
         start = shard * size
-        return Span(start, start + least(size, self.total(rows) - start))
+        return Span(start, start + minimum(size, self.total(rows) - start))

@@ -1,15 +1,16 @@
-"""Rewrites of one call as several, each of which a routine can do without atomics."""
+"""Splits a kernel call into several, each of which a routine can run without atomics."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
+from dunnock.compiler.cuda.batch_tables import Shards
 from dunnock.compiler.cuda.indices import Space
 from dunnock.compiler.cuda.routines.elements import kept_and_reduced, moves_along
 from dunnock.compiler.cuda.routines.row_loop import clashing_axes
-from dunnock.compiler.cuda.tables import Shards
 from dunnock.compiler.kernels import (
     LEFT,
     RIGHT,
@@ -29,7 +30,7 @@ from dunnock.ops.quantization import SIGNED_ZERO
 
 
 def with_shared_axes_kept(nest: Matmul) -> Matmul:
-    """The channels of a depthwise product are a CPU's columns, but both operands have them."""
+    """Make a depthwise product's channels a batch axis. The plan has them as columns."""
     axes = (
         replace(axis, role=Role.KEPT)
         if axis.role is Role.COLUMN and moves_along(nest, LEFT, n)
@@ -39,7 +40,7 @@ def with_shared_axes_kept(nest: Matmul) -> Matmul:
     return replace(nest, axes=tuple(axes))
 
 
-def scatters_apart(call: Call, nest: Map) -> list[Call]:
+def split_scatters(call: Call, nest: Map) -> list[Call]:
     """A call for each scatter whose ids may repeat, and one for the other stores."""
     scatters = [each for each in nest.stores if clashing_axes(replace(nest, stores=(each,)))]
     calls = []
@@ -51,7 +52,7 @@ def scatters_apart(call: Call, nest: Map) -> list[Call]:
     return calls
 
 
-def sides_apart(call: Call, kernel: Attention) -> list[Call]:
+def split_attention(call: Call, kernel: Attention) -> list[Call]:
     """A call for the results that have a row for each query, and one for those of the keys."""
     calls = []
     for for_keys in (False, True):
@@ -64,11 +65,12 @@ def sides_apart(call: Call, kernel: Attention) -> list[Call]:
         read = {term.source for term in terms if term.function == "load"}
         unused = {store.access for store in kernel.stores if store not in stores} - read
         views = (call.views[0] if slot in unused else x for slot, x in enumerate(call.views))
-        calls += [replace(call, kernel=side, views=tuple(views))] if stores else []
+        if stores:
+            calls.append(replace(call, kernel=side, views=tuple(views)))
     return calls
 
 
-def epilogue_apart(call: Call, nest: Matmul) -> list[Call]:
+def split_epilogue(call: Call, nest: Matmul) -> list[Call]:
     """The bare product, and then any epilogue as a map."""
     [store, *others], product = nest.stores, nest.terms[0]
     if not (others or store.term or store.combine or nest.accesses[store.access].lookup):
@@ -101,13 +103,12 @@ def as_map(call: Call, nest: Matmul) -> Call:
     return _pruned(call, _reducing(whole, nest.axes_of(Role.REDUCED)), call.views)
 
 
-def sum_in_parts(
+def split_reduction(
     call: Call, nest: Map | Matmul, stores: Sequence[Store], shards: Shards
 ) -> tuple[Call, tuple[int, ...], Call]:
-    """The call with `stores` going to a partial result for each shard, the distance in each access
-    from one shard's to the next, and the call that adds them up."""
+    """Split-K: a call that writes partial sums, their strides by access, and the call that adds."""
     kept, _ = kept_and_reduced(nest)
-    # Only one extent can vary. If that of the results does, the number of shards is known.
+    # A buffer has one dynamic extent. If the results have it, the number of shards is static.
     count = shards.sharding.count(0) if kept.scaled else 1
     rows = call.rows if kept.scaled else shards
     accesses, views, distances = list(nest.accesses), list(call.views), [0] * len(call.views)
@@ -138,14 +139,14 @@ def sum_in_parts(
 def _dense(
     nest: Map | Matmul, space: Space, dtype: str, rows: Rows | int | None, copies: int = 1
 ) -> tuple[Access, StridedView]:
-    """New scratch with an element for each index of a space, or several `copies` in each row."""
+    """A new contiguous scratch buffer over a space, with `copies` of each row."""
     strides, size = [0] * len(nest.axes), 1
     for number, extent in zip(space.numbers[::-1], space.extents[::-1], strict=True):
         strides[number], size = size, size * extent
-    if space.scaled and copies > 1:  # The copies are of one index of the scaled axis.
+    if space.scaled and copies > 1:  # A row's copies lie together.
         strides[space.numbers[0]] *= copies
-    has_rows = space.scaled or isinstance(rows, Shards)
-    type = Type(dtype, (*[rows] * has_rows, size * copies))
+    leading: tuple[Any, ...] = (rows,) if space.scaled or isinstance(rows, Shards) else ()
+    type = Type(dtype, (*leading, size * copies))
     return Access(dtype, tuple(strides)), StridedView.whole(Buffer(type, Home.SCRATCH))
 
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from dunnock.compiler.buffers import StridedView
-from dunnock.compiler.cuda.block import Block
+from dunnock.compiler.cuda.batch_tables import TableBuffers
+from dunnock.compiler.cuda.builder import BlockBuilder
 from dunnock.compiler.cuda.chains import PRODUCT_ROWS, chain_sharding
 from dunnock.compiler.cuda.gpu import THREADS, WARP, Gpu
-from dunnock.compiler.cuda.indices import Span, divided, most
+from dunnock.compiler.cuda.indices import Span, div_mod, maximum
 from dunnock.compiler.cuda.jobs import Job, typical_rows
 from dunnock.compiler.cuda.routines.matmul import TiledMatmul
 from dunnock.compiler.cuda.routines.routine import Routine
-from dunnock.compiler.cuda.routines.tiling import low_tile
+from dunnock.compiler.cuda.routines.tiling import short_tile
 from dunnock.compiler.cuda.sharding import Sharding
-from dunnock.compiler.cuda.tables import Tables
 from dunnock.compiler.kernels import Access
 from dunnock.compiler.llvm.builder import INT32, STORED, Index, Pointer, Value
 from dunnock.compiler.passes.lowered import Running
@@ -25,45 +25,45 @@ from dunnock.graph.types import Rows
 
 
 class Argument(NamedTuple):
-    """An address. In a loop that is launched step by step, it moves on by `drift` elements."""
+    """A pointer. In a loop that is launched step by step, it advances `drift` elements a step."""
 
     view: StridedView
     drift: int = 0
 
 
-class Code(Protocol):
+class TaskCode(Protocol):
     """What a task's blocks run, as plain data, so that equal tasks are compiled once."""
 
     @property
     def blocks_at_once(self) -> int:
-        """On one multiprocessor, whose registers they share."""
+        """How many blocks one SM should hold, which limits their registers."""
 
     def blocks(self, rows: int) -> int:
-        """Enough for up to so many rows. Any that a batch doesn't need return at once."""
+        """The grid size for up to `rows` rows. Spare blocks return at once."""
 
-    def emit(self, code: Block, block: Value, addresses: Sequence[Value]) -> None: ...
+    def emit(self, code: BlockBuilder, block: Value, addresses: Sequence[Value]) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    code: Code
+    code: TaskCode
     rows: Rows | None
     arguments: Sequence[Argument]
     calls: Sequence[Call]
-    widths: Sequence[tuple[Rows | None, int]]  # Each run of indices, for a row of some type.
+    widths: Sequence[tuple[Rows | None, int]]  # Each index space's size, per row of a type.
     title: str  # For `explain`, if it has several calls.
 
 
 @dataclass(frozen=True)
-class Step:
-    """A job's code. Its arguments are any count of rows, any fault code, and the call's views."""
+class JobCode:
+    """Its arguments: the row count if `counted`, the fault code if `guarded`, then the views."""
 
     routine: Routine[Any]
     counted: bool = False
     guarded: bool = False
     part_strides: tuple[int, ...] = ()
 
-    def emit(self, code: Block, given: Iterator[Value], piece: _Piece | None = None) -> None:
+    def emit(self, code: BlockBuilder, given: Iterator[Value], piece: _Piece | None = None) -> None:
         """Do one piece of the job, or all of it."""
         routine = self.routine
         rows = Pointer(next(given), INT32).load() if self.counted else 1
@@ -81,7 +81,7 @@ class Step:
 
 
 class _Piece(NamedTuple):
-    """A shard, its span of the `units` that each row has, and its tiles if not all."""
+    """One block's part of a job: a shard, its span in units, and its tiles (`None` for all)."""
 
     shard: Index
     span: Span
@@ -89,22 +89,22 @@ class _Piece(NamedTuple):
     tiles: Sequence[Index] | None
 
 
-def side_by_side(code: Block, count: int) -> Iterator[None]:
-    """A scope for each of some independent steps. Small ones then fall to different warps."""
+def side_by_side(code: BlockBuilder, count: int) -> Iterator[None]:
+    """A scope for each of `count` independent jobs, so that small ones get different warps."""
     for number in range(count):
         with code.scope(first_warp=number * (THREADS // WARP) // count):
             yield
 
 
 @dataclass(frozen=True)
-class Steps:
-    """Phases of steps, with a barrier after each but the last.
+class PhasedCode:
+    """Phases of independent jobs, with block barriers between the phases.
 
-    Each block takes a shard of them all or, if there is one step, one tile of a shard. With no
+    Each block takes one shard of every job or, if there is one job, one tile of a shard. With no
     `sharding`, one block does everything.
     """
 
-    phases: tuple[tuple[Step, ...], ...]
+    phases: tuple[tuple[JobCode, ...], ...]
     sharding: Sharding | None
     blocks_at_once = 2
 
@@ -113,22 +113,26 @@ class Steps:
         return None if others else first.routine.tiles(rows)
 
     def blocks(self, rows: int) -> int:
-        return max(self.sharding.most(rows) * (self._tiles(rows) or 1), 1) if self.sharding else 1
+        return (
+            max(self.sharding.max_count(rows) * (self._tiles(rows) or 1), 1) if self.sharding else 1
+        )
 
-    def emit(self, code: Block, block: Value, addresses: Sequence[Value]) -> None:
+    def emit(self, code: BlockBuilder, block: Value, addresses: Sequence[Value]) -> None:
         if not (sharding := self.sharding):
             self._emit_phases(code, addresses, None)
             return
         rows = Pointer(addresses[0], INT32).load() if self.phases[0][0].counted else 1
         tiles = self._tiles(rows)
-        shard, tile = (block, None) if tiles is None else divided(block, most(tiles, 1))
+        shard, tile = (block, None) if tiles is None else div_mod(block, maximum(tiles, 1))
         needed = shard < sharding.count(rows)
         with code.when(needed & (tiles > 0) if isinstance(tiles, Value) else needed):
             own = None if tile is None else [tile]
             piece = _Piece(shard, sharding.span(shard, rows), sharding.units, own)
             self._emit_phases(code, addresses, piece)
 
-    def _emit_phases(self, code: Block, addresses: Sequence[Value], piece: _Piece | None) -> None:
+    def _emit_phases(
+        self, code: BlockBuilder, addresses: Sequence[Value], piece: _Piece | None
+    ) -> None:
         given = iter(addresses)
         for number, phase in enumerate(self.phases):
             if number:
@@ -137,8 +141,8 @@ class Steps:
                 step.emit(code, given, piece)
 
 
-def settle_sharding(jobs: Sequence[Job], gpu: Gpu) -> Sharding:
-    """A chain's sharding, which then decides how many partial results its sums have."""
+def choose_sharding(jobs: Sequence[Job], gpu: Gpu) -> Sharding:
+    """A chain's sharding. It also sets the number of partial results of the chain's sums."""
     sharding = chain_sharding(jobs, gpu) if len(jobs) > 1 else jobs[0].sharding
     assert sharding
     for shards in filter(None, (job.shards for job in jobs)):
@@ -147,27 +151,31 @@ def settle_sharding(jobs: Sequence[Job], gpu: Gpu) -> Sharding:
 
 
 def task_of(
-    phases: Sequence[Sequence[Job]], sharding: Sharding | None, tables: Tables, fault: StridedView
+    phases: Sequence[Sequence[Job]],
+    sharding: Sharding | None,
+    tables: TableBuffers,
+    fault: StridedView,
 ) -> Task:
     jobs = [job for phase in phases for job in phase]
 
-    def step(job: Job) -> Step:
+    def step(job: Job) -> JobCode:
         routine, cut = job.routine, job.routine.cut
         if not sharding:
             routine = routine.in_spans(cut.size(typical_rows(job.call.rows)))
         elif len(jobs) > 1 and isinstance(routine, TiledMatmul):
-            routine = low_tile(routine, PRODUCT_ROWS)
+            routine = short_tile(routine, PRODUCT_ROWS)
         elif len(jobs) > 1:
             routine = routine.in_spans(sharding.smallest * cut.per_row // sharding.units)
-        return Step(routine, job.call.rows is not None, job.guarded, job.part_strides)
+        return JobCode(routine, job.call.rows is not None, job.guarded, job.part_strides)
 
     arguments = []
     for job in jobs:
         if isinstance(rows := job.call.rows, Rows):
             arguments.append(Argument(tables.count_of(rows), drift=int(isinstance(rows, Running))))
-        arguments += [Argument(fault)] * job.guarded
+        if job.guarded:
+            arguments.append(Argument(fault))
         arguments += map(Argument, job.call.views, map(drift_of, job.call.kernel.accesses))
-    code = Steps(tuple(tuple(map(step, phase)) for phase in phases), sharding)
+    code = PhasedCode(tuple(tuple(map(step, phase)) for phase in phases), sharding)
     first = jobs[0].call.rows
     title = "each block, on its own rows:" if sharding else "then the last block:"
     calls = [job.call for job in jobs]
@@ -185,5 +193,5 @@ def widths_of(jobs: Sequence[Job]) -> list[tuple[Rows | None, int]]:
 
 
 def drift_of(access: Access) -> int:
-    """A time loop looks up each sequence's first row, in a table that moves on at each step."""
+    """How far an access advances at each time step, in elements."""
     return access.lookup.drift * access.lookup.stride if access.lookup else 0

@@ -1,38 +1,41 @@
-"""A time loop inside one kernel: a block takes one sequence through every step.
+"""A time loop as one persistent kernel: a block takes one sequence through every step.
 
-Sequences don't depend on each other, so the block needs only its own barriers. Its state stays in
-shared memory, and its weights as near as they fit. Any routine can be a part of the step.
+Sequences are independent, so block barriers are enough. The state stays in shared memory, and the
+weights in registers or shared memory as far as they fit. Any routine can be part of the step.
 """
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from dunnock.compiler.buffers import Buffer, StridedView
-from dunnock.compiler.cuda.block import VECTOR, Block
+from dunnock.compiler.cuda.batch_tables import FirstRows, RowCount, TableBuffers
+from dunnock.compiler.cuda.builder import VECTOR, BlockBuilder
 from dunnock.compiler.cuda.gpu import THREADS, Gpu
 from dunnock.compiler.cuda.indices import round_up
-from dunnock.compiler.cuda.jobs import Job, Jobs, aligned_slots
+from dunnock.compiler.cuda.jobs import Job, JobFactory, aligned_slots
 from dunnock.compiler.cuda.levels import dependences, in_phases
-from dunnock.compiler.cuda.routines.elements import moved
-from dunnock.compiler.cuda.routines.resident import Resident, Weights, is_row_times_matrix
+from dunnock.compiler.cuda.routines.elements import offset_by
+from dunnock.compiler.cuda.routines.persistent_matvec import (
+    PersistentMatvec,
+    Weights,
+    is_row_times_matrix,
+)
 from dunnock.compiler.cuda.routines.routine import Routine
 from dunnock.compiler.cuda.sharding import Sharding
 from dunnock.compiler.cuda.splitting import with_shared_axes_kept
-from dunnock.compiler.cuda.tables import FirstRows, RowCount, Tables
-from dunnock.compiler.cuda.tasks import Argument, Step, Task, drift_of, side_by_side, widths_of
+from dunnock.compiler.cuda.tasks import Argument, JobCode, Task, drift_of, side_by_side, widths_of
 from dunnock.compiler.kernels import RIGHT, SEGMENT, Access, Attention, Kernel, Matmul, Nest, Role
 from dunnock.compiler.llvm.builder import INT32, STORED, Pointer, Value
 from dunnock.compiler.passes.lowered import Running
 from dunnock.compiler.plan import Call, TimeLoop
 from dunnock.graph.types import ITEM_BYTES
 
-# Past this work for a row, the whole GPU and a launch for each step are quicker than one block.
+# Past this many multiplications a row, a launch for each step on the whole GPU beats one block.
 _MOST_WORK = 200_000
-# Of a thread's 255 registers: those for weights, and so few that two blocks still fit together.
+# Of a thread's 255 registers: the most for weights, and the most that lets two blocks share an SM.
 _WEIGHT_REGISTERS, _FEW_REGISTERS = 144, 32
 _PREFETCHED_STEPS, _SECTOR_BYTES = 2, 32
 _COUNT, _ORDER, _LENGTHS, _FIRSTS = range(4)  # The first arguments.
@@ -44,8 +47,8 @@ def is_stepwise(loop: TimeLoop) -> bool:
     return sum(x.work if isinstance(x, Matmul) else x.work // VECTOR for x in calls) > _MOST_WORK
 
 
-def body_calls(loop: TimeLoop, tables: Tables) -> list[Call]:
-    """The loop's calls, which look up each sequence's first row in place of its present one."""
+def body_calls(loop: TimeLoop, tables: TableBuffers) -> list[Call]:
+    """The loop's calls, addressing rows from each sequence's first, plus a drift for each step."""
     firsts = tables[FirstRows(loop.layout, loop.reverse)]
 
     def view(old: StridedView) -> StridedView:
@@ -55,7 +58,7 @@ def body_calls(loop: TimeLoop, tables: Tables) -> list[Call]:
 
 
 class _Row(NamedTuple):
-    """An argument with a row for each running sequence, and where a block keeps its own."""
+    """An argument with a row for each running sequence. A block may keep its row `in_shared`."""
 
     argument: int
     dtype: str
@@ -64,8 +67,8 @@ class _Row(NamedTuple):
     is_given: bool  # Whether it has a value before the loop, as a state does.
 
 
-class _Place(NamedTuple):
-    """An access: an offset from an argument, its move at each step, and the elements it spans."""
+class _Operand(NamedTuple):
+    """An access: its offset from an argument, its advance per step, and how much to prefetch."""
 
     argument: int
     dtype: str
@@ -75,21 +78,21 @@ class _Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _LoopStep:
-    routine: Routine[Any] | Resident
-    places: tuple[_Place, ...]
+class _LoopJob:
+    routine: Routine[Any] | PersistentMatvec
+    places: tuple[_Operand, ...]
 
 
 @dataclass(frozen=True)
-class _WholeLoop:
-    phases: tuple[tuple[_LoopStep, ...], ...]
+class _PersistentLoop:
+    phases: tuple[tuple[_LoopJob, ...], ...]
     rows: tuple[_Row, ...]
     blocks_at_once: int
 
     def blocks(self, rows: int) -> int:
         return max(rows, 1)
 
-    def emit(self, code: Block, block: Value, addresses: Sequence[Value]) -> None:
+    def emit(self, code: BlockBuilder, block: Value, addresses: Sequence[Value]) -> None:
         count, order, lengths, firsts = (Pointer(each, INT32) for each in addresses[: _FIRSTS + 1])
         with code.when(block < count.load()):
             homes = list(addresses)
@@ -98,7 +101,7 @@ class _WholeLoop:
                 homes[row.argument] = self._home(code, block, row, addresses[row.argument])
             self._loop(code, homes, lengths[order[block]], firsts[block])
 
-    def _home(self, code: Block, block: Value, row: _Row, address: Value) -> Value:
+    def _home(self, code: BlockBuilder, block: Value, row: _Row, address: Value) -> Value:
         own = Pointer(address, STORED[row.dtype]) + block.convert("i64") * row.size
         if not row.in_shared:
             return own.address
@@ -107,21 +110,23 @@ class _WholeLoop:
             near[index] = own[index]
         return near.address
 
-    def _loop(self, code: Block, homes: Sequence[Value], length: Value, first: Value) -> None:
-        def pointer(place: _Place, time: Value | None = None) -> Pointer:
-            start = moved(Pointer(homes[place.argument], STORED[place.dtype]), place.offset)
+    def _loop(
+        self, code: BlockBuilder, homes: Sequence[Value], length: Value, first: Value
+    ) -> None:
+        def pointer(place: _Operand, time: Value | None = None) -> Pointer:
+            start = offset_by(Pointer(homes[place.argument], STORED[place.dtype]), place.offset)
             return start + time.convert("i64") * place.drift if time and place.drift else start
 
         steps = [step for phase in self.phases for step in phase]
-        weights: dict[_LoopStep, list[Weights]] = {
+        weights: dict[_LoopJob, list[Weights]] = {
             step: step.routine.load_weights(code, [pointer(x).address for x in step.places])
             for step in steps
-            if isinstance(step.routine, Resident)
+            if isinstance(step.routine, PersistentMatvec)
         }
         ahead = dict.fromkeys(x for step in steps for x in step.places if x.prefetched)
         code.barrier()
         for time in map(code.index, code.range(0, length)):
-            for place in ahead:  # Nothing else could hide the wait for a step's inputs.
+            for place in ahead:  # Steps are serial, so only prefetching hides the loads' latency.
                 index = code.thread * (_SECTOR_BYTES // ITEM_BYTES[place.dtype])
                 with code.when((index < place.prefetched) & (time + _PREFETCHED_STEPS < length)):
                     row = first.convert("i64") * abs(place.drift)
@@ -130,15 +135,17 @@ class _WholeLoop:
                 plain = [step for step in phase if step not in weights]
                 for _, step in zip(side_by_side(code, len(plain)), plain, strict=True):
                     assert isinstance(step.routine, Routine)
-                    Step(step.routine).emit(code, (pointer(x, time).address for x in step.places))
+                    JobCode(step.routine).emit(
+                        code, (pointer(x, time).address for x in step.places)
+                    )
                 for step in (each for each in phase if each in weights):
-                    assert isinstance(step.routine, Resident)
+                    assert isinstance(step.routine, PersistentMatvec)
                     addresses = [pointer(place, time).address for place in step.places]
                     step.routine.emit(code, addresses, weights[step])
                 code.barrier()
 
 
-def whole_loop(loop: TimeLoop, tables: Tables, gpu: Gpu) -> Task:
+def persistent_loop(loop: TimeLoop, tables: TableBuffers, gpu: Gpu) -> Task:
     jobs = [job for call in body_calls(loop, tables) for job in _jobs(call, gpu)]
     firsts = tables[FirstRows(loop.layout, loop.reverse)]
     views = [tables[RowCount(loop.layout.samples)], loop.order, loop.lengths, firsts]
@@ -159,30 +166,32 @@ def whole_loop(loop: TimeLoop, tables: Tables, gpu: Gpu) -> Task:
         is_given = not isinstance(type.rows, Running)
         rows.append(_Row(numbers[buffer], type.dtype, type.row_size, size <= room, is_given))
         room -= size if size <= room else 0
-    residents, registers = _residents(
-        [job for job in jobs if isinstance(job.routine, _Product)], room
+    matvecs, registers = _place_weights(
+        [job for job in jobs if isinstance(job.routine, _PendingMatvec)], room
     )
 
-    def step(job: Job) -> _LoopStep:
+    def step(job: Job) -> _LoopJob:
         kernel = _for_one_row(job.call.kernel)
         places = (
-            _Place(numbers[view.buffer], x.dtype, view.offset, drift_of(x), _prefetched(job, slot))
+            _Operand(
+                numbers[view.buffer], x.dtype, view.offset, drift_of(x), _prefetched(job, slot)
+            )
             for slot, (view, x) in enumerate(zip(job.call.views, kernel.accesses, strict=True))
         )
-        routine = residents.get(job) or replace(job.routine, kernel=kernel)
+        routine = matvecs.get(job) or replace(job.routine, kernel=kernel)
         if isinstance(routine, Routine):
             routine = routine.in_spans(routine.cut.per_row)
-        return _LoopStep(routine, tuple(places))
+        return _LoopJob(routine, tuple(places))
 
     phases = tuple(tuple(map(step, phase)) for phase in in_phases(jobs, dependences(jobs)))
-    code = _WholeLoop(phases, tuple(rows), 2 if registers <= _FEW_REGISTERS else 1)
+    code = _PersistentLoop(phases, tuple(rows), 2 if registers <= _FEW_REGISTERS else 1)
     arguments, calls = [*map(Argument, views)], [job.call for job in jobs]
     return Task(code, loop.layout.samples, arguments, calls, widths_of(jobs), str(loop))
 
 
 @dataclass(frozen=True)
-class _Product(Routine[Matmul]):
-    """Stands for a `Resident`, until it is known how much room each has."""
+class _PendingMatvec(Routine[Matmul]):
+    """A placeholder for a `PersistentMatvec`, until registers and shared memory are allotted."""
 
     shared_bytes = 0
 
@@ -191,22 +200,22 @@ def _jobs(call: Call, gpu: Gpu) -> Iterator[Job]:
     if isinstance(call.kernel, Matmul) and not _has_rows(call.kernel, RIGHT):
         nest = with_shared_axes_kept(call.kernel)
         if is_row_times_matrix(_for_one_row(nest)):
-            routine = _Product(_for_one_row(nest), aligned_slots(call))
+            routine = _PendingMatvec(_for_one_row(nest), aligned_slots(call))
             return iter([Job(call, routine, Sharding(1, False, 1))])
-    return Jobs(gpu, one_block=True).of(call)
+    return JobFactory(gpu, one_block=True).of(call)
 
 
-def _residents(jobs: Sequence[Job], room: int) -> tuple[dict[Job, Resident], int]:
-    """Share out the registers, and then `room` in shared memory. Gives the registers taken too."""
-    residents, spare = {}, _WEIGHT_REGISTERS * 4
+def _place_weights(jobs: Sequence[Job], room: int) -> tuple[dict[Job, PersistentMatvec], int]:
+    """Allot registers, then `room` bytes of shared memory. Also gives the registers used."""
+    matvecs, spare = {}, _WEIGHT_REGISTERS * 4
     for job in jobs:
-        resident = Resident(job.routine.kernel, job.routine.aligned)
-        size = resident.vector_bytes
-        near = min(resident.vectors, spare // size)
-        shared = min(resident.vectors - near, room // (size * THREADS))
-        residents[job] = dataclasses.replace(resident, in_registers=near, in_shared=shared)
+        matvec = PersistentMatvec(job.routine.kernel, job.routine.aligned)
+        size = matvec.vector_bytes
+        near = min(matvec.vectors, spare // size)
+        shared = min(matvec.vectors - near, room // (size * THREADS))
+        matvecs[job] = replace(matvec, in_registers=near, in_shared=shared)
         spare, room = spare - near * size, room - shared * size * THREADS
-    return residents, _WEIGHT_REGISTERS - spare // 4
+    return matvecs, _WEIGHT_REGISTERS - spare // 4
 
 
 def _has_rows(kernel: Kernel, slot: int) -> bool:
@@ -226,7 +235,7 @@ def _for_one_row(kernel: Any) -> Any:
 
 
 def _prefetched(job: Job, slot: int) -> int:
-    """The elements that a step reads of a row of all the steps, from the access's first on."""
+    """How many elements to prefetch: those that one step reads of a whole-sequence input."""
     kernel = job.call.kernel
     access: Access = kernel.accesses[slot]
     if not drift_of(access) or any(store.access == slot for store in kernel.stores):

@@ -56,7 +56,7 @@ class CudaBackend(Backend):
 def cuda_backend(number: int | None) -> CudaBackend:
     """By default the first GPU, except that the MPI ranks of one host take one each in turn."""
     with _lock:
-        count = driver().made("cuDeviceGetCount", kind=ctypes.c_int)
+        count = driver().result_of("cuDeviceGetCount", kind=ctypes.c_int)
         number = local_rank() % max(count, 1) if number is None else number
         if number >= count:
             raise ValueError(

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from dunnock.compiler.canonical import Canonical
 from dunnock.compiler.cuda.program import Compiled, Program, compile_graph
 from dunnock.runtime.code_cache import cached
-from dunnock.runtime.cuda.device import Device, Owned
+from dunnock.runtime.cuda.device import Device, Handle
 from dunnock.runtime.native import llvm
 
-_MOST_SHARED_BYTES = 8  # The driver's number for this attribute of a kernel.
+_MOST_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _SECONDS_BETWEEN_LOOKS = 0.1  # On Windows, Ctrl-C can't interrupt a wait.
 
 
 @dataclass(frozen=True, eq=False)
-class Code:
+class LoadedProgram:
     program: Program
-    module: Owned
+    module: Handle
     kernels: dict[str, int]
 
 
@@ -27,33 +27,31 @@ def ptx_of(compiled: Compiled) -> str:
     return llvm.machine_code(str(compiled.module), compiled.module.target, assembly=True)
 
 
-def code_for(canonical: Canonical, device: Device, *, distributed: bool) -> Code:
+def code_for(canonical: Canonical, device: Device, *, distributed: bool) -> LoadedProgram:
     def build() -> tuple[Program, str]:
         compiled = compile_graph(canonical.graph(), device.gpu, distributed=distributed)
         return compiled.program, ptx_of(compiled)
 
-    def load(program: Program, ptx: str) -> Code:
-        module, kernels = _load_module(device, ptx), {}
+    def load(program: Program, ptx: str) -> LoadedProgram:
+        cuda, module, kernels = device.driver, _load_module(device, ptx), {}
         launches = (launch for segment in program.segments for launch in segment.launches)
         with device:
             for name, shared_bytes in {x.kernel: x.shared_bytes for x in launches}.items():
-                kernels[name] = device.driver.made(
-                    "cuModuleGetFunction", module.value, name.encode()
-                )
-                device.driver.cuFuncSetAttribute(kernels[name], _MOST_SHARED_BYTES, shared_bytes)
-        return Code(program, module, kernels)
+                kernels[name] = cuda.result_of("cuModuleGetFunction", module.value, name.encode())
+                cuda.cuFuncSetAttribute(kernels[name], _MOST_SHARED_BYTES, shared_bytes)
+        return LoadedProgram(program, module, kernels)
 
     description = f"{device.gpu} {distributed} {canonical.key}"
     return cached(device.gpu.target, description, build, load, place=device)
 
 
-def _load_module(device: Device, ptx: str) -> Owned:
+def _load_module(device: Device, ptx: str) -> Handle:
     """The driver may compile PTX for seconds. On another thread, that doesn't hold up Ctrl-C."""
-    module: Future[Owned] = Future()
+    module: Future[Handle] = Future()
 
     def load() -> None:
         try:
-            module.set_result(device.owned("cuModuleLoadData", "cuModuleUnload", ptx.encode()))
+            module.set_result(device.create("cuModuleLoadData", "cuModuleUnload", ptx.encode()))
         except Exception as error:
             module.set_exception(error)
 

@@ -1,4 +1,4 @@
-"""One GPU: its stream of work, its memory, and the things of the driver's that live on it."""
+"""One GPU: its context, its stream, its memory, and the lifetimes of driver objects."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from dunnock.graph.types import Array
 from dunnock.runtime.cuda.driver import driver
 from dunnock.system.resources import require_memory
 
-# The driver's numbers for a device's attributes.
+# Values of CUdevice_attribute.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97
-_NON_BLOCKING = 1  # The stream doesn't wait for other libraries' work.
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: don't wait for other libraries' default stream.
 
 
-class Owned:
-    """A handle or an address, which is given back to the driver when this is dropped."""
+class Handle:
+    """A driver handle or an allocation, which is released when this is garbage-collected."""
 
     def __init__(self, device: Device, value: int, release: str) -> None:
         self.value = value
@@ -29,20 +29,20 @@ class Owned:
 
 
 class Device:
-    """All its work is on one stream, so whatever is queued sees the effects of all before it.
+    """All its work goes on one stream, so it runs in order.
 
-    The driver's calls need its context, which is a thread's while that is inside `with device`.
-    It is the primary context, which other libraries in the process share.
+    `with device` makes its context current, which driver calls need. That is the primary context,
+    which other libraries in the process share.
     """
 
     def __init__(self, number: int) -> None:
         self.driver = cuda = driver()
-        handle = cuda.made("cuDeviceGet", number, kind=ctypes.c_int)
+        handle = cuda.result_of("cuDeviceGet", number, kind=ctypes.c_int)
         name = ctypes.create_string_buffer(256)
         cuda.cuDeviceGetName(name, len(name), handle)
         self.name = name.value.decode(errors="replace")
         major, minor, multiprocessors, shared_bytes = (
-            cuda.made("cuDeviceGetAttribute", attribute, handle, kind=ctypes.c_int)
+            cuda.result_of("cuDeviceGetAttribute", attribute, handle, kind=ctypes.c_int)
             for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_BYTES)
         )
         self.gpu = Gpu(10 * major + minor, multiprocessors, shared_bytes)
@@ -51,9 +51,9 @@ class Device:
                 f"This GPU, {self.name}, is too old: its compute capability is {major}.{minor}. "
                 "Use one of 7.5 or later, such as a T4 or an RTX 20, or use backend='native'."
             )
-        self._context = cuda.made("cuDevicePrimaryCtxRetain", handle)
+        self._context = cuda.result_of("cuDevicePrimaryCtxRetain", handle)
         with self:
-            self.stream = cuda.made("cuStreamCreate", _NON_BLOCKING)
+            self.stream = cuda.result_of("cuStreamCreate", _NON_BLOCKING)
 
     def __enter__(self) -> None:
         self.driver.cuCtxPushCurrent_v2(self._context)
@@ -61,40 +61,42 @@ class Device:
     def __exit__(self, *_: object) -> None:
         self.driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
-    def owned(self, make: str, release: str, *arguments: Any) -> Owned:
+    def create(self, make: str, release: str, *arguments: Any) -> Handle:
         with self:
-            return Owned(self, self.driver.made(make, *arguments), release)
+            return Handle(self, self.driver.result_of(make, *arguments), release)
 
     def release(self, function: str, value: int) -> None:
-        """Queued work may still use it. After a fork or a crash there is nothing to release."""
+        """Wait, since queued work may use it. After a fork or a crash, nothing needs release."""
         with contextlib.suppress(RuntimeError), self:
             self.driver.cuStreamSynchronize(self.stream)
             getattr(self.driver, function)(value)
 
-    def allocate(self, size: int) -> Owned:
+    def allocate(self, size: int) -> Handle:
         for collected in (False, True):
             with contextlib.suppress(MemoryError):
-                return self.owned("cuMemAlloc_v2", "cuMemFree_v2", max(size, 1))
+                return self.create("cuMemAlloc_v2", "cuMemFree_v2", max(size, 1))
             if not collected:
                 gc.collect()  # Models that were dropped may hold memory, through their cycles.
         with self:
             total = ctypes.c_size_t()
-            free = self.driver.made("cuMemGetInfo_v2", ctypes.byref(total), kind=ctypes.c_size_t)
+            free = self.driver.result_of(
+                "cuMemGetInfo_v2", ctypes.byref(total), kind=ctypes.c_size_t
+            )
         raise MemoryError(
             f"This needs {size / 2**30:,.2f} GiB more on the GPU, which has {free / 2**30:,.2f} "
             f"free of {total.value / 2**30:,.2f}. Use a smaller batch or model."
         )
 
     def pinned(self, size: int) -> Array:
-        """Bytes of the host's that the GPU can copy while Python goes on."""
+        """Page-locked host memory, for asynchronous copies."""
         require_memory(size)
-        memory = self.owned("cuMemHostAlloc", "cuMemFreeHost", size, 0)
+        memory = self.create("cuMemHostAlloc", "cuMemFreeHost", size, 0)
         buffer: Any = (ctypes.c_uint8 * size).from_address(memory.value)
         buffer.memory = memory  # It lives as long as any view of it.
         return np.frombuffer(buffer, np.uint8)
 
     def upload(self, address: int, array: Array) -> None:
-        """The driver has taken its copy of an ordinary array by the time that this returns."""
+        """The array may be reused at once: the driver stages pageable memory before it returns."""
         if array.size:
             with self:
                 self.driver.cuMemcpyHtoDAsync_v2(
@@ -123,16 +125,13 @@ class DeviceArray:
         self[...] = values
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(
-            self.device.download(np.empty(self.shape, self.dtype), self.address), dtype
-        )
+        values = self.device.download(np.empty(self.shape, self.dtype), self.address)
+        return np.asarray(values, dtype)
 
     def __setitem__(self, _: Any, values: Any) -> None:
         device = self.device
-        if isinstance(values, DeviceArray) and (values.device, values.dtype) == (
-            device,
-            self.dtype,
-        ):
+        is_here = isinstance(values, DeviceArray) and values.device is device
+        if is_here and values.dtype == self.dtype:
             if self.size and values is not self:
                 with device:
                     copy = device.driver.cuMemcpyDtoDAsync_v2

@@ -113,8 +113,8 @@ class Driver:
     def is_forked(self) -> bool:
         return os.getpid() != self._process
 
-    def made(self, name: str, *arguments: Any, kind: Any = c_void_p) -> int:
-        """What a function writes to its first argument."""
+    def result_of(self, name: str, *arguments: Any, kind: Any = c_void_p) -> int:
+        """Call a function whose first parameter is an output, and give that output."""
         result = kind()
         getattr(self, name)(ctypes.byref(result), *arguments)
         return result.value

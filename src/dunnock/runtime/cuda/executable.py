@@ -1,4 +1,4 @@
-"""A call on a GPU: one copy there, one launch of a graph, and one copy back."""
+"""A call on a GPU: one host-to-device copy, one CUDA graph launch, and one copy back."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from dunnock.compiler.buffers import Buffer
 from dunnock.compiler.canonical import Canonical
-from dunnock.compiler.cuda.queueing import SKIPPED, Order
+from dunnock.compiler.cuda.queueing import SKIPPED, QueueMode
 from dunnock.data.fields import bytes_of
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph
@@ -18,25 +18,25 @@ from dunnock.graph.types import Array, require
 from dunnock.ops.control import Check
 from dunnock.ops.leaves import Variable
 from dunnock.runtime.cuda.code import code_for
-from dunnock.runtime.cuda.device import Device, Owned
-from dunnock.runtime.cuda.workspace import Fit, Workspace, address_on
+from dunnock.runtime.cuda.device import Device, Handle
+from dunnock.runtime.cuda.workspace import BatchBinding, Workspace, address_on
 from dunnock.runtime.executable import Executable, QueuedCall, row_elements
 from dunnock.runtime.process_group import DistributedBatch
 from dunnock.system.locks import new_lock
 from dunnock.system.resources import require_memory
 
-_NO_TIMING = 2  # An event is quicker without it.
-_MOST_QUEUED, _QUEUED_BYTES = 32, 2**26  # Pinned memory is scarce, so large batches are fewer.
-_LARGER_PARTS = 8  # A GPU needs more rows at once than a CPU does, and has room for them.
+_NO_TIMING = 2  # CU_EVENT_DISABLE_TIMING, which makes an event cheaper.
+_MOST_QUEUED, _QUEUED_BYTES = 32, 2**26  # Pinned memory is scarce, so fewer large batches queue.
+_LARGER_PARTS = 8  # A large data set goes in chunks this much larger than on a CPU.
 
 
 @dataclass
-class _Slot:
-    """The host's block for one call, and the event that says when the GPU is done with it."""
+class _Staging:
+    """One call's pinned staging buffer, and the event that marks the end of its use."""
 
     block: Array
     address: int
-    event: Owned
+    event: Handle
     is_in_use: bool = False  # The GPU may yet read or write the block.
 
 
@@ -49,68 +49,70 @@ class CudaExecutable(Executable):
         code = code_for(canonical, device, distributed=distributed)
         self.device, self.program = device, code.program
         self.workspace = Workspace(device, code, canonical.parameters)
-        self._idle: list[_Slot] = []
+        self._idle: list[_Staging] = []
         self._lock = new_lock()  # A call's copies and launch go into the stream together.
         scratch = self.workspace.row_bytes // (4 * _LARGER_PARTS)
         self.elements_per_row = scratch + row_elements(graph.inputs + graph.outputs)
 
     def _run(self, batch: Batch, arguments: Sequence[Array]) -> list[Array]:
         require_memory(bytes_of((y.type for y in self.graph.outputs), batch))
-        return self._start(batch, arguments, Order.FIRST).results()
+        return self._start(batch, arguments, QueueMode.FIRST).results()
 
     def start(
         self, batch: Batch, arguments: Sequence[Array], behind: QueuedCall | None
     ) -> CudaCall:
-        order = Order.FIRST
+        order = QueueMode.FIRST
         if isinstance(behind, CudaCall) and behind.executable is self:
-            order = Order.BEHIND
+            order = QueueMode.BEHIND
         elif isinstance(behind, CudaCall) and not behind.succeeds():
-            order = Order.CANCELLED  # Only one executable's calls can tell each other on the GPU.
+            order = QueueMode.CANCELLED  # It can't see another executable's fault on the GPU.
         return self.access.run(lambda: self._start(batch, arguments, order))
 
-    def _start(self, batch: Batch, arguments: Sequence[Array], order: Order) -> CudaCall:
+    def _start(self, batch: Batch, arguments: Sequence[Array], order: QueueMode) -> CudaCall:
         device, cuda = self.device, self.device.driver
         with self._lock, device:
             call = self.send(batch, arguments, order)
-            graphs, slot = call.fit.graphs, call.slot
+            graphs, staging = call.binding.graphs, call.staging
             for segment, graph in zip(self.program.segments, graphs.segments, strict=True):
                 if graph:
                     cuda.cuGraphLaunch(graph.value, device.stream)
                 if segment.partials and isinstance(batch, DistributedBatch):
                     self._all_reduce(batch, segment.partials, graphs.addresses)
             start = graphs.layout.returned_start
-            source, size = graphs.arena.value + start, call.fit.returned_bytes
-            cuda.cuMemcpyDtoHAsync_v2(slot.address + start, source, size, device.stream)
-            cuda.cuEventRecord(slot.event.value, device.stream)
+            source, size = graphs.arena.value + start, call.binding.returned_bytes
+            cuda.cuMemcpyDtoHAsync_v2(staging.address + start, source, size, device.stream)
+            cuda.cuEventRecord(staging.event.value, device.stream)
         return call
 
-    def send(self, batch: Batch, arguments: Sequence[Array], order: Order) -> CudaCall:
+    def send(self, batch: Batch, arguments: Sequence[Array], order: QueueMode) -> CudaCall:
         """Queue the copy of a call's inputs."""
-        fit = self.workspace.fit(batch)
-        call = CudaCall(self, batch, fit, self._slot(fit.graphs.layout.host_bytes))
-        weakref.finalize(call, self._idle.append, call.slot).atexit = False
-        call.slot.is_in_use = True
-        call.slot.block.view("int32")[fit.count_places] = fit.counts
+        binding = self.workspace.bind(batch)
+        call = CudaCall(self, batch, binding, self._staging(binding.graphs.layout.host_bytes))
+        weakref.finalize(call, self._idle.append, call.staging).atexit = False
+        call.staging.is_in_use = True
+        call.staging.block.view("int32")[binding.count_places] = binding.counts
         for buffer, array in zip(self.program.inputs, arguments, strict=False):
             place = call.array(buffer)
             require(array.shape == place.shape, "An array changed its shape in use.")
             place[...] = array
         call.array(self.program.inputs[-1])[...] = order
-        for buffer, evaluate in self.workspace.travelling.items():
+        for buffer, evaluate in self.workspace.per_call.items():
             values = np.asarray(evaluate(batch))
             call.array(buffer, values.shape)[...] = values
         copy = self.device.driver.cuMemcpyHtoDAsync_v2
-        copy(fit.graphs.arena.value, call.slot.address, fit.sent_bytes, self.device.stream)
+        copy(
+            binding.graphs.arena.value, call.staging.address, binding.sent_bytes, self.device.stream
+        )
         return call
 
-    def _slot(self, size: int) -> _Slot:
-        if self._idle and (slot := self._idle.pop()).block.size >= size:
-            if slot.is_in_use:  # Its call was cancelled, or Ctrl-C ended the wait for it.
+    def _staging(self, size: int) -> _Staging:
+        if self._idle and (staging := self._idle.pop()).block.size >= size:
+            if staging.is_in_use:  # Its call was cancelled, or Ctrl-C ended the wait for it.
                 self.device.driver.cuStreamSynchronize(self.device.stream)
-            return slot
+            return staging
         block = self.device.pinned(size)
-        event = self.device.owned("cuEventCreate", "cuEventDestroy_v2", _NO_TIMING)
-        return _Slot(block, block.ctypes.data, event)
+        event = self.device.create("cuEventCreate", "cuEventDestroy_v2", _NO_TIMING)
+        return _Staging(block, block.ctypes.data, event)
 
     def _all_reduce(
         self, batch: DistributedBatch, partials: Mapping[Buffer, str], addresses: dict[Buffer, int]
@@ -129,33 +131,40 @@ class CudaExecutable(Executable):
 class CudaCall(QueuedCall):
     executable: CudaExecutable
 
-    def __init__(self, executable: CudaExecutable, batch: Batch, fit: Fit, slot: _Slot) -> None:
-        self.executable, self.batch, self.fit, self.slot = executable, batch, fit, slot
-        self.room = max(min(_QUEUED_BYTES // slot.block.size, _MOST_QUEUED), 2)
+    def __init__(
+        self, executable: CudaExecutable, batch: Batch, binding: BatchBinding, staging: _Staging
+    ) -> None:
+        self.executable, self.batch, self.binding, self.staging = (
+            executable,
+            batch,
+            binding,
+            staging,
+        )
+        self.room = max(min(_QUEUED_BYTES // staging.block.size, _MOST_QUEUED), 2)
         self._fault: int | None = None
 
     def array(self, buffer: Buffer, shape: tuple[int, ...] | None = None) -> Array:
-        """A buffer in the host's block."""
+        """A buffer's view in the staging memory."""
         shape = self.batch.shape(buffer.type.shape) if shape is None else shape
-        offset = self.fit.graphs.layout.offsets[buffer]
-        return np.ndarray(shape, buffer.type.dtype, self.slot.block, offset)
+        offset = self.binding.graphs.layout.offsets[buffer]
+        return np.ndarray(shape, buffer.type.dtype, self.staging.block, offset)
 
     @property
     def arguments(self) -> list[Array]:
         return [self.array(buffer) for buffer in self.executable.program.inputs[:-1]]
 
     def cancel(self) -> None:
-        """The GPU reads the host's block only when it comes to this call."""
+        """This works until the stream reaches the call's copy, which reads the staging memory."""
         if self._fault is None:
-            self.array(self.executable.program.inputs[-1])[...] = Order.CANCELLED
+            self.array(self.executable.program.inputs[-1])[...] = QueueMode.CANCELLED
 
     def wait(self, *, is_over: bool = False) -> None:
         if self._fault is None:
             if not is_over:
                 with (device := self.executable.device):
-                    device.driver.cuEventSynchronize(self.slot.event.value)
+                    device.driver.cuEventSynchronize(self.staging.event.value)
             self._fault = int(self.array(self.executable.program.fault))
-            self.slot.is_in_use = False
+            self.staging.is_in_use = False
 
     def failure(self) -> Check | None:
         self.wait()

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from dunnock.compiler.cuda.launches import Launch
-from dunnock.compiler.cuda.program import Repeat
-from dunnock.compiler.cuda.queueing import Order
+from dunnock.compiler.cuda.program import LaunchLoop
+from dunnock.compiler.cuda.queueing import QueueMode
 from dunnock.compiler.kernels import Matmul
 from dunnock.compiler.passes.lowered import Running
 from dunnock.compiler.plan import Call
@@ -29,7 +29,7 @@ def profile(
     rounds, whole = measured(
         executable, batch, arguments, seconds, lambda: _launch_times(executable, batch, arguments)
     )
-    repeated = {x for item in segment.items if isinstance(item, Repeat) for x in item.launches}
+    repeated = {x for item in segment.items if isinstance(item, LaunchLoop) for x in item.launches}
     kernels = []
     for launch in segment.launches:
         calls = [call for task in (*launch.tasks, launch.tail) if task for call in task.calls]
@@ -51,18 +51,18 @@ def _flops(call: Call, batch: Batch) -> int:
 def _launch_times(
     executable: CudaExecutable, batch: Batch, arguments: Sequence[Array]
 ) -> dict[Launch, float]:
-    """One call, made without its graph, so that there can be an event after each launch."""
+    """Time one call. It is launched without its CUDA graph, with an event after each kernel."""
     device, cuda = executable.device, executable.device.driver
     events, launches = [], []
 
     def record() -> None:
-        events.append(device.owned("cuEventCreate", "cuEventDestroy_v2", 0))
+        events.append(device.create("cuEventCreate", "cuEventDestroy_v2", 0))
         cuda.cuEventRecord(events[-1].value, device.stream)
 
     with device:
-        call = executable.send(batch, arguments, Order.FIRST)
+        call = executable.send(batch, arguments, QueueMode.FIRST)
         record()
-        for launch, node in call.fit.graphs.nodes(executable.program.segments[0]):
+        for launch, node in call.binding.graphs.nodes(executable.program.segments[0]):
             shape = *node.grid, *node.block, node.shared_bytes
             cuda.cuLaunchKernel(node.function, *shape, device.stream, node.parameters, None)
             launches.append(launch)
@@ -71,5 +71,7 @@ def _launch_times(
         times: dict[Launch, float] = defaultdict(float)
         for launch, pair in zip(launches, itertools.pairwise(events), strict=True):
             handles = (event.value for event in pair)
-            times[launch] += cuda.made("cuEventElapsedTime", *handles, kind=ctypes.c_float) / 1000
+            times[launch] += (
+                cuda.result_of("cuEventElapsedTime", *handles, kind=ctypes.c_float) / 1000
+            )
     return times

@@ -9,17 +9,17 @@ import numpy as np
 
 from dunnock.compiler.buffers import Buffer
 from dunnock.compiler.canonical import Parameter
-from dunnock.compiler.cuda.indices import MOST_INDICES, power_above, power_below, round_up
-from dunnock.compiler.cuda.tables import Cell, RowCount, TimeSlots
+from dunnock.compiler.cuda.batch_tables import PersistentScalar, RowCount, TimeSlots
+from dunnock.compiler.cuda.indices import MOST_INDICES, ceil_pow2, floor_pow2, round_up
 from dunnock.compiler.memory import place
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Op
 from dunnock.graph.types import Array, Rows
 from dunnock.ops.leaves import Constant, Variable
-from dunnock.runtime.cuda.code import Code
-from dunnock.runtime.cuda.device import Device, DeviceArray, Owned
-from dunnock.runtime.cuda.graphs import Graphs
-from dunnock.runtime.cuda.layout import Capacity, Layout, counted_rows, end_to_end
+from dunnock.runtime.cuda.code import LoadedProgram
+from dunnock.runtime.cuda.device import Device, DeviceArray, Handle
+from dunnock.runtime.cuda.graphs import CudaGraphs
+from dunnock.runtime.cuda.memory_layout import Capacity, MemoryLayout, counted_rows, end_to_end
 from dunnock.system.bounded_cache import BoundedCache
 
 _MOST_GRAPHS = 16
@@ -28,13 +28,13 @@ _LARGE_BYTES = 2**28  # Past this, a capacity is rounded up by an eighth at most
 
 
 @dataclass(frozen=True)
-class Fit:
-    """What serves every batch with the same numbers of rows.
+class BatchBinding:
+    """The graphs and the copy sizes for every batch with the same numbers of rows.
 
-    `counts` go to `count_places`, which number the int32s of the host's block.
+    `counts` are row counts for the kernels, and `count_places` their int32 indices in staging.
     """
 
-    graphs: Graphs
+    graphs: CudaGraphs
     count_places: Array
     counts: Array
     sent_bytes: int
@@ -44,12 +44,12 @@ class Fit:
 class Workspace:
     """Calls run one after another on the GPU, so they all share one arena.
 
-    Variables that aren't on this GPU, such as a learning rate, travel with each batch, as its
-    tables do. `travelling` has the function that gives each.
+    Tables, and variables that aren't on this GPU, such as a learning rate, are uploaded with each
+    batch. `per_call` has the function that gives each one's value.
     """
 
     def __init__(
-        self, device: Device, code: Code, parameters: Sequence[Variable | Constant]
+        self, device: Device, code: LoadedProgram, parameters: Sequence[Variable | Constant]
     ) -> None:
         self._device, self._code, program = device, code, code.program
         lives = program.lives
@@ -57,28 +57,28 @@ class Workspace:
         self._scratch = {x: lives[x] for x in lives if not x.leaf and x not in self._returned}
         self._bound: dict[Buffer, int] = {}
         self._counts: dict[Buffer, Op] = {}
-        self.travelling: dict[Buffer, Callable[[Batch], Array]] = {}
+        self.per_call: dict[Buffer, Callable[[Batch], Array]] = {}
         constants: dict[Buffer, Array] = {}
         for buffer in (each for each in lives if each not in program.inputs):
             op = buffer.leaf and buffer.leaf.op
             op = parameters[op.index] if isinstance(op, Parameter) else op
-            if isinstance(op, Constant | Cell):
+            if isinstance(op, Constant | PersistentScalar):
                 constants[buffer] = op.array if isinstance(op, Constant) else np.zeros((), "int32")
             elif isinstance(op, Variable) and (address := address_on(device, op)):
                 self._bound[buffer] = address
             elif isinstance(op, RowCount):
                 self._counts[buffer] = op
             elif op:
-                self.travelling[buffer] = op.evaluate
+                self.per_call[buffer] = op.evaluate
         self._bind_constants(constants)
 
-        self._sent = [*self._counts, *self.travelling, *program.inputs]
+        self._sent = [*self._counts, *self.per_call, *program.inputs]
         used = [each.type.rows for each in (*lives, *self._sent, *self._returned)]
         used += [op.rows for op in self._counts.values() if isinstance(op, RowCount)]
         self._rows = list(dict.fromkeys(filter(None, map(counted_rows, used))))
-        self._arena: tuple[Owned | None, int] = None, 0
-        self._graphs: BoundedCache[int, Graphs] = BoundedCache(_MOST_GRAPHS)
-        self._fits: BoundedCache[tuple[int, ...], Fit] = BoundedCache()
+        self._arena: tuple[Handle | None, int] = None, 0
+        self._graphs: BoundedCache[int, CudaGraphs] = BoundedCache(_MOST_GRAPHS)
+        self._bindings: BoundedCache[tuple[int, ...], BatchBinding] = BoundedCache()
 
     def _bind_constants(self, constants: dict[Buffer, Array]) -> None:
         offsets, size = end_to_end(constants, Capacity())
@@ -96,18 +96,18 @@ class Workspace:
         }
         return place(lives, lambda buffer: buffer.row_bytes * bool(buffer.type.rows))[1]
 
-    def fit(self, batch: Batch) -> Fit:
+    def bind(self, batch: Batch) -> BatchBinding:
         sizes = tuple(
             rows.count(batch) if isinstance(rows, TimeSlots) else batch.size(rows)
             for rows in self._rows
         )
-        fit = self._fits.get(sizes)
-        if fit is None:
-            fit = self._new_fit(batch, dict(zip(self._rows, sizes, strict=True)))
-            self._fits[sizes] = fit
-        return fit
+        binding = self._bindings.get(sizes)
+        if binding is None:
+            binding = self._new_binding(batch, dict(zip(self._rows, sizes, strict=True)))
+            self._bindings[sizes] = binding
+        return binding
 
-    def _new_fit(self, batch: Batch, sizes: dict[Rows, int]) -> Fit:
+    def _new_binding(self, batch: Batch, sizes: dict[Rows, int]) -> BatchBinding:
         for rows, per_row in self._code.program.widest.items():
             if (count := per_row * Capacity(sizes).of(rows)) > MOST_INDICES:
                 raise MemoryError(
@@ -124,26 +124,26 @@ class Workspace:
         )
         places = np.array([offsets[buffer] // 4 for buffer in self._counts], int)
         counts = np.array([op.evaluate(batch) for op in self._counts.values()], "int32")
-        return Fit(graphs, places, counts, sent, returned - layout.returned_start)
+        return BatchBinding(graphs, places, counts, sent, returned - layout.returned_start)
 
-    def _new_graphs(self, sizes: dict[Rows, int]) -> Graphs:
-        layout = self._layout(sizes, power_above)
+    def _new_graphs(self, sizes: dict[Rows, int]) -> CudaGraphs:
+        layout = self._layout(sizes, ceil_pow2)
         if layout.bytes > _LARGE_BYTES:
-            layout = self._layout(sizes, lambda size: round_up(size, power_below(size // 8)))
+            layout = self._layout(sizes, lambda size: round_up(size, floor_pow2(size // 8)))
         if layout.bytes > self._arena[1] or len(self._graphs) == _MOST_GRAPHS:
-            self._fits.clear()  # They would keep the graphs that are dropped.
+            self._bindings.clear()  # They would keep evicted graphs alive.
         if layout.bytes > self._arena[1]:
             self._graphs.clear()
-            self._arena = None, 0  # The old one may be what leaves no room.
+            self._arena = None, 0  # Free the old arena first, to make room.
             self._arena = self._device.allocate(layout.bytes), layout.bytes
         assert self._arena[0]
-        graphs = Graphs(self._device, self._code, layout, self._arena[0], self._bound)
+        graphs = CudaGraphs(self._device, self._code, layout, self._arena[0], self._bound)
         self._graphs[id(graphs)] = graphs
         return graphs
 
-    def _layout(self, sizes: dict[Rows, int], rounded: Callable[[int], int]) -> Layout:
+    def _layout(self, sizes: dict[Rows, int], rounded: Callable[[int], int]) -> MemoryLayout:
         capacity = {x: n if isinstance(x, TimeSlots) else rounded(n) for x, n in sizes.items()}
-        return Layout(Capacity(capacity), self._sent, self._returned, self._scratch)
+        return MemoryLayout(Capacity(capacity), self._sent, self._returned, self._scratch)
 
 
 def address_on(device: Device, variable: Variable) -> int | None:

@@ -1,1 +1,1 @@
-"""Routines: the code with which the threads of a block carry out one kernel."""
+"""Routines: generators of the code that one thread block runs for each kind of kernel."""

@@ -1,4 +1,4 @@
-"""How the threads of a block share a tile of a matmul's sums: one by one, or on tensor cores."""
+"""A matmul's accumulators for one block tile: on FMA units, or on tensor cores."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dunnock.compiler.cuda.block import VECTOR, Block
+from dunnock.compiler.cuda.builder import VECTOR, BlockBuilder
 from dunnock.compiler.cuda.gpu import THREADS, WARP
-from dunnock.compiler.cuda.indices import divided
+from dunnock.compiler.cuda.indices import div_mod
 from dunnock.compiler.cuda.routines.elements import multiply_add
 from dunnock.compiler.llvm.builder import INT32, Index, Kind, Pointer, Value
 
 
 class SharedTile(NamedTuple):
-    """A matrix in shared memory. An operand's axes are its rows or columns, and then the depth."""
+    """A matrix in shared memory, with its two strides. An operand's second axis is the depth."""
 
     start: Pointer
     down: int
@@ -24,23 +24,23 @@ class SharedTile(NamedTuple):
         return self.start + (first * self.down + second * self.across)
 
 
-class Registers:
-    """Each thread has a few rows by a few columns of the sums."""
+class RegisterTile:
+    """Register tiling: each thread accumulates a few rows by a few columns."""
 
-    def __init__(self, code: Block, kind: Kind, height: int, width: int, step: int) -> None:
+    def __init__(self, code: BlockBuilder, kind: Kind, height: int, width: int, step: int) -> None:
         self._code, self._step, self._sizes = code, step, (height, width)
         each = height * width // THREADS
         columns = VECTOR if each > VECTOR else 2
         self._counts = each // columns, columns
-        self._threads = divided(code.thread, width // columns)
+        self._threads = div_mod(code.thread, width // columns)
         zero = code.literal(0, kind)
         self._sums = [[code.variable(zero) for _ in range(columns)] for _ in range(each // columns)]
 
     def _own(self, side: int, tile: SharedTile) -> tuple[Index, range]:
-        """This thread's rows or columns: the first, and the distance of each from it.
+        """This thread's rows or columns: the first, and the offset of each from it.
 
-        They are neighbours if they can then be one load, and are otherwise interleaved with other
-        threads', which keeps the threads of a warp in different banks.
+        They are consecutive if one vector load can then fetch them. Otherwise they are interleaved
+        with other threads', which avoids bank conflicts.
         """
         count, size, thread = self._counts[side], self._sizes[side], self._threads[side]
         if tile.down == 1:
@@ -48,7 +48,7 @@ class Registers:
         return thread, range(0, size, size // count)
 
     def _fragment(self, side: int, tile: SharedTile, k: Index) -> list[Sequence[Value]]:
-        """For each of `VECTOR` steps of the sum, the factor of each of this thread's sums."""
+        """For each of `VECTOR` steps along the depth, this thread's elements of one operand."""
         code, (first, others) = self._code, self._own(side, tile)
         corner = tile.at(first, k)
         if tile.down != 1:
@@ -79,20 +79,20 @@ class Registers:
 
 
 class TensorCores:
-    """Each warp has some 16 x 8 blocks of the sums, and rounds its operands to bfloat16.
+    """Each warp has some 16 x 8 blocks of the sums, and round_trips its operands to bfloat16.
 
     In `mma.m16n8k16`, a lane is a `group` and a `member` of it. Of the sums it has the rows
     `group` and `group + 8`, at the columns `2 * member` and the next. Of the operands it has those
     rows, and the column `group`, at the depths `2 * member` and the next, and at 8 further on.
     """
 
-    def __init__(self, code: Block, kind: Kind, height: int, width: int, step: int) -> None:
+    def __init__(self, code: BlockBuilder, kind: Kind, height: int, width: int, step: int) -> None:
         self._code, self._step, self._kind = code, step, kind
         down = min(height // 16, 4 if width > 32 else 8)
         across = THREADS // WARP // down
-        warp, lane = divided(code.thread, WARP)
-        self._group, self._member = divided(lane, 4)
-        band, strip = divided(warp, across)
+        warp, lane = div_mod(code.thread, WARP)
+        self._group, self._member = div_mod(lane, 4)
+        band, strip = div_mod(warp, across)
         self._top, self._left = band * (height // down), strip * (width // across)
         self._rows, self._columns = range(0, height // down, 16), range(0, width // across, 8)
         self._sums = {

@@ -1,15 +1,15 @@
-"""Attention, whose scores exist only in registers and shared memory.
+"""Flash attention: the score matrix exists only in registers and shared memory.
 
-A block owns a few queries of one head, and runs through the keys that they see. Sums for the keys,
-which gradients have, are a second routine, in which it owns keys and runs through queries. So each
-result has one writer.
+A block owns a band of queries of one head, and loops over the keys that they see. The gradients for
+keys and values are a second routine, whose blocks own keys and loop over queries. So each result
+has one writer, and needs no atomics.
 
     for each chunk of the other side:
         scores = own @ others, through shared memory
-        the terms of each pair
+        elementwise terms of each (query, key) pair
         results += weights @ vectors
 
-The peaks must be known before the terms, so a first pass finds only those.
+There is no online softmax: a first pass finds each query's largest score.
 """
 
 from __future__ import annotations
@@ -18,34 +18,35 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from dunnock.compiler.cuda.block import VECTOR, Block
+from dunnock.compiler.cuda.builder import VECTOR, BlockBuilder
 from dunnock.compiler.cuda.gpu import THREADS
 from dunnock.compiler.cuda.indices import (
     Space,
     Span,
     ceil_divide,
-    divided,
-    least,
-    power_above,
+    ceil_pow2,
+    div_mod,
+    minimum,
     quotient,
     round_up,
 )
-from dunnock.compiler.cuda.routines.elements import computed, flushed
+from dunnock.compiler.cuda.routines.elements import compute_term, flush_denormal
 from dunnock.compiler.cuda.routines.routine import Routine
 from dunnock.compiler.kernels import Attention, Dots, Store, Sums, identity, needed_terms
 from dunnock.compiler.llvm.builder import STORED, Index, Pointer, Value
 from dunnock.compiler.llvm.functions import cast, combine, kind_of
 from dunnock.compiler.llvm.segment import Range, Segment
 
-_HEIGHT, _CHUNK = 16, 64  # Own rows and others. With one row of its own, each thread has a key.
+_HEIGHT, _CHUNK = 16, 64  # A block's own rows, and the other side's rows in a chunk.
 _STAGED = 2048  # The most elements of the other side that are in shared memory at once.
 
 
 @dataclass(frozen=True)
 class AttentionSide(Routine[Attention]):
-    """It makes the results that have a row for each query or, if `for_keys`, for each key.
+    """Computes the results that have a row for each query or, if `for_keys`, for each key.
 
-    Where the lengths aren't known, `spare` more blocks than one for each head share the rows.
+    If the lengths aren't known in advance, the grid has one block for each head and `spare` more,
+    which loop over the bands.
     """
 
     shared_bytes: ClassVar[int] = 48 * 1024
@@ -69,20 +70,20 @@ class AttentionSide(Routine[Attention]):
         return self.spaces()[0].size(rows) + (self.spare if self._longest is None else 0)
 
     def emit(
-        self, code: Block, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
+        self, code: BlockBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
     ) -> None:
         kernel = self.kernel
         heads = code.index((rows if kernel.segments.scaled else 1) * kernel.segments.extent)
         heads *= kernel.heads
         bands = quotient(code.index(self.tiles(rows)), heads.at_least(1))
-        band, head = divided(tile, heads.at_least(1))
+        band, head = div_mod(tile, heads.at_least(1))
         with code.when((heads > 0) & (band < bands)):
-            number, head = divided(head, kernel.heads)
+            number, head = div_mod(head, kernel.heads)
             segment = _WideSegment(code, kernel, addresses, code.index(number).convert("i64"))
             segment.head = head
             count = segment.extent(kernel.stores[0].access).stop
             for first in code.range(band * self.height, count, bands * self.height):
-                own = Range(code.index(first), least(count, first + self.height))
+                own = Range(code.index(first), minimum(count, first + self.height))
                 with code.scope():
                     _Band(code, self, segment, own).attend()
 
@@ -94,18 +95,20 @@ class _WideSegment(Segment):
 
 
 class _Band:
-    """The work of some own rows. Each has `lanes` threads, which share its pairs."""
+    """A block's work on the rows that it owns. Each row has `lanes` threads, for its pairs."""
 
-    def __init__(self, code: Block, side: AttentionSide, segment: Segment, own: Range) -> None:
+    def __init__(
+        self, code: BlockBuilder, side: AttentionSide, segment: Segment, own: Range
+    ) -> None:
         self.code, self.kernel, self.segment, self.own = code, side.kernel, segment, own
         self.for_keys, self.height = side.for_keys, side.height
         self.lanes = THREADS // self.height
         self.chunk = max(_CHUNK, self.lanes)
         self.dtype = self.kernel.accesses[self.kernel.stores[0].access].dtype
         self.kind = STORED[self.dtype]
-        self.row, self.lane = divided(code.thread, self.lanes)
-        self.real = own.start + self.row < own.stop
-        self.mine = least(own.start + self.row, own.stop - 1)
+        self.row, self.lane = div_mod(code.thread, self.lanes)
+        self.in_bounds = own.start + self.row < own.stop
+        self.mine = minimum(own.start + self.row, own.stop - 1)
         self.others, self.seen = map(self._paired_with, (own, Range(self.mine, self.mine + 1)))
 
     def _paired_with(self, rows: Range) -> Range:
@@ -116,11 +119,11 @@ class _Band:
         code = self.code
         for sums in self.kernel.sums:
             result = self.segment.row(sums.store.access, self.mine)
-            with code.when(self.real):
+            with code.when(self.in_bounds):
                 for feature in code.range(self.lane, sums.size, self.lanes):
                     result[feature] = code.literal(0, self.kind)
-        if peaks := self.kernel.reductions("maximum"):
-            self._sweep(peaks, ())
+        if maxima := self.kernel.reductions("maximum"):
+            self._sweep(maxima, ())
         self._sweep(self.kernel.reductions("add"), self.kernel.sums)
 
     def _sweep(self, reductions: Sequence[Store], sums: Sequence[Sums]) -> None:
@@ -136,9 +139,9 @@ class _Band:
                 for store, how, total, blank in zip(reductions, hows, totals, blanks, strict=True):
                     total.store(combine(how, total.load(), seen.select(values[store.term], blank)))
             for each in sums:
-                self._weigh(each, chunk, [values[each.store.term] for _, values in pairs])
+                self._add_weighted(each, chunk, [values[each.store.term] for _, values in pairs])
         results = code.reduce([*zip(hows, map(Pointer.load, totals), strict=True)], self.lanes, 1)
-        with code.when(self.real & self.lane.equals(0)):
+        with code.when(self.in_bounds & self.lane.equals(0)):
             for store, result in zip(reductions, results, strict=True):
                 self.segment.row(store.access, self.mine).store(result)
         code.barrier()
@@ -146,7 +149,7 @@ class _Band:
     def _pairs(
         self, chunk: Range, stores: Sequence[Store]
     ) -> Iterator[tuple[Value, dict[int, Value]]]:
-        """For each of this thread's pairs: its other row, and the terms that `stores` need."""
+        """For each of this thread's pairs: the other side's row, and the terms for `stores`."""
         terms = {n: self.kernel.terms[n] for n in needed_terms(self.kernel.terms, stores)}
         scores = {
             number: self._scores(self.kernel.dots[int(term.source)], chunk)
@@ -155,26 +158,26 @@ class _Band:
         }
         for pair, distance in enumerate(range(0, self.chunk, self.lanes)):
             other = chunk.start + self.lane + distance
-            held = least(other, chunk.stop - 1)
+            held = minimum(other, chunk.stop - 1)
             query, key = (held, self.mine) if self.for_keys else (self.mine, held)
             values: dict[int, Value] = {}
             for number, term in terms.items():
                 if term.function == "dots":
-                    values[number] = flushed(scores[number][pair])
+                    values[number] = flush_denormal(scores[number][pair])
                 elif term.function == "key_times":
                     values[number] = key
                 elif term.function == "load":
                     loaded = self.segment.row(int(term.source), query).load()
-                    values[number] = flushed(cast(loaded, kind_of(term.dtype)))
+                    values[number] = flush_denormal(cast(loaded, kind_of(term.dtype)))
                 else:
-                    values[number] = computed(term, [values[n] for n in term.operands])
+                    values[number] = compute_term(term, [values[n] for n in term.operands])
             yield other, values
 
     def _scores(self, dots: Dots, chunk: Range) -> list[Value]:
-        """Both sides add the same products in the same order, so they get the same scores."""
+        """Both routines sum in the same order, so recomputed scores are bit-identical."""
         code = self.code
         slots = (dots.keys, dots.queries) if self.for_keys else (dots.queries, dots.keys)
-        width = min(_STAGED // self.chunk, power_above(round_up(dots.size, VECTOR)))
+        width = min(_STAGED // self.chunk, ceil_pow2(round_up(dots.size, VECTOR)))
         pitch, distances = width + VECTOR, range(0, self.chunk, self.lanes)
         sums = [code.variable(code.literal(0, self.kind)) for _ in distances]
         with code.scope():
@@ -200,20 +203,20 @@ class _Band:
     ) -> None:
         """Copy `width` features of some rows to shared memory, with zeros past the last of each."""
         code = self.code
-        first, column = divided(code.thread, width)
+        first, column = div_mod(code.thread, width)
         feature = column + features.start
         for row in code.range(first, height, THREADS // width):
-            source = self.segment.key(slot, least(rows.start + row, rows.stop - 1))
-            value = source[least(feature, features.stop - 1)]
-            real = (feature < features.stop) & (rows.count > row)
-            tile[row * (width + VECTOR) + column] = real.select(value, 0)
+            source = self.segment.key(slot, minimum(rows.start + row, rows.stop - 1))
+            value = source[minimum(feature, features.stop - 1)]
+            in_bounds = (feature < features.stop) & (rows.count > row)
+            tile[row * (width + VECTOR) + column] = in_bounds.select(value, 0)
 
-    def _weigh(self, sums: Sums, chunk: Range, weights: Sequence[Value]) -> None:
-        """A row's threads take a feature each. If some are left over, they share out the pairs."""
-        code, width = self.code, min(power_above(sums.size), self.lanes)
-        parts, (part, column) = self.lanes // width, divided(self.lane, width)
+    def _add_weighted(self, sums: Sums, chunk: Range, weights: Sequence[Value]) -> None:
+        """results += weights @ vectors. Each thread has a feature; spare ones split the pairs."""
+        code, width = self.code, min(ceil_pow2(sums.size), self.lanes)
+        parts, (part, column) = self.lanes // width, div_mod(self.lane, width)
         each = min(ceil_divide(sums.size, width), VECTOR)
-        start, stop = self.seen.start.at_least(chunk.start), least(self.seen.stop, chunk.stop)
+        start, stop = self.seen.start.at_least(chunk.start), minimum(self.seen.stop, chunk.stop)
         with code.scope():
             pitch = self.chunk + 1
             own = code.shared(self.kind, self.height * pitch) + self.row * pitch
@@ -222,7 +225,7 @@ class _Band:
             code.barrier()
             for first in code.range(0, sums.size, each * width):
                 features = [code.index(first + column + n * width) for n in range(each)]
-                held = [least(feature, sums.size - 1) for feature in features]
+                held = [minimum(feature, sums.size - 1) for feature in features]
                 cells = [code.variable(code.literal(0, self.kind)) for _ in features]
                 for other in map(code.index, code.range(start + part, stop, parts)):
                     weight, vector = own[other - chunk.start], self.segment.key(sums.vectors, other)
@@ -231,6 +234,8 @@ class _Band:
                 totals = code.reduce([("add", cell.load()) for cell in cells], parts, width)
                 result = self.segment.row(sums.store.access, self.mine)
                 for feature, total in zip(features, totals, strict=True):
-                    with code.when(self.real & code.index(part).equals(0) & (feature < sums.size)):
+                    with code.when(
+                        self.in_bounds & code.index(part).equals(0) & (feature < sums.size)
+                    ):
                         result[feature] = result[feature] + total
             code.barrier()

@@ -1,11 +1,11 @@
-"""Loads, terms, stores and running totals, for the elements of a nest that one thread has."""
+"""One thread's elementwise code: a nest's loads, terms, stores and running totals."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.cuda.block import VECTOR, Block
+from dunnock.compiler.cuda.builder import VECTOR, BlockBuilder
 from dunnock.compiler.cuda.indices import Position, Space
 from dunnock.compiler.kernels import LEFT, RIGHT, Matmul, Nest, Role, Store, Term, identity
 from dunnock.compiler.llvm.builder import INT32, STORED, Index, Kind, Pointer, Value
@@ -17,7 +17,7 @@ _EXPONENT_BITS = 0x7FF << 52
 
 @dataclass(frozen=True)
 class Lanes:
-    """A thread takes `count` neighbours along an axis at once, for the sake of wide loads."""
+    """A thread takes `count` consecutive elements of an axis at once, for vectorised loads."""
 
     axis: int | None = None
     count: int = 1
@@ -31,7 +31,7 @@ def reductions(nest: Nest) -> list[Store]:
 
 
 def kept_and_reduced(nest: Nest) -> tuple[Space, Space]:
-    """The axes of a map, or of a matmul's result, by whether its reductions run along them."""
+    """The axes of a map, or of a matmul's result: those that its reductions keep, and the rest."""
     if isinstance(nest, Matmul):
         numbers = [n for n, axis in enumerate(nest.axes) if axis.role is not Role.REDUCED]
         totals = [nest.accesses[store.access] for store in reductions(nest)]
@@ -42,7 +42,7 @@ def kept_and_reduced(nest: Nest) -> tuple[Space, Space]:
 
 
 def moves_along(nest: Nest, slot: int, axis: int) -> bool:
-    """Whether an access's address changes along an axis, by its stride or by its ids."""
+    """Whether an access's address changes along an axis, by its stride or by a gather's ids."""
     access = nest.accesses[slot]
     looks_up = access.lookup and nest.accesses[access.lookup.ids].strides[axis]
     return bool(access.strides[axis] or looks_up)
@@ -59,14 +59,14 @@ def is_vector(nest: Nest, aligned: Iterable[int], slot: int, axis: int | None) -
     return all(stride % VECTOR == 0 for stride in others)
 
 
-def computed(term: Term, operands: Sequence[Value]) -> Value:
+def compute_term(term: Term, operands: Sequence[Value]) -> Value:
     if term.function == "cast":
-        return flushed(cast(operands[0], kind_of(term.dtype)))
-    return flushed(FUNCTIONS[term.function](*operands))
+        return flush_denormal(cast(operands[0], kind_of(term.dtype)))
+    return flush_denormal(FUNCTIONS[term.function](*operands))
 
 
-def flushed(x: Value) -> Value:
-    """A GPU has a mode that takes a denormal float32 as zero, but none for float64."""
+def flush_denormal(x: Value) -> Value:
+    """Flush a float64 denormal to zero, as the CPU does. The GPU's FTZ mode covers only float32."""
     if x.kind.element != "double":
         return x
     bits = x.reinterpret("i64")
@@ -84,7 +84,7 @@ def multiply_add(a: Value, b: Value, total: Value) -> Value:
 
 class Elements:
     def __init__(
-        self, code: Block, nest: Nest, aligned: frozenset[int], addresses: Sequence[Value]
+        self, code: BlockBuilder, nest: Nest, aligned: frozenset[int], addresses: Sequence[Value]
     ) -> None:
         self.code, self.nest, self.aligned = code, nest, aligned
         pairs = zip(addresses, nest.accesses, strict=True)
@@ -118,12 +118,12 @@ class Elements:
                 term = Term("cast", term.dtype)
             else:
                 operands = list(zip(*(values[n] for n in term.operands), strict=True))
-            results = {each: computed(term, each) for each in dict.fromkeys(operands)}
+            results = {each: compute_term(term, each) for each in dict.fromkeys(operands)}
             values.append([results[each] for each in operands])
         return values
 
     def read(self, slot: int, at: Position, lanes: Lanes = ONE) -> list[Value]:
-        """Zeros where an id is out of range."""
+        """Load an access's elements. A gather gives zeros where an id is out of range."""
         lookup = self.nest.accesses[slot].lookup
         if lookup and lookup.limit == 0:
             return [self.code.literal(0, self._pointers[slot].element)] * lanes.count
@@ -156,7 +156,7 @@ class Elements:
         return [total.load() for total in sums]
 
     def write(self, store: Store, at: Position, lanes: Lanes, values: Sequence[Value]) -> None:
-        """Nothing where an id is out of range."""
+        """Store values. A scatter skips those whose id is out of range."""
         if lanes.count > 1 and not is_vector(self.nest, self.aligned, store.access, lanes.axis):
             for place, value in zip(_each_lane(at, lanes), values, strict=True):
                 self.write(store, place, ONE, [value])
@@ -180,7 +180,10 @@ class Elements:
         return pointer + id_.convert("i64") * lookup.stride, valid
 
     def without_id(self, slot: int, at: Position) -> Pointer:
-        """Offsets are summed in 32 bits where they surely fit. Constants come last, for free."""
+        """The address before any lookup. Offsets are summed in 32 bits where they surely fit.
+
+        The constant part is added last, so that it becomes the instruction's immediate offset.
+        """
         axes, strides = self.nest.axes, self.nest.accesses[slot].strides
         reach = sum(abs(n) * a.extent for n, a in zip(strides, axes, strict=True) if not a.scaled)
         wide: Index = 0
@@ -193,11 +196,11 @@ class Elements:
                 wide += index.convert("i64") * strides[axis]
             else:
                 narrow += index * strides[axis]
-        return moved(self._pointers[slot] + wide + narrow, known)
+        return offset_by(self._pointers[slot] + wide + narrow, known)
 
 
-def moved(pointer: Pointer, offset: int) -> Pointer:
-    """By a constant, which may not fit an index."""
+def offset_by(pointer: Pointer, offset: int) -> Pointer:
+    """Add a constant offset, which may not fit a 32-bit index."""
     return pointer + (offset and pointer.address.code.literal(offset, Kind("i64")))
 
 
@@ -224,7 +227,7 @@ class Totals:
             cell.store(combine(str(store.combine), cell.load(), value))
 
     def finish(self, at: Position, writes: Value, count: int, spacing: int) -> None:
-        """Combine the totals of `count` threads, `spacing` apart, of which the first `writes`."""
+        """Reduce over `count` threads, `spacing` apart, and store where `writes` holds."""
         if not self.stores:
             return
         code, lanes = self._elements.code, self._lanes

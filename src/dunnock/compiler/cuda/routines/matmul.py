@@ -1,4 +1,4 @@
-"""The tiled matmul. Rows, columns and depth may each be several axes, so it convolves too.
+"""The tiled GEMM. Rows, columns and depth may each be several axes, so it is implicit GEMM too.
 
     for each tile of rows:
         for each step of the depth:
@@ -16,10 +16,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from dunnock.compiler.cuda.block import VECTOR, Block
+from dunnock.compiler.cuda.builder import VECTOR, BlockBuilder
 from dunnock.compiler.cuda.gpu import THREADS
-from dunnock.compiler.cuda.indices import Position, Space, Span, ceil_divide, divided, least
-from dunnock.compiler.cuda.routines.accumulators import Registers, SharedTile, TensorCores
+from dunnock.compiler.cuda.indices import Position, Space, Span, ceil_divide, div_mod, minimum
+from dunnock.compiler.cuda.routines.accumulators import RegisterTile, SharedTile, TensorCores
 from dunnock.compiler.cuda.routines.elements import (
     ONE,
     Elements,
@@ -32,78 +32,78 @@ from dunnock.compiler.cuda.routines.routine import Routine
 from dunnock.compiler.kernels import LEFT, RIGHT, Matmul, Role
 from dunnock.compiler.llvm.builder import STORED, Index, Pointer, Value
 
-PADDING = 4  # After each row in shared memory, so that a column is spread over the banks.
+PADDING = 4  # Elements after each row in shared memory, to avoid bank conflicts down a column.
 
 
 def spaces_of(nest: Matmul) -> list[Space]:
-    """The separate products, and the rows, the columns and the depth of each."""
+    """A matmul's batch, row, column and depth spaces."""
     roles = Role.KEPT, Role.ROW, Role.COLUMN, Role.REDUCED
     return [Space.of(nest, nest.axes_of(role)) for role in roles]
 
 
 @dataclass(frozen=True)
 class TiledMatmul(Routine[Matmul]):
-    """It is cut along its rows or, if it `cuts_sum`, along its depth."""
+    """Blocks divide its rows or, with `split_k`, its depth. A tile is `height` by `width`."""
 
     shared_bytes: ClassVar[int] = 48 * 1024
     height: int
     width: int
-    step: int  # Of the depth.
-    cuts_sum: bool = False
+    step: int  # A tile's extent along the depth.
+    split_k: bool = False
 
     def spaces(self) -> list[Space]:
         return spaces_of(self.kernel)
 
     @property
     def cut(self) -> Space:
-        return self.spaces()[3 if self.cuts_sum else 1]
+        return self.spaces()[3 if self.split_k else 1]
 
     def tiles(self, rows: Any) -> Any:
         down, across = self._grid(rows)
         return self.spaces()[0].size(rows) * down * across
 
-    def rounds(self, rows: int) -> float:
+    def round_trips(self, rows: int) -> float:
         _, height, _, depth = (space.size(rows) for space in self.spaces())
-        bands = 1 if self.cuts_sum else ceil_divide(height, self.height)
+        bands = 1 if self.split_k else ceil_divide(height, self.height)
         return self.tiles(rows) * bands * (ceil_divide(depth, self.step) + 1)
 
     def _grid(self, count: Any) -> tuple[Any, Any]:
         _, rows, columns, _ = self.spaces()
-        down = ceil_divide(rows.size(count), self.height) if self.cuts_sum else 1
+        down = ceil_divide(rows.size(count), self.height) if self.split_k else 1
         return down, ceil_divide(columns.size(count), self.width)
 
     def emit(
-        self, code: Block, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
+        self, code: BlockBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
     ) -> None:
         elements = Elements(code, self.kernel, self.aligned, addresses)
         products, row_space, column_space, depth_space = self.spaces()
         down, across = self._grid(rows)
-        rest, strip = divided(tile, across)
-        product, band = divided(rest, down)
+        rest, strip = div_mod(tile, across)
+        product, band = div_mod(rest, down)
         at, columns = products.position(product), Span(strip * self.width, column_space.size(rows))
-        if self.cuts_sum:
+        if self.split_k:
             stop, depth, tops = row_space.size(rows), span, iter([band * self.height])
         else:
             stop, depth, tops = span.stop, depth_space.whole(rows), code.range(*span, self.height)
 
         lanes = Lanes(column_space.last, VECTOR) if column_space.divides_into(VECTOR) else ONE
         spacing = self.width // lanes.count
-        place, column = divided(code.thread, spacing)
+        place, column = div_mod(code.thread, spacing)
         column *= lanes.count
         index = column + columns.start
-        here, real = at | column_space.position(index), index < columns.stop
+        here, in_bounds = at | column_space.position(index), index < columns.stop
         totals = Totals(elements, lanes)
         for top in tops:
             with code.scope():
                 sums = self._sums(elements, at, Span(top, stop), columns, depth)
-                with code.when(real):
+                with code.when(in_bounds):
                     for row in code.range(
-                        place, least(stop - top, self.height), THREADS // spacing
+                        place, minimum(stop - top, self.height), THREADS // spacing
                     ):
                         results = code.load_vector(sums.at(row, column), lanes.count)
                         elements.run(here | row_space.position(top + row), lanes, totals, results)
                 code.barrier()
-        totals.finish(here, real & place.equals(0), THREADS // spacing, spacing)
+        totals.finish(here, in_bounds & place.equals(0), THREADS // spacing, spacing)
 
     def _sums(
         self, elements: Elements, at: Position, rows: Span, columns: Span, depth: Span
@@ -112,20 +112,20 @@ class TiledMatmul(Routine[Matmul]):
         code, kind = elements.code, sum_kind(self.kernel)
         narrow = self.kernel.narrowed_to == "bfloat16"
         with code.scope():
-            left = _Operand(self, elements, LEFT, at, rows)
-            right = _Operand(self, elements, RIGHT, at, columns)
+            left = _TileLoader(self, elements, LEFT, at, rows)
+            right = _TileLoader(self, elements, RIGHT, at, columns)
             shape = self.height, self.width, self.step
-            sums = (TensorCores if narrow else Registers)(code, kind, *shape)
-            turn = code.variable(0)
+            sums = (TensorCores if narrow else RegisterTile)(code, kind, *shape)
+            buffer = code.variable(0)
             for operand in (left, right):
                 operand.fetch(depth)
             for k in code.range(*depth, self.step):
-                tiles = [operand.deposit(turn.load()) for operand in (left, right)]
+                tiles = [operand.to_shared(buffer.load()) for operand in (left, right)]
                 code.barrier()
                 for operand in (left, right):
                     operand.fetch(Span(k + self.step, depth.stop))
                 sums.add(*tiles)
-                turn.store(turn.load() ^ 1)
+                buffer.store(buffer.load() ^ 1)
             code.barrier()
         pitch = self.width + PADDING
         result = SharedTile(code.shared(kind, self.height * pitch), pitch, 1)
@@ -134,10 +134,10 @@ class TiledMatmul(Routine[Matmul]):
         return result
 
 
-class _Operand:
-    """Brings an operand's tiles to shared memory, where there is room for two.
+class _TileLoader:
+    """Double-buffers an operand's tiles: from global memory, through registers, to shared memory.
 
-    A tile keeps the order that the operand has in memory, so that both copies are of neighbours.
+    A tile keeps the operand's own order of axes, so that loads and stores are both coalesced.
     """
 
     def __init__(
@@ -161,7 +161,7 @@ class _Operand:
         self._shared = code.shared(sum_kind(nest), 2 * self._elements_in_tile)
 
         per_line = length // lanes.count
-        line, within = divided(code.thread, per_line)
+        line, within = div_mod(code.thread, per_line)
         within *= lanes.count
         self._takes_part: Any = line < lines if lines * per_line < THREADS else True
         self._places = [
@@ -171,7 +171,7 @@ class _Operand:
         # Rows past the end repeat the last, and the epilogue leaves their sums out.
         last = own.stop - (1 if by_depth else lanes.count)
         self._positions = {
-            index: at | space.position(least(index + own.start, last))
+            index: at | space.position(minimum(index + own.start, last))
             for index in dict.fromkeys(index for index, _ in self._places)
         }
         self._zero = code.literal(0, STORED[nest.accesses[slot].dtype])
@@ -194,8 +194,8 @@ class _Operand:
                     for cell, value in zip(cells, values, strict=True):
                         cell.store(value)
 
-    def deposit(self, turn: Value) -> SharedTile:
-        start: Pointer = self._shared + turn * self._elements_in_tile
+    def to_shared(self, buffer: Value) -> SharedTile:
+        start: Pointer = self._shared + buffer * self._elements_in_tile
         tile = SharedTile(start, *self._strides)
         with self._code.when(self._takes_part):
             for place, cells in zip(self._places, self._held, strict=True):

@@ -1,4 +1,4 @@
-"""What the scheduler knows of any routine."""
+"""The interface between the scheduler and a routine."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from dunnock.compiler.cuda.block import REDUCTION_BYTES, Block
+from dunnock.compiler.cuda.builder import REDUCTION_BYTES, BlockBuilder
 from dunnock.compiler.cuda.indices import Space, Span
 from dunnock.compiler.kernels import Kernel
 from dunnock.compiler.llvm.builder import Index, Value
@@ -17,9 +17,9 @@ K = TypeVar("K", bound=Kernel, covariant=True)
 
 @dataclass(frozen=True)
 class Routine(Generic[K]):
-    """A kernel's work, in pieces that one block does alone: a tile, over a span of `cut`.
+    """A kernel's work, in pieces that one block does alone: one tile, over a span of `cut`.
 
-    Blocks may take a piece each, or one block may take them all in turn, as in a time loop.
+    Each piece may have its own block, or one block may take them all in turn, as in a time loop.
     The accesses in `aligned` begin at a multiple of `VECTOR` elements.
     """
 
@@ -29,25 +29,26 @@ class Routine(Generic[K]):
 
     @property
     def cut(self) -> Space:
+        """The index space that is divided into shards."""
         return Space()
 
     def tiles(self, rows: Any) -> Any:
-        """It never falls as the rows rise, so a grid for many rows serves fewer."""
+        """Tiles per shard. It never falls as `rows` rises, so a grid also serves fewer rows."""
         return 1
 
     def spaces(self) -> list[Space]:
-        """Each that it walks with one index."""
+        """All its flattened index spaces."""
         return []
 
-    def rounds(self, rows: int) -> float:
-        """If one block does it all: about how many times in a row it waits for memory."""
+    def round_trips(self, rows: int) -> float:
+        """About how many serial round trips to memory it takes, if one block does it all."""
         return math.inf
 
     def in_spans(self, indices: int) -> Self:
-        """The routine for spans that are multiples of `indices`, and most often just that long."""
+        """This routine, tuned for spans of `indices`. Every span must be a multiple of that."""
         return self
 
     def emit(
-        self, code: Block, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
+        self, code: BlockBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
     ) -> None:
         raise NotImplementedError

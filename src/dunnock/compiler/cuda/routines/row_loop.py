@@ -13,14 +13,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.compiler.cuda.block import VECTOR, Block
+from dunnock.compiler.cuda.builder import VECTOR, BlockBuilder
 from dunnock.compiler.cuda.gpu import THREADS, WARP
 from dunnock.compiler.cuda.indices import (
     Space,
     Span,
     ceil_divide,
-    divided,
-    power_above,
+    ceil_pow2,
+    div_mod,
 )
 from dunnock.compiler.cuda.routines.elements import (
     ONE,
@@ -34,35 +34,36 @@ from dunnock.compiler.cuda.routines.routine import Routine
 from dunnock.compiler.kernels import Map, Matmul, Nest, Role
 from dunnock.compiler.llvm.builder import Index, Value
 
-_MOST_UNROLLED = 9  # The taps of the usual window.
+_MOST_UNROLLED = 9  # The taps of a 3 x 3 window.
 _LOADS_IN_FLIGHT = 8
-_SECTOR = 8  # So many neighbouring floats come from memory together.
+_SECTOR = 8  # The floats in one 32-byte memory sector.
 
 
 @dataclass(frozen=True)
 class RowLoop(Routine[Map | Matmul]):
-    """`typical` is the usual number of kept indices that a block has, and of reduced ones.
+    """`typical` is the expected number of kept indices in a block, and of reduced ones.
 
-    It is cut along the kept axes, unless it `cuts_sum`: then each tile is one pass of those.
+    Thread blocks divide the kept axes or, with `split_k`, the reduced ones. Then a tile is as many
+    kept indices as a block takes in one pass.
     """
 
     typical: tuple[int, int]
-    cuts_sum: bool = False
+    split_k: bool = False
     in_vectors: bool = True
 
     @property
     def cut(self) -> Space:
-        return kept_and_reduced(self.kernel)[self.cuts_sum]
+        return kept_and_reduced(self.kernel)[self.split_k]
 
     def spaces(self) -> list[Space]:
         return list(kept_and_reduced(self.kernel))
 
     def tiles(self, rows: Any) -> Any:
         kept, _ = kept_and_reduced(self.kernel)
-        return ceil_divide(kept.size(rows), self.one_pass[0]) if self.cuts_sum else 1
+        return ceil_divide(kept.size(rows), self.one_pass[0]) if self.split_k else 1
 
-    def rounds(self, rows: int) -> float:
-        """A few threads take a part of a round, since other warps can work meanwhile."""
+    def round_trips(self, rows: int) -> float:
+        """Work for only a few warps counts as a fraction, since the others can overlap it."""
         whole = self.in_spans(self.cut.size(rows))
         kept, reduced = (space.size(rows) for space in self.spaces())
         depth = self.kernel.size(self.kernel.axes_of(Role.REDUCED))
@@ -73,18 +74,18 @@ class RowLoop(Routine[Map | Matmul]):
 
     def in_spans(self, indices: int) -> RowLoop:
         kept, reduced = self.typical
-        whole_vectors = indices % VECTOR == 0 or self.cuts_sum != self._runs_along_sum
-        typical = (kept, indices) if self.cuts_sum else (indices, reduced)
+        whole_vectors = indices % VECTOR == 0 or self.split_k != self._runs_along_sum
+        typical = (kept, indices) if self.split_k else (indices, reduced)
         return dataclasses.replace(self, typical=typical, in_vectors=whole_vectors)
 
     @property
     def _runs_along_sum(self) -> bool:
-        """Whether neighbours in memory lie along the reduced axes, and so the threads do."""
+        """Whether coalesced access needs adjacent threads on the reduced axes, not the kept."""
         kept, reduced = kept_and_reduced(self.kernel)
         if kept.last is None or reduced.last is None or self._is_in_order:
             return kept.last is None and not self._is_in_order
         strides = [(x.strides[kept.last], x.strides[reduced.last]) for x in self.kernel.accesses]
-        # An access that moves along both is the one with the most bytes.
+        # An access that varies along both axes moves the most bytes, so it counts for more.
         weights = [4 if all(pair) else 1 for pair in strides]
         scores = [
             sum(w for w, pair in zip(weights, strides, strict=True) if abs(pair[side]) == 1)
@@ -94,7 +95,7 @@ class RowLoop(Routine[Map | Matmul]):
 
     @property
     def _is_in_order(self) -> bool:
-        """A scatter's reduced axes are those of its ids, which one thread must take in turn."""
+        """Whether it is a scatter, whose ids one thread must take serially."""
         return bool(clashing_axes(self.kernel))
 
     @property
@@ -109,14 +110,14 @@ class RowLoop(Routine[Map | Matmul]):
 
     @property
     def _along(self) -> int:
-        """The threads that share one sum: those that the kept indices leave idle, if it is long."""
+        """How many threads share one sum. A long sum gets those that the kept axes leave idle."""
         (kept, reduced), lanes = self.typical, self._lanes.count
         if self._runs_along_sum:
-            return min(power_above(reduced // lanes), max(THREADS // power_above(kept), WARP))
+            return min(ceil_pow2(reduced // lanes), max(THREADS // ceil_pow2(kept), WARP))
         if reduced <= _MOST_UNROLLED or self._is_in_order:
             return 1
-        across = min(power_above(kept // lanes), WARP if self.cuts_sum else THREADS)
-        return min(power_above(reduced), THREADS // across)
+        across = min(ceil_pow2(kept // lanes), WARP if self.split_k else THREADS)
+        return min(ceil_pow2(reduced), THREADS // across)
 
     @property
     def one_pass(self) -> tuple[int, int]:
@@ -128,23 +129,23 @@ class RowLoop(Routine[Map | Matmul]):
 
     @property
     def fewest_kept(self) -> int:
-        """With fewer in a block, its threads would read parts of sectors."""
+        """The fewest kept indices for a block. With fewer, it would read partial sectors."""
         return 1 if self._runs_along_sum else _SECTOR
 
     def emit(
-        self, code: Block, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
+        self, code: BlockBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
     ) -> None:
         elements = Elements(code, self.kernel, self.aligned, addresses)
         kept, reduced = kept_and_reduced(self.kernel)
         lanes, along, (kept_step, reduced_step) = self._lanes, self._along, self.one_pass
         if self._runs_along_sum:
-            (column, place), spacing, result_lanes = divided(code.thread, along), 1, ONE
+            (column, place), spacing, result_lanes = div_mod(code.thread, along), 1, ONE
             place *= lanes.count
         else:
             spacing, result_lanes = THREADS // along, lanes
-            place, column = divided(code.thread, spacing) if along > 1 else (0, code.thread)
+            place, column = div_mod(code.thread, spacing) if along > 1 else (0, code.thread)
             column *= lanes.count
-        if self.cuts_sum:
+        if self.split_k:
             results, terms = Span(tile * kept_step, kept.size(rows)), span
             firsts = iter([results.start])
         else:
@@ -153,14 +154,14 @@ class RowLoop(Routine[Map | Matmul]):
 
         for first in firsts:
             index = code.index(first + column)
-            at, real = kept.position(index), index < results.stop
+            at, in_bounds = kept.position(index), index < results.stop
             totals = Totals(elements, result_lanes)
-            with code.when(real):
+            with code.when(in_bounds):
                 unroll = 1 if isinstance(self.kernel, Matmul) else _MOST_UNROLLED // lanes.count
                 for k in code.range(terms.start + place, terms.stop, reduced_step, unroll=unroll):
                     here = at | reduced.position(k)
                     elements.run(here, lanes, totals, self._products(elements, here, lanes))
-            totals.finish(at, real & code.index(place).equals(0), along, spacing)
+            totals.finish(at, in_bounds & code.index(place).equals(0), along, spacing)
 
     def _products(self, elements: Elements, at: dict[int, Index], lanes: Lanes) -> list[Value]:
         multiplies = isinstance(self.kernel, Matmul)

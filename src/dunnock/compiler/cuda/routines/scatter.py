@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.compiler.cuda.block import Block
+from dunnock.compiler.cuda.builder import BlockBuilder
 from dunnock.compiler.cuda.gpu import THREADS, WARP
-from dunnock.compiler.cuda.indices import Space, Span, ceil_divide, divided, least
+from dunnock.compiler.cuda.indices import Space, Span, ceil_divide, div_mod, minimum
 from dunnock.compiler.cuda.routines.elements import ONE, Elements
 from dunnock.compiler.cuda.routines.routine import Routine
 from dunnock.compiler.cuda.routines.row_loop import clashing_axes
@@ -26,7 +26,7 @@ _AT_ONCE = 4  # So many values are loaded before any is added, so that their lat
 
 @dataclass(frozen=True)
 class Scatter(Routine[Map]):
-    """Its one store accumulates. The row with an id belongs to the owner `id % owners`."""
+    """Its one store accumulates. Row `id` of the table belongs to the warp `id % owners`."""
 
     owners: int
 
@@ -53,9 +53,9 @@ class Scatter(Routine[Map]):
         return ceil_divide(self.warps(rows), _WARPS)
 
     def emit(
-        self, code: Block, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
+        self, code: BlockBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
     ) -> None:
-        warp, lane = divided(code.thread, WARP)
+        warp, lane = div_mod(code.thread, WARP)
         warp += tile * _WARPS
         with code.when(warp < self.warps(rows)):
             self._own_rows(Elements(code, self.kernel, self.aligned, addresses), rows, warp, lane)
@@ -64,10 +64,10 @@ class Scatter(Routine[Map]):
         """A run of equal ids, as in a sum over time, is added up in a register."""
         code, [store], lookup = elements.code, self.kernel.stores, self._lookup
         (tables, ids, columns), how = self.spaces(), str(store.combine)
-        rest, owner = divided(warp, self.owners)
-        table, strip = divided(rest, math.ceil(columns.per_row / WARP))
+        rest, owner = div_mod(warp, self.owners)
+        table, strip = div_mod(rest, math.ceil(columns.per_row / WARP))
         column, count = lane + strip * WARP, code.index(ids.size(rows))
-        at = tables.position(table) | columns.position(least(column, columns.per_row - 1))
+        at = tables.position(table) | columns.position(minimum(column, columns.per_row - 1))
         dtype = self.kernel.terms[store.term].dtype
         blank = code.literal(identity(how, dtype), STORED[dtype])
         row, total = code.variable(-1), code.variable(blank)
@@ -79,12 +79,12 @@ class Scatter(Routine[Map]):
                 cell.store(combine(how, cell.load(), total.load()))
 
         for first in code.range(0, count, WARP):
-            [id_] = elements.read(lookup.ids, at | ids.position(least(lane + first, count - 1)))
-            real = lane + first < count
-            real = real if lookup.limit is None else real & id_.within(lookup.limit)
+            [id_] = elements.read(lookup.ids, at | ids.position(minimum(lane + first, count - 1)))
+            in_bounds = lane + first < count
+            in_bounds = in_bounds if lookup.limit is None else in_bounds & id_.within(lookup.limit)
             id_ = id_.convert("i32")
-            ours = code.index(divided(id_, self.owners)[1]).equals(owner)
-            matches = code.variable(code.ballot(real & ours))
+            ours = code.index(div_mod(id_, self.owners)[1]).equals(owner)
+            matches = code.variable(code.ballot(in_bounds & ours))
             with code.loop(lambda: ~matches.load().equals(0)):  # noqa: B023
                 found = []
                 for _ in range(_AT_ONCE):

@@ -1,6 +1,6 @@
-"""Where each id first occurs, through a hash table that one block fills.
+"""Finds each id's first occurrence, with an open-addressing hash table that one block fills.
 
-Which slot an id takes depends on a race between threads, but the least place in it doesn't.
+Threads race for slots, but each slot ends with its id's least position, so results don't vary.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.cuda.block import Block
+from dunnock.compiler.cuda.builder import BlockBuilder
 from dunnock.compiler.cuda.gpu import THREADS
 from dunnock.compiler.cuda.indices import Span
 from dunnock.compiler.cuda.routines.routine import Routine
@@ -21,9 +21,9 @@ _ORDERING = 'syncscope("block") monotonic'
 
 
 @dataclass(frozen=True)
-class FirstPlaces(Routine[Unique]):
+class FirstOccurrences(Routine[Unique]):
     def emit(
-        self, code: Block, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
+        self, code: BlockBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
     ) -> None:
         ids, result, table = (Pointer(address, INT32) for address in addresses)
         [id_stride], [result_stride], _ = (access.strides for access in self.kernel.accesses)
@@ -36,7 +36,7 @@ class FirstPlaces(Routine[Unique]):
             return ids[place.convert("i64") * id_stride]
 
         def claim(place: Value) -> tuple[Pointer, Value]:
-            """The slot of the id at a place, which takes an empty one, and the place held there."""
+            """Find or insert the id at `place`. Gives its slot, and the position stored there."""
             id_, held = id_at(place), code.variable(0)
             slot = code.variable((id_ * MIX_SPREAD).unsigned_shift(32 - bits) - 1)
             with code.loop(lambda: ~id_at(held.load()).equals(id_), once=True):

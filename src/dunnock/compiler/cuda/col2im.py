@@ -1,7 +1,7 @@
-"""Sums over overlapping windows, as gathers.
+"""Rewrites col2im (`Fold`, the gradient of overlapping windows) from a scatter to a gather.
 
-The gradient of a window adds each element back to where it came from. Threads that did so at once
-would need atomics, whose order varies. Instead each place reads the elements that come to it.
+A parallel scatter-add needs atomics, whose order varies from run to run. Instead, each output
+position reads and sums the elements that would have been added to it.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from dunnock.ops.windows import Fold, Windows
 
 
 def gather_folds(graph: Graph) -> Graph:
-    """Leave no fold in which two elements meet.
+    """Replace each fold whose windows overlap.
 
     Before: fold(contract(dy, w))                   fold(x)
     After:  contract(windows(pad(dy)), flip(w))     sum(take(x, the elements for each place))
@@ -41,10 +41,10 @@ def gather_folds(graph: Graph) -> Graph:
             return first + second
         if isinstance(op := old.op, FoldSteps):
             found = _sequence_gradient(op, windows)
-            return _steps(op, windows) if found is None else found
+            return _gather_steps(op, windows) if found is None else found
         assert isinstance(op, Fold)
-        found = _by_phases(op, windows, crops_of(graph, old, op))
-        return _places(op, Tensor(windows)) if found is None else found
+        found = _subpixel_convolution(op, windows, crops_of(graph, old, op))
+        return _gather_by_table(op, Tensor(windows)) if found is None else found
 
     def build(old: Node, operands: list[Node]) -> Node:
         op = old.op
@@ -56,7 +56,8 @@ def gather_folds(graph: Graph) -> Graph:
     return rebuild(graph, build)
 
 
-def _places(fold: Fold, windows: Tensor) -> Tensor:
+def _gather_by_table(fold: Fold, windows: Tensor) -> Tensor:
+    """The general case: gather through a constant table of the sources of each position."""
     axis, count = fold.axis, len(fold.sizes)
     extents = fold.shape[axis : axis + count]
     numbered = np.arange(math.prod(extents)).reshape(extents)
@@ -70,9 +71,14 @@ def _places(fold: Fold, windows: Tensor) -> Tensor:
     return take_known(flat, ids.reshape(*extents, -1), axis).sum(axis + count)
 
 
-def _by_phases(fold: Fold, product: Node, crops: dict[int, shapes.Slice]) -> Tensor | None:
-    """With a stride of s, every s-th pixel meets the same taps. So each such phase is a
-    convolution with a stride of 1, and they are all more channels of one."""
+def _subpixel_convolution(
+    fold: Fold, product: Node, crops: dict[int, shapes.Slice]
+) -> Tensor | None:
+    """A transposed convolution as a sub-pixel convolution, or `None` if `product` isn't one.
+
+    With a stride of s, every s-th pixel meets the same taps. So each of those phases is a
+    convolution with a stride of 1. They run as extra channels of one, and are then interleaved.
+    """
     op = product.op
     if not isinstance(op, Contract) or any(step > 1 < gap for _, step, gap in fold.axes):
         return None
@@ -117,7 +123,7 @@ def _by_phases(fold: Fold, product: Node, crops: dict[int, shapes.Slice]) -> Ten
 
 
 def _window_rows(fold: FoldSteps, taps: Tensor) -> Tensor:
-    """For each step and each of its `taps`: the row of the window that has it there, or -1."""
+    """For each step and tap: the row of the window that reads that step at that tap, or -1."""
     distances = leaves.Times(fold.layout)()[:, None] + fold.before - taps * fold.dilation
     exists = (distances % fold.stride == 0) & (taps < fold.size)
     return Tensor(
@@ -125,9 +131,9 @@ def _window_rows(fold: FoldSteps, taps: Tensor) -> Tensor:
     )
 
 
-def _steps(fold: FoldSteps, windows: Node) -> Tensor:
+def _gather_steps(fold: FoldSteps, windows: Node) -> Tensor:
     taps = leaves.iota(fold.size)
-    if fold.dilation == 1:  # Only every so many taps can meet a step.
+    if fold.dilation == 1:  # Only every `stride`-th tap can meet a given step.
         first = (leaves.Times(fold.layout)()[:, None] + fold.before) % fold.stride
         taps = first + leaves.iota(0, fold.size, fold.stride)
     rows = _window_rows(fold, taps)
@@ -143,7 +149,7 @@ def _sequence_gradient(fold: FoldSteps, product: Node) -> Tensor | None:
     row, tap, (dy, kernel) = op.result[0], op.result[1], map(Tensor, product.inputs)
     if tap in op.left:
         return None
-    # As windows of one row, they are read where they lie.
+    # Declared as windows of one row, the gather fuses into the matmul's loads and isn't stored.
     rows = _window_rows(fold, leaves.iota(fold.size))
     taken = Tensor(Node(TakeRows(sparse=True, window=(1, 1)), dy.node, rows.node))
     one = next(c for c in string.ascii_letters if c not in op.result + op.left)

@@ -1,6 +1,6 @@
-"""A time loop's product of one row and a matrix, whose weights stay beside their threads.
+"""A time loop's vector-matrix product, with its weights kept on chip as in a persistent RNN.
 
-Each column has `parts` neighbouring threads, which share its sum. A thread keeps as many of its
+Each column's dot product is split among `parts` adjacent threads. A thread keeps as many of its
 weights as it may in registers, the next in shared memory, and reads the rest from the L2 cache.
 """
 
@@ -10,9 +10,9 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.cuda.block import VECTOR, Block
+from dunnock.compiler.cuda.builder import VECTOR, BlockBuilder
 from dunnock.compiler.cuda.gpu import THREADS, WARP
-from dunnock.compiler.cuda.indices import Space, ceil_divide, divided, least
+from dunnock.compiler.cuda.indices import Space, ceil_divide, div_mod, minimum
 from dunnock.compiler.cuda.routines.elements import (
     ONE,
     Elements,
@@ -29,7 +29,7 @@ from dunnock.compiler.llvm.builder import Value
 from dunnock.graph.lazy import cached_property
 
 _LOAD_COST, _SHUFFLE_COST = 4, 8  # In multiply-adds.
-Weights = Callable[[], list[Value]]  # Gives `VECTOR` of them, that are neighbours in a sum.
+Weights = Callable[[], list[Value]]  # Gives `VECTOR` weights that are consecutive along the depth.
 
 
 def is_row_times_matrix(nest: Matmul) -> bool:
@@ -39,8 +39,8 @@ def is_row_times_matrix(nest: Matmul) -> bool:
 
 
 @dataclass(frozen=True)
-class Resident:
-    """Of each thread's `vectors` of weights, so many are `in_registers` and so many `in_shared`."""
+class PersistentMatvec:
+    """`in_registers` and `in_shared` count how many of a thread's `vectors` of weights go there."""
 
     kernel: Matmul
     aligned: frozenset[int]
@@ -78,29 +78,29 @@ class Resident:
     def vector_bytes(self) -> int:
         return VECTOR * sum_kind(self.kernel).bits // 8
 
-    def _own(self, code: Block) -> tuple[Value, list[Value], list[Value]]:
+    def _own(self, code: BlockBuilder) -> tuple[Value, list[Value], list[Value]]:
         """This thread's part, its columns, and the depth at which each of its vectors begins."""
         parts, (columns, vectors) = self._parts, self._counts(self._parts)
-        column, part = map(code.index, divided(code.thread, parts))
+        column, part = map(code.index, div_mod(code.thread, parts))
         starts = [part * VECTOR + n * VECTOR * parts for n in range(vectors)]
         return part, [column + n * (THREADS // parts) for n in range(columns)], starts
 
     def _read(self, elements: Elements, slot: int, column: Value, start: Value) -> list[Value]:
         """A vector of an operand along the depth, with zeros past its end."""
         depth, last = self._depth, self._depth.per_row - 1
-        at = self._columns.position(least(column, self._columns.per_row - 1)) if slot else {}
+        at = self._columns.position(minimum(column, self._columns.per_row - 1)) if slot else {}
         whole = depth.per_row % (VECTOR * self._parts) == 0
         if depth.divides_into(VECTOR) and is_vector(self.kernel, self.aligned, slot, depth.last):
-            first = start if whole else least(start, last + 1 - VECTOR)
+            first = start if whole else minimum(start, last + 1 - VECTOR)
             values = elements.read(slot, at | depth.position(first), Lanes(depth.last, VECTOR))
         else:
-            indices = (start + n if whole else least(start + n, last) for n in range(VECTOR))
+            indices = (start + n if whole else minimum(start + n, last) for n in range(VECTOR))
             values = [elements.read(slot, at | depth.position(k))[0] for k in indices]
         values = [elements.factor(slot, value) for value in values]
         return values if whole else [(start + n <= last).select(x, 0) for n, x in enumerate(values)]
 
-    def load_weights(self, code: Block, addresses: Sequence[Value]) -> list[Weights]:
-        """Before the loop: put this thread's weights in their places."""
+    def load_weights(self, code: BlockBuilder, addresses: Sequence[Value]) -> list[Weights]:
+        """Before the loop: load this thread's weights into registers and shared memory."""
         return list(self._placed(Elements(code, self.kernel, self.aligned, addresses)))
 
     def _placed(self, elements: Elements) -> Iterator[Weights]:
@@ -118,10 +118,12 @@ class Resident:
             else:
                 yield read
 
-    def emit(self, code: Block, addresses: Sequence[Value], weights: Sequence[Weights]) -> None:
+    def emit(
+        self, code: BlockBuilder, addresses: Sequence[Value], weights: Sequence[Weights]
+    ) -> None:
         elements, parts = Elements(code, self.kernel, self.aligned, addresses), self._parts
         (part, columns, starts), remaining = self._own(code), iter(weights)
-        # With few columns, each has several sums, so that a multiply-add needn't wait for the last.
+        # With few columns, each gets several accumulators, to hide the latency of an FMA.
         ways = max(VECTOR // len(columns), 1)
         sums = [[code.literal(0, sum_kind(self.kernel))] * ways for _ in columns]
         for start in starts:

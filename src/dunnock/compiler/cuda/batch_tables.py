@@ -1,4 +1,4 @@
-"""Leaves that only a GPU's code has: what the host works out for each batch, and lasting cells."""
+"""Inputs that only GPU code has: tables that the host computes for each batch, and counters."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
-from dunnock.compiler.cuda.indices import power_below, round_up
+from dunnock.compiler.cuda.indices import floor_pow2, round_up
 from dunnock.compiler.cuda.sharding import Sharding
 from dunnock.compiler.passes.lowered import Running, ShardTable
 from dunnock.graph.batch import Batch
@@ -18,7 +18,7 @@ from dunnock.ops.leaves import Measure
 
 @dataclass(eq=False)
 class Shards(Rows):
-    """One row for each shard of a sum: its partial result. Fusing the sum changes `sharding`."""
+    """One row for each partial result of a split sum. Joining a chain changes `sharding`."""
 
     rows: Rows | None
     sharding: Sharding
@@ -30,13 +30,13 @@ class Shards(Rows):
 
 @dataclass(frozen=True)
 class TimeSlots(Rows):
-    """One row for each step of the longest sequence, and a few more, so that a graph is reused."""
+    """One row for each step of the longest sequence, rounded up so that CUDA graphs are reused."""
 
     layout: Steps
 
     def count(self, batch: Batch) -> int:
         longest = int(batch.lengths(self.layout).max(initial=1))
-        return round_up(longest, max(power_below(longest) // 4, 1))
+        return round_up(longest, max(floor_pow2(longest) // 4, 1))
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ class FirstRows(ShardTable):
 
 
 @dataclass(frozen=True)
-class Cell(Op):
-    """A number that starts at zero, and that each call leaves for the next."""
+class PersistentScalar(Op):
+    """An int32 in device memory, which starts at zero and keeps its value between calls."""
 
     name = "cell"
     purpose: str
@@ -94,7 +94,7 @@ class Cell(Op):
         return Type("int32", ())
 
 
-class Tables(dict[Op, StridedView]):
+class TableBuffers(dict[Op, StridedView]):
     """The buffer of each leaf, made when it is first needed."""
 
     def __missing__(self, op: Op) -> StridedView:

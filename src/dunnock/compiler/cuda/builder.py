@@ -1,4 +1,4 @@
-"""The builder, with what a block of threads has: barriers, shuffles and shared memory."""
+"""An IR builder for one CUDA thread block: barriers, warp shuffles and shared memory."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from dunnock.compiler.cuda.gpu import THREADS, WARP
-from dunnock.compiler.cuda.indices import divided, quotient, round_up
+from dunnock.compiler.cuda.indices import div_mod, quotient, round_up
 from dunnock.compiler.llvm import functions
 from dunnock.compiler.llvm.builder import (
     BYTE,
@@ -24,11 +24,11 @@ from dunnock.compiler.llvm.builder import (
 VECTOR = 4  # The elements of the widest load or store.
 _ALIGNMENT = 16
 _SHARED = "addrspacecast (ptr addrspace(3) @shared to ptr)"
-# The most that `Block.reduce` takes, with `VECTOR` doubles for each thread.
+# The shared memory that `reduce` needs at most: `VECTOR` doubles for each thread.
 REDUCTION_BYTES = VECTOR * THREADS * 8
 
 
-class Block(FunctionBuilder):
+class BlockBuilder(FunctionBuilder):
     """Indices have 32 bits, which a GPU multiplies and divides far faster. Addresses have 64."""
 
     def __init__(self, module: Module, parameters: Sequence[Kind]) -> None:
@@ -41,7 +41,7 @@ class Block(FunctionBuilder):
         self.intrinsic("nvvm.barrier.cta.sync.aligned.all", VOID, self.index(0))
 
     def shared(self, element: Kind, count: int) -> Pointer:
-        """Shared memory, until the enclosing `scope` ends."""
+        """Allocate shared memory, which is freed when the enclosing `scope` ends."""
         start = self.shared_in_use
         self.shared_in_use += round_up(count * element.bits // 8, _ALIGNMENT)
         self.shared_bytes = max(self.shared_bytes, self.shared_in_use)
@@ -49,9 +49,10 @@ class Block(FunctionBuilder):
 
     @contextlib.contextmanager
     def scope(self, first_warp: int = 0) -> Iterator[None]:
-        """Code whose last use of its shared memory is followed by a barrier.
+        """Free, on exit, the shared memory allocated inside. The caller must end with a barrier.
 
-        Its threads are numbered from `first_warp`, so that small scopes can run side by side.
+        Thread ids are rotated to start at `first_warp`, so that small independent scopes fall on
+        different warps and run concurrently.
         """
         before = self.thread, self.shared_in_use
         if first_warp:
@@ -60,7 +61,7 @@ class Block(FunctionBuilder):
         self.thread, self.shared_in_use = before
 
     def load_vector(self, pointer: Pointer, lanes: int) -> list[Value]:
-        """Neighbouring elements, whose address is a multiple of their size."""
+        """Load consecutive elements at once. The address must be aligned to their total size."""
         if lanes == 1:
             return [pointer.load()]
         kind = pointer.element.times(lanes)
@@ -80,11 +81,11 @@ class Block(FunctionBuilder):
         self.emit(VOID, f'call void asm sideeffect "prefetch.L1 [$0];", "l"({pointer.address})')
 
     def ballot(self, condition: Value) -> Value:
-        """A bit for each lane of the warp."""
+        """A mask of the warp's lanes in which the condition holds."""
         return self.intrinsic("nvvm.vote.ballot.sync", INT32, self.index(-1), condition)
 
     def shuffle(self, mode: str, value: Value, lane: Index) -> Value:
-        """The value that another lane holds: `lane` itself for "idx", or xor ours for "bfly"."""
+        """`shfl.sync`: read from lane `lane` ("idx"), or from our own lane xor `lane` ("bfly")."""
         kind = value.kind
         if kind.bits == 64:
             bits = value.reinterpret("i64")
@@ -99,10 +100,10 @@ class Block(FunctionBuilder):
         return self.intrinsic(name, wide.kind, *operands).convert(kind.element)
 
     def reduce(self, totals: Sequence[tuple[str, Value]], count: int, spacing: int) -> list[Value]:
-        """Combine each total over `count` threads that are `spacing` apart, in a fixed order.
+        """Reduce each (operation, value) over `count` threads `spacing` apart, in a fixed order.
 
-        Both are powers of two. Every thread must call this, and the first of each group gets the
-        results. A group within one warp gets them in all its threads.
+        Both are powers of two. Every thread must call this. The first thread of each group gets the
+        results; if a group lies within one warp, all its threads do.
         """
         distances = [spacing << n for n in range(count.bit_length() - 1)]
         for distance in (each for each in distances if each < WARP):
@@ -113,7 +114,7 @@ class Block(FunctionBuilder):
         if not distances or distances[-1] < WARP:
             return [value for _, value in totals]
         others = range(max(spacing, WARP), count * spacing, max(spacing, WARP))
-        leads = self.index(divided(quotient(self.thread, spacing), count)[1]).equals(0)
+        leads = self.index(div_mod(quotient(self.thread, spacing), count)[1]).equals(0)
         return [
             result
             for start in range(0, len(totals), VECTOR)
@@ -140,7 +141,8 @@ class Block(FunctionBuilder):
     def finishes_last(self, tickets: Pointer, blocks: Value) -> Value:
         """Whether this is the last of `blocks` to get here. It may then read what they all wrote.
 
-        The last ticket returns the counter to zero, for the next launch.
+        As in CUDA's threadFenceReduction sample, each block increments the counter `tickets`. The
+        last increment wraps it to zero, ready for the next launch.
         """
         fence, device = 'fence syncscope("device") seq_cst', 'syncscope("device") monotonic'
         with self.scope():
@@ -157,10 +159,10 @@ class Block(FunctionBuilder):
         return is_last
 
     def address_in(self, word: Pointer) -> Value:
-        """The address in one of a kernel's words.
+        """Load a pointer from a kernel's parameters.
 
-        Knowing that the word is constant, LLVM reads it only where it is used, which saves
-        registers. Knowing which memory it points to gives quicker loads.
+        An invariant load can be delayed until its use, which saves registers. The global address
+        space gives `ld.global`, which is quicker than a generic load.
         """
         load = f"load ptr addrspace(1), {word.address}, align 8, !invariant.load !{{}}"
         address = self.emit(Kind("ptr addrspace(1)"), load)
@@ -173,26 +175,26 @@ def _alignment(kind: Kind) -> int:
 
 class GpuModule(Module):
     @contextlib.contextmanager
-    def inlined(self, name: str, *parameters: Kind) -> Iterator[Block]:
-        """Define a function that kernels call. It is written once, however many do."""
-        code = Block(self, parameters)
+    def inlined(self, name: str, *parameters: Kind) -> Iterator[BlockBuilder]:
+        """Define a device function, which is inlined into each kernel that calls it."""
+        code = BlockBuilder(self, parameters)
         yield code
         signature = f"@{name}({', '.join(map(str, code.parameters))})"
         self._define(f"internal void {signature} alwaysinline", code)
 
     @contextlib.contextmanager
-    def kernel(self, name: str, words: int, blocks_at_once: int) -> Iterator[Block]:
-        """Define a kernel, whose parameter is an array of 64-bit `words`.
+    def kernel(self, name: str, words: int, blocks_at_once: int) -> Iterator[BlockBuilder]:
+        """Define a kernel, whose one parameter is an array of 64-bit `words`.
 
-        It uses few enough registers for a multiprocessor to hold `blocks_at_once`.
+        Its launch bounds limit its registers, so that one SM can hold `blocks_at_once` blocks.
         """
-        code = Block(self, [POINTER])
+        code = BlockBuilder(self, [POINTER])
         yield code
         parameter = f"ptr byval([{words} x i64]) align 8 {code.parameters[0].text}"
         bounds = f'"nvvm.maxntid"="{THREADS}" "nvvm.minctasm"="{blocks_at_once}"'
         self._define(f"ptx_kernel void @{name}({parameter}) {bounds}", code)
 
-    def _define(self, heading: str, code: Block) -> None:
+    def _define(self, heading: str, code: BlockBuilder) -> None:
         self._definitions.append(f"define {heading} #0 {{\n{code.body}\n  ret void\n}}\n")
 
     def __str__(self) -> str:

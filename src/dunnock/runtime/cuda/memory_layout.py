@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from dunnock.compiler.buffers import Buffer
+from dunnock.compiler.cuda.batch_tables import Shards, TimeSlots
 from dunnock.compiler.cuda.indices import round_up
-from dunnock.compiler.cuda.tables import Shards, TimeSlots
 from dunnock.compiler.memory import Life, place
 from dunnock.compiler.passes.lowered import Running
 from dunnock.graph.types import Rows
@@ -15,23 +15,23 @@ _VECTOR_BYTES, _LINE_BYTES = 32, 256
 
 
 def counted_rows(rows: Rows | None) -> Rows | None:
-    """The rows of the batch whose number bounds that of these."""
+    """The batch's row type whose count determines, or bounds, that of `rows`."""
     if isinstance(rows, Running):
         return rows.layout.samples
     return counted_rows(rows.rows) if isinstance(rows, Shards) else rows
 
 
 class Capacity(dict[Rows, int]):
-    """The most rows of each type."""
+    """The most rows of each type that a memory layout has room for."""
 
     def of(self, rows: Rows | None) -> int:
         if isinstance(rows, Shards):
-            return rows.sharding.most(self.of(rows.rows))
+            return rows.sharding.max_count(self.of(rows.rows))
         base = counted_rows(rows)
         return self[base] if base else 1
 
     def holds(self, sizes: Mapping[Rows, int], slack: int) -> bool:
-        """Whether it fits a batch, and isn't `slack` times too large. Time slots must be exact."""
+        """Whether a batch fits, and fills at least 1 / `slack` of it. Time slots must be exact."""
         return all(
             size == self[rows]
             if isinstance(rows, TimeSlots)
@@ -55,10 +55,10 @@ def end_to_end(
     return offsets, round_up(start, _LINE_BYTES)
 
 
-class Layout:
+class MemoryLayout:
     """What is `sent` from the host comes first, then what is `returned`, and then the scratch.
 
-    A block of the host's has the first two in the same places.
+    A staging buffer has the first two at the same offsets, so each takes one copy.
     """
 
     def __init__(
