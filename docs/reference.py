@@ -15,7 +15,7 @@ import dunnock.onnx
 import dunnock.sklearn
 import dunnock.tables
 from dunnock.formats.objects.report import ExportReport
-from dunnock.runtime.native.profile import KernelTime, Profile
+from dunnock.runtime.profile import KernelTime, Profile
 from dunnock.training.diagnostics.inspection import Inspection, Statistics
 from dunnock.training.scipy_bridge import ScipyObjective
 

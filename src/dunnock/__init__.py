@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 else:
     # NumPy and LLVM load at the first use of a name, so that `dunnock --help` needs neither.
     def __getattr__(name: str) -> Any:
-        public = importlib.import_module("dunnock._public")
-        globals().update({each: getattr(public, each) for each in ["__all__", *public.__all__]})
-        value = globals().get(name, getattr(public, name, None))
-        if name not in globals() and getattr(value, "__module__", None) != __name__:
+        namespace = importlib.import_module("dunnock._namespace")
+        globals().update(namespace.NAMES)
+        found = globals() if name in globals() else namespace.PRIVATE_NAMES
+        if name not in found:
             raise AttributeError(f"module 'dunnock' has no attribute {name!r}")
-        return value
+        return found[name]
 
     def __dir__() -> list[str]:
         return [*__getattr__("__all__"), "__version__"]

@@ -1,22 +1,25 @@
-"""Every name that `import dunnock` offers. docs/api.md lists the whole public surface."""
+"""Every name that `import dunnock` offers. docs/api.md lists the whole public surface.
+
+A name is public if it is imported here. Type checkers read these imports, and `_namespace.py`
+makes `__all__` from them.
+"""
+
+# ruff: noqa: F401
+# mypy: implicit-reexport
 
 import dunnock.nn as nn
-from dunnock.data.lazy_rows import LazyRows
 from dunnock.data.moments import Moments
 from dunnock.data.ragged import Ragged
 from dunnock.formats.datasets import read_hdf5, write_hdf5
 from dunnock.formats.errors import FileFormatError
-from dunnock.formats.objects.report import ExportReport
 from dunnock.graph.types import ShapeError
 from dunnock.model.inputs import Input
 from dunnock.model.jacobian import input_jacobian
 from dunnock.model.loading import load
-from dunnock.model.model import Model, _unpickle
-from dunnock.model.pretrained import Pretrained
+from dunnock.model.model import Model
 from dunnock.model.pytorch import from_torch, to_torch
 from dunnock.model.quantizing import QuantizationReport
 from dunnock.model.stream import Stream
-from dunnock.model.summary import Text
 from dunnock.nn.layer import named
 from dunnock.ops import random
 from dunnock.ops.activations import (
@@ -115,7 +118,7 @@ from dunnock.ops.bitwise import (
     logical_xor,
     right_shift,
 )
-from dunnock.ops.control import SampleError, by_mode
+from dunnock.ops.control import by_mode
 from dunnock.ops.dtypes import astype, can_cast, finfo, iinfo, isdtype, result_type
 from dunnock.ops.elementary import (
     acos,
@@ -210,259 +213,11 @@ from dunnock.ops.shapes import (
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.jit import grad, jit, jvp, scan, value_and_grad
 from dunnock.runtime.native.pool import get_threads, set_threads
-from dunnock.runtime.profile import KernelTime, Profile
-from dunnock.system.pickling import publish
 from dunnock.training import caffe, losses, metrics, optim
 from dunnock.training.diagnostics import plots
 from dunnock.training.diagnostics.derivative_check import check_derivatives
-from dunnock.training.diagnostics.inspection import Inspection, Statistics
-from dunnock.training.diagnostics.not_finite import NotFiniteError
 from dunnock.training.fit.history import History
 from dunnock.training.hessian_free.trainer import HessianFree
 from dunnock.training.metrics import decoding
 from dunnock.training.objective import Objective
-from dunnock.training.stepper import EmptyBatchError
 from dunnock.training.trainer import Trainer
-
-__all__ = [
-    "FileFormatError",
-    "HessianFree",
-    "History",
-    "Input",
-    "Model",
-    "Moments",
-    "Objective",
-    "QuantizationReport",
-    "Ragged",
-    "ShapeError",
-    "Stream",
-    "Tensor",
-    "Trainer",
-    "abs",
-    "absolute",
-    "acos",
-    "acosh",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "arccos",
-    "arccosh",
-    "arcsin",
-    "arcsinh",
-    "arctan",
-    "arctan2",
-    "arctanh",
-    "argmax",
-    "argmin",
-    "argsort",
-    "as_sequences",
-    "asarray",
-    "asin",
-    "asinh",
-    "astype",
-    "atan",
-    "atan2",
-    "atanh",
-    "attention",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "broadcast_arrays",
-    "broadcast_shapes",
-    "broadcast_to",
-    "by_mode",
-    "caffe",
-    "can_cast",
-    "ceil",
-    "check_derivatives",
-    "clip",
-    "concat",
-    "concatenate",
-    "conj",
-    "conjugate",
-    "copysign",
-    "cos",
-    "cosh",
-    "count_nonzero",
-    "cumprod",
-    "cumsum",
-    "cumulative_prod",
-    "cumulative_sum",
-    "decoding",
-    "diff",
-    "divide",
-    "dot",
-    "einsum",
-    "elu",
-    "empty",
-    "empty_like",
-    "equal",
-    "erf",
-    "erfc",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "eye",
-    "finfo",
-    "first_step",
-    "flip",
-    "floor",
-    "floor_divide",
-    "from_torch",
-    "full",
-    "full_like",
-    "gelu",
-    "get_threads",
-    "grad",
-    "greater",
-    "greater_equal",
-    "hypot",
-    "iinfo",
-    "input_jacobian",
-    "invert",
-    "irfft",
-    "isdtype",
-    "isfinite",
-    "isin",
-    "isinf",
-    "isnan",
-    "jit",
-    "jvp",
-    "last_step",
-    "leaky_relu",
-    "left_shift",
-    "lengths",
-    "less",
-    "less_equal",
-    "linspace",
-    "load",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "log_softmax",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsumexp",
-    "losses",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "max_steps",
-    "maximum",
-    "mean",
-    "mean_steps",
-    "meshgrid",
-    "metrics",
-    "min",
-    "minimum",
-    "moveaxis",
-    "multiply",
-    "named",
-    "negative",
-    "nextafter",
-    "nn",
-    "norm",
-    "not_equal",
-    "one_hot",
-    "ones",
-    "ones_like",
-    "optim",
-    "outer",
-    "pad",
-    "padded",
-    "permute_dims",
-    "plots",
-    "positive",
-    "pow",
-    "power",
-    "prod",
-    "random",
-    "read_hdf5",
-    "real",
-    "reciprocal",
-    "relu",
-    "remainder",
-    "repeat",
-    "reshape",
-    "result_type",
-    "reverse_steps",
-    "rfft",
-    "right_shift",
-    "rint",
-    "roll",
-    "round",
-    "scan",
-    "searchsorted",
-    "segment_sum",
-    "set_threads",
-    "sigmoid",
-    "sign",
-    "signbit",
-    "silu",
-    "sin",
-    "sinh",
-    "softmax",
-    "softplus",
-    "sort",
-    "split",
-    "spread",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "stft",
-    "stop_gradient",
-    "subtract",
-    "sum",
-    "sum_steps",
-    "swapaxes",
-    "take",
-    "take_along_axis",
-    "take_steps",
-    "tan",
-    "tanh",
-    "tensordot",
-    "tile",
-    "times",
-    "to_torch",
-    "top_k",
-    "transpose",
-    "tril",
-    "triu",
-    "trunc",
-    "unstack",
-    "value_and_grad",
-    "var",
-    "vecdot",
-    "where",
-    "write_hdf5",
-    "zeros",
-    "zeros_like",
-]
-
-
-publish(
-    "dunnock",
-    globals(),
-    _unpickle,
-    Pretrained,
-    Text,
-    ExportReport,
-    Profile,
-    KernelTime,
-    Inspection,
-    Statistics,
-    SampleError,
-    EmptyBatchError,
-    NotFiniteError,
-    LazyRows,
-)

@@ -10,7 +10,7 @@ from dunnock import tables
 from dunnock.tables.reading.conventions import Options
 from dunnock.tables.reading.table import opened
 from dunnock.tables.schema import Schema
-from dunnock.tables.splitting import Sample
+from dunnock.tables.splitting import RowSet
 
 pytestmark = pytest.mark.filterwarnings("error::dunnock.tables.TableWarning")
 
@@ -71,7 +71,7 @@ def test_a_given_share_is_kept_from_every_member():
 
 def test_folds_share_out_each_class_and_keep_a_lone_one(rng):
     classes = np.repeat([0, 1, 2], [90, 10, 1])
-    folds = Sample(np.arange(101), np.arange(101), [classes], "").folds(5, rng)
+    folds = RowSet(np.arange(101), np.arange(101), [classes], "").folds(5, rng)
     assert np.bincount(folds[classes == 1]).tolist() == [2] * 5 and folds[-1] == -1
 
 

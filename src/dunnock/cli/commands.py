@@ -37,7 +37,7 @@ _METRICS = {
 def train(table: Any, output: str, quiet: bool, **options: Any) -> None:
     comm = launched_world()
     group = group_for(comm)
-    # The first rank speaks for all, and hears of the others' errors.
+    # Only rank 0 prints. The other ranks' errors are raised on it too.
     muted = contextlib.redirect_stderr(io.StringIO()) if group.rank else contextlib.nullcontext()
     try:
         with muted, group.sharing_errors():
@@ -128,7 +128,8 @@ def demo(output: str) -> None:
     optional("pandas", extra="tables")
     digits = optional("sklearn.datasets", extra="sklearn").load_digits(as_frame=True).frame
     print(f"Learning {len(digits):,} handwritten digits, of 8 x 8 pixels each.", file=sys.stderr)
-    with warnings.catch_warnings(action="ignore", category=tables.TableWarning):  # Blank corners.
+    # The corner pixels are constant, which would draw a warning.
+    with warnings.catch_warnings(action="ignore", category=tables.TableWarning):
         digits = digits.rename(columns={"target": "digit"})
         train(digits, output, quiet=True, target="digit", plain=True)
     print(f"Saved the model as {output}. Try `dunnock info {output}`.", file=sys.stderr)

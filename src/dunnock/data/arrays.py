@@ -60,7 +60,7 @@ def cast(array: Array, dtype: str, what: str) -> Array:
     if array.dtype == dtype or dtype.startswith("float") or np.can_cast(array.dtype, dtype):
         result = np.asarray(array, dtype, order="C")
         return result if result.flags.aligned else result.copy()
-    if array.dtype == np.int64 and array.size < _FEW:  # The usual ids, which this checks soonest.
+    if array.dtype == np.int64 and array.size < _FEW:  # A fast path for a batch of ids.
         result = array.astype(dtype, "C")
         if result.astype(np.int64).tobytes() == array.tobytes():
             return result

@@ -29,7 +29,7 @@ class Field:
 
     @classmethod
     def like(cls, name: str, type: Type) -> Field:
-        """An argument shaped as a value is. Sequences bring their own lengths, which must match."""
+        """A field of a value's type. A sequence gets its own layout, to be checked at a call."""
         if isinstance(type.rows, Steps):
             return cls(name, type.with_shape((Steps(name), *type.row_shape)))
         return cls(name, type)
@@ -45,7 +45,7 @@ class Field:
             if steps.shape[1:] != expected:
                 raise ShapeError(
                     f"Expected steps of shape {expected} for {self.name}, got {steps.shape[1:]}. "
-                    f"Pass a list of sequences, each of shape {_spelled('time', *expected)}."
+                    f"Pass a list of sequences, each of shape {_format_shape('time', *expected)}."
                 )
             return sequences
         if isinstance(value, Ragged):
@@ -56,7 +56,7 @@ class Field:
         if rows and array.shape == (0,):
             return np.asarray(array).reshape(0, *expected)
         if array.shape[bool(rows) :] != expected or array.ndim != len(self.type.shape):
-            wanted = _spelled("batch", *expected) if rows else expected
+            wanted = _format_shape("batch", *expected) if rows else expected
             hint = " A single sample needs a batch axis." if array.shape == expected else ""
             raise ShapeError(f"Expected shape {wanted} for {self.name}, got {array.shape}.{hint}")
         return array
@@ -72,7 +72,7 @@ class OneSequence(Field):
         if array.shape == (0,):
             return array.reshape(0, *expected)
         if array.shape[1:] != expected or not array.ndim:
-            wanted = _spelled("steps", *expected)
+            wanted = _format_shape("steps", *expected)
             raise ShapeError(f"Expected shape {wanted} for {self.name}, got {array.shape}.")
         return array
 
@@ -81,8 +81,8 @@ class OneSequence(Field):
         return Ragged.from_values(steps, [len(steps)])
 
 
-def _spelled(*extents: object) -> str:
-    return f"({', '.join(map(str, extents))}{',' * (len(extents) == 1)})"
+def _format_shape(*extents: object) -> str:
+    return f"({extents[0]},)" if len(extents) == 1 else f"({', '.join(map(str, extents))})"
 
 
 def count_samples(fields: Sequence[Field], data: Sequence[Data]) -> int:

@@ -51,12 +51,15 @@ class LazyRows:
         return f"<LazyRows {self.dtype} data of shape {self.shape}>"
 
 
+Stored = LazyRows  # Its name in the pickles of 0.1.0.
+
+
 def _is_plain(index: Any) -> bool:
     return isinstance(index, int) or (isinstance(index, slice) and (index.step or 1) > 0)
 
 
 def _numbers(index: Any, rows: int) -> Array:
-    """The rows that an index picks. The usual one, of rows in range, costs no pass over all."""
+    """An index as row numbers. The usual case avoids an `arange` over the whole data set."""
     usual = isinstance(index, np.ndarray) and index.dtype.kind == "i" and (index >= 0).all()
     return index if usual else np.arange(rows)[index]
 

@@ -96,7 +96,7 @@ class Ragged:
 
 
 class _Unjoined(Ragged):
-    """Sequences that stay where they are until some are asked for, since they are large."""
+    """A large batch whose sequences are concatenated only when some are read."""
 
     __slots__ = ("_pieces", "empty")
 
@@ -150,7 +150,7 @@ def _end_to_end(pieces: Any) -> Array:
 
 
 def _checked(sequences: Any) -> tuple[Any, Array, int]:
-    """One array or a list of them, which agree in their steps; their lengths; and their bytes."""
+    """Check that the steps' shapes agree. Gives the array or arrays, their lengths and bytes."""
     if len(getattr(sequences, "shape", ())) > 1:
         array = as_numbers(sequences, "the sequences")
         return array, np.full(*array.shape[:2]), array.nbytes

@@ -17,11 +17,11 @@ from dunnock.formats.versions import LATEST
 from dunnock.graph.types import DTYPES, Array, require
 from dunnock.system.files import PathLike, replacing
 
-MAXIMUM_DEPTH = 100  # Of the description. Whatever copies or prints it recurses.
+MAXIMUM_DEPTH = 100  # A description's nesting is limited, since copying or printing it recurses.
 # Safetensors allows a header of 100 MB. A description that is nearly that, such as a graph with a
 # large constant, is an array instead, which takes version 2.
 _LARGEST_IN_HEADER = 90_000_000
-# What comes of using JSON that isn't shaped as its reader expects.
+# The errors that JSON of an unexpected shape causes in its reader.
 MALFORMED = (TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
@@ -58,7 +58,7 @@ def write_archive(
 
 @contextlib.contextmanager
 def read_archive(path: PathLike, kind: str) -> Iterator[tuple[Any, dict[str, Array]]]:
-    """A file's description and arrays. Failing to make sense of them, too, names the file."""
+    """A file's description and arrays. An error in the `with` block also names the file."""
     with reading(path, f"a {kind}", damage=(safetensors.SafetensorError, *MALFORMED)):
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}

@@ -74,7 +74,7 @@ def _require_equal_lengths(arrays: dict[str, Any]) -> None:
 def _stored(dataset: Any) -> LazyRows:
     shape, offset = dataset.shape, dataset.id.get_offset()
     row_shape = shape[3:] if len(shape) == 4 and shape[1:3] == (1, 1) else shape[1:]
-    # Mapping gathers scattered rows far quicker than HDF5 does, where the bytes are a plain array.
+    # A memory map gathers scattered rows far faster than HDF5, if the data is stored contiguously.
     usual = optional("h5py", extra="hdf5").h5t.py_create(dataset.dtype)
     if offset is not None and dataset.id.get_storage_size() and dataset.id.get_type() == usual:
         dataset = np.asarray(np.memmap(dataset.file.filename, dataset.dtype, "r", offset, shape))

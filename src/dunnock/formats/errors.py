@@ -38,7 +38,7 @@ def inside(part: str) -> Iterator[None]:
     """Name a node or layer in whatever is found wrong with it."""
     try:
         yield
-    except LayoutError:  # The tracer mends these.
+    except LayoutError:  # The tracer catches these, and traces again with shared sequence lengths.
         raise
     except ValueError as error:
         raise ValueError(f"{part}: {error}") from None

@@ -41,12 +41,4 @@ def read_model(path: PathLike, **options: Any) -> Record:
 def write_model(path: PathLike, record: Record) -> None:
     if Path(path).suffix.lower() != ".safetensors":
         require_any_batch(record.blueprint.graph, "file in this format")
-    write = _format_of(path).write
-    try:
-        write(path, record)
-    except ValueError as error:
-        table = record.metadata.get("table")
-        if not isinstance(table, dict) or table.get("members", 1) == 1:
-            raise
-        hint = "A table's plain network is simpler: train with --plain, or `plain=True`."
-        raise ValueError(f"{error} {hint}") from None
+    _format_of(path).write(path, record)

@@ -35,7 +35,8 @@ _FIRST = {
 
 
 _THIRD_FUNCTIONS = "erfc", "fmod", "round_to_float16", "round_to_bfloat16"
-_ONCE_ONLY_FLOATS = "scatter_add", "scatter_steps", "sum_steps", "max_steps"
+# These ops took only floats before version 3.
+_FORMERLY_FLOAT_OPS = "scatter_add", "scatter_steps", "sum_steps", "max_steps"
 
 
 def version_needed(graph: Graph, encoded: Any) -> int:
@@ -46,7 +47,7 @@ def version_needed(graph: Graph, encoded: Any) -> int:
 def _needs_third(graph: Graph) -> bool:
     return any(
         (isinstance(node.op, Elementwise) and node.op.function in _THIRD_FUNCTIONS)
-        or (node.op.name in _ONCE_ONLY_FLOATS and node.dtype not in FLOATS)
+        or (node.op.name in _FORMERLY_FLOAT_OPS and node.dtype not in FLOATS)
         or any(map(_needs_third, inner_graphs(node.op).values()))
         for node in graph.nodes
     )

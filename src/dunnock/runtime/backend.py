@@ -14,12 +14,12 @@ from dunnock.runtime.profile import Profile
 
 
 class Backend(abc.ABC):
-    queues_calls = False  # Whether its executables can `start` a call and go on.
-    # Whether testing each new weight takes it so long that a step should prove them finite.
+    queues_calls = False  # Whether its executables can `start` a call asynchronously.
+    # Whether a step should bound its updates by interval arithmetic, not test each for NaN.
     proves_updates = False
 
     def allocate(self, values: Array) -> Array:
-        """A variable's storage. Elsewhere than the host, it has only `np.asarray` and `[...] =`."""
+        """A variable's storage. On a device, it supports only `np.asarray` and `[...] =`."""
         return values
 
     @abc.abstractmethod
@@ -28,7 +28,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def forms(self, graph: Graph) -> dict[str, Callable[[], object]]:
-        """The stages on a graph's way to machine code."""
+        """For each form that `explain` offers, a function that gives that compiler stage."""
 
     @abc.abstractmethod
     def profile(

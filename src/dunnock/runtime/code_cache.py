@@ -18,7 +18,7 @@ from dunnock.system.version import VERSION
 Code = TypeVar("Code")
 _SOURCES = "graph", "ops", "autodiff", "compiler", "runtime/native"
 
-# Code lives while a model uses it, and the most recent for longer: a sweep will want it again.
+# Code lives while a model uses it. The most recent is kept longer, for hyperparameter sweeps.
 _loaded: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _recent: BoundedCache[Hashable, Any] = BoundedCache()
 
@@ -30,7 +30,7 @@ def cached(
     load: Callable[..., Code],
     place: Hashable = None,
 ) -> Code:
-    """`load(*build())`: already loaded in this `place`, from the disk, or compiled now."""
+    """`load(*build())`, cached on disk and in memory. `place` is the device that it loads on."""
     key = llvm.cache_key(target, _compiler_digest() + description)
     code = _loaded.get((key, place))
     if code is None:

@@ -1,4 +1,4 @@
-"""New random draws at each call, outside the training steps that their count of updates serves."""
+"""Random keys for calls outside training. Training steps take theirs from the update count."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Draws:
         return cls(Variables(new_lock()).add("key", key, "int32"), allocate)
 
     def traced(self, results: Any) -> Traced:
-        """Only code that draws counts its calls, since calls that write must take turns."""
+        """Count the call only if it draws, since calls that write a variable can't overlap."""
         if not has_draws(ancestors(y.node for y in tree.leaves(results))):
             return Traced(results)
         return Traced(results, [(self._calls, self._calls + 1)], self.key(self._calls))
@@ -50,7 +50,7 @@ class Draws:
         self._variables.set({"calls": np.int64(count).astype("int32")})
 
     def take(self) -> int:
-        """Count a call that Python makes in several parts, and give its number."""
+        """Advance the counter from Python, for a call made in several parts. Gives its number."""
         with self._variables.lock:
             self.calls = (number := self.calls) + 1
         return number

@@ -24,7 +24,7 @@ from dunnock.system.locks import Access
 
 
 class QueuedCall(abc.ABC):
-    """A call that may not have ended. It has its own copy of the `arguments`."""
+    """An asynchronous call. It has its own copy of the `arguments`."""
 
     executable: Executable
     batch: Batch
@@ -40,7 +40,7 @@ class QueuedCall(abc.ABC):
 
     @abc.abstractmethod
     def wait(self, *, is_over: bool = False) -> None:
-        """It `is_over` if a later call has been waited for."""
+        """Wait for its end. If a later call has ended, `is_over` skips the synchronisation."""
 
     @abc.abstractmethod
     def failure(self) -> Check | None:
@@ -50,7 +50,7 @@ class QueuedCall(abc.ABC):
 class Executable:
     """Calls take arrays of exactly the inputs' types, contiguous and aligned.
 
-    A call either makes every update or none. Calls that only read a variable run side by side.
+    A call either makes every update or none. Calls that only read variables run concurrently.
     """
 
     def __init__(self, graph: Graph) -> None:

@@ -1,4 +1,4 @@
-"""Telling when an object that a trace has captured has changed since."""
+"""Detects that an object which a trace captured has since been mutated."""
 
 from __future__ import annotations
 
@@ -22,9 +22,10 @@ def fingerprint(value: Any) -> bytes:
 
 
 class _Pickler(pickle.Pickler):
-    """Nothing reads this pickle back, so whatever can't change is written as its address.
+    """Nothing reads this pickle back, so classes, modules and code go by address.
 
-    So is an object whose class sets `_is_read_live`: a trace holds none of its changing values.
+    So does an object whose class sets `_is_read_live`: compiled code reads its current values, so a
+    change needs no new trace.
     """
 
     def persistent_id(self, value: Any) -> int | None:
@@ -33,7 +34,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.FunctionType):
-            # The last item is written after the function is known, so it may hold the function.
+            # The third item is pickled after the function is memoised, so it may refer back to it.
             held = value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
             return tuple, ((value.__code__,),), held
         if isinstance(value, types.CellType):

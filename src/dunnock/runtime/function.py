@@ -16,7 +16,7 @@ from dunnock.graph.types import Array
 from dunnock.ops.tracing import trace
 from dunnock.runtime.backends import backend_named
 from dunnock.runtime.executable import Executable
-from dunnock.runtime.native.call_plan import outline, plan_for
+from dunnock.runtime.native.call_plan import plan_for, plan_key
 from dunnock.runtime.native.entry import Packed, entry
 from dunnock.runtime.native.pool import pool
 from dunnock.runtime.profile import Profile
@@ -28,8 +28,8 @@ _CHUNK_ELEMENTS = 2**23
 _MOST_PLANS = 32
 
 
-class _Given(NamedTuple):
-    """A call's arguments, the value among them for each field, and those values as data."""
+class _Arguments(NamedTuple):
+    """A call's raw arguments, each field's raw value among them, and those values once checked."""
 
     arguments: Sequence[Any]
     signature: Signature
@@ -46,11 +46,13 @@ class Fed(NamedTuple):
 
 
 class Function:
-    """`describe(*arguments)` gives a signature and a value for each of its fields, and
+    """Tensor code that is traced and compiled on demand.
+
+    `describe(*arguments)` gives a signature and a value for each of its fields, and
     `body(arrangement, *tensors)` is the code to trace for that signature.
 
-    `call(*arguments)` runs it. Python checks the first calls of each kind, and leaves a
-    plan by which the native entry makes the rest. `attempt` gives `None` where there is no plan.
+    `call(*arguments)` runs it. The first calls of each kind go through Python, which leaves a call
+    plan, so that later ones run natively. `attempt` runs only by a plan, or gives `None`.
     """
 
     _is_read_live = True  # See `fingerprints.py`.
@@ -76,7 +78,7 @@ class Function:
     def _call_in_python(self, *arguments: Any) -> Any:
         return self._run_whole(self._read(arguments))
 
-    def _run_whole(self, given: _Given) -> Any:
+    def _run_whole(self, given: _Arguments) -> Any:
         variant, batch, arrays = self._prepared(given)
         result = variant.run(batch, arrays)
         if variant.has_run:  # A function that is called once isn't worth a plan.
@@ -84,12 +86,12 @@ class Function:
         variant.has_run = True
         return result
 
-    def _plan(self, given: _Given, variant: Variant) -> None:
+    def _plan(self, given: _Arguments, variant: Variant) -> None:
         rows = _rows_at_once(variant)
         if plan := plan_for(
             self.describe, given.arguments, given.values, given.data, variant, rows
         ):
-            self._plans[outline(plan)] = Packed(plan)
+            self._plans[plan_key(plan)] = Packed(plan)
             packed = list(self._plans.values())
             self.call, self.attempt = entry(packed, self._call_in_python), entry(packed, _nothing)
 
@@ -141,18 +143,18 @@ class Function:
         outputs = variant.executable.access.run(lambda: concatenated(parts, types, batch))
         return variant.pack(*outputs, *map(batch.lengths, variant.layouts))
 
-    def _read(self, arguments: Sequence[Any]) -> _Given:
+    def _read(self, arguments: Sequence[Any]) -> _Arguments:
         signature, values = self.describe(*arguments)
-        return _Given(arguments, signature, values, signature.read(values))
+        return _Arguments(arguments, signature, values, signature.read(values))
 
-    def _prepared(self, given: _Given) -> tuple[Variant, Batch, list[Array]]:
+    def _prepared(self, given: _Arguments) -> tuple[Variant, Batch, list[Array]]:
         batch, arrays = feed(given.signature.fields, given.data)
         variant = self.variant(given.signature, batch)
         if variant.fixed_samples is not None:
             batch = Batch(variant.fixed_samples, batch.sources)
         return variant, batch, arrays
 
-    def _is_one_part(self, given: _Given) -> bool:
+    def _is_one_part(self, given: _Arguments) -> bool:
         samples = count_samples(given.signature.fields, given.data)
         return self._part_size(given.signature, given.data, 0) >= samples
 

@@ -46,7 +46,7 @@ class Profile:
         total = sum(kernel.seconds for kernel in self.kernels)
         rows = [("Layer", "Kernel", "us", "Share", "GFLOP/s")]
         for kernel in self.kernels:
-            work = "each step: " * kernel.looped + kernel.work
+            work = f"each step: {kernel.work}" if kernel.looped else kernel.work
             work = work if len(work) <= 60 else work[:57] + "..."
             rows.append((kernel.layer, work, *_columns(kernel.seconds, total, kernel.flops)))
         flops = sum(kernel.flops for kernel in self.kernels)
@@ -60,7 +60,7 @@ def _columns(seconds: float, total: float, flops: float) -> tuple[str, str, str]
     return f"{seconds * 1e6:,.1f}", f"{seconds / (total or 1):.1%}", rate
 
 
-def measured(
+def time_calls(
     executable: Executable,
     batch: Batch,
     arguments: Sequence[Array],

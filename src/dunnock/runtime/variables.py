@@ -21,9 +21,9 @@ Allocate = Callable[[Array], Array]
 class Variables:
     """Arrays under one lock. `tensors` stand for their live values in traced code.
 
-    Those that code writes need their back end's `allocate`, and may then be on a GPU, where Python
-    can only read or write them whole. What `get` and `set` pass is on the host.
-    Code keeps its work on `versioned` arrays, so Python must write those through `set` or `write`.
+    Arrays that compiled code writes need their back end's `allocate`, and may then be on a GPU.
+    `get` and `set` always pass host arrays. Compiled code caches work on `versioned` arrays, such
+    as packed weights, so Python must write those through `set` or `write`.
     """
 
     def __init__(
@@ -39,9 +39,8 @@ class Variables:
         with self.lock:
             if name not in self.arrays:
                 self.arrays[name] = self.allocate(aligned_copy(np.asarray(value), dtype))
-                self.tensors[name] = Variable(
-                    Storage(self.arrays[name], self.lock, self._version)
-                )()
+                storage = Storage(self.arrays[name], self.lock, self._version)
+                self.tensors[name] = Variable(storage)()
         return self.tensors[name]
 
     @property

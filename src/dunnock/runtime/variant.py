@@ -54,6 +54,7 @@ class Variant:
     signature: Signature
     trace: Trace[Traced]
     compile: Callable[[Graph], Executable]
+    # Sequence arguments that were traced with another's layout, so must have its lengths.
     paired: list[tuple[Field, Steps]] = field(init=False)
     has_run: bool = False
 
@@ -77,7 +78,7 @@ class Variant:
 
     @cached_property
     def layouts(self) -> list[Steps]:
-        """Those of the results that come back as a `Ragged`."""
+        """The layouts of the results that come back as a `Ragged`."""
         if any(isinstance(each, OneSequence) for each in self.signature.fields):
             return []
         return [y.rows for y in self.graph.outputs if isinstance(y.rows, Steps)]
@@ -96,7 +97,10 @@ class Variant:
 
     @cached_property
     def pack(self) -> Callable[..., Any]:
-        """From the executable's outputs to the results, nested as the traced code gave them."""
+        """From the executable's outputs to the results, nested as the traced code gave them.
+
+        It runs at every call, so it is built once from closures: `tree.refill` is slower.
+        """
         values, lengths = itertools.count(), itertools.count(len(self.graph.outputs))
 
         def packer(results: Any) -> Callable[[Sequence[Array]], Any]:

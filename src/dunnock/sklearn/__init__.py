@@ -1,6 +1,6 @@
 """scikit-learn estimators: the recipe for tables, and replacements for its own perceptrons."""
 
-import dunnock._public  # noqa: F401  The models that they give must pickle under public paths.
+import dunnock._namespace  # noqa: F401  The models that they give must pickle under public paths.
 from dunnock.system.extras import optional
 from dunnock.system.pickling import publish
 

@@ -15,7 +15,7 @@ from sklearn.base import is_classifier
 from dunnock.sklearn.estimators import MLPClassifier, MLPRegressor
 from dunnock.sklearn.tabular import TableClassifier, TableRegressor, column_names
 from dunnock.system.extras import optional
-from dunnock.tables.inputs import Category, Date, Identity, Input, Number
+from dunnock.tables.inputs import Category, Date, Encoding, Identity, Number
 from dunnock.tables.matching import tidied
 from dunnock.tables.schema import Schema
 
@@ -55,7 +55,7 @@ def _table_shapes(operator: Any) -> None:
 
 
 def _convert_table(scope: Any, operator: Any, container: Any) -> None:
-    estimator, graph = operator.raw_operator, _Graph(scope, container)
+    estimator, graph = operator.raw_operator, _OnnxBuilder(scope, container)
     schema = Schema.of(estimator.model_)
     # skl2onnx gives an array as one input, and a DataFrame as one for each column.
     places = [(each, n) for each in operator.inputs for n in range(each.type.shape[1])]
@@ -80,7 +80,7 @@ def _convert_table(scope: Any, operator: Any, container: Any) -> None:
         graph.add("Identity", [result], [name])
 
 
-class _Graph:
+class _OnnxBuilder:
     """Adds nodes to the graph that skl2onnx is building."""
 
     def __init__(self, scope: Any, container: Any) -> None:
@@ -99,7 +99,7 @@ class _Graph:
         return output
 
     def network(self, model: Any, features: str) -> str:
-        """The output of the model's own export, whose values get names that are free here."""
+        """Inline the model's own ONNX export under fresh names, and give its output's name."""
         with tempfile.TemporaryDirectory() as folder:
             model.save(path := Path(folder, "model.onnx"))
             graph = self._onnx.load(path).graph
@@ -113,7 +113,7 @@ class _Graph:
             self.add(node.op_type, inputs, outputs, **fields)
         return names[graph.output[0].name]
 
-    def features(self, encoding: Input, source: Any, position: int) -> list[str]:
+    def features(self, encoding: Encoding, source: Any, position: int) -> list[str]:
         """What `encoding.features` computes, from one column of an input."""
         column = self.op("Gather", source.full_name, np.array([position], "int64"), axis=1)
         kind = source.type.to_onnx_type().tensor_type.elem_type
@@ -123,8 +123,8 @@ class _Graph:
             values = self.op("Cast", column, to=self._types.DOUBLE)
             missing = self.op("IsNaN", values)
             values = self.op("Where", missing, np.array(encoding.fill), values)
-            parts = [self.op("Sub", values, np.array(encoding.origin))]
-            return [self._floats(each) for each in parts + [missing] * encoding.flagged]
+            shifted = self._floats(self.op("Sub", values, np.array(encoding.origin)))
+            return [shifted, self._floats(missing)] if encoding.flagged else [shifted]
         # As for `Identity`: 0 is a new label, 1 a missing one, and the labels count from 2.
         ids = self._ids(column, kind, encoding)
         if isinstance(encoding, Identity):
@@ -142,7 +142,7 @@ class _Graph:
             return self.op("LabelEncoder", column, keys_strings=keys, values_int64s=ids, **lookup)
         truths = {"false": "0", "true": "1"}
         values = np.array([float(truths.get(label, label)) for label in encoding.labels])
-        if len(set(values.astype("float32"))) < len(values):  # The only floats that it looks up.
+        if len(set(values.astype("float32"))) < len(values):  # LabelEncoder's keys are float32.
             raise ValueError(f"The codes in {encoding.name!r} are too long. Give them as text.")
         column = self._floats(column)
         found = self.op(

@@ -85,7 +85,7 @@ class Rate:
 
 @dataclass(frozen=True)
 class Momentum:
-    """Unlike `dn.optim.sgd`, this keeps in its velocity the rates that earlier steps had."""
+    """Unlike in `dn.optim.sgd`, the velocity accumulates rate * gradient, as in scikit-learn."""
 
     momentum: float
     nesterov: bool

@@ -83,7 +83,7 @@ def _shared_stepper(
 class Stochastic:
     """Adam or SGD, with the state that `partial_fit` carries from one call to the next."""
 
-    stalled = 0  # Epochs since the score last gained `tol`.
+    stalled = 0  # Epochs since the score last improved by `tol`.
 
     def __init__(self, estimator: Any) -> None:
         betas = float(estimator.beta_1), float(estimator.beta_2)

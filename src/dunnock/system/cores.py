@@ -1,4 +1,4 @@
-"""The cores that are worth a thread each, on Linux, Windows and macOS."""
+"""How many cores to run threads on, and their cache size, on Linux, Windows and macOS."""
 
 from __future__ import annotations
 

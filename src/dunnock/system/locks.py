@@ -21,11 +21,11 @@ _FIRST_TIMEOUT = 0.002
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
-    """A reentrant lock that can also be shared for reading.
+    """A reentrant readers-writer lock that is safe against Ctrl-C.
 
-    A reader adds a lock that it holds to `readers`, and then lets go of this one. Whoever holds
-    this one may read, and may write after `wait_for_readers`. A reader that is interrupted can
-    therefore leave nothing behind that a writer would wait for.
+    A reader adds a private lock that it holds to `readers`, and then releases this one. Whoever
+    holds this one may read, and may write after `wait_for_readers`. An interrupted reader's private
+    lock is released as the stack unwinds, so no writer waits for it.
     """
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Access:
         self.exclusive = all_of(self.written + self.read)
 
     def run(self, work: Callable[[], T]) -> T:
-        # A writer may be waiting for this very thread, so a lock that it reads isn't taken again.
+        # A writer may be waiting for this thread's read, so taking that lock again would deadlock.
         unread = [x for x in self.read if not any(each.is_ours for each in list(x.readers))]
         if len(unread) < len(self.read):
             return Access(self.written, unread).run(work)
@@ -77,7 +77,7 @@ class Access:
 
 
 def registered(lock: Any) -> Any:
-    """The reentrant `lock`, for which a fork will now wait."""
+    """Register a reentrant lock, so that `fork` waits until it is free."""
     with _registry:
         _ages[lock] = next(_numbers)
     return lock

@@ -13,7 +13,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# Paths in `dunnock` that are not files, and the module that stands for each. No row may go.
+# Module paths in `dunnock` that aren't files, and the module that each imports. Stored pickles
+# depend on every row.
 ALIASES = {
     # Public modules.
     "caffe": "training.caffe",
@@ -35,7 +36,6 @@ ALIASES = {
     "nn.stream": "model.stream",
     "nn.summary": "model.summary",
     "runtime.pool": "runtime.native.pool",
-    "runtime.profile": "runtime.native.profile",
     "runtime.ragged": "data.ragged",
     "runtime.stored": "data.lazy_rows",
     "tables.applying": "tables.prediction",
@@ -54,9 +54,9 @@ ALIASES = {
 
 
 def publish(path: str, namespace: Mapping[str, Any], *private: Any) -> None:
-    """Make `path` the module of a namespace's `__all__`, and of the `private` objects beside it.
+    """Set `__module__` to `path` for a namespace's `__all__`, and for some `private` objects.
 
-    Pickles name the private ones too, so they keep their names and their attributes for good.
+    Pickles name the private ones too, so their names and attributes can never change.
     """
     for value in [*(namespace[name] for name in namespace.get("__all__", ())), *private]:
         if not isinstance(value, ModuleType):

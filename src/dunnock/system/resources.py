@@ -53,7 +53,7 @@ def require_memory(size: int) -> None:
 
 
 def make_room(size: int) -> None:
-    """Prepare for an array that will live as long as a model or its compiled code."""
+    """Check that a long-lived array fits, and collect garbage if many have been allocated."""
     global _uncollected_bytes
     # A dropped model is freed by the cycle collector, which counts objects and not their bytes.
     if _uncollected_bytes > _BYTES_BETWEEN_COLLECTIONS and gc.isenabled():

@@ -1,6 +1,6 @@
 """Models of tables: one call from a CSV file, a Parquet file or a DataFrame."""
 
-import dunnock._public  # noqa: F401  The models that it gives must pickle under public paths.
+import dunnock._namespace  # noqa: F401  The models that it gives must pickle under public paths.
 from dunnock.system.pickling import publish
 from dunnock.tables.prediction import evaluate, predict
 from dunnock.tables.training import train

@@ -24,7 +24,7 @@ def origin_of(values: Array) -> float:
 
 @dataclass(frozen=True)
 class Number:
-    """The value less `origin`, or `fill`; then, if any were missing in training, whether it is."""
+    """The value less `origin`, imputed with `fill`; then, if `flagged`, an is-missing bit."""
 
     name: str
     fill: float
@@ -58,7 +58,8 @@ class Number:
         missing = np.isnan(values)
         if not self.flagged and not quiet:
             _warn_of_new_gaps(self.name, missing, "Its median is used")
-        return self._expanded(np.where(missing, self.fill, values)) + [missing] * self.flagged
+        features = self._expanded(np.where(missing, self.fill, values))
+        return [*features, missing] if self.flagged else features
 
     def _expanded(self, values: Array) -> list[Array]:
         return [values - self.origin]
@@ -87,7 +88,7 @@ class Date(Number):
 
 @dataclass(frozen=True)
 class Category:
-    """One feature for each label, and one for a missing label if training had any.
+    """One-hot: a feature for each label, and one for a missing label if training had any.
 
     A label that training didn't have is taken as a mixture of the others, by their `shares`.
     """
@@ -101,16 +102,16 @@ class Category:
     @staticmethod
     def learn(column: Column, rows: Array) -> Category | Identity | None:
         names, counts = column.labels.names, column.labels.counts(rows)
-        warn_of_twins(column)
+        warn_of_near_duplicates(column)
         seen, missing = np.flatnonzero(counts), len(rows) - counts.sum()
         if len(seen) + bool(missing) < 2:
             problem = "has the same value throughout" if len(seen) else "has no values"
             _leave_out(column, problem)
             return None
         if len(seen) <= _MOST_ONE_HOT:
-            shares = np.append(counts[seen], [missing] * bool(missing)) / len(rows)
+            shares = np.append(counts[seen], [missing] if missing else []) / len(rows)
             return Category(column.name, [names[n] for n in seen], shares.tolist())
-        # Labels that occur once share an id, which so learns what to make of a new one.
+        # Labels that occur once share the unknown id, which trains it for unseen labels.
         common = np.argsort(-counts, kind="stable")[: min((counts > 1).sum(), _MOST_CATEGORIES)]
         if 10 * counts[common].sum() < counts.sum():
             _leave_out(column, "has other text in nearly every row")
@@ -155,17 +156,17 @@ class Identity:
         return f"category: {listed(self.labels, 'or')}"
 
 
-Input = Number | Category | Identity
+Encoding = Number | Category | Identity
 
 
-def learn_input(column: Column, rows: Array, *, categorical: bool) -> Input | None:
+def learn_input(column: Column, rows: Array, *, categorical: bool) -> Encoding | None:
     """The encoding for a column, or `None` if there is nothing to learn from it."""
     if categorical or column.kind == "category":
         return Category.learn(column, rows)
     return (Date if column.kind == "date" else Number).learn(column, rows)
 
 
-def warn_of_twins(column: Column) -> None:
+def warn_of_near_duplicates(column: Column) -> None:
     """Letter case may be a slip or may matter, as in a genotype, so it is kept and pointed out."""
     first: dict[str, str] = {}
     for label in column.labels.names:

@@ -55,15 +55,13 @@ def _groups(column: Column, keys: Array, y: Array) -> int:
     if len(sizes) < _FEWEST_UNNAMED:
         return 0
     # Each sign is measured against what rows in a random order would show.
-    differs, differs_by_chance = (
-        np.mean(y != y[first][groups]),
-        np.mean(y != np.roll(y, len(y) // 2)),
-    )
+    differs = np.mean(y != y[first][groups])
+    differs_by_chance = np.mean(y != np.roll(y, len(y) // 2))
     one_target = differs < 0.05 * differs_by_chance
     adjacent = np.count_nonzero(np.diff(groups)) < min(1.5 * len(sizes), len(keys) / 3)
     if column.kind == "category":
         unordered = len(sizes) >= _MANY_TEXTS
-    else:  # A measurement that decides the target does so smoothly.
+    else:  # A real measurement would determine the target smoothly, unlike an id.
         steps = np.sign(np.diff(y[first]))
         turns = int(np.count_nonzero(np.diff(steps[steps != 0])))
         unordered = bool(one_target) and turns > len(sizes) / 5

@@ -1,4 +1,4 @@
-"""All that lies between a table and a network's input and output. It is kept in the metadata."""
+"""How a table's columns map to a network's inputs and outputs. It is saved in the metadata."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dunnock.graph.printing import table as aligned
 from dunnock.graph.types import Array
 from dunnock.model.model import Model
 from dunnock.ops.tensor import Tensor
-from dunnock.tables.inputs import Category, Date, Identity, Input, Number
+from dunnock.tables.inputs import Category, Date, Encoding, Identity, Number
 from dunnock.tables.reading.conventions import Conventions
 from dunnock.tables.reading.table import Table
 from dunnock.tables.targets import Classes, Quantity, Target
@@ -29,7 +29,7 @@ _KINDS: Sequence[Any] = (Number, Date, Category, Identity, Quantity, Classes)
 class Schema:
     """The inputs' features lie side by side in one vector, as do the targets' outputs."""
 
-    inputs: list[Input]
+    inputs: list[Encoding]
     targets: list[Target]
     conventions: Conventions
 
@@ -105,11 +105,11 @@ class Schema:
         return aligned(rows + [("Target", each.name, str(each)) for each in self.targets], left=3)
 
 
-def names(columns: Sequence[Input | Target]) -> list[str]:
+def names(columns: Sequence[Encoding | Target]) -> list[str]:
     return [each.name for each in columns]
 
 
-def places(columns: Sequence[Input | Target]) -> Iterator[tuple[Any, slice]]:
+def places(columns: Sequence[Encoding | Target]) -> Iterator[tuple[Any, slice]]:
     start = 0
     for each in columns:
         yield each, slice(start, start := start + each.width)

@@ -17,7 +17,7 @@ _MOST_HELD_OUT = 50_000
 
 
 @dataclass(frozen=True)
-class Sample:
+class RowSet:
     """Some rows of a table. A unit is what stays together: a group, or else a single row."""
 
     rows: Array
@@ -26,7 +26,7 @@ class Sample:
     too_few: str  # The error if nothing can be held out.
 
     @classmethod
-    def of(cls, tasks: Mapping[Column, str], group: Column | None = None) -> Sample:
+    def of(cls, tasks: Mapping[Column, str], group: Column | None = None) -> RowSet:
         """The rows that have every target."""
         labelled = [column for column, task in tasks.items() if task == Classes.kind]
         numbers = [column.numbers() for column, task in tasks.items() if task == Quantity.kind]
@@ -43,11 +43,11 @@ class Sample:
         # The rows that name no group are kept together, since they may be one.
         units = _from_zero(group.labels.codes[rows]) if group else np.arange(len(rows))
         what = f"groups in {group.name!r}" if group else "rows"
-        each = f" for each value of {names}" * bool(labelled)
+        each = f" for each value of {names}" if labelled else ""
         classes = [column.labels.codes[rows] for column in labelled]
         return cls(rows, units, classes, f"There are too few {what}{each} to hold some out.")
 
-    def split(self, share: float | None, rng: np.random.Generator) -> tuple[Sample, Array]:
+    def split(self, share: float | None, rng: np.random.Generator) -> tuple[RowSet, Array]:
         """What to train on, and the rows to hold out: by default a fifth, up to a limit."""
         order = self._shuffled(rng)
         count = round(share * len(order)) if share else min(len(order) // 5, self._most_units)
@@ -58,7 +58,7 @@ class Sample:
             raise ValueError(self.too_few)
         kept = ~held
         classes = [codes[kept] for codes in self.classes]
-        rest = Sample(self.rows[kept], _from_zero(self.units[kept]), classes, self.too_few)
+        rest = RowSet(self.rows[kept], _from_zero(self.units[kept]), classes, self.too_few)
         return rest, self.rows[held]
 
     def folds(self, count: int, rng: np.random.Generator) -> Array:
@@ -80,7 +80,7 @@ class Sample:
         return _MOST_HELD_OUT * (int(self.units.max()) + 1) // len(self.rows)
 
     def _shuffled(self, rng: np.random.Generator) -> Array:
-        """The units, sorted by class, so that evenly spaced picks take each class's share."""
+        """The units, shuffled and then sorted by class, so that evenly spaced picks stratify."""
         order = rng.permutation(self.units.max() + 1)
         if not self.classes:
             return order
@@ -89,7 +89,7 @@ class Sample:
         return order[np.argsort(class_of_unit[order], kind="stable")]
 
     def _without_whole_classes(self, held: Array) -> Array:
-        """Every class is trained on, however rare."""
+        """Return to training any class that would be wholly held out."""
         for codes in self.classes:
             untrained = ~np.isin(codes, codes[~held])
             held = held & ~np.isin(self.units, self.units[untrained])

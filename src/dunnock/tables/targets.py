@@ -14,7 +14,7 @@ from dunnock.ops.arithmetic import where
 from dunnock.ops.leaves import arange
 from dunnock.ops.reductions import logsumexp
 from dunnock.ops.tensor import Tensor
-from dunnock.tables.inputs import origin_of, warn_of_twins
+from dunnock.tables.inputs import origin_of, warn_of_near_duplicates
 from dunnock.tables.reading.columns import Column
 from dunnock.tables.wording import listed, warn
 
@@ -82,7 +82,7 @@ class Classes:
 
     @classmethod
     def learn(cls, column: Column, rows: Array) -> Classes:
-        warn_of_twins(column)
+        warn_of_near_duplicates(column)
         labels = [column.labels.names[n] for n in np.flatnonzero(column.labels.counts(rows))]
         if len(labels) < 2:
             raise ValueError(f"The target {column.name!r} is always {listed(labels)}.")
@@ -147,7 +147,7 @@ def task_for(column: Column, asked: str | None) -> str:
 
 
 def _likely_task(column: Column) -> str:
-    """Text is classes. So are two values, and a few that count up from 0 or 1 with no thin tail."""
+    """Classify text, two values, or a few integers from 0 or 1 with none very rare."""
     if column.kind == "date":
         raise ValueError(f"The target {column.name!r} holds dates. Give it as a number of days.")
     if column.kind == "category":

@@ -22,9 +22,9 @@ from dunnock.tables.matching import Names, as_names
 from dunnock.tables.reading.conventions import Options
 from dunnock.tables.reading.table import Table, opened
 from dunnock.tables.recipes import ensemble, perceptron
-from dunnock.tables.recipes.fitting import Data, RunOptions
+from dunnock.tables.recipes.fitting import Dataset, RunOptions
 from dunnock.tables.schema import KEY, Schema
-from dunnock.tables.splitting import Sample
+from dunnock.tables.splitting import RowSet
 from dunnock.tables.targets import TASKS, Classes, Quantity, task_for
 from dunnock.tables.wording import counted, listed
 
@@ -94,7 +94,11 @@ def train(
     run = RunOptions(
         ranks.broadcast(lambda: random_seed(seed)), checkpoint, progress and not ranks.rank, comm
     )
-    plain = plain or layers is not None or ranks.broadcast(lambda: perceptron.wrote(checkpoint))
+    plain = (
+        plain
+        or layers is not None
+        or ranks.broadcast(lambda: perceptron.is_own_checkpoint(checkpoint))
+    )
 
     roles = _Roles(*map(as_names, (target, ignore, categorical, () if group is None else group)))
     options = Options.of(missing, decimal=decimal, encoding=encoding, header=header, sheet=sheet)
@@ -111,7 +115,9 @@ def train(
         model, history = perceptron.fit(schema, (x, y), held, settings, run)
     else:
         model, history, outputs = ensemble.fit(schema, (x, y), folds, settings, run)
-    scored: Data = (model.predict(held[0]), held[1]) if len(held_out) else (outputs, y[folds >= 0])
+    scored: Dataset = (
+        (model.predict(held[0]), held[1]) if len(held_out) else (outputs, y[folds >= 0])
+    )
     model.metadata[KEY] = schema.as_json() | {
         "members": 1 if plain else ensemble.MEMBERS,
         "cross_validated": not len(held_out),
@@ -146,7 +152,7 @@ def _plan(
         raise ValueError("The group is one column, and not a target.")
     table.warn_if_header_is_data()
     tasks = {c: task_for(c, Classes.kind if c in categorical else task) for c in targets}
-    sample, rng = Sample.of(tasks, *group), np.random.default_rng(seed)
+    sample, rng = RowSet.of(tasks, *group), np.random.default_rng(seed)
     others = [column for column in table.columns.values() if column not in targets + group]
     if not group:
         warn_of_groups(others, tasks, sample.rows)

@@ -22,7 +22,8 @@ def listed(texts: Sequence[str], conjunction: str = "and", *, most: int = 5) -> 
 
 def numbered(rows: Sequence[int], *, most: int = 5) -> str:
     more = f" and {len(rows) - most:,} more" if len(rows) > most else ""
-    return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:most]))}{more}"
+    noun = "rows" if len(rows) > 1 else "row"
+    return f"{noun} {', '.join(map(str, rows[:most]))}{more}"
 
 
 def counted(count: int, noun: str) -> str:

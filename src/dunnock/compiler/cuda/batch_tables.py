@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
-from dunnock.compiler.cuda.indices import floor_pow2, round_up
-from dunnock.compiler.cuda.sharding import Sharding
+from dunnock.compiler.cuda.indices import Sharding, floor_pow2, round_up
 from dunnock.compiler.passes.lowered import Running, ShardTable
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Node, Op

@@ -28,7 +28,7 @@ _SHARED = "addrspacecast (ptr addrspace(3) @shared to ptr)"
 REDUCTION_BYTES = VECTOR * THREADS * 8
 
 
-class BlockBuilder(FunctionBuilder):
+class GpuBuilder(FunctionBuilder):
     """Indices have 32 bits, which a GPU multiplies and divides far faster. Addresses have 64."""
 
     def __init__(self, module: Module, parameters: Sequence[Kind]) -> None:
@@ -175,26 +175,26 @@ def _alignment(kind: Kind) -> int:
 
 class GpuModule(Module):
     @contextlib.contextmanager
-    def inlined(self, name: str, *parameters: Kind) -> Iterator[BlockBuilder]:
+    def inlined(self, name: str, *parameters: Kind) -> Iterator[GpuBuilder]:
         """Define a device function, which is inlined into each kernel that calls it."""
-        code = BlockBuilder(self, parameters)
+        code = GpuBuilder(self, parameters)
         yield code
         signature = f"@{name}({', '.join(map(str, code.parameters))})"
         self._define(f"internal void {signature} alwaysinline", code)
 
     @contextlib.contextmanager
-    def kernel(self, name: str, words: int, blocks_at_once: int) -> Iterator[BlockBuilder]:
+    def kernel(self, name: str, words: int, blocks_at_once: int) -> Iterator[GpuBuilder]:
         """Define a kernel, whose one parameter is an array of 64-bit `words`.
 
         Its launch bounds limit its registers, so that one SM can hold `blocks_at_once` blocks.
         """
-        code = BlockBuilder(self, [POINTER])
+        code = GpuBuilder(self, [POINTER])
         yield code
         parameter = f"ptr byval([{words} x i64]) align 8 {code.parameters[0].text}"
         bounds = f'"nvvm.maxntid"="{THREADS}" "nvvm.minctasm"="{blocks_at_once}"'
         self._define(f"ptx_kernel void @{name}({parameter}) {bounds}", code)
 
-    def _define(self, heading: str, code: BlockBuilder) -> None:
+    def _define(self, heading: str, code: GpuBuilder) -> None:
         self._definitions.append(f"define {heading} #0 {{\n{code.body}\n  ret void\n}}\n")
 
     def __str__(self) -> str:

@@ -15,12 +15,11 @@ from collections.abc import Sequence
 from dunnock.compiler.buffers import Buffer
 from dunnock.compiler.cuda.builder import VECTOR
 from dunnock.compiler.cuda.gpu import THREADS, Gpu
-from dunnock.compiler.cuda.indices import floor_pow2
+from dunnock.compiler.cuda.indices import Sharding, floor_pow2
 from dunnock.compiler.cuda.jobs import Job, typical_rows
 from dunnock.compiler.cuda.routines.elements import kept_and_reduced
 from dunnock.compiler.cuda.routines.matmul import TiledMatmul
 from dunnock.compiler.cuda.routines.row_loop import RowLoop
-from dunnock.compiler.cuda.sharding import Sharding
 from dunnock.compiler.kernels import Nest
 from dunnock.graph.types import MAXIMUM_LENGTH
 

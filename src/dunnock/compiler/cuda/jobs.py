@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from dunnock.compiler.cuda import splitting
 from dunnock.compiler.cuda.batch_tables import Shards
 from dunnock.compiler.cuda.builder import VECTOR
 from dunnock.compiler.cuda.gpu import THREADS, WARP, Gpu
-from dunnock.compiler.cuda.indices import ceil_divide, ceil_pow2, floor_pow2
+from dunnock.compiler.cuda.indices import Sharding, ceil_divide, ceil_pow2, floor_pow2
 from dunnock.compiler.cuda.routines.attention import AttentionSide
 from dunnock.compiler.cuda.routines.elements import kept_and_reduced, reductions
-from dunnock.compiler.cuda.routines.matmul import spaces_of
+from dunnock.compiler.cuda.routines.matmul import choose_tiling, spaces_of
 from dunnock.compiler.cuda.routines.routine import Routine
 from dunnock.compiler.cuda.routines.row_loop import RowLoop, clashing_axes
 from dunnock.compiler.cuda.routines.scatter import Scatter
-from dunnock.compiler.cuda.routines.tiling import choose_tiling
 from dunnock.compiler.cuda.routines.unique import FirstOccurrences
-from dunnock.compiler.cuda.sharding import Sharding
 from dunnock.compiler.kernels import Attention, Map, Matmul, Role, Store, Unique
 from dunnock.compiler.plan import Call
 from dunnock.graph.types import Rows, Steps
@@ -102,22 +101,19 @@ class JobFactory:
         if not tiles:
             yield from self._map(splitting.as_map(bare, bare.kernel))
         else:
-            options = {"may_split_k": not self._one_block}
-            routine, sharding = choose_tiling(
-                nest, aligned_slots(call), count, self._gpu, **options
-            )
+            may_split = not self._one_block
+            tile = partial(choose_tiling, rows=count, gpu=self._gpu, may_split_k=may_split)
+            routine, sharding = tile(nest, aligned_slots(call))
             totals = reductions(nest)
             if not routine.split_k and not totals:
                 yield Job(call, routine, sharding)
                 return
-            if not routine.split_k and kept_and_reduced(nest)[1] == rows and not self._one_block:
+            if not routine.split_k and kept_and_reduced(nest)[1] == rows and may_split:
                 wanted = max(self._gpu.enough_blocks // routine.tiles(count), 1)
                 sharding = replace(sharding, wanted=wanted, largest=_MANY_TERMS * routine.height)
                 yield from self._with_partial_sums(call, routine, sharding, totals)
                 return
-            routine, sharding = choose_tiling(
-                bare.kernel, aligned_slots(bare), count, self._gpu, **options
-            )
+            routine, sharding = tile(bare.kernel, aligned_slots(bare))
             stores = list(bare.kernel.stores) if routine.split_k else []
             yield from self._with_partial_sums(bare, routine, sharding, stores)
         for each in epilogue:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dunnock.compiler.cuda.builder import BlockBuilder, GpuModule
+from dunnock.compiler.cuda.builder import GpuBuilder, GpuModule
 from dunnock.compiler.cuda.indices import div_mod
 from dunnock.compiler.cuda.tasks import Argument, Task, TaskCode
 from dunnock.compiler.llvm.builder import INT32, INT64, POINTER, VOID, Index, Pointer, Value
@@ -104,7 +104,7 @@ class LaunchEmitter:
         return name, code.shared_bytes
 
     def _call(
-        self, code: BlockBuilder, words: Pointer, group: _Group, task: Index, block: Index
+        self, code: GpuBuilder, words: Pointer, group: _Group, task: Index, block: Index
     ) -> None:
         if group.code not in self._functions:
             name, count = f"task{len(self._functions)}", len(group.arguments)

@@ -64,7 +64,7 @@ def in_phases(jobs: Sequence[Job], after: Mapping[Work, Sequence[Work]]) -> list
 def arrange(
     after: Mapping[Work, Sequence[Work]], gpu: Gpu, is_stepwise: Iterable[TimeLoop] = ()
 ) -> list[Level]:
-    """`after` is from `dependences`. A stepwise loop has launches of its own, so it gets no tail."""
+    """`after` is from `dependences`. A stepwise loop has its own launches, so gets no tail."""
     levels = _Levels(after, gpu, set(is_stepwise))
     for each in after:
         levels.add(each)
@@ -100,10 +100,8 @@ class _Levels:
 
     def _join(self, job: Job, number: int, latest: Sequence[Work]) -> bool:
         level = self.levels[number]
-        if (
-            _round_trips(job) <= _JOB_TRIPS
-            and sum(map(_round_trips, [*level.tail, job])) <= _TAIL_TRIPS
-        ):
+        trips = _round_trips(job)
+        if trips <= _JOB_TRIPS and sum(map(_round_trips, level.tail)) + trips <= _TAIL_TRIPS:
             level.tail.append(job)
         elif all(each in self._chains for each in latest):
             members = {member for each in latest for member in self._chains[each]}

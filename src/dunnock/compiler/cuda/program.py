@@ -10,12 +10,12 @@ from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.cuda.batch_tables import PersistentScalar, TableBuffers
 from dunnock.compiler.cuda.builder import GpuModule
 from dunnock.compiler.cuda.gpu import Gpu
+from dunnock.compiler.cuda.indices import Sharding
 from dunnock.compiler.cuda.jobs import Job, JobFactory
 from dunnock.compiler.cuda.launches import Launch, LaunchEmitter
 from dunnock.compiler.cuda.levels import Work, arrange, dependences, in_phases
 from dunnock.compiler.cuda.policy import GpuPolicy
 from dunnock.compiler.cuda.queueing import LAST_FAULT, with_queue_mode
-from dunnock.compiler.cuda.sharding import Sharding
 from dunnock.compiler.cuda.tasks import Argument, Task, choose_sharding, task_of
 from dunnock.compiler.cuda.time_loop import body_calls, is_stepwise, persistent_loop
 from dunnock.compiler.memory import Life
@@ -154,9 +154,8 @@ class _Scheduler:
         self._gpu, self._tables, self.module = gpu, TableBuffers(), GpuModule(gpu.target)
         self._fault = StridedView.whole(plan.fault)
         self._updates = {id(task) for _, task in plan.updates}
-        self._launches = LaunchEmitter(
-            self.module, Argument(self._tables[PersistentScalar("tickets")])
-        )
+        tickets = Argument(self._tables[PersistentScalar("tickets")])
+        self._launches = LaunchEmitter(self.module, tickets)
 
     def items(self, tasks: Sequence[Call | TimeLoop]) -> list[Launch | LaunchLoop]:
         work = [each for planned in tasks for each in self._work(planned)]

@@ -8,15 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 from dunnock.compiler.buffers import StridedView
 from dunnock.compiler.cuda.batch_tables import TableBuffers
-from dunnock.compiler.cuda.builder import BlockBuilder
+from dunnock.compiler.cuda.builder import GpuBuilder
 from dunnock.compiler.cuda.chains import PRODUCT_ROWS, chain_sharding
 from dunnock.compiler.cuda.gpu import THREADS, WARP, Gpu
-from dunnock.compiler.cuda.indices import Span, div_mod, maximum
+from dunnock.compiler.cuda.indices import Sharding, Span, div_mod, maximum
 from dunnock.compiler.cuda.jobs import Job, typical_rows
-from dunnock.compiler.cuda.routines.matmul import TiledMatmul
+from dunnock.compiler.cuda.routines.matmul import TiledMatmul, short_tile
 from dunnock.compiler.cuda.routines.routine import Routine
-from dunnock.compiler.cuda.routines.tiling import short_tile
-from dunnock.compiler.cuda.sharding import Sharding
 from dunnock.compiler.kernels import Access
 from dunnock.compiler.llvm.builder import INT32, STORED, Index, Pointer, Value
 from dunnock.compiler.passes.lowered import Running
@@ -41,7 +39,7 @@ class TaskCode(Protocol):
     def blocks(self, rows: int) -> int:
         """The grid size for up to `rows` rows. Spare blocks return at once."""
 
-    def emit(self, code: BlockBuilder, block: Value, addresses: Sequence[Value]) -> None: ...
+    def emit(self, code: GpuBuilder, block: Value, addresses: Sequence[Value]) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +61,7 @@ class JobCode:
     guarded: bool = False
     part_strides: tuple[int, ...] = ()
 
-    def emit(self, code: BlockBuilder, given: Iterator[Value], piece: _Piece | None = None) -> None:
+    def emit(self, code: GpuBuilder, given: Iterator[Value], piece: _Piece | None = None) -> None:
         """Do one piece of the job, or all of it."""
         routine = self.routine
         rows = Pointer(next(given), INT32).load() if self.counted else 1
@@ -89,7 +87,7 @@ class _Piece(NamedTuple):
     tiles: Sequence[Index] | None
 
 
-def side_by_side(code: BlockBuilder, count: int) -> Iterator[None]:
+def side_by_side(code: GpuBuilder, count: int) -> Iterator[None]:
     """A scope for each of `count` independent jobs, so that small ones get different warps."""
     for number in range(count):
         with code.scope(first_warp=number * (THREADS // WARP) // count):
@@ -113,11 +111,11 @@ class PhasedCode:
         return None if others else first.routine.tiles(rows)
 
     def blocks(self, rows: int) -> int:
-        return (
-            max(self.sharding.max_count(rows) * (self._tiles(rows) or 1), 1) if self.sharding else 1
-        )
+        if not self.sharding:
+            return 1
+        return max(self.sharding.max_count(rows) * (self._tiles(rows) or 1), 1)
 
-    def emit(self, code: BlockBuilder, block: Value, addresses: Sequence[Value]) -> None:
+    def emit(self, code: GpuBuilder, block: Value, addresses: Sequence[Value]) -> None:
         if not (sharding := self.sharding):
             self._emit_phases(code, addresses, None)
             return
@@ -131,7 +129,7 @@ class PhasedCode:
             self._emit_phases(code, addresses, piece)
 
     def _emit_phases(
-        self, code: BlockBuilder, addresses: Sequence[Value], piece: _Piece | None
+        self, code: GpuBuilder, addresses: Sequence[Value], piece: _Piece | None
     ) -> None:
         given = iter(addresses)
         for number, phase in enumerate(self.phases):

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from dunnock.compiler.buffers import Buffer, StridedView
 from dunnock.compiler.cuda.batch_tables import FirstRows, RowCount, TableBuffers
-from dunnock.compiler.cuda.builder import VECTOR, BlockBuilder
+from dunnock.compiler.cuda.builder import VECTOR, GpuBuilder
 from dunnock.compiler.cuda.gpu import THREADS, Gpu
-from dunnock.compiler.cuda.indices import round_up
+from dunnock.compiler.cuda.indices import Sharding, round_up
 from dunnock.compiler.cuda.jobs import Job, JobFactory, aligned_slots
 from dunnock.compiler.cuda.levels import dependences, in_phases
 from dunnock.compiler.cuda.routines.elements import offset_by
@@ -24,7 +24,6 @@ from dunnock.compiler.cuda.routines.persistent_matvec import (
     is_row_times_matrix,
 )
 from dunnock.compiler.cuda.routines.routine import Routine
-from dunnock.compiler.cuda.sharding import Sharding
 from dunnock.compiler.cuda.splitting import with_shared_axes_kept
 from dunnock.compiler.cuda.tasks import Argument, JobCode, Task, drift_of, side_by_side, widths_of
 from dunnock.compiler.kernels import RIGHT, SEGMENT, Access, Attention, Kernel, Matmul, Nest, Role
@@ -92,7 +91,7 @@ class _PersistentLoop:
     def blocks(self, rows: int) -> int:
         return max(rows, 1)
 
-    def emit(self, code: BlockBuilder, block: Value, addresses: Sequence[Value]) -> None:
+    def emit(self, code: GpuBuilder, block: Value, addresses: Sequence[Value]) -> None:
         count, order, lengths, firsts = (Pointer(each, INT32) for each in addresses[: _FIRSTS + 1])
         with code.when(block < count.load()):
             homes = list(addresses)
@@ -101,7 +100,7 @@ class _PersistentLoop:
                 homes[row.argument] = self._home(code, block, row, addresses[row.argument])
             self._loop(code, homes, lengths[order[block]], firsts[block])
 
-    def _home(self, code: BlockBuilder, block: Value, row: _Row, address: Value) -> Value:
+    def _home(self, code: GpuBuilder, block: Value, row: _Row, address: Value) -> Value:
         own = Pointer(address, STORED[row.dtype]) + block.convert("i64") * row.size
         if not row.in_shared:
             return own.address
@@ -110,9 +109,7 @@ class _PersistentLoop:
             near[index] = own[index]
         return near.address
 
-    def _loop(
-        self, code: BlockBuilder, homes: Sequence[Value], length: Value, first: Value
-    ) -> None:
+    def _loop(self, code: GpuBuilder, homes: Sequence[Value], length: Value, first: Value) -> None:
         def pointer(place: _Operand, time: Value | None = None) -> Pointer:
             start = offset_by(Pointer(homes[place.argument], STORED[place.dtype]), place.offset)
             return start + time.convert("i64") * place.drift if time and place.drift else start
@@ -135,9 +132,8 @@ class _PersistentLoop:
                 plain = [step for step in phase if step not in weights]
                 for _, step in zip(side_by_side(code, len(plain)), plain, strict=True):
                     assert isinstance(step.routine, Routine)
-                    JobCode(step.routine).emit(
-                        code, (pointer(x, time).address for x in step.places)
-                    )
+                    operands = (pointer(place, time).address for place in step.places)
+                    JobCode(step.routine).emit(code, operands)
                 for step in (each for each in phase if each in weights):
                     assert isinstance(step.routine, PersistentMatvec)
                     addresses = [pointer(place, time).address for place in step.places]
@@ -166,9 +162,8 @@ def persistent_loop(loop: TimeLoop, tables: TableBuffers, gpu: Gpu) -> Task:
         is_given = not isinstance(type.rows, Running)
         rows.append(_Row(numbers[buffer], type.dtype, type.row_size, size <= room, is_given))
         room -= size if size <= room else 0
-    matvecs, registers = _place_weights(
-        [job for job in jobs if isinstance(job.routine, _PendingMatvec)], room
-    )
+    pending = [job for job in jobs if isinstance(job.routine, _PendingMatvec)]
+    matvecs, registers = _place_weights(pending, room)
 
     def step(job: Job) -> _LoopJob:
         kernel = _for_one_row(job.call.kernel)

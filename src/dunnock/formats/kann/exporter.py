@@ -60,7 +60,10 @@ def write(path: PathLike, record: Record) -> None:
         with np.errstate(all="ignore"):
             entries = _Exporter(record).entries()
     except ValueError as error:
-        raise ValueError(f"KANN can't express this model. {error}") from None
+        message, table = f"KANN can't express this model. {error}", record.metadata.get("table")
+        if isinstance(table, dict) and table.get("members", 1) != 1:
+            message += " A table's plain network is simpler: train with --plain, or `plain=True`."
+        raise ValueError(message) from None
     write_atomically(path, serialise(entries))
 
 

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from dunnock.compiler.canonical import Canonical
-from dunnock.compiler.cuda.program import compile_graph
+from dunnock.compiler.cuda.launches import Launch
+from dunnock.compiler.cuda.program import LaunchLoop, compile_graph
+from dunnock.compiler.cuda.queueing import QueueMode
+from dunnock.compiler.kernels import Matmul
+from dunnock.compiler.passes.lowered import Running
+from dunnock.compiler.plan import Call
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph
 from dunnock.graph.printing import format_graph
@@ -17,9 +27,8 @@ from dunnock.runtime.cuda.code import ptx_of
 from dunnock.runtime.cuda.device import Device, DeviceArray
 from dunnock.runtime.cuda.driver import driver
 from dunnock.runtime.cuda.executable import CudaExecutable
-from dunnock.runtime.cuda.profile import profile
 from dunnock.runtime.distributed.launchers import local_rank
-from dunnock.runtime.profile import Profile
+from dunnock.runtime.profile import KernelTime, Profile, time_calls
 from dunnock.system.locks import new_lock
 
 _lock = new_lock()
@@ -50,7 +59,23 @@ class CudaBackend(Backend):
     def profile(
         self, graph: Graph, batch: Batch, arguments: Sequence[Array], seconds: float
     ) -> Profile:
-        return profile(self.compile(graph), batch, arguments, seconds)
+        """The kernels that share a launch run at the same time, so they are timed together."""
+        executable = self.compile(graph)
+        [segment] = executable.program.segments
+        observe = functools.partial(_launch_times, executable, batch, arguments)
+        rounds, whole = time_calls(executable, batch, arguments, seconds, observe)
+        loops = [item for item in segment.items if isinstance(item, LaunchLoop)]
+        repeated = {launch for loop in loops for launch in loop.launches}
+        kernels = []
+        for launch in segment.launches:
+            calls = [call for task in (*launch.tasks, launch.tail) if task for call in task.calls]
+            layers = ", ".join(dict.fromkeys(call.origin for call in calls if call.origin))
+            work = " | ".join(str(call.kernel) for call in calls)
+            looped = launch in repeated or any(isinstance(call.rows, Running) for call in calls)
+            time = float(np.median([each[launch] for each in rounds]))
+            flops = sum(_flops(call, batch) for call in calls)
+            kernels.append(KernelTime(layers, work, looped, time, flops))
+        return Profile(tuple(kernels), whole)
 
 
 def cuda_backend(number: int | None) -> CudaBackend:
@@ -65,3 +90,38 @@ def cuda_backend(number: int | None) -> CudaBackend:
         if number not in _backends:
             _backends[number] = CudaBackend(Device(number))
         return _backends[number]
+
+
+def _flops(call: Call, batch: Batch) -> int:
+    if not isinstance(call.kernel, Matmul):
+        return 0
+    rows = call.rows.layout if isinstance(call.rows, Running) else call.rows
+    return 2 * call.kernel.work * batch.size(rows or 1)
+
+
+def _launch_times(
+    executable: CudaExecutable, batch: Batch, arguments: Sequence[Array]
+) -> dict[Launch, float]:
+    """Time one call. It is launched without its CUDA graph, with an event after each kernel."""
+    device, cuda = executable.device, executable.device.driver
+    events, launches = [], []
+
+    def record() -> None:
+        events.append(device.create("cuEventCreate", "cuEventDestroy_v2", 0))
+        cuda.cuEventRecord(events[-1].value, device.stream)
+
+    with device:
+        call = executable.send(batch, arguments, QueueMode.FIRST)
+        record()
+        for launch, node in call.binding.graphs.nodes(executable.program.segments[0]):
+            shape = *node.grid, *node.block, node.shared_bytes
+            cuda.cuLaunchKernel(node.function, *shape, device.stream, node.parameters, None)
+            launches.append(launch)
+            record()
+        cuda.cuStreamSynchronize(device.stream)
+        times: dict[Launch, float] = defaultdict(float)
+        for launch, pair in zip(launches, itertools.pairwise(events), strict=True):
+            handles = (event.value for event in pair)
+            milliseconds = cuda.result_of("cuEventElapsedTime", *handles, kind=ctypes.c_float)
+            times[launch] += milliseconds / 1000
+    return times

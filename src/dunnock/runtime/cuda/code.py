@@ -13,7 +13,7 @@ from dunnock.runtime.cuda.device import Device, Handle
 from dunnock.runtime.native import llvm
 
 _MOST_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-_SECONDS_BETWEEN_LOOKS = 0.1  # On Windows, Ctrl-C can't interrupt a wait.
+_POLL_SECONDS = 0.1  # On Windows, Ctrl-C can't interrupt a wait.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,5 +58,5 @@ def _load_module(device: Device, ptx: str) -> Handle:
     thread = threading.Thread(target=load, name="dunnock-ptx", daemon=True)
     thread.start()
     while thread.is_alive():
-        thread.join(_SECONDS_BETWEEN_LOOKS)
+        thread.join(_POLL_SECONDS)
     return module.result()

@@ -99,10 +99,8 @@ class CudaExecutable(Executable):
         for buffer, evaluate in self.workspace.per_call.items():
             values = np.asarray(evaluate(batch))
             call.array(buffer, values.shape)[...] = values
-        copy = self.device.driver.cuMemcpyHtoDAsync_v2
-        copy(
-            binding.graphs.arena.value, call.staging.address, binding.sent_bytes, self.device.stream
-        )
+        copy, arena = self.device.driver.cuMemcpyHtoDAsync_v2, binding.graphs.arena.value
+        copy(arena, call.staging.address, binding.sent_bytes, self.device.stream)
         return call
 
     def _staging(self, size: int) -> _Staging:

@@ -2,7 +2,6 @@
 
 Every collective begins with a rendezvous: an all-gather of three numbers that say what each rank
 has come for. A rank that fails or exits joins the next rendezvous, and reports that instead.
-
 """
 
 from __future__ import annotations
@@ -30,7 +29,7 @@ from dunnock.system.interrupts import replacing_default_handler
 
 # Arrays smaller than this travel in one message, since a message costs more than copying them.
 _PACKED_BYTES = 2**16
-_SPINS = 5000  # A waiter yields this often, for some milliseconds, and then naps between looks.
+_SPINS = 5000  # A waiting rank yields this many times, and then sleeps between polls.
 _NAP_SECONDS = 2e-4
 
 _groups: list[MpiGroup] = []
@@ -72,9 +71,8 @@ class MpiGroup(ProcessGroup):
         self.rank, self.size = comm.rank, comm.size
         self._posted, self._read = np.zeros(3, np.int64), np.zeros((self.size, 3), np.int64)
         self._in_place = _mpi().IN_PLACE
-        self._in_rendezvous = (
-            False  # Stays set if a rendezvous is broken off, which can't be mended.
-        )
+        # Stays set if a rendezvous is interrupted, after which the ranks can't resynchronise.
+        self._in_rendezvous = False
         self._all_failed = self._interrupted = False
         self._stopping = False  # One Ctrl-C reaches every rank, and counts only the first time.
         _groups.append(self)
@@ -102,8 +100,8 @@ class MpiGroup(ProcessGroup):
             with replacing_default_handler(lambda *_: setattr(self, "_interrupted", True)):
                 yield
         finally:
-            unheard, self._interrupted = self._interrupted and not self._stopping, False
-        if unheard:  # It came after the last rendezvous.
+            pending, self._interrupted = self._interrupted and not self._stopping, False
+        if pending:  # It came after the last rendezvous.
             raise KeyboardInterrupt
 
     def all_gather(self, number: int) -> list[int]:
@@ -120,7 +118,9 @@ class MpiGroup(ProcessGroup):
             return self._comm.bcast(value)
 
     def all_reduce(self, arrays: Sequence[Array], function: str) -> None:
-        self._rendezvous(_Purpose.ALL_REDUCE, outline=hash(tuple(array.nbytes for array in arrays)))
+        self._rendezvous(
+            _Purpose.ALL_REDUCE, sizes_hash=hash(tuple(array.nbytes for array in arrays))
+        )
         small = [array.reshape(-1) for array in arrays if array.nbytes < _PACKED_BYTES]
         packed = np.concatenate(small) if small else np.empty(0)
         for array in [packed, *(array for array in arrays if array.nbytes >= _PACKED_BYTES)]:
@@ -140,20 +140,20 @@ class MpiGroup(ProcessGroup):
         purpose: _Purpose,
         number: int = 0,
         *,
-        outline: int = 0,
+        sizes_hash: int = 0,
         error: BaseException | None = None,
     ) -> list[int]:
-        """Each rank's number. Raises unless all pass the same `purpose` and `outline` of sizes."""
+        """Each rank's number. Raises unless all pass the same `purpose` and `sizes_hash`."""
         if self._in_rendezvous:
             raise RuntimeError("The ranks lost touch in an earlier call, so they can't go on.")
         if self._interrupted and not self._stopping:
             purpose, error = _Purpose.FAIL, error or KeyboardInterrupt()
-        _wait([self._post(purpose, outline, number)])
-        purposes, outlines, numbers = self._read.T.tolist()
+        _wait([self._post(purpose, sizes_hash, number)])
+        purposes, hashes, numbers = self._read.T.tolist()
         if _Purpose.EXIT in purposes:
             raise RuntimeError(f"Rank {purposes.index(_Purpose.EXIT)} ended before the others.")
         self._in_rendezvous = False
-        self._all_failed = _Purpose.FAIL in purposes or len({*purposes}) + len({*outlines}) > 2
+        self._all_failed = _Purpose.FAIL in purposes or len({*purposes}) + len({*hashes}) > 2
         if _Purpose.FAIL in purposes:
             first = purposes.index(_Purpose.FAIL)
             raised = self._comm.bcast(_portable(error) if self.rank == first else None, first)
@@ -179,12 +179,12 @@ class MpiGroup(ProcessGroup):
 
 
 def _wait(requests: Sequence[Any]) -> None:
-    """MPI's own wait would hold a core, which the rank that it waits for may need."""
-    looks = 0
+    """Poll, since MPI's own wait spins on a core that the awaited rank may need."""
+    polls = 0
     for request in requests:
         while not request.Test():
-            looks += 1
-            if looks < _SPINS and hasattr(os, "sched_yield"):
+            polls += 1
+            if polls < _SPINS and hasattr(os, "sched_yield"):
                 os.sched_yield()
             else:
                 time.sleep(_NAP_SECONDS)

@@ -1,4 +1,8 @@
-"""From a call that Python has checked to a plan by which the native entry repeats its kind."""
+"""Builds call plans, which let repeated calls skip Python's argument checks.
+
+A plan is made from a call that has just passed those checks. It says how to fetch each array from
+the arguments, and which guards it must pass. `entry.py` runs plans in native code.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +10,7 @@ import copy
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from numbers import Number
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +19,20 @@ from dunnock.compiler.cpu.program import Word
 from dunnock.data.arrays import cast, is_usable
 from dunnock.data.fields import Data, Field, OneSequence
 from dunnock.data.ragged import Ragged
+from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import Array, Rows, Samples, Steps
 from dunnock.runtime.native import cpython
 from dunnock.runtime.native.code import FUNCTIONS
-from dunnock.runtime.native.entry import ArrayTest, Binding, Fetch, Hold, Object, Output, Plan
+from dunnock.runtime.native.entry import (
+    ArrayTest,
+    Binding,
+    CallPlan,
+    Fetch,
+    LockUse,
+    Object,
+    Output,
+)
 from dunnock.runtime.native.executable import NativeExecutable
 from dunnock.runtime.variant import Signature, Variant
 
@@ -43,7 +55,7 @@ def plan_for(
     data: Sequence[Data],
     variant: Variant,
     rows: int,
-) -> Plan | None:
+) -> CallPlan | None:
     """A plan for calls like one that has just run, with up to `rows` rows or as many as it had.
 
     `describe` gave `values` for the `arguments`, and they were read as `data`.
@@ -54,7 +66,7 @@ def plan_for(
     planner = _Planner(variant, executable, rows)
     try:
         # One array may be passed twice, so distinct stand-ins show which place feeds which field.
-        stand_ins = _stand_ins(tuple(arguments), {*map(id, values)}, itertools.count(1000))
+        stand_ins = _stand_ins(arguments, values)
         signature, values = describe(*stand_ins)
         if signature != variant.signature:
             return None
@@ -63,8 +75,18 @@ def plan_for(
         return None
 
 
-def _stand_ins(x: Any, values: set[int], numbers: Iterator[int]) -> Any:
-    if id(x) in values:
+def _stand_ins(arguments: Sequence[Any], values: Sequence[Any]) -> Any:
+    """The arguments, with a distinct object in place of each occurrence of one of the `values`."""
+    ids, numbers = {*map(id, values)}, itertools.count(1000)  # Python shares smaller ints.
+
+    def is_leaf(x: Any) -> bool:
+        return id(x) in ids or (isinstance(x, dict) and type(x) is not dict)
+
+    def stand_in(x: Any) -> Any:
+        if id(x) not in ids:
+            if not isinstance(x, str | bytes | type) or isinstance(x, np.generic):
+                raise _UnplannableError  # It is mutable, or is data that `describe` converted.
+            return x
         if type(x) not in _VALUES and not isinstance(x, np.number):
             raise _UnplannableError
         if isinstance(x, np.ndarray):
@@ -72,18 +94,8 @@ def _stand_ins(x: Any, values: set[int], numbers: Iterator[int]) -> Any:
         if isinstance(x, Ragged):
             return Ragged(x)
         return type(x)(next(numbers)) if type(x) in (int, float) else copy.copy(x)
-    if isinstance(x, dict) and type(x) is dict:
-        return {key: _stand_ins(item, values, numbers) for key, item in x.items()}
-    if isinstance(x, list | tuple):
-        items = [_stand_ins(item, values, numbers) for item in x]
-        return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
-    if isinstance(x, Number | Mapping | Ragged) or (
-        hasattr(x, "__array__") and not isinstance(x, type)
-    ):
-        raise _UnplannableError  # It is data that `describe` has converted.
-    if not isinstance(x, str | bytes | type | None):
-        raise _UnplannableError  # It could change, and still equal itself.
-    return x
+
+    return tree.map(stand_in, tuple(arguments), is_leaf=is_leaf)
 
 
 class _Planner:
@@ -93,7 +105,9 @@ class _Planner:
         self._places: dict[int, list[int]] = {}  # Where each field's value was met, by its id.
         self._lengths: dict[str, int] = {}
 
-    def plan(self, arguments: Sequence[Any], values: Sequence[Any], data: Sequence[Data]) -> Plan:
+    def plan(
+        self, arguments: Sequence[Any], values: Sequence[Any], data: Sequence[Data]
+    ) -> CallPlan:
         variant, executable = self._variant, self._executable
         words = executable.code.manifest.words
         self._places = {id(value): [] for value in values}
@@ -113,20 +127,20 @@ class _Planner:
             Output(
                 Word.EXTERNAL + number,
                 Object(np.dtype(y.dtype)),
-                [0] * bool(y.rows) + list(y.type.row_shape),
+                [0, *y.type.row_shape] if y.rows else [*y.type.row_shape],
                 words.rows[y.rows] if y.rows else 0,
             )
             for number, y in enumerate(executable.graph.outputs, len(inputs))
         ]
         access = executable.access
         holds = [
-            Hold._make(
+            LockUse._make(
                 [*map(Object, (x, x.acquire, False, x.release, x.readers)), x in access.written]
             )
             for x in access.written + access.read
         ]
         measure, prepare, run = (executable.code.library[name] for name in FUNCTIONS)
-        return Plan(
+        return CallPlan(
             len(arguments),
             -1 if variant.fixed_samples is None else variant.fixed_samples,
             self._fetches,
@@ -148,7 +162,7 @@ class _Planner:
         return len(self._fetches) - 1
 
     def _walk(self, getter: Any, source: int, x: Any) -> None:
-        """Fetch `x` and all inside it. Whatever isn't a field's value must stay as it is."""
+        """Fetch `x` and all inside it. Guard whatever isn't a field's value against change."""
         if id(x) in self._places:
             self._places[id(x)].append(self._fetch(getter, source, type(x)))
         elif isinstance(x, _CONTAINERS):
@@ -161,7 +175,7 @@ class _Planner:
             self._fetch(getter, source, type(x), equal_to=None if x is None else Object(x))
 
     def _read(self, field: Field, value: Any, data: Data) -> tuple[int, Array]:
-        """The place of a field's array, and an example of it. Its lengths are noted too."""
+        """The fetch number of a field's array, and an example of it. Records its lengths too."""
         [place], rows = self._places[id(value)], field.type.rows
         if isinstance(field, OneSequence):
             return self._read_steps(field, place, value)
@@ -220,7 +234,7 @@ class _Planner:
 
 
 def _or_none(convert: Callable[[Any], Any], value: Any) -> Any:
-    """No plan accepts `None`, so Python meets the error again, and can name the sample."""
+    """`None` fails the plan's guards, so Python repeats the call and raises a full error."""
     try:
         return convert(value)
     except ValueError:
@@ -236,8 +250,8 @@ def _suits(variant: Variant, sources: dict[str, int], counted: list[int], *objec
     return variant.suits(Batch(samples, {name: objects[n] for name, n in sources.items()}))
 
 
-def outline(plan: Plan) -> Hashable:
-    """What two plans have in common if they accept the same calls, whatever their limits."""
+def plan_key(plan: CallPlan) -> Hashable:
+    """Equal for plans that accept the same calls, apart from their limits on rows."""
     tests = [
         (
             each.first,

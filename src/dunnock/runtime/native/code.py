@@ -27,7 +27,7 @@ Partials = dict[tuple[str, str], list[slice]]
 
 @dataclass(frozen=True)
 class Manifest:
-    """All that the runtime must know of a program. Its dicts of words are keyed by the word."""
+    """What the runtime must know of a program. Its dicts are keyed by a word of the frame."""
 
     words: BatchWords
     parameters: dict[int, int]
@@ -76,7 +76,7 @@ class Code:
 
     @classmethod
     def of(cls, compiled: Compiled) -> Code:
-        """The code of a program that no graph's key stands for, such as a timed one."""
+        """Load a program that has no canonical graph as its key, such as a profiled one."""
         return cls(Manifest.of(compiled), llvm.load(emit(compiled.program), FUNCTIONS))
 
 

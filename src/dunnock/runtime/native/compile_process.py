@@ -13,7 +13,7 @@ import llvmlite
 
 from dunnock.runtime.native import codegen
 
-_SECONDS_BETWEEN_LOOKS = 0.1  # On Windows, Ctrl-C can't interrupt a wait.
+_POLL_SECONDS = 0.1  # On Windows, Ctrl-C can't interrupt a wait.
 
 
 def generate(job: tuple[Any, ...]) -> tuple[Any, str] | None:
@@ -48,7 +48,7 @@ def _run(job: bytes) -> tuple[bytes, bytes]:
             try:
                 while True:
                     with contextlib.suppress(subprocess.TimeoutExpired):
-                        return helper.communicate(timeout=_SECONDS_BETWEEN_LOOKS)
+                        return helper.communicate(timeout=_POLL_SECONDS)
             finally:
                 helper.kill()
                 helper.wait()

@@ -1,8 +1,8 @@
-"""The one way from Python into native code: a built-in function that carries out call plans.
+"""The fast path from Python into native code: a built-in function that runs call plans.
 
-On a small network, checking arguments in Python and calling through ctypes take far longer than
-the arithmetic. The entry tries each plan in turn. If none fits, or anything is out of the ordinary
-(a lock is taken, memory must grow, a check fails), it hands the call back to Python, unchanged.
+On a small network, checking arguments in Python and calling through ctypes take far longer than the
+arithmetic. The entry tries each plan in turn. If none fits, or anything is out of the ordinary (a
+lock is taken, memory must grow, a check fails), it hands the call back to Python, unchanged.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ from dunnock.compiler.llvm.builder import (
 )
 from dunnock.runtime.native import cpython, llvm
 from dunnock.runtime.native.cpython import Python, data_of
-from dunnock.runtime.native.workspace import Idle
+from dunnock.runtime.native.workspace import IdleWorkspace
 
 
 class Object(NamedTuple):
-    """A Python object in a plan. All else there is numbers, lists and the records below."""
+    """A Python object, which is packed as its address. A plan's other values are packed as data."""
 
     value: Any
 
@@ -62,7 +62,7 @@ class Fetch(NamedTuple):
 
 
 class Binding(NamedTuple):
-    """A word of the frame takes the address of an object's data."""
+    """Store the data pointer of the fetched array number `object` in a word of the frame."""
 
     word: int
     object: int
@@ -77,8 +77,8 @@ class Output(NamedTuple):
     rows: int
 
 
-class Hold(NamedTuple):
-    """A `Lock` to take without waiting, which is what `blocking` says."""
+class LockUse(NamedTuple):
+    """A `Lock` and its methods. `blocking` is `False`, the argument for `acquire`."""
 
     lock: Object
     acquire: Object
@@ -88,7 +88,7 @@ class Hold(NamedTuple):
     writes: bool
 
 
-class Plan(NamedTuple):
+class CallPlan(NamedTuple):
     """How to make one kind of call. `samples` is -1 if the arguments decide it.
 
     The result is `pack(*outputs)`, or the only output if there is no `pack`.
@@ -99,7 +99,7 @@ class Plan(NamedTuple):
     fetches: list[Fetch]
     bindings: list[Binding]
     outputs: list[Output]
-    holds: list[Hold]
+    holds: list[LockUse]
     idle: Object
     borrow: Object
     give_back: Object
@@ -129,7 +129,9 @@ class Packed:
             return id(value.value)
         if not isinstance(value, tuple | list):
             return int(value or 0)
-        words = [len(value)] * isinstance(value, list) + [*map(self._word, value)]
+        words = [*map(self._word, value)]
+        if isinstance(value, list):
+            words.insert(0, len(value))
         self._kept.append(array := np.array(words, "int64"))
         return array.ctypes.data
 
@@ -145,9 +147,13 @@ def entry(plans: Sequence[Packed], otherwise: Callable[..., Any]) -> Callable[..
 @functools.cache
 def _builtins() -> cpython.Builtins:
     module = Module(llvm.host())
-    for name, write in {"fetch": _Call.fetch, "make": _Call.make, "run": _Call.run}.items():
+    for name, write in {
+        "fetch": _CallEmitter.fetch,
+        "make": _CallEmitter.make,
+        "run": _CallEmitter.run,
+    }.items():
         with module.function(name, INT64, *[POINTER] * 4) as code:
-            write(_Call(code), Pointer(code.parameters[3], POINTER))
+            write(_CallEmitter(code), Pointer(code.parameters[3], POINTER))
     with module.function("call", POINTER, POINTER, POINTER, INT64, public=True) as code:
         _write_entry(code, *code.parameters)
     return cpython.Builtins("call", llvm.load(module, ["call"]))
@@ -188,7 +194,7 @@ def _write_entry(code: FunctionBuilder, words: Value, arguments: Value, count: V
     """A tuple owns a call's objects: those fetched, the workspace, and the outputs."""
     own = _Record(_Entry, data_of(words))
     python = Python(code, own["api"])
-    for _, plan in own.each("plans", Plan):
+    for _, plan in own.each("plans", CallPlan):
         with code.when(plan.number("arguments").equals(count)):
             fetched, outputs = plan.length("fetches"), plan.length("outputs")
             owner = python("PyTuple_New", fetched + 1 + outputs)
@@ -199,7 +205,7 @@ def _write_entry(code: FunctionBuilder, words: Value, arguments: Value, count: V
             samples = code.call("fetch", INT64, *context, arguments)
             with code.when((samples >= 0) & (python("PyObject_Size", plan["idle"]) > 0)):
                 objects[fetched] = idle = python.call(plan["borrow"])
-                frame = data_of(_Record(Idle, python.items(idle).address)["frame"])
+                frame = data_of(_Record(IdleWorkspace, python.items(idle).address)["frame"])
                 Pointer(frame, INT64)[Word.SAMPLES] = samples
                 made = code.call("make", INT64, *context, frame) > 0
                 python("Py_DecRef", python.call(plan["give_back"], objects + fetched, 1))
@@ -217,13 +223,13 @@ def _write_entry(code: FunctionBuilder, words: Value, arguments: Value, count: V
     code.finish(python.call(own["otherwise"], Pointer(arguments, POINTER), count))
 
 
-class _Call:
-    """Writes a call's steps, as `i64 step(api, plan, objects, pointer)`. -1 means giving up."""
+class _CallEmitter:
+    """Emits a call's steps, as `i64 step(api, plan, objects, pointer)`. -1 means fall back."""
 
     def __init__(self, code: FunctionBuilder) -> None:
         api, plan, objects, _ = code.parameters
         self.code, self.python = code, Python(code, api)
-        self.plan, self.objects = _Record(Plan, plan), Pointer(objects, POINTER)
+        self.plan, self.objects = _Record(CallPlan, plan), Pointer(objects, POINTER)
 
     def fetch(self, arguments: Pointer) -> None:
         """Fetch and test each object, and give the number of samples."""
@@ -282,7 +288,7 @@ class _Call:
         code, python, plan = self.code, self.python, self.plan
         brief = frame.to(INT64)[Word.WORK] < THREAD_WORK
         alone = code.variable(brief)
-        for _, hold in plan.each("holds", Hold):
+        for _, hold in plan.each("holds", LockUse):
             alone.store(alone.load() & python.is_free(hold["lock"]) & ~self._is_being_read(hold))
         with code.when(alone.load()):  # No other thread can take a lock until we let go of the GIL.
             self._finish(code.call(plan["run"], INT32, frame.address))
@@ -290,20 +296,20 @@ class _Call:
         self._acquire()
         with code.when(brief):
             fault = code.call(plan["run"], INT32, frame.address)
-            for _, hold in plan.each("holds", Hold):
+            for _, hold in plan.each("holds", LockUse):
                 self._do(hold["release"])
             self._finish(fault)
 
-        idle = _Record(Idle, python.items(self.objects[plan.length("fetches")]).address)
+        idle = _Record(IdleWorkspace, python.items(self.objects[plan.length("fetches")]).address)
         self._do(idle["acquire"])
-        for _, hold in plan.each("holds", Hold):
+        for _, hold in plan.each("holds", LockUse):
             with code.when(~hold.has("writes")):
                 python("PySet_Add", hold["readers"], idle["reader"])
                 self._do(hold["release"])
         thread = python("PyEval_SaveThread")
         fault = code.call(plan["run"], INT32, frame.address)
         python("PyEval_RestoreThread", thread)
-        for _, hold in plan.each("holds", Hold):
+        for _, hold in plan.each("holds", LockUse):
             python("PySet_Discard", hold["readers"], idle["reader"])
             with code.when(hold.has("writes")):
                 self._do(hold["release"])
@@ -312,12 +318,12 @@ class _Call:
 
     def _acquire(self) -> None:
         code, python = self.code, self.python
-        for number, hold in self.plan.each("holds", Hold):
+        for number, hold in self.plan.each("holds", LockUse):
             answer = python.call(hold["acquire"], hold.place("blocking"), 1)
             python("Py_DecRef", answer)
             taken = answer.equals(python["True"])
             with code.when(~taken | self._is_being_read(hold)):
-                for _, held in self.plan.each("holds", Hold, taken.convert("i64") + number):
+                for _, held in self.plan.each("holds", LockUse, taken.convert("i64") + number):
                     self._do(held["release"])
                 code.finish(code.index(-1))
 

@@ -17,7 +17,7 @@ from dunnock.graph.types import Array, require
 from dunnock.ops.leaves import Constant, Variable
 from dunnock.runtime.executable import Executable, row_elements
 from dunnock.runtime.native.code import Code, code_for
-from dunnock.runtime.native.workspace import Idle, Workspace
+from dunnock.runtime.native.workspace import IdleWorkspace, Workspace
 from dunnock.runtime.process_group import DistributedBatch
 from dunnock.runtime.variables import versions_of
 from dunnock.system.resources import require_memory
@@ -38,7 +38,7 @@ class NativeExecutable(Executable):
         }
         versions = [version.array.ctypes.data for version in versions_of(graph.nodes)]
         self.bound[Word.VERSIONS] = np.array([-1, len(versions), *versions], "int64")
-        self.idle: deque[Idle] = deque()
+        self.idle: deque[IdleWorkspace] = deque()
         self.elements_per_row = manifest.row_bytes // 4 + row_elements(graph.inputs + graph.outputs)
 
     def _compile(self, canonical: Canonical) -> Code:
@@ -55,7 +55,7 @@ class NativeExecutable(Executable):
             idle = self.idle.pop()
         except IndexError:
             addresses = {word: array.ctypes.data for word, array in self.bound.items()}
-            idle = Idle.of(Workspace(self.code, addresses))
+            idle = IdleWorkspace.of(Workspace(self.code, addresses))
         idle.workspace.prepare(batch, [*arguments, *outputs], size)
         fault = self._start(idle.workspace, batch)
         self.idle.append(idle)
@@ -70,7 +70,7 @@ class NativeExecutable(Executable):
 
 
 def _advancing_versions(graph: Graph) -> Graph:
-    """The graph, which now also adds one to the version of the weights that it writes."""
+    """Make the graph also increment the version counters of the weights that it writes."""
     versions = (Variable(each)() for each in versions_of(leaf for leaf, _ in graph.updates))
     counts = tuple((version.node, (version + 1).node) for version in versions)
     return Graph(graph.inputs, graph.outputs, graph.updates + counts) if counts else graph

@@ -54,7 +54,7 @@ def _host(bits: int | None) -> Target:
         features = {"neon": True, "dotprod": True}  # All have these, but LLVM may list none.
     with contextlib.suppress(RuntimeError):  # The processor's name then implies its features.
         features |= binding.get_host_cpu_features()
-    # Narrower vectors come with the instructions of the processors that have only those.
+    # Forcing narrower vectors also turns off the instructions that such processors lack.
     newer = {256: ("avx512", "avx10", "amx"), 128: ("avx", "amx", "fma", "f16c", "vaes", "vpclmul")}
     for name in features:
         features[name] &= not name.startswith(newer.get(bits or 0, ()))

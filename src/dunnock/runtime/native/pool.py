@@ -45,7 +45,7 @@ class Pool:
         self._words[Shared.WANTED] = self._chosen or 0
 
     def share_with(self, processes: int) -> None:
-        """By default, use only this process's part of cores that `processes` in all run on."""
+        """Divide the default number of threads among `processes` that share these cores."""
         self._sharers = max(self._sharers, processes)
         self.resize(self._chosen)
 
@@ -73,15 +73,12 @@ class Pool:
         else:
             yield_ = ctypes.CDLL(None).sched_yield
         # CPython's own locks are a portable way to sleep, and need no GIL.
-        acquire, release = (
-            ctypes.pythonapi.PyThread_acquire_lock,
-            ctypes.pythonapi.PyThread_release_lock,
-        )
-        for word, function in (
-            (Shared.YIELD, yield_),
-            (Shared.ACQUIRE, acquire),
-            (Shared.RELEASE, release),
-        ):
+        functions = {
+            Shared.YIELD: yield_,
+            Shared.ACQUIRE: ctypes.pythonapi.PyThread_acquire_lock,
+            Shared.RELEASE: ctypes.pythonapi.PyThread_release_lock,
+        }
+        for word, function in functions.items():
             self._words[word] = ctypes.cast(function, ctypes.c_void_p).value
         self._give_lock(0)
 
@@ -119,7 +116,7 @@ class Pool:
 
 
 def _wait_until_gone(thread: threading.Thread) -> None:
-    """Linux, which is whom Python asks, counts a thread for a moment after it has been joined."""
+    """Python's fork warning counts threads in /proc, where one lingers briefly after `join`."""
     thread.join()
     deadline = time.monotonic() + _LONGEST_EXIT_SECONDS
     while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < deadline:

@@ -19,7 +19,7 @@ from dunnock.runtime.process_group import ProcessGroup
 from dunnock.system.locks import Lock
 from dunnock.system.resources import LARGE_BYTES, require_memory
 
-# What it costs, in units of work, to add in one element of another core's partial result.
+# The cost, in units of work, of adding one element of another core's partial result.
 _MERGE_WORK = 24
 _OfFrame = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 
@@ -66,7 +66,7 @@ class Workspace:
         # Some room to spare, since the next batch of sequences may be a little longer.
         size = needed + min(needed // 4, LARGE_BYTES)
         self.frame[Word.ARENA_BYTES] = 0
-        self._arena = aligned_zeros((0,), "uint8")  # The old one may be what leaves no room.
+        self._arena = aligned_zeros((0,), "uint8")  # Free the old arena first, to make room.
         require_memory(size + unwritten_bytes)
         self._arena = aligned_zeros((size,), "uint8")
         self.frame[[Word.ARENA, Word.ARENA_BYTES]] = self._arena.ctypes.data, size
@@ -76,7 +76,7 @@ class Workspace:
         return self._run(self._address)
 
     def run_in_segments(self, group: ProcessGroup) -> int:
-        """As `run`, but the group totals the partial results of each segment."""
+        """As `run`, with an MPI all-reduce of the partial results after each segment."""
         for number, partials in enumerate(self._manifest.segments, 1):
             self.frame[Word.SEGMENT] = number
             if fault := self.run():
@@ -87,7 +87,7 @@ class Workspace:
         return fault
 
 
-class Idle(NamedTuple):
+class IdleWorkspace(NamedTuple):
     """A workspace between calls, with the parts of it that the native entry needs.
 
     A call holds `reader` while it reads variables without their lock.
@@ -100,6 +100,6 @@ class Idle(NamedTuple):
     workspace: Workspace
 
     @classmethod
-    def of(cls, workspace: Workspace) -> Idle:
+    def of(cls, workspace: Workspace) -> IdleWorkspace:
         reader = Lock()
         return cls(workspace.frame, reader, reader.acquire, reader.release, workspace)

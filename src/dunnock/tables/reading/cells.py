@@ -72,7 +72,7 @@ def spelled(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, datetime.timedelta) and value.days >= 0:
         clock = (datetime.datetime.min + value % datetime.timedelta(1)).time()
-        days = f"{value.days} day{'s' * (value.days > 1)}" if value.days else ""
+        days = f"{value.days} {'days' if value.days > 1 else 'day'}" if value.days else ""
         return f"{days} {clock if clock != datetime.time() or not days else ''}".strip()
     return "" if value is None else str(value)
 

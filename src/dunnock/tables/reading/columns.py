@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,19 +15,58 @@ from dunnock.tables.matching import find, label_key, tidied
 from dunnock.tables.reading.cells import Cells
 from dunnock.tables.reading.conventions import Notation, Options
 from dunnock.tables.reading.dates import days_in
-from dunnock.tables.reading.labels import Labels, by_value
 from dunnock.tables.reading.numbers import OTHER_MARK, exact_value, values_in
 from dunnock.tables.wording import counted, warn
 
 _GAPS = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"))
 _GAPS_IN_NUMBERS = _GAPS | {"none", "-", "nat"}  # As labels, these can mean something.
 _AMOUNT = r"\d+([.,' ]\d{3}|,\d\d)*([.,]\d*)?"
-_DRESSED_NUMBER = re.compile(rf"[-+\u2212($€£¥ ]*{_AMOUNT}[%$€£¥) ]*")
+_FORMATTED_NUMBER = re.compile(rf"[-+\u2212($€£¥ ]*{_AMOUNT}[%$€£¥) ]*")
 _MEASUREMENT = re.compile(rf"[-+<>=~≈ ]*{_AMOUNT}( [^\d]+|[a-z°µ/²³+*]*)")
 _WHOLE_WITH_POINT = re.compile(r"^(-?\d+)[.,]0$")
-_FEWEST_CODES = 3  # Fewer cells than this among numbers are taken for slips.
+_FEWEST_CODES = 3  # Fewer codes than this among numbers are taken for typos.
 _LARGEST = 1e30  # Leaves room for sums in float32.
 _SAMPLE = 1000
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A column's distinct labels, and an integer code for each row."""
+
+    names: list[str]  # Sorted.
+    codes: Array  # For each row, its place in `names`, or -1 if it has no label.
+
+    @classmethod
+    def of(cls, texts: Iterable[str]) -> Labels:
+        places: dict[str, int] = {}
+        codes = np.fromiter((places.setdefault(text, len(places)) for text in texts), np.int32)
+        return cls(list(places), codes).renamed(list(places))
+
+    def renamed(self, new_names: Sequence[str]) -> Labels:
+        """Labels that get the same name become one, and those that get an empty name none."""
+        names = sorted(set(new_names) - {""})
+        places = {name: number for number, name in enumerate(names)}
+        return Labels(names, self.translated([places.get(name, -1) for name in new_names]))
+
+    def counts(self, rows: Any = slice(None)) -> Array:
+        return np.bincount(self.codes[rows] + 1, minlength=len(self.names) + 1)[1:]
+
+    def translated(self, new_codes: Any) -> Array:
+        """For each row, what `new_codes` holds for its label, or -1 if it has none."""
+        return np.array([*new_codes, -1], np.int32)[self.codes]
+
+
+def by_value(names: Sequence[str], mark: str) -> Sequence[str]:
+    """If the names that aren't empty are all numbers, each one's shortest spelling among them."""
+    if any(exact_value(name) is None for name in names if name):
+        return names
+    values = {name: exact_value(name, mark) for name in sorted(names, key=len) if name}
+    shortest = {value: name for name, value in reversed(values.items())}
+    # A saved label is matched by its value with a decimal point.
+    shortest |= {
+        value: str(value) for value, name in shortest.items() if exact_value(name) != value
+    }
+    return [name and shortest[values[name]] for name in names]
 
 
 @dataclass(eq=False)
@@ -65,18 +104,18 @@ class Column:
         texts = [label_key(text) for text in self._sample(self._filled)]
         if 2 * max(np.isfinite(days).sum() for days in days_in(texts).values()) > len(texts):
             return "date"
-        # Sums of money and percentages are numbers, if not ones that can be read.
-        dressed = sum(bool(_DRESSED_NUMBER.fullmatch(text)) for text in texts)
-        return "number" if 2 * dressed > len(texts) else "category"
+        # Money and percentages count as numbers, so that reading them raises an error.
+        formatted = sum(bool(_FORMATTED_NUMBER.fullmatch(text)) for text in texts)
+        return "number" if 2 * formatted > len(texts) else "category"
 
     @property
     def notation(self) -> Notation:
-        """What reading this column settled."""
+        """The decimal mark or the date order that reading this column determined."""
         if self.kind != "number":
             return Notation(day_first=self._day_first)
         given, shown = self._options.decimal, {mark for _, mark in self._context.evidence}
         mark = given or self.evident_mark or (shown.pop() if len(shown) == 1 else None)
-        if mark is None and self._doubtful.any():
+        if mark is None and self._ambiguous.any():
             mark = "."
         return Notation(mark, bool(given or (mark and self._grouped(mark).any())))
 
@@ -130,11 +169,11 @@ class Column:
         return self._options.decimal or self.evident_mark or self.trained.decimal or "."
 
     def _holds_codes(self, is_number: Array) -> bool:
-        """Whether the numbers are just the codes with no letters, as 70001 beside QX 70004."""
+        """Whether it holds ids, some with no letters, such as 70001 beside QX 70004."""
         others = set(self._sample(self._filled & ~is_number))
         codes = sum(
             any(map(str.isdigit, text))
-            and not (_DRESSED_NUMBER.fullmatch(text) or _MEASUREMENT.fullmatch(text))
+            and not (_FORMATTED_NUMBER.fullmatch(text) or _MEASUREMENT.fullmatch(text))
             for text in others
         )
         enough = codes >= _FEWEST_CODES and 2 * codes > len(others)
@@ -179,7 +218,7 @@ class Column:
 
     @property
     def _numbers_for_gaps(self) -> list[float]:
-        """Those like -999, which a file may also spell -999.0."""
+        """Numeric missing-value sentinels, such as -999, which a file may also spell -999.0."""
         values = map(exact_value, self._options.missing or ())
         return [float(value) for value in values if value is not None]
 
@@ -200,25 +239,25 @@ class Column:
         return readings
 
     @property
-    def _doubtful(self) -> Array:
+    def _ambiguous(self) -> Array:
         """The cells like 1,234, which read both ways."""
         return _differ(*self._readings.values())
 
     def _grouped(self, mark: str) -> Array:
-        """The doubtful cells that, with this decimal mark, have thousands."""
+        """The ambiguous cells that, with this decimal mark, have thousands."""
         return np.abs(self._readings[mark]) > np.abs(self._readings[OTHER_MARK[mark]])
 
     @cached_property
     def _decimal_mark(self) -> str:
-        """Doubtful cells are settled by their column, or else their table, or else training's."""
+        """Ambiguous cells are settled by their column, or else their table, or else training's."""
         mark, trained = self._options.decimal or self.evident_mark, self.trained.decimal
-        if self._options.decimal or not self._doubtful.any():
+        if self._options.decimal or not self._ambiguous.any():
             return mark or "."
         if mark:
             # One cell alone with a mark between thousands is as likely to be a typo.
             lone = self._grouped(mark).sum() == 1
             if lone and not (mark == trained and self.trained.thousands):
-                self._refuse_doubtful(self._grouped(mark))
+                self._refuse_ambiguous(self._grouped(mark))
             return mark
         # A column that had another mark in training says nothing of this one.
         shown = {
@@ -227,7 +266,7 @@ class Column:
         if len(shown) == 1:
             return shown.pop()
         if shown or (not trained and self._grouped(".").any()):
-            self._refuse_doubtful(self._doubtful)
+            self._refuse_ambiguous(self._ambiguous)
         if trained and not self.trained.thousands and self._grouped(trained).any():
             warn(
                 f"{self._where(self._grouped(trained))} is read as having thousands, since "
@@ -235,7 +274,7 @@ class Column:
             )
         return trained or "."
 
-    def _refuse_doubtful(self, cells: Array) -> NoReturn:
+    def _refuse_ambiguous(self, cells: Array) -> NoReturn:
         self._refuse(cells, "may have decimals or thousands. Say which with the `decimal` option")
 
     # Dates.

@@ -1,4 +1,4 @@
-"""How a table is written, where its cells can't say. Training saves this with the model."""
+"""How a table is written, where its cells are ambiguous. Training saves this with the model."""
 
 from __future__ import annotations
 

@@ -52,10 +52,10 @@ def from_text(path: Path, request: Request) -> Grid:
             top = list(itertools.islice(filter(str.strip, ahead), _HEADER_WITHIN))
             del ahead  # It would keep every line.
             separator = _separator_of(top, request)
-            body = _Body(csv.reader(lines, delimiter=separator, skipinitialspace=True), request)
+            body = _DataRows(csv.reader(lines, delimiter=separator, skipinitialspace=True), request)
             columns = _stored(body)
     except UnicodeError as error:
-        hint = f" The model was trained on {trained} text." * (trained != encoding)
+        hint = f" The model was trained on {trained} text." if trained != encoding else ""
         raise ValueError(
             f"Can't read {path} as {encoding} text: {getattr(error, 'reason', error)}. Say what it "
             f"is with the `encoding` option, such as cp1252 or utf-16.{hint}"
@@ -79,12 +79,12 @@ def from_workbook(path: Path, request: Request) -> Grid:
     except calamine.CalamineError as error:
         raise ValueError(f"Can't read {path} as a workbook: {error}.") from None
     rows = ([_as_typed(cell) for cell in row] for row in sheets[_sheet_of(sheets, request)])
-    body = _Body(rows, request)
+    body = _DataRows(rows, request)
     columns = list(zip(*body, strict=True)) or [()] * len(body.names)
     return body.grid([Cells.of(values) for values in columns])
 
 
-class _Body:
+class _DataRows:
     """The rows below the header that hold something, each with a cell for every name."""
 
     def __init__(self, rows: Iterable[Row], request: Request) -> None:
@@ -103,7 +103,7 @@ class _Body:
             place, first = -1, next(iter(top.values()))
             self.names, self._needed = _names_for(len(first), request.trained), len(first)
         self._rows = itertools.islice(rows, place + 1, None)
-        self._count, self._gaps = 0, dict[int, bool]()  # Whether each gap could be a sample.
+        self._count, self._gaps = 0, dict[int, bool]()  # For each empty row: could it be data?
 
     def __iter__(self) -> Iterator[Row]:
         width = len(self.names)
@@ -125,7 +125,7 @@ class _Body:
         return Grid(self.names, columns, numbers, skipped)
 
     def _irregular(self, row: Row) -> str:
-        """Its cells may be under the wrong names."""
+        """The error for a row of the wrong width, whose cells may be under the wrong names."""
         first, below = ("header", " below it") if self._headed else ("first row", "")
         return (
             f"The {first} has {counted(len(self.names), 'cell')}, but row {self._count}{below} has "
@@ -133,7 +133,7 @@ class _Body:
         )
 
 
-def _stored(body: _Body) -> list[Array]:
+def _stored(body: _DataRows) -> list[Array]:
     parts: list[list[Array]] = [[] for _ in body.names]
     rows, count = iter(body), _CELLS_AT_ONCE // len(parts) + 1
     while block := list(itertools.islice(rows, count)):

@@ -49,7 +49,7 @@ class Table:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """The columns refer to one another, which would keep them until Python next collects."""
+        """Break the columns' reference cycle, so that their memory is freed at once."""
         self._context.columns.clear()
 
     def require(self, names: Sequence[str]) -> list[Column]:
@@ -89,7 +89,7 @@ class Table:
     @property
     def _hint(self) -> str:
         numbers = any(exact_value(name) is not None for name in self._names)
-        return f" {sheets.NO_HEADER}" * (self._may_lack_header and numbers)
+        return f" {sheets.NO_HEADER}" if self._may_lack_header and numbers else ""
 
 
 def opened(

@@ -26,7 +26,7 @@ from dunnock.ops.shapes import concatenate
 from dunnock.ops.tensor import Tensor
 from dunnock.tables.inputs import Identity
 from dunnock.tables.recipes import members
-from dunnock.tables.recipes.fitting import Data, RunOptions, Settings, batch_size_for, in_units
+from dunnock.tables.recipes.fitting import Dataset, RunOptions, Settings, default_settings, in_units
 from dunnock.tables.schema import Schema, places
 from dunnock.tables.targets import Classes
 from dunnock.training import optim
@@ -34,8 +34,8 @@ from dunnock.training.fit.history import History
 from dunnock.training.trainer import Trainer
 
 MEMBERS = 5
-_MOST_WAVES = 512  # For all the columns together.
-_ROWS_FOR_A_RADIAN = 128  # Of the highest frequency.
+_MOST_COSINES = 512  # Periodic embedding features, for all the columns together.
+_ROWS_FOR_A_RADIAN = 128  # The highest frequency is the number of rows over this.
 _WEIGHT_DECAY = 0.3
 _SPARSITY = 0.1
 _OUTPUTS_AT_ONCE = 2**20
@@ -43,18 +43,13 @@ _OUTPUTS_AT_ONCE = 2**20
 
 def settings_for(rows: int) -> Settings:
     epochs = min(max(round(12_000 / math.sqrt(rows)), 10), 250)
-    return Settings(
-        layers=[64 if rows < 100_000 else 128] * 3,
-        epochs=epochs,
-        rate=3e-3,
-        batch_size=batch_size_for(rows, 32),
-        patience=max(epochs // 10, 6),
-        dropout=0.1 if rows < 30_000 else 0.0,
-    )
+    layers = [64 if rows < 100_000 else 128] * 3
+    dropout = 0.1 if rows < 30_000 else 0.0
+    return default_settings(rows, layers, epochs, smallest_batch=32, dropout=dropout)
 
 
 def fit(
-    schema: Schema, data: Data, folds: Array, settings: Settings, run: RunOptions
+    schema: Schema, data: Dataset, folds: Array, settings: Settings, run: RunOptions
 ) -> tuple[Model, History, Array]:
     """The model, its history, and the held-out rows' outputs from the members that held them out.
 
@@ -88,10 +83,10 @@ def fit(
     history = run.fit(trainer, settings, (x, truth), held_out)
     model = Model(together, inputs, seed=run.seed)
     model.set_weights(members.Averaged.means(trainer.model))
-    return model, history, _own_outputs(trainer.model, held_out[0], folds[held], len(logits))
+    return model, history, _out_of_fold(trainer.model, held_out[0], folds[held], len(logits))
 
 
-def _body(schema: Schema, data: Data, settings: Settings) -> nn.Sequential:
+def _body(schema: Schema, data: Dataset, settings: Settings) -> nn.Sequential:
     """From the features to each member's standardised outputs."""
     x, y = data
     encodings = {place.start: each for each, place in places(schema.inputs)}
@@ -99,14 +94,14 @@ def _body(schema: Schema, data: Data, settings: Settings) -> nn.Sequential:
     ids = {place: each for place, each in encodings.items() if isinstance(each, Identity)}
     parts: list[nn.Layer] = [members.Scaled(x, measured, list(ids), MEMBERS, name="scaled")]
     numbers = [place for place in measured if len(np.unique(x[:, place])) > 2]
-    if numbers and (count := min(_MOST_WAVES // len(numbers), 8 if len(x) < 10_000 else 16)):
+    if numbers and (count := min(_MOST_COSINES // len(numbers), 8 if len(x) < 10_000 else 16)):
         highest = min(max(len(x) / _ROWS_FOR_A_RADIAN, 8), 256)
         parts.append(members.Periodic(x, numbers, MEMBERS, count, highest, name="periodic"))
     for place, each in ids.items():
         parts.append(members.Embedded(place, each.id_count, MEMBERS, name=f"embed{place}"))
 
     layers: list[Any] = [members.Features(parts, name="features")]
-    fan_in = schema.width  # The waves and the embeddings start too small to count.
+    fan_in = schema.width  # The periodic and id embeddings start too small to count.
     for number, width in enumerate(settings.layers, 1):
         layers += [members.Dense(width, fan_in, name=f"hidden{number}"), relu]
         layers += [nn.Dropout(settings.dropout, name=f"dropout{number}")]
@@ -119,7 +114,7 @@ def _body(schema: Schema, data: Data, settings: Settings) -> nn.Sequential:
 def _loss(schema: Schema, outputs: Mapping[str, Tensor], truth: Tensor) -> Tensor:
     """In training, the mean over the members; otherwise, that of the one that holds the row out.
 
-    A member's held-out rows teach it nothing, but they do teach the calibration.
+    A member's held-out rows give its weights no gradient, but they train the calibration.
     """
     held = truth[:, -1:] == arange(MEMBERS)
     output = where(held[:, :, None], outputs["calibrated"], outputs["raw"])
@@ -128,7 +123,7 @@ def _loss(schema: Schema, outputs: Mapping[str, Tensor], truth: Tensor) -> Tenso
 
 
 def _penalty(strength: float, weights: Mapping[str, Tensor]) -> Any:
-    """The lasso on the gains, which turns off the columns and the waves that don't help."""
+    """An L1 penalty on the gains, which turns off features that don't help."""
     return strength * sum(abs(x).sum() for name, x in weights.items() if name.endswith(".gain"))
 
 
@@ -149,8 +144,8 @@ def _optimizers(settings: Settings, rows: int) -> dict[str, optim.Optimizer]:
     }
 
 
-def _own_outputs(model: Model, x: Array, folds: Array, width: int) -> Array:
-    """For each row, the output of the member that held it out."""
+def _out_of_fold(model: Model, x: Array, folds: Array, width: int) -> Array:
+    """Out-of-fold predictions: for each row, the output of the member that held it out."""
     size, parts = _OUTPUTS_AT_ONCE // width + 1, []
     for start in range(0, len(x), size):
         outputs = model.predict(x[start : start + size])["calibrated"]

@@ -19,7 +19,7 @@ from dunnock.tables.schema import Schema
 from dunnock.training.fit.history import History
 from dunnock.training.trainer import Trainer
 
-Data = tuple[Array, Array]
+Dataset = tuple[Array, Array]
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,11 @@ class RunOptions:
         self,
         trainer: Trainer,
         settings: Settings,
-        data: Data,
-        held_out: Data,
+        data: Dataset,
+        held_out: Dataset,
         record: Callable[[float], None] = lambda loss: None,
     ) -> History:
-        """Train, and keep the best epoch. `record` hears each held-out loss, a checkpoint's too."""
+        """Train, and keep the best epoch. `record` gets each validation loss, old ones too."""
         from tqdm.auto import tqdm  # It is slow to import, and predicting never needs it.
 
         tag = None
@@ -100,8 +100,13 @@ class RunOptions:
         return history
 
 
-def batch_size_for(rows: int, smallest: int) -> int:
-    return min(max(2 ** round(math.log2(rows) / 2), smallest), 512)
+def default_settings(
+    rows: int, layers: list[int], epochs: int, *, smallest_batch: int, dropout: float
+) -> Settings:
+    """The batch size is the power of two nearest to the square root of the rows."""
+    size = min(max(2 ** round(math.log2(rows) / 2), smallest_batch), 512)
+    patience = max(epochs // 10, 6)
+    return Settings(layers, epochs, rate=3e-3, batch_size=size, patience=patience, dropout=dropout)
 
 
 def in_units(schema: Schema) -> nn.Rescale:

@@ -61,10 +61,10 @@ class Scaled(nn.Layer):
 
 
 class Periodic(nn.Layer):
-    """`count` cosines of each number's quantile, with learned frequencies, phases and gains.
+    """A periodic embedding: `count` cosines of each number's quantile, with learned parameters.
 
-    The frequencies run from 1 to `highest` on a log scale. A wave's height is the inverse of its
-    band's frequency, so fine detail is learned only where the rows give steady evidence of it.
+    The frequencies run from 1 to `highest` on a log scale. A cosine's amplitude is the inverse of
+    its band's frequency, so fine detail is learned only where the rows give steady evidence of it.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class Periodic(nn.Layer):
         starts, slopes, heights = _fixed(
             self, starts=self.starts, slopes=self.slopes, heights=self._frequency(-bands)
         )
-        # The distribution function, as a sum of ramps, which needs no search.
+        # The empirical CDF, as a sum of ramps, which needs no search.
         ramps = clip((take(x, np.array(self.places), axis=1)[:, :, None] - starts) * slopes, 0, 1)
         quantiles = repeat(2 * ramps.mean(2) - 1, self.count, axis=1)
 
@@ -126,7 +126,7 @@ class Dense(nn.Layer):
 
 
 class Calibration(nn.Layer):
-    """One learned factor for the outputs that are `logits`: the inverse of a temperature."""
+    """Temperature scaling: one learned factor for the outputs that are `logits`."""
 
     def __init__(self, logits: Sequence[bool], *, name: str) -> None:
         super().__init__(name=name)
@@ -137,7 +137,7 @@ class Calibration(nn.Layer):
 
 
 class Averaged(Pretrained):
-    """A model that keeps a running mean of each weight, which it uses in evaluation mode.
+    """Polyak averaging: a running mean of each weight, which evaluation mode uses.
 
     The mean is over about the last tenth of the updates. It has little of their noise, so a run
     that stops early does as well as if its rate had been lowered in time.

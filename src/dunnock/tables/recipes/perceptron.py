@@ -18,7 +18,7 @@ from dunnock.ops.shapes import concatenate
 from dunnock.ops.tensor import Tensor
 from dunnock.system.files import PathLike
 from dunnock.tables.inputs import Identity
-from dunnock.tables.recipes.fitting import Data, RunOptions, Settings, batch_size_for, in_units
+from dunnock.tables.recipes.fitting import Dataset, RunOptions, Settings, default_settings, in_units
 from dunnock.tables.schema import Schema, places
 from dunnock.training import optim
 from dunnock.training.fit.history import History
@@ -32,18 +32,13 @@ _WEIGHT_DECAY = 0.01
 
 def settings_for(rows: int) -> Settings:
     epochs = min(max(_ROWS_IN_A_RUN // rows, 10), 300)
-    return Settings(
-        layers=[64, 64] if rows < 1000 else [128, 128] if rows < 10_000 else [128, 128, 128],
-        epochs=epochs,
-        rate=3e-3,
-        batch_size=batch_size_for(rows, 16),
-        patience=max(epochs // 10, 6),
-        dropout=0.1 if rows < 100_000 else 0.0,
-    )
+    layers = [64, 64] if rows < 1000 else [128, 128] if rows < 10_000 else [128, 128, 128]
+    dropout = 0.1 if rows < 100_000 else 0.0
+    return default_settings(rows, layers, epochs, smallest_batch=16, dropout=dropout)
 
 
 def fit(
-    schema: Schema, data: Data, held_out: Data, settings: Settings, run: RunOptions
+    schema: Schema, data: Dataset, held_out: Dataset, settings: Settings, run: RunOptions
 ) -> tuple[Model, History]:
     x, y = data
     model, schedule = _model(schema, x, settings, run.seed), Plateaus(settings, len(x))
@@ -53,7 +48,7 @@ def fit(
     return model, history
 
 
-def wrote(checkpoint: PathLike | None) -> bool:
+def is_own_checkpoint(checkpoint: PathLike | None) -> bool:
     """Whether there is such a checkpoint, and it is of a plain network."""
     if checkpoint is None or not Path(checkpoint).exists():
         return False
@@ -106,11 +101,11 @@ def _model(schema: Schema, x: Array, settings: Settings, seed: int) -> Model:
     offset, scale = np.where(measured, offset, 0), np.where(measured, scale, 1)
 
     layers: list[Any] = [nn.Rescale(offset, scale, name="standardize")]
-    layers += [Embedded(counts, name="embed")] if counts else []
+    if counts:
+        layers.append(Embedded(counts, name="embed"))
     for number, width in enumerate(settings.layers, 1):
         layers += [nn.Dense(width, name=f"hidden{number}"), relu]
-        layers += (
-            [nn.Dropout(settings.dropout, name=f"dropout{number}")] if settings.dropout else []
-        )
+        if settings.dropout:
+            layers.append(nn.Dropout(settings.dropout, name=f"dropout{number}"))
     layers += [nn.Dense(len(schema.outputs), name="head"), in_units(schema)]
     return Model(nn.Sequential(*layers), Input(x.shape[1]), seed=seed)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dunnock.compiler.cuda.builder import VECTOR, BlockBuilder
+from dunnock.compiler.cuda.builder import VECTOR, GpuBuilder
 from dunnock.compiler.cuda.gpu import THREADS, WARP
 from dunnock.compiler.cuda.indices import div_mod
 from dunnock.compiler.cuda.routines.elements import multiply_add
@@ -27,7 +27,7 @@ class SharedTile(NamedTuple):
 class RegisterTile:
     """Register tiling: each thread accumulates a few rows by a few columns."""
 
-    def __init__(self, code: BlockBuilder, kind: Kind, height: int, width: int, step: int) -> None:
+    def __init__(self, code: GpuBuilder, kind: Kind, height: int, width: int, step: int) -> None:
         self._code, self._step, self._sizes = code, step, (height, width)
         each = height * width // THREADS
         columns = VECTOR if each > VECTOR else 2
@@ -86,7 +86,7 @@ class TensorCores:
     rows, and the column `group`, at the depths `2 * member` and the next, and at 8 further on.
     """
 
-    def __init__(self, code: BlockBuilder, kind: Kind, height: int, width: int, step: int) -> None:
+    def __init__(self, code: GpuBuilder, kind: Kind, height: int, width: int, step: int) -> None:
         self._code, self._step, self._kind = code, step, kind
         down = min(height // 16, 4 if width > 32 else 8)
         across = THREADS // WARP // down

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from dunnock.compiler.cuda.builder import VECTOR, BlockBuilder
+from dunnock.compiler.cuda.builder import VECTOR, GpuBuilder
 from dunnock.compiler.cuda.gpu import THREADS
 from dunnock.compiler.cuda.indices import (
     Space,
@@ -70,7 +70,7 @@ class AttentionSide(Routine[Attention]):
         return self.spaces()[0].size(rows) + (self.spare if self._longest is None else 0)
 
     def emit(
-        self, code: BlockBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
+        self, code: GpuBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
     ) -> None:
         kernel = self.kernel
         heads = code.index((rows if kernel.segments.scaled else 1) * kernel.segments.extent)
@@ -97,9 +97,7 @@ class _WideSegment(Segment):
 class _Band:
     """A block's work on the rows that it owns. Each row has `lanes` threads, for its pairs."""
 
-    def __init__(
-        self, code: BlockBuilder, side: AttentionSide, segment: Segment, own: Range
-    ) -> None:
+    def __init__(self, code: GpuBuilder, side: AttentionSide, segment: Segment, own: Range) -> None:
         self.code, self.kernel, self.segment, self.own = code, side.kernel, segment, own
         self.for_keys, self.height = side.for_keys, side.height
         self.lanes = THREADS // self.height
@@ -234,8 +232,7 @@ class _Band:
                 totals = code.reduce([("add", cell.load()) for cell in cells], parts, width)
                 result = self.segment.row(sums.store.access, self.mine)
                 for feature, total in zip(features, totals, strict=True):
-                    with code.when(
-                        self.in_bounds & code.index(part).equals(0) & (feature < sums.size)
-                    ):
+                    leads = self.in_bounds & code.index(part).equals(0)
+                    with code.when(leads & (feature < sums.size)):
                         result[feature] = result[feature] + total
             code.barrier()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.cuda.builder import VECTOR, BlockBuilder
+from dunnock.compiler.cuda.builder import VECTOR, GpuBuilder
 from dunnock.compiler.cuda.indices import Position, Space
 from dunnock.compiler.kernels import LEFT, RIGHT, Matmul, Nest, Role, Store, Term, identity
 from dunnock.compiler.llvm.builder import INT32, STORED, Index, Kind, Pointer, Value
@@ -84,7 +84,7 @@ def multiply_add(a: Value, b: Value, total: Value) -> Value:
 
 class Elements:
     def __init__(
-        self, code: BlockBuilder, nest: Nest, aligned: frozenset[int], addresses: Sequence[Value]
+        self, code: GpuBuilder, nest: Nest, aligned: frozenset[int], addresses: Sequence[Value]
     ) -> None:
         self.code, self.nest, self.aligned = code, nest, aligned
         pairs = zip(addresses, nest.accesses, strict=True)

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.cuda.builder import VECTOR, BlockBuilder
+from dunnock.compiler.cuda.builder import VECTOR, GpuBuilder
 from dunnock.compiler.cuda.gpu import THREADS, WARP
 from dunnock.compiler.cuda.indices import Space, ceil_divide, div_mod, minimum
 from dunnock.compiler.cuda.routines.elements import (
@@ -78,7 +78,7 @@ class PersistentMatvec:
     def vector_bytes(self) -> int:
         return VECTOR * sum_kind(self.kernel).bits // 8
 
-    def _own(self, code: BlockBuilder) -> tuple[Value, list[Value], list[Value]]:
+    def _own(self, code: GpuBuilder) -> tuple[Value, list[Value], list[Value]]:
         """This thread's part, its columns, and the depth at which each of its vectors begins."""
         parts, (columns, vectors) = self._parts, self._counts(self._parts)
         column, part = map(code.index, div_mod(code.thread, parts))
@@ -99,7 +99,7 @@ class PersistentMatvec:
         values = [elements.factor(slot, value) for value in values]
         return values if whole else [(start + n <= last).select(x, 0) for n, x in enumerate(values)]
 
-    def load_weights(self, code: BlockBuilder, addresses: Sequence[Value]) -> list[Weights]:
+    def load_weights(self, code: GpuBuilder, addresses: Sequence[Value]) -> list[Weights]:
         """Before the loop: load this thread's weights into registers and shared memory."""
         return list(self._placed(Elements(code, self.kernel, self.aligned, addresses)))
 
@@ -119,7 +119,7 @@ class PersistentMatvec:
                 yield read
 
     def emit(
-        self, code: BlockBuilder, addresses: Sequence[Value], weights: Sequence[Weights]
+        self, code: GpuBuilder, addresses: Sequence[Value], weights: Sequence[Weights]
     ) -> None:
         elements, parts = Elements(code, self.kernel, self.aligned, addresses), self._parts
         (part, columns, starts), remaining = self._own(code), iter(weights)

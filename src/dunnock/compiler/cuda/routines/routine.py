@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from dunnock.compiler.cuda.builder import REDUCTION_BYTES, BlockBuilder
+from dunnock.compiler.cuda.builder import REDUCTION_BYTES, GpuBuilder
 from dunnock.compiler.cuda.indices import Space, Span
 from dunnock.compiler.kernels import Kernel
 from dunnock.compiler.llvm.builder import Index, Value
@@ -49,6 +49,6 @@ class Routine(Generic[K]):
         return self
 
     def emit(
-        self, code: BlockBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
+        self, code: GpuBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
     ) -> None:
         raise NotImplementedError

@@ -13,15 +13,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.compiler.cuda.builder import VECTOR, BlockBuilder
+from dunnock.compiler.cuda.builder import VECTOR, GpuBuilder
 from dunnock.compiler.cuda.gpu import THREADS, WARP
-from dunnock.compiler.cuda.indices import (
-    Space,
-    Span,
-    ceil_divide,
-    ceil_pow2,
-    div_mod,
-)
+from dunnock.compiler.cuda.indices import Space, Span, ceil_divide, ceil_pow2, div_mod
 from dunnock.compiler.cuda.routines.elements import (
     ONE,
     Elements,
@@ -133,7 +127,7 @@ class RowLoop(Routine[Map | Matmul]):
         return 1 if self._runs_along_sum else _SECTOR
 
     def emit(
-        self, code: BlockBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
+        self, code: GpuBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
     ) -> None:
         elements = Elements(code, self.kernel, self.aligned, addresses)
         kept, reduced = kept_and_reduced(self.kernel)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.compiler.cuda.builder import BlockBuilder
+from dunnock.compiler.cuda.builder import GpuBuilder
 from dunnock.compiler.cuda.gpu import THREADS, WARP
 from dunnock.compiler.cuda.indices import Space, Span, ceil_divide, div_mod, minimum
 from dunnock.compiler.cuda.routines.elements import ONE, Elements
@@ -53,7 +53,7 @@ class Scatter(Routine[Map]):
         return ceil_divide(self.warps(rows), _WARPS)
 
     def emit(
-        self, code: BlockBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
+        self, code: GpuBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
     ) -> None:
         warp, lane = div_mod(code.thread, WARP)
         warp += tile * _WARPS

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.cuda.builder import BlockBuilder
+from dunnock.compiler.cuda.builder import GpuBuilder
 from dunnock.compiler.cuda.gpu import THREADS
 from dunnock.compiler.cuda.indices import Span
 from dunnock.compiler.cuda.routines.routine import Routine
@@ -23,7 +23,7 @@ _ORDERING = 'syncscope("block") monotonic'
 @dataclass(frozen=True)
 class FirstOccurrences(Routine[Unique]):
     def emit(
-        self, code: BlockBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
+        self, code: GpuBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
     ) -> None:
         ids, result, table = (Pointer(address, INT32) for address in addresses)
         [id_stride], [result_stride], _ = (access.strides for access in self.kernel.accesses)
