@@ -141,3 +141,37 @@ def test_resizing_time_must_repeat_its_steps(tmp_path):
     scales = "s = Constant<value_floats = [1.0, 2.0, 1.0]>() "
     body = scales + 'a = Resize<nearest_mode = "ceil">(x, , s) y = MatMul(a, w)'
     assert_refused(model_of(body, "float[n, t, 3]"), tmp_path, "interpolates along dynamic time")
+
+
+LENGTH = "n = Shape<start = 1, end = 2>(x) " + ints("one", 1) + ints("two", 2) + ints("five", 5)
+
+
+@pytest.mark.parametrize(
+    "arithmetic",
+    ["k = Mod(n, two)", "k = Min(n, five)", "e = Equal(n, five) k = Where(e, two, one)"],
+)
+def test_a_size_that_is_constant_for_only_some_lengths(arithmetic, tmp_path):
+    body = f"{LENGTH} {arithmetic} r = Concat<axis = 0>(one, one, k) y = Tile(x, r)"
+    assert_refused(model_of(body, "float[n, t, 3]"), tmp_path, "varies with the batch or time")
+
+
+@pytest.mark.parametrize(
+    "arithmetic",
+    [
+        "a = Add(n, one) k = Div(a, two)",
+        "a = Sub(n, one) b = Div(a, two) k = Add(b, one)",
+        "f = Cast<to = 1>(n) g = Cast<to = 1>(two) h = Div(f, g) c = Ceil(h) k = Cast<to = 7>(c)",
+        "s = Shape(half) p = ReduceProd(s) b = Shape<end = 1>(x) c = Shape<start = 2>(x) "
+        "d = Mul(b, c) k = Div(p, d)",
+    ],
+)
+def test_any_formula_for_a_strided_length_is_recognised(arithmetic, tmp_path):
+    body = LENGTH + ints("zero", 0) + ints("end", 2**62) + "half = Slice(x, zero, end, one, two) "
+    body += f"{arithmetic} r = Concat<axis = 0>(one, k, one) y = Expand(half, r)"
+    proto = model_of(body, "float[n, t, 3]")
+    proto.graph.ClearField("initializer")
+    (tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
+    model = dn.load(tmp_path / "model.onnx", backend="numpy")
+    for length in (4, 5):
+        x = np.arange(3.0 * length).reshape(length, 3)
+        assert_close(model.predict([x]), x[::2])

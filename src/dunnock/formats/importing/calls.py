@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,12 +11,12 @@ import numpy as np
 from dunnock.formats.importing import folding
 from dunnock.formats.importing.extents import varies
 from dunnock.formats.importing.values import Value, common_factors, vector
-from dunnock.graph.node import Node
 from dunnock.graph.types import Array, Shape, Steps, Type, require
 from dunnock.ops import leaves
 from dunnock.ops.tensor import Tensor
 
-# How many elements an import may make up, such as ranges and tables, beyond twice those it reads.
+# A limit on the elements that an import allocates for ranges and tables, beyond twice those that
+# the file stores. Without it, a tiny file could exhaust memory.
 MAXIMUM_GENERATED = 2**24
 REQUIRED: Any = object()
 ONLY_ATTENTION = (
@@ -52,17 +52,17 @@ class TensorList:
 
 @dataclass(frozen=True)
 class Pairwise:
-    """A value whose last two axes are both dynamic time: the queries' and the keys'.
+    """Attention scores or a mask, of shape (..., time, time), kept as a formula and never built.
 
-    It is `past` where the key is no later than the query, and `future` elsewhere; neither varies
-    with the query. To these are added any `dots`, of queries and keys shaped (..., time, size).
+    Entry (i, j) is `q[i] @ k[j] + (past if j <= i else future)`, where `dots` is any `(q, k)`,
+    shaped (..., time, size). `past` and `future` may vary with the key, but not with the query.
     """
 
     shape: Shape
     past: Value
     future: Value
     dots: tuple[Value, Value] | None = None
-    is_softmax: bool = False  # Of all that, over the keys.
+    is_softmax: bool = False  # Whether a softmax over the keys has been applied.
     dropout: float = 0.0
     window: int | None = None  # Keys that are this many steps back, or more, are `future` too.
 
@@ -79,7 +79,7 @@ Entry = Value | Initializer | TensorList | Pairwise
 
 
 class Body(Protocol):
-    """A graph in an attribute."""
+    """The body of an If, a Loop or a Scan."""
 
     @property
     def outputs(self) -> Sequence[str]: ...
@@ -96,39 +96,30 @@ class Operator:
 
 @dataclass
 class Context:
-    converters: Mapping[str, Converter]
+    """The state of one trace of a graph."""
+
+    convert: Converter
     opset: int
     dtype: str
+    inputs: Sequence[Tensor] = ()
     batch_size: int | None = None  # The file's, where it is fixed and we let it vary.
     shortest: int = 1  # The fewest steps that the graph is meant for.
     frozen: Sequence[str] = ()
-    trusted: bool = False  # The graph is of a program that is running, so it needs no limits.
-    has_rows: bool = False  # Whether the inputs do.
-    looping: bool = False
-    layouts: dict[Steps, None] = field(default_factory=dict)
-    weights: dict[str, Parameter] = field(default_factory=dict)
-    layers: dict[str, tuple[str, Tensor]] = field(default_factory=dict)
-    allowance: int = MAXIMUM_GENERATED
     # Gives the tensor of a weight that is stored elsewhere, with its axes in some order.
     hold: Callable[[Initializer, tuple[int, ...]], Tensor] | None = None
-    undecided: set[Node] = field(default_factory=set)  # What a refused setting was computed from.
-    progress: int = 0  # How many nodes have been converted.
-    _values: dict[Initializer, Value] = field(default_factory=dict)
+    allowance: float = MAXIMUM_GENERATED
 
-    def restart(self, inputs: Sequence[Tensor]) -> None:
-        """Begin a trace. The tracer may need several, to learn which inputs share their lengths."""
-        self.layouts = {x.rows: None for x in inputs if isinstance(x.rows, Steps)}
-        self.weights, self.layers, self._values = {}, {}, {}
-        self.has_rows = any(x.rows for x in inputs)
-        self.allowance, self.progress, self.looping = MAXIMUM_GENERATED, 0, False
+    def __post_init__(self) -> None:
+        self.looping = False
+        self.layouts = {x.rows: None for x in self.inputs if isinstance(x.rows, Steps)}
+        self.weights: dict[str, Parameter] = {}
+        self.layers: dict[str, tuple[str, Tensor]] = {}
+        self._values: dict[Initializer, Value] = {}
 
     def spend(self, elements: int) -> None:
         """Count an array against the import's budget, before making it at a declared size."""
         self.allowance -= max(elements, 0)
-        require(
-            self.allowance >= 0 or self.trusted,
-            f"It asks for {elements:,} values that the file doesn't hold.",
-        )
+        require(self.allowance >= 0, f"It asks for {elements:,} values that the file doesn't hold.")
 
     def along_time(self, x: Value, axis: int) -> Value:
         """`x` as sequences. Making them from a fixed axis takes a table of its positions."""
@@ -144,7 +135,7 @@ class Context:
         return results[:outputs] if outputs else results[0]
 
     def value(self, entry: Entry, order: Sequence[int] | None = None) -> Value:
-        """`entry` to compute with. A weight is held in the `order` that its first user asks for."""
+        """`entry` as a value. A weight's axes are stored in the `order` that its first use asks."""
         if isinstance(entry, TensorList):
             raise ValueError("It got a sequence of tensors, where it takes one tensor.")
         if isinstance(entry, Pairwise):
@@ -170,7 +161,7 @@ class Context:
         raise ValueError("It updates a tensor that isn't a weight.")
 
     def note_layout(self, y: Value | Pairwise) -> None:
-        """Keep the layout of a result, so that a shape can later be recognised as its length."""
+        """Record a result's layout, so that shape arithmetic can be matched to its length."""
         rows = y.tensor.rows if isinstance(y, Value) else None
         if isinstance(rows, Steps) and isinstance(rows.source, str):
             self.layouts[rows] = None
@@ -216,12 +207,13 @@ class Call:
         self._attributes, self.unread = attributes, set(attributes)
 
     def results(self) -> list[Entry]:
-        returned = self.context.converters[self.node.op_type](self)
+        returned = self.context.convert(self)
         require(not self.unread, f"These attributes are not supported: {sorted(self.unread)}.")
         results = [returned] if isinstance(returned, Entry) else returned
-        return [self._noted(y) if isinstance(y, Value) else y for y in results]
+        return [self._finish(y) if isinstance(y, Value) else y for y in results]
 
-    def _noted(self, y: Value) -> Value:
+    def _finish(self, y: Value) -> Value:
+        """Fold a result of constants, and pass on how the operands merged their batch axis."""
         self.context.note_layout(y)
         if all(map(_is_small_constant, [x for x in self.operands if x])):
             small = y.tensor.type.row_size <= folding.FOLDED_SIZE
@@ -230,7 +222,7 @@ class Call:
         merged = [x for x in self.operands if isinstance(x, Value) and x.is_merged]
         if not merged or y.batch is None or y.factors or self.node.op_type in _RESHAPING:
             return y
-        return replace(y, factors=common_factors(merged))  # Most converters know nothing of them.
+        return replace(y, factors=common_factors(merged))
 
     def get(self, name: str, default: Any = REQUIRED) -> Any:
         self.unread.discard(name)
@@ -290,7 +282,6 @@ class Call:
             require(value.tensor.type.row_size <= 2**12, "It is too long.")
             return folding.extents(value.tensor, self.context.layouts, self.context.shortest)
         except ValueError as error:
-            self.context.undecided = folding.sources(value.tensor)
             raise type(error)(f"Input {self.node.input[index]!r} is a setting. {error}") from None
 
     def numbers(self, index: int, attribute: str = "", default: Any = REQUIRED) -> Any:

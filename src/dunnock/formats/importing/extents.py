@@ -18,7 +18,7 @@ class Product:
     rows: frozenset[Rows]
 
     def __repr__(self) -> str:
-        return " * ".join([*sorted(map(repr, self.rows)), *[str(self.count)] * (self.count != 1)])
+        return " * ".join(map(repr, default_factors(self)))
 
 
 def varies(extent: Any) -> bool:
@@ -87,4 +87,4 @@ def factorised(target: Shape, source: Shape) -> list[Shape] | None:
 
 def default_factors(extent: Product) -> Shape:
     rows = sorted(extent.rows, key=lambda each: not isinstance(each, Samples))
-    return (*rows, *[extent.count] * (extent.count != 1))
+    return tuple(rows) if extent.count == 1 else (*rows, extent.count)

@@ -1,41 +1,38 @@
-"""What a tensor holds at import: constants, and arithmetic on shapes.
-
-Shape arithmetic is ordinary tensor code on the numbers of rows. To learn what it means, it is run
-for a few batch sizes and lengths: each entry is then the same every time, or follows one extent.
-"""
+"""Constant folding: what a tensor is known to hold at import, including shapes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
+from dunnock.formats.importing import symbolic
 from dunnock.formats.importing.extents import product
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors
 from dunnock.graph.types import FLOATS, Array, Samples, Steps, require
 from dunnock.ops.control import Key
-from dunnock.ops.leaves import Constant, Count, Lengths
+from dunnock.ops.leaves import Constant, Count
 from dunnock.ops.primitive import View
 from dunnock.ops.tensor import Tensor
 
-FOLDED_SIZE = 256  # An op on constants of up to this many elements is done at import.
-_MAXIMUM_WORK = 2**22  # Elements, in all the steps that lead to one value.
+FOLDED_SIZE = 256  # Ops on constants of up to this many elements are folded.
+_MAXIMUM_WORK = 2**22  # Elements computed, over all the nodes that one folded value needs.
 _WORK_OF_A_NODE = 2**10
 
 
 class UnknownExtentError(ValueError):
-    """A size that may be the length of some sequence that has not been made yet."""
+    """A size that matches no layout so far. A later node may make the layout that it matches."""
 
 
 def _foldable(tensor: Tensor, *, of_shapes: bool) -> bool:
-    """Whether a little work on constants, and on the sizes of the batch if allowed, gives it."""
+    """Whether it is cheap to compute from constants, and if `of_shapes` from dynamic sizes."""
     seen, waiting, work = {tensor.node}, [tensor.node], 0
     while waiting:
         node = waiting.pop()
-        work += node.type.row_size * (not _is_stored(node)) + _WORK_OF_A_NODE
+        work += _WORK_OF_A_NODE + (0 if _is_stored(node) else node.type.row_size)
         varies = node.rows or isinstance(node.op, Count)
         if work > _MAXIMUM_WORK or isinstance(node.op, Placeholder | Key):
             return False
@@ -55,7 +52,7 @@ def _is_stored(node: Node) -> bool:
 
 
 def constant_value(tensor: Tensor) -> Array | None:
-    """The contents of a tensor that is made of constants, unless they take much work."""
+    """The contents of a tensor that is made of constants, unless they are too dear to compute."""
     if isinstance(tensor.node.op, Constant):
         return tensor.node.op.array
     if not _foldable(tensor, of_shapes=False):
@@ -63,15 +60,8 @@ def constant_value(tensor: Tensor) -> Array | None:
     return evaluate(Graph((), (tensor.node,)), Batch(0), ())[0]
 
 
-def for_samples(tensor: Tensor, count: int) -> Array | None:
-    """The contents of a tensor that follows from the number of samples alone."""
-    if not _foldable(tensor, of_shapes=True) or _reads_lengths(tensor):
-        return None
-    return evaluate(Graph((), (tensor.node,)), Batch(count), ())[0]
-
-
 def along_steps(tensor: Tensor) -> Array | None:
-    """The steps of one long sequence, for a tensor that follows from positions and lengths."""
+    """A tensor's values along one long sequence, if it depends only on positions and lengths."""
     nodes = ancestors([tensor.node])
     if any(
         isinstance(node.op, Placeholder | Key) or node.type.row_size > FOLDED_SIZE for node in nodes
@@ -82,12 +72,8 @@ def along_steps(tensor: Tensor) -> Array | None:
     return evaluate(Graph((), (tensor.node,)), Batch(1, lengths), ())[0]
 
 
-def _reads_lengths(tensor: Tensor) -> bool:
-    return any(isinstance(node.op, Lengths) for node in ancestors([tensor.node]))
-
-
 def is_known(tensor: Tensor) -> bool:
-    """Whether it follows from constants and the sizes of the batch."""
+    """Whether it depends only on constants, the batch size and the lengths."""
     return _foldable(tensor, of_shapes=True)
 
 
@@ -100,40 +86,47 @@ def depends_on_floats(tensor: Tensor) -> bool:
     return any(node.dtype in FLOATS for node in sources(tensor))
 
 
-def extents(tensor: Tensor, layouts: Iterable[Steps], shortest: int) -> list[Any]:
+def extents(tensor: Tensor, layouts: Collection[Steps], shortest: int) -> list[Any]:
     """The entries of a shape: each a number, the samples, a layout's length, or a product."""
     if (array := constant_value(tensor)) is not None:
         return array.ravel().tolist()
     require(is_known(tensor), "It must be known at import, but is computed at run time.")
-    layouts = list(layouts)
-    probes = [
-        Batch(samples, {str(layout.source): np.full(samples, length) for layout in layouts})
-        for samples, length in ((1, shortest), (2, shortest + 1008), (7, shortest + 1_000_002))
-    ]
-    for probe in probes[1:]:  # Inputs that aren't tied together must be told apart.
-        for number, lengths in enumerate(probe.sources.values()):
-            lengths += 97 * number
-    results = [evaluate(Graph((), (tensor.node,)), probe, ())[0] for probe in probes]
-    columns = zip(*((r[0] if tensor.rows else r).ravel().tolist() for r in results), strict=True)
-    return [_recognised(column, probes, layouts) for column in columns]
+    entries = symbolic.evaluate(tensor.node, shortest).ravel().tolist()
+    found = [_as_extent(symbolic.number(n), layouts, tensor.is_float) for n in entries]
+    for layout in layouts:
+        # A formula for a layout's length needn't hold where the input is shorter than a window.
+        if None in found and (fits := _shortest_input(layout)) > shortest:
+            entries = symbolic.evaluate(tensor.node, fits).ravel().tolist()
+            length = symbolic.length(layout, fits)
+            pairs = zip(found, entries, strict=True)
+            found = [layout if old is None and n == length else old for old, n in pairs]
+    if None in found:
+        raise UnknownExtentError("It varies with the batch or time extent, but is not one of them.")
+    return found
 
 
-def _recognised(column: Sequence[Any], probes: Sequence[Batch], layouts: Sequence[Steps]) -> Any:
-    if len(set(column)) == 1:
-        return column[0]
-    for layout in (None, *layouts):
-        sizes = [p.samples * (int(p.lengths(layout)[0]) if layout else 1) for p in probes]
-        count = int(column[-1]) // max(sizes[-1], 1)
-        if count > 0 and list(column) == [count * size for size in sizes]:
-            return product((count, Samples(), layout or 1))
-    multiples = [
-        layout.resized(factor, 0, 1)
-        for layout in layouts
-        if 1 < (factor := int(column[-1]) // max(int(probes[-1].lengths(layout)[0]), 1)) < 2**10
-    ]
-    for layout in (*layouts, *multiples):
-        lengths = [probe.lengths(layout)[0] for probe in probes]
-        # A sequence that is too short for a window is empty for us, and an error in ONNX.
-        if lengths[-1] and all(n in (0, entry) for n, entry in zip(lengths, column, strict=True)):
-            return layout
-    raise UnknownExtentError("It varies with the batch or time extent, but is not one of them.")
+def _as_extent(size: symbolic.Polynomial, layouts: Collection[Steps], is_float: bool) -> Any:
+    if size.low == size.high:
+        return float(size.low) if is_float else int(size.low)
+    lengths = {layout: symbolic.length(layout, 1) for layout in layouts}
+    for layout, length in [(1, symbolic.number(1)), *lengths.items()]:
+        if count := _multiple(size, symbolic.BATCH_SIZE * length):
+            return product((count, Samples(), layout))
+    counts = {layout: n for layout, length in lengths.items() if (n := _multiple(size, length))}
+    if not counts:
+        return None
+    layout = min(counts, key=lambda each: counts[each] > 1)
+    return layout.resized(counts[layout], 0, 1) if counts[layout] < 2**10 else None
+
+
+def _multiple(size: symbolic.Polynomial, unit: symbolic.Polynomial) -> int | None:
+    ratio = size.ratio(unit)
+    return int(ratio) if ratio and ratio > 0 and ratio.denominator == 1 else None
+
+
+def _shortest_input(layout: Steps) -> int:
+    """The fewest steps of input for which `layout` isn't empty."""
+    steps = 1
+    for factor, offset, stride in reversed(layout.resizes):
+        steps = max(-((offset - steps * stride) // factor), 1)
+    return steps

@@ -41,8 +41,8 @@ class Value:
     Rows that have no ONNX axis are hidden from the graph, which then runs on each row alone.
 
     A reshape may merge the batch with other axes, whose extents `factors` then lists in order. No
-    data moves: the fixed ones make one axis of the tensor, which has the batch's number too. Any op
-    that doesn't work along that axis then treats it rightly without knowing.
+    data moves: the fixed factors become one axis of the tensor, which `fixed` lists under the batch
+    axis's number. So ops on other axes need not handle a merged batch axis.
     """
 
     tensor: Tensor
@@ -120,7 +120,7 @@ class Value:
         return self.renumbered(list(order).index)
 
     def ending(self, *axes: int) -> Value:
-        """The same value, held with these axes last."""
+        """The same value, with its tensor transposed so that these axes are last."""
         last = [*map(self.axis, axes)]
         for axis in set(last) - set(self.fixed):
             self.position(axis)  # It raises.
@@ -152,14 +152,14 @@ class Value:
         return self.holding(tensor).without(*axes)
 
     def without(self, *axes: int) -> Value:
-        """The value with no name for axes that the tensor has lost, or that are now hidden."""
+        """Renumber the axes without these, which the tensor has lost or now hides as rows."""
         batch, time = (None if axis in axes else axis for axis in (self.batch, self.time))
         fixed = tuple(a for a in self.fixed if a not in axes)
         kept = replace(self, fixed=fixed, batch=batch, time=time)
         return kept.renumbered(lambda old: old - sum(axis < old for axis in axes))
 
     def as_rows(self, axes: Sequence[int]) -> Value:
-        """A value that is the same all along fixed axes, without them, to broadcast over rows."""
+        """Drop fixed axes along which the value is constant, to broadcast it over rows."""
         first = tuple(0 if axis in axes else slice(None) for axis in self.fixed)
         for axis in axes:
             if self.extent(axis) != 1:
@@ -194,7 +194,7 @@ class Value:
 
 
 def _as_sequences(x: Tensor) -> Tensor:
-    """(samples, time, ...) as sequences: those that it was made from, if it has just been."""
+    """(samples, time, ...) as sequences: cancelling the padding op that made it, if one did."""
     op = x.node.op
     if isinstance(op, sequences.TakeSteps) and op.layout == Steps(x.shape[1], x.shape[0]):
         times = Tensor(shapes.unbroadcast(x.node.inputs[1]))
@@ -222,7 +222,7 @@ def only(axes: Sequence[Any], kind: str) -> Any:
 
 
 def aligned(*values: Value) -> list[Value]:
-    """The values, held alike so that their tensors broadcast as they do."""
+    """The values with their tensors' axes in one order, so that the tensors broadcast."""
     ndim = max(value.ndim for value in values)
     # The largest operand keeps its order, so that the least data moves.
     guide = max(values, key=lambda v: (bool(v.tensor.rows), v.ndim, v.tensor.type.row_size))
@@ -285,12 +285,12 @@ def reshaped(value: Value, shape: Shape) -> Value:
     shape = inferred(tuple(shape), source)
     factors = factorised(shape, source)
     if factors is None:
-        hint = " The batch and time axes must stay whole." * bool(rows_in(source))
+        hint = " The batch and time axes must stay whole." if rows_in(source) else ""
         raise ShapeError(f"A tensor of shape {value.shape} can't be reshaped to {shape}.{hint}")
     like = _laid_out(shape, factors)
     old = dict(zip(value.fixed, value.tensor.type.row_shape, strict=True))
     new = {axis: fixed_size([shape[axis]]) for axis in like.fixed}
-    # Each group stays where it is held, so splitting the channels of an image moves nothing.
+    # Each group keeps its place in memory, so splitting the channels of an image is free.
     groups = _groups(dict(sorted(old.items())), new)
     groups.sort(key=lambda g: min((value.fixed.index(a) for a in g[0] if old[a] != 1), default=-1))
     tensor = value.ending(*(axis for axes, _ in groups for axis in axes)).tensor
@@ -352,7 +352,7 @@ def vector(items: Any) -> Value:
 
 
 def entries_of(shape: Value) -> list[Value] | None:
-    """The scalars that `vector` joined. One that is a constant is then free of the batch's size."""
+    """Undo `vector`, so that a constant entry of a shape doesn't depend on the dynamic ones."""
     node = shape.tensor.node
     plain = shape.ndim == len(shape.fixed) == 1 and shape.dtype == "int64"
     if (

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -23,11 +24,12 @@ from dunnock.formats.importing.values import Value
 from dunnock.formats.onnx import files
 from dunnock.formats.onnx.imports.graphs import Names, Runner
 from dunnock.formats.onnx.imports.parsing import File, Port
-from dunnock.formats.operators.table import CONVERTERS
+from dunnock.formats.onnx.imports.static_inputs import StaticSources
+from dunnock.formats.operators.table import convert
 from dunnock.graph import tree
 from dunnock.graph.node import Graph, Placeholder
 from dunnock.graph.rewrite import substitute, with_rows
-from dunnock.graph.types import Array, Samples, Type, require
+from dunnock.graph.types import Array, Samples, Shape, Type, require
 from dunnock.ops import scope
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.backends import backend_named
@@ -80,13 +82,6 @@ class _Request:
     pinned: tuple[tuple[str, bytes], ...]
 
 
-@dataclass
-class _UnpinnedError(Exception):
-    """The trace needs the values of these inputs."""
-
-    names: set[str] = field(default_factory=set)
-
-
 class InferenceSession:
     """Runs an ONNX file, given as a path or as bytes, as ONNX Runtime's class of this name does.
 
@@ -109,11 +104,12 @@ class InferenceSession:
             self._file = file = File(source)
             if all(file.graph.unsupported([name]) for name in file.graph.outputs):
                 file.require_supported(file.graph.outputs)
+            self._static = functools.cache(lambda ys: StaticSources(file.graph, ys, _is_weight))
+            self._static_inputs = sorted(self._static(tuple(file.graph.outputs)).inputs)
         self._ports = {x.name: Port.of(x) for x in file.model.graph.input}
         self._weights = Variables(new_lock(), backend_named(backend).allocate, versioned=True)
         self._numbers: dict[Initializer, int] = {}
         self._draws = Draws.from_seed(None, self._weights.allocate)
-        self._pinned: tuple[str, ...] = ()
         self._finishers = _finishers(file)
         self._function = Function(self._describe, self._trace, _float_type, backend)
 
@@ -124,13 +120,8 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """The outputs named, or all of them, for a dict with an array for each input."""
-        while True:
-            try:
-                pinned = self._pinned and self._values_of(input_feed)
-                outputs = self._function.call(output_names, input_feed, pinned or None)
-                break
-            except _UnpinnedError as error:
-                self._pinned = tuple(sorted({*self._pinned, *error.names}))
+        pinned = self._values_of(input_feed) if self._static_inputs else None
+        outputs = self._function.call(output_names, input_feed, pinned)
         if not self._finishers:
             return outputs
         pairs = zip(output_names or self._file.graph.outputs, outputs, strict=True)
@@ -155,9 +146,11 @@ class InferenceSession:
         about = m.producer_name, m.graph.name, m.domain, m.doc_string, m.model_version
         return ModelMetadata(*about, dict(self._file.properties))
 
-    def _values_of(self, feed: Mapping[str, Any]) -> bytes:
-        """What tells one set of values of the pinned inputs from another, for a plan to compare."""
-        return b"".join([np.asarray(feed.get(name, b"")).tobytes() for name in self._pinned])
+    def _values_of(self, feed: Mapping[str, Any]) -> bytes | None:
+        """The static inputs as one argument, so that a call plan notices when they change."""
+        if not isinstance(feed, Mapping):
+            return None
+        return b"".join([np.asarray(feed.get(name, b"")).tobytes() for name in self._static_inputs])
 
     def _describe(
         self, outputs: Sequence[str] | None, feed: Mapping[str, Any], _: bytes | None
@@ -171,17 +164,26 @@ class InferenceSession:
             f"Expected a dict with the inputs {needed}, got "
             + (f"{list(feed)}." if isinstance(feed, Mapping) else f"a {type(feed).__name__}."),
         )
-        names, fields, pinned = tuple(name for name in self._ports if name in feed), [], []
+        names, wanted = (
+            tuple(name for name in self._ports if name in feed),
+            outputs or graph.outputs,
+        )
         values = {name: _widened(feed[name]) for name in names}
+        fields = {}
         for name in names:
             port, label = self._ports[name], f"input {name!r}"
-            dtype, array = port.dtype, as_numbers(values[name], label)
-            port.require_fits(array.shape)
-            fields.append(Field(label, Type(dtype, array.shape)))
-            if name in self._pinned:
-                pinned.append((name, cast(array, dtype, label).tobytes()))
-        request = _Request(tuple(outputs or graph.outputs), names, tuple(pinned))
-        return Signature(tuple(fields), request), [*values.values()]
+            shape = as_numbers(values[name], label).shape
+            port.require_fits(shape)
+            fields[name] = Field(label, Type(port.dtype, shape))
+        static = self._static(tuple(wanted)).fixable(
+            lambda name: name not in fields or files.can_be_pinned(fields[name].type)
+        )
+        pinned = []
+        for name in sorted(static & fields.keys()):
+            label, dtype = f"input {name!r}", self._ports[name].dtype
+            pinned.append((name, cast(as_numbers(values[name], label), dtype, label).tobytes()))
+        request = _Request(tuple(wanted), names, tuple(pinned))
+        return Signature(tuple(fields.values()), request), [*values.values()]
 
     def _trace(self, request: _Request, *tensors: Tensor) -> Traced:
         self._file.require_supported(request.outputs)
@@ -190,19 +192,11 @@ class InferenceSession:
         for name, data in request.pinned:
             x = inputs[name]
             given[name] = Value.constant(np.frombuffer(data, x.dtype).reshape(x.shape))
-        context = Context(CONVERTERS, self._file.graph.opset, scope.current().float_type)
-        context.hold = self._hold
-        try:
-            entries = Runner(context, self._is_weight).run(self._file.graph, given, request.outputs)
-        except ValueError:
-            sources = {name: x for name, x in inputs.items() if x.node in context.undecided}
-            if sources and all(map(files.can_be_pinned, sources.values())):
-                raise _UnpinnedError(set(sources)) from None
-            raise
+        opset, dtype = self._file.graph.opset, scope.current().float_type
+        context = Context(convert, opset, dtype, hold=self._hold)
+        runner = Runner(context, lambda tensor, in_node: _is_weight(tensor.array.shape, in_node))
+        entries = runner.run(self._file.graph, given, request.outputs)
         return self._traced([_tensors(entry, context) for entry in entries])
-
-    def _is_weight(self, tensor: Initializer, _: bool) -> bool:
-        return tensor.array.size > FOLDED_SIZE
 
     def _hold(self, stored: Initializer, order: tuple[int, ...]) -> Tensor:
         """A weight that every trace shares."""
@@ -215,12 +209,16 @@ class InferenceSession:
     def _traced(self, results: list[Any]) -> Traced:
         graph = Graph((), tuple(y.node for y in tree.leaves(results)))
         require_small(graph)
-        if any(node.rows for node in graph.nodes):  # A loop has rows: here, those of one sample.
+        if any(node.rows for node in graph.nodes):  # A scan needs a batch, so give it one of 1.
             inputs = tuple(node for node in graph.nodes if isinstance(node.op, Placeholder))
             single = with_rows(Graph(inputs, graph.outputs), {Samples(): Samples(1)})
             outputs = substitute(single.outputs, dict(zip(single.inputs, inputs, strict=True)))
             results = tree.refill(results, (_only_row(Tensor(node)) for node in outputs))
         return self._draws.traced(results)
+
+
+def _is_weight(shape: Shape, in_node: bool) -> bool:
+    return math.prod(shape) > FOLDED_SIZE
 
 
 def _widened(x: Any) -> Any:

@@ -26,7 +26,7 @@ def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
 
 
 def logarithm(x: Tensor) -> Tensor:
-    """`log(x)`. A softmax's sum is 1 and a rest, which is kept apart so as not to round away."""
+    """`log(x)`. In a log-sum-exp the maximum's term is 1, so `log1p` of the rest is more exact."""
     if not isinstance(x.node.op, Sum) or x.node.inputs[0].op != Elementwise("exp"):
         return ops.log(x)
     powers, axes = x.node.inputs[0], x.node.op.axes
@@ -97,7 +97,7 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b if a.is_float else ops.truncated_divide(a, b)
 
 
-# These give the type of their operands, and take any number of them in turn.
+# These keep their operands' type, and fold over any number of operands.
 _ARITHMETIC: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": ops.add,
     "BitwiseAnd": bitwise.bitwise_and,
@@ -131,19 +131,19 @@ def _unary(call: Call) -> Value:
     return call.x.holding(y if y.dtype == "bool" else y.astype(call.x.dtype))
 
 
-def _in_turn(call: Call, function: Callable[[Tensor, Tensor], Tensor]) -> Value:
+def _variadic(call: Call, function: Callable[[Tensor, Tensor], Tensor]) -> Value:
     dtypes = sorted({value.dtype for value in call.values})
     require(len(dtypes) == 1, f"Its inputs must have one type, not {dtypes}.")
     return elementwise(lambda *xs: functools.reduce(function, xs).astype(dtypes[0]), *call.values)
 
 
 def _mean(call: Call) -> Value:
-    total = _in_turn(call, ops.add)
+    total = _variadic(call, ops.add)
     return total.holding(total.tensor / len(call.operands))
 
 
 def _mod(call: Call) -> Value:
-    return _in_turn(call, ops.fmod if call.get("fmod", 0) else ops.remainder)
+    return _variadic(call, ops.fmod if call.get("fmod", 0) else ops.remainder)
 
 
 def _power(call: Call) -> Value:
@@ -203,7 +203,7 @@ def _cast(call: Call) -> Value:
 
 
 def _identity(call: Call) -> Entry:
-    # PyTorch stores equal weights once, and gives each of the others its name in this way.
+    # PyTorch's exporter stores equal weights once and aliases them. They must train separately.
     source = call.entry(0)
     if isinstance(source, Initializer) and not call.context.hold:
         call.context.allowance += min(source.array.size, 2**12)
@@ -224,14 +224,14 @@ def _dropout(call: Call) -> list[Value]:
     call.get("seed", None)  # The model's own seed takes its place.
     require(not (always and rate), "training_mode is not supported. Export in evaluation mode.")
     require(0 <= rate < 1, f"The ratio can't be {rate}.")
-    call.context.spend(x.tensor.type.row_size * bool(rate))  # The draws are numbered from a table.
+    call.context.spend(x.tensor.type.row_size * bool(rate))  # Each draw has a constant counter.
     y = control.by_mode(dropped(x.tensor, rate), x.tensor) if rate else x.tensor
     return [x.holding(y), x.holding(leaves.ones_like(y, "bool"))]
 
 
 CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(UNARY, _unary),
-    **dict.fromkeys(_ARITHMETIC, lambda call: _in_turn(call, _ARITHMETIC[call.node.op_type])),
+    **dict.fromkeys(_ARITHMETIC, lambda call: _variadic(call, _ARITHMETIC[call.node.op_type])),
     **dict.fromkeys(_LOGIC, lambda call: elementwise(_LOGIC[call.node.op_type], *call.values)),
     "Cast": _cast,
     "CastLike": _cast,

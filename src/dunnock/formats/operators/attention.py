@@ -1,7 +1,7 @@
 """Attention over a dynamic length, where a value has the time axis twice.
 
-Such a value is a `Pairwise`, which only notes what is done to it: the scores are scaled, masked and
-put through a softmax. The product with the values then becomes one `attention`.
+No tensor can have that shape, so a `Pairwise` records how the scores are scaled, masked and put
+through a softmax. Their product with the values then becomes one fused `attention`.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from dunnock.formats.importing.values import (
     vector,
 )
 from dunnock.formats.rows import with_rows
-from dunnock.graph.types import Shape, Steps, require
+from dunnock.graph.types import Array, Shape, Steps, require
 from dunnock.ops import arithmetic, control, indexing, shapes
 from dunnock.ops.attention import attention
 from dunnock.ops.tensor import Tensor
@@ -64,7 +64,7 @@ def attend(
     window: int | None = None,
 ) -> Value:
     """`softmax(q @ k.T + key_bias) @ v`, for operands (..., time, size)."""
-    if key_bias is not None:  # It becomes one more feature of the keys, which every query reads.
+    if key_bias is not None:  # Append it to the keys, and a 1 to the queries.
         bias = key_bias.with_rank(k.ndim)
         bias = bias.holding(arithmetic.maximum(bias.tensor.astype(k.dtype), _LOWEST))
         lead = _broadcast(k.shape[:-2], bias.shape[:-2])
@@ -76,7 +76,8 @@ def attend(
     for x in (expanded(x, (*lead, *x.shape[-2:])) for x in (q, k, v)):
         require(x.time in (None, x.ndim - 2), "Its time axis must be the last but one.")
         heads = sorted(axis for axis in x.fixed if axis < x.ndim - 2)
-        x = x.ending(*[x.ndim - 2] * (x.time is None), *heads, x.ndim - 1)
+        positions = [x.ndim - 2] if x.time is None else []
+        x = x.ending(*positions, *heads, x.ndim - 1)
         held.append(x.holding(with_rows(x.tensor)))
     tensors = [
         x.tensor.reshape(*x.tensor.shape[: 1 + (x.time is None)], -1, x.shape[-1]) for x in held
@@ -100,7 +101,7 @@ def triangle(shape: Shape, past: Any, future: Any, dtype: Any) -> Pairwise:
 
 
 def from_table(rows: Value, layout: Steps) -> Pairwise:
-    """`table[..., :time, :time]`, given its first cut, for a constant that is a causal mask."""
+    """`table[..., :time, :time]`, given `table[..., :time, :]`, for a stored causal mask."""
     node = rows.tensor.node
     table = None
     if isinstance(node.op, indexing.Take) and rows.tensor.type.row_size == rows.shape[-1]:
@@ -108,25 +109,22 @@ def from_table(rows: Value, layout: Steps) -> Pairwise:
     if table is None or rows.time != rows.ndim - 2 or min(len(table), rows.shape[-1]) < 2:
         raise ValueError(ONLY_ATTENTION)
     table = table.reshape(len(table), -1)
-    past, future = table[0, :2]
-    require((table == np.where(np.tri(*table.shape), past, future)).all(), ONLY_ATTENTION)
-    return triangle((*rows.shape[:-1], layout), past, future, table.dtype)
+    require(is_causal_mask(table), ONLY_ATTENTION)
+    return triangle((*rows.shape[:-1], layout), table[0, 0], table[0, 1], table.dtype)
 
 
-def around(converter: Converter) -> Converter:
-    """`converter`, for all but the calls that make or take a `Pairwise`."""
+def is_causal_mask(table: Array) -> bool:
+    """Whether a matrix has one value above its diagonal, and one everywhere else."""
+    return bool((table == np.where(np.tri(*table.shape), table[0, 0], table[0, 1])).all())
 
-    def convert(call: Call) -> Entry | Sequence[Entry]:
-        if any(isinstance(x, Pairwise) for x in call.operands):
-            op_type = call.node.op_type
-            rule = _RULES.get(op_type, _elementwise if op_type in _ELEMENTWISE else None)
-            if rule is None:
-                raise ValueError(ONLY_ATTENTION)
-            return rule(call)
-        maker = _MAKERS.get(call.node.op_type) if call.context.layouts else None
-        return (maker and maker(call)) or converter(call)
 
-    return convert
+def convert_pairwise(call: Call) -> Entry | Sequence[Entry] | None:
+    """The result of an op that makes or takes a `Pairwise`, and `None` for any other."""
+    op_type = call.node.op_type
+    if any(isinstance(x, Pairwise) for x in call.operands):
+        require(op_type in _RULES, ONLY_ATTENTION)
+        return _RULES[op_type](call)
+    return _MAKERS[op_type](call) if op_type in _MAKERS and call.context.layouts else None
 
 
 def _time_from_the_end(x: Entry | None) -> int | None:
@@ -175,7 +173,7 @@ def _as_matmul(call: Call) -> Entry | None:
 def _filled(call: Call) -> Pairwise | None:
     """An Expand or ConstantOfShape to a shape that ends with two time axes."""
     expands = call.node.op_type == "Expand"
-    shape = _broadcast(tuple(call.extents(int(expands))), call.x.shape * expands)
+    shape = _broadcast(tuple(call.extents(1)), call.x.shape) if expands else tuple(call.extents(0))
     if len(shape) < 2 or not all(isinstance(extent, Steps) for extent in shape[-2:]):
         return None
     x = call.x if expands else Value.constant(call.get("value", np.float32(0)).reshape(()))
@@ -253,7 +251,7 @@ def _elementwise(call: Call) -> Pairwise:
         [factor] = others
         require(factor.past is factor.future and factor.shape[-1:] in ((), (1,)), ONLY_ATTENTION)
         q = context.apply(op_type, q, factor.past)
-    elif op_type == "Where":  # To replace a score by a very low one is as good as to add that.
+    elif op_type == "Where":  # masked_fill with a very low score acts as an additive mask.
         fill = _everywhere(others[-1])
         require(fill is not None and fill <= _MASKED, ONLY_ATTENTION)
     else:
@@ -264,7 +262,7 @@ def _elementwise(call: Call) -> Pairwise:
 def _triangular(call: Call) -> Pairwise:
     x, upper, [diagonal] = _pairwise(call), call.get("upper", 1), call.numbers(1, default=0)
     require(not x.dots and x.window is None, ONLY_ATTENTION)
-    if upper and diagonal <= 0:  # It cuts a causal mask to a window.
+    if upper and diagonal <= 0:  # Sliding-window attention.
         future = folding.constant_value(x.future.tensor)
         require(future is not None and not future.any(), ONLY_ATTENTION)
         return replace(x, window=1 - diagonal)
@@ -336,7 +334,7 @@ def _dropout(call: Call) -> Pairwise:
 
 
 def _is_nan(call: Call) -> Pairwise:
-    """Exporters look for the NaN of a query that sees no key, which we never give."""
+    """Exporters test for the NaN of a fully masked query. Our softmax never gives one."""
     x = _pairwise(call)
     require(x.is_softmax, ONLY_ATTENTION)
     return triangle(x.shape, False, False, "bool")
@@ -347,7 +345,7 @@ def _weighted_sums(call: Call) -> Value:
     if x.dots is None or not x.is_softmax:
         raise ValueError(ONLY_ATTENTION)
     causal, (q, k) = x.future is not x.past, x.dots
-    bias = x.past if x.past.time is not None else None  # A softmax is the same for any shift.
+    bias = x.past if x.past.time is not None else None  # Softmax ignores a constant bias.
     if causal:
         known = folding.constant_value(x.future.tensor)
         if known is None:  # It also depends on a padding mask.
@@ -396,6 +394,7 @@ _MAKERS: dict[str, Callable[[Call], Entry | None]] = {
     "MatMul": _dots,
 }
 _RULES: dict[str, Converter] = {
+    **dict.fromkeys(_ELEMENTWISE, _elementwise),
     "Dropout": _dropout,
     "Einsum": _einsum,
     "Expand": _expand,

@@ -1,4 +1,4 @@
-"""If, Loop and Scan. A branch or a count that is known at import leaves nothing to decide later."""
+"""If, Loop and Scan. Branches and trip counts are resolved at import where they are known."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dunnock.ops import arithmetic, leaves, scan, sequences, shapes
 from dunnock.ops.tensor import Tensor
 
 State = tuple[Tensor, ...]
-_MAXIMUM_TRIPS = 2048  # Each is compiled by itself.
+_MAXIMUM_TRIPS = 2048  # The loop is unrolled.
 
 
 def _if(call: Call) -> list[Entry]:
@@ -49,7 +49,6 @@ def _loop(call: Call) -> list[Entry]:
         if known is not None and not known.all():
             break
         if known is None and (emitted or count is None or count > _MAXIMUM_TRIPS):
-            context.undecided = folding.sources(going.tensor)
             raise ValueError("Its number of trips must be known at import, but depends on data.")
         require(trip < _MAXIMUM_TRIPS, f"It makes more than {_MAXIMUM_TRIPS:,} trips.")
         again, *results = body([Value.constant(trip, "int64"), going, *carried])

@@ -61,7 +61,7 @@ def take(table: Value, ids: Value, axis: int, shared: int = 0) -> Value:
     if known is not None and known.ndim == 0:
         element = source.tensor[(slice(None),) * position + (int(known),)]
         return Value(element, before + after, batch, time)
-    if not source.tensor.rows and not common:  # The usual table: every row reads the one copy.
+    if not source.tensor.rows and not common:  # An embedding: all rows share the table.
         result = _at(shapes.moveaxis(source.tensor, position, 0), placed.tensor, 0)
         return Value(result, chosen + before + after, batch, time)
     x, indices = with_common_rows(source.tensor, placed.tensor)
@@ -71,7 +71,7 @@ def take(table: Value, ids: Value, axis: int, shared: int = 0) -> Value:
 
 
 def from_start(ids: Tensor, count: int) -> Tensor:
-    """Checked indices into an axis of `count`, of which negative ones counted from its end."""
+    """Indices into an axis of `count`, bounds-checked and with negative ones wrapped."""
     require(ids.dtype in INTEGERS, "Its indices must be whole numbers.")
     ids = indexing.as_ids(ids, count, "index", lowest=-count)
     return arithmetic.where(ids < 0, ids + count, ids)
@@ -106,9 +106,8 @@ def _slice(call: Call) -> Value | Pairwise:
         if axis == x.time:
             x = _slice_steps(x, start, None if endless else end, step)
             continue
-        if isinstance(end, Steps) and (start, step) == (0, 1):  # As from a table of positions.
+        if isinstance(end, Steps) and (start, step) == (0, 1):  # `positional_embedding[:time]`
             if x.time is not None and axis == x.ndim - 1 == x.axis(axes[-1]):
-                call.context.undecided = folding.sources(x.tensor)  # A stored mask is no weight.
                 return from_table(x, end)
             x = take(x, Value(leaves.Times(end)(), (), time=0), axis)
             continue

@@ -1,4 +1,4 @@
-"""Ops that bring values to a standard size."""
+"""Batch, layer, group and other normalisations."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def _trailing_axes(call: Call) -> range:
 def _layer_norm(call: Call) -> list[Value]:
     x, axes, epsilon = call.x, _trailing_axes(call), call.get("epsilon", 1e-5)
     y, centre, gain = _standardised(x, axes, epsilon)
-    if len(axes) == 1 and axes[0] not in (x.batch, x.time):  # As our own layer does it.
+    if len(axes) == 1 and axes[0] not in (x.batch, x.time):  # The same graph as nn.LayerNorm's.
         y = x.ending(-1).holding(normalization.standardised(x.ending(-1).tensor, epsilon))
     y = elementwise(arithmetic.multiply, y, call.value(1))
     return [elementwise(arithmetic.add, y, call.value(2)) if call.has(2) else y, centre, gain]

@@ -1,10 +1,9 @@
-"""Ops that depend on the order along an axis."""
+"""TopK, ReverseSequence and NonZero."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from dunnock.formats.importing import folding
 from dunnock.formats.importing.calls import Call, Converter
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.formats.operators.indexing import take
@@ -32,10 +31,9 @@ def _reverse_each(call: Call) -> Value:
 
 
 def _non_zero(call: Call) -> Value:
-    """Of a constant: older exporters write a range as the places in a tensor of ones."""
+    """Only of a constant. Older exporters write `arange(n)` as `nonzero(ones(n))`."""
     known = call.constant(0)
     if known is None:
-        call.context.undecided = folding.sources(call.x.tensor)
         raise ValueError("The shape of its result would depend on the data.")
     return Value.constant(np.argwhere(known).T, "int64")
 

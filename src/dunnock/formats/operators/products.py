@@ -40,13 +40,14 @@ def _contract(terms: Sequence[str], result: str, values: Sequence[Value]) -> Val
         term = "".join(c for axis, c in enumerate(term) if axis not in narrow)
         met = {batch, time} & {term[a] for a in x.fixed if a != x.batch}
         require(not met, "A fixed axis meets the rows.")
-        letters.append(_ROW * bool(x.tensor.rows) + "".join(term[axis] for axis in x.fixed))
+        held = "".join(term[axis] for axis in x.fixed)
+        letters.append(_ROW + held if x.tensor.rows else held)
         tensors.append(with_rows(x.tensor, rows) if x.tensor.rows else x.tensor)
 
     # The rows are kept through the product, and summed after it if the result lacks them.
     full = result + "".join(c for c in (batch, time) if c and c not in result)
     fixed = "".join(c for c in full if c not in varying)
-    tensor = products.einsum(f"{','.join(letters)}->{_ROW * bool(rows)}{fixed}", *tensors)
+    tensor = products.einsum(f"{','.join(letters)}->{_ROW if rows else ''}{fixed}", *tensors)
     places = [None if c is None else full.index(c) for c in (batch, time)]
     y = Value(tensor, tuple(map(full.index, fixed)), places[0], places[1], factors)
     extra = range(len(result), len(full))
@@ -58,7 +59,8 @@ def _matmul(call: Call) -> Value:
     a, b = call.values
     require(a.ndim and b.ndim, "It takes no scalars.")
     stacked = _STACKED[: max(a.ndim, b.ndim, 2) - 2]
-    row, column = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    row = "m" if a.ndim > 1 else ""
+    column = "n" if b.ndim > 1 else ""
     left, right = (stacked + row + "k")[-a.ndim :], (stacked + "k" + column)[-b.ndim :]
     return _contract([left, right], stacked + row + column, [a, b])
 

@@ -26,7 +26,7 @@ _WINDOW = ("auto_pad", "kernel_shape", "pads", "strides")
 
 
 def _folded(x: Tensor, function: Callable[[Any], Any], dtype: str) -> Tensor:
-    """`function(x)` in another type. A constant stays one, so that grids can be compared."""
+    """`function(x)` in another type. A constant stays one, so that QDQ pairs can be matched."""
     if isinstance(x.node.op, leaves.Constant):
         return leaves.constant(function(x.node.op.array), dtype)
     return function(x).astype(dtype)

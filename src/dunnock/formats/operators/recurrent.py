@@ -36,7 +36,7 @@ def _beside(x: Tensor, vector: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Direction:
-    """One direction's weights and equations. Each takes the state, and the input's share."""
+    """One direction's weights and equations. A step takes the state and the projected input."""
 
     input_weight: Tensor  # (inputs, gates * hidden)
     input_bias: Tensor
@@ -176,7 +176,7 @@ def recur(
     single = x.shape[0] == 1 and lengths is None and not isinstance(x.tensor.rows, Steps)
     single = single and not any(each.weight.rows or each.input_weight.rows for each in directions)
     x = x.squeezed(0).making_room(0) if single else context.along_time(x, 0)
-    fixed = (0,) * (1 in x.fixed)  # The batch is the rows, a fixed axis, or both.
+    fixed = (0,) if 1 in x.fixed else ()  # The batch is the rows, a fixed axis, or both.
     steps = shapes.moveaxis(x.tensor, bool(x.tensor.rows) + x.fixed.index(2), -1)
     given = [v.tensor.rows for states in initials for v in states or ()]
     lead = (Samples(),) * bool(steps.rows or any(given))

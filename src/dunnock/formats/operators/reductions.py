@@ -26,7 +26,7 @@ Reduction = Callable[[Value, Sequence[int]], Value]
 
 
 def _reduction(fixed: Callable[..., Tensor], steps: Callable[[Tensor], Tensor]) -> Reduction:
-    """A reduction that keeps its axes, from one over fixed axes or samples and one over time."""
+    """A keepdims reduction: `fixed` reduces fixed axes and the batch, and `steps` time."""
 
     def reduce(x: Value, axes: Sequence[int]) -> Value:
         axes = [x.axis(axis) for axis in axes]
@@ -148,7 +148,7 @@ def _running(call: Call) -> Value:
     if x.axis(axis) == x.time:
         return _running_over_steps(call, arithmetic.multiply if multiplies else arithmetic.add)
     position = x.position(axis)
-    flipped = [position] * bool(call.get("reverse", 0))
+    flipped = [position] if call.get("reverse", 0) else []
     tensor = shapes.flip(x.tensor, flipped)
     if call.get("exclusive", 0):
         later = shapes.pad_axis(tensor, position, 1, 0, int(multiplies))

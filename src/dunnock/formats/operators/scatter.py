@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dunnock.formats.importing import folding
+from dunnock.formats.importing import folding, symbolic
 from dunnock.formats.importing.calls import Call, Converter
 from dunnock.formats.importing.values import (
     Value,
@@ -33,7 +33,6 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "max": arithmetic.maximum,
     "min": arithmetic.minimum,
 }
-_PROBED_SAMPLES = 3
 
 
 def overwritten(x: Value, corner: Sequence[int], new: Value) -> Value:
@@ -55,7 +54,7 @@ def _scattered(table: Tensor, ids: Tensor, updates: Tensor, reduction: str) -> T
         return (table + indexing.ScatterAdd(axis, table.shape)(numbers, ids)).astype(table.dtype)
     hits = ids[..., None, :] == leaves.arange(count)[:, None]  # (*shared, count, n)
     spread = (..., *[None] * (table.ndim - ids.ndim))
-    if reduction == "none":  # Of several updates to one place, the last stays.
+    if reduction == "none":  # Where indices repeat, the last update wins.
         last = Max((axis + 1,))(arithmetic.where(hits, leaves.arange(ids.shape[-1]), -1))[..., 0]
         return arithmetic.where((last >= 0)[spread], indexing.Take(axis)(updates, last), table)
     own, others = shapes.expand_dims(table, axis + 1), shapes.expand_dims(updates, axis)
@@ -82,9 +81,10 @@ def _scatter_elements(call: Call) -> Value:
 
 
 def counts_samples(ids: Value) -> bool:
-    """Whether each sample has its own number everywhere."""
-    numbers = folding.for_samples(ids.tensor, _PROBED_SAMPLES) if ids.batch == 0 else None
-    return numbers is not None and bool((np.arange(_PROBED_SAMPLES) == numbers.T).all())
+    """Whether it is `arange(batch)`, broadcast along any other axes."""
+    if ids.batch != 0 or not folding.is_known(ids.tensor):
+        return False
+    return all(n == symbolic.SAMPLE_NUMBER for n in symbolic.evaluate(ids.tensor.node).flat)
 
 
 def _within_samples(ids: Value) -> Value:
@@ -142,7 +142,7 @@ def _scatter_items(x: Value, ids: Value, updates: Value, reduction: str) -> Valu
         updates.shape == ids.shape[:-1] + item,
         f"Updates {updates.shape} don't fit data {x.shape} at indices {ids.shape}.",
     )
-    if block := _as_block(ids, extents):  # An assignment to a slice, as to a stream's cache.
+    if block := _as_block(ids, extents):  # An assignment to a slice, as to a KV cache.
         corner, sizes = block
         old = x
         for axis, (start, size) in enumerate(zip(corner, sizes, strict=True)):
@@ -160,10 +160,10 @@ def _scatter_items(x: Value, ids: Value, updates: Value, reduction: str) -> Valu
 def _as_block(ids: Value, extents: Sequence[int]) -> tuple[list[int], list[int]] | None:
     """The corner and the sizes of a block, if known indices list its elements in order."""
     tensor = ids.in_order().tensor
-    known = folding.for_samples(tensor, _PROBED_SAMPLES)
-    if known is None or not known.size or (tensor.rows and (known != known[0]).any()):
+    known = symbolic.evaluate(tensor.node) if folding.is_known(tensor) else None
+    if known is None or not known.size or known.dtype == object:
         return None
-    places = (known[0] if tensor.rows else known).reshape(-1, len(extents))
+    places = known.reshape(-1, len(extents))
     corner, sizes = places[0], places[-1] - places[0] + 1
     inside = (corner >= 0).all() and (sizes > 0).all() and (corner + sizes <= extents).all()
     if not inside or math.prod(sizes.tolist()) != len(places):

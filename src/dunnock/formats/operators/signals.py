@@ -62,10 +62,10 @@ def _template(call: Call) -> tuple[Value, str]:
     """A value of the shape to draw, and the type of the draws."""
     call.get("seed", None)  # The model's own seed takes its place.
     x = call.x if call.has(0) else expanded(Value.constant(0, "float32"), tuple(call.get("shape")))
-    call.context.spend(x.tensor.type.row_size)  # The draws are numbered from a table.
+    call.context.spend(x.tensor.type.row_size)  # Each draw has a counter in a constant table.
     code = call.get("dtype", None)
     # Each sample has its own draws, even if the graph sees only one.
-    x = x.holding(with_rows(x.tensor)) if call.context.has_rows else x
+    x = x.holding(with_rows(x.tensor)) if any(y.rows for y in call.context.inputs) else x
     return x, x.dtype if code is None else dtype_of(code)
 
 

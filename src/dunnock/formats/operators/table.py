@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dunnock.formats.importing.calls import Converter
+from collections.abc import Sequence
+
+from dunnock.formats.importing.calls import Call, Converter, Entry
 from dunnock.formats.operators import (
     arithmetic,
     attention,
@@ -23,7 +25,7 @@ from dunnock.formats.operators import (
     signals,
 )
 
-_PLAIN: dict[str, Converter] = {
+CONVERTERS: dict[str, Converter] = {
     **arithmetic.CONVERTERS,
     **classical.CONVERTERS,
     **control.CONVERTERS,
@@ -41,4 +43,7 @@ _PLAIN: dict[str, Converter] = {
     **shapes.CONVERTERS,
     **signals.CONVERTERS,
 }
-CONVERTERS = {name: attention.around(converter) for name, converter in _PLAIN.items()}
+
+
+def convert(call: Call) -> Entry | Sequence[Entry]:
+    return attention.convert_pairwise(call) or CONVERTERS[call.node.op_type](call)

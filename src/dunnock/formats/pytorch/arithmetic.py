@@ -135,7 +135,7 @@ def _binary(op_type: str, t: Step, a: Any, b: Any, alpha: Any = 1) -> Value:
 
 
 def _bitwise(op_type: str, t: Step, *operands: Any) -> Value:
-    return t("Bitwise" * (t.dtype != "bool") + op_type, *t.like_result(*operands))
+    return t(op_type if t.dtype == "bool" else f"Bitwise{op_type}", *t.like_result(*operands))
 
 
 def _compare(op_type: str, t: Step, a: Any, b: Any) -> Value:

@@ -35,7 +35,7 @@ class Argument:
 
     @property
     def tiled(self) -> Any:
-        """The example with no open extent of 1, which `torch.export` would take for a fixed one."""
+        """The example with no dynamic extent of 1, which `torch.export` would specialise on."""
         counts = [1 + (a in self.open_axes and n == 1) for a, n in enumerate(self.example.shape)]
         return self.example.repeat(counts)
 
@@ -123,7 +123,7 @@ def _in_mode(module: Any, training: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _sizes_left_open(module: Any) -> Iterator[None]:
-    """Python's `len` must give an integer, which fixes the batch. The user's code gets another."""
+    """Shadow `len` in the user's modules: the built-in returns an int, which fixes the batch."""
 
     def length(x: Any) -> Any:
         return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else len(x)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from dunnock.formats.importing import folding
-from dunnock.formats.importing.calls import Context, Initializer, Pairwise, unused_name
+from dunnock.formats.importing.calls import Context, Entry, Initializer, unused_name
 from dunnock.formats.importing.values import Value, aligned
 from dunnock.formats.pytorch import arithmetic, layers, reductions, shapes
 from dunnock.formats.pytorch.capture import torch
@@ -34,7 +34,7 @@ CONVERTERS: dict[str, Converter] = {
     **shapes.CONVERTERS,
     "python.getitem": shapes.one_result,
 }
-# They say where or how a result is stored. Its element type is read from the node.
+# Keywords about storage. A result's element type is read from its node instead.
 _IGNORED = {
     "copy",
     "device",
@@ -57,7 +57,7 @@ def require_supported(program: Program) -> None:
 
 
 class Run:
-    """One graph as it is converted. `shared` has the results of ops that the other has met."""
+    """Converts one mode's graph. `shared` caches results, so both modes share their common work."""
 
     def __init__(
         self,
@@ -101,10 +101,10 @@ class Run:
         while base := base_of(node):
             if not is_in_place(node):
                 name = op_name(node)
-                require(name in shapes.UNDOING, f"Writing through {name} is not supported.")
+                require(name in shapes.WRITE_BACK, f"Writing through {name} is not supported.")
                 old, *arguments = self._arguments(node)[0]
                 step = Step(self._context, base.meta["val"])
-                value = shapes.UNDOING[name](step, step.value(old), value, *arguments)
+                value = shapes.WRITE_BACK[name](step, step.value(old), value, *arguments)
             node = base
         for sharer in sharers(node):
             self._values.pop(sharer, None)
@@ -128,7 +128,7 @@ class Run:
                 )
             result = _checked(step, CONVERTERS[name](step, *arguments, **keywords), expected)
             result = tree.map(_without_gradient, result) if frozen else result
-            self._shared[key] = result, given  # The arguments must keep their ids.
+            self._shared[key] = result, given  # Keep the arguments alive: the key has ids.
         return self._shared[key][0]
 
 
@@ -144,12 +144,10 @@ def _plain(x: Any) -> Any:
     return [*map(_plain, x)] if isinstance(x, list | tuple) else x
 
 
-def _identity(x: Any) -> Hashable:
-    if isinstance(x, dict):
-        return _identity([*x.items()])
-    if isinstance(x, list | tuple):
-        return (*map(_identity, x),)
-    return id(x) if isinstance(x, Value | Initializer | Pairwise) else repr(x)
+def _identity(arguments: Any) -> Hashable:
+    """A key that is equal for calls with the same tensors and equal settings."""
+    keys = (id(x) if isinstance(x, Entry) else repr(x) for x in tree.leaves(arguments))
+    return tree.structure(arguments), tuple(keys)
 
 
 def _checked(step: Step, y: Any, expected: Any) -> Any:
@@ -170,7 +168,7 @@ def _checked(step: Step, y: Any, expected: Any) -> Any:
 
 
 def in_both_modes(training: Run, evaluation: Run, context: Context) -> list[Value | None]:
-    """The outputs. The graphs are joined after each submodule, so that it is a layer in both."""
+    """The outputs. The modes are merged after each submodule, whose result becomes a layer's."""
     for call, (node, path, kind) in evaluation.program.module_outputs.items():
         twin = training.program.module_outputs.get(call)
         if twin is None:

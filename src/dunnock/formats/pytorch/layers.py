@@ -26,7 +26,7 @@ _TIME_FIRST = (
     "It runs along the batch. If the input is (time, batch, ...), as it is without batch_first, "
     "pass time_axis=0."
 )
-# ONNX's operator, where PyTorch has each of its gates, and the activations.
+# ONNX's operator, each of its gates' position in PyTorch's weights, and the activations.
 _CELLS: dict[str, tuple[str, tuple[int, ...], tuple[Any, ...]]] = {
     "gru": ("GRU", (1, 0, 2), (arithmetic.sigmoid, arithmetic.tanh)),
     "lstm": ("LSTM", (0, 3, 1, 2), (arithmetic.sigmoid, arithmetic.tanh, arithmetic.tanh)),
@@ -325,7 +325,7 @@ _UPSAMPLINGS = (
     *(f"_upsample_nearest_exact{count}d" for count in (1, 2, 3)),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
 )
-# These get their weights as they are stored, and so choose the order in which each is held.
+# These take their weights as `Initializer`s, so that they can choose each one's memory layout.
 WITH_WEIGHTS: dict[str, Converter] = {
     **{f"conv{count}d": _convolve for count in (1, 2, 3)},
     **{f"conv_transpose{count}d": _convolve_transposed for count in (1, 2, 3)},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from dunnock.formats.importing.blueprints import record_of
 from dunnock.formats.importing.calls import Context, Initializer
 from dunnock.formats.importing.values import Value, reshaped
-from dunnock.formats.operators.table import CONVERTERS
+from dunnock.formats.operators.table import convert
 from dunnock.formats.pytorch.capture import Argument, arguments_of, exported, torch
 from dunnock.formats.pytorch.graphs import Run, in_both_modes, require_supported
 from dunnock.formats.pytorch.programs import Program
@@ -49,10 +50,10 @@ def _record(module: Any, arguments: Sequence[Argument], programs: Sequence[Progr
     stored = _Stored(module, programs)
     tensors = [*module.parameters(), *(each.example for each in arguments)]
     dtype = "float64" if any(x.dtype == torch.float64 for x in tensors) else "float32"
-    context = Context(CONVERTERS, _OPSET, dtype, frozen=stored.frozen, trusted=True)
 
-    def run(*tensors: Tensor) -> list[Value | None]:
-        context.restart(tensors)
+    def run(*tensors: Tensor) -> tuple[Context, list[Value | None]]:
+        # The module is already in memory, so it needs no limit as a file does.
+        context = Context(convert, _OPSET, dtype, tensors, frozen=stored.frozen, allowance=math.inf)
         inputs = [*map(_as_value, arguments, tensors)]
         shared: dict[Hashable, tuple[Any, Any]] = {}
         runs = []
@@ -68,12 +69,13 @@ def _record(module: Any, arguments: Sequence[Argument], programs: Sequence[Progr
             new = context.value(runs[0][node]).ending(*parameter.value.fixed).tensor
             require(not parameter.trainable, f"It changes its parameter {name!r} as it runs.")
             parameter.updated = new.astype(dtype)
-        return outputs
+        return context, outputs
 
     traced = trace(run, [_type(each, dtype, len(arguments) > 1) for each in arguments], dtype)
-    outputs = [_as_given(y) for y in traced.returned if y]
+    context, returned = traced.returned
+    outputs = [_as_given(y) for y in returned if y]
     numbers = iter(range(len(outputs)))
-    nesting = _nesting(evaluation.unflatten([y and next(numbers) for y in traced.returned]))
+    nesting = _nesting(evaluation.unflatten([y and next(numbers) for y in returned]))
     context.weights = {n: context.weights[n] for n in stored.names if n in context.weights}
     orders = {name: list(each.value.fixed) for name, each in context.weights.items()}
     metadata = {ORDERS: {name: order for name, order in orders.items() if order != sorted(order)}}
@@ -98,7 +100,8 @@ class _Stored:
             if x is not None and is_weight and x.is_floating_point() and id(x) not in self._entries:
                 self._entries[id(x)] = Initializer(name, _as_array(x))
                 self.names.append(name)
-                self.frozen += [name] * (not x.requires_grad)
+                if not x.requires_grad:
+                    self.frozen.append(name)
 
     def entry(self, program: Program, name: str) -> Value | Initializer:
         x = self._tensors[name] if name in self._tensors else program.exported.constants[name]

@@ -227,8 +227,8 @@ _RESHAPES = (
     "view",
     "view_as",
 )
-# For each view: its base, after the view has been given a new value.
-UNDOING: dict[str, Converter] = {
+# For each view op: how to write a view's new value back into its base tensor.
+WRITE_BACK: dict[str, Converter] = {
     **dict.fromkeys(
         (*_COPIES, *_RESHAPES, "detach", "dropout"), lambda t, x, new, *_: reshaped(new, x.shape)
     ),

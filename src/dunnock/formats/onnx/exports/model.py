@@ -7,12 +7,16 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from dunnock.formats.onnx import original
 from dunnock.formats.onnx.exports.builder import Builder, read_by, time_name
 from dunnock.formats.onnx.exports.graphs import emit_all
 from dunnock.formats.onnx.files import MAXIMUM_FILE_BYTES, NOTES, onnx
-from dunnock.formats.onnx.interface import Interface, Placement
-from dunnock.formats.onnx.notes import Notes
+from dunnock.formats.onnx.metadata import (
+    Interface,
+    Notes,
+    Placement,
+    describe_original,
+    in_evaluation,
+)
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Array, Samples, Steps, Type, require
@@ -27,7 +31,7 @@ _LENGTHS = Type("int64", (Samples(),))
 def write(path: PathLike, record: Record) -> None:
     size = sum(value.nbytes for value in record.values.values())
     require(size < MAXIMUM_FILE_BYTES, "The weights are over ONNX's limit of 2 GiB for a file.")
-    write_atomically(path, _model(original.in_evaluation(record)).SerializeToString())
+    write_atomically(path, _model(in_evaluation(record)).SerializeToString())
 
 
 def _model(record: Record) -> Any:
@@ -70,7 +74,7 @@ def _model(record: Record) -> Any:
     if moved or not _imports_plainly(graph):
         held = zip(blueprint.weight_nodes, weights, strict=True)
         places = {name: (n, orders.get(n, [*range(weights[n].ndim)])) for name, n in held}
-        notes.original = original.describe(record, proto, places)
+        notes.original = describe_original(record, proto, places)
     model = onnx.helper.make_model(
         proto,
         producer_name="dunnock",

@@ -1,4 +1,4 @@
-"""Where a file's inputs may have their samples and their steps. It doesn't say."""
+"""Candidates for the batch and time axes of a file's inputs, which ONNX doesn't mark."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Axes:
 @dataclass(frozen=True)
 class Guess:
     inputs: Sequence[Axes]
-    apart: bool = False  # The file's batch is 1, and the graph is to see each sample as that.
+    apart: bool = False  # Run a graph for a batch of 1 on each sample separately, as vmap would.
 
     @property
     def batch_size(self) -> int | None:
@@ -75,7 +75,7 @@ def guesses(
             Guess([x.fixing(x.open, shape) for x, shape in zip(g.inputs, shapes, strict=True)])
             for g in found
         ]
-        # A model that has no batch axis but a time axis would surprise more than a fixed one.
+        # Drop the candidate with a time axis and no batch axis: fixed shapes are likelier meant.
         found = [g for g in found[:-1] if any(x.open for x in g.inputs)] + closed
     possible = [g for g in found if all(len(x.open) <= 1 for x in g.inputs)]
     if not possible:
@@ -103,5 +103,5 @@ def _matching(x: Axes, extent: int | str, axis: int, recurrent: bool) -> int | N
     others = x.dynamic if isinstance(extent, str) else range(2 * recurrent)
     found = [a for a in (axis, *others) if x.extents[a : a + 1] == (extent,)]
     if isinstance(extent, str):  # Each input may have its own name for the batch.
-        found += [axis] * (axis in x.dynamic) + x.dynamic
+        found += [axis] if axis in x.dynamic else x.dynamic
     return found[0] if found else None

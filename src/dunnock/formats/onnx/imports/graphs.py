@@ -14,11 +14,10 @@ from dunnock.formats.importing.element_types import cast_to, code_of, is_narrow
 from dunnock.formats.importing.folding import UnknownExtentError
 from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value
 from dunnock.formats.onnx.files import onnx
-from dunnock.formats.onnx.imports.parsing import MAXIMUM_NODES, Graph, Node
+from dunnock.formats.onnx.imports.parsing import MAXIMUM_CONVERSIONS, Graph, Node
 from dunnock.graph.types import LayoutError, require
 
 Names = MutableMapping[str, Entry | None]
-_MAXIMUM_CONVERSIONS = 5 * MAXIMUM_NODES  # A loop or a function converts its nodes many times.
 # The ops whose result can be outside the range of their operands' type.
 _OVERFLOWING = {
     *("Abs", "Add", "BitwiseNot", "CumProd", "CumSum", "Div", "Einsum", "Gemm", "MatMul", "Mul"),
@@ -57,14 +56,13 @@ class Runner:
     def _convert_all(
         self, nodes: list[Node], names: ChainMap[str, Any], needed: Collection[str]
     ) -> list[Node]:
-        """Gives those to try again: they use the length of a sequence that a later node makes."""
+        """Returns the nodes deferred because they use a length whose layout a later node makes."""
         later, missing, known = [], set[str](), len(self.context.layouts)
         first_error: ValueError | None = None
         for node in nodes:
             try:
                 if missing.isdisjoint(node.reads):
                     self._convert(node, names, needed)
-                    self.context.progress += 1
                     continue
             except LayoutError:
                 raise  # The tracer ties the two inputs together, and tries again.
@@ -90,7 +88,7 @@ class Runner:
 
     def _convert(self, node: Node, names: ChainMap[str, Any], needed: Collection[str]) -> None:
         self._conversions += 1
-        require(self._conversions <= _MAXIMUM_CONVERSIONS, "Unrolled, it has too many nodes.")
+        require(self._conversions <= MAXIMUM_CONVERSIONS, "Unrolled, it has too many nodes.")
         operator = node.operator
         operands = [_named(names, name) if name else None for name in operator.input]
         results = self._results(node, operands, names, needed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,16 +16,17 @@ from dunnock.formats.errors import inside, reading
 from dunnock.formats.importing.blueprints import record_of
 from dunnock.formats.importing.calls import Context, Entry, Initializer
 from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value, reshaped
-from dunnock.formats.onnx import files, original
+from dunnock.formats.onnx import files
 from dunnock.formats.onnx.imports.axis_inference import Axes, Guess, guesses
 from dunnock.formats.onnx.imports.graphs import Names, Runner
 from dunnock.formats.onnx.imports.parsing import File, Port
-from dunnock.formats.onnx.interface import Interface, Placement
-from dunnock.formats.onnx.notes import Notes
-from dunnock.formats.operators.table import CONVERTERS
+from dunnock.formats.onnx.imports.static_inputs import StaticSources
+from dunnock.formats.onnx.metadata import Interface, Notes, Placement, restore_original
+from dunnock.formats.operators.attention import is_causal_mask
+from dunnock.formats.operators.table import convert
 from dunnock.formats.rows import with_rows
 from dunnock.graph.node import Graph, Node
-from dunnock.graph.types import FLOATS, Array, Samples, Steps, Type, require
+from dunnock.graph.types import FLOATS, Array, Samples, Shape, Steps, Type, require
 from dunnock.network.blueprint import Record, as_tuples
 from dunnock.ops import control, leaves, sequences
 from dunnock.ops.elementwise import Elementwise
@@ -58,7 +59,7 @@ def _original(file: File) -> Record | None:
     notes = _notes(file)
     if not notes.original:
         return None
-    record = original.restore(
+    record = restore_original(
         notes.original, file.model.graph, lambda n: file.graph.tensor(n).array
     )
     return record and replace(record, metadata=_metadata(file, notes))
@@ -67,10 +68,6 @@ def _original(file: File) -> Record | None:
 def _metadata(file: File, notes: Notes) -> dict[str, Any]:
     properties = {key: text for key, text in file.properties.items() if key != files.NOTES}
     return properties | notes.metadata
-
-
-class _MixingError(ValueError):
-    """The file's fixed batch can't grow, because what a sample gives depends on the batch."""
 
 
 class _Importer:
@@ -94,8 +91,14 @@ class _Importer:
         ports = [x for x in file.inputs if x.name not in self.notes.lengths]
         self.ports = [x for x in ports if x.name in needed or not self.chosen]
         self.example = None if example is None else _checked_example(file, self.ports, example)
-        self.pinned: dict[str, Array] = {}  # Inputs that decide shapes or branches.
-        self.settings: set[int] = set()  # The ids of the stored arrays that do.
+        self.static = StaticSources(graph, self.outputs, self._is_trainable)
+        given = self.example or {}
+        self.constants = self.static.fixable(
+            lambda name: (
+                name in graph.stored or (name in given and files.can_be_pinned(given[name]))
+            )
+        )
+        self.pinned = {name: x for name, x in given.items() if name in self.constants}
         stored = graph.stored.values()
         doubles = any(t.data_type == t.DOUBLE and t.dims for t in stored)
         wide = doubles or any(x.dtype == "float64" for x in self.ports)
@@ -106,77 +109,62 @@ class _Importer:
         """The model for the first choice of batch and time axes that the graph allows."""
         ports = [x for x in self.ports if x.name not in self.pinned]
         require(ports, "A model needs an input, and this graph has none.")
-        failures = []
+        errors = []
         for guess in guesses(ports, self.example, self.recurrent):
-            context = self._context(guess)
             try:
-                with contextlib.suppress(_MixingError):
-                    return self._traced(ports, guess, context)
-                if guess.batch_size == 1:
-                    guess = replace(guess, apart=True)
-                    return self._traced(ports, guess, context := self._context(guess))
+                record = self._traced(ports, guess)
+                if record is None and guess.batch_size == 1:
+                    record = self._traced(ports, replace(guess, apart=True))
+                if record:
+                    return record
             except ValueError as error:
-                if self._learn(context):
-                    return self.record()
-                if not self.example and context.undecided & self._names.keys():
-                    error = ValueError(
-                        f"{error} Pass an example=, to fix the inputs that decide it."
-                    )
-                # Of equals, a dynamic file's first guess is the likeliest. With fixed shapes the
-                # last is the literal one, so its error is the graph's own.
-                failures.append((context.progress, guess.is_literal and guess.is_exact, error))
-        raise max(failures, key=lambda failure: failure[:2])[2]
+                errors.append(error)
+        if guess.is_literal and guess.is_exact:  # It assumed nothing, so the fault is the graph's.
+            errors = errors[-1:]
+        message = " With other batch and time axes: ".join(dict.fromkeys(map(str, errors)))
+        if not self.example and self.static.inputs - self.constants:
+            message += " Pass an example=, to fix the inputs that decide shapes or branches."
+        raise ValueError(message) from errors[0]
 
-    def _context(self, guess: Guess) -> Context:
-        size = None if guess.apart else guess.batch_size
-        context = Context(CONVERTERS, self.file.graph.opset, self.dtype, size)
-        context.shortest, context.frozen = self.notes.shortest, self.notes.frozen
-        return context
-
-    def _learn(self, context: Context) -> bool:
-        """Make constants of what a refused setting came from. False if that can't be done."""
-        arrays = {w.value.tensor.node: id(w.stored.array) for w in context.weights.values()}
-        names = {self._names[node] for node in context.undecided if node in self._names}
-        given = {name: (self.example or {}).get(name) for name in names}
-        pinned = {n: x for n, x in given.items() if x is not None and files.can_be_pinned(x)}
-        settings = {arrays[node] for node in context.undecided if node in arrays}
-        if len(pinned) < len(names) or not (pinned or settings):
-            return False
-        self.pinned |= pinned
-        self.settings |= settings
-        return True
-
-    def _is_weight(self, tensor: Initializer, in_node: bool) -> bool:
-        if id(tensor.array) in self.settings:
-            return False
+    def _is_trainable(self, shape: Shape, in_node: bool) -> bool:
         if in_node:
-            return self.train_constants and tensor.array.size > 1
-        return tensor.array.ndim > 0 or self.ours  # PyTorch stores 0.5 and the like as scalars.
+            return self.train_constants and math.prod(shape) > 1
+        return len(shape) > 0 or self.ours  # PyTorch stores 0.5 and the like as scalars.
 
-    def _traced(self, ports: Sequence[Port], guess: Guess, context: Context) -> Record:
+    def _traced(self, ports: Sequence[Port], guess: Guess) -> Record | None:
+        """The model, or `None` if a fixed batch can't grow because its samples interact."""
         named = len(ports) > 1 or self.notes.named_inputs
-        self._names: dict[Node, str] = {}
+        size, notes = None if guess.apart else guess.batch_size, self.notes
+        has_time = any(axes.time is not None for axes in guess.inputs)
 
-        def run(*tensors: Tensor) -> list[Entry]:
-            context.restart(tensors)
-            self._names = {x.node: port.name for port, x in zip(ports, tensors, strict=True)}
+        def is_weight(tensor: Initializer, in_node: bool) -> bool:
+            if tensor.name in self.constants or not self._is_trainable(tensor.array.shape, in_node):
+                return False
+            return not (has_time and tensor.name in self.static.sliced and _is_mask(tensor.array))
+
+        def run(*tensors: Tensor) -> tuple[Context, list[Entry]]:
+            graph = self.file.graph
+            context = Context(
+                convert, graph.opset, self.dtype, tensors, size, notes.shortest, notes.frozen
+            )
             given: Names = {name: Value.constant(x) for name, x in self.pinned.items()}
             for port, axes, x in zip(ports, guess.inputs, tensors, strict=True):
                 value = Value(x.astype(port.dtype), axes.fixed, axes.batch, axes.time)
                 if guess.apart and axes.batch is not None:
                     value = replace(value, batch=None).with_axis(axes.batch)
                 given[port.name] = value
-                for name in (n for n, source in self.notes.lengths.items() if source == port.name):
+                for name in (n for n, source in notes.lengths.items() if source == port.name):
                     given[name] = Value(sequences.lengths(x).astype("int64"), (), 0)
-            return Runner(context, self._is_weight).run(self.file.graph, given, self.outputs)
+            return context, Runner(context, is_weight).run(graph, given, self.outputs)
 
         traced = trace(run, self._types(ports, guess.inputs, named), self.dtype)
+        context, entries = traced.returned
         values = {}
-        for name, entry in zip(self.outputs, traced.returned, strict=True):
+        for name, entry in zip(self.outputs, entries, strict=True):
             with inside(f"The output {name!r}"):
                 values[name] = context.value(entry)
-        if guess.batch_size and not guess.apart:
-            self._require_widened(values)
+        if size and self._mixes_samples(values):
+            return None
         results = {name: _output(y, guess, context) for name, y in values.items()}
         numbers = {name: number for number, name in enumerate(results)}
         nesting = numbers if len(numbers) > 1 else 0
@@ -212,15 +200,14 @@ class _Importer:
             )
         return types
 
-    def _require_widened(self, outputs: Mapping[str, Value]) -> None:
-        """Raise unless a batch of any size means what the file's own does."""
+    def _mixes_samples(self, outputs: Mapping[str, Value]) -> bool:
+        """Whether a sample's outputs depend on the rest of its batch."""
         for name, y in outputs.items():
             has_batch = y.batch == 0 or self.recurrent
             require(has_batch and not y.is_merged, f"The output {name!r} has no batch axis first.")
         graph = Graph((), tuple(y.tensor.node for y in outputs.values()))
         graph = control.bind(graph, training=False, key=control.Key()())
-        if any(node.is_partial or _counts_samples(node, graph) for node in graph.nodes):
-            raise _MixingError
+        return any(node.is_partial or _counts_samples(node, graph) for node in graph.nodes)
 
     def _warn_of_unused(self) -> None:
         graph = self.file.graph
@@ -236,8 +223,14 @@ class _Importer:
             )
 
 
+def _is_mask(array: Array) -> bool:
+    """Whether it is a causal mask, as GPT-2 stores one in a buffer."""
+    table = array.squeeze()
+    return table.ndim == 2 and table[0, 0] != table[0, 1] and is_causal_mask(table)
+
+
 def _counts_samples(node: Node, graph: Graph) -> bool:
-    """Whether it tells how many samples there are, or which one this is, unless to draw for it."""
+    """Whether it reads the batch size, or a sample's index other than to seed random draws."""
     if isinstance(node.op, leaves.Iota) and isinstance(node.rows, Samples):
         return any(user.op != Elementwise("mix") for user in graph.users[node])
     return isinstance(node.op, leaves.Count)

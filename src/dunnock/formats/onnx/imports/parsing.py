@@ -1,4 +1,4 @@
-"""A file's graphs as plain objects. A tensor is read once: if small, when it is first needed."""
+"""A file's graphs as plain objects. Small tensors are read lazily, and none is read twice."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from dunnock.graph.types import MAXIMUM_RANK, require
 
 OLDEST_OPSET = 7
 MAXIMUM_NODES = 20_000
+MAXIMUM_CONVERSIONS = 5 * MAXIMUM_NODES  # A loop or a function converts its nodes many times.
 _LARGE = 2**16  # Elements.
 _DOMAINS = "", "ai.onnx.ml"
 _RUNTIME = "com.microsoft"  # ONNX Runtime's own ops, for which the onnx package has no schemas.
@@ -95,7 +96,7 @@ class File:
         """Raise for the ops that `outputs` need and we lack, and say which outputs need none."""
         if unknown := self.graph.unsupported(outputs):
             others = [name for name in self.graph.outputs if not self.graph.unsupported([name])]
-            hint = f" The outputs {others} need none of them: ask for only those." * bool(others)
+            hint = f" The outputs {others} need none of them: ask for only those." if others else ""
             raise ValueError(f"These ops are not supported: {', '.join(unknown)}.{hint}")
 
 
@@ -168,6 +169,8 @@ class Node:
         inner = (body.needed(body.outputs)[1] for body in self.bodies.values())
         self.reads: set[str] = set(proto.input).union(*inner) - {""}
         self._function = file.functions.get((proto.domain, proto.op_type, proto.overload))
+        tensors = (a.t for a in proto.attribute if a.name == "value" and a.HasField("t"))
+        self.tensor = next(tensors, None) if proto.op_type == "Constant" else None
 
     @property
     def has_converter(self) -> bool:
@@ -239,10 +242,10 @@ class Node:
 
     def definition(self, types: Sequence[Any]) -> Graph:
         """The function that stands for this node, for inputs of these `TypeProto`s."""
-        return self._own_function or self._defined([each.SerializeToString() for each in types])
+        return self.own_function or self._defined([each.SerializeToString() for each in types])
 
     @cached_property
-    def _own_function(self) -> Graph | None:
+    def own_function(self) -> Graph | None:
         """One that the file defines. It is kept, so that every trace finds the same tensors."""
         return self._defined(()) if self._function else None
 
