@@ -10,7 +10,7 @@ from dunnock.ops import sequences, shapes
 from dunnock.ops.tensor import Tensor
 
 
-def with_rows(tensor: Tensor, rows: Rows | None = None) -> Tensor:
+def broadcast_rows(tensor: Tensor, rows: Rows | None = None) -> Tensor:
     """`tensor` with these rows, repeated for them if it has none or has one for each sample."""
     if tensor.rows is None:
         return shapes.broadcast_to(tensor, (rows or Samples(), *tensor.shape))
@@ -29,4 +29,4 @@ def common_rows(tensors: Sequence[Tensor]) -> Any:
 def with_common_rows(*tensors: Tensor) -> list[Tensor]:
     """The tensors, all with rows if any has them."""
     rows = common_rows(tensors)
-    return [with_rows(tensor, rows) if rows else tensor for tensor in tensors]
+    return [broadcast_rows(tensor, rows) if rows else tensor for tensor in tensors]

@@ -35,7 +35,7 @@ class Initializer:
 
 
 @dataclass
-class Parameter:
+class ImportedWeight:
     value: Value
     array: Array
     trainable: bool
@@ -78,7 +78,7 @@ class Pairwise:
 Entry = Value | Initializer | TensorList | Pairwise
 
 
-class Body(Protocol):
+class Subgraph(Protocol):
     """The body of an If, a Loop or a Scan."""
 
     @property
@@ -112,7 +112,7 @@ class Context:
     def __post_init__(self) -> None:
         self.looping = False
         self.layouts = {x.rows: None for x in self.inputs if isinstance(x.rows, Steps)}
-        self.weights: dict[str, Parameter] = {}
+        self.weights: dict[str, ImportedWeight] = {}
         self.layers: dict[str, tuple[str, Tensor]] = {}
         self._values: dict[Initializer, Value] = {}
 
@@ -131,7 +131,7 @@ class Context:
         """An operator's first result, or a list of `outputs`. Operands may be numbers or lists."""
         entries = [x if isinstance(x, Entry | None) else vector(x) for x in operands]
         node = Operator(op_type, [*map(str, range(len(entries)))], [""] * max(outputs, 1))
-        results = Call(node, entries, attributes, self).results()
+        results = OpCall(node, entries, attributes, self).results()
         return results[:outputs] if outputs else results[0]
 
     def value(self, entry: Entry, order: Sequence[int] | None = None) -> Value:
@@ -143,16 +143,16 @@ class Context:
         if isinstance(entry, Value):
             if order and isinstance(entry.tensor.node.op, leaves.Constant):
                 require(len(order) == entry.ndim, f"A weight must have {len(order)} axes.")
-                held = entry.ending(*order)
+                held = entry.axes_last(*order)
                 if (array := folding.constant_value(held.tensor)) is not None:
-                    return held.holding(leaves.constant(array, held.dtype))
+                    return held.with_tensor(leaves.constant(array, held.dtype))
             return entry
         if entry not in self._values:
             held = self.new_weight(entry, order, trainable=entry.name not in self.frozen).value
-            self._values[entry] = held.holding(held.tensor.astype(entry.array.dtype))
+            self._values[entry] = held.with_tensor(held.tensor.astype(entry.array.dtype))
         return self._values[entry]
 
-    def parameter(self, value: Value) -> Parameter:
+    def parameter(self, value: Value) -> ImportedWeight:
         """The weight that `value` is."""
         for parameter in self.weights.values():
             held = parameter.value.tensor.node
@@ -168,7 +168,7 @@ class Context:
 
     def new_weight(
         self, stored: Initializer, order: Sequence[int] | None, trainable: bool
-    ) -> Parameter:
+    ) -> ImportedWeight:
         self.spend(stored.array.size)
         order = tuple(range(stored.array.ndim) if order is None else order)
         require(len(order) == stored.array.ndim, f"{stored.name!r} must have {len(order)} axes.")
@@ -177,7 +177,7 @@ class Context:
         value = Value(
             leaves.placeholder(Type(self.dtype, array.shape)) if held is None else held, order
         )
-        parameter = Parameter(value, array, trainable, stored)
+        parameter = ImportedWeight(value, array, trainable, stored)
         self.weights[unused_name(stored.name, self.weights)] = parameter
         return parameter
 
@@ -193,7 +193,7 @@ def _is_small_constant(entry: Entry) -> bool:
     return isinstance(op, leaves.Constant) and op.type.row_size <= folding.FOLDED_SIZE
 
 
-class Call:
+class OpCall:
     """A node's operands and attributes. An attribute that no one asks for is refused."""
 
     def __init__(
@@ -218,7 +218,7 @@ class Call:
         if all(map(_is_small_constant, [x for x in self.operands if x])):
             small = y.tensor.type.row_size <= folding.FOLDED_SIZE
             array = folding.constant_value(y.tensor) if small else None
-            return y if array is None else y.holding(leaves.constant(array, y.dtype))
+            return y if array is None else y.with_tensor(leaves.constant(array, y.dtype))
         merged = [x for x in self.operands if isinstance(x, Value) and x.is_merged]
         if not merged or y.batch is None or y.factors or self.node.op_type in _RESHAPING:
             return y
@@ -291,4 +291,4 @@ class Call:
         return entries
 
 
-Converter = Callable[[Call], Entry | Sequence[Entry]]
+Converter = Callable[[OpCall], Entry | Sequence[Entry]]

@@ -25,7 +25,7 @@ from dunnock.formats.importing.extents import (
     varies,
 )
 from dunnock.formats.importing.folding import constant_value
-from dunnock.formats.rows import common_rows, with_common_rows, with_rows
+from dunnock.formats.rows import broadcast_rows, common_rows, with_common_rows
 from dunnock.graph.types import Samples, Shape, ShapeError, Steps, require, samples_of
 from dunnock.ops import leaves, sequences, shapes
 from dunnock.ops.primitive import View
@@ -108,7 +108,7 @@ class Value:
     def extent(self, axis: int) -> int:
         return self.tensor.shape[self.position(axis)]
 
-    def holding(self, tensor: Tensor) -> Value:
+    def with_tensor(self, tensor: Tensor) -> Value:
         return replace(self, tensor=tensor)
 
     def renumbered(self, number: Callable[[int], int]) -> Value:
@@ -119,7 +119,7 @@ class Value:
         require(sorted(order) == list(range(self.ndim)), f"{order} is no order of {self.shape}.")
         return self.renumbered(list(order).index)
 
-    def ending(self, *axes: int) -> Value:
+    def axes_last(self, *axes: int) -> Value:
         """The same value, with its tensor transposed so that these axes are last."""
         last = [*map(self.axis, axes)]
         for axis in set(last) - set(self.fixed):
@@ -130,9 +130,9 @@ class Value:
         return replace(self, tensor=shapes.transpose(self.tensor, order), fixed=fixed)
 
     def in_order(self) -> Value:
-        return self.ending(*sorted(self.fixed))
+        return self.axes_last(*sorted(self.fixed))
 
-    def making_room(self, axis: int) -> Value:
+    def with_gap(self, axis: int) -> Value:
         return self.renumbered(lambda old: old + (old >= axis))
 
     def with_axis(self, axis: int) -> Value:
@@ -141,7 +141,7 @@ class Value:
         return replace(self, tensor=tensor, fixed=(axis, *self.fixed))
 
     def unsqueezed(self, axis: int) -> Value:
-        return self.making_room(axis).with_axis(axis)
+        return self.with_gap(axis).with_axis(axis)
 
     def with_rank(self, ndim: int) -> Value:
         return self if self.ndim >= ndim else self.unsqueezed(0).with_rank(ndim)
@@ -149,7 +149,7 @@ class Value:
     def squeezed(self, *axes: int) -> Value:
         axes = tuple(map(self.axis, axes))
         tensor = shapes.squeeze(self.tensor, [self.position(axis) for axis in axes])
-        return self.holding(tensor).without(*axes)
+        return self.with_tensor(tensor).without(*axes)
 
     def without(self, *axes: int) -> Value:
         """Renumber the axes without these, which the tensor has lost or now hides as rows."""
@@ -179,12 +179,12 @@ class Value:
             return self
         require(not isinstance(self.tensor.rows, Steps), "It runs across the dynamic time axis.")
         tensor = shapes.moveaxis(
-            with_rows(self.tensor), self.position(axis) + (not self.tensor.rows), 1
+            broadcast_rows(self.tensor), self.position(axis) + (not self.tensor.rows), 1
         )
         fixed = tuple(a for a in self.fixed if a != self.axis(axis))
         return replace(self, tensor=_as_sequences(tensor), fixed=fixed, time=self.axis(axis))
 
-    def settled(self) -> Value:
+    def with_fixed_time(self) -> Value:
         """The same value, with a time axis of known length as a fixed axis again."""
         layout = self.tensor.rows
         if self.time is None or not isinstance(layout, Steps) or isinstance(layout.source, str):
@@ -244,7 +244,7 @@ def aligned(*values: Value) -> list[Value]:
         lead = bool(value.tensor.rows)
         positions = [lead + value.fixed.index(axis) for axis in order]
         tensor = shapes.transpose(value.tensor, [0] * lead + positions)
-        tensor = with_rows(tensor, rows) if tensor.rows else tensor
+        tensor = broadcast_rows(tensor, rows) if tensor.rows else tensor
         return Value(tensor, order, batch, time, factors)
 
     return [conform(value) for value in ranked]
@@ -252,7 +252,7 @@ def aligned(*values: Value) -> list[Value]:
 
 def elementwise(function: Callable[..., Tensor], *values: Value) -> Value:
     operands = aligned(*values)
-    return operands[0].holding(function(*(operand.tensor for operand in operands)))
+    return operands[0].with_tensor(function(*(operand.tensor for operand in operands)))
 
 
 def expanded(value: Value, shape: Shape) -> Value:
@@ -293,7 +293,7 @@ def reshaped(value: Value, shape: Shape) -> Value:
     # Each group keeps its place in memory, so splitting the channels of an image is free.
     groups = _groups(dict(sorted(old.items())), new)
     groups.sort(key=lambda g: min((value.fixed.index(a) for a in g[0] if old[a] != 1), default=-1))
-    tensor = value.ending(*(axis for axes, _ in groups for axis in axes)).tensor
+    tensor = value.axes_last(*(axis for axes, _ in groups for axis in axes)).tensor
     fixed = tuple(axis for _, axes in groups for axis in axes)
     lead = tensor.shape[: bool(tensor.rows)]
     return replace(like, tensor=shapes.reshape(tensor, (*lead, *map(new.get, fixed))), fixed=fixed)
@@ -319,15 +319,15 @@ def _groups(old: dict[int, int], new: dict[int, int]) -> list[tuple[list[int], l
 
 
 def part(x: Value, axis: int, start: int, stop: int) -> Value:
-    return x.holding(shapes.Slice(x.position(axis), start, stop)(x.tensor))
+    return x.with_tensor(shapes.Slice(x.position(axis), start, stop)(x.tensor))
 
 
 def joined(values: Sequence[Value], axis: int) -> Value:
     require(len({(v.ndim, v.dtype) for v in values}) == 1, "Its inputs differ in rank or type.")
     pieces = aligned(*values)
     tensors = with_common_rows(*(piece.tensor for piece in pieces))
-    position = pieces[0].holding(tensors[0]).position(axis)
-    return pieces[0].holding(shapes.Concatenate(position)(*tensors))
+    position = pieces[0].with_tensor(tensors[0]).position(axis)
+    return pieces[0].with_tensor(shapes.Concatenate(position)(*tensors))
 
 
 def as_number(extent: Any) -> Value:

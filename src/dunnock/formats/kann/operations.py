@@ -12,7 +12,7 @@ import numpy as np
 from dunnock.formats import assembly, channels
 from dunnock.formats.channels import channels_first, pointwise
 from dunnock.formats.kann.file import POOLING, SHARED_DRAW, Code, Entry
-from dunnock.formats.rows import common_rows, with_rows
+from dunnock.formats.rows import broadcast_rows, common_rows
 from dunnock.graph.types import Rows, Steps, require
 from dunnock.ops import activations, arithmetic, control, random, sequences, shapes
 from dunnock.ops.products import einsum
@@ -66,7 +66,7 @@ class Value:
 
     def with_rows(self, rows: Rows | None) -> Value:
         """The same for every sample, or for every step of each sample."""
-        return self.holding(with_rows(self.tensor, rows)) if rows else self
+        return self.holding(broadcast_rows(self.tensor, rows)) if rows else self
 
 
 def standardised(x: Tensor) -> Tensor:

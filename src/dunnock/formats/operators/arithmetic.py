@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.importing.calls import Call, Converter, Entry, Initializer, TensorList
+from dunnock.formats.importing.calls import Converter, Entry, Initializer, OpCall, TensorList
 from dunnock.formats.importing.element_types import cast_to
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.graph.types import Shape, require
@@ -124,37 +124,37 @@ _LOGIC: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _unary(call: Call) -> Value:
+def _unary(call: OpCall) -> Value:
     function, defaults = UNARY[call.node.op_type]
     attributes = {name: call.get(name, default) for name, default in defaults.items()}
     y = function(call.x.tensor, **attributes)
-    return call.x.holding(y if y.dtype == "bool" else y.astype(call.x.dtype))
+    return call.x.with_tensor(y if y.dtype == "bool" else y.astype(call.x.dtype))
 
 
-def _variadic(call: Call, function: Callable[[Tensor, Tensor], Tensor]) -> Value:
+def _variadic(call: OpCall, function: Callable[[Tensor, Tensor], Tensor]) -> Value:
     dtypes = sorted({value.dtype for value in call.values})
     require(len(dtypes) == 1, f"Its inputs must have one type, not {dtypes}.")
     return elementwise(lambda *xs: functools.reduce(function, xs).astype(dtypes[0]), *call.values)
 
 
-def _mean(call: Call) -> Value:
+def _mean(call: OpCall) -> Value:
     total = _variadic(call, ops.add)
-    return total.holding(total.tensor / len(call.operands))
+    return total.with_tensor(total.tensor / len(call.operands))
 
 
-def _mod(call: Call) -> Value:
+def _mod(call: OpCall) -> Value:
     return _variadic(call, ops.fmod if call.get("fmod", 0) else ops.remainder)
 
 
-def _power(call: Call) -> Value:
+def _power(call: OpCall) -> Value:
     x, exponent = call.x, call.constant(1)
     if exponent is not None and exponent.size == 1:
         number = exponent.item()
         number = int(number) if not x.tensor.is_float and float(number).is_integer() else number
-        y = x.holding(ops.power(x.tensor, number)).with_rank(exponent.ndim)
+        y = x.with_tensor(ops.power(x.tensor, number)).with_rank(exponent.ndim)
     else:
         y = elementwise(ops.power if x.tensor.is_float else _power_of_integers, x, call.value(1))
-    return y.holding(y.tensor.astype(x.dtype))
+    return y.with_tensor(y.tensor.astype(x.dtype))
 
 
 def _power_of_integers(base: Tensor, exponent: Tensor) -> Tensor:
@@ -167,7 +167,7 @@ def _power_of_integers(base: Tensor, exponent: Tensor) -> Tensor:
     return ops.where(whole == exponent, y, (base.astype("float64") ** exponent).astype("int64"))
 
 
-def _clip(call: Call) -> Value:
+def _clip(call: OpCall) -> Value:
     x = call.x
     for index, name in ((1, "min"), (2, "max")):
         given = call.get(name, None)
@@ -184,25 +184,25 @@ def _bounded(side: str, x: Tensor, bound: Tensor) -> Tensor:
     return ops.where(beyond | ops.isnan(bound) if may_be_nan else beyond, bound, x)
 
 
-def _gelu(call: Call) -> Value:
+def _gelu(call: OpCall) -> Value:
     approximate = call.choice("approximate", "none", "tanh") == "tanh"
-    return call.x.holding(activations.gelu(call.x.tensor, approximate=approximate))
+    return call.x.with_tensor(activations.gelu(call.x.tensor, approximate=approximate))
 
 
-def _is_infinite(call: Call) -> Value:
+def _is_infinite(call: OpCall) -> Value:
     x = call.x.tensor
     above = (x == math.inf) & bool(call.get("detect_positive", 1))
-    return call.x.holding(above | ((x == -math.inf) & bool(call.get("detect_negative", 1))))
+    return call.x.with_tensor(above | ((x == -math.inf) & bool(call.get("detect_negative", 1))))
 
 
-def _cast(call: Call) -> Value:
+def _cast(call: OpCall) -> Value:
     for only_for_eight_bit_floats in ("saturate", "round_mode"):
         call.get(only_for_eight_bit_floats, None)
     code = call.setting(1).element_type if call.has(1) else call.get("to")
-    return call.x.holding(cast_to(call.x.tensor, code))
+    return call.x.with_tensor(cast_to(call.x.tensor, code))
 
 
-def _identity(call: Call) -> Entry:
+def _identity(call: OpCall) -> Entry:
     # PyTorch's exporter stores equal weights once and aliases them. They must train separately.
     source = call.entry(0)
     if isinstance(source, Initializer) and not call.context.hold:
@@ -218,7 +218,7 @@ def dropped(x: Tensor, rate: float, shape: Shape | None = None) -> Tensor:
     return ops.where(random.bernoulli(rate, shape or x.shape), 0, x * (1 / (1 - rate)))
 
 
-def _dropout(call: Call) -> list[Value]:
+def _dropout(call: OpCall) -> list[Value]:
     x, [rate] = call.x, call.numbers(1, "ratio", 0.5)
     [always] = call.numbers(2, default=False)
     call.get("seed", None)  # The model's own seed takes its place.
@@ -226,7 +226,7 @@ def _dropout(call: Call) -> list[Value]:
     require(0 <= rate < 1, f"The ratio can't be {rate}.")
     call.context.spend(x.tensor.type.row_size * bool(rate))  # Each draw has a constant counter.
     y = control.by_mode(dropped(x.tensor, rate), x.tensor) if rate else x.tensor
-    return [x.holding(y), x.holding(leaves.ones_like(y, "bool"))]
+    return [x.with_tensor(y), x.with_tensor(leaves.ones_like(y, "bool"))]
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -16,10 +16,10 @@ import numpy as np
 from dunnock.formats.importing import folding
 from dunnock.formats.importing.calls import (
     ONLY_ATTENTION,
-    Call,
     Context,
     Converter,
     Entry,
+    OpCall,
     Pairwise,
 )
 from dunnock.formats.importing.extents import inferred
@@ -32,7 +32,7 @@ from dunnock.formats.importing.values import (
     reshaped,
     vector,
 )
-from dunnock.formats.rows import with_rows
+from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.types import Array, Shape, Steps, require
 from dunnock.ops import arithmetic, control, indexing, shapes
 from dunnock.ops.attention import attention
@@ -66,7 +66,7 @@ def attend(
     """`softmax(q @ k.T + key_bias) @ v`, for operands (..., time, size)."""
     if key_bias is not None:  # Append it to the keys, and a 1 to the queries.
         bias = key_bias.with_rank(k.ndim)
-        bias = bias.holding(arithmetic.maximum(bias.tensor.astype(k.dtype), _LOWEST))
+        bias = bias.with_tensor(arithmetic.maximum(bias.tensor.astype(k.dtype), _LOWEST))
         lead = _broadcast(k.shape[:-2], bias.shape[:-2])
         pieces = k, _swapped(bias)
         k = joined([expanded(x, (*lead, k.shape[-2], x.shape[-1])) for x in pieces], -1)
@@ -77,8 +77,8 @@ def attend(
         require(x.time in (None, x.ndim - 2), "Its time axis must be the last but one.")
         heads = sorted(axis for axis in x.fixed if axis < x.ndim - 2)
         positions = [x.ndim - 2] if x.time is None else []
-        x = x.ending(*positions, *heads, x.ndim - 1)
-        held.append(x.holding(with_rows(x.tensor)))
+        x = x.axes_last(*positions, *heads, x.ndim - 1)
+        held.append(x.with_tensor(broadcast_rows(x.tensor)))
     tensors = [
         x.tensor.reshape(*x.tensor.shape[: 1 + (x.time is None)], -1, x.shape[-1]) for x in held
     ]
@@ -118,7 +118,7 @@ def is_causal_mask(table: Array) -> bool:
     return bool((table == np.where(np.tri(*table.shape), table[0, 0], table[0, 1])).all())
 
 
-def convert_pairwise(call: Call) -> Entry | Sequence[Entry] | None:
+def convert_pairwise(call: OpCall) -> Entry | Sequence[Entry] | None:
     """The result of an op that makes or takes a `Pairwise`, and `None` for any other."""
     op_type = call.node.op_type
     if any(isinstance(x, Pairwise) for x in call.operands):
@@ -137,12 +137,12 @@ def _scores(q: Value, k: Value) -> Pairwise:
     return Pairwise(shape, zero, zero, (q, k))
 
 
-def _dots(call: Call) -> Pairwise | None:
+def _dots(call: OpCall) -> Pairwise | None:
     paired = [*map(_time_from_the_end, call.operands)] == [-2, -1]
     return _scores(call.x, _swapped(call.value(1))) if paired else None
 
 
-def _as_matmul(call: Call) -> Entry | None:
+def _as_matmul(call: OpCall) -> Entry | None:
     """An Einsum of two operands that each have a time axis of their own."""
     given, _, result = call.get("equation").replace(" ", "").partition("->")
     operands = [x for x in call.operands if isinstance(x, Value | Pairwise)]
@@ -170,7 +170,7 @@ def _as_matmul(call: Call) -> Entry | None:
     return ordered(call.context.apply("MatMul", *pair), lead + row + column, result)
 
 
-def _filled(call: Call) -> Pairwise | None:
+def _filled(call: OpCall) -> Pairwise | None:
     """An Expand or ConstantOfShape to a shape that ends with two time axes."""
     expands = call.node.op_type == "Expand"
     shape = _broadcast(tuple(call.extents(1)), call.x.shape) if expands else tuple(call.extents(0))
@@ -181,7 +181,7 @@ def _filled(call: Call) -> Pairwise | None:
     return Pairwise(shape, x, x)
 
 
-def _compared(call: Call) -> Pairwise | None:
+def _compared(call: OpCall) -> Pairwise | None:
     """A comparison of the queries' positions with the keys'."""
     places = [*map(_time_from_the_end, call.operands)]
     if places not in ([-2, -1], [-1, -2]):
@@ -198,14 +198,14 @@ def _compared(call: Call) -> Pairwise | None:
     return triangle(_broadcast(*(x.shape for x in call.values)), past, future, "bool")
 
 
-def _pairwise(call: Call) -> Pairwise:
+def _pairwise(call: OpCall) -> Pairwise:
     entry = call.entry(0)
     if not isinstance(entry, Pairwise):
         raise ValueError(ONLY_ATTENTION)
     return entry
 
 
-def _as_pairwise(call: Call, index: int) -> Pairwise:
+def _as_pairwise(call: OpCall, index: int) -> Pairwise:
     entry = call.entry(index)
     if isinstance(entry, Pairwise):
         return entry
@@ -224,7 +224,7 @@ def _everywhere(x: Pairwise) -> Any:
     return values.pop() if len(values) == 1 else None
 
 
-def _elementwise(call: Call) -> Pairwise:
+def _elementwise(call: OpCall) -> Pairwise:
     op_type, context = call.node.op_type, call.context
     operands = [_as_pairwise(call, index) for index in range(len(call.operands))]
     attributes = {name: call.get(name) for name in list(call.unread)}
@@ -259,7 +259,7 @@ def _elementwise(call: Call) -> Pairwise:
     return Pairwise(shape, past, future, (q, k), window=window)
 
 
-def _triangular(call: Call) -> Pairwise:
+def _triangular(call: OpCall) -> Pairwise:
     x, upper, [diagonal] = _pairwise(call), call.get("upper", 1), call.numbers(1, default=0)
     require(not x.dots and x.window is None, ONLY_ATTENTION)
     if upper and diagonal <= 0:  # Sliding-window attention.
@@ -286,7 +286,7 @@ def _with_lead(x: Pairwise, lead: Shape) -> Pairwise:
     return replace(x, shape=(*lead, *x.shape[-2:]), past=past, future=future, dots=dots)
 
 
-def _reshape(call: Call) -> Pairwise:
+def _reshape(call: OpCall) -> Pairwise:
     x, target = _pairwise(call), call.extents(1)
     if not call.get("allowzero", 0):
         target = [x.shape[axis] if n == 0 else n for axis, n in enumerate(target)]
@@ -295,7 +295,7 @@ def _reshape(call: Call) -> Pairwise:
     return _with_lead(x, inferred(tuple(target[:-2]), x.shape[:-2]))
 
 
-def _unsqueeze(call: Call) -> Pairwise:
+def _unsqueeze(call: OpCall) -> Pairwise:
     x, axes = _pairwise(call), call.numbers(1, "axes")
     shape = list(x.shape)
     for axis in sorted(shapes.as_axes(axes, x.ndim + len(axes))):
@@ -304,12 +304,12 @@ def _unsqueeze(call: Call) -> Pairwise:
     return _with_lead(x, tuple(shape[:-2]))
 
 
-def _expand(call: Call) -> Pairwise:
+def _expand(call: OpCall) -> Pairwise:
     x = _pairwise(call)
     return replace(x, shape=_broadcast(x.shape, tuple(call.extents(1))))
 
 
-def _whole_slice(call: Call) -> Pairwise:
+def _whole_slice(call: OpCall) -> Pairwise:
     x, starts, ends = _pairwise(call), call.numbers(1), call.extents(2)
     axes, steps = call.numbers(3, default=range(len(starts))), call.numbers(4, default=1)
     whole = all(
@@ -320,27 +320,27 @@ def _whole_slice(call: Call) -> Pairwise:
     return x
 
 
-def _softmax(call: Call) -> Pairwise:
+def _softmax(call: OpCall) -> Pairwise:
     x, axis = _pairwise(call), call.get("axis", -1 if call.context.opset >= 13 else 1)
     require(x.dots and not x.is_softmax and axis in (-1, x.ndim - 1), ONLY_ATTENTION)
     return replace(x, is_softmax=True)
 
 
-def _dropout(call: Call) -> Pairwise:
+def _dropout(call: OpCall) -> Pairwise:
     x, [rate] = _pairwise(call), call.numbers(1, "ratio", 0.5)
     call.get("seed", None)
     require(x.is_softmax, ONLY_ATTENTION)
     return replace(x, dropout=1 - (1 - x.dropout) * (1 - rate))
 
 
-def _is_nan(call: Call) -> Pairwise:
+def _is_nan(call: OpCall) -> Pairwise:
     """Exporters test for the NaN of a fully masked query. Our softmax never gives one."""
     x = _pairwise(call)
     require(x.is_softmax, ONLY_ATTENTION)
     return triangle(x.shape, False, False, "bool")
 
 
-def _weighted_sums(call: Call) -> Value:
+def _weighted_sums(call: OpCall) -> Value:
     x, v = _pairwise(call), call.value(1)
     if x.dots is None or not x.is_softmax:
         raise ValueError(ONLY_ATTENTION)
@@ -351,13 +351,13 @@ def _weighted_sums(call: Call) -> Value:
         if known is None:  # It also depends on a padding mask.
             checked = control.check(x.future.tensor, x.future.tensor <= _MASKED, _UNMASKED)
             bias = elementwise(
-                lambda p, f: p + 0 * arithmetic.sign(f), x.past, x.future.holding(checked)
+                lambda p, f: p + 0 * arithmetic.sign(f), x.past, x.future.with_tensor(checked)
             )
         require(known is None or (known <= _MASKED).all(), ONLY_ATTENTION)
     return attend(q, k, v, causal=causal, dropout=x.dropout, key_bias=bias, window=x.window)
 
 
-def _einsum(call: Call) -> Entry:
+def _einsum(call: OpCall) -> Entry:
     y = _as_matmul(call)
     if y is None:
         raise ValueError(ONLY_ATTENTION)
@@ -376,7 +376,7 @@ def scaled_dot_product(
         scores = context.apply("Add", scores, context.apply("Trilu", barrier, 1))
     if isinstance(mask, Value):
         seen = context.apply("ReduceMax", mask, [-1])
-        mask = mask.holding(arithmetic.maximum(mask.tensor, _LOWEST))
+        mask = mask.with_tensor(arithmetic.maximum(mask.tensor, _LOWEST))
     if mask is not None:
         scores = context.apply("Add", scores, mask)
     weights = context.apply("Dropout", context.apply("Softmax", scores, axis=-1), dropout)
@@ -386,7 +386,7 @@ def scaled_dot_product(
     return elementwise(lambda y, seen: arithmetic.where(seen > -math.inf, y, 0), y, seen)
 
 
-_MAKERS: dict[str, Callable[[Call], Entry | None]] = {
+_MAKERS: dict[str, Callable[[OpCall], Entry | None]] = {
     **dict.fromkeys(_COMPARISONS, _compared),
     "ConstantOfShape": _filled,
     "Einsum": _as_matmul,

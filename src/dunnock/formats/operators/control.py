@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from dunnock.formats.importing import folding
-from dunnock.formats.importing.calls import Body, Call, Context, Converter, Entry
+from dunnock.formats.importing.calls import Context, Converter, Entry, OpCall, Subgraph
 from dunnock.formats.importing.values import Value, elementwise, joined
-from dunnock.formats.rows import with_rows
+from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.types import Steps, require
 from dunnock.ops import arithmetic, leaves, scan, sequences, shapes
 from dunnock.ops.tensor import Tensor
@@ -19,7 +19,7 @@ State = tuple[Tensor, ...]
 _MAXIMUM_TRIPS = 2048  # The loop is unrolled.
 
 
-def _if(call: Call) -> list[Entry]:
+def _if(call: OpCall) -> list[Entry]:
     otherwise, then, condition = call.get("else_branch"), call.get("then_branch"), call.x
     if folding.is_known(condition.tensor) or not folding.depends_on_floats(condition.tensor):
         [chosen] = call.numbers(0)
@@ -35,7 +35,7 @@ def _either(condition: Value, a: Value, b: Value) -> Value:
     return elementwise(arithmetic.where, condition.squeezed(*range(condition.ndim)), a, b)
 
 
-def _loop(call: Call) -> list[Entry]:
+def _loop(call: OpCall) -> list[Entry]:
     body, context = call.get("body"), call.context
     [count] = call.extents(0, default=[None])
     going = call.setting(1) if call.has(1) else Value.constant(True)
@@ -64,7 +64,7 @@ def _loop(call: Call) -> list[Entry]:
 
 
 def _loop_over_time(
-    call: Call, body: Body, layout: Steps, going: Value, carried: list[Value]
+    call: OpCall, body: Subgraph, layout: Steps, going: Value, carried: list[Value]
 ) -> list[Entry]:
     trips = leaves.Times(layout)().astype("int64")
 
@@ -86,7 +86,7 @@ def _holds_until_the_end(condition: Tensor) -> bool:
     return values is not None and bool((values[:-1] if condition.rows else values).all())
 
 
-def _scan(call: Call) -> list[Value]:
+def _scan(call: OpCall) -> list[Value]:
     require(call.context.opset >= 9, "It needs opset 9 or later.")
     body, count, values = call.get("body"), call.get("num_scan_inputs"), call.values
     require(0 < count <= len(values), f"It can't scan {count} inputs.")
@@ -108,7 +108,7 @@ def _scan(call: Call) -> list[Value]:
         bool(reverse),
     )
     for y, axis, backward in zip(ys, output_axes, backwards, strict=True):
-        y = y if backward == reverse else y.holding(sequences.reverse_steps(y.tensor))
+        y = y if backward == reverse else y.with_tensor(sequences.reverse_steps(y.tensor))
         outputs.append(_along(y, axis))
     return outputs
 
@@ -121,11 +121,13 @@ def _scanned(
     reverse: bool,
 ) -> tuple[list[Value], list[Value]]:
     """The final states and the results of each step, for a body that sees one step of `like`."""
-    initials = [state.holding(with_rows(state.tensor)) for state in carried]
+    initials = [state.with_tensor(broadcast_rows(state.tensor)) for state in carried]
     emitted: list[Value] = []
 
     def step(states: State, _: Any) -> tuple[State, State]:
-        before = [initial.holding(state) for initial, state in zip(initials, states, strict=True)]
+        before = [
+            initial.with_tensor(state) for initial, state in zip(initials, states, strict=True)
+        ]
         outer, context.looping = context.looping, True
         outputs = [*map(context.value, body(before))]
         context.looping = outer
@@ -135,18 +137,18 @@ def _scanned(
             for old, new in zip(before, outputs, strict=False)
         ]
         return (
-            tuple(new.ending(*old.fixed).tensor for old, new in zip(before, after, strict=True)),
-            tuple(with_rows(y.tensor, like.rows) for y in emitted),
+            tuple(new.axes_last(*old.fixed).tensor for old, new in zip(before, after, strict=True)),
+            tuple(broadcast_rows(y.tensor, like.rows) for y in emitted),
         )
 
     finals, ys = scan.scan(step, tuple(x.tensor for x in initials), like, reverse=reverse)
-    return [*map(Value.holding, initials, finals)], [*map(Value.holding, emitted, ys)]
+    return [*map(Value.with_tensor, initials, finals)], [*map(Value.with_tensor, emitted, ys)]
 
 
 def _along(y: Value, axis: int) -> Value:
     """The results of all the steps, with time at `axis`."""
     axis = shapes.as_axis(axis, y.ndim + 1)
-    return replace(y.making_room(axis), time=axis).settled()
+    return replace(y.with_gap(axis), time=axis).with_fixed_time()
 
 
 CONVERTERS: dict[str, Converter] = {"If": _if, "Loop": _loop, "Scan": _scan}

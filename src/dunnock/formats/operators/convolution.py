@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.formats.operators.padding import without_padding
 from dunnock.graph.types import Shape, require
@@ -31,7 +31,7 @@ class _Slide:
         return (self.size - 1) * self.dilation + 1
 
 
-def _slides(call: Call, sizes: Shape) -> list[_Slide]:
+def _slides(call: OpCall, sizes: Shape) -> list[_Slide]:
     count = call.x.ndim - 2
     require(1 <= count == len(sizes) <= 3, f"A window {sizes} doesn't fit shape {call.x.shape}.")
     pads = call.get("pads", [0] * 2 * count)
@@ -44,7 +44,7 @@ def _slides(call: Call, sizes: Shape) -> list[_Slide]:
     return list(map(_Slide, sizes, strides, dilations, pads[:count], pads[count:]))
 
 
-def _auto_pad(call: Call) -> str:
+def _auto_pad(call: OpCall) -> str:
     return call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
@@ -53,7 +53,7 @@ def _sharing(slide: _Slide, padding: int, mode: str) -> _Slide:
     return replace(slide, before=before, after=padding - before)
 
 
-def _fitted(call: Call, sizes: Shape) -> list[_Slide]:
+def _fitted(call: OpCall, sizes: Shape) -> list[_Slide]:
     """The windows, with the padding that `auto_pad` and `ceil_mode` ask for."""
     x, mode, ceil, slides = call.x, _auto_pad(call), call.get("ceil_mode", 0), []
     for axis, slide in enumerate(_slides(call, sizes), 2):
@@ -70,7 +70,7 @@ def _fitted(call: Call, sizes: Shape) -> list[_Slide]:
 
 
 def _channels_last(x: Value) -> Value:
-    return x.ending(*(axis for axis in range(2, x.ndim) if axis != x.time), 1)
+    return x.axes_last(*(axis for axis in range(2, x.ndim) if axis != x.time), 1)
 
 
 def _windows(x: Value, slides: list[_Slide], fill: float = 0.0, groups: int = 1) -> Tensor:
@@ -110,11 +110,11 @@ def _geometry(slides: list[_Slide]) -> tuple[Shape, Shape, Shape]:
     return sizes, strides, dilations
 
 
-def _kernel(call: Call, *order: int) -> Tensor:
+def _kernel(call: OpCall, *order: int) -> Tensor:
     weight = call.value(1, order)
     require(weight.ndim == call.x.ndim, f"A weight {weight.shape} can't take {call.x.shape}.")
     call.choice("kernel_shape", list(weight.shape[2:]))
-    return weight.ending(*order).tensor
+    return weight.axes_last(*order).tensor
 
 
 def _product(x: Tensor, left: str, weight: Tensor, right: str, result: str) -> Tensor:
@@ -134,7 +134,7 @@ def _grouped(x: Tensor, axis: int, groups: int) -> Tensor:
     return x.reshape(shapes.replaced(x.shape, axis, groups, x.shape[axis] // groups))
 
 
-def _biased(call: Call, y: Value) -> Value:
+def _biased(call: OpCall, y: Value) -> Value:
     if not call.has(2):
         return y
     bias = call.value(2)
@@ -144,17 +144,17 @@ def _biased(call: Call, y: Value) -> Value:
     return elementwise(arithmetic.add, y, bias)
 
 
-def _convolve(call: Call) -> Value:
+def _convolve(call: OpCall) -> Value:
     x, groups = _channels_last(call.x), call.get("group", 1)
     weight = _kernel(call, *range(2, x.ndim), 1, 0)
     slides = _fitted(call, weight.shape[-x.ndim : -2])
     taps, g = "ijk"[: len(slides)], "g" * (groups > 1)
     windows = _windows(x, slides, groups=groups)
     y = _product(windows, f"{taps}{g}c", _grouped(weight, -1, groups), f"{taps}c{g}f", f"{g}f")
-    return _biased(call, x.holding(y.reshape(*y.shape[: -1 - len(g)], weight.shape[-1])))
+    return _biased(call, x.with_tensor(y.reshape(*y.shape[: -1 - len(g)], weight.shape[-1])))
 
 
-def _transposed_along_time(call: Call, x: Tensor, weight: Tensor, slide: _Slide) -> Tensor:
+def _transposed_along_time(call: OpCall, x: Tensor, weight: Tensor, slide: _Slide) -> Tensor:
     groups, [extra] = call.get("group", 1), call.get("output_padding", [0])
     _, size, filters = weight.shape
     kernel = weight.reshape(groups, -1, size, filters).transpose(2, 1, 0, 3)
@@ -168,12 +168,14 @@ def _transposed_along_time(call: Call, x: Tensor, weight: Tensor, slide: _Slide)
     )
 
 
-def _convolve_transposed(call: Call) -> Value:
+def _convolve_transposed(call: OpCall) -> Value:
     x, groups, spatial = call.x, call.get("group", 1), range(2, call.x.ndim)
     x, weight = _channels_last(x), _kernel(call, 0, *spatial, 1)
     slides, mode = _slides(call, weight.shape[1 - x.ndim : -1]), _auto_pad(call)
     if x.time == 2 and x.ndim == 3 and x.tensor.ndim == 2 and mode == "NOTSET":
-        return _biased(call, x.holding(_transposed_along_time(call, x.tensor, weight, slides[0])))
+        return _biased(
+            call, x.with_tensor(_transposed_along_time(call, x.tensor, weight, slides[0]))
+        )
     taps, g = "ijk"[: len(slides)], "g" * (groups > 1)
     kernels = _grouped(weight, -x.ndim, groups)
     y = _product(_grouped(x.tensor, -1, groups), f"{g}c", kernels, f"{g}c{taps}f", f"{taps}{g}f")
@@ -190,23 +192,23 @@ def _convolve_transposed(call: Call) -> Value:
             slide = _sharing(slide, extent + extra - size, mode)
         y = shapes.pad_axis(y, first + index, 0, extra)
         y = shapes.Slice(first + index, slide.before, extent + extra - slide.after)(y)
-    return _biased(call, x.holding(y))
+    return _biased(call, x.with_tensor(y))
 
 
-def _pooled(call: Call) -> tuple[Value, list[_Slide], tuple[int, ...]]:
+def _pooled(call: OpCall) -> tuple[Value, list[_Slide], tuple[int, ...]]:
     x, slides = _channels_last(call.x), _fitted(call, call.get("kernel_shape"))
     return x, slides, tuple(range(x.tensor.ndim - 1, x.tensor.ndim - 1 + len(slides)))
 
 
-def _max_pool(call: Call) -> Value:
+def _max_pool(call: OpCall) -> Value:
     call.get("storage_order", 0)  # It concerns only the indices, which are refused if used.
     x, slides, taps = _pooled(call)
-    floats = x if x.tensor.is_float else x.holding(x.tensor.astype(call.context.dtype))
+    floats = x if x.tensor.is_float else x.with_tensor(x.tensor.astype(call.context.dtype))
     peaks = Max(taps, first=True)(_windows(floats, slides, -math.inf))
-    return x.holding(peaks.squeeze(taps).astype(x.dtype))
+    return x.with_tensor(peaks.squeeze(taps).astype(x.dtype))
 
 
-def _average_pool(call: Call) -> Value:
+def _average_pool(call: OpCall) -> Value:
     x, slides, taps = _pooled(call)
     sums, counted = _windows(x, slides).sum(taps), slides
     if call.get("count_include_pad", 0):
@@ -216,7 +218,7 @@ def _average_pool(call: Call) -> Value:
         )
         counted = [replace(slide, before=0, after=0) for slide in slides]
     if not any(slide.before or slide.after or slide.overhang for slide in counted):
-        return x.holding(sums / math.prod(slide.size for slide in slides))
+        return x.with_tensor(sums / math.prod(slide.size for slide in slides))
     # The same windows over ones count the elements in each.
     shape = [1] * x.tensor.ndim
     for axis, (slide, kept) in enumerate(zip(slides, counted, strict=True), 2):
@@ -225,8 +227,8 @@ def _average_pool(call: Call) -> Value:
         else:
             margins = slide.before + slide.after - kept.before - kept.after
             shape[x.position(axis)] = x.extent(axis) + margins
-    ones = x.holding(leaves.ones(tuple(shape), x.dtype))
-    return x.holding(sums / _windows(ones, counted).sum(taps))
+    ones = x.with_tensor(leaves.ones(tuple(shape), x.dtype))
+    return x.with_tensor(sums / _windows(ones, counted).sum(taps))
 
 
 CONVERTERS: dict[str, Converter] = {

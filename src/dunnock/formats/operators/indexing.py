@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from dunnock.formats.importing import folding
-from dunnock.formats.importing.calls import Call, Converter, Pairwise
+from dunnock.formats.importing.calls import Converter, OpCall, Pairwise
 from dunnock.formats.importing.values import (
     Value,
     aligned,
@@ -19,7 +19,7 @@ from dunnock.formats.importing.values import (
 )
 from dunnock.formats.operators.attention import from_table
 from dunnock.formats.operators.padding import without_last_steps
-from dunnock.formats.rows import with_common_rows, with_rows
+from dunnock.formats.rows import broadcast_rows, with_common_rows
 from dunnock.graph.types import INTEGERS, Steps, require
 from dunnock.ops import arithmetic, indexing, leaves, sequences, shapes
 from dunnock.ops.tensor import Tensor
@@ -43,8 +43,8 @@ def take(table: Value, ids: Value, axis: int, shared: int = 0) -> Value:
 
     if axis == table.time:
         require(not common, "It can't share a fixed axis while it indexes the time axis.")
-        times = with_rows(placed.tensor)
-        counts = with_rows(sequences.lengths(source.tensor), times.rows)
+        times = broadcast_rows(placed.tensor)
+        counts = broadcast_rows(sequences.lengths(source.tensor), times.rows)
         times = arithmetic.where(times < 0, times + sequences.per_row(counts, times), times)
         steps = sequences.take_steps(source.tensor, times)
         return Value(steps, chosen + before + after, batch, placed.time)
@@ -81,17 +81,17 @@ def _at(table: Tensor, ids: Tensor, axis: int) -> Tensor:
     return indexing.Take(axis)(table, from_start(ids, table.shape[axis]))
 
 
-def _gather_elements(call: Call) -> Value:
+def _gather_elements(call: OpCall) -> Value:
     x, indices = aligned(*call.values)
     table, ids = with_common_rows(x.tensor, indices.tensor)
-    position = x.holding(table).position(call.get("axis", 0))
+    position = x.with_tensor(table).position(call.get("axis", 0))
     for other in range(bool(table.rows), table.ndim):
         if other != position:
             table = shapes.Slice(other, 0, ids.shape[other])(table)
-    return x.holding(indexing.take_along_axis(table, ids, position))
+    return x.with_tensor(indexing.take_along_axis(table, ids, position))
 
 
-def _slice(call: Call) -> Value | Pairwise:
+def _slice(call: OpCall) -> Value | Pairwise:
     x, starts, ends = call.x, call.numbers(1, "starts"), call.extents(2, "ends")
     axes = call.numbers(3, "axes", range(len(starts)))
     steps = call.numbers(4, default=[1] * len(starts))
@@ -116,7 +116,7 @@ def _slice(call: Call) -> Value | Pairwise:
         if entries := (entries_of(x) or [])[start:end:step]:
             x = joined([each.unsqueezed(0) for each in entries], 0)
             continue
-        x = x.holding(x.tensor[(slice(None),) * x.position(axis) + (slice(start, end, step),)])
+        x = x.with_tensor(x.tensor[(slice(None),) * x.position(axis) + (slice(start, end, step),)])
     return x
 
 
@@ -124,7 +124,7 @@ def _slice_steps(x: Value, start: int, end: int | None, step: int) -> Value:
     layout = sequences.layout_of(x.tensor)
     require(end is None or isinstance(end, int), "It cuts the time axis at another's extent.")
     if (start, step) == (-1, -1) and end is not None and end <= -_ENDLESS:
-        return x.holding(sequences.reverse_steps(x.tensor))
+        return x.with_tensor(sequences.reverse_steps(x.tensor))
     if step == 1 and (start, end) in ((-1, None), (0, 1)) and x.time is not None:
         single = (sequences.last_step if start else sequences.first_step)(x.tensor)
         return Value(shapes.expand_dims(single, 1), (x.time, *x.fixed), x.batch)
@@ -133,9 +133,9 @@ def _slice_steps(x: Value, start: int, end: int | None, step: int) -> Value:
         f"The slice {start}:{end}:{step} of the dynamic time axis is not supported.",
     )
     if (start, step) == (0, 1) and end and (cut := without_last_steps(x.tensor, -end)) is not None:
-        return x.holding(cut)
+        return x.with_tensor(cut)
     shorter = _resized(layout, (end or 0) - start + step - 1, step)
-    return x.holding(sequences.take_steps(x.tensor, leaves.Times(shorter)() * step + start))
+    return x.with_tensor(sequences.take_steps(x.tensor, leaves.Times(shorter)() * step + start))
 
 
 def _resized(layout: Steps, offset: int, stride: int) -> Steps:
@@ -145,7 +145,7 @@ def _resized(layout: Steps, offset: int, stride: int) -> Steps:
     return layout.resized(1, offset, stride)
 
 
-def _pad(call: Call) -> Value:
+def _pad(call: OpCall) -> Value:
     x, pads = call.x, call.numbers(1, "pads")
     mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
     [fill], axes = call.numbers(2, "value", 0), call.numbers(3, default=range(x.ndim))
@@ -155,27 +155,27 @@ def _pad(call: Call) -> Value:
         if x.axis(axis) == x.time:
             require(mode == "constant" and not fill, "The time axis takes only zeros as padding.")
             slide = sequences.StepWindows(sequences.layout_of(x.tensor), 1, 1, 1, before, after)
-            x = x.holding(slide(x.tensor)[:, 0])
+            x = x.with_tensor(slide(x.tensor)[:, 0])
             continue
         position, margins = x.position(axis), (max(before, 0), max(after, 0))
         if min(before, after) < 0:
             crop = shapes.Slice(position, max(-before, 0), x.extent(axis) + min(after, 0))
-            x = x.holding(crop(x.tensor))
+            x = x.with_tensor(crop(x.tensor))
         if mode == "constant":
-            x = x.holding(shapes.pad_axis(x.tensor, position, *margins, fill))
+            x = x.with_tensor(shapes.pad_axis(x.tensor, position, *margins, fill))
         else:
             call.context.spend(x.extent(axis) + sum(margins))
             places = np.pad(np.arange(x.extent(axis)), margins, mode)
-            x = x.holding(indexing.take_known(x.tensor, places, position))
+            x = x.with_tensor(indexing.take_known(x.tensor, places, position))
     return x
 
 
-def _counting(call: Call, shape: tuple[int, ...]) -> Value:
+def _counting(call: OpCall, shape: tuple[int, ...]) -> Value:
     call.context.spend(math.prod(shape))
     return Value.constant(np.arange(math.prod(shape)).reshape(shape))
 
 
-def _triangle(call: Call) -> Value:
+def _triangle(call: OpCall) -> Value:
     x, side = call.x, 1 if call.get("upper", 1) else -1
     diagonal = call.value(1) if call.has(1) else Value.constant(0)
     row, column = _counting(call, (x.extent(-2), 1)), _counting(call, (x.extent(-1),))
@@ -185,11 +185,11 @@ def _triangle(call: Call) -> Value:
     )
 
 
-def _one_hot(call: Call) -> Value:
+def _one_hot(call: OpCall) -> Value:
     ids, [count], (off, on) = call.x, call.numbers(1), call.numbers(2)
     axis, count = shapes.as_axis(call.get("axis", -1), ids.ndim + 1), int(count)
     whole = ids.tensor.astype("int64")
-    ids = ids.holding(arithmetic.where(whole < 0, whole + count, whole)).unsqueezed(axis)
+    ids = ids.with_tensor(arithmetic.where(whole < 0, whole + count, whole)).unsqueezed(axis)
     classes = _counting(call, (count, *(1,) * (ids.ndim - 1 - axis)))
     off, on = (Value.constant(each, call.setting(2).dtype) for each in (off, on))
     return elementwise(lambda i, c, a, b: arithmetic.where(i == c, a, b), ids, classes, on, off)

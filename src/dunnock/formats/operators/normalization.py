@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dunnock.formats.importing.calls import Call, Converter, Initializer, Parameter
+from dunnock.formats.importing.calls import Converter, ImportedWeight, Initializer, OpCall
 from dunnock.formats.importing.extents import fixed_size
 from dunnock.formats.importing.values import Value, elementwise, reshaped
 from dunnock.formats.operators.reductions import REDUCTIONS, mean
@@ -28,12 +28,12 @@ def _standardised(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value,
     return elementwise(arithmetic.multiply, deviations, gain), centre, gain
 
 
-def _scaled_by_channel(call: Call, x: Value) -> Value:
+def _scaled_by_channel(call: OpCall, x: Value) -> Value:
     weight, bias = (_per_channel(x, call.value(index)) for index in (1, 2))
     return elementwise(lambda x, weight, bias: x * weight + bias, x, weight, bias)
 
 
-def _batch_norm(call: Call) -> Value:
+def _batch_norm(call: OpCall) -> Value:
     call.choice("training_mode", 0)
     call.choice("spatial", 1)
     x, epsilon, momentum = call.x, call.get("epsilon", 1e-5), 1 - call.get("momentum", 0.9)
@@ -50,39 +50,39 @@ def _batch_norm(call: Call) -> Value:
     trains = len(running) == 2 and x.tensor.rows and not call.context.looping
     if not trains or any(each.tensor.rows for each in given):
         return y
-    x, (w, b, mean, variance) = x.ending(1), (each.tensor for each in given)
+    x, (w, b, mean, variance) = x.axes_last(1), (each.tensor for each in given)
     training, *moments = normalization.by_batch_statistics(x.tensor, w, b, mean, variance, epsilon)
     for parameter, moment in zip(running, moments, strict=True):
         move_towards(parameter, moment, momentum)
-    return x.holding(control.by_mode(training.astype(x.dtype), y.ending(*x.fixed).tensor))
+    return x.with_tensor(control.by_mode(training.astype(x.dtype), y.axes_last(*x.fixed).tensor))
 
 
-def move_towards(running: Parameter, moment: Tensor, momentum: float) -> None:
+def move_towards(running: ImportedWeight, moment: Tensor, momentum: float) -> None:
     old = running.value.tensor if running.updated is None else running.updated
     running.updated = (old + momentum * (moment - old)).astype(old.dtype)
 
 
-def _trailing_axes(call: Call) -> range:
+def _trailing_axes(call: OpCall) -> range:
     call.choice("stash_type", 1, 11)
     return range(call.x.axis(call.get("axis", -1)), call.x.ndim)
 
 
-def _layer_norm(call: Call) -> list[Value]:
+def _layer_norm(call: OpCall) -> list[Value]:
     x, axes, epsilon = call.x, _trailing_axes(call), call.get("epsilon", 1e-5)
     y, centre, gain = _standardised(x, axes, epsilon)
     if len(axes) == 1 and axes[0] not in (x.batch, x.time):  # The same graph as nn.LayerNorm's.
-        y = x.ending(-1).holding(normalization.standardised(x.ending(-1).tensor, epsilon))
+        y = x.axes_last(-1).with_tensor(normalization.standardised(x.axes_last(-1).tensor, epsilon))
     y = elementwise(arithmetic.multiply, y, call.value(1))
     return [elementwise(arithmetic.add, y, call.value(2)) if call.has(2) else y, centre, gain]
 
 
-def _root_mean_square_norm(call: Call) -> Value:
+def _root_mean_square_norm(call: OpCall) -> Value:
     epsilon = call.get("epsilon", 1e-5)
     power = mean(elementwise(arithmetic.square, call.x), _trailing_axes(call))
     return elementwise(lambda x, p, w: x * (p + epsilon) ** -0.5 * w, call.x, power, call.value(1))
 
 
-def _group_norm(call: Call) -> Value:
+def _group_norm(call: OpCall) -> Value:
     call.choice("stash_type", 1, 11)
     x, epsilon = call.x, call.get("epsilon", 1e-5)
     groups = call.get("num_groups") if call.node.op_type == "GroupNormalization" else x.extent(1)
@@ -96,25 +96,27 @@ def _group_norm(call: Call) -> Value:
         and x.batch in (0, None)
         and weight.tensor.shape == bias.tensor.shape == x.shape[1:2]
     ):
-        x = x.ending(*sorted(set(x.fixed) - {1}), 1)
-        return x.holding(images.group_norm(x.tensor, groups, weight.tensor, bias.tensor, epsilon))
+        x = x.axes_last(*sorted(set(x.fixed) - {1}), 1)
+        return x.with_tensor(
+            images.group_norm(x.tensor, groups, weight.tensor, bias.tensor, epsilon)
+        )
     grouped = reshaped(x, shapes.replaced(x.shape, 1, groups, fixed_size(x.shape[1:2]) // groups))
     y, _, _ = _standardised(grouped, range(2, grouped.ndim), epsilon)
     return _scaled_by_channel(call, reshaped(y, x.shape))
 
 
-def _unit_norm(call: Call) -> Value:
+def _unit_norm(call: OpCall) -> Value:
     norm = REDUCTIONS[f"ReduceL{call.choice('p', 2, 1)}"](call.x, [call.get("axis", -1)])
     return elementwise(lambda x, n: x / arithmetic.where(n == 0, 1, n), call.x, norm)
 
 
-def _local_response_norm(call: Call) -> Value:
-    x, size = call.x.ending(1), call.get("size")
+def _local_response_norm(call: OpCall) -> Value:
+    x, size = call.x.axes_last(1), call.get("size")
     last = x.tensor.ndim - 1
     squares = shapes.pad_axis(x.tensor**2, last, (size - 1) // 2, size // 2)
     power = Windows(last, (size,), (1,), (1,))(squares).mean(-1)
     scale = call.get("bias", 1.0) + call.get("alpha", 1e-4) * power
-    return x.holding(x.tensor / scale ** call.get("beta", 0.75))
+    return x.with_tensor(x.tensor / scale ** call.get("beta", 0.75))
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import numpy as np
 
-from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.formats.operators.indexing import take
 from dunnock.graph.types import require
 from dunnock.ops import arithmetic, ordering
 
 
-def _top_k(call: Call) -> list[Value]:
-    x, [k] = call.x.ending(call.get("axis", -1)), call.numbers(1, "k")
+def _top_k(call: OpCall) -> list[Value]:
+    x, [k] = call.x.axes_last(call.get("axis", -1)), call.numbers(1, "k")
     call.get("sorted", 1)  # They always are.
     call.context.spend(x.tensor.shape[-1])
     values, places = ordering.extremes(x.tensor, k, largest=bool(call.get("largest", 1)))
-    return [x.holding(values), x.holding(places.astype("int64"))]
+    return [x.with_tensor(values), x.with_tensor(places.astype("int64"))]
 
 
-def _reverse_each(call: Call) -> Value:
+def _reverse_each(call: OpCall) -> Value:
     """Each sequence's first `sequence_lens` steps backwards, and the rest as they are."""
     x, time, batch = call.x, call.get("time_axis", 0), call.get("batch_axis", 1)
     require({time, batch} == {0, 1}, "Its time and batch axes must be the first two.")
@@ -30,7 +30,7 @@ def _reverse_each(call: Call) -> Value:
     return take(x.transposed(order), sources.transposed(order[:2]), 1, 1).transposed(order)
 
 
-def _non_zero(call: Call) -> Value:
+def _non_zero(call: OpCall) -> Value:
     """Only of a constant. Older exporters write `arange(n)` as `nonzero(ones(n))`."""
     known = call.constant(0)
     if known is None:

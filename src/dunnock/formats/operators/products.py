@@ -5,10 +5,10 @@ from __future__ import annotations
 import string
 from collections.abc import Sequence
 
-from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.values import Value, common_factors, elementwise, only
 from dunnock.formats.operators.reductions import total
-from dunnock.formats.rows import common_rows, with_rows
+from dunnock.formats.rows import broadcast_rows, common_rows
 from dunnock.graph.types import require
 from dunnock.ops import arithmetic, leaves, products
 
@@ -42,7 +42,7 @@ def _contract(terms: Sequence[str], result: str, values: Sequence[Value]) -> Val
         require(not met, "A fixed axis meets the rows.")
         held = "".join(term[axis] for axis in x.fixed)
         letters.append(_ROW + held if x.tensor.rows else held)
-        tensors.append(with_rows(x.tensor, rows) if x.tensor.rows else x.tensor)
+        tensors.append(broadcast_rows(x.tensor, rows) if x.tensor.rows else x.tensor)
 
     # The rows are kept through the product, and summed after it if the result lacks them.
     full = result + "".join(c for c in (batch, time) if c and c not in result)
@@ -52,10 +52,10 @@ def _contract(terms: Sequence[str], result: str, values: Sequence[Value]) -> Val
     y = Value(tensor, tuple(map(full.index, fixed)), places[0], places[1], factors)
     extra = range(len(result), len(full))
     y = total(y, extra).squeezed(*extra)
-    return y if y.tensor.is_float else y.holding(y.tensor.astype(values[0].dtype))
+    return y if y.tensor.is_float else y.with_tensor(y.tensor.astype(values[0].dtype))
 
 
-def _matmul(call: Call) -> Value:
+def _matmul(call: OpCall) -> Value:
     a, b = call.values
     require(a.ndim and b.ndim, "It takes no scalars.")
     stacked = _STACKED[: max(a.ndim, b.ndim, 2) - 2]
@@ -65,7 +65,7 @@ def _matmul(call: Call) -> Value:
     return _contract([left, right], stacked + row + column, [a, b])
 
 
-def _gemm(call: Call) -> Value:
+def _gemm(call: OpCall) -> Value:
     flipped, alpha, beta = call.get("transB", 0), call.get("alpha", 1.0), call.get("beta", 1.0)
     terms = ["km" if call.get("transA", 0) else "mk", "nk" if flipped else "kn"]
     y = _contract(terms, "mn", [call.x, call.value(1, (1, 0) if flipped else None)])
@@ -78,11 +78,11 @@ def _gemm(call: Call) -> Value:
 def _scaled(x: Value, factor: float) -> Value:
     """A factor of 0 gives zeros even for NaN, as in BLAS, and a whole one keeps integers exact."""
     if factor in (0, 1):
-        return x if factor else x.holding(leaves.zeros_like(x.tensor))
-    return x.holding((x.tensor * (int(factor) if factor % 1 == 0 else factor)).astype(x.dtype))
+        return x if factor else x.with_tensor(leaves.zeros_like(x.tensor))
+    return x.with_tensor((x.tensor * (int(factor) if factor % 1 == 0 else factor)).astype(x.dtype))
 
 
-def _einsum(call: Call) -> Value:
+def _einsum(call: OpCall) -> Value:
     equation, values = call.get("equation").replace(" ", ""), call.values
     given, arrow, result = equation.partition("->")
     terms, named = given.split(","), sorted(set(equation) & set(string.ascii_letters))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.element_types import name_of
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.graph.node import Node
@@ -86,8 +86,8 @@ def _dequantized(
         levels = (x.tensor + SIGNED_ZERO).astype("uint8")
     step, point = _grid(x, scale, zero, axis, signed=levels is not None and x.dtype != "uint8")
     if levels is None:  # Wider integers, such as a bias.
-        return x.holding((x.tensor.astype(step.dtype) - point) * step)
-    return x.holding(Dequantize()(levels, step, point))
+        return x.with_tensor((x.tensor.astype(step.dtype) - point) * step)
+    return x.with_tensor(Dequantize()(levels, step, point))
 
 
 def _quantized(x: Value, scale: Value, zero: Value | None, axis: int = 1) -> Value:
@@ -95,30 +95,30 @@ def _quantized(x: Value, scale: Value, zero: Value | None, axis: int = 1) -> Val
     signed = zero is not None and zero.dtype != "uint8"
     step, point = _grid(x, scale, zero, axis, signed)
     levels = Quantize()(x.tensor.astype(step.dtype), step, point)
-    return x.holding(_signed(levels) if signed else levels)
+    return x.with_tensor(_signed(levels) if signed else levels)
 
 
-def _optional(call: Call, index: int) -> Value | None:
+def _optional(call: OpCall, index: int) -> Value | None:
     return call.setting(index) if call.has(index) else None
 
 
-def _operand(call: Call, index: int, axis: int = 1) -> Value:
+def _operand(call: OpCall, index: int, axis: int = 1) -> Value:
     """The operand at `index`, dequantised by the two that follow it."""
     return _dequantized(
         call.value(index), call.setting(index + 1), _optional(call, index + 2), axis
     )
 
 
-def _result(call: Call, y: Value, index: int) -> Value:
+def _result(call: OpCall, y: Value, index: int) -> Value:
     return _quantized(y, call.setting(index), _optional(call, index + 1))
 
 
-def _passed_on(call: Call, *names: str) -> dict[str, Any]:
+def _passed_on(call: OpCall, *names: str) -> dict[str, Any]:
     given = {name: call.get(name, None) for name in names}
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _quantize_linear(call: Call) -> Value:
+def _quantize_linear(call: OpCall) -> Value:
     call.choice("block_size", 0)
     _passed_on(call, "saturate", "precision")
     kind, zero = name_of(call.get("output_dtype", 0)), _optional(call, 2)
@@ -127,30 +127,30 @@ def _quantize_linear(call: Call) -> Value:
     return _quantized(call.x, call.setting(1), zero, call.get("axis", 1))
 
 
-def _dequantize_linear(call: Call) -> Value:
+def _dequantize_linear(call: OpCall) -> Value:
     call.choice("block_size", 0)
     call.get("output_dtype", 0)
     grid = call.setting(1), _optional(call, 2), call.get("axis", 1)
     return _dequantized(call.x, *grid, only_bytes=False)
 
 
-def _dynamic_quantize(call: Call) -> Sequence[Value]:
+def _dynamic_quantize(call: OpCall) -> Sequence[Value]:
     """The range is that of the whole batch, as ONNX defines it."""
     x = call.x.tensor
     low, high = arithmetic.minimum(x.min(), 0), arithmetic.maximum(x.max(), 0)
     scale = arithmetic.where(high > low, (high - low) / HIGHEST_LEVEL, 1)
     zero = arithmetic.apply("rint", -low / scale).astype("uint8")
     levels = Quantize()(x, scale, zero.astype(x.dtype))
-    return call.x.holding(levels), Value.of(scale), Value.of(zero)
+    return call.x.with_tensor(levels), Value.of(scale), Value.of(zero)
 
 
-def _convolution(call: Call, x: Value, weights: Value) -> Value:
+def _convolution(call: OpCall, x: Value, weights: Value) -> Value:
     attributes = _passed_on(call, *_WINDOW, "dilations", "group")
     y: Value = call.context.apply("Conv", x, weights, **attributes)
     return y
 
 
-def _with_bias(call: Call, y: Value, index: int, factor: float = 1.0) -> Value:
+def _with_bias(call: OpCall, y: Value, index: int, factor: float = 1.0) -> Value:
     """A bias is in units of the product of the two scales, which are operands 1 and 4."""
     if not call.has(index):
         return y
@@ -162,17 +162,17 @@ def _with_bias(call: Call, y: Value, index: int, factor: float = 1.0) -> Value:
     return elementwise(arithmetic.add, y, bias)
 
 
-def _linear_convolution(call: Call) -> Value:
+def _linear_convolution(call: OpCall) -> Value:
     y = _convolution(call, _operand(call, 0), _operand(call, 3, axis=0))
     return _result(call, _with_bias(call, y, 8), 6)
 
 
-def _linear_matmul(call: Call) -> Value:
+def _linear_matmul(call: OpCall) -> Value:
     y = call.context.apply("MatMul", _operand(call, 0, axis=-2), _operand(call, 3, axis=-1))
     return _result(call, y, 6)
 
 
-def _linear_gemm(call: Call) -> Value:
+def _linear_gemm(call: OpCall) -> Value:
     attributes = _passed_on(call, "transA", "transB", "alpha")
     weights = _operand(call, 3, axis=0 if attributes.get("transB") else 1)
     y = call.context.apply("Gemm", _operand(call, 0), weights, **attributes)
@@ -180,25 +180,25 @@ def _linear_gemm(call: Call) -> Value:
     return _result(call, y, 7) if call.has(7) else y
 
 
-def _centred(call: Call, index: int, axis: int) -> Value:
+def _centred(call: OpCall, index: int, axis: int) -> Value:
     """An operand of an integer product, less its zero point. Doubles hold its sums exactly."""
     return _dequantized(call.value(index), Value.constant(1.0), _optional(call, index + 2), axis)
 
 
-def _integer_convolution(call: Call) -> Value:
+def _integer_convolution(call: OpCall) -> Value:
     y = _convolution(call, _centred(call, 0, 1), _centred(call, 1, 0))
-    return y.holding(y.tensor.astype("int32"))
+    return y.with_tensor(y.tensor.astype("int32"))
 
 
-def _integer_matmul(call: Call) -> Value:
+def _integer_matmul(call: OpCall) -> Value:
     y: Value = call.context.apply("MatMul", _centred(call, 0, -2), _centred(call, 1, -1))
-    return y.holding(y.tensor.astype("int32"))
+    return y.with_tensor(y.tensor.astype("int32"))
 
 
 def _between(op_type: str, operands: int, *attributes: str) -> Converter:
     """ONNX Runtime's quantised form of a float operator."""
 
-    def convert(call: Call) -> Value:
+    def convert(call: OpCall) -> Value:
         call.choice("channels_last", 0)
         values = [_operand(call, 3 * number) for number in range(operands)]
         y = call.context.apply(op_type, *values, **_passed_on(call, *attributes))
@@ -207,13 +207,13 @@ def _between(op_type: str, operands: int, *attributes: str) -> Converter:
     return convert
 
 
-def _linear_softmax(call: Call) -> Value:
+def _linear_softmax(call: OpCall) -> Value:
     x, axis = _operand(call, 0), call.get("axis", -1)
     require(call.get("opset") >= 13 or x.axis(axis) == x.ndim - 1, "Its opset is too old.")
     return _result(call, call.context.apply("Softmax", x, axis=x.axis(axis)), 3)
 
 
-def _linear_concatenation(call: Call) -> Value:
+def _linear_concatenation(call: OpCall) -> Value:
     pieces = [_operand(call, index) for index in range(2, len(call.operands), 3)]
     return _result(call, call.context.apply("Concat", *pieces, axis=call.get("axis")), 0)
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.formats.importing.calls import Call, Context, Converter
+from dunnock.formats.importing.calls import Context, Converter, OpCall
 from dunnock.formats.importing.values import Value, aligned
 from dunnock.formats.operators.arithmetic import UNARY
-from dunnock.formats.rows import with_rows
+from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.types import Samples, Steps, require
 from dunnock.ops import arithmetic, leaves, products, scan, sequences, shapes
 from dunnock.ops.tensor import Tensor
@@ -24,14 +24,16 @@ def _times(x: Tensor, weight: Tensor) -> Tensor:
     if not weight.rows:
         return x @ weight
     lead = "nN"[: x.ndim - 1]
-    return products.einsum(f"{lead}i,nio->{lead}o", x, with_rows(weight, x.rows))
+    return products.einsum(f"{lead}i,nio->{lead}o", x, broadcast_rows(weight, x.rows))
 
 
 def _beside(x: Tensor, vector: Tensor) -> Tensor:
     """A vector that may have a row for each sample, to broadcast against `x`."""
     if not vector.rows:
         return vector
-    return with_rows(vector, x.rows).reshape(x.shape[0], *(1,) * (x.ndim - 2), vector.shape[-1])
+    return broadcast_rows(vector, x.rows).reshape(
+        x.shape[0], *(1,) * (x.ndim - 2), vector.shape[-1]
+    )
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ _KINDS = {
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-def _activations(call: Call, kind: _Kind, directions: int) -> list[list[Activation]]:
+def _activations(call: OpCall, kind: _Kind, directions: int) -> list[list[Activation]]:
     names, count = call.get("activations", kind.activations * directions), len(kind.activations)
     require(len(names) >= count * directions, f"The activations {names} are too few.")
     given = {key: iter(call.get(f"activation_{key}", [])) for key in ("alpha", "beta")}
@@ -121,16 +123,16 @@ def _activations(call: Call, kind: _Kind, directions: int) -> list[list[Activati
     return [functions[count * d : count * (d + 1)] for d in range(directions)]
 
 
-def _parameter(call: Call, index: int, shape: tuple[int, ...]) -> list[Tensor]:
+def _parameter(call: OpCall, index: int, shape: tuple[int, ...]) -> list[Tensor]:
     """An operand's part for each direction. A matrix is held as (inputs, units)."""
     order = (0, 2, 1) if len(shape) == 3 else (0, 1)
     value = call.value(index, order)
     require(value.shape == shape, f"{call.node.input[index]!r} is {value.shape}, not {shape}.")
-    tensor = value.ending(*order).tensor
+    tensor = value.axes_last(*order).tensor
     return [tensor[:, d] if tensor.rows else tensor[d] for d in range(shape[0])]
 
 
-def _recurrent(call: Call) -> list[Value]:
+def _recurrent(call: OpCall) -> list[Value]:
     kind, batch_first = _KINDS[call.node.op_type], call.choice("layout", 0, 1)
     reverses = _REVERSED[call.choice("direction", *_REVERSED)]
     require(call.x.ndim == 3, f"Its input must have three axes, not shape {call.x.shape}.")
@@ -175,7 +177,7 @@ def recur(
     # A streaming model's single step needs no loop.
     single = x.shape[0] == 1 and lengths is None and not isinstance(x.tensor.rows, Steps)
     single = single and not any(each.weight.rows or each.input_weight.rows for each in directions)
-    x = x.squeezed(0).making_room(0) if single else context.along_time(x, 0)
+    x = x.squeezed(0).with_gap(0) if single else context.along_time(x, 0)
     fixed = (0,) if 1 in x.fixed else ()  # The batch is the rows, a fixed axis, or both.
     steps = shapes.moveaxis(x.tensor, bool(x.tensor.rows) + x.fixed.index(2), -1)
     given = [v.tensor.rows for states in initials for v in states or ()]
@@ -211,11 +213,11 @@ def recur(
     y, *finals = (shapes.stack(parts, -2) for parts in zip(*results, strict=True))
     states = [Value(each, (*fixed, 1, 2), batch, None, x.factors) for each in finals]
     if single:
-        return [states[0].holding(y).unsqueezed(1), *states]
-    return [Value(y, (*fixed, 2, 3), batch, 1, x.factors).settled(), *states]
+        return [states[0].with_tensor(y).unsqueezed(1), *states]
+    return [Value(y, (*fixed, 2, 3), batch, 1, x.factors).with_fixed_time(), *states]
 
 
-def _initial(call: Call, index: int, count: int, batch_first: bool) -> list[Value] | None:
+def _initial(call: OpCall, index: int, count: int, batch_first: bool) -> list[Value] | None:
     """A state for each direction; or none, for the zeros that exporters store."""
     known = call.constant(index)
     if not call.has(index) or (known is not None and not known.any()):
@@ -223,7 +225,7 @@ def _initial(call: Call, index: int, count: int, batch_first: bool) -> list[Valu
     state = call.value(index).transposed((1, 0, 2) if batch_first else (0, 1, 2))
     require(state.extent(0) == count, f"An initial state can't have shape {state.shape}.")
     parts = shapes.split(state.tensor, count, state.position(0))
-    return [state.holding(part).squeezed(0) for part in parts]
+    return [state.with_tensor(part).squeezed(0) for part in parts]
 
 
 def _run(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.extents import fixed_size, product
 from dunnock.formats.importing.values import Value, as_number, elementwise, reshaped
 from dunnock.formats.operators.arithmetic import logarithm
@@ -31,7 +31,7 @@ def _reduction(fixed: Callable[..., Tensor], steps: Callable[[Tensor], Tensor]) 
     def reduce(x: Value, axes: Sequence[int]) -> Value:
         axes = [x.axis(axis) for axis in axes]
         positions = [x.position(axis) for axis in axes if axis in x.fixed]
-        x = x.holding(fixed(x.tensor, positions, keepdims=True))
+        x = x.with_tensor(fixed(x.tensor, positions, keepdims=True))
         if x.time is not None and x.time in axes:
             x = replace(x, tensor=steps(x.tensor), time=None).with_axis(x.time)
         if x.batch is not None and x.batch in axes:
@@ -61,7 +61,7 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _product(x: Value, axes: Sequence[int]) -> Value:
-    return x.holding(aggregates.prod(x.tensor, [*map(x.position, axes)], keepdims=True))
+    return x.with_tensor(aggregates.prod(x.tensor, [*map(x.position, axes)], keepdims=True))
 
 
 def _mean(x: Value, axes: Sequence[int]) -> Value:
@@ -93,7 +93,7 @@ REDUCTIONS: dict[str, Reduction] = {
 }
 
 
-def _reduce(call: Call) -> Value:
+def _reduce(call: OpCall) -> Value:
     x, axes = call.x, call.numbers(1, "axes", [])
     if not call.get("noop_with_empty_axes", 0) and not axes:
         axes = range(x.ndim)
@@ -101,11 +101,11 @@ def _reduce(call: Call) -> Value:
     if empty and call.node.op_type in ("ReduceMax", "ReduceMin"):
         require(x.tensor.is_float, "An empty axis of whole numbers or booleans is not supported.")
     y = REDUCTIONS[call.node.op_type](x, axes)
-    y = y.holding(y.tensor.astype(x.dtype))
+    y = y.with_tensor(y.tensor.astype(x.dtype))
     return y if call.get("keepdims", 1) else y.squeezed(*axes)
 
 
-def _extreme_position(call: Call) -> Value:
+def _extreme_position(call: OpCall) -> Value:
     x, axis = call.x, call.get("axis", 0)
     find = reductions.argmax if call.node.op_type == "ArgMax" else reductions.argmin
     position = x.position(axis)
@@ -114,11 +114,11 @@ def _extreme_position(call: Call) -> Value:
         found = x.extent(axis) - 1 - find(shapes.flip(x.tensor, position), position, keepdims=True)
     else:
         found = find(x.tensor, position, keepdims=True)
-    y = x.holding(found.astype("int64"))
+    y = x.with_tensor(found.astype("int64"))
     return y if call.get("keepdims", 1) else y.squeezed(axis)
 
 
-def _softmax(call: Call) -> Value:
+def _softmax(call: OpCall) -> Value:
     x, in_logs = call.x, call.node.op_type == "LogSoftmax"
     old = call.context.opset < 13  # These flatten all the axes from theirs on.
     axis = x.axis(call.get("axis", 1 if old else -1))
@@ -126,24 +126,24 @@ def _softmax(call: Call) -> Value:
         require(set(range(axis, x.ndim)) <= set(x.fixed), "It flattens the batch or time axis.")
         x = reshaped(x, (*x.shape[:axis], fixed_size(x.shape[axis:])))
     if axis in x.fixed and not in_logs:
-        y = x.holding(activations.softmax(x.tensor, x.position(axis)))
+        y = x.with_tensor(activations.softmax(x.tensor, x.position(axis)))
     else:
         shifted = elementwise(lambda x, m: x - arithmetic.stop_gradient(m), x, peak(x, [axis]))
         sums = total(elementwise(arithmetic.exp, shifted), [axis])
-        y = elementwise(arithmetic.subtract, shifted, sums.holding(logarithm(sums.tensor)))
+        y = elementwise(arithmetic.subtract, shifted, sums.with_tensor(logarithm(sums.tensor)))
         y = y if in_logs else elementwise(arithmetic.exp, y)
     return y if y.ndim == call.x.ndim else reshaped(y, call.x.shape)
 
 
-def _hardmax(call: Call) -> Value:
+def _hardmax(call: OpCall) -> Value:
     require(call.context.opset >= 13, "It needs opset 13 or later.")
-    x = call.x.ending(call.get("axis", -1))
+    x = call.x.axes_last(call.get("axis", -1))
     call.context.spend(count := x.tensor.shape[-1])
     chosen = x.tensor.argmax(-1, keepdims=True) == leaves.iota(count)
-    return x.holding(chosen.astype(x.dtype))
+    return x.with_tensor(chosen.astype(x.dtype))
 
 
-def _running(call: Call) -> Value:
+def _running(call: OpCall) -> Value:
     x, [axis], multiplies = call.x, call.numbers(1), call.node.op_type == "CumProd"
     if x.axis(axis) == x.time:
         return _running_over_steps(call, arithmetic.multiply if multiplies else arithmetic.add)
@@ -154,10 +154,10 @@ def _running(call: Call) -> Value:
         later = shapes.pad_axis(tensor, position, 1, 0, int(multiplies))
         tensor = shapes.Slice(position, 0, x.extent(axis))(later)
     tensor = (aggregates.cumprod if multiplies else reductions.cumsum)(tensor, position)
-    return x.holding(shapes.flip(tensor, flipped).astype(x.dtype))
+    return x.with_tensor(shapes.flip(tensor, flipped).astype(x.dtype))
 
 
-def _running_over_steps(call: Call, combine: Callable[[Tensor, Tensor], Tensor]) -> Value:
+def _running_over_steps(call: OpCall, combine: Callable[[Tensor, Tensor], Tensor]) -> Value:
     x, exclusive = call.x.tensor, call.get("exclusive", 0)
 
     def step(before: Tensor, each: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,7 +165,7 @@ def _running_over_steps(call: Call, combine: Callable[[Tensor, Tensor], Tensor])
         return after, before if exclusive else after
 
     start = leaves.full((Samples(), *x.shape[1:]), int(combine is arithmetic.multiply), x.dtype)
-    return call.x.holding(scan.scan(step, start, x, reverse=bool(call.get("reverse", 0)))[1])
+    return call.x.with_tensor(scan.scan(step, start, x, reverse=bool(call.get("reverse", 0)))[1])
 
 
 CONVERTERS: dict[str, Converter] = {

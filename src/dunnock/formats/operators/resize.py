@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.values import Value
 from dunnock.graph.types import Array, Steps, require
 from dunnock.ops import arithmetic, indexing, leaves, sequences, shapes
@@ -57,8 +57,8 @@ def nearest(x: Value, axis: int, places: Array) -> Value:
     old, position = x.extent(axis), x.position(axis)
     places = places.clip(0, old - 1).astype("int64")
     if np.array_equal(places, np.arange(old).repeat(len(places) // old)):
-        return x.holding(shapes.repeat(x.tensor, len(places) // old, position))
-    return x.holding(indexing.take_known(x.tensor, places, position))
+        return x.with_tensor(shapes.repeat(x.tensor, len(places) // old, position))
+    return x.with_tensor(indexing.take_known(x.tensor, places, position))
 
 
 def repeated_steps(x: Value, scale: float) -> Value:
@@ -67,7 +67,7 @@ def repeated_steps(x: Value, scale: float) -> Value:
         "The dynamic time axis can only be repeated a whole number of times.",
     )
     longer = sequences.layout_of(x.tensor).resized(int(scale), 0, 1)
-    return x.holding(sequences.take_steps(x.tensor, leaves.Times(longer)() // int(scale)))
+    return x.with_tensor(sequences.take_steps(x.tensor, leaves.Times(longer)() // int(scale)))
 
 
 def interpolated(
@@ -88,10 +88,10 @@ def interpolated(
         for at, weight in zip(taps, weights, strict=True)
         if weight.any()
     ]
-    return x.holding(functools.reduce(operator.add, terms))
+    return x.with_tensor(functools.reduce(operator.add, terms))
 
 
-def _resize(call: Call) -> Value:
+def _resize(call: OpCall) -> Value:
     x, modern = call.x, call.context.opset >= 11
     mode = call.choice("mode", "nearest", "linear", "bilinear", "cubic")
     require(mode == "nearest" or x.tensor.is_float, "Only floats can be interpolated.")
@@ -137,11 +137,11 @@ def _resize(call: Call) -> Value:
             x = interpolated(x, axis, places.astype(float), shape, blur=blur, inside=inside)
     for axis, mask in outside:
         mask = mask.reshape(-1, *(1,) * (x.tensor.ndim - 1 - x.position(axis)))
-        x = x.holding(arithmetic.where(mask, beyond, x.tensor).astype(x.dtype))
+        x = x.with_tensor(arithmetic.where(mask, beyond, x.tensor).astype(x.dtype))
     return x
 
 
-def _sizes(call: Call, axes: list[int]) -> list[tuple[int, np.float32]]:
+def _sizes(call: OpCall, axes: list[int]) -> list[tuple[int, np.float32]]:
     """The new extent and the scale of each axis. The extent means nothing for the batch or time."""
     x, size = call.x, call.context.batch_size
     policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from dunnock.formats.importing import folding, symbolic
-from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.values import (
     Value,
     aligned,
@@ -65,19 +65,19 @@ def _scattered(table: Tensor, ids: Tensor, updates: Tensor, reduction: str) -> T
     return _COMBINE[reduction](table, reduce(terms, axis + 1)).astype(table.dtype)
 
 
-def _scatter_elements(call: Call) -> Value:
+def _scatter_elements(call: OpCall) -> Value:
     (x, ids, updates), reduction = call.values, call.choice("reduction", *_COMBINE)
     axis = x.axis(call.get("axis", 0))
     require(x.ndim == ids.ndim == updates.ndim, "Its inputs differ in rank.")
     block = x
     for other in set(x.fixed) & set(ids.fixed) - {axis, x.batch}:
         block = part(block, other, 0, ids.extent(other))
-    held = [value.ending(axis) for value in aligned(block, ids, updates)]
+    held = [value.axes_last(axis) for value in aligned(block, ids, updates)]
     table, places, new = with_common_rows(*(value.tensor for value in held))
     places = shapes.broadcast_to(places, (*table.shape[:-1], places.shape[-1]))
     new = shapes.broadcast_to(new, places.shape)
     result = _scattered(table, from_start(places, table.shape[-1]), new, reduction)
-    return overwritten(x, [0] * x.ndim, held[0].holding(result))
+    return overwritten(x, [0] * x.ndim, held[0].with_tensor(result))
 
 
 def counts_samples(ids: Value) -> bool:
@@ -91,7 +91,7 @@ def _within_samples(ids: Value) -> Value:
     """Indices whose first column is the sample's own number, without that column."""
     node, first = ids.tensor.node, part(ids, -1, 0, 1)
     if node.op == shapes.Concatenate(ids.position(-1)):  # The other columns may depend on data.
-        first = part(ids.holding(Tensor(node.inputs[0])), -1, 0, 1)
+        first = part(ids.with_tensor(Tensor(node.inputs[0])), -1, 0, 1)
     require(counts_samples(first), "It indexes across the batch.")
     return part(ids, -1, 1, ids.extent(-1))
 
@@ -112,7 +112,7 @@ def _columns(ids: Value) -> list[Value]:
     return [part(ids, -1, n, n + 1).squeezed(-1) for n in range(ids.extent(-1))]
 
 
-def _gather_nd(call: Call) -> Value:
+def _gather_nd(call: OpCall) -> Value:
     (x, ids), shared = call.values, call.get("batch_dims", 0)
     if x.batch == 0 == shared:
         ids, shared = _within_samples(ids), 1
@@ -124,7 +124,7 @@ def _gather_nd(call: Call) -> Value:
     return take(table, flat_ids(_columns(ids), extents), shared, shared)
 
 
-def _scatter_nd(call: Call) -> Value:
+def _scatter_nd(call: OpCall) -> Value:
     (x, ids, updates), reduction = call.values, call.choice("reduction", *_COMBINE)
     if x.batch != 0 or x.is_merged:
         return _scatter_items(x, ids, updates, reduction)
@@ -132,7 +132,7 @@ def _scatter_nd(call: Call) -> Value:
     x, ids, updates = (
         expanded(v, (x.shape[0], *v.shape[1:])).without(0) for v in (x, ids, updates)
     )
-    return replace(_scatter_items(x, ids, updates, reduction).making_room(0), batch=0)
+    return replace(_scatter_items(x, ids, updates, reduction).with_gap(0), batch=0)
 
 
 def _scatter_items(x: Value, ids: Value, updates: Value, reduction: str) -> Value:
@@ -154,7 +154,7 @@ def _scatter_items(x: Value, ids: Value, updates: Value, reduction: str) -> Valu
     table = reshaped(x, (math.prod(extents), *item)).in_order()
     new = reshaped(updates, (flat.extent(0), *item)).in_order()
     whole, places, items = with_common_rows(table.tensor, flat.tensor, new.tensor)
-    return reshaped(table.holding(_scattered(whole, places, items, reduction)), x.shape)
+    return reshaped(table.with_tensor(_scattered(whole, places, items, reduction)), x.shape)
 
 
 def _as_block(ids: Value, extents: Sequence[int]) -> tuple[list[int], list[int]] | None:

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from dunnock.formats.importing.calls import Call, Converter, Initializer
+from dunnock.formats.importing.calls import Converter, Initializer, OpCall
 from dunnock.formats.importing.element_types import dtype_of
 from dunnock.formats.importing.extents import fixed_size, product, rows_in, varies
 from dunnock.formats.importing.values import (
@@ -24,7 +24,7 @@ from dunnock.graph.types import Rows, Samples, Shape, Steps, require
 from dunnock.ops import arranging, leaves, shapes
 
 
-def _constant(call: Call) -> Value:
+def _constant(call: OpCall) -> Value:
     for kind, dtype in (("float", "float32"), ("int", "int64")):
         for name in (f"value_{kind}", f"value_{kind}s"):
             if name in call.unread:
@@ -33,13 +33,13 @@ def _constant(call: Call) -> Value:
     return Value.constant(call.get("value"))
 
 
-def _constant_of_shape(call: Call) -> Value:
+def _constant_of_shape(call: OpCall) -> Value:
     given = call.get("value", None)
     fill = np.float32(0) if given is None else given.reshape(())
     return expanded(Value.constant(fill), tuple(call.extents(0)))
 
 
-def _range(call: Call) -> Value:
+def _range(call: OpCall) -> Value:
     call.get("stash_type", None)  # It concerns only half precision.
     [start], [stop], [step] = call.numbers(0), call.extents(1), call.numbers(2)
     dtype = call.setting(0).dtype
@@ -55,16 +55,16 @@ def _range(call: Call) -> Value:
     return Value(leaves.arange(stop, dtype=dtype), (), batch=0)
 
 
-def _shape_of(call: Call) -> Shape:
+def _shape_of(call: OpCall) -> Shape:
     entry = call.entry(0)
     return entry.array.shape if isinstance(entry, Initializer) else call.x.shape
 
 
-def _shape(call: Call) -> Value:
+def _shape(call: OpCall) -> Value:
     return vector(_shape_of(call)[call.get("start", 0) : call.get("end", None)])
 
 
-def _reshape(call: Call) -> Value:
+def _reshape(call: OpCall) -> Value:
     x, target = call.x, call.extents(1)
     if not call.get("allowzero", 0):
         target = [x.shape[axis] if extent == 0 else extent for axis, extent in enumerate(target)]
@@ -81,13 +81,13 @@ def _reshape(call: Call) -> Value:
     return reshaped(x, tuple(target))
 
 
-def _flatten(call: Call) -> Value:
+def _flatten(call: OpCall) -> Value:
     x, axis = call.x, call.get("axis", 1)
     require(abs(axis) <= x.ndim, f"There is no axis {axis} in a tensor of shape {x.shape}.")
     return reshaped(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
-def _squeeze(call: Call) -> Value:
+def _squeeze(call: OpCall) -> Value:
     x, axes = call.x, call.numbers(1, "axes", None)
     if axes is None:
         require(x.batch is None or call.context.batch_size != 1, "It removes the batch axis.")
@@ -95,19 +95,19 @@ def _squeeze(call: Call) -> Value:
     return x.squeezed(*axes)
 
 
-def _unsqueeze(call: Call) -> Value:
+def _unsqueeze(call: OpCall) -> Value:
     x, axes = call.x, call.numbers(1, "axes")
     return functools.reduce(Value.unsqueezed, sorted(shapes.as_axes(axes, x.ndim + len(axes))), x)
 
 
-def _expand(call: Call) -> Value:
+def _expand(call: OpCall) -> Value:
     x, target = call.x, call.extents(1)
     place = None if x.batch is None else x.batch + len(target) - x.ndim
     spelled = [axis == place and n == call.context.batch_size for axis, n in enumerate(target)]
     return expanded(x, tuple(1 if same else n for same, n in zip(spelled, target, strict=True)))
 
 
-def _split(call: Call) -> list[Value]:
+def _split(call: OpCall) -> list[Value]:
     x, axis, count = call.x, call.get("axis", 0), len(call.node.output)
     call.choice("num_outputs", count)
     extent, sizes = x.extent(axis), call.numbers(1, "split", None)
@@ -119,7 +119,7 @@ def _split(call: Call) -> list[Value]:
     return [part(x, axis, start, stop) for start, stop in edges]
 
 
-def _tile(call: Call) -> Value:
+def _tile(call: OpCall) -> Value:
     x, repeats = call.x, call.extents(1)
     require(len(repeats) == x.ndim, f"{repeats} doesn't fit a tensor of shape {x.shape}.")
     for axis, count in enumerate(repeats):
@@ -128,11 +128,11 @@ def _tile(call: Call) -> Value:
             x = expanded(x, shapes.replaced((1,) * x.ndim, axis, count))
         elif count != 1:
             counts = shapes.replaced((1,) * x.tensor.ndim, x.position(axis), count)
-            x = x.holding(arranging.tile(x.tensor, counts))
+            x = x.with_tensor(arranging.tile(x.tensor, counts))
     return x
 
 
-def _eye_like(call: Call) -> Value:
+def _eye_like(call: OpCall) -> Value:
     x, code = call.x, call.get("dtype", None)
     require(x.ndim == 2, f"It takes a matrix, not shape {x.shape}.")
     call.context.spend(x.extent(0) * x.extent(1))
@@ -140,7 +140,7 @@ def _eye_like(call: Call) -> Value:
     return Value.constant(np.eye(x.extent(0), x.extent(1), call.get("k", 0)), dtype)
 
 
-def _depth_to_space(call: Call) -> Value:
+def _depth_to_space(call: OpCall) -> Value:
     size, (n, c, h, w) = call.get("blocksize"), call.x.shape
     depth = c // size**2
     if call.choice("mode", "DCR", "CRD") == "DCR":
@@ -150,7 +150,7 @@ def _depth_to_space(call: Call) -> Value:
     return reshaped(blocks, (n, depth, h * size, w * size))
 
 
-def _space_to_depth(call: Call) -> Value:
+def _space_to_depth(call: OpCall) -> Value:
     size, (n, c, h, w) = call.get("blocksize"), call.x.shape
     order = (0, 3, 5, 1, 2, 4) if call.choice("mode", "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
     blocks = reshaped(call.x, (n, c, h // size, size, w // size, size)).transposed(order)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.element_types import dtype_of
 from dunnock.formats.importing.values import Value, elementwise, expanded
-from dunnock.formats.rows import with_rows
+from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.types import require
 from dunnock.ops import arithmetic, fourier, random, sequences, shapes
 from dunnock.ops.tensor import Tensor
@@ -20,23 +20,27 @@ def _spectrum(z: Tensor, n: int, *, one_sided: bool) -> Tensor:
     return fourier.transform(z[..., :n], n, n // 2 + 1 if one_sided else n, parts=2)
 
 
-def _dft(call: Call) -> Value:
+def _dft(call: OpCall) -> Value:
     [axis] = call.numbers(2, "axis", 1 if call.context.opset < 20 else -2)
-    x, inverse, one_sided = call.x.ending(-1, axis), call.get("inverse", 0), call.get("onesided", 0)
+    x, inverse, one_sided = (
+        call.x.axes_last(-1, axis),
+        call.get("inverse", 0),
+        call.get("onesided", 0),
+    )
     z, length = x.tensor, x.extent(axis)
     [n] = call.numbers(1, default=2 * (length - 1) if inverse and one_sided else length)
     require(n > 0, f"Its length can't be {n}.")
     call.context.spend(8 * n)
     if not inverse:
-        return x.holding(_spectrum(z, n, one_sided=one_sided))
+        return x.with_tensor(_spectrum(z, n, one_sided=one_sided))
     if one_sided:
-        return x.holding(fourier.irfft(z[..., 0, :], z[..., 1, :], n=n)[..., None, :])
+        return x.with_tensor(fourier.irfft(z[..., 0, :], z[..., 1, :], n=n)[..., None, :])
     # The inverse is the conjugate of the conjugate's transform.
     conjugate = z * [[1], [-1]][: z.shape[-2]]
-    return x.holding(_spectrum(conjugate, n, one_sided=False) * [[1 / n], [-1 / n]])
+    return x.with_tensor(_spectrum(conjugate, n, one_sided=False) * [[1 / n], [-1 / n]])
 
 
-def _stft(call: Call) -> Value:
+def _stft(call: OpCall) -> Value:
     x, [hop] = call.x.with_rank(2), call.numbers(1)
     window = call.setting(2) if call.has(2) else None
     x = x.unsqueezed(2) if x.ndim == 2 else x
@@ -44,51 +48,51 @@ def _stft(call: Call) -> Value:
     [size] = call.numbers(3, default=window.extent(0) if window else None)
     call.context.spend(8 * size)
     if x.time == 1:
-        x = x.ending(2)
+        x = x.axes_last(2)
         frames = sequences.StepWindows(sequences.layout_of(x.tensor), size, hop, 1, 0, 0)(x.tensor)
         frames = shapes.moveaxis(frames, 1, -1)
     else:
-        x = x.ending(1, 2)
+        x = x.axes_last(1, 2)
         frames = Windows(x.position(1), (size,), (hop,), (1,))(x.tensor)
         frames = shapes.swapaxes(frames, -1, -2)
-    z = x.making_room(2)
+    z = x.with_gap(2)
     z = replace(z, tensor=frames, fixed=(*z.fixed, 2))  # (batch, frames, size, parts)
     if window:
-        z = elementwise(arithmetic.multiply, z, window.unsqueezed(1)).ending(3, 2)
-    return z.holding(_spectrum(z.tensor, size, one_sided=call.get("onesided", 1)))
+        z = elementwise(arithmetic.multiply, z, window.unsqueezed(1)).axes_last(3, 2)
+    return z.with_tensor(_spectrum(z.tensor, size, one_sided=call.get("onesided", 1)))
 
 
-def _template(call: Call) -> tuple[Value, str]:
+def _template(call: OpCall) -> tuple[Value, str]:
     """A value of the shape to draw, and the type of the draws."""
     call.get("seed", None)  # The model's own seed takes its place.
     x = call.x if call.has(0) else expanded(Value.constant(0, "float32"), tuple(call.get("shape")))
     call.context.spend(x.tensor.type.row_size)  # Each draw has a counter in a constant table.
     code = call.get("dtype", None)
     # Each sample has its own draws, even if the graph sees only one.
-    x = x.holding(with_rows(x.tensor)) if any(y.rows for y in call.context.inputs) else x
+    x = x.with_tensor(broadcast_rows(x.tensor)) if any(y.rows for y in call.context.inputs) else x
     return x, x.dtype if code is None else dtype_of(code)
 
 
-def _normal(call: Call) -> Value:
+def _normal(call: OpCall) -> Value:
     (x, dtype), mean, std = _template(call), call.get("mean", 0.0), call.get("scale", 1.0)
-    return x.holding(random.normal(x.tensor.shape, mean=mean, std=std, dtype=dtype))
+    return x.with_tensor(random.normal(x.tensor.shape, mean=mean, std=std, dtype=dtype))
 
 
-def _uniform(call: Call) -> Value:
+def _uniform(call: OpCall) -> Value:
     (x, dtype), low, high = _template(call), call.get("low", 0.0), call.get("high", 1.0)
-    return x.holding(random.uniform(x.tensor.shape, low=low, high=high, dtype=dtype))
+    return x.with_tensor(random.uniform(x.tensor.shape, low=low, high=high, dtype=dtype))
 
 
-def _bernoulli(call: Call) -> Value:
+def _bernoulli(call: OpCall) -> Value:
     x, dtype = _template(call)
-    return x.holding(random.bernoulli(x.tensor).astype(dtype))
+    return x.with_tensor(random.bernoulli(x.tensor).astype(dtype))
 
 
-def _multinomial(call: Call) -> Value:
+def _multinomial(call: OpCall) -> Value:
     count, dtype = call.get("sample_size", 1), dtype_of(call.get("dtype", 6))
     call.context.spend(count * call.x.extent(1))
-    logits = expanded(_template(call)[0].unsqueezed(1), (1, count, 1)).ending(2)
-    return logits.holding(random.categorical(logits.tensor).astype(dtype)).without(2)
+    logits = expanded(_template(call)[0].unsqueezed(1), (1, count, 1)).axes_last(2)
+    return logits.with_tensor(random.categorical(logits.tensor).astype(dtype)).without(2)
 
 
 CONVERTERS: dict[str, Converter] = {

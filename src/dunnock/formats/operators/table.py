@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dunnock.formats.importing.calls import Call, Converter, Entry
+from dunnock.formats.importing.calls import Converter, Entry, OpCall
 from dunnock.formats.operators import (
     arithmetic,
     attention,
@@ -45,5 +45,5 @@ CONVERTERS: dict[str, Converter] = {
 }
 
 
-def convert(call: Call) -> Entry | Sequence[Entry]:
+def convert(call: OpCall) -> Entry | Sequence[Entry]:
     return attention.convert_pairwise(call) or CONVERTERS[call.node.op_type](call)

@@ -116,7 +116,7 @@ def _function(
     function: Callable[..., Tensor], t: Step, x: Value, *others: Any, **named: Any
 ) -> Value:
     x = t.context.value(t.value(x, t.dtype))  # This refuses a `Pairwise`.
-    return x.holding(function(x.tensor, *others, **named))
+    return x.with_tensor(function(x.tensor, *others, **named))
 
 
 def _combination(function: Callable[..., Tensor], t: Step, *operands: Any) -> Value:
@@ -149,7 +149,7 @@ def _divide(t: Step, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return _combination(ops.floor_divide, t, a, b)
     y = _binary("Div", t, a, b)
-    return y.holding(elementary.trunc(y.tensor)) if rounding_mode else y
+    return y.with_tensor(elementary.trunc(y.tensor)) if rounding_mode else y
 
 
 def _clamp(t: Step, x: Value, min: Any = None, max: Any = None) -> Value:
@@ -172,7 +172,7 @@ def _glu(t: Step, x: Value, dim: int = -1) -> Value:
 def _dropout(t: Step, x: Any, p: float, train: bool) -> Any:
     if not train or not p:
         return x
-    return x.holding(dropped(x.tensor, p)) if isinstance(x, Value) else t("Dropout", x, p)
+    return x.with_tensor(dropped(x.tensor, p)) if isinstance(x, Value) else t("Dropout", x, p)
 
 
 def _channel_dropout(t: Step, x: Value, p: float, train: bool) -> Value:
@@ -244,7 +244,7 @@ CONVERTERS: dict[str, Converter] = {
     "dropout": _dropout,
     "feature_dropout": _channel_dropout,
     "glu": _glu,
-    "isfinite": lambda t, x: x.holding(ops.isfinite(x.tensor)),
+    "isfinite": lambda t, x: x.with_tensor(ops.isfinite(x.tensor)),
     "isinf": lambda t, x: t("IsInf", x),
     "isnan": lambda t, x: t("IsNaN", x),
     "masked_fill": lambda t, x, mask, value: _where(t, mask, value, x),

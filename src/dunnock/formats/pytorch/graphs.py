@@ -134,7 +134,7 @@ class Run:
 
 def _without_gradient(y: Any) -> Any:
     has_one = isinstance(y, Value) and y.tensor.is_float and folding.sources(y.tensor)
-    return y.holding(stop_gradient(y.tensor)) if has_one else y
+    return y.with_tensor(stop_gradient(y.tensor)) if has_one else y
 
 
 def _plain(x: Any) -> Any:
@@ -197,4 +197,4 @@ def _by_mode(training: Value, evaluation: Value) -> Value:
     if training is evaluation:
         return evaluation
     a, b = aligned(training, evaluation)
-    return a.holding(control.by_mode(*with_common_rows(a.tensor, b.tensor)))
+    return a.with_tensor(control.by_mode(*with_common_rows(a.tensor, b.tensor)))

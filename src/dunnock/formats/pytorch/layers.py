@@ -118,7 +118,7 @@ def _adaptive_average(count: int, t: Step, x: Value, size: Any) -> Value:
     x = t("ReduceMean", x, [axis for axis in sizes if sizes[axis] == 1], noop_with_empty_axes=1)
     for axis, wanted in sizes.items():
         if x.shape[axis] != wanted:
-            x = x.holding(images.adaptive_mean(x.tensor, x.position(axis), wanted))
+            x = x.with_tensor(images.adaptive_mean(x.tensor, x.position(axis), wanted))
     return x
 
 
@@ -129,7 +129,7 @@ def _adaptive_max(count: int, t: Step, x: Value, size: Any) -> list[Value]:
             continue
         extent, peak = x.extent(axis), Max((x.position(axis),), first=True)
         edges = [(n * extent // wanted, -(-(n + 1) * extent // wanted)) for n in range(wanted)]
-        x = joined([x.holding(peak(part(x, axis, *pair).tensor)) for pair in edges], axis)
+        x = joined([x.with_tensor(peak(part(x, axis, *pair).tensor)) for pair in edges], axis)
     return [x]
 
 
@@ -171,15 +171,15 @@ def _batch_norm(
     eps: float,
     *_: Any,
 ) -> Value:
-    x, given = x.ending(1), ((weight, 1), (bias, 0), (mean, 0), (variance, 1))
+    x, given = x.axes_last(1), ((weight, 1), (bias, 0), (mean, 0), (variance, 1))
     w, b, m, v = (_or_constant(t, each, value, x.shape[1:2]).tensor for each, value in given)
     if not training:
-        return x.holding(normalization.by_running_statistics(x.tensor, w, b, m, v, eps))
+        return x.with_tensor(normalization.by_running_statistics(x.tensor, w, b, m, v, eps))
     y, *moments = normalization.by_batch_statistics(x.tensor, w, b, m, v, eps)
     for running, moment in zip((mean, variance), moments, strict=True):
         if running is not None:
             move_towards(t.context.parameter(running), moment, momentum)
-    return x.holding(y)
+    return x.with_tensor(y)
 
 
 def _instance_norm(
@@ -250,12 +250,12 @@ def _attention(
     require(q.batch != q.ndim - 2, _TIME_FIRST)
     if enable_gqa:
         k, v = (
-            x.holding(shapes.repeat(x.tensor, q.extent(-3) // x.extent(-3), x.position(-3)))
+            x.with_tensor(shapes.repeat(x.tensor, q.extent(-3) // x.extent(-3), x.position(-3)))
             for x in (k, v)
         )
     if attn_mask is not None and attn_mask.dtype == "bool":
         attn_mask = t("Where", attn_mask, *t.like_result(0, -math.inf))
-    q = q.holding(q.tensor * (q.extent(-1) ** -0.5 if scale is None else scale))
+    q = q.with_tensor(q.tensor * (q.extent(-1) ** -0.5 if scale is None else scale))
     return scaled_dot_product(t.context, q, k, v, attn_mask, is_causal, dropout_p)
 
 
@@ -264,7 +264,7 @@ def _direction(
 ) -> Direction:
     """From `weight_ih`, `weight_hh`, their biases if there are any, and any `weight_hr`."""
     matrices = [*weights[:2], *weights[2 + 2 * biased :]]
-    held = [t.context.value(each, (1, 0)).ending(1, 0).tensor for each in matrices]
+    held = [t.context.value(each, (1, 0)).axes_last(1, 0).tensor for each in matrices]
     zeros = leaves.zeros(held[0].shape[1], t.dtype)
     biases = [t.value(each).tensor for each in weights[2:4]] if biased else [zeros, zeros]
     _, order, functions = _CELLS[kind]
@@ -299,7 +299,7 @@ def _recurrence(
             for n in numbers
         ]
         initials = [[t("Gather", state, n) for n in numbers] for state in states]
-        x = x.holding(dropped(x.tensor, dropout)) if layer and dropout else x
+        x = x.with_tensor(dropped(x.tensor, dropout)) if layer and dropout else x
         y, *last = recur(t.context, _CELLS[kind][0], x, directions, initials)
         x = reshaped(y, (*y.shape[:2], -1)).transposed((1, 0, 2))
         finals.append([state.transposed((1, 0, 2)) for state in last])

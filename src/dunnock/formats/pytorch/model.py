@@ -16,7 +16,7 @@ from dunnock.formats.pytorch.capture import Argument, arguments_of, exported, to
 from dunnock.formats.pytorch.graphs import Run, in_both_modes, require_supported
 from dunnock.formats.pytorch.programs import Program
 from dunnock.formats.pytorch.steps import dtype_of
-from dunnock.formats.rows import with_rows
+from dunnock.formats.rows import broadcast_rows
 from dunnock.graph import tree
 from dunnock.graph.types import FLOATS, Array, Samples, ShapeError, Steps, Type, require
 from dunnock.network.blueprint import Record, as_tuples
@@ -66,7 +66,7 @@ def _record(module: Any, arguments: Sequence[Argument], programs: Sequence[Progr
         for node in programs[0].written:
             name = programs[0].stored[node.name]
             parameter = context.parameter(context.value(stored.entry(programs[0], name)))
-            new = context.value(runs[0][node]).ending(*parameter.value.fixed).tensor
+            new = context.value(runs[0][node]).axes_last(*parameter.value.fixed).tensor
             require(not parameter.trainable, f"It changes its parameter {name!r} as it runs.")
             parameter.updated = new.astype(dtype)
         return context, outputs
@@ -140,7 +140,7 @@ def _as_value(argument: Argument, x: Tensor) -> Value:
 def _as_given(y: Value) -> Tensor:
     """An output with its samples first, and not merged with any other axis."""
     y = reshaped(y, y.unmerged_shape) if y.is_merged else y
-    return with_rows(y.in_order().tensor) if y.time is not None else y.in_order().tensor
+    return broadcast_rows(y.in_order().tensor) if y.time is not None else y.in_order().tensor
 
 
 def _nesting(returned: Any) -> Any:

@@ -41,7 +41,7 @@ def _extreme(kind: str, t: Step, x: Value, dim: Any = None, keepdim: bool = Fals
         return [_reduce(f"Reduce{kind}", t, x, dim, keepdim)]
     ordered = reductions.in_reverse_order if kind == "Min" else elementary.positive
     [numbers] = arithmetic.promote(x.tensor, accepts=NUMBERS)
-    peak = x.holding(ordered(reductions.Max((x.position(dim),), first=True)(ordered(numbers))))
+    peak = x.with_tensor(ordered(reductions.Max((x.position(dim),), first=True)(ordered(numbers))))
     return [peak if keepdim else peak.squeezed(dim), _position(f"Arg{kind}", t, x, dim, keepdim)]
 
 
@@ -64,7 +64,7 @@ def _variance(
 def _root(squares: Value, order: float = 2) -> Value:
     """A root whose gradient at zero is zero, as that of PyTorch's norms is."""
     x = squares.tensor
-    return squares.holding(
+    return squares.with_tensor(
         arithmetic.where(x == 0, 0, arithmetic.where(x == 0, 1, x) ** (1 / order))
     )
 
@@ -73,7 +73,7 @@ def _norm(t: Step, x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = Fals
     order = 2 if ord is None else ord
     if abs(order) == math.inf:
         return _reduce("ReduceMax" if order > 0 else "ReduceMin", t, t("Abs", x), dim, keepdim)
-    powers = x.holding(abs(x.tensor) ** order if order else x.tensor != 0)
+    powers = x.with_tensor(abs(x.tensor) ** order if order else x.tensor != 0)
     total = _reduce("ReduceSum", t, powers, dim, keepdim)
     return _root(total, order) if order not in (0, 1) else total
 

@@ -159,7 +159,7 @@ def _pad(t: Step, x: Value, pad: Sequence[int], mode: str = "constant", value: A
 
 
 def _unfold(t: Step, x: Value, dimension: int, size: int, step: int) -> Value:
-    x = x.ending(dimension)
+    x = x.axes_last(dimension)
     tensor = Windows(x.position(dimension), (size,), (step,), (1,))(x.tensor)
     return replace(x, tensor=tensor, fixed=(*x.fixed, x.ndim))
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.importing.calls import Call, Context, Entry, Initializer, unused_name
+from dunnock.formats.importing.calls import Context, Entry, Initializer, OpCall, unused_name
 from dunnock.formats.importing.element_types import cast_to, code_of, is_narrow
 from dunnock.formats.importing.folding import UnknownExtentError
 from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value
 from dunnock.formats.onnx.files import onnx
-from dunnock.formats.onnx.imports.parsing import MAXIMUM_CONVERSIONS, Graph, Node
+from dunnock.formats.onnx.imports.parsing import MAXIMUM_CONVERSIONS, OnnxGraph, OnnxNode
 from dunnock.graph.types import LayoutError, require
 
 Names = MutableMapping[str, Entry | None]
@@ -35,7 +35,7 @@ class Runner:
     _conversions: int = 0
     _entries: dict[Initializer, Entry] = field(default_factory=dict)
 
-    def run(self, graph: Graph, given: Names, outputs: Sequence[str]) -> list[Entry]:
+    def run(self, graph: OnnxGraph, given: Names, outputs: Sequence[str]) -> list[Entry]:
         """`given` has the graph's inputs, and the names of any graph around it."""
         nodes, needed = graph.needed(outputs)
         fed = given.maps[0] if isinstance(given, ChainMap) else given  # These override defaults.
@@ -54,8 +54,8 @@ class Runner:
         return [y for y in results if y is not None]
 
     def _convert_all(
-        self, nodes: list[Node], names: ChainMap[str, Any], needed: Collection[str]
-    ) -> list[Node]:
+        self, nodes: list[OnnxNode], names: ChainMap[str, Any], needed: Collection[str]
+    ) -> list[OnnxNode]:
         """Returns the nodes deferred because they use a length whose layout a later node makes."""
         later, missing, known = [], set[str](), len(self.context.layouts)
         first_error: ValueError | None = None
@@ -86,7 +86,7 @@ class Runner:
             self._entries[tensor] = tensor if weight else Value.constant(array)
         return self._entries[tensor]
 
-    def _convert(self, node: Node, names: ChainMap[str, Any], needed: Collection[str]) -> None:
+    def _convert(self, node: OnnxNode, names: ChainMap[str, Any], needed: Collection[str]) -> None:
         self._conversions += 1
         require(self._conversions <= MAXIMUM_CONVERSIONS, "Unrolled, it has too many nodes.")
         operator = node.operator
@@ -107,14 +107,14 @@ class Runner:
             layers[unused_name(name, layers)] = operator.op_type, y.tensor
 
     def _results(
-        self, node: Node, operands: list[Entry | None], names: Names, needed: Collection[str]
+        self, node: OnnxNode, operands: list[Entry | None], names: Names, needed: Collection[str]
     ) -> Sequence[Entry | None]:
         if not node.has_converter:
             return self._call(node, operands, needed)
         if node.constant:
             return [_typed(self._stored(node.constant, True), node.element_type(0, ()))]
-        bodies = {name: _Body(self, graph, names) for name, graph in node.bodies.items()}
-        results = Call(node.operator, operands, node.attributes | bodies, self.context).results()
+        bodies = {name: _Subgraph(self, graph, names) for name, graph in node.bodies.items()}
+        results = OpCall(node.operator, operands, node.attributes | bodies, self.context).results()
         if bodies:
             return results
         types = [x.narrow if isinstance(x, Value) else None for x in operands]
@@ -122,7 +122,7 @@ class Runner:
         return [*map(_wrapped, results)] if node.operator.op_type in _OVERFLOWING else results
 
     def _call(
-        self, node: Node, operands: list[Entry | None], needed: Collection[str]
+        self, node: OnnxNode, operands: list[Entry | None], needed: Collection[str]
     ) -> list[Entry | None]:
         """The results of an op that is defined as a function of others."""
         graph = node.definition([*map(_type_of, operands)])
@@ -136,9 +136,9 @@ class Runner:
 
 
 @dataclass
-class _Body:
+class _Subgraph:
     runner: Runner
-    graph: Graph
+    graph: OnnxGraph
     names: Names
 
     @property
@@ -164,7 +164,7 @@ def _typed(entry: Any, code: int | None) -> Any:
 def _wrapped(y: Entry) -> Entry:
     """Narrow integers wrap. Narrow floats keep the extra digits, as in ONNX Runtime."""
     if isinstance(y, Value) and y.narrow and not y.tensor.is_float:
-        return y.holding(cast_to(y.tensor, y.narrow))
+        return y.with_tensor(cast_to(y.tensor, y.narrow))
     return y
 
 

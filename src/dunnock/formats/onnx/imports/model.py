@@ -24,7 +24,7 @@ from dunnock.formats.onnx.imports.static_inputs import StaticSources
 from dunnock.formats.onnx.metadata import Interface, Notes, Placement, restore_original
 from dunnock.formats.operators.attention import is_causal_mask
 from dunnock.formats.operators.table import convert
-from dunnock.formats.rows import with_rows
+from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import FLOATS, Array, Samples, Shape, Steps, Type, require
 from dunnock.network.blueprint import Record, as_tuples
@@ -178,7 +178,7 @@ class _Importer:
             context,
             traced.inputs,
             tuple(x.name for x in ports) if named else None,
-            [with_rows(y.tensor) if guess.is_literal else y.tensor for y in results.values()],
+            [broadcast_rows(y.tensor) if guess.is_literal else y.tensor for y in results.values()],
             as_tuples(self.notes.outputs) if self.ours and not self.chosen else nesting,
             metadata,
         )
@@ -241,8 +241,8 @@ def _output(y: Value, guess: Guess, context: Context) -> Value:
     if guess.apart:
         place = guess.inputs[0].batch or 0
         ones = [axis for axis in (place, 0, 1) if y.shape[axis : axis + 1] == (1,)]
-        y = replace(y.squeezed(ones[0]).making_room(ones[0]), batch=ones[0]) if ones else y
-        y = y.holding(with_rows(y.tensor))
+        y = replace(y.squeezed(ones[0]).with_gap(ones[0]), batch=ones[0]) if ones else y
+        y = y.with_tensor(broadcast_rows(y.tensor))
     if y.is_merged:  # (batch * time, ...) is given as sequences.
         y = reshaped(y, y.unmerged_shape)
         if y.batch == 0 and y.time is None:

@@ -75,7 +75,7 @@ class File:
             f"Opset {opset} is not supported, only {OLDEST_OPSET} to {newest}.",
         )
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.graph = Graph(model.graph, self, self.opsets, large)
+        self.graph = OnnxGraph(model.graph, self, self.opsets, large)
         count = sum(1 for _ in self.graph.all_nodes())
         require(count <= MAXIMUM_NODES, f"It has more than {MAXIMUM_NODES:,} nodes.")
 
@@ -108,7 +108,7 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-class Graph:
+class OnnxGraph:
     def __init__(
         self,
         proto: Any,
@@ -120,7 +120,7 @@ class Graph:
         self.file, self.opset = file, opsets.get("", OLDEST_OPSET)
         self.inputs = [str(x.name) for x in proto.input]
         self.outputs = [str(y.name) for y in proto.output]
-        self.nodes = [Node(node, file, opsets) for node in proto.node]
+        self.nodes = [OnnxNode(node, file, opsets) for node in proto.node]
         self.stored: dict[str, Any] = {}
         for tensor in proto.initializer:
             require(tensor.name not in self.stored, f"The tensor {tensor.name!r} is stored twice.")
@@ -134,14 +134,14 @@ class Graph:
             self._read[name] = Initializer(str(name), self.file.arrays.read(self.stored[name]))
         return self._read[name]
 
-    def all_nodes(self) -> Iterator[Node]:
+    def all_nodes(self) -> Iterator[OnnxNode]:
         """Its nodes, and those of the graphs inside them."""
         for node in self.nodes:
             yield node
             for body in node.bodies.values():
                 yield from body.all_nodes()
 
-    def needed(self, outputs: Collection[str]) -> tuple[list[Node], set[str]]:
+    def needed(self, outputs: Collection[str]) -> tuple[list[OnnxNode], set[str]]:
         """The nodes that lead to `outputs`, in order, and the names that are read on the way."""
         wanted, kept = set(outputs), []
         for node in reversed(self.nodes):
@@ -159,13 +159,15 @@ class Graph:
         return sorted(found)
 
 
-class Node:
+class OnnxNode:
     def __init__(self, proto: Any, file: File, opsets: Mapping[str, int]) -> None:
         self._proto, self._file, self._opsets = proto, file, opsets
         self.operator = Operator(str(proto.op_type), [*proto.input], [*proto.output])
         self.name, self._domain = str(proto.name), _domain(proto.domain)
         self.label = f"{self._domain}.{proto.op_type}".lstrip(".")
-        self.bodies = {a.name: Graph(a.g, file, opsets) for a in proto.attribute if a.HasField("g")}
+        self.bodies = {
+            a.name: OnnxGraph(a.g, file, opsets) for a in proto.attribute if a.HasField("g")
+        }
         inner = (body.needed(body.outputs)[1] for body in self.bodies.values())
         self.reads: set[str] = set(proto.input).union(*inner) - {""}
         self._function = file.functions.get((proto.domain, proto.op_type, proto.overload))
@@ -240,16 +242,16 @@ class Node:
                 f"The attribute {each.name} is unknown in opset {opset}, or of the wrong type.",
             )
 
-    def definition(self, types: Sequence[Any]) -> Graph:
+    def definition(self, types: Sequence[Any]) -> OnnxGraph:
         """The function that stands for this node, for inputs of these `TypeProto`s."""
         return self.own_function or self._defined([each.SerializeToString() for each in types])
 
     @cached_property
-    def own_function(self) -> Graph | None:
+    def own_function(self) -> OnnxGraph | None:
         """One that the file defines. It is kept, so that every trace finds the same tensors."""
         return self._defined(()) if self._function else None
 
-    def _defined(self, types: Sequence[bytes]) -> Graph:
+    def _defined(self, types: Sequence[bytes]) -> OnnxGraph:
         function, defaults = self._function, []
         if function is None:
             self._require_schema()
@@ -260,7 +262,7 @@ class Node:
         graph.input.extend(onnx.ValueInfoProto(name=name) for name in function.input)
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in function.output)
         _bind_attributes(graph, given)
-        return Graph(graph, self._file, {**self._opsets, **_opsets(function)})
+        return OnnxGraph(graph, self._file, {**self._opsets, **_opsets(function)})
 
     def _standard_function(self, types: Sequence[bytes]) -> Any:
         schema, opset = self._schema, self._opsets[self._domain]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dunnock.formats.importing.element_types import name_of
-from dunnock.formats.onnx.imports.parsing import MAXIMUM_CONVERSIONS, Graph, Node
+from dunnock.formats.onnx.imports.parsing import MAXIMUM_CONVERSIONS, OnnxGraph, OnnxNode
 from dunnock.graph.types import Shape, require
 
 # The operands that converters read with `extents` or `numbers`. Every Reduce op's axes are one too.
@@ -43,7 +43,7 @@ _NONE: Sources = frozenset()
 class StaticSources:
     """A dataflow analysis. `groups` has the sources of each operand that must be a constant."""
 
-    def __init__(self, graph: Graph, outputs: Sequence[str], is_weight: IsWeight) -> None:
+    def __init__(self, graph: OnnxGraph, outputs: Sequence[str], is_weight: IsWeight) -> None:
         self.groups: set[Sources] = set()
         self.sliced: set[str] = set()  # The sources of each Slice's data, which may be a mask.
         self._is_weight, self._visits = is_weight, 0
@@ -70,7 +70,7 @@ class StaticSources:
         return {x.name for group in groups for x in group}
 
     def _run(
-        self, graph: Graph, outer: Any, inputs: Scope, outputs: Sequence[str]
+        self, graph: OnnxGraph, outer: Any, inputs: Scope, outputs: Sequence[str]
     ) -> list[Sources]:
         stored = {name: self._stored(name, x, False) for name, x in graph.stored.items()}
         scope = ChainMap({**stored, **inputs}, outer)
@@ -87,10 +87,10 @@ class StaticSources:
         weight = _is_float(tensor.data_type) and self._is_weight(tuple(tensor.dims), in_node)
         return frozenset([Source(name, False, True)]) if weight else _NONE
 
-    def _call(self, body: Graph, scope: Scope, operands: Sequence[Sources]) -> list[Sources]:
+    def _call(self, body: OnnxGraph, scope: Scope, operands: Sequence[Sources]) -> list[Sources]:
         return self._run(body, scope, dict(zip(body.inputs, operands, strict=False)), body.outputs)
 
-    def _results(self, node: Node, operands: list[Sources], scope: Scope) -> list[Sources]:
+    def _results(self, node: OnnxNode, operands: list[Sources], scope: Scope) -> list[Sources]:
         op_type, outputs = node.operator.op_type, node.operator.output
         if not node.has_converter and node.own_function:
             return self._call(node.own_function, {}, operands)
@@ -117,7 +117,7 @@ class StaticSources:
         read = operands[:-1] if op_type in _READS_TYPE else operands
         return [_NONE.union(*read)] * len(outputs)
 
-    def _loop(self, body: Graph, scope: Scope, carried: list[Sources]) -> list[Sources]:
+    def _loop(self, body: OnnxGraph, scope: Scope, carried: list[Sources]) -> list[Sources]:
         """The sources of a body's results, by iterating to a fixed point."""
         while True:
             results = self._call(body, scope, [_NONE, *carried])
