@@ -25,7 +25,7 @@ from dunnock.formats.importing.extents import (
     varies,
 )
 from dunnock.formats.importing.folding import constant_value
-from dunnock.formats.rows import common_rows, with_common_rows, with_rows
+from dunnock.formats.rows import broadcast_rows, common_rows, with_common_rows
 from dunnock.graph.types import Samples, Shape, ShapeError, Steps, require, samples_of
 from dunnock.ops import leaves, sequences, shapes
 from dunnock.ops.primitive import View
@@ -41,8 +41,8 @@ class Value:
     Rows that have no ONNX axis are hidden from the graph, which then runs on each row alone.
 
     A reshape may merge the batch with other axes, whose extents `factors` then lists in order. No
-    data moves: the fixed ones make one axis of the tensor, which has the batch's number too. Any op
-    that doesn't work along that axis then treats it rightly without knowing.
+    data moves: the fixed factors become one axis of the tensor, which `fixed` lists under the batch
+    axis's number. So ops on other axes need not handle a merged batch axis.
     """
 
     tensor: Tensor
@@ -108,7 +108,7 @@ class Value:
     def extent(self, axis: int) -> int:
         return self.tensor.shape[self.position(axis)]
 
-    def holding(self, tensor: Tensor) -> Value:
+    def with_tensor(self, tensor: Tensor) -> Value:
         return replace(self, tensor=tensor)
 
     def renumbered(self, number: Callable[[int], int]) -> Value:
@@ -119,8 +119,8 @@ class Value:
         require(sorted(order) == list(range(self.ndim)), f"{order} is no order of {self.shape}.")
         return self.renumbered(list(order).index)
 
-    def ending(self, *axes: int) -> Value:
-        """The same value, held with these axes last."""
+    def axes_last(self, *axes: int) -> Value:
+        """The same value, with its tensor transposed so that these axes are last."""
         last = [*map(self.axis, axes)]
         for axis in set(last) - set(self.fixed):
             self.position(axis)  # It raises.
@@ -130,9 +130,9 @@ class Value:
         return replace(self, tensor=shapes.transpose(self.tensor, order), fixed=fixed)
 
     def in_order(self) -> Value:
-        return self.ending(*sorted(self.fixed))
+        return self.axes_last(*sorted(self.fixed))
 
-    def making_room(self, axis: int) -> Value:
+    def with_gap(self, axis: int) -> Value:
         return self.renumbered(lambda old: old + (old >= axis))
 
     def with_axis(self, axis: int) -> Value:
@@ -141,7 +141,7 @@ class Value:
         return replace(self, tensor=tensor, fixed=(axis, *self.fixed))
 
     def unsqueezed(self, axis: int) -> Value:
-        return self.making_room(axis).with_axis(axis)
+        return self.with_gap(axis).with_axis(axis)
 
     def with_rank(self, ndim: int) -> Value:
         return self if self.ndim >= ndim else self.unsqueezed(0).with_rank(ndim)
@@ -149,17 +149,17 @@ class Value:
     def squeezed(self, *axes: int) -> Value:
         axes = tuple(map(self.axis, axes))
         tensor = shapes.squeeze(self.tensor, [self.position(axis) for axis in axes])
-        return self.holding(tensor).without(*axes)
+        return self.with_tensor(tensor).without(*axes)
 
     def without(self, *axes: int) -> Value:
-        """The value with no name for axes that the tensor has lost, or that are now hidden."""
+        """Renumber the axes without these, which the tensor has lost or now hides as rows."""
         batch, time = (None if axis in axes else axis for axis in (self.batch, self.time))
         fixed = tuple(a for a in self.fixed if a not in axes)
         kept = replace(self, fixed=fixed, batch=batch, time=time)
         return kept.renumbered(lambda old: old - sum(axis < old for axis in axes))
 
     def as_rows(self, axes: Sequence[int]) -> Value:
-        """A value that is the same all along fixed axes, without them, to broadcast over rows."""
+        """Drop fixed axes along which the value is constant, to broadcast it over rows."""
         first = tuple(0 if axis in axes else slice(None) for axis in self.fixed)
         for axis in axes:
             if self.extent(axis) != 1:
@@ -179,12 +179,12 @@ class Value:
             return self
         require(not isinstance(self.tensor.rows, Steps), "It runs across the dynamic time axis.")
         tensor = shapes.moveaxis(
-            with_rows(self.tensor), self.position(axis) + (not self.tensor.rows), 1
+            broadcast_rows(self.tensor), self.position(axis) + (not self.tensor.rows), 1
         )
         fixed = tuple(a for a in self.fixed if a != self.axis(axis))
         return replace(self, tensor=_as_sequences(tensor), fixed=fixed, time=self.axis(axis))
 
-    def settled(self) -> Value:
+    def with_fixed_time(self) -> Value:
         """The same value, with a time axis of known length as a fixed axis again."""
         layout = self.tensor.rows
         if self.time is None or not isinstance(layout, Steps) or isinstance(layout.source, str):
@@ -194,7 +194,7 @@ class Value:
 
 
 def _as_sequences(x: Tensor) -> Tensor:
-    """(samples, time, ...) as sequences: those that it was made from, if it has just been."""
+    """(samples, time, ...) as sequences: cancelling the padding op that made it, if one did."""
     op = x.node.op
     if isinstance(op, sequences.TakeSteps) and op.layout == Steps(x.shape[1], x.shape[0]):
         times = Tensor(shapes.unbroadcast(x.node.inputs[1]))
@@ -222,7 +222,7 @@ def only(axes: Sequence[Any], kind: str) -> Any:
 
 
 def aligned(*values: Value) -> list[Value]:
-    """The values, held alike so that their tensors broadcast as they do."""
+    """The values with their tensors' axes in one order, so that the tensors broadcast."""
     ndim = max(value.ndim for value in values)
     # The largest operand keeps its order, so that the least data moves.
     guide = max(values, key=lambda v: (bool(v.tensor.rows), v.ndim, v.tensor.type.row_size))
@@ -244,7 +244,7 @@ def aligned(*values: Value) -> list[Value]:
         lead = bool(value.tensor.rows)
         positions = [lead + value.fixed.index(axis) for axis in order]
         tensor = shapes.transpose(value.tensor, [0] * lead + positions)
-        tensor = with_rows(tensor, rows) if tensor.rows else tensor
+        tensor = broadcast_rows(tensor, rows) if tensor.rows else tensor
         return Value(tensor, order, batch, time, factors)
 
     return [conform(value) for value in ranked]
@@ -252,7 +252,7 @@ def aligned(*values: Value) -> list[Value]:
 
 def elementwise(function: Callable[..., Tensor], *values: Value) -> Value:
     operands = aligned(*values)
-    return operands[0].holding(function(*(operand.tensor for operand in operands)))
+    return operands[0].with_tensor(function(*(operand.tensor for operand in operands)))
 
 
 def expanded(value: Value, shape: Shape) -> Value:
@@ -285,15 +285,15 @@ def reshaped(value: Value, shape: Shape) -> Value:
     shape = inferred(tuple(shape), source)
     factors = factorised(shape, source)
     if factors is None:
-        hint = " The batch and time axes must stay whole." * bool(rows_in(source))
+        hint = " The batch and time axes must stay whole." if rows_in(source) else ""
         raise ShapeError(f"A tensor of shape {value.shape} can't be reshaped to {shape}.{hint}")
     like = _laid_out(shape, factors)
     old = dict(zip(value.fixed, value.tensor.type.row_shape, strict=True))
     new = {axis: fixed_size([shape[axis]]) for axis in like.fixed}
-    # Each group stays where it is held, so splitting the channels of an image moves nothing.
+    # Each group keeps its place in memory, so splitting the channels of an image is free.
     groups = _groups(dict(sorted(old.items())), new)
     groups.sort(key=lambda g: min((value.fixed.index(a) for a in g[0] if old[a] != 1), default=-1))
-    tensor = value.ending(*(axis for axes, _ in groups for axis in axes)).tensor
+    tensor = value.axes_last(*(axis for axes, _ in groups for axis in axes)).tensor
     fixed = tuple(axis for _, axes in groups for axis in axes)
     lead = tensor.shape[: bool(tensor.rows)]
     return replace(like, tensor=shapes.reshape(tensor, (*lead, *map(new.get, fixed))), fixed=fixed)
@@ -319,15 +319,15 @@ def _groups(old: dict[int, int], new: dict[int, int]) -> list[tuple[list[int], l
 
 
 def part(x: Value, axis: int, start: int, stop: int) -> Value:
-    return x.holding(shapes.Slice(x.position(axis), start, stop)(x.tensor))
+    return x.with_tensor(shapes.Slice(x.position(axis), start, stop)(x.tensor))
 
 
 def joined(values: Sequence[Value], axis: int) -> Value:
     require(len({(v.ndim, v.dtype) for v in values}) == 1, "Its inputs differ in rank or type.")
     pieces = aligned(*values)
     tensors = with_common_rows(*(piece.tensor for piece in pieces))
-    position = pieces[0].holding(tensors[0]).position(axis)
-    return pieces[0].holding(shapes.Concatenate(position)(*tensors))
+    position = pieces[0].with_tensor(tensors[0]).position(axis)
+    return pieces[0].with_tensor(shapes.Concatenate(position)(*tensors))
 
 
 def as_number(extent: Any) -> Value:
@@ -352,7 +352,7 @@ def vector(items: Any) -> Value:
 
 
 def entries_of(shape: Value) -> list[Value] | None:
-    """The scalars that `vector` joined. One that is a constant is then free of the batch's size."""
+    """Undo `vector`, so that a constant entry of a shape doesn't depend on the dynamic ones."""
     node = shape.tensor.node
     plain = shape.ndim == len(shape.fixed) == 1 and shape.dtype == "int64"
     if (

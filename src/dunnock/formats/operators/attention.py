@@ -1,7 +1,7 @@
 """Attention over a dynamic length, where a value has the time axis twice.
 
-Such a value is a `Pairwise`, which only notes what is done to it: the scores are scaled, masked and
-put through a softmax. The product with the values then becomes one `attention`.
+No tensor can have that shape, so a `Pairwise` records how the scores are scaled, masked and put
+through a softmax. Their product with the values then becomes one fused `attention`.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ import numpy as np
 from dunnock.formats.importing import folding
 from dunnock.formats.importing.calls import (
     ONLY_ATTENTION,
-    Call,
     Context,
     Converter,
     Entry,
+    OpCall,
     Pairwise,
 )
 from dunnock.formats.importing.extents import inferred
@@ -32,8 +32,8 @@ from dunnock.formats.importing.values import (
     reshaped,
     vector,
 )
-from dunnock.formats.rows import with_rows
-from dunnock.graph.types import Shape, Steps, require
+from dunnock.formats.rows import broadcast_rows
+from dunnock.graph.types import Array, Shape, Steps, require
 from dunnock.ops import arithmetic, control, indexing, shapes
 from dunnock.ops.attention import attention
 from dunnock.ops.tensor import Tensor
@@ -64,9 +64,9 @@ def attend(
     window: int | None = None,
 ) -> Value:
     """`softmax(q @ k.T + key_bias) @ v`, for operands (..., time, size)."""
-    if key_bias is not None:  # It becomes one more feature of the keys, which every query reads.
+    if key_bias is not None:  # Append it to the keys, and a 1 to the queries.
         bias = key_bias.with_rank(k.ndim)
-        bias = bias.holding(arithmetic.maximum(bias.tensor.astype(k.dtype), _LOWEST))
+        bias = bias.with_tensor(arithmetic.maximum(bias.tensor.astype(k.dtype), _LOWEST))
         lead = _broadcast(k.shape[:-2], bias.shape[:-2])
         pieces = k, _swapped(bias)
         k = joined([expanded(x, (*lead, k.shape[-2], x.shape[-1])) for x in pieces], -1)
@@ -76,8 +76,9 @@ def attend(
     for x in (expanded(x, (*lead, *x.shape[-2:])) for x in (q, k, v)):
         require(x.time in (None, x.ndim - 2), "Its time axis must be the last but one.")
         heads = sorted(axis for axis in x.fixed if axis < x.ndim - 2)
-        x = x.ending(*[x.ndim - 2] * (x.time is None), *heads, x.ndim - 1)
-        held.append(x.holding(with_rows(x.tensor)))
+        positions = [x.ndim - 2] if x.time is None else []
+        x = x.axes_last(*positions, *heads, x.ndim - 1)
+        held.append(x.with_tensor(broadcast_rows(x.tensor)))
     tensors = [
         x.tensor.reshape(*x.tensor.shape[: 1 + (x.time is None)], -1, x.shape[-1]) for x in held
     ]
@@ -100,7 +101,7 @@ def triangle(shape: Shape, past: Any, future: Any, dtype: Any) -> Pairwise:
 
 
 def from_table(rows: Value, layout: Steps) -> Pairwise:
-    """`table[..., :time, :time]`, given its first cut, for a constant that is a causal mask."""
+    """`table[..., :time, :time]`, given `table[..., :time, :]`, for a stored causal mask."""
     node = rows.tensor.node
     table = None
     if isinstance(node.op, indexing.Take) and rows.tensor.type.row_size == rows.shape[-1]:
@@ -108,25 +109,22 @@ def from_table(rows: Value, layout: Steps) -> Pairwise:
     if table is None or rows.time != rows.ndim - 2 or min(len(table), rows.shape[-1]) < 2:
         raise ValueError(ONLY_ATTENTION)
     table = table.reshape(len(table), -1)
-    past, future = table[0, :2]
-    require((table == np.where(np.tri(*table.shape), past, future)).all(), ONLY_ATTENTION)
-    return triangle((*rows.shape[:-1], layout), past, future, table.dtype)
+    require(is_causal_mask(table), ONLY_ATTENTION)
+    return triangle((*rows.shape[:-1], layout), table[0, 0], table[0, 1], table.dtype)
 
 
-def around(converter: Converter) -> Converter:
-    """`converter`, for all but the calls that make or take a `Pairwise`."""
+def is_causal_mask(table: Array) -> bool:
+    """Whether a matrix has one value above its diagonal, and one everywhere else."""
+    return bool((table == np.where(np.tri(*table.shape), table[0, 0], table[0, 1])).all())
 
-    def convert(call: Call) -> Entry | Sequence[Entry]:
-        if any(isinstance(x, Pairwise) for x in call.operands):
-            op_type = call.node.op_type
-            rule = _RULES.get(op_type, _elementwise if op_type in _ELEMENTWISE else None)
-            if rule is None:
-                raise ValueError(ONLY_ATTENTION)
-            return rule(call)
-        maker = _MAKERS.get(call.node.op_type) if call.context.layouts else None
-        return (maker and maker(call)) or converter(call)
 
-    return convert
+def convert_pairwise(call: OpCall) -> Entry | Sequence[Entry] | None:
+    """The result of an op that makes or takes a `Pairwise`, and `None` for any other."""
+    op_type = call.node.op_type
+    if any(isinstance(x, Pairwise) for x in call.operands):
+        require(op_type in _RULES, ONLY_ATTENTION)
+        return _RULES[op_type](call)
+    return _MAKERS[op_type](call) if op_type in _MAKERS and call.context.layouts else None
 
 
 def _time_from_the_end(x: Entry | None) -> int | None:
@@ -139,12 +137,12 @@ def _scores(q: Value, k: Value) -> Pairwise:
     return Pairwise(shape, zero, zero, (q, k))
 
 
-def _dots(call: Call) -> Pairwise | None:
+def _dots(call: OpCall) -> Pairwise | None:
     paired = [*map(_time_from_the_end, call.operands)] == [-2, -1]
     return _scores(call.x, _swapped(call.value(1))) if paired else None
 
 
-def _as_matmul(call: Call) -> Entry | None:
+def _as_matmul(call: OpCall) -> Entry | None:
     """An Einsum of two operands that each have a time axis of their own."""
     given, _, result = call.get("equation").replace(" ", "").partition("->")
     operands = [x for x in call.operands if isinstance(x, Value | Pairwise)]
@@ -172,10 +170,10 @@ def _as_matmul(call: Call) -> Entry | None:
     return ordered(call.context.apply("MatMul", *pair), lead + row + column, result)
 
 
-def _filled(call: Call) -> Pairwise | None:
+def _filled(call: OpCall) -> Pairwise | None:
     """An Expand or ConstantOfShape to a shape that ends with two time axes."""
     expands = call.node.op_type == "Expand"
-    shape = _broadcast(tuple(call.extents(int(expands))), call.x.shape * expands)
+    shape = _broadcast(tuple(call.extents(1)), call.x.shape) if expands else tuple(call.extents(0))
     if len(shape) < 2 or not all(isinstance(extent, Steps) for extent in shape[-2:]):
         return None
     x = call.x if expands else Value.constant(call.get("value", np.float32(0)).reshape(()))
@@ -183,7 +181,7 @@ def _filled(call: Call) -> Pairwise | None:
     return Pairwise(shape, x, x)
 
 
-def _compared(call: Call) -> Pairwise | None:
+def _compared(call: OpCall) -> Pairwise | None:
     """A comparison of the queries' positions with the keys'."""
     places = [*map(_time_from_the_end, call.operands)]
     if places not in ([-2, -1], [-1, -2]):
@@ -200,14 +198,14 @@ def _compared(call: Call) -> Pairwise | None:
     return triangle(_broadcast(*(x.shape for x in call.values)), past, future, "bool")
 
 
-def _pairwise(call: Call) -> Pairwise:
+def _pairwise(call: OpCall) -> Pairwise:
     entry = call.entry(0)
     if not isinstance(entry, Pairwise):
         raise ValueError(ONLY_ATTENTION)
     return entry
 
 
-def _as_pairwise(call: Call, index: int) -> Pairwise:
+def _as_pairwise(call: OpCall, index: int) -> Pairwise:
     entry = call.entry(index)
     if isinstance(entry, Pairwise):
         return entry
@@ -226,7 +224,7 @@ def _everywhere(x: Pairwise) -> Any:
     return values.pop() if len(values) == 1 else None
 
 
-def _elementwise(call: Call) -> Pairwise:
+def _elementwise(call: OpCall) -> Pairwise:
     op_type, context = call.node.op_type, call.context
     operands = [_as_pairwise(call, index) for index in range(len(call.operands))]
     attributes = {name: call.get(name) for name in list(call.unread)}
@@ -253,7 +251,7 @@ def _elementwise(call: Call) -> Pairwise:
         [factor] = others
         require(factor.past is factor.future and factor.shape[-1:] in ((), (1,)), ONLY_ATTENTION)
         q = context.apply(op_type, q, factor.past)
-    elif op_type == "Where":  # To replace a score by a very low one is as good as to add that.
+    elif op_type == "Where":  # masked_fill with a very low score acts as an additive mask.
         fill = _everywhere(others[-1])
         require(fill is not None and fill <= _MASKED, ONLY_ATTENTION)
     else:
@@ -261,10 +259,10 @@ def _elementwise(call: Call) -> Pairwise:
     return Pairwise(shape, past, future, (q, k), window=window)
 
 
-def _triangular(call: Call) -> Pairwise:
+def _triangular(call: OpCall) -> Pairwise:
     x, upper, [diagonal] = _pairwise(call), call.get("upper", 1), call.numbers(1, default=0)
     require(not x.dots and x.window is None, ONLY_ATTENTION)
-    if upper and diagonal <= 0:  # It cuts a causal mask to a window.
+    if upper and diagonal <= 0:  # Sliding-window attention.
         future = folding.constant_value(x.future.tensor)
         require(future is not None and not future.any(), ONLY_ATTENTION)
         return replace(x, window=1 - diagonal)
@@ -288,7 +286,7 @@ def _with_lead(x: Pairwise, lead: Shape) -> Pairwise:
     return replace(x, shape=(*lead, *x.shape[-2:]), past=past, future=future, dots=dots)
 
 
-def _reshape(call: Call) -> Pairwise:
+def _reshape(call: OpCall) -> Pairwise:
     x, target = _pairwise(call), call.extents(1)
     if not call.get("allowzero", 0):
         target = [x.shape[axis] if n == 0 else n for axis, n in enumerate(target)]
@@ -297,7 +295,7 @@ def _reshape(call: Call) -> Pairwise:
     return _with_lead(x, inferred(tuple(target[:-2]), x.shape[:-2]))
 
 
-def _unsqueeze(call: Call) -> Pairwise:
+def _unsqueeze(call: OpCall) -> Pairwise:
     x, axes = _pairwise(call), call.numbers(1, "axes")
     shape = list(x.shape)
     for axis in sorted(shapes.as_axes(axes, x.ndim + len(axes))):
@@ -306,12 +304,12 @@ def _unsqueeze(call: Call) -> Pairwise:
     return _with_lead(x, tuple(shape[:-2]))
 
 
-def _expand(call: Call) -> Pairwise:
+def _expand(call: OpCall) -> Pairwise:
     x = _pairwise(call)
     return replace(x, shape=_broadcast(x.shape, tuple(call.extents(1))))
 
 
-def _whole_slice(call: Call) -> Pairwise:
+def _whole_slice(call: OpCall) -> Pairwise:
     x, starts, ends = _pairwise(call), call.numbers(1), call.extents(2)
     axes, steps = call.numbers(3, default=range(len(starts))), call.numbers(4, default=1)
     whole = all(
@@ -322,44 +320,44 @@ def _whole_slice(call: Call) -> Pairwise:
     return x
 
 
-def _softmax(call: Call) -> Pairwise:
+def _softmax(call: OpCall) -> Pairwise:
     x, axis = _pairwise(call), call.get("axis", -1 if call.context.opset >= 13 else 1)
     require(x.dots and not x.is_softmax and axis in (-1, x.ndim - 1), ONLY_ATTENTION)
     return replace(x, is_softmax=True)
 
 
-def _dropout(call: Call) -> Pairwise:
+def _dropout(call: OpCall) -> Pairwise:
     x, [rate] = _pairwise(call), call.numbers(1, "ratio", 0.5)
     call.get("seed", None)
     require(x.is_softmax, ONLY_ATTENTION)
     return replace(x, dropout=1 - (1 - x.dropout) * (1 - rate))
 
 
-def _is_nan(call: Call) -> Pairwise:
-    """Exporters look for the NaN of a query that sees no key, which we never give."""
+def _is_nan(call: OpCall) -> Pairwise:
+    """Exporters test for the NaN of a fully masked query. Our softmax never gives one."""
     x = _pairwise(call)
     require(x.is_softmax, ONLY_ATTENTION)
     return triangle(x.shape, False, False, "bool")
 
 
-def _weighted_sums(call: Call) -> Value:
+def _weighted_sums(call: OpCall) -> Value:
     x, v = _pairwise(call), call.value(1)
     if x.dots is None or not x.is_softmax:
         raise ValueError(ONLY_ATTENTION)
     causal, (q, k) = x.future is not x.past, x.dots
-    bias = x.past if x.past.time is not None else None  # A softmax is the same for any shift.
+    bias = x.past if x.past.time is not None else None  # Softmax ignores a constant bias.
     if causal:
         known = folding.constant_value(x.future.tensor)
         if known is None:  # It also depends on a padding mask.
             checked = control.check(x.future.tensor, x.future.tensor <= _MASKED, _UNMASKED)
             bias = elementwise(
-                lambda p, f: p + 0 * arithmetic.sign(f), x.past, x.future.holding(checked)
+                lambda p, f: p + 0 * arithmetic.sign(f), x.past, x.future.with_tensor(checked)
             )
         require(known is None or (known <= _MASKED).all(), ONLY_ATTENTION)
     return attend(q, k, v, causal=causal, dropout=x.dropout, key_bias=bias, window=x.window)
 
 
-def _einsum(call: Call) -> Entry:
+def _einsum(call: OpCall) -> Entry:
     y = _as_matmul(call)
     if y is None:
         raise ValueError(ONLY_ATTENTION)
@@ -378,7 +376,7 @@ def scaled_dot_product(
         scores = context.apply("Add", scores, context.apply("Trilu", barrier, 1))
     if isinstance(mask, Value):
         seen = context.apply("ReduceMax", mask, [-1])
-        mask = mask.holding(arithmetic.maximum(mask.tensor, _LOWEST))
+        mask = mask.with_tensor(arithmetic.maximum(mask.tensor, _LOWEST))
     if mask is not None:
         scores = context.apply("Add", scores, mask)
     weights = context.apply("Dropout", context.apply("Softmax", scores, axis=-1), dropout)
@@ -388,7 +386,7 @@ def scaled_dot_product(
     return elementwise(lambda y, seen: arithmetic.where(seen > -math.inf, y, 0), y, seen)
 
 
-_MAKERS: dict[str, Callable[[Call], Entry | None]] = {
+_MAKERS: dict[str, Callable[[OpCall], Entry | None]] = {
     **dict.fromkeys(_COMPARISONS, _compared),
     "ConstantOfShape": _filled,
     "Einsum": _as_matmul,
@@ -396,6 +394,7 @@ _MAKERS: dict[str, Callable[[Call], Entry | None]] = {
     "MatMul": _dots,
 }
 _RULES: dict[str, Converter] = {
+    **dict.fromkeys(_ELEMENTWISE, _elementwise),
     "Dropout": _dropout,
     "Einsum": _einsum,
     "Expand": _expand,

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from dunnock.formats.importing import folding
-from dunnock.formats.importing.calls import Call, Converter
+from dunnock.formats.importing import folding, symbolic
+from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.values import (
     Value,
     aligned,
@@ -33,7 +33,6 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "max": arithmetic.maximum,
     "min": arithmetic.minimum,
 }
-_PROBED_SAMPLES = 3
 
 
 def overwritten(x: Value, corner: Sequence[int], new: Value) -> Value:
@@ -55,7 +54,7 @@ def _scattered(table: Tensor, ids: Tensor, updates: Tensor, reduction: str) -> T
         return (table + indexing.ScatterAdd(axis, table.shape)(numbers, ids)).astype(table.dtype)
     hits = ids[..., None, :] == leaves.arange(count)[:, None]  # (*shared, count, n)
     spread = (..., *[None] * (table.ndim - ids.ndim))
-    if reduction == "none":  # Of several updates to one place, the last stays.
+    if reduction == "none":  # Where indices repeat, the last update wins.
         last = Max((axis + 1,))(arithmetic.where(hits, leaves.arange(ids.shape[-1]), -1))[..., 0]
         return arithmetic.where((last >= 0)[spread], indexing.Take(axis)(updates, last), table)
     own, others = shapes.expand_dims(table, axis + 1), shapes.expand_dims(updates, axis)
@@ -66,32 +65,33 @@ def _scattered(table: Tensor, ids: Tensor, updates: Tensor, reduction: str) -> T
     return _COMBINE[reduction](table, reduce(terms, axis + 1)).astype(table.dtype)
 
 
-def _scatter_elements(call: Call) -> Value:
+def _scatter_elements(call: OpCall) -> Value:
     (x, ids, updates), reduction = call.values, call.choice("reduction", *_COMBINE)
     axis = x.axis(call.get("axis", 0))
     require(x.ndim == ids.ndim == updates.ndim, "Its inputs differ in rank.")
     block = x
     for other in set(x.fixed) & set(ids.fixed) - {axis, x.batch}:
         block = part(block, other, 0, ids.extent(other))
-    held = [value.ending(axis) for value in aligned(block, ids, updates)]
+    held = [value.axes_last(axis) for value in aligned(block, ids, updates)]
     table, places, new = with_common_rows(*(value.tensor for value in held))
     places = shapes.broadcast_to(places, (*table.shape[:-1], places.shape[-1]))
     new = shapes.broadcast_to(new, places.shape)
     result = _scattered(table, from_start(places, table.shape[-1]), new, reduction)
-    return overwritten(x, [0] * x.ndim, held[0].holding(result))
+    return overwritten(x, [0] * x.ndim, held[0].with_tensor(result))
 
 
 def counts_samples(ids: Value) -> bool:
-    """Whether each sample has its own number everywhere."""
-    numbers = folding.for_samples(ids.tensor, _PROBED_SAMPLES) if ids.batch == 0 else None
-    return numbers is not None and bool((np.arange(_PROBED_SAMPLES) == numbers.T).all())
+    """Whether it is `arange(batch)`, broadcast along any other axes."""
+    if ids.batch != 0 or not folding.is_known(ids.tensor):
+        return False
+    return all(n == symbolic.SAMPLE_NUMBER for n in symbolic.evaluate(ids.tensor.node).flat)
 
 
 def _within_samples(ids: Value) -> Value:
     """Indices whose first column is the sample's own number, without that column."""
     node, first = ids.tensor.node, part(ids, -1, 0, 1)
     if node.op == shapes.Concatenate(ids.position(-1)):  # The other columns may depend on data.
-        first = part(ids.holding(Tensor(node.inputs[0])), -1, 0, 1)
+        first = part(ids.with_tensor(Tensor(node.inputs[0])), -1, 0, 1)
     require(counts_samples(first), "It indexes across the batch.")
     return part(ids, -1, 1, ids.extent(-1))
 
@@ -112,7 +112,7 @@ def _columns(ids: Value) -> list[Value]:
     return [part(ids, -1, n, n + 1).squeezed(-1) for n in range(ids.extent(-1))]
 
 
-def _gather_nd(call: Call) -> Value:
+def _gather_nd(call: OpCall) -> Value:
     (x, ids), shared = call.values, call.get("batch_dims", 0)
     if x.batch == 0 == shared:
         ids, shared = _within_samples(ids), 1
@@ -124,7 +124,7 @@ def _gather_nd(call: Call) -> Value:
     return take(table, flat_ids(_columns(ids), extents), shared, shared)
 
 
-def _scatter_nd(call: Call) -> Value:
+def _scatter_nd(call: OpCall) -> Value:
     (x, ids, updates), reduction = call.values, call.choice("reduction", *_COMBINE)
     if x.batch != 0 or x.is_merged:
         return _scatter_items(x, ids, updates, reduction)
@@ -132,7 +132,7 @@ def _scatter_nd(call: Call) -> Value:
     x, ids, updates = (
         expanded(v, (x.shape[0], *v.shape[1:])).without(0) for v in (x, ids, updates)
     )
-    return replace(_scatter_items(x, ids, updates, reduction).making_room(0), batch=0)
+    return replace(_scatter_items(x, ids, updates, reduction).with_gap(0), batch=0)
 
 
 def _scatter_items(x: Value, ids: Value, updates: Value, reduction: str) -> Value:
@@ -142,7 +142,7 @@ def _scatter_items(x: Value, ids: Value, updates: Value, reduction: str) -> Valu
         updates.shape == ids.shape[:-1] + item,
         f"Updates {updates.shape} don't fit data {x.shape} at indices {ids.shape}.",
     )
-    if block := _as_block(ids, extents):  # An assignment to a slice, as to a stream's cache.
+    if block := _as_block(ids, extents):  # An assignment to a slice, as to a KV cache.
         corner, sizes = block
         old = x
         for axis, (start, size) in enumerate(zip(corner, sizes, strict=True)):
@@ -154,16 +154,16 @@ def _scatter_items(x: Value, ids: Value, updates: Value, reduction: str) -> Valu
     table = reshaped(x, (math.prod(extents), *item)).in_order()
     new = reshaped(updates, (flat.extent(0), *item)).in_order()
     whole, places, items = with_common_rows(table.tensor, flat.tensor, new.tensor)
-    return reshaped(table.holding(_scattered(whole, places, items, reduction)), x.shape)
+    return reshaped(table.with_tensor(_scattered(whole, places, items, reduction)), x.shape)
 
 
 def _as_block(ids: Value, extents: Sequence[int]) -> tuple[list[int], list[int]] | None:
     """The corner and the sizes of a block, if known indices list its elements in order."""
     tensor = ids.in_order().tensor
-    known = folding.for_samples(tensor, _PROBED_SAMPLES)
-    if known is None or not known.size or (tensor.rows and (known != known[0]).any()):
+    known = symbolic.evaluate(tensor.node) if folding.is_known(tensor) else None
+    if known is None or not known.size or known.dtype == object:
         return None
-    places = (known[0] if tensor.rows else known).reshape(-1, len(extents))
+    places = known.reshape(-1, len(extents))
     corner, sizes = places[0], places[-1] - places[0] + 1
     inside = (corner >= 0).all() and (sizes > 0).all() and (corner + sizes <= extents).all()
     if not inside or math.prod(sizes.tolist()) != len(places):

@@ -159,7 +159,7 @@ def _pad(t: Step, x: Value, pad: Sequence[int], mode: str = "constant", value: A
 
 
 def _unfold(t: Step, x: Value, dimension: int, size: int, step: int) -> Value:
-    x = x.ending(dimension)
+    x = x.axes_last(dimension)
     tensor = Windows(x.position(dimension), (size,), (step,), (1,))(x.tensor)
     return replace(x, tensor=tensor, fixed=(*x.fixed, x.ndim))
 
@@ -227,8 +227,8 @@ _RESHAPES = (
     "view",
     "view_as",
 )
-# For each view: its base, after the view has been given a new value.
-UNDOING: dict[str, Converter] = {
+# For each view op: how to write a view's new value back into its base tensor.
+WRITE_BACK: dict[str, Converter] = {
     **dict.fromkeys(
         (*_COPIES, *_RESHAPES, "detach", "dropout"), lambda t, x, new, *_: reshaped(new, x.shape)
     ),
