@@ -14,4 +14,4 @@ nav:
   - Tables: [tables.md, scikit-learn.md]
   - Models in and out: [pytorch.md, onnx.md, kann-and-caffe.md, c.md, web.md, int8-and-bfloat16.md]
   - Machines: [platforms.md, mpi.md, gpu.md]
-  - Reference: [api.md, guarantees.md, examples.md, performance.md, architecture.md]
+  - Reference: [api.md, guarantees.md, examples.md, performance.md, architecture.md, compiler.md]
