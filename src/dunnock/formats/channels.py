@@ -1,16 +1,17 @@
-"""Layers of channels-first formats, as tensor code that computes channels-last."""
+"""Computing with the channels last, for Caffe and KANN, whose tensors have them first.
+
+Each layer ends with a transpose that the next one undoes, and the compiler drops both.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from dunnock.formats.assembly import require_size
-from dunnock.graph.types import require
+from dunnock.formats.blueprint_builder import require_size
 from dunnock.network.patterns import without_copies
-from dunnock.ops import arithmetic, leaves, random, shapes
-from dunnock.ops.reductions import Max
+from dunnock.ops import arithmetic, random, shapes
+from dunnock.ops.convolution import Window
 from dunnock.ops.tensor import Operand, Tensor
-from dunnock.ops.windows import Windows
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -21,7 +22,7 @@ def channels_first(x: Tensor) -> Tensor:
     return shapes.moveaxis(x, -1, 1)
 
 
-def is_carried(x: Tensor) -> bool:
+def is_channels_last(x: Tensor) -> bool:
     """Whether `x` is a channels-first view of something computed channels-last."""
     return x.ndim > 2 and without_copies(x.node).op == shapes.Transpose(
         (0, x.ndim - 1, *range(1, x.ndim - 1))
@@ -29,55 +30,28 @@ def is_carried(x: Tensor) -> bool:
 
 
 def pointwise(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
-    """An elementwise function, with its axes in the order in which its operands were computed.
-
-    Each layer then ends with the transpose that the next undoes, and the compiler drops both.
-    """
-    if not any(map(is_carried, operands)):
+    """An elementwise function, computed channels-last if any of its operands was."""
+    if not any(map(is_channels_last, operands)):
         return function(*operands)
     return channels_first(function(*map(channels_last, shapes.broadcast_arrays(*operands))))
 
 
-def joined(pieces: Sequence[Tensor], axis: int) -> Tensor:
-    """A concatenation, with its axes in the order in which its pieces were computed."""
-    if not axis or not all(map(is_carried, pieces)):
+def concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    """A concatenation, computed channels-last if all of its pieces were."""
+    if not axis or not all(map(is_channels_last, pieces)):
         return shapes.concatenate(pieces, axis)
     moved = [channels_last(piece) for piece in pieces]
     return channels_first(shapes.concatenate(moved, -1 if axis == 1 else axis - 1))
 
 
-def windows(
-    x: Tensor,
-    sizes: Sequence[int],
-    strides: Sequence[int],
-    margins: Sequence[tuple[int, int]],
-    *,
-    dilations: Sequence[int] | None = None,
-    fill: float = 0.0,
-) -> Tensor:
-    """(rows, channels, *extents) -> (rows, *places, *sizes, channels). A negative margin crops."""
-    require(x.ndim == len(sizes) + 2, f"A {len(sizes)}-d window doesn't fit a shape of {x.shape}.")
-    x = channels_last(x)
-    for axis, (before, after) in enumerate(margins, 1):
-        if after < 0:
-            x = shapes.Slice(axis, 0, x.shape[axis] + after)(x)
-        x = shapes.pad_axis(x, axis, before, max(after, 0), fill)
-    require_size(x.shape[1:])
-    return Windows(1, tuple(sizes), tuple(strides), tuple(dilations or [1] * len(sizes)))(x)
+def window_input(x: Tensor, window: Window) -> Tensor:
+    """`x` with its channels last, once it is known to stay within the size limit when padded."""
+    first = x.ndim - len(window.sizes)
+    padded = [n + sum(pair) for n, pair in zip(x.shape[first:], window.margins, strict=True)]
+    require_size((*padded, *x.shape[1:first]))
+    return shapes.moveaxis(x, first - 1, -1)
 
 
-def taps_within(extent: int, size: int, stride: int, overhang: int) -> Operand:
-    """(places, 1): how much of each window lies within an axis that the last may overhang."""
-    if overhang <= 0:
-        return size
-    return windows(leaves.ones((1, 1, extent)), [size], [stride], [(0, overhang)]).sum(2)[0]
-
-
-def largest(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """The maximum over `axes`. Of equal values, the first gets the gradient."""
-    return Max(axes, first=True)(x).squeeze(axes)
-
-
-def dropped(x: Tensor, rate: Operand, draws: Tensor | None = None) -> Tensor:
+def dropout(x: Tensor, rate: Operand, draws: Tensor | None = None) -> Tensor:
     draws = random.uniform(x.shape) if draws is None else draws
     return arithmetic.where(draws < rate, 0, x * (1 / (1 - rate)))

@@ -9,6 +9,7 @@ from dunnock.nn.basic import (
     Dropout,
     Embedding,
     Flatten,
+    Frozen,
     GaussianNoise,
     Rescale,
     Residual,
@@ -16,7 +17,6 @@ from dunnock.nn.basic import (
 )
 from dunnock.nn.cells import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, _Projection
 from dunnock.nn.convolutions import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
-from dunnock.nn.frozen import Frozen
 from dunnock.nn.layer import Layer
 from dunnock.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, Standardize
 from dunnock.nn.pooling import (
@@ -119,4 +119,5 @@ __all__ = [
 
 
 publish("dunnock.nn", globals(), _AsWideAsGiven, _Projection, _Window, Block, NumberedName)
-publish("dunnock", {}, relu, tanh)  # Layers hold these, perhaps before `dn` has been used.
+# A layer that holds these may be pickled before `dunnock`'s lazy names have been published.
+publish("dunnock", {}, relu, tanh)

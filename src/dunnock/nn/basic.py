@@ -1,4 +1,4 @@
-"""Layers that treat every row alike. On sequences they apply to each step."""
+"""Containers, and layers that treat every row alike: on sequences, they apply to each step."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 from dunnock.data.arrays import as_numbers
 from dunnock.graph.types import Array, positive, require
 from dunnock.nn import init as initialisers
-from dunnock.nn.layer import Layer, sublayers
-from dunnock.ops import arithmetic, control, indexing, random
+from dunnock.nn.layer import Layer, Wrapper, sublayers
+from dunnock.ops import arithmetic, control, indexing, random, scope
 from dunnock.ops.sparse import SparseTake
 from dunnock.ops.tensor import Tensor
 
@@ -71,6 +71,17 @@ def _numbered(layer: Sequential) -> dict[str, Any]:
     return {str(index): each for index, each in enumerate(layer.layers)} | shortcut
 
 
+class Frozen(Wrapper):
+    """The layer in evaluation mode, with no weight or running statistic trained.
+
+    Its weights and layers keep their names. Gradients pass through it to the layers before.
+    """
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        with scope.current().freezing():
+            return self.layer(*inputs, **options)
+
+
 class Dense(Layer):
     """`x @ weight + bias`: (..., inputs) -> (..., units)."""
 
@@ -101,7 +112,7 @@ class Embedding(Layer):
     If it is `sparse`, a step updates only the rows that it read, and their optimizer state.
     """
 
-    sparse = False  # What a layer that 0.1.0 pickled has.
+    sparse = False  # Pickles from 0.1.0 lack this attribute.
 
     def __init__(
         self,

@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from dunnock.graph.types import positive, require
+from dunnock.graph.types import positive
 from dunnock.nn import init as initialisers
 from dunnock.nn.spatial import Spatial, _Window, each_axis, margins_of
-from dunnock.ops.images import transposed_convolution
-from dunnock.ops.products import einsum
+from dunnock.ops.convolution import convolve, convolve_transposed, inputs_per_group
 from dunnock.ops.tensor import Tensor
 
 
-class _Convolution(Spatial):
+class _Filters(Spatial):
+    """The weight and bias of a convolution, transposed or not."""
+
+    def __init__(self, filters: int, groups: int, bias: bool, init: Any, name: str | None) -> None:
+        super().__init__(name=name)
+        self.filters = positive(filters, "The number of filters")
+        self.groups = positive(groups, "The number of groups")
+        self.bias, self.init = bias, init
+
+    def _apply(self, operation: Callable[..., Tensor], x: Tensor, window: _Window) -> Tensor:
+        x = self._checked(x)
+        inputs = inputs_per_group(x.shape[-1], self.filters, self.groups)
+        weight = self.weight("weight", (*window.sizes, inputs, self.filters), self.init)
+        y = operation(x, weight, window.on(x), self.groups)
+        return y + self.weight("bias", self.filters) if self.bias else y
+
+
+class _Convolution(_Filters):
     def __init__(
         self,
         filters: int,
@@ -26,26 +43,11 @@ class _Convolution(Spatial):
         init: Any = initialisers.glorot,
         name: str | None = None,
     ) -> None:
-        super().__init__(name=name)
-        self.filters = positive(filters, "The number of filters")
-        self.groups = positive(groups, "The number of groups")
-        self.bias, self.init = bias, init
+        super().__init__(filters, groups, bias, init, name)
         self._window = _Window.of(self._axes, kernel, stride, dilation, padding)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, sizes, groups = self._checked(x), self._window.sizes, self.groups
-        inputs = _inputs_per_group(x, self.filters, groups)
-        weight = self.weight("weight", (*sizes, inputs, self.filters), self.init)
-        places, taps, group = "yx"[: x.ndim - 2], "ij"[: self._axes], "g" * (groups > 1)
-        if group:
-            x, weight = (
-                x.reshape(*x.shape[:-1], groups, -1),
-                weight.reshape(*sizes, inputs, groups, -1),
-            )
-        equation = f"n{places}{taps}{group}c,{taps}c{group}f->n{places}{group}f"
-        y = einsum(equation, self._window.over(x), weight)
-        y = y.reshape(*y.shape[: 1 + len(places)], self.filters)
-        return y + self.weight("bias", self.filters) if self.bias else y
+        return self._apply(convolve, x, self._window)
 
 
 class Conv1d(_Convolution):
@@ -69,7 +71,7 @@ class Conv2d(_Convolution):
     _axes = 2
 
 
-class _ConvTranspose(Spatial):
+class _ConvTranspose(_Filters):
     def __init__(
         self,
         filters: int,
@@ -83,10 +85,7 @@ class _ConvTranspose(Spatial):
         init: Any = initialisers.glorot,
         name: str | None = None,
     ) -> None:
-        super().__init__(name=name)
-        self.filters = positive(filters, "The number of filters")
-        self.groups = positive(groups, "The number of groups")
-        self.bias, self.init = bias, init
+        super().__init__(filters, groups, bias, init, name)
         self.kernel = each_axis(kernel, self._axes, "The kernel's size")
         self.stride = each_axis(stride, self._axes, "The stride")
         extras = [extra for extra, _ in margins_of(output_padding, self._axes)]
@@ -96,11 +95,8 @@ class _ConvTranspose(Spatial):
         self._margins = [(before, after - extra) for (before, after), extra in pairs]
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self._checked(x)
-        shape = (*self.kernel, _inputs_per_group(x, self.filters, self.groups), self.filters)
-        weight = self.weight("weight", shape, self.init)
-        y = transposed_convolution(x, weight, self.stride, self._margins, groups=self.groups)
-        return y + self.weight("bias", self.filters) if self.bias else y
+        window = _Window(self.kernel, self.stride, (1,) * self._axes, self._margins)
+        return self._apply(convolve_transposed, x, window)
 
 
 class ConvTranspose1d(_ConvTranspose):
@@ -119,11 +115,3 @@ class ConvTranspose2d(_ConvTranspose):
     """
 
     _axes = 2
-
-
-def _inputs_per_group(x: Tensor, filters: int, groups: int) -> int:
-    require(
-        x.shape[-1] % groups == filters % groups == 0,
-        f"{x.shape[-1]} channels and {filters} filters don't divide into {groups} groups.",
-    )
-    return x.shape[-1] // groups

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from dunnock.nn.spatial import Spatial, _Window, along_time, each_axis
 from dunnock.ops import leaves, sequences
 from dunnock.ops.arithmetic import maximum, where
+from dunnock.ops.convolution import first_max, max_pool, sum_pool
 from dunnock.ops.images import adaptive_mean, in_range
-from dunnock.ops.reductions import Max
 from dunnock.ops.tensor import Tensor
 
 
@@ -23,20 +24,15 @@ class _Pool(Spatial):
         ):
             raise ValueError(f"Padding of {padding} would fill whole windows of size {size}.")
 
-    def _taps(self, windows: Tensor) -> tuple[int, ...]:
-        return tuple(range(windows.ndim - 1 - self._axes, windows.ndim - 1))
-
 
 class _MaxPool(_Pool):
     def forward(self, x: Tensor) -> Tensor:
-        windows = self._window.over(self._checked(x), fill=-float("inf"))
-        return Max(self._taps(windows), first=True)(windows).squeeze(self._taps(windows))
+        return max_pool(self._checked(x), self._window.on(x))
 
 
 class _AveragePool(_Pool):
     def forward(self, x: Tensor) -> Tensor:
-        windows = self._window.over(self._checked(x))
-        return windows.mean(self._taps(windows))
+        return sum_pool(self._checked(x), self._window.on(x)) / math.prod(self._window.sizes)
 
 
 class MaxPool1d(_MaxPool):
@@ -65,22 +61,14 @@ class AveragePool2d(_AveragePool):
 
 class _GlobalMaxPool(Spatial):
     def forward(self, x: Tensor) -> Tensor:
-        x, axes = self._checked(x), tuple(range(1, 1 + self._axes))
-        return (
-            sequences.max_steps(x)
-            if along_time(x, self._axes)
-            else Max(axes, True)(x).squeeze(axes)
-        )
+        x, axes = self._checked(x), range(1, 1 + self._axes)
+        return sequences.max_steps(x) if along_time(x, self._axes) else first_max(x, axes)
 
 
 class _GlobalAveragePool(Spatial):
     def forward(self, x: Tensor) -> Tensor:
-        x = self._checked(x)
-        return (
-            sequences.mean_steps(x)
-            if along_time(x, self._axes)
-            else x.mean(range(1, 1 + self._axes))
-        )
+        x, axes = self._checked(x), range(1, 1 + self._axes)
+        return sequences.mean_steps(x) if along_time(x, self._axes) else x.mean(axes)
 
 
 class GlobalMaxPool1d(_GlobalMaxPool):

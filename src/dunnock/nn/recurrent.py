@@ -1,4 +1,4 @@
-"""Recurrent layers, and the layers that sum a sequence up. Any cell runs as fast as any other."""
+"""Recurrent layers over any cell, and the layers that reduce a sequence to one row."""
 
 from __future__ import annotations
 
@@ -129,7 +129,7 @@ def _by_direction(layer: Bidirectional) -> dict[str, Any]:
 
 def _backwards(layer: Net, x: Tensor) -> Any:
     if isinstance(layer, Recurrent) and type(layer).forward is Recurrent.forward:
-        return layer(x, reverse=True)  # The loop counts down, so nothing needs to move.
+        return layer(x, reverse=True)  # A reverse scan needs no reversed copies.
     return tree.map(sequences.reverse_steps, layer(sequences.reverse_steps(x)))
 
 

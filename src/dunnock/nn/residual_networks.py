@@ -19,7 +19,7 @@ def _convolution(filters: int, stride: int = 1) -> Conv2d:
 
 
 class Block(Layer):
-    """Two convolutions beside a shortcut, which skips pixels and adds zeros to change shape."""
+    """The basic block. Its shortcut subsamples and pads the channels with zeros (option A)."""
 
     def __init__(self, filters: int, stride: int) -> None:
         super().__init__()

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from dunnock.nn.spatial import Spatial, _Window, along_time, each_axis, margins_of, with_margins
+import numpy as np
+
+from dunnock.graph.types import Array
+from dunnock.nn.spatial import Spatial, along_time, each_axis, margins_of
 from dunnock.ops import leaves, sequences, shapes
 from dunnock.ops.arithmetic import maximum, minimum
-from dunnock.ops.images import resize_linear
+from dunnock.ops.convolution import Window
+from dunnock.ops.images import linear, resample
 from dunnock.ops.tensor import Tensor
 
 
@@ -19,8 +23,8 @@ class _ZeroPad(Spatial):
     def forward(self, x: Tensor) -> Tensor:
         x = self._checked(x)
         if along_time(x, self._axes):
-            return _Window((1,), (1,), (1,), self._margins).over(x)[:, 0]
-        return with_margins(x, self._margins)
+            return Window((1,), (1,), (1,), self._margins, time=0).over(x)[:, 0]
+        return shapes.pad(x, [(0, 0), *self._margins, (0, 0)])
 
 
 class ZeroPad1d(_ZeroPad):
@@ -59,7 +63,7 @@ class ReflectPad2d(_ReflectPad):
 
 
 class _Upsample(Spatial):
-    mode, align_corners = "nearest", False  # What a layer that 0.1.0 pickled has.
+    mode, align_corners = "nearest", False  # Pickles from 0.1.0 lack these attributes.
 
     def __init__(
         self,
@@ -71,9 +75,10 @@ class _Upsample(Spatial):
     ) -> None:
         super().__init__(name=name)
         if mode not in ("nearest", "linear", "bilinear") or (align_corners and mode == "nearest"):
+            given = f"{mode!r} with align_corners" if align_corners else repr(mode)
             raise ValueError(
                 "The mode is 'nearest', or 'linear' or 'bilinear', which can align_corners; "
-                f"not {mode!r}{' with align_corners' * align_corners}."
+                f"not {given}."
             )
         self.mode, self.align_corners = mode, align_corners
         self._factors = each_axis(factor, self._axes, "The factor")
@@ -85,10 +90,10 @@ class _Upsample(Spatial):
             times = leaves.Times(longer)()
             if self.mode == "nearest":
                 return sequences.take_steps(x, times // self._factors[0])
-            return self._between_steps(x, times.astype("int64"))
+            return self._interpolate_steps(x, times.astype("int64"))
         if self.mode != "nearest":
             for axis, factor in enumerate(self._factors, 1):
-                x = resize_linear(x, axis, x.shape[axis] * factor, align_corners=self.align_corners)
+                x = resample(x, axis, self._coordinates(x.shape[axis], factor), linear)
             return x
         rows, *extents, channels = x.shape
         spaced = x.reshape(rows, *(n for extent in extents for n in (extent, 1)), channels)
@@ -96,8 +101,13 @@ class _Upsample(Spatial):
         copies = shapes.broadcast_to(spaced, (rows, *(n for pair in pairs for n in pair), channels))
         return copies.reshape(rows, *(extent * factor for extent, factor in pairs), channels)
 
-    def _between_steps(self, x: Tensor, times: Tensor) -> Tensor:
-        """A new step's place is the fraction `top / bottom`, which is exact however long."""
+    def _coordinates(self, extent: int, factor: int) -> Array:
+        if self.align_corners:
+            return np.linspace(0, extent - 1, extent * factor)
+        return ((np.arange(extent * factor) + 0.5) / factor - 0.5).clip(0, extent - 1)
+
+    def _interpolate_steps(self, x: Tensor, times: Tensor) -> Tensor:
+        """A coordinate is the integer fraction `top / bottom`: a float would drift over time."""
         [factor], last = self._factors, sequences.spread(sequences.lengths(x) - 1, times)
         top, bottom = maximum(2 * times + 1 - factor, 0), leaves.as_tensor(2 * factor)
         if self.align_corners:

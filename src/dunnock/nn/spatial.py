@@ -7,16 +7,14 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from dunnock.graph.types import FLOATS, Steps, positive, require
 from dunnock.nn.layer import Layer
-from dunnock.ops import arithmetic, leaves, sequences, shapes
+from dunnock.ops import arithmetic
+from dunnock.ops.convolution import Margins, Window
 from dunnock.ops.tensor import Tensor
-from dunnock.ops.windows import Windows
-
-Margins = tuple[tuple[int, int], ...]
 
 
 def each_axis(value: Any, axes: int, what: str) -> tuple[int, ...]:
@@ -40,12 +38,8 @@ def margins_of(padding: Any, axes: int, names: Iterable[str] = ()) -> Margins:
     return tuple((int(before), int(after)) for before, after in pairs)
 
 
-@dataclass(frozen=True)
-class _Window:
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    margins: Margins
+class _Window(Window):
+    """A window from a layer's arguments. Pickles name this class."""
 
     @classmethod
     def of(cls, axes: int, size: Any, stride: Any, dilation: Any, padding: Any) -> _Window:
@@ -61,35 +55,24 @@ class _Window:
         strides = each_axis(stride, axes, "The stride")
         return cls(sizes, strides, dilations, margins_of(padding, axes, named))
 
-    def over(self, x: Tensor, fill: float = 0.0) -> Tensor:
-        """(rows, *extents, ...) -> (rows, *places, *sizes, ...); along time, (steps, size, ...)."""
-        if not along_time(x, len(self.sizes)):
-            padded = with_margins(x, self.margins, fill)
-            return Windows(1, self.sizes, self.strides, self.dilations)(padded)
-        geometry = *self.sizes, *self.strides, *self.dilations, *self.margins[0]
-        slide = sequences.StepWindows(sequences.layout_of(x), *geometry)
-        if not fill or self.margins == ((0, 0),):
-            return slide(x)
-        real = slide(leaves.ones((x.shape[0], *(1,) * (x.ndim - 1)), x.dtype)) > 0
-        return arithmetic.where(real, slide(x), fill)
+    def on(self, x: Tensor) -> Window:
+        """This window, sliding along time if `x` is sequences."""
+        return replace(self, time=0) if along_time(x, len(self.sizes)) else self
 
 
 def along_time(x: Tensor, axes: int) -> bool:
     return axes == 1 and isinstance(x.rows, Steps)
 
 
-def with_margins(x: Tensor, margins: Margins, fill: float = 0.0) -> Tensor:
-    return shapes.pad(x, [(0, 0), *margins, *[(0, 0)] * (x.ndim - 1 - len(margins))], value=fill)
-
-
 class Spatial(Layer):
     _axes: ClassVar[int]
 
     def _checked(self, x: Tensor) -> Tensor:
-        names = ["(height, width, channels)", "(length, channels), or steps of (channels,)"]
+        shape = "(height, width, channels)"
+        if self._axes == 1:
+            shape = "(length, channels), or steps of (channels,)"
         require(
             x.ndim == (2 if along_time(x, self._axes) else self._axes + 2),
-            f"{type(self).__name__} takes samples of shape {names[self._axes == 1]}, "
-            f"but got {x.shape}.",
+            f"{type(self).__name__} takes samples of shape {shape}, but got {x.shape}.",
         )
         return arithmetic.promote(x, accepts=FLOATS)[0]

@@ -1,22 +1,24 @@
-"""Operations on images and signals with their channels last, for layers and importers alike."""
+"""Group normalisation, resampling and adaptive pooling, with the channels last."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dunnock.graph.types import Steps, require
+from dunnock.graph.types import Array, Steps, require
 from dunnock.ops import arithmetic, indexing, sequences, shapes
 from dunnock.ops.activations import relu
-from dunnock.ops.products import einsum
 from dunnock.ops.tensor import Operand, Tensor
-from dunnock.ops.windows import Fold
+
+Filter = Callable[[Array], Array]  # An interpolation kernel: a tap's weight, from its distance.
 
 
 def group_norm(x: Tensor, groups: int, weight: Operand, bias: Operand, epsilon: float) -> Tensor:
-    """Group normalisation. Sums are by channel, in whole vectors, and then by group."""
+    """Means are taken by channel first, which vectorises, and only then by group."""
     channels, places = x.shape[-1], range(1, x.ndim - 1)
     require(channels % groups == 0, f"{channels} channels don't divide into {groups} groups.")
 
@@ -27,64 +29,46 @@ def group_norm(x: Tensor, groups: int, weight: Operand, bias: Operand, epsilon: 
             means.reshape(means.shape[0], groups, -1).mean(-1), channels // groups, 1
         )
 
-    def everywhere(values: Tensor) -> Tensor:
+    def broadcast(values: Tensor) -> Tensor:
         values = sequences.spread(values, x) if isinstance(x.rows, Steps) else values
         return shapes.expand_dims(values, places)
 
     # Two passes: `error` is what the first pass's mean lost to rounding.
-    deviations = x - everywhere(arithmetic.stop_gradient(group_mean(x)))
+    deviations = x - broadcast(arithmetic.stop_gradient(group_mean(x)))
     error = group_mean(deviations)
     gain = weight * (relu(group_mean(deviations**2) - error**2) + epsilon) ** -0.5
-    return deviations * everywhere(gain) + everywhere(bias - error * gain)
+    return deviations * broadcast(gain) + broadcast(bias - error * gain)
 
 
-def transposed_convolution(
-    x: Tensor,
-    weight: Tensor,
-    strides: Sequence[int],
-    margins: Sequence[tuple[int, int]],
-    *,
-    dilations: Sequence[int] | None = None,
-    groups: int = 1,
+def linear(distance: Array) -> Array:
+    return np.maximum(1 - distance, 0)
+
+
+def cubic(distance: Array, a: float = -0.75) -> Array:
+    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return np.where(distance <= 1, near, far * (distance < 2))
+
+
+def resample(
+    x: Tensor, axis: int, places: Array, kernel: Filter, blur: float = 1, *, inside: bool = False
 ) -> Tensor:
-    """Each place of `x` adds a window to the result, from which the `margins` are then cut.
+    """`x` interpolated at the coordinates `places`. `blur` widens the kernel, for antialiasing.
 
-    The weight is (*kernel, inputs / groups, filters). A negative margin adds zeros.
+    A tap beyond an end reads that end's element or, with `inside`, has no weight.
     """
-    *sizes, inputs, filters = weight.shape
-    dilations = tuple(dilations or [1] * len(sizes))
-    places, taps, group = "zyx"[: x.ndim - 2], "ijk"[: len(sizes)], "g" * (groups > 1)
-    if group:
-        x, weight = x.reshape(*x.shape[:-1], groups, -1), weight.reshape(*sizes, inputs, groups, -1)
-    windows = einsum(f"n{places}{group}c,{taps}c{group}f->n{places}{taps}{group}f", x, weight)
-    spans = [(size - 1) * gap + 1 for size, gap in zip(sizes, dilations, strict=True)]
-    if not places:  # Along the time of sequences.
-        [stride], [(before, after)], layout = strides, margins, sequences.layout_of(x)
-        times = sequences.times(x)[:, None] * stride + (np.arange(sizes[0]) * dilations[0] - before)
-        longer = layout.resized(stride, spans[0] - stride - before - after, 1)
-        y = sequences.ScatterSteps(longer, layout)(windows, times.astype("int32"))
-        return y.reshape(longer, filters)
-
-    along = list(zip(x.shape[1:], strides, spans, margins, strict=False))
-    extents = [(n - 1) * stride + span for n, stride, span, _ in along]
-    shape = (x.shape[0], *extents, *windows.shape[1 + 2 * len(sizes) :])
-    y = Fold(1, tuple(sizes), tuple(strides), dilations, shape)(windows)
-    y = y.reshape(x.shape[0], *extents, filters)
-    for axis, (extent, (before, after)) in enumerate(zip(extents, margins, strict=True), 1):
-        require(before + after < extent, f"Padding of {before, after} leaves nothing of {extent}.")
-        y = shapes.pad_axis(y, axis, max(-before, 0), max(-after, 0))
-        y = shapes.Slice(axis, max(before, 0), y.shape[axis] - max(after, 0))(y)
-    return y
-
-
-def resize_linear(x: Tensor, axis: int, size: int, *, align_corners: bool = False) -> Tensor:
-    """`x` interpolated to `size` places along `axis`, as PyTorch's `interpolate` does it."""
-    extent = shapes.fixed_extent(x.type, axis, "be resized")
-    centres = (np.arange(size) + 0.5) * extent / size - 0.5
-    sources = np.linspace(0, extent - 1, size) if align_corners else centres.clip(0, extent - 1)
-    low = sources.astype(int)
-    a, b = (indexing.take_known(x, at, axis) for at in (low, np.minimum(low + 1, extent - 1)))
-    return a + (b - a) * (sources - low).reshape(-1, *(1,) * (x.ndim - 1 - axis))
+    extent, reach = shapes.fixed_extent(x.type, axis, "be resized"), math.ceil(2 * blur)
+    taps = np.floor(places).astype("int64") + np.arange(1 - reach, 1 + reach)[:, None]
+    weights = kernel(abs(taps - places) / blur) * ((taps >= 0) & (taps < extent) if inside else 1)
+    totals = weights.sum(0)
+    weights = weights / np.where(totals, totals, 1)
+    spread = (-1, *(1,) * (x.ndim - 1 - axis))
+    terms = [
+        indexing.take_known(x, at.clip(0, extent - 1), axis) * weight.reshape(spread)
+        for at, weight in zip(taps, weights, strict=True)
+        if weight.any()
+    ]
+    return functools.reduce(arithmetic.add, terms)
 
 
 def adaptive_mean(x: Tensor, axis: int, size: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Sliding windows, from which convolution, pooling and strided slices are made."""
+"""Sliding windows (im2col as a view), and their transpose (col2im)."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dunnock.ops.tensor import Tensor
 
 @dataclass(frozen=True)
 class Sliding:
-    """A window over the consecutive axes from `axis` on, one entry for each."""
+    """A window over the consecutive axes from `axis` on, with an entry in each field for each."""
 
     axis: int
     sizes: tuple[int, ...]

@@ -9,7 +9,7 @@ from functools import partial
 
 from dunnock.formats.caffe.model import net_text
 from dunnock.formats.caffe.net import Net
-from dunnock.formats.caffe.schema import Message, parse, read_text, word
+from dunnock.formats.caffe.schema import Message, enum_name, parse, read_text
 from dunnock.formats.errors import reading
 from dunnock.graph.types import require
 from dunnock.model.model import Model
@@ -88,7 +88,7 @@ def _rules(settings: Message, rate: Rule) -> list[Rule]:
     momentum, delta, method = settings.momentum, settings.delta, settings.type.upper()
     if settings.HasField("solver_type"):
         require(not settings.HasField("type"), "It has both type and solver_type.")
-        method = word(settings, "solver_type")
+        method = enum_name(settings, "solver_type")
     require(not momentum or method not in ("ADAGRAD", "RMSPROP"), f"{method} takes no momentum.")
     match method:
         case "SGD" | "NESTEROV":

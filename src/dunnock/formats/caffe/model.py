@@ -1,4 +1,4 @@
-"""A Caffe model's files together. The net's text stays in the model's metadata."""
+"""Reading and writing a Caffe model's three files. The net's text stays in the model's metadata."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from dunnock.formats.caffe import scales
 from dunnock.formats.caffe.net import Net
 from dunnock.formats.caffe.schema import read_text
-from dunnock.formats.caffe.weights import as_hdf5, filled, read_weights
+from dunnock.formats.caffe.weights import as_hdf5, from_fillers, read_weights
 from dunnock.formats.errors import reading
 from dunnock.network import scaling
 from dunnock.network.blueprint import Record
@@ -33,7 +33,7 @@ def read(
         text = read_text(path)
         net = Net(text)
         if weights is None:
-            values = filled(net.parameters, seed)
+            values = from_fillers(net.parameters, seed)
         else:
             with reading(weights, f"the weights of {path}"):
                 values = read_weights(weights, net.parameters)

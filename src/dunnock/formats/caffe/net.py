@@ -7,9 +7,9 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dunnock.formats.assembly import Assembly, require_size
-from dunnock.formats.caffe.layers import KINDS, Call
-from dunnock.formats.caffe.schema import Message, parse, word
+from dunnock.formats.blueprint_builder import BlueprintBuilder, require_size
+from dunnock.formats.caffe.layers import LAYER_TYPES, CaffeLayer
+from dunnock.formats.caffe.schema import Message, enum_name, parse
 from dunnock.formats.errors import inside
 from dunnock.graph.node import ancestors
 from dunnock.graph.types import Array, Samples, Type, require
@@ -23,7 +23,7 @@ _LOSSES = ("EuclideanLoss", "WeightedEuclideanLoss")
 
 
 @dataclass(frozen=True)
-class Parameter:
+class ParamBlob:
     """A weight or a bias. Ours are (inputs, units) and (*kernel, inputs, filters)."""
 
     layer: str
@@ -49,9 +49,9 @@ class Net:
     def __init__(self, text: str) -> None:
         message = parse(text, "Net")
         require(len(message.layer) <= MAXIMUM_LAYERS, f"It has over {MAXIMUM_LAYERS:,} layers.")
-        self.parameters: dict[str, Parameter] = {}
-        self.hidden: set[str] = set()  # Layers with weights whose name a later layer repeats.
-        self._assembly = Assembly()
+        self.parameters: dict[str, ParamBlob] = {}
+        self.shadowed: set[str] = set()  # Layers with weights, whose name a later layer reuses.
+        self._builder = BlueprintBuilder()
         self._shared: dict[str, str] = {}
         self._inputs: dict[str, Tensor] = {}
         self._blobs: dict[str, Tensor] = {}
@@ -67,28 +67,29 @@ class Net:
         names = ["output"] if "output" in self._blobs else list(self._unread)
         require(names, "It has no layer that gives an output.")
         outputs = {
-            name: self._blobs[name].reshape(_as_given(self._blobs[name].shape)) for name in names
+            name: self._blobs[name].reshape(_public_shape(self._blobs[name].shape))
+            for name in names
         }
         needed = set(ancestors(y.node for y in outputs.values()))
-        unused = [name for name, w in self._assembly.weights.items() if w.node not in needed]
+        unused = [name for name, w in self._builder.weights.items() if w.node not in needed]
         require(not unused, f"The weights {unused} don't reach its output.")
-        needed.update(ancestors(y.node for _, y in self._assembly.layers.values()))
+        needed.update(ancestors(y.node for _, y in self._builder.layers.values()))
         inputs = {name: x for name, x in self._inputs.items() if x.node in needed}
-        self.blueprint = self._assembly.blueprint(inputs, outputs)
+        self.blueprint = self._builder.blueprint(inputs, outputs)
 
     def _add_input(self, name: str, shape: Sequence[int]) -> None:
         require(len(shape) > 0, "It has no shape.")
         require_size(shape[1:])
         if name not in self._inputs:
             whole = (Samples(), *shape[1:])
-            self._inputs[name] = leaves.placeholder(Type("float32", _as_given(whole)))
+            self._inputs[name] = leaves.placeholder(Type("float32", _public_shape(whole)))
             self._blobs[name] = self._inputs[name].reshape(whole)
 
     def _add_layer(self, layer: Message) -> None:
-        phases, kind = _phases(layer), KINDS.get(layer.type)
+        phases, kind = _phases(layer), LAYER_TYPES.get(layer.type)
         own = kind.settings if kind else _SOURCES.get(layer.type)
         known = kind or own or layer.type in _LOSSES
-        require(known, f"That type isn't one of {', '.join([*_SOURCES, *KINDS, *_LOSSES])}.")
+        require(known, f"That type isn't one of {', '.join([*_SOURCES, *LAYER_TYPES, *_LOSSES])}.")
         for field, _ in layer.ListFields():
             require(field.name == own or "_param" not in field.name, f"It has no {field.name}.")
         require(
@@ -96,7 +97,7 @@ class Net:
             "In place of its loss_weight, weight the loss that you give the trainer.",
         )
         if phases and any(each.layer == layer.name for each in self.parameters.values()):
-            self.hidden.add(layer.name)
+            self.shadowed.add(layer.name)
         if not phases or own in _SOURCES.values():
             return
         for name in layer.bottom:
@@ -106,13 +107,13 @@ class Net:
 
         count = len(layer.bottom)
         require(count == 1 or (count and kind.many_bottoms), f"It can't have {count} bottoms.")
-        settings = getattr(layer, own) if own else None
-        call = Call(settings, len(layer.top), functools.partial(self._parameter, layer, settings))
+        settings: Message = getattr(layer, own) if own else None
+        parameter = functools.partial(self._parameter, layer, settings)
         bottoms = [self._blobs[name] for name in layer.bottom]
-        result = kind.function(call, *bottoms)
+        result = kind.function(CaffeLayer(settings, len(layer.top), parameter), *bottoms)
         tops = result if isinstance(result, list) else [result]
         require(len(tops) == len(layer.top) > 0, f"It has {len(layer.top)} tops, not {len(tops)}.")
-        wanted = 1 + call.settings.bias_term if hasattr(settings, "bias_term") else 0
+        wanted = 1 + settings.bias_term if hasattr(settings, "bias_term") else 0
         require(len(layer.param) <= wanted, f"It has {len(layer.param)} param blocks for {wanted}.")
         if "TEST" not in phases:
             require(layer.top == layer.bottom, "A layer for training alone must work in place.")
@@ -122,13 +123,13 @@ class Net:
             self._unread.pop(name, None)
         for name, top in zip(layer.top, tops, strict=True):
             require_size(top.shape[1:])
-            self._assembly.count(top.type.row_size)
+            self._builder.count(top.type.row_size)
             require(name in layer.bottom or name not in self._blobs, f"{name!r} is given twice.")
             label = (layer.name or name) if len(tops) == 1 else f"{layer.name}.{name}"
-            if label in self._assembly.layers:  # Caffe allows this; only weights go by the name.
+            if label in self._builder.layers:  # Caffe uses names only to find weights.
                 require(not wanted, "An earlier layer has its name.")
-                label = f"{label}#{len(self._assembly.layers)}"
-            self._blobs[name] = self._assembly.layer(label, layer.type, top)
+                label = f"{label}#{len(self._builder.layers)}"
+            self._blobs[name] = self._builder.layer(label, layer.type, top)
             self._unread[name] = None
 
     def _parameter(
@@ -142,22 +143,24 @@ class Net:
         order = (rank - 1, rank - 2, *range(rank - 2))[:rank]
         order = tuple(range(rank)) if getattr(settings, "transpose", False) else order
         filler = settings.bias_filler if index else settings.weight_filler
-        new = Parameter(layer.name, index, tuple(shape), filler, 1, 1, order)
+        new = ParamBlob(layer.name, index, tuple(shape), filler, 1, 1, order)
         owner = self.parameters.setdefault(name, new)
         require(owner.order == order, f"It shares {name!r} with a layer that stores it otherwise.")
         given = {f.name: value for f, value in block.ListFields() if f.name.endswith("_mult")}
         self.parameters[name] = dataclasses.replace(owner, **given)
-        return self._assembly.weight(name, shape)
+        return self._builder.weight(name, shape)
 
 
-def _as_given(shape: tuple[object, ...]) -> tuple[object, ...]:
+def _public_shape(shape: tuple[object, ...]) -> tuple[object, ...]:
     """Caffe spells a batch of vectors (batch, 1, 1, features). Callers give it as a matrix."""
     return (shape[0], shape[3]) if len(shape) == 4 and shape[1:3] == (1, 1) else shape
 
 
 def _phases(layer: Message) -> set[str]:
     def named(rules: Sequence[Message]) -> set[str]:
-        return {p for p in both for r in rules if not r.HasField("phase") or word(r, "phase") == p}
+        return {
+            p for p in both for r in rules if not r.HasField("phase") or enum_name(r, "phase") == p
+        }
 
     both = {"TRAIN", "TEST"}
     require(not (layer.include and layer.exclude), "It has both include and exclude.")

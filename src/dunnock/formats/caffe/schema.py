@@ -26,7 +26,8 @@ _ENUMS = {
     "Method": "SGD NESTEROV ADAGRAD RMSPROP ADADELTA ADAM",
 }
 
-# Each field is `name:type`, then `[]` if it repeats or `=default`. Text has no field numbers.
+# Each field is `name:type`, then `[]` if it repeats or `=default`. The text format needs no field
+# numbers, so ours are arbitrary.
 _WEIGHTED = "num_output:uint32 bias_term:bool=true weight_filler:Filler bias_filler:Filler"
 _WINDOW = " ".join(f"{stem}_{axis}:uint32" for stem in ("kernel", "stride", "pad") for axis in "hw")
 _MESSAGES = {
@@ -61,7 +62,7 @@ _MESSAGES = {
         reshape_param:Reshape tile_param:Tile eltwise_param:Eltwise""",
     "Net": """name:string input:string[] input_dim:int64[] input_shape:Shape[] layer:Layer[]
         state:State force_backward:bool debug_info:bool""",
-    # From `net` on, the fields say how to run and report the training, and not how to step.
+    # From `net` on, the fields control running and logging, and don't affect an update.
     "Solver": """type:string=SGD solver_type:Method base_lr:double lr_policy:string gamma:double
         power:double stepsize:int64 stepvalue:int64[] max_iter:int64 momentum:double
         momentum2:double=0.999 rms_decay:double=0.99 delta:double=1e-8 weight_decay:double
@@ -93,12 +94,13 @@ def _pool() -> Any:
             key, _, rest = spelled.partition(":")
             kind, _, default = rest.removesuffix("[]").partition("=")
             family = "enum" if kind in _ENUMS else "message" if kind in _MESSAGES else None
+            type_name = f".caffe.{kind}.Word" if kind in _ENUMS else f".caffe.{kind}"
             message.field.add(
                 name=key,
                 number=number,
                 label="LABEL_REPEATED" if rest.endswith("[]") else "LABEL_OPTIONAL",
                 type=f"TYPE_{(family or kind).upper()}",
-                type_name=family and f".caffe.{kind}" + ".Word" * (kind in _ENUMS),
+                type_name=type_name if family else None,
                 default_value=default or None,
             )
     pool = _protobuf("descriptor_pool").DescriptorPool()
@@ -125,7 +127,7 @@ def parse(text: str, kind: str) -> Message:
         raise ValueError(f"It is malformed, or has a setting that we lack: {cause}") from None
 
 
-def word(message: Message, field: str) -> str:
+def enum_name(message: Message, field: str) -> str:
     """An enumerated field, as the file spells it."""
     values = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
     return str(values[getattr(message, field)].name)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.caffe.net import Net, Parameter
-from dunnock.formats.caffe.schema import word
+from dunnock.formats.caffe.net import Net, ParamBlob
+from dunnock.formats.caffe.schema import enum_name
 from dunnock.formats.errors import inside
 from dunnock.graph.types import Array, require
 from dunnock.system.extras import optional
@@ -21,7 +21,7 @@ MAXIMUM_FILLED = 2**26  # Values in a net that comes without weights.
 MAXIMUM_COMPRESSION = 16
 
 
-def filled(parameters: Mapping[str, Parameter], seed: int) -> dict[str, Array]:
+def from_fillers(parameters: Mapping[str, ParamBlob], seed: int) -> dict[str, Array]:
     total = sum(math.prod(parameter.shape) for parameter in parameters.values())
     require(
         total <= MAXIMUM_FILLED,
@@ -34,13 +34,13 @@ def filled(parameters: Mapping[str, Parameter], seed: int) -> dict[str, Array]:
     return values
 
 
-def _draw(parameter: Parameter, rng: np.random.Generator) -> Array:
+def _draw(parameter: ParamBlob, rng: np.random.Generator) -> Array:
     filler, shape = parameter.filler, parameter.stored_shape
     numbers = [filler.value, filler.min, filler.max, filler.mean, filler.std]
     require(max(map(abs, numbers)) < 1e37 and not np.isnan(numbers).any(), "It isn't finite.")
     fan_in, fan_out = (math.prod(shape) / extent for extent in (*shape, 1)[:2])
     fans = {"FAN_IN": fan_in, "FAN_OUT": fan_out, "AVERAGE": (fan_in + fan_out) / 2}
-    fan = fans[word(filler, "variance_norm")]
+    fan = fans[enum_name(filler, "variance_norm")]
     match filler.type:
         case "constant":
             return np.full(shape, filler.value)
@@ -55,7 +55,7 @@ def _draw(parameter: Parameter, rng: np.random.Generator) -> Array:
     raise ValueError(f"{filler.type!r} isn't constant, uniform, gaussian, xavier or msra.")
 
 
-def read_weights(path: PathLike, parameters: Mapping[str, Parameter]) -> dict[str, Array]:
+def read_weights(path: PathLike, parameters: Mapping[str, ParamBlob]) -> dict[str, Array]:
     h5py = optional("h5py", extra="caffe")
     with open(path, "rb") as stream:
         try:
@@ -76,7 +76,7 @@ def _datasets(h5py: Any, file: Any) -> dict[str, Any]:
 
 
 def _matched(
-    datasets: Mapping[str, Any], parameters: Mapping[str, Parameter], file_bytes: int
+    datasets: Mapping[str, Any], parameters: Mapping[str, ParamBlob], file_bytes: int
 ) -> dict[str, Array]:
     places = {f"{each.layer}/{each.index}": name for name, each in parameters.items()}
     missing = [f"{name} (/data/{place})" for place, name in places.items() if place not in datasets]
@@ -114,7 +114,7 @@ def as_hdf5(net: Net, values: Mapping[str, Array]) -> bytes:
                 "ignore its weights. Rename it in the net.",
             )
             require(
-                each.layer not in net.hidden,
+                each.layer not in net.shadowed,
                 f"Caffe would give the weights of {each.layer!r} to a later layer of that name. "
                 "Rename that one in the net.",
             )

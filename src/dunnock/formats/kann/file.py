@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.assembly import require_size
+from dunnock.formats.blueprint_builder import require_size
 from dunnock.formats.errors import inside
 from dunnock.graph.types import Array, require
 

@@ -1,14 +1,15 @@
-"""A graph in KANN's terms: one time step, in evaluation mode, with its composite operations."""
+"""Prepares a graph for export: inlines its scans, and recognises KANN's composite operations."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from dunnock.compiler.passes.loops import Carry, open_scans
 from dunnock.formats.kann.file import Code
 from dunnock.formats.kann.operations import standardised
 from dunnock.graph.node import Graph, Node, Op, ancestors
-from dunnock.graph.rewrite import inline, rebuild, rewrite
+from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Steps, Type, require
 from dunnock.network.patterns import operands_of, softmax_of
 from dunnock.ops import arithmetic, leaves, sequences
@@ -16,13 +17,12 @@ from dunnock.ops.activations import relu
 from dunnock.ops.arithmetic import expm1, where
 from dunnock.ops.control import ByMode, Key
 from dunnock.ops.elementwise import Elementwise, Where
-from dunnock.ops.scan import Result, Scan
 from dunnock.ops.shapes import Broadcast
 from dunnock.ops.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Native(Op):
+class KannOp(Op):
     """One of KANN's operations. `setting` is an axis, or the step that a pivot selects."""
 
     name = "native"
@@ -34,38 +34,13 @@ class Native(Op):
         return self.type
 
 
-@dataclass(frozen=True)
-class State(Op):
-    """An initial value -> the state before each step."""
-
-    name = "state"
-    type: Type
-
-    def infer(self, initial: Type) -> Type:
-        return self.type
-
-
 def in_kann_terms(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
-    """The graph, and the next value of each of its states."""
-    results: dict[Node, list[Node]] = {}
-    carries: list[tuple[Node, Node]] = []
-
-    def unloop(node: Node, operands: list[Node]) -> Node:
-        match op := node.op:
-            case Scan():
-                require(not op.reverse, "It runs backwards through time.")
-                pairs = zip(op.body.outputs, operands, strict=False)
-                states = [Node(State(new.type), initial) for new, initial in pairs]
-                nexts = inline(op.body, states + operands[op.carries :])
-                carries.extend(zip(states, nexts, strict=True))
-                results[node] = states + nexts
-                return node
-            case Result(index):
-                return results[node.inputs[0]][index]
-        return node.with_inputs(operands)
-
-    step = rebuild(Graph(graph.inputs, graph.outputs), unloop)
-    step = Graph(step.inputs, step.outputs, tuple(carries))
+    """The graph of one time step in evaluation mode, and the next value of each of its states."""
+    opened, count = open_scans(graph), len(graph.outputs)
+    carries = tuple((tie.inputs[0], tie.inputs[1]) for tie in opened.outputs[count:])
+    backwards = any(isinstance(node.op, Carry) and node.op.reverse for node, _ in carries)
+    require(not backwards, "It runs backwards through time.")
+    step = Graph(opened.inputs, opened.outputs[:count], carries)
     step = rewrite(step, lambda n: n.inputs[0] if n.op == Elementwise("copy") else None)
     step = rewrite(step, _recognise)
     return step, dict(step.updates)
@@ -77,10 +52,10 @@ def _recognise(node: Node) -> Node | None:
     if not node.rows or not node.dtype.startswith("float"):
         return None
     if found := softmax_of(node):
-        return Node(Native(Code.SOFTMAX, node.type, found[1]), found[0])
+        return Node(KannOp(Code.SOFTMAX, node.type, found[1]), found[0])
     quotient = node.op == Elementwise("divide") and len(node.shape) > 1
     if quotient and (operands := operands_of(node, standardised, node.type)):
-        return Node(Native(Code.STDNORM, node.type, len(node.shape) - 1), *operands)
+        return Node(KannOp(Code.STDNORM, node.type, len(node.shape) - 1), *operands)
     return _without_comparison(node) if isinstance(node.op, Where) else _pivot(node)
 
 
@@ -91,12 +66,12 @@ def _dropout(training: Node, evaluation: Node) -> Node | None:
     scalar = Type(evaluation.dtype, ())
     found = operands_of(training, dropout, evaluation.type, evaluation.type, scalar, scalar)
     if found and found[0] is evaluation and any(x.op == Key() for x in ancestors(found[1:2])):
-        return Node(Native(Code.DROPOUT, evaluation.type), evaluation, found[2])
+        return Node(KannOp(Code.DROPOUT, evaluation.type), evaluation, found[2])
     return None
 
 
 def _without_comparison(node: Node) -> Node | None:
-    """KANN has no comparisons, but the usual ones come down to relu. No sequence is empty in it."""
+    """KANN has no comparisons: use relu for the usual ones, and drop tests for empty sequences."""
     whole, scalar = node.type, Type(node.dtype, ())
     rules: list[tuple[Callable[..., Tensor], Callable[..., Tensor], Type]] = [
         (
@@ -119,8 +94,8 @@ def _without_comparison(node: Node) -> Node | None:
     if isinstance(chosen.op, sequences.MaxSteps):
         steps = chosen.inputs[0]
         if operands_of(node, sequences.max_steps, steps.type):
-            return Node(Native(Code.MAX, whole), steps)
-    if isinstance(chosen.op, Native) and chosen.op.code == Code.SELECT:
+            return Node(KannOp(Code.MAX, whole), steps)
+    if isinstance(chosen.op, KannOp) and chosen.op.code == Code.SELECT:
         lengths = sequences.lengths(Tensor(chosen.inputs[0]))
 
         def unless_empty(a: Tensor, b: Tensor) -> Tensor:
@@ -135,7 +110,7 @@ def _pivot(node: Node) -> Node | None:
     if node.op == Elementwise("divide") and isinstance(node.inputs[0].op, sequences.SumSteps):
         steps = node.inputs[0].inputs[0]
         if operands_of(node, sequences.mean_steps, steps.type):
-            return Node(Native(Code.AVG, node.type), steps)
+            return Node(KannOp(Code.AVG, node.type), steps)
     if isinstance(node.op, sequences.TakeSteps) and not isinstance(node.rows, Steps):
         steps, times = node.inputs
         lengths = sequences.lengths(Tensor(steps))
@@ -144,5 +119,5 @@ def _pivot(node: Node) -> Node | None:
         if len(times.shape) == 1 and isinstance(number[0].op, leaves.Constant):
             index = number[0].op.array.item()
             if index >= bool(back):
-                return Node(Native(Code.SELECT, node.type, -index if back else index), steps)
+                return Node(KannOp(Code.SELECT, node.type, -index if back else index), steps)
     return None

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dunnock.formats.assembly import Assembly
+from dunnock.formats.blueprint_builder import BlueprintBuilder
 from dunnock.formats.errors import inside, reading
 from dunnock.formats.kann.file import COST, COSTS, OUTPUT, Code, Entry, parse, reach
-from dunnock.formats.kann.operations import Value, compute
+from dunnock.formats.kann.operations import KannTensor, compute
 from dunnock.graph.types import Samples, Steps, Type, require
 from dunnock.network.blueprint import Record
 from dunnock.ops import leaves, sequences, shapes
@@ -30,12 +30,14 @@ MAXIMUM_PIVOTS = 16
 
 def read(path: PathLike) -> Record:
     with reading(path, "a KANN model"):
-        plan = _Plan(parse(Path(path).read_bytes()))
-        return trace(lambda *inputs: _Tracer(plan, inputs).record(), plan.types, "float32").returned
+        topology = _Topology(parse(Path(path).read_bytes()))
+        return trace(
+            lambda *inputs: _Tracer(topology, inputs).record(), topology.types, "float32"
+        ).returned
 
 
-class _Plan:
-    """What the edges alone say: the outputs, the inputs, the loops, and the names of things."""
+class _Topology:
+    """The outputs, inputs, loops and weights' names, found from the graph's edges alone."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         self.entries = entries
@@ -99,7 +101,7 @@ class _Plan:
     def loops(self) -> Iterator[list[int]]:
         """The groups of states that feed each other, each after those that it reads.
 
-        Stacked layers so get a scan each, and their products with their inputs stay outside it.
+        Each of a stack of layers thus gets its own scan, with its input projection outside it.
         """
         states = self.needed & self.next_of.keys()
         groups: dict[frozenset[int], list[int]] = {}
@@ -109,27 +111,27 @@ class _Plan:
 
 
 class _Tracer:
-    def __init__(self, plan: _Plan, inputs: Sequence[Tensor]) -> None:
-        self.plan, self.entries, self.assembly = plan, plan.entries, Assembly()
-        self.inputs = dict(zip(plan.inputs, inputs, strict=True))
-        self.values: dict[int, Value] = {}
-        self.states: dict[int, Value] = {}  # What a state's readers see inside its loop.
+    def __init__(self, topology: _Topology, inputs: Sequence[Tensor]) -> None:
+        self.topology, self.entries, self.builder = topology, topology.entries, BlueprintBuilder()
+        self.inputs = dict(zip(topology.inputs, inputs, strict=True))
+        self.values: dict[int, KannTensor] = {}
+        self.states: dict[int, KannTensor] = {}  # What a state's readers see inside its loop.
         self.open: set[int] = set()  # The nodes that read a state whose loop isn't closed yet.
-        for index, x in zip(plan.inputs.values(), inputs, strict=True):
-            self.values[index] = Value(x, (1, *x.shape[1:]))
-        for index, name in plan.weights.items():
+        for index, x in zip(topology.inputs.values(), inputs, strict=True):
+            self.values[index] = KannTensor(x, (1, *x.shape[1:]))
+        for index, name in topology.weights.items():
             shape = self.entries[index].shape
-            self.values[index] = Value(self.assembly.weight(name, shape), shape)
+            self.values[index] = KannTensor(self.builder.weight(name, shape), shape)
 
     def record(self) -> Record:
-        plan = self.plan
-        for states in plan.loops():
+        topology = self.topology
+        for states in topology.loops():
             self._loop(states)
-        self._evaluate(plan.outputs.values())
+        self._evaluate(topology.outputs.values())
         self._check_costs()
-        outputs = {name: self.values[index].tensor for name, index in plan.outputs.items()}
-        weights = {name: np.array(self.entries[n].values) for n, name in plan.weights.items()}
-        return Record(self.assembly.blueprint(self.inputs, outputs), weights)
+        outputs = {name: self.values[index].tensor for name, index in topology.outputs.items()}
+        weights = {name: np.array(self.entries[n].values) for n, name in topology.weights.items()}
+        return Record(self.builder.blueprint(self.inputs, outputs), weights)
 
     def _evaluate(self, roots: Iterable[int]) -> None:
         pending = reach(roots, lambda n: () if n in self.values else self.entries[n].operands)
@@ -137,56 +139,58 @@ class _Tracer:
             entry = self.entries[index]
             with inside(f"Node {index} ({entry.kind})"):
                 self.values[index] = self._compute(index, entry)
-                self.assembly.count(self.values[index].size)
+                self.builder.count(self.values[index].size)
             if not self.open.isdisjoint(entry.operands):
                 self.open.add(index)
             elif entry.code:
                 self._name(index)
 
-    def _compute(self, index: int, entry: Entry) -> Value:
+    def _compute(self, index: int, entry: Entry) -> KannTensor:
         if entry.code is None:
-            return Value(leaves.constant(entry.values, "float32"), entry.shape)
+            return KannTensor(leaves.constant(entry.values, "float32"), entry.shape)
         operands = [self._operand(operand, index) for operand in entry.operands]
         stored = self.entries[entry.operands[0]].code is None and not operands[0].tensor.rows
         return operands[0] if entry.code == Code.DROPOUT and stored else compute(entry, operands)
 
-    def _operand(self, operand: int, reader: int) -> Value:
-        # After the loop, a computed initial state is itself again.
-        as_state = reader in self.plan.looped or self.entries[operand].code is None
+    def _operand(self, operand: int, reader: int) -> KannTensor:
+        # A computed initial state means the current state only to readers inside the loop.
+        as_state = reader in self.topology.looped or self.entries[operand].code is None
         return (self.states if as_state and operand in self.states else self.values)[operand]
 
     def _name(self, index: int) -> None:
         value = self.values[index]
         if value.tensor.rows:
-            named = self.assembly.layer(f"node{index}", self.entries[index].kind, value.tensor)
-            self.values[index] = value.holding(named)
+            named = self.builder.layer(f"node{index}", self.entries[index].kind, value.tensor)
+            self.values[index] = value.with_tensor(named)
 
     def _loop(self, states: Sequence[int]) -> None:
-        nexts = [self.plan.next_of[state] for state in states]
+        nexts = [self.topology.next_of[state] for state in states]
         layout = self._layout(nexts)
         self._evaluate(states)
         initials = [self._initial(state, layout) for state in states]
         for state, initial in zip(states, initials, strict=True):
             type = Type("float32", (layout, *initial.tensor.shape[1:]))
-            self.states[state] = initial.holding(leaves.placeholder(type))
+            self.states[state] = initial.with_tensor(leaves.placeholder(type))
         self.open = set(states)
         self._evaluate(nexts)
 
         before, after = [self.states[state].tensor for state in states], []
         for state, new, old in zip(states, nexts, before, strict=True):
-            value = self.values[new].with_rows(shapes.common_extent(self._layouts([new], layout)))
+            value = self.values[new].broadcast_rows(
+                shapes.common_extent(self._layouts([new], layout))
+            )
             require(
                 value.size == self.states[state].size and not value.batch,
                 f"Node {new}, of shape {value.shape}, can't replace the state at node {state}.",
             )
             after.append(value.tensor.reshape(old.shape))
-        # Taking each new state as the scan gives it saves computing it again.
+        # Read the new states from the scan's results, so that they aren't recomputed.
         inner = sorted(self.open - {*states, *nexts})
         wanted = [*before, *after, *(self.values[index].tensor for index in inner)]
         closed = close_loop(before, [x.tensor for x in initials], after, wanted, reverse=False)
         places = [(self.states, n) for n in states] + [(self.values, n) for n in nexts + inner]
         for (table, index), x in zip(places, closed, strict=True):
-            table[index] = table[index].holding(x)
+            table[index] = table[index].with_tensor(x)
         self.open = set()
         for index in nexts:
             self._name(index)
@@ -196,21 +200,21 @@ class _Tracer:
         return [*others, *(each for each in rows if isinstance(each, Steps))]
 
     def _layout(self, nexts: Sequence[int]) -> Steps:
-        """That of the inputs which the loop reads or, if it reads none, of those beside it."""
+        """The layout of the loop's inputs or, if it has none, of those under the same pivot."""
         ends = (entry.operands for entry in self.entries if entry.is_pivot)
         for roots in [nexts, *ends]:
-            nodes = self.plan.within_loop(roots)
-            layouts = self._layouts(sorted(nodes.intersection(self.plan.inputs.values())))
+            nodes = self.topology.within_loop(roots)
+            layouts = self._layouts(sorted(nodes.intersection(self.topology.inputs.values())))
             if layouts and nodes.issuperset(nexts):
                 return shapes.common_extent(layouts)
         raise ValueError(f"No input gives a length to the time loop of node {nexts[0]}.")
 
-    def _initial(self, state: int, layout: Steps) -> Value:
+    def _initial(self, state: int, layout: Steps) -> KannTensor:
         value = self.values[state]
         require(not value.batch and not value.stacked, f"Node {state} is a stack, not a state.")
         if isinstance(value.tensor.rows, Steps):
-            return value.holding(sequences.first_step(value.tensor))
-        return value.with_rows(layout.samples)
+            return value.with_tensor(sequences.first_step(value.tensor))
+        return value.broadcast_rows(layout.samples)
 
     def _check_costs(self) -> None:
         """A cost isn't imported, but one that doesn't fit its truth means a damaged file."""

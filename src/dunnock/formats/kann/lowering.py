@@ -1,4 +1,4 @@
-"""Our primitives, on one sample, as KANN's nodes."""
+"""Lowers our primitives, for one sample, to KANN's nodes."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dunnock.formats.kann.builder import Builder, Fixed, Held, numbered, order_of
 from dunnock.formats.kann.file import Code
+from dunnock.formats.kann.node_writer import Computed, NodeWriter, Stored, numbered, order_of
 from dunnock.graph.types import Array, require
 from dunnock.ops.products import Contract
 from dunnock.ops.windows import Windows
 
-Value = Held | Fixed
+Lowered = Computed | Stored
 
 _DIRECT = {
     "add": Code.ADD,
@@ -28,37 +28,37 @@ _DIRECT = {
 }
 
 
-def whole(builder: Builder, x: Held) -> Held:
-    """`x` in a buffer that holds nothing else."""
-    if builder.is_whole(x):
+def compact(writer: NodeWriter, x: Computed) -> Computed:
+    """`x` in a buffer that holds each of its elements once, and nothing else."""
+    if writer.is_compact(x):
         return x
     order = order_of(x)
-    index = builder.gathered(x.index, x.places.transpose(order))
-    return Held(index, numbered(x.places.shape, order))
+    index = writer.gathered(x.index, x.places.transpose(order))
+    return Computed(index, numbered(x.places.shape, order))
 
 
-def elementwise(builder: Builder, function: str, *operands: Value) -> Held:
-    def apply(name: str, *arguments: Value | float) -> Held:
+def elementwise(writer: NodeWriter, function: str, *operands: Lowered) -> Computed:
+    def apply(name: str, *arguments: Lowered | float) -> Computed:
         like = operands[0].places.shape
         values = [
-            x if isinstance(x, Value) else Fixed(np.array([x]), np.zeros(like, int))
+            x if isinstance(x, Lowered) else Stored(np.array([x]), np.zeros(like, int))
             for x in arguments
         ]
-        return elementwise(builder, name, *values)
+        return elementwise(writer, name, *values)
 
     a, b = operands[0], operands[-1]
-    if isinstance(a, Fixed) and function != "divide":  # KANN wants the batch axis first.
+    if isinstance(a, Stored) and function != "divide":  # KANN wants the batch axis first.
         if function == "subtract":
             return apply("add", apply("negative", b), a)
         a, b = b, a
     match function:
         case "stop_gradient":
-            assert isinstance(a, Held)
+            assert isinstance(a, Computed)
             return a
         case "negative":
             return apply("multiply", a, -1)
-        case "divide" if isinstance(b, Fixed):
-            return apply("multiply", a, Fixed(1 / b.values, b.places, b.trained))
+        case "divide" if isinstance(b, Stored):
+            return apply("multiply", a, Stored(1 / b.values, b.places, b.trained))
         case "divide":  # 1 / b = (b / |b|) / |b|, as the logarithm needs a positive number.
             inverse = apply("exp", apply("negative", apply("log", apply("abs", b))))
             return apply("multiply", apply("multiply", apply("multiply", b, inverse), inverse), a)
@@ -67,8 +67,8 @@ def elementwise(builder: Builder, function: str, *operands: Value) -> Held:
         case "abs":
             return apply("add", apply("relu", a), apply("relu", apply("negative", a)))
         case "minimum":
-            assert isinstance(a, Held)
-            opposites = (apply("negative", builder.lifted(x, a.index)) for x in (a, b))
+            assert isinstance(a, Computed)
+            opposites = (apply("negative", writer.with_batch(x, a.index)) for x in (a, b))
             return apply("negative", apply("maximum", *opposites))
         case "cos":
             return apply("sin", apply("add", a, math.pi / 2))
@@ -80,73 +80,78 @@ def elementwise(builder: Builder, function: str, *operands: Value) -> Held:
             tail = apply("log1p", apply("exp", apply("negative", apply("abs", a))))
             return apply("add", apply("relu", a), tail)
     require(function in (*_DIRECT, "maximum"), f"KANN has no operation for {function}.")
-    assert isinstance(a, Held)
-    a = whole(builder, a)
+    assert isinstance(a, Computed)
+    a = compact(writer, a)
     if len(operands) == 1:
-        return Held(builder.apply(_DIRECT[function], a.index), a.places)
+        return Computed(writer.apply(_DIRECT[function], a.index), a.places)
     if function == "maximum":
-        b = builder.lifted(b, a.index)
+        b = writer.with_batch(b, a.index)
     places = b.places.ravel()[np.argsort(a.places, axis=None)]
-    if isinstance(b, Fixed):
-        second = builder.repeating(b, places)
+    if isinstance(b, Stored):
+        second = writer.repeating(b, places)
     else:
-        second = builder.gathered(b.index, places, builder.entries[a.index].shape)
+        second = writer.gathered(b.index, places, writer.entries[a.index].shape)
     code = _DIRECT.get(function, Code.MAX)
-    return Held(builder.apply(code, a.index, second, pooling=code == Code.MAX), a.places)
+    return Computed(writer.apply(code, a.index, second, pooling=code == Code.MAX), a.places)
 
 
-def concatenate(builder: Builder, axis: int, pieces: Sequence[Value]) -> Held:
-    first = next(piece for piece in pieces if isinstance(piece, Held))
+def concatenate(writer: NodeWriter, axis: int, pieces: Sequence[Lowered]) -> Computed:
+    first = next(piece for piece in pieces if isinstance(piece, Computed))
     order, shape = order_of(first), list(first.places.shape)
     shape[axis] = sum(piece.places.shape[axis] for piece in pieces)
     outer = math.prod(shape[each] for each in order[: order.index(axis)])
     parts = []
     for piece in pieces:
-        if isinstance(piece, Fixed):
-            moved = Fixed(piece.values, piece.places.transpose(order), piece.trained)
-            moved_piece = builder.lifted(moved, first.index)
+        if isinstance(piece, Stored):
+            moved = Stored(piece.values, piece.places.transpose(order), piece.trained)
+            moved_piece = writer.with_batch(moved, first.index)
         else:
-            moved_piece = Held(piece.index, piece.places.transpose(order))
+            moved_piece = Computed(piece.index, piece.places.transpose(order))
         columns = piece.places.size // outer
         folded = (1, columns) if outer == 1 else (1, outer, columns)
-        parts.append(builder.gathered(moved_piece.index, moved_piece.places, folded))
-    return Held(builder.joined(parts, 1 + (outer > 1)), numbered(shape, order))
+        parts.append(writer.gathered(moved_piece.index, moved_piece.places, folded))
+    return Computed(writer.joined(parts, 1 if outer == 1 else 2), numbered(shape, order))
 
 
-def along_axis(builder: Builder, code: Code, x: Held, axis: int) -> Held:
+def along_axis(writer: NodeWriter, code: Code, x: Computed, axis: int) -> Computed:
     order = sorted(order_of(x), key=lambda each: each == axis)
     length = x.places.shape[axis]
     shape = (1, length) if x.places.size == length else (1, x.places.size // length, length)
-    lines = builder.gathered(x.index, x.places.transpose(order), shape)
-    return Held(builder.apply(code, lines), numbered(x.places.shape, order))
+    lines = writer.gathered(x.index, x.places.transpose(order), shape)
+    return Computed(writer.apply(code, lines), numbered(x.places.shape, order))
 
 
-def reduce(builder: Builder, x: Held, axes: Sequence[int], *, largest: bool) -> Held:
+def reduce(writer: NodeWriter, x: Computed, axes: Sequence[int], *, largest: bool) -> Computed:
     order = sorted(order_of(x), key=lambda axis: axis in axes)
     length = math.prod(x.places.shape[axis] for axis in axes)
     count = x.places.size // length
-    lines = builder.gathered(x.index, x.places.transpose(order), (1, count, length))
+    lines = writer.gathered(x.index, x.places.transpose(order), (1, count, length))
     if largest:
-        index = builder.apply(Code.MAX1D, lines, aux=(length, length, 0, 0), shape=(1, count, 1))
+        index = writer.apply(Code.MAX1D, lines, aux=(length, length, 0, 0), shape=(1, count, 1))
     else:
-        index = builder.apply(Code.SUM, lines, aux=[2], shape=(1, count))
+        index = writer.apply(Code.SUM, lines, aux=[2], shape=(1, count))
     shape = [1 if axis in axes else n for axis, n in enumerate(x.places.shape)]
-    return Held(index, numbered(shape, order))
+    return Computed(index, numbered(shape, order))
 
 
 def _slide(
-    builder: Builder, windows: Windows, source: Held, kernel: int | None, *, apart: bool = False
+    writer: NodeWriter,
+    windows: Windows,
+    source: Computed,
+    kernel: int | None,
+    *,
+    apart: bool = False,
 ) -> tuple[int, list[int]]:
     """A convolution or, with no kernel, max pooling, and its number of places on each axis.
 
-    Padding is in `source` already, so neither of KANN's defects can arise. If the channels are
-    kept `apart`, each is a sample of its own.
+    Padding is in `source` already, which avoids KANN's padding defects. With `apart`, each
+    channel is a sample of its own, as in a depthwise convolution.
     """
     rank = len(windows.sizes)
     extents = source.places.shape[:rank]
     planes = np.moveaxis(source.places.reshape(*extents, -1), -1, 0)
     leading = (len(planes), 1) if apart else (1, len(planes))
-    image = builder.gathered(source.index, planes, (*leading, *extents))
+    image = writer.gathered(source.index, planes, (*leading, *extents))
     spans = [(size - 1) * dilation + 1 for size, _, dilation in windows.axes]
     aux = [n for pair in zip(spans, windows.strides, strict=True) for n in (*pair, 0, 0)]
     counts = [(n - k) // s + 1 for n, k, s in zip(extents, spans, windows.strides, strict=True)]
@@ -154,24 +159,28 @@ def _slide(
         code, operands, shape = [Code.MAX1D, Code.MAX2D], [image], leading
     else:
         code, operands = [Code.CONV1D, Code.CONV2D], [image, kernel]
-        shape = (leading[0], builder.entries[kernel].shape[0])
-    return builder.apply(code[rank - 1], *operands, aux=aux, shape=(*shape, *counts)), counts
+        shape = (leading[0], writer.entries[kernel].shape[0])
+    return writer.apply(code[rank - 1], *operands, aux=aux, shape=(*shape, *counts)), counts
 
 
-def pool(builder: Builder, windows: Windows, source: Held, *, largest: bool) -> Held:
+def pool(writer: NodeWriter, windows: Windows, source: Computed, *, largest: bool) -> Computed:
     """The maximum or the sum of each window, as (*places, *ones, *channels)."""
-    ones = None if largest else builder.leaf(np.ones((1, 1, *windows.sizes)))
-    index, counts = _slide(builder, windows, source, ones, apart=not largest)
+    ones = None if largest else writer.leaf(np.ones((1, 1, *windows.sizes)))
+    index, counts = _slide(writer, windows, source, ones, apart=not largest)
     channels = source.places.shape[len(counts) :]
     places = np.moveaxis(numbered((math.prod(channels), *counts)), 0, -1)
-    index = index if largest else builder.flat(index)
-    return Held(index, places.reshape(*counts, *[1] * len(counts), *channels))
+    index = index if largest else writer.flat(index)
+    return Computed(index, places.reshape(*counts, *[1] * len(counts), *channels))
 
 
 def contract(
-    builder: Builder, op: Contract, x: Held, weight: Fixed, sliding: tuple[Windows, Held] | None
-) -> Held:
-    """A product with stored weights. `sliding` has what `x` is the windows of, if anything."""
+    writer: NodeWriter,
+    op: Contract,
+    x: Computed,
+    weight: Stored,
+    sliding: tuple[Windows, Computed] | None,
+) -> Computed:
+    """A product with stored weights. If `x` is windows, `sliding` has their op and their source."""
     left, result = op.left[1:], op.result[1:]
     free = [c for c in left if c not in op.right]
     inputs = [c for c in left if c in op.right]
@@ -180,23 +189,23 @@ def contract(
     extents = dict(zip(left + op.right, x.places.shape + weight.places.shape, strict=True))
 
     if sliding and free == list(left[: len(sliding[0].sizes)]):
-        kernel = builder.leaf(_kernel(matrix, sliding[0]), weight.trained)
-        index, held = _slide(builder, *sliding, kernel)[0], units + free
+        kernel = writer.leaf(_kernel(matrix, sliding[0]), weight.trained)
+        index, held = _slide(writer, *sliding, kernel)[0], units + free
     else:
         places = x.places.transpose([left.index(c) for c in free + inputs])
         count = places.size // matrix.shape[1]
-        if count == 1 and builder.is_whole(x):  # The weights move, and the values needn't.
+        if count == 1 and writer.is_compact(x):  # Permute the weights instead of `x`.
             matrix, places = matrix[:, np.argsort(places, axis=None)], np.arange(places.size)
-        rows = builder.gathered(x.index, places, (count, matrix.shape[1]))
-        stored = builder.leaf(matrix, weight.trained)
-        product = builder.apply(Code.CMUL, rows, stored, shape=(count, len(matrix)))
-        index, held = builder.flat(product), free + units
-    return Held(index, numbered([extents[c] for c in result], [result.index(c) for c in held]))
+        rows = writer.gathered(x.index, places, (count, matrix.shape[1]))
+        stored = writer.leaf(matrix, weight.trained)
+        product = writer.apply(Code.CMUL, rows, stored, shape=(count, len(matrix)))
+        index, held = writer.flat(product), free + units
+    return Computed(index, numbered([extents[c] for c in result], [result.index(c) for c in held]))
 
 
 def _matrix(weight: Array, term: str, units: Sequence[str], inputs: Sequence[str]) -> Array:
-    """The weights as (units, inputs). Groups, which are both, make blocks along the diagonal."""
-    columns = [term.index(c) + len(term) * (c in units) for c in inputs]
+    """The weights as (units, inputs). Groups, which index both, make it block-diagonal."""
+    columns = [term.index(c) + (len(term) if c in units else 0) for c in inputs]
     arguments: list[object] = [weight, list(range(len(term)))]
     for axis, c in enumerate(term):
         if c in units and c in inputs:

@@ -9,20 +9,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dunnock.formats import assembly, channels
+from dunnock.formats import channels
+from dunnock.formats.blueprint_builder import require_size
 from dunnock.formats.channels import channels_first, pointwise
 from dunnock.formats.kann.file import POOLING, SHARED_DRAW, Code, Entry
 from dunnock.formats.rows import common_rows, with_rows
-from dunnock.graph.types import Rows, Steps, require
-from dunnock.ops import activations, arithmetic, control, random, sequences, shapes
+from dunnock.graph.types import Rows, Shape, Steps, require
+from dunnock.ops import activations, arithmetic, control, convolution, random, sequences, shapes
+from dunnock.ops.convolution import Window
 from dunnock.ops.products import einsum
 from dunnock.ops.tensor import Tensor
 
-_MIXES = "It combines different samples of a batch, which can't be imported."
+_MIXES_SAMPLES = "It combines different samples of a batch, which can't be imported."
 
 
 @dataclass(frozen=True)
-class Value:
+class KannTensor:
     """A tensor, and the shape that KANN gives it for one sample and one step.
 
     If the tensor has rows, they stand for the batch, which KANN keeps on the axis `batch`. If it is
@@ -35,11 +37,13 @@ class Value:
     stacked: bool = False
 
     @classmethod
-    def of(cls, x: Tensor, shape: Sequence[int], batch: int = 0, stacked: bool = False) -> Value:
-        """`x` in `shape`, less the axes for which its rows stand."""
+    def of(
+        cls, x: Tensor, shape: Sequence[int], batch: int = 0, stacked: bool = False
+    ) -> KannTensor:
+        """`x` reshaped to `shape`, without the batch and time axes, which its rows replace."""
         if not x.rows:
             return cls(x.reshape(tuple(shape)), tuple(shape))
-        assembly.require_size(shape)
+        require_size(shape)
         implied = {batch, 0} if stacked else {batch}
         kept = [n for axis, n in enumerate(shape) if n != 1 or axis not in implied]
         return cls(x.reshape(x.rows, *kept), tuple(shape), batch, stacked)
@@ -48,8 +52,8 @@ class Value:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def holding(self, x: Tensor, shape: Sequence[int] | None = None) -> Value:
-        return Value.of(x, self.shape if shape is None else shape, self.batch, self.stacked)
+    def with_tensor(self, x: Tensor, shape: Sequence[int] | None = None) -> KannTensor:
+        return KannTensor.of(x, self.shape if shape is None else shape, self.batch, self.stacked)
 
     def viewed(self, *shape: int) -> Tensor:
         return self.tensor.reshape((self.tensor.rows, *shape) if self.tensor.rows else shape)
@@ -59,14 +63,14 @@ class Value:
         axis = shapes.as_axis(axis, len(self.shape))
         if not self.tensor.rows:
             return axis
-        require(axis != self.batch, _MIXES)
+        require(axis != self.batch, _MIXES_SAMPLES)
         require(axis or not self.stacked, "It can't work along the time axis of a stack.")
         implied = {self.batch, 0} if self.stacked else {self.batch}
         return 1 + axis - sum(each < axis and self.shape[each] == 1 for each in implied)
 
-    def with_rows(self, rows: Rows | None) -> Value:
-        """The same for every sample, or for every step of each sample."""
-        return self.holding(with_rows(self.tensor, rows)) if rows else self
+    def broadcast_rows(self, rows: Rows | None) -> KannTensor:
+        """This value repeated for every sample, or for every step of each sample."""
+        return self.with_tensor(with_rows(self.tensor, rows)) if rows else self
 
 
 def standardised(x: Tensor) -> Tensor:
@@ -92,74 +96,77 @@ _POINTWISE: dict[Code | None, Callable[..., Tensor]] = {
 }
 
 
-def compute(entry: Entry, operands: Sequence[Value]) -> Value:
+def compute(entry: Entry, operands: Sequence[KannTensor]) -> KannTensor:
     a, code = operands[0], entry.code
     if entry.is_pivot:
         return _pivot(entry, a)
     match code:
         case Code.ADD | Code.SUB | Code.MUL:
-            a = a.with_rows(common_rows([operand.tensor for operand in operands]))
-            return a.holding(pointwise(_POINTWISE[code], a.tensor, _repeated(operands[1], a)))
+            a = a.broadcast_rows(common_rows([operand.tensor for operand in operands]))
+            return a.with_tensor(pointwise(_POINTWISE[code], a.tensor, _tiled(operands[1], a)))
         case _ if code in _POINTWISE:
-            return a.holding(pointwise(_POINTWISE[code], a.tensor))
+            return a.with_tensor(pointwise(_POINTWISE[code], a.tensor))
         case Code.CMUL | Code.MATMUL:
             return _product(code, *operands)
         case Code.SOFTMAX | Code.STDNORM:
-            a.axis(-1)
+            a.axis(-1)  # This raises if the last axis is the batch or time.
             function = activations.softmax if code == Code.SOFTMAX else standardised
-            return a.holding(function(a.tensor))
+            return a.with_tensor(function(a.tensor))
         case Code.SUM | Code.MEAN:
             return _reduce(code, a, *entry.aux)
         case Code.SLICE:
             axis, start, stop = entry.aux
             require(start < stop, f"Its slice from {start} to {stop} is empty.")
             part = shapes.Slice(a.axis(axis), start, stop)(a.tensor)
-            return a.holding(part, shapes.replaced(a.shape, axis % len(a.shape), stop - start))
+            return a.with_tensor(part, shapes.replaced(a.shape, axis % len(a.shape), stop - start))
         case Code.REVERSE if a.stacked and a.batch and entry.aux[0] in (0, -len(a.shape)):
-            return a.holding(sequences.reverse_steps(a.tensor))
+            return a.with_tensor(sequences.reverse_steps(a.tensor))
         case Code.REVERSE:
-            return a.holding(shapes.flip(a.tensor, a.axis(*entry.aux)))
+            return a.with_tensor(shapes.flip(a.tensor, a.axis(*entry.aux)))
         case Code.RESHAPE:
             return _reshape(a, entry.aux) if entry.aux else a
         case Code.CONCAT:
-            return _concatenate(_alike(operands), *entry.aux)
+            return _concatenate(_with_common_rows(operands), *entry.aux)
         case Code.AVG | Code.MAX | Code.STACK | Code.SELECT:
-            return _across(entry, _alike(operands))
+            return _combine(entry, _with_common_rows(operands))
         case Code.DROPOUT | Code.SAMPLE_NORMAL:
             return _random(entry, *operands)
         case Code.CONV1D | Code.CONV2D:
-            return _convolve(a, operands[1], _windows(entry))
+            return _convolve(entry, *operands)
         case Code.MAX1D | Code.MAX2D | Code.AVG1D:
-            return _pool(code, a, _windows(entry))
+            return _pool(entry, a)
     raise ValueError("A cost can't be part of an output. Give the trainer a loss in its place.")
 
 
-def _alike(values: Sequence[Value]) -> list[Value]:
+def _with_common_rows(values: Sequence[KannTensor]) -> list[KannTensor]:
     rows = common_rows([value.tensor for value in values])
-    alike = [value.with_rows(rows) for value in values]
-    require(len({(value.batch, value.stacked) for value in alike}) == 1, _MIXES)
+    alike = [value.broadcast_rows(rows) for value in values]
+    require(len({(value.batch, value.stacked) for value in alike}) == 1, _MIXES_SAMPLES)
     return alike
 
 
-def _repeated(b: Value, a: Value) -> Tensor:
-    """`b` as it lies when it is flattened and repeated along `a`, ready to broadcast."""
+def _tiled(b: KannTensor, a: KannTensor) -> Tensor:
+    """KANN broadcasts by tiling the flattened `b` along `a`. This gives `b` in that form."""
     require(a.size % b.size == 0, f"A shape of {b.shape} can't be repeated along {a.shape}.")
     shape, inner = a.tensor.type.row_shape, math.prod(a.shape[a.batch :])
     if b.tensor.rows:
-        require(inner == math.prod(b.shape[b.batch :]), _MIXES)
-        b = b.with_rows(a.tensor.rows)
+        require(inner == math.prod(b.shape[b.batch :]), _MIXES_SAMPLES)
+        b = b.broadcast_rows(a.tensor.rows)
     else:
-        require(inner % b.size == 0, _MIXES)
+        require(inner % b.size == 0, _MIXES_SAMPLES)
     for axis in reversed(range(len(shape) + 1)):
         if math.prod(shape[axis:]) == b.size:
-            return b.viewed(*(1,) * axis * bool(b.tensor.rows), *shape[axis:])
+            ones = (1,) * axis if b.tensor.rows else ()
+            return b.viewed(*ones, *shape[axis:])
     leading = b.tensor.shape[: bool(b.tensor.rows)]
     copies = shapes.broadcast_to(b.viewed(1, b.size), (*leading, a.size // b.size, b.size))
     return copies.reshape((*leading, *shape))
 
 
-def _product(code: Code, a: Value, b: Value) -> Value:
-    require(not b.tensor.rows and (not a.batch or (a.stacked and code == Code.CMUL)), _MIXES)
+def _product(code: Code, a: KannTensor, b: KannTensor) -> KannTensor:
+    require(
+        not b.tensor.rows and (not a.batch or (a.stacked and code == Code.CMUL)), _MIXES_SAMPLES
+    )
     require(a.shape and b.shape, "It can't multiply scalars.")
     if code == Code.CMUL:
         shared = max(a.shape[-1], b.shape[-1])
@@ -174,20 +181,20 @@ def _product(code: Code, a: Value, b: Value) -> Value:
     left = a.viewed(shared) if count == 1 else a.viewed(count, shared)
     rows = "nm"[: left.ndim - 1]
     product = einsum(f"{rows}k,{term}->{rows}u", left, b.viewed(*matrix))
-    return Value.of(product, (count, b.size // shared), 0, a.stacked)
+    return KannTensor.of(product, (count, b.size // shared), 0, a.stacked)
 
 
-def _reduce(code: Code, a: Value, axis: int) -> Value:
+def _reduce(code: Code, a: KannTensor, axis: int) -> KannTensor:
     axis = shapes.as_axis(axis, len(a.shape))
     shape = shapes.replaced(a.shape, axis)
     if a.stacked and a.batch and not axis:
         over_time = sequences.sum_steps if code == Code.SUM else sequences.mean_steps
-        return Value.of(over_time(a.tensor), shape, a.batch - 1)
+        return KannTensor.of(over_time(a.tensor), shape, a.batch - 1)
     result = (a.tensor.sum if code == Code.SUM else a.tensor.mean)(a.axis(axis))
-    return Value.of(result, shape, a.batch - (axis < a.batch), a.stacked)
+    return KannTensor.of(result, shape, a.batch - (axis < a.batch), a.stacked)
 
 
-def _reshape(a: Value, wanted: Sequence[int]) -> Value:
+def _reshape(a: KannTensor, wanted: Sequence[int]) -> KannTensor:
     shape, unknown = list(wanted), [axis for axis, n in enumerate(wanted) if n <= 0]
     for axis in unknown[:-1]:
         shape[axis] = a.shape[shapes.as_axis(axis, len(a.shape))]
@@ -196,148 +203,131 @@ def _reshape(a: Value, wanted: Sequence[int]) -> Value:
         shape[unknown[-1]] = a.size // math.prod(shape)
     require(math.prod(shape) == a.size, f"A shape of {a.shape} can't become {tuple(wanted)}.")
     if a.batch:  # A stack must keep its own axes, and the batch's.
-        require(tuple(shape[: a.batch + 1]) == a.shape[: a.batch + 1], _MIXES)
+        require(tuple(shape[: a.batch + 1]) == a.shape[: a.batch + 1], _MIXES_SAMPLES)
     elif a.tensor.rows:
-        require(wanted[0] <= 0 or not unknown, _MIXES)
-    return a.holding(a.tensor, shape)
+        require(wanted[0] <= 0 or not unknown, _MIXES_SAMPLES)
+    return a.with_tensor(a.tensor, shape)
 
 
-def _concatenate(pieces: Sequence[Value], axis: int) -> Value:
+def _concatenate(pieces: Sequence[KannTensor], axis: int) -> KannTensor:
     first, axis = pieces[0], shapes.as_axis(axis, len(pieces[0].shape))
     require(
         len({(len(piece.shape), shapes.replaced(piece.shape, axis)) for piece in pieces}) == 1,
         f"Shapes {[piece.shape for piece in pieces[:8]]} can't be joined along axis {axis}.",
     )
-    result = channels.joined([piece.tensor for piece in pieces], first.axis(axis))
+    result = channels.concatenate([piece.tensor for piece in pieces], first.axis(axis))
     extent = sum(piece.shape[axis] for piece in pieces)
-    return first.holding(result, shapes.replaced(first.shape, axis, extent))
+    return first.with_tensor(result, shapes.replaced(first.shape, axis, extent))
 
 
-def _across(entry: Entry, values: Sequence[Value]) -> Value:
+def _combine(entry: Entry, values: Sequence[KannTensor]) -> KannTensor:
     first, count = values[0], len(values)
     require(len({value.size for value in values}) == 1, "Its operands have different sizes.")
     tensors = [value.tensor.reshape(first.tensor.shape) for value in values]
     axis = int(bool(first.tensor.rows))
     match entry.code:
         case Code.SELECT if count == 2 and not entry.flags & POOLING:
-            return first.holding(pointwise(control.by_mode, tensors[1], tensors[0]))
+            return first.with_tensor(pointwise(control.by_mode, tensors[1], tensors[0]))
         case Code.SELECT:
             require(-count <= entry.aux[0] < count, f"It has no operand {entry.aux[0]}.")
             return values[entry.aux[0]]
         case Code.AVG:
-            return first.holding(functools.reduce(arithmetic.add, tensors) / count)
+            return first.with_tensor(functools.reduce(arithmetic.add, tensors) / count)
         case Code.MAX:
-            return first.holding(channels.largest(shapes.stack(tensors, axis), (axis,)))
+            return first.with_tensor(convolution.first_max(shapes.stack(tensors, axis), (axis,)))
     require(not first.stacked, "It can't stack what is already stacked over time.")
-    return Value.of(shapes.stack(tensors, axis), (count, *first.shape), first.batch + 1)
+    return KannTensor.of(shapes.stack(tensors, axis), (count, *first.shape), first.batch + 1)
 
 
-def _pivot(entry: Entry, a: Value) -> Value:
+def _pivot(entry: Entry, a: KannTensor) -> KannTensor:
+    """A pivot is KANN's pooling over time, which ends an unrolled loop."""
     x = a.tensor
     require(
         isinstance(x.rows, Steps) and not a.stacked,
         "It ends a time loop, but no input gives that loop a length.",
     )
     if entry.code == Code.STACK:
-        return Value.of(x, (1, *a.shape), a.batch + 1, stacked=True)
+        return KannTensor.of(x, (1, *a.shape), a.batch + 1, stacked=True)
     if entry.code != Code.SELECT:
-        return a.holding(
+        return a.with_tensor(
             (sequences.mean_steps if entry.code == Code.AVG else sequences.max_steps)(x)
         )
     [index], lengths = entry.aux, sequences.lengths(x)
     # A subtraction, since that is the form which `idioms.py` recognises on export.
     times = lengths - -index if index < 0 else shapes.broadcast_to(index, lengths.shape)
-    return a.holding(sequences.take_steps(x, times))
+    return a.with_tensor(sequences.take_steps(x, times))
 
 
-def _random(entry: Entry, a: Value, rate: Value | None = None) -> Value:
+def _random(entry: Entry, a: KannTensor, rate: KannTensor | None = None) -> KannTensor:
     def draws(distribution: Callable[..., Tensor], x: Tensor) -> Tensor:
         if entry.flags & SHARED_DRAW and isinstance(x.rows, Steps):
             return sequences.spread(distribution((x.rows.samples, *x.shape[1:])), x)
         return distribution(x.shape)
 
     if rate is None:
-        return a.holding(a.tensor * draws(random.normal, a.tensor))
+        return a.with_tensor(a.tensor * draws(random.normal, a.tensor))
     require(rate.size == 1 and not rate.tensor.rows, "A dropout rate is one stored number.")
     chance = arithmetic.stop_gradient(rate.viewed())
-    return a.holding(
-        pointwise(lambda x: channels.dropped(x, chance, draws(random.uniform, x)), a.tensor)
+    return a.with_tensor(
+        pointwise(lambda x: channels.dropout(x, chance, draws(random.uniform, x)), a.tensor)
     )
 
 
-@dataclass(frozen=True)
-class _Window:
-    size: int
-    stride: int
-    before: int
-    after: int
-
-    def places(self, extent: int) -> int:
-        count = (extent + self.before + self.after - self.size) // self.stride + 1
-        require(count > 0, f"A window of {self.size} doesn't fit an axis of {extent}.")
-        return count
-
-
-def _windows(entry: Entry) -> list[_Window]:
-    windows = [_Window(*entry.aux[start : start + 4]) for start in range(0, len(entry.aux), 4)]
-    for each in windows:
-        require(min(each.size, each.stride) > 0 <= each.before, f"It has the window {entry.aux}.")
-    return windows
-
-
-def _slide(a: Value, windows: Sequence[_Window], counts: Sequence[int], fill: float) -> Tensor:
-    """`counts` places of each window: (rows, *places, *sizes, channels).
-
-    If a reshape has put several images of each sample on axis 0, their channels lie end to end.
-    """
+def _window(entry: Entry, a: KannTensor) -> tuple[Window, list[int]]:
+    """The window, as (size, stride, before, after) for each axis in `aux`, and its place counts."""
+    sizes, strides, befores, afters = (entry.aux[start::4] for start in range(4))
+    require(min(*sizes, *strides) > 0 <= min(befores), f"It has the window {entry.aux}.")
+    require(len(a.shape) == len(sizes) + 2, f"It can't slide over a shape of {a.shape}.")
     require(a.tensor.rows and not a.batch, "It needs a batch of samples on axis 0.")
+    counts, axes = [], zip(a.shape[2:], sizes, strides, befores, afters, strict=True)
+    for extent, size, stride, before, after in axes:
+        counts.append((extent + before + after - size) // stride + 1)
+        require(counts[-1] > 0, f"A window of {size} doesn't fit an axis of {extent}.")
+    return _fitted(a, sizes, strides, befores, counts), counts
+
+
+def _fitted(
+    a: KannTensor, sizes: Shape, strides: Shape, befores: Shape, counts: Sequence[int]
+) -> Window:
+    """A window whose end margins pad or crop `a` to exactly `counts` places."""
+    axes = zip(a.shape[2:], sizes, strides, befores, counts, strict=True)
     margins = [
-        (each.before, (count - 1) * each.stride + each.size - each.before - extent)
-        for each, count, extent in zip(windows, counts, a.shape[2:], strict=True)
+        (before, (count - 1) * stride + size - before - extent)
+        for extent, size, stride, before, count in axes
     ]
-    sizes, strides = [each.size for each in windows], [each.stride for each in windows]
-    return channels.windows(a.viewed(-1, *a.shape[2:]), sizes, strides, margins, fill=fill)
+    return Window(sizes, strides, (1,) * len(sizes), margins)
 
 
-def _counts(a: Value, windows: Sequence[_Window]) -> list[int]:
-    require(len(a.shape) == len(windows) + 2, f"It can't slide over a shape of {a.shape}.")
-    return [each.places(extent) for each, extent in zip(windows, a.shape[2:], strict=True)]
-
-
-def _convolve(a: Value, b: Value, windows: Sequence[_Window]) -> Value:
-    counts, sizes = _counts(a, windows), [each.size for each in windows]
+def _convolve(entry: Entry, a: KannTensor, b: KannTensor) -> KannTensor:
+    window, counts = _window(entry, a)
+    sizes, top = window.sizes, window.margins[0][0]
     require(
         not b.tensor.rows and b.shape[1:] == (a.shape[1], *sizes),
-        f"A kernel of shape {b.shape} doesn't fit windows of {sizes} over {a.shape}.",
+        f"A kernel of shape {b.shape} doesn't fit windows of {list(sizes)} over {a.shape}.",
     )
     kernel = shapes.flip(b.tensor, range(2, len(b.shape)))
-    if len(windows) == 2 and windows[0].before:  # KANN's defect: it never reads these rows.
-        kernel = arithmetic.where(np.arange(sizes[0])[:, None] < windows[0].before, 0, kernel)
-    places, taps = "yx"[: len(windows)], "ij"[: len(windows)]
+    if len(sizes) == 2 and top:  # KANN's defect: it never reads the kernel's first `top` rows.
+        kernel = arithmetic.where(np.arange(sizes[0])[:, None] < top, 0, kernel)
     kernel = kernel.transpose(*range(2, kernel.ndim), 1, 0)
-    x, images = _slide(a, windows, counts, 0), "m" * (a.shape[0] > 1)
-    x = x.reshape(*x.shape[:-1], *a.shape[:2]) if images else x
-    y = einsum(f"n{places}{taps}{images}c,{taps}cf->n{places}{images}f", x, kernel)
-    y = channels_first(y.reshape(y.rows, *counts, -1))
-    return a.holding(y, (a.shape[0], b.shape[0], *counts))
+    y = convolution.convolve(channels.window_input(a.tensor, window), kernel, window)
+    return a.with_tensor(shapes.moveaxis(y, -1, -1 - len(sizes)), (a.shape[0], b.shape[0], *counts))
 
 
-def _pool(code: Code, a: Value, windows: Sequence[_Window]) -> Value:
-    counts, last = _counts(a, windows), windows[-1]
+def _pool(entry: Entry, a: KannTensor) -> KannTensor:
+    given, counts = _window(entry, a)
+    *sizes, width = given.sizes
+    *befores, left = (before for before, _ in given.margins)
     # KANN's defect: the taps on the left padding read the window's first element instead.
-    repeats = min(last.before, last.size - 1)
-    windows = [*windows[:-1], _Window(last.size - repeats, last.stride, 0, 0)]
-    for each, count, extent in zip(windows, counts, a.shape[2:], strict=True):
-        filled = each.before < each.size and (count - 1) * each.stride - each.before < extent
-        require(filled, "One of its windows is all padding, for which KANN gives garbage.")
-    if code == Code.AVG1D:
-        taps = _slide(a, windows, counts, 0)
-        extent, size = a.shape[2], windows[0].size
-        overhang = (counts[0] - 1) * last.stride + size - extent
-        read = channels.taps_within(extent, size, last.stride, overhang)
+    repeats = min(left, width - 1)
+    window = _fitted(a, (*sizes, width - repeats), tuple(given.strides), (*befores, 0), counts)
+    filled = all(max(pair) < size for pair, size in zip(window.margins, window.sizes, strict=True))
+    require(filled, "One of its windows is all padding, for which KANN gives garbage.")
+    # If a reshape has put several images of each sample on axis 0, pool them as more channels.
+    x = channels.window_input(a.viewed(-1, *a.shape[2:]), window)
+    if entry.code == Code.AVG1D:
+        taps = window.over(x)
         total = taps.sum(2) + repeats * taps[:, :, 0] if repeats else taps.sum(2)
-        y = total / (read + repeats)
+        y = total / (convolution.pool_divisor(x, window, [(0, 0)]) + repeats)
     else:
-        axes = tuple(range(1 + len(windows), 1 + 2 * len(windows)))
-        y = channels.largest(_slide(a, windows, counts, -math.inf), axes)
-    return a.holding(channels_first(y), (*a.shape[:2], *counts))
+        y = convolution.max_pool(x, window)
+    return a.with_tensor(channels_first(y), (*a.shape[:2], *counts))

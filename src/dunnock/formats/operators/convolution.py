@@ -2,38 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from dunnock.formats.importing.calls import Call, Converter
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.formats.operators.padding import without_padding
 from dunnock.graph.types import Shape, require
-from dunnock.ops import arithmetic, images, leaves, products, sequences, shapes
-from dunnock.ops.reductions import Max
+from dunnock.ops import arithmetic, convolution
+from dunnock.ops.convolution import Window
 from dunnock.ops.tensor import Tensor
-from dunnock.ops.windows import Fold, Windows
 
 
-@dataclass(frozen=True)
-class _Slide:
-    """A window along one axis."""
-
-    size: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-    overhang: int = 0  # What `ceil_mode` adds at the end, which no average counts.
-
-    @property
-    def span(self) -> int:
-        return (self.size - 1) * self.dilation + 1
-
-
-def _slides(call: Call, sizes: Shape) -> list[_Slide]:
-    count = call.x.ndim - 2
-    require(1 <= count == len(sizes) <= 3, f"A window {sizes} doesn't fit shape {call.x.shape}.")
+def _window(call: Call, sizes: Shape) -> Window:
+    """The window as its attributes give it, before `auto_pad` and `ceil_mode`."""
+    x, count = call.x, call.x.ndim - 2
+    require(1 <= count == len(sizes) <= 3, f"A window {sizes} doesn't fit shape {x.shape}.")
     pads = call.get("pads", [0] * 2 * count)
     strides, dilations = (call.get(name, [1] * count) for name in ("strides", "dilations"))
     require(
@@ -41,73 +24,55 @@ def _slides(call: Call, sizes: Shape) -> list[_Slide]:
         and min(*sizes, *strides, *dilations) > 0 <= min(pads),
         "Its kernel_shape, strides, dilations or pads don't fit its input.",
     )
-    return list(map(_Slide, sizes, strides, dilations, pads[:count], pads[count:]))
+    margins = list(zip(pads[:count], pads[count:], strict=True))
+    time = x.time - 2 if x.time is not None and x.time >= 2 else None
+    return Window(sizes, strides, dilations, margins, time)
 
 
 def _auto_pad(call: Call) -> str:
     return call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _sharing(slide: _Slide, padding: int, mode: str) -> _Slide:
+def _split_padding(padding: int, mode: str) -> tuple[int, int]:
     before = padding // 2 if mode == "SAME_UPPER" else padding - padding // 2
-    return replace(slide, before=before, after=padding - before)
+    return before, padding - before
 
 
-def _fitted(call: Call, sizes: Shape) -> list[_Slide]:
-    """The windows, with the padding that `auto_pad` and `ceil_mode` ask for."""
-    x, mode, ceil, slides = call.x, _auto_pad(call), call.get("ceil_mode", 0), []
-    for axis, slide in enumerate(_slides(call, sizes), 2):
-        if mode.startswith("SAME"):
-            last = (x.extent(axis) - 1) % slide.stride if slide.stride > 1 else 0
-            slide = _sharing(slide, max(slide.span - 1 - last, 0), mode)
-        elif ceil and slide.stride > 1 and mode == "NOTSET":
-            reach = slide.before + x.extent(axis)
-            overhang = (slide.span - reach - slide.after) % slide.stride
-            starts_inside = reach + slide.after + overhang - slide.span < reach
-            slide = replace(slide, overhang=overhang * starts_inside)
-        slides.append(slide)
-    return slides
+def _auto_padded(call: Call, sizes: Shape) -> Window:
+    window, mode, margins = _window(call, sizes), _auto_pad(call), []
+    if not mode.startswith("SAME"):
+        return window
+    for axis, (stride, span) in enumerate(zip(window.strides, window.spans, strict=True), 2):
+        last = (call.x.extent(axis) - 1) % stride if stride > 1 else 0
+        margins.append(_split_padding(max(span - 1 - last, 0), mode))
+    return replace(window, margins=margins)
+
+
+def _with_ceil_mode(call: Call, window: Window) -> Window:
+    """Pad the ends for one more, partial window, unless it would start outside the input."""
+    if not call.get("ceil_mode", 0) or _auto_pad(call) != "NOTSET":
+        return window
+    margins = list(window.margins)
+    for index, (before, after) in enumerate(window.margins):
+        stride, span = window.strides[index], window.spans[index]
+        overhang = (span - before - call.x.extent(2 + index) - after) % stride if stride > 1 else 0
+        if after + overhang < span:
+            margins[index] = before, after + overhang
+    return replace(window, margins=margins)
+
+
+def _absorb_padding(x: Tensor, window: Window) -> tuple[Tensor, Window]:
+    """Move an earlier Pad along time into the window, so that the result can be streamed."""
+    if window.time is None:
+        return x, window
+    x, before, after = without_padding(x)
+    margins = list(window.margins)
+    margins[window.time] = margins[window.time][0] + before, margins[window.time][1] + after
+    return x, replace(window, margins=margins)
 
 
 def _channels_last(x: Value) -> Value:
     return x.ending(*(axis for axis in range(2, x.ndim) if axis != x.time), 1)
-
-
-def _windows(x: Value, slides: list[_Slide], fill: float = 0.0, groups: int = 1) -> Tensor:
-    """(..., *extents, channels) -> (..., *places, *sizes, channels), with time in the rows.
-
-    The channels are split into groups first, since the compiler looks for a product of windows.
-    """
-    tensor, before, after = x.tensor, 0, 0
-    if x.time is not None and x.time >= 2 and not fill:
-        tensor, before, after = without_padding(tensor)
-    fixed = [slide for axis, slide in enumerate(slides, 2) if axis != x.time]
-    first, tensor = tensor.ndim - 1 - len(fixed), _grouped(tensor, -1, groups)
-    for position, slide in reversed(list(enumerate(fixed, first))):
-        tensor = shapes.pad_axis(tensor, position, slide.before, slide.after + slide.overhang, fill)
-    if fixed:
-        tensor = Windows(first, *_geometry(fixed))(tensor)
-    if x.time is None or x.time < 2:
-        return tensor
-    slide = slides[x.time - 2]
-    along = sequences.StepWindows(
-        sequences.layout_of(tensor),
-        slide.size,
-        slide.stride,
-        slide.dilation,
-        slide.before + before,
-        slide.after + after,
-    )
-    windows = along(tensor)
-    if fill and (slide.before or slide.after):
-        real = along(leaves.ones((tensor.shape[0], *(1,) * (tensor.ndim - 1)), x.dtype)) > 0
-        windows = arithmetic.where(real, windows, fill)
-    return shapes.moveaxis(windows, 1, x.time - x.ndim - 1 - (groups > 1))
-
-
-def _geometry(slides: list[_Slide]) -> tuple[Shape, Shape, Shape]:
-    sizes, strides, dilations = zip(*((s.size, s.stride, s.dilation) for s in slides), strict=True)
-    return sizes, strides, dilations
 
 
 def _kernel(call: Call, *order: int) -> Tensor:
@@ -117,24 +82,7 @@ def _kernel(call: Call, *order: int) -> Tensor:
     return weight.ending(*order).tensor
 
 
-def _product(x: Tensor, left: str, weight: Tensor, right: str, result: str) -> Tensor:
-    """An einsum over the last axes of each. A weight with rows pairs them with those of `x`."""
-    lead = "nNxyz"[: x.ndim - len(left)]
-    require(weight.rows in (None, x.rows), "Its weight must be the same at every step.")
-    return products.einsum(
-        f"{lead}{left},{'n' * bool(weight.rows)}{right}->{lead}{result}", x, weight
-    )
-
-
-def _grouped(x: Tensor, axis: int, groups: int) -> Tensor:
-    axis %= x.ndim
-    require(groups > 0 and x.shape[axis] % groups == 0, f"It can't have {groups} groups.")
-    if groups == 1:
-        return x
-    return x.reshape(shapes.replaced(x.shape, axis, groups, x.shape[axis] // groups))
-
-
-def _biased(call: Call, y: Value) -> Value:
+def _add_bias(call: Call, y: Value) -> Value:
     if not call.has(2):
         return y
     bias = call.value(2)
@@ -147,86 +95,54 @@ def _biased(call: Call, y: Value) -> Value:
 def _convolve(call: Call) -> Value:
     x, groups = _channels_last(call.x), call.get("group", 1)
     weight = _kernel(call, *range(2, x.ndim), 1, 0)
-    slides = _fitted(call, weight.shape[-x.ndim : -2])
-    taps, g = "ijk"[: len(slides)], "g" * (groups > 1)
-    windows = _windows(x, slides, groups=groups)
-    y = _product(windows, f"{taps}{g}c", _grouped(weight, -1, groups), f"{taps}c{g}f", f"{g}f")
-    return _biased(call, x.holding(y.reshape(*y.shape[: -1 - len(g)], weight.shape[-1])))
-
-
-def _transposed_along_time(call: Call, x: Tensor, weight: Tensor, slide: _Slide) -> Tensor:
-    groups, [extra] = call.get("group", 1), call.get("output_padding", [0])
-    _, size, filters = weight.shape
-    kernel = weight.reshape(groups, -1, size, filters).transpose(2, 1, 0, 3)
-    return images.transposed_convolution(
-        x,
-        kernel.reshape(size, -1, groups * filters),
-        [slide.stride],
-        [(slide.before, slide.after - extra)],
-        dilations=[slide.dilation],
-        groups=groups,
-    )
+    image, window = _absorb_padding(x.tensor, _auto_padded(call, weight.shape[-x.ndim : -2]))
+    return _add_bias(call, x.holding(convolution.convolve(image, weight, window, groups)))
 
 
 def _convolve_transposed(call: Call) -> Value:
-    x, groups, spatial = call.x, call.get("group", 1), range(2, call.x.ndim)
-    x, weight = _channels_last(x), _kernel(call, 0, *spatial, 1)
-    slides, mode = _slides(call, weight.shape[1 - x.ndim : -1]), _auto_pad(call)
-    if x.time == 2 and x.ndim == 3 and x.tensor.ndim == 2 and mode == "NOTSET":
-        return _biased(call, x.holding(_transposed_along_time(call, x.tensor, weight, slides[0])))
-    taps, g = "ijk"[: len(slides)], "g" * (groups > 1)
-    kernels = _grouped(weight, -x.ndim, groups)
-    y = _product(_grouped(x.tensor, -1, groups), f"{g}c", kernels, f"{g}c{taps}f", f"{taps}{g}f")
-    y = y.reshape(*y.shape[: -1 - len(g)], groups * weight.shape[-1])
+    x, groups = _channels_last(call.x), call.get("group", 1)
+    weight = _kernel(call, 0, *range(2, x.ndim), 1)
+    window, mode = _window(call, weight.shape[1 - x.ndim : -1]), _auto_pad(call)
+    extras = call.get("output_padding", [0] * len(window.sizes))
+    require(min(extras, default=0) >= 0, "Its output_padding is negative.")
+    pairs = zip(window.margins, extras, strict=True)
+    margins = [(before, after - extra) for (before, after), extra in pairs]
 
-    first = x.position(2)
-    whole = [(x.extent(a) - 1) * s.stride + s.span for a, s in zip(spatial, slides, strict=True)]
-    y = Fold(first, *_geometry(slides), (*y.shape[:first], *whole, y.shape[-1]))(y)
-    extras, wanted = call.get("output_padding", [0] * len(slides)), call.get("output_shape", None)
-    for index, (slide, extent, extra) in enumerate(zip(slides, whole, extras, strict=True)):
-        if wanted or mode.startswith("SAME"):
-            size = wanted[index - len(slides)] if wanted else x.extent(2 + index) * slide.stride
-            extra = max(extra, size - extent)
-            slide = _sharing(slide, extent + extra - size, mode)
-        y = shapes.pad_axis(y, first + index, 0, extra)
-        y = shapes.Slice(first + index, slide.before, extent + extra - slide.after)(y)
-    return _biased(call, x.holding(y))
-
-
-def _pooled(call: Call) -> tuple[Value, list[_Slide], tuple[int, ...]]:
-    x, slides = _channels_last(call.x), _fitted(call, call.get("kernel_shape"))
-    return x, slides, tuple(range(x.tensor.ndim - 1, x.tensor.ndim - 1 + len(slides)))
+    along_time = x.time == 2 and x.ndim == 3 and x.tensor.ndim == 2 and mode == "NOTSET"
+    if not along_time:
+        wanted = call.get("output_shape", None)
+        for index, extra in enumerate(extras):
+            extent, stride = x.extent(2 + index), window.strides[index]  # This refuses time.
+            if wanted or mode.startswith("SAME"):
+                size = wanted[index - len(extras)] if wanted else extent * stride
+                excess = (extent - 1) * stride + window.spans[index] - size
+                before, _ = _split_padding(max(excess + extra, 0), mode)
+                margins[index] = before, excess - before
+    window = replace(window, margins=margins)
+    y = convolution.convolve_transposed(x.tensor, weight, window, groups, inputs_first=True)
+    return _add_bias(call, x.holding(y))
 
 
 def _max_pool(call: Call) -> Value:
     call.get("storage_order", 0)  # It concerns only the indices, which are refused if used.
-    x, slides, taps = _pooled(call)
-    floats = x if x.tensor.is_float else x.holding(x.tensor.astype(call.context.dtype))
-    peaks = Max(taps, first=True)(_windows(floats, slides, -math.inf))
-    return x.holding(peaks.squeeze(taps).astype(x.dtype))
+    x = _channels_last(call.x)
+    window = _with_ceil_mode(call, _auto_padded(call, call.get("kernel_shape")))
+    floats = x.tensor if x.tensor.is_float else x.tensor.astype(call.context.dtype)
+    return x.holding(convolution.max_pool(floats, window).astype(x.dtype))
 
 
 def _average_pool(call: Call) -> Value:
-    x, slides, taps = _pooled(call)
-    sums, counted = _windows(x, slides).sum(taps), slides
+    x, padded = _channels_last(call.x), _auto_padded(call, call.get("kernel_shape"))
+    window, counted = _with_ceil_mode(call, padded), [(0, 0)] * len(padded.sizes)
     if call.get("count_include_pad", 0):
+        counted = list(padded.margins)  # What `ceil_mode` adds is never counted.
+        axes = zip(window.margins, counted, window.dilations, strict=True)
         require(
-            not any(slide.overhang and slide.dilation > 1 for slide in slides),
+            all(margin == pads or dilation == 1 for margin, pads, dilation in axes),
             "count_include_pad with both ceil_mode and dilations is not supported.",
         )
-        counted = [replace(slide, before=0, after=0) for slide in slides]
-    if not any(slide.before or slide.after or slide.overhang for slide in counted):
-        return x.holding(sums / math.prod(slide.size for slide in slides))
-    # The same windows over ones count the elements in each.
-    shape = [1] * x.tensor.ndim
-    for axis, (slide, kept) in enumerate(zip(slides, counted, strict=True), 2):
-        if axis == x.time:
-            shape[0] = x.tensor.shape[0]
-        else:
-            margins = slide.before + slide.after - kept.before - kept.after
-            shape[x.position(axis)] = x.extent(axis) + margins
-    ones = x.holding(leaves.ones(tuple(shape), x.dtype))
-    return x.holding(sums / _windows(ones, counted).sum(taps))
+    sums = convolution.sum_pool(*_absorb_padding(x.tensor, window))
+    return x.holding(sums / convolution.pool_divisor(x.tensor, window, counted))
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -1,10 +1,8 @@
-"""Resize and Upsample. Places are worked out in float32, so that ties fall as in ONNX Runtime."""
+"""Resize and Upsample. Coordinates are float32, so that ties round as in ONNX Runtime."""
 
 from __future__ import annotations
 
 import functools
-import math
-import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -12,13 +10,12 @@ import numpy as np
 from dunnock.formats.importing.calls import Call, Converter
 from dunnock.formats.importing.values import Value
 from dunnock.graph.types import Array, Steps, require
-from dunnock.ops import arithmetic, indexing, leaves, sequences, shapes
+from dunnock.ops import arithmetic, images, indexing, leaves, sequences, shapes
 
-Kernel = Callable[[Array], Array]  # An element's weight, from its distance.
 _HALF = np.float32(0.5)
 
-# The place in the input of each place `x` of the output, given the scale and the two extents.
-_ORIGINS: dict[str, Callable[..., Array]] = {
+# ONNX's coordinate transformations: the input coordinate of each output coordinate `x`.
+_TRANSFORMATIONS: dict[str, Callable[..., Array]] = {
     "half_pixel": lambda x, scale, old, new: (x + _HALF) / scale - _HALF,
     "pytorch_half_pixel": lambda x, scale, old, new: ((x + _HALF) / scale - _HALF) * (new > 1),
     "half_pixel_symmetric": lambda x, scale, old, new: (
@@ -34,7 +31,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-# The origins and roundings for which a whole scale repeats each element.
+# The transformations and roundings with which an integer scale just repeats each element.
 _REPEATING = (
     ("asymmetric", _ROUNDINGS["floor"]),
     ("half_pixel", _ROUNDINGS["round_prefer_floor"]),
@@ -42,18 +39,8 @@ _REPEATING = (
 )
 
 
-def linear(distance: Array) -> Array:
-    return np.maximum(1 - distance, 0)
-
-
-def cubic(distance: Array, a: float = -0.75) -> Array:
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
-    return np.where(distance <= 1, near, far * (distance < 2))
-
-
 def nearest(x: Value, axis: int, places: Array) -> Value:
-    """The elements at whole `places`, or at the nearest end."""
+    """The elements at the integer coordinates `places`, which are clamped to the axis."""
     old, position = x.extent(axis), x.position(axis)
     places = places.clip(0, old - 1).astype("int64")
     if np.array_equal(places, np.arange(old).repeat(len(places) // old)):
@@ -70,36 +57,18 @@ def repeated_steps(x: Value, scale: float) -> Value:
     return x.holding(sequences.take_steps(x.tensor, leaves.Times(longer)() // int(scale)))
 
 
-def interpolated(
-    x: Value, axis: int, places: Array, kernel: Kernel, *, blur: float = 1, inside: bool = False
-) -> Value:
-    """Weighted sums round `places`. `blur` widens the kernel, against aliasing.
-
-    What lies beyond an end is that end's element or, with `inside`, has no weight.
-    """
-    old, position, reach = x.extent(axis), x.position(axis), math.ceil(2 * blur)
-    taps = np.floor(places).astype("int64") + np.arange(1 - reach, 1 + reach)[:, None]
-    weights = kernel(abs(taps - places) / blur) * ((taps >= 0) & (taps < old) if inside else 1)
-    totals = weights.sum(0)
-    weights = weights / np.where(totals, totals, 1)
-    spread = (-1, *(1,) * (x.tensor.ndim - 1 - position))
-    terms = [
-        indexing.take_known(x.tensor, at.clip(0, old - 1), position) * weight.reshape(spread)
-        for at, weight in zip(taps, weights, strict=True)
-        if weight.any()
-    ]
-    return x.holding(functools.reduce(operator.add, terms))
-
-
 def _resize(call: Call) -> Value:
     x, modern = call.x, call.context.opset >= 11
     mode = call.choice("mode", "nearest", "linear", "bilinear", "cubic")
     require(mode == "nearest" or x.tensor.is_float, "Only floats can be interpolated.")
     origin = "asymmetric"
     if modern:
-        origin = call.choice("coordinate_transformation_mode", *_ORIGINS, "tf_crop_and_resize")
+        origin = call.choice(
+            "coordinate_transformation_mode", *_TRANSFORMATIONS, "tf_crop_and_resize"
+        )
     rounding = _ROUNDINGS[call.choice("nearest_mode", *_ROUNDINGS)]
-    kernel: Kernel = functools.partial(cubic, a=call.get("cubic_coeff_a", -0.75))
+    cubic = functools.partial(images.cubic, a=call.get("cubic_coeff_a", -0.75))
+    kernel: images.Filter = cubic if mode == "cubic" else images.linear
     antialias, inside = call.get("antialias", 0), bool(call.get("exclude_outside", 0))
     beyond, axes = call.get("extrapolation_value", 0.0), call.get("axes", range(x.ndim))
     cropped = origin == "tf_crop_and_resize"
@@ -126,15 +95,15 @@ def _resize(call: Call) -> Value:
             )
             outside.append((axis, (places < 0) | (places > old - 1)))
         else:
-            places = _ORIGINS[origin](places, scale, old, new)
+            places = _TRANSFORMATIONS[origin](places, scale, old, new)
         if mode == "nearest":
             x = nearest(
                 x, axis, (rounding if modern else np.ceil if scale < 1 else np.floor)(places)
             )
         else:
             blur = max(1 / float(scale), 1) if antialias else 1
-            shape = kernel if mode == "cubic" else linear
-            x = interpolated(x, axis, places.astype(float), shape, blur=blur, inside=inside)
+            position, places = x.position(axis), places.astype(float)
+            x = x.holding(images.resample(x.tensor, position, places, kernel, blur, inside=inside))
     for axis, mask in outside:
         mask = mask.reshape(-1, *(1,) * (x.tensor.ndim - 1 - x.position(axis)))
         x = x.holding(arithmetic.where(mask, beyond, x.tensor).astype(x.dtype))

@@ -151,7 +151,8 @@ def _upsample(mode: str, t: Step, x: Value, _: Any, *options: Any) -> Value:
             x = resize.nearest(x, axis, np.floor((places + 0.5 * ("exact" in mode)) * step))
             continue
         places = np.linspace(0, old - 1, new) if corners else (places + 0.5) * float(step) - 0.5
-        x = resize.interpolated(x, axis, places, resize.cubic if "cubic" in mode else resize.linear)
+        kernel = images.cubic if "cubic" in mode else images.linear
+        x = x.holding(images.resample(x.tensor, x.position(axis), places, kernel))
     return x
 
 

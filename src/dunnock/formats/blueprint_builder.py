@@ -1,4 +1,4 @@
-"""Gathering a blueprint, within limits on its size, as a Caffe or KANN file is traced."""
+"""Builds the blueprint of a Caffe or KANN file, and limits the memory that a file can demand."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MAXIMUM_SAMPLE = 2**24  # Values in one sample of any tensor.
 MAXIMUM_TOTAL = 2**26  # And of all the layers together.
 
 
-class Assembly:
+class BlueprintBuilder:
     """The weights and the named layer outputs of a network, in the order that they are met."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Assembly:
         return self.weights[name]
 
     def layer(self, name: str, kind: str, output: Tensor) -> Tensor:
-        """`output` as a node of its own, so that it can be replaced."""
+        """`output` as a node of its own, so that the layer can be inspected or replaced by name."""
         self.layers[name] = kind, arithmetic.apply("copy", output)
         return self.layers[name][1]
 

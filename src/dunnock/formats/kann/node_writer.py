@@ -21,7 +21,7 @@ _NEED_GRADIENTS = (Code.MAX, Code.MAX1D, Code.MAX2D, Code.STDNORM)
 
 
 @dataclass(frozen=True)
-class Held:
+class Computed:
     """One sample of a tensor: where each of its elements is in the buffer of node `index`."""
 
     index: int
@@ -29,15 +29,15 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Fixed:
-    """A tensor that is the same for every sample: `values[places]`, made from these weights."""
+class Stored:
+    """A tensor that is the same for every sample: `values[places]`, from the `trained` weights."""
 
     values: Array
     places: Array
     trained: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, array: Array | float, trained: frozenset[str] = frozenset()) -> Fixed:
+    def of(cls, array: Array | float, trained: frozenset[str] = frozenset()) -> Stored:
         return cls(np.ravel(array), numbered(np.shape(array)), trained)
 
     @property
@@ -57,12 +57,12 @@ def _stride(places: Array, axis: int) -> int:
     return abs(int(line[-1] - line[0]))
 
 
-def order_of(x: Held) -> list[int]:
+def order_of(x: Computed) -> list[int]:
     """The axes from the slowest in the buffer to the fastest."""
     return sorted(range(x.places.ndim), key=lambda axis: -(_stride(x.places, axis) or math.inf))
 
 
-class Builder:
+class NodeWriter:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self._known: dict[object, int] = {}
@@ -85,9 +85,10 @@ class Builder:
         """A new node. Unless a shape is given, it has that of the first operand."""
         if code in _NEED_GRADIENTS:  # KANN would use memory that it hasn't allocated.
             operands = tuple(map(self.with_gradient, operands))
-        flags = VARIABLE * any(map(self.has_gradient, operands))
+        flags = VARIABLE if any(map(self.has_gradient, operands)) else 0
+        flags |= POOLING if pooling else 0
         shape = self.entries[operands[0]].shape if shape is None else tuple(shape)
-        return self.add(Entry(code, operands, tuple(aux), shape, flags | POOLING * pooling))
+        return self.add(Entry(code, operands, tuple(aux), shape, flags))
 
     def leaf(self, array: Array | float, trained: frozenset[str] = frozenset()) -> int:
         """A constant or, if it comes from trained weights, a variable that their uses share."""
@@ -119,18 +120,18 @@ class Builder:
             return pieces[0]
         shape = list(self.entries[pieces[0]].shape)
         shape[axis] = sum(self.entries[piece].shape[axis] for piece in pieces)
-        # Going backwards, KANN loses its place at each piece that has no gradient.
+        # KANN's backward pass doesn't advance its offset past a piece that has no gradient.
         last = max((n for n, piece in enumerate(pieces) if self.has_gradient(piece)), default=0)
         pieces = [*map(self.with_gradient, pieces[:last]), *pieces[last:]]
         return self.apply(Code.CONCAT, *pieces, aux=[axis], shape=shape)
 
-    def is_whole(self, x: Held) -> bool:
+    def is_compact(self, x: Computed) -> bool:
         """Whether `x` has each element of its buffer once."""
         return x.places.size == self.size(x.index) == np.count_nonzero(np.bincount(x.places.flat))
 
     def gathered(self, index: int, places: Array, shape: Sequence[int] | None = None) -> int:
         """A node whose buffer holds these `places` of another's, in row-major order."""
-        for axis in reversed(order_of(Held(index, places))):
+        for axis in reversed(order_of(Computed(index, places))):
             index, places = self._narrowed(index, places, _stride(places, axis))
         size = self.size(index)
         if not np.array_equal(places.ravel(), np.arange(size)):
@@ -161,32 +162,32 @@ class Builder:
         rows = self.sliced(rows, 1, start // stride, count)
         return self.flat(self.sliced(rows, 2, start % stride, run))
 
-    def repeating(self, x: Fixed, places: Array) -> int:
-        """The shortest leaf that gives these places of `x` when KANN repeats it."""
+    def repeating(self, x: Stored, places: Array) -> int:
+        """The shortest leaf that gives these places of `x` when KANN tiles it to broadcast."""
         flat = places.ravel()
         periods = np.flatnonzero(flat == flat[0])[1:]
         fitting = (n for n in periods[flat.size % periods == 0] if (flat[n:] == flat[:-n]).all())
         return self.leaf(x.values[flat[: next(fitting, flat.size)]], x.trained)
 
     def zeros(self, like: int, size: int) -> int:
-        """`size` zeros for each sample of node `like`. Its tanh keeps an infinity out of them."""
+        """`size` zeros for each sample of node `like`. The tanh prevents `inf * 0`."""
         column = self.apply(Code.TANH, self.sliced(self.flat(like), 1, 0, 1))
         return self.apply(Code.CMUL, column, self.leaf(np.zeros((size, 1))), shape=(1, size))
 
-    def lifted(self, x: Held | Fixed, like: int) -> Held:
+    def with_batch(self, x: Computed | Stored, like: int) -> Computed:
         """`x` with a batch axis, which a stored tensor takes from node `like`."""
-        if isinstance(x, Held):
+        if isinstance(x, Computed):
             return x
         zeros = self.zeros(like, x.places.size)
         total = self.apply(Code.ADD, zeros, self.repeating(x, x.places))
-        return Held(total, numbered(x.places.shape))
+        return Computed(total, numbered(x.places.shape))
 
     def has_gradient(self, index: int) -> bool:
-        """KANN allocates gradients and scratch memory only for the nodes above a variable."""
+        """KANN allocates gradients and scratch memory only for nodes that depend on a variable."""
         return bool(self.entries[index].flags & VARIABLE)
 
     def with_gradient(self, index: int) -> int:
-        """The same value above a variable, if need be one that is multiplied by zero."""
+        """The same value with a gradient buffer: if it lacks one, add a dummy variable times 0."""
         if self.has_gradient(index):
             return index
         idle = self.apply(Code.MUL, self.leaf(0.0, frozenset(["idle"])), self.leaf(0.0))
@@ -225,5 +226,5 @@ def _blocks(places: Array, size: int) -> Iterator[tuple[int, int, int, int]]:
                 run,
             ):
                 count += 1
-        yield start, run, stride * (count > 1), count
+        yield start, run, stride if count > 1 else 0, count
         first += count
