@@ -45,7 +45,7 @@ def concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def window_input(x: Tensor, window: Window) -> Tensor:
-    """`x` with its channels last, once it is known to stay within the size limit when padded."""
+    """`x` with its channels last, for `window`. Raises if padding would make it too large."""
     first = x.ndim - len(window.sizes)
     padded = [n + sum(pair) for n, pair in zip(x.shape[first:], window.margins, strict=True)]
     require_size((*padded, *x.shape[1:first]))

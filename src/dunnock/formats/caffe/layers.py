@@ -120,9 +120,8 @@ def _dropout(layer: CaffeLayer, x: Tensor) -> Tensor:
 
 
 def _concat(layer: CaffeLayer, *pieces: Tensor) -> Tensor:
-    axis = (
-        layer.settings.concat_dim if layer.settings.HasField("concat_dim") else layer.settings.axis
-    )
+    settings = layer.settings
+    axis = settings.concat_dim if settings.HasField("concat_dim") else settings.axis
     require(len({piece.ndim for piece in pieces}) == 1, "Its bottoms have different ranks.")
     return channels.concatenate(pieces, _axis(pieces[0], axis))
 

@@ -158,9 +158,8 @@ def _public_shape(shape: tuple[object, ...]) -> tuple[object, ...]:
 
 def _phases(layer: Message) -> set[str]:
     def named(rules: Sequence[Message]) -> set[str]:
-        return {
-            p for p in both for r in rules if not r.HasField("phase") or enum_name(r, "phase") == p
-        }
+        phases = {enum_name(rule, "phase") for rule in rules}
+        return phases if all(rule.HasField("phase") for rule in rules) else both
 
     both = {"TRAIN", "TEST"}
     require(not (layer.include and layer.exclude), "It has both include and exclude.")

@@ -129,11 +129,9 @@ class _Exporter:
 
     def _computed(self, node: Node) -> Computed:
         value = self._value(node)
-        return (
-            value
-            if isinstance(value, Computed)
-            else self.writer.with_batch(value, self._feed(node))
-        )
+        if isinstance(value, Computed):
+            return value
+        return self.writer.with_batch(value, self._feed(node))
 
     def _feed(self, like: Node) -> int:
         """A feed with the rows of `like`."""
@@ -224,9 +222,8 @@ class _Exporter:
             flags = VARIABLE if initial.trained else CONSTANT
             state = writer.add(Entry(shape=shape, flags=flags, values=initial.array))
         else:
-            state = writer.apply(
-                Code.RESHAPE, writer.gathered(initial.index, initial.places, shape)
-            )
+            gathered = writer.gathered(initial.index, initial.places, shape)
+            state = writer.apply(Code.RESHAPE, gathered)
         copy = writer.apply(Code.ADD, writer.zeros(self._feed(node), shape[1]), state)
         self.states[state] = node
         return Computed(writer.with_gradient(copy), numbered(initial.places.shape))

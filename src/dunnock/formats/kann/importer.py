@@ -31,9 +31,8 @@ MAXIMUM_PIVOTS = 16
 def read(path: PathLike) -> Record:
     with reading(path, "a KANN model"):
         topology = _Topology(parse(Path(path).read_bytes()))
-        return trace(
-            lambda *inputs: _Tracer(topology, inputs).record(), topology.types, "float32"
-        ).returned
+        traced = trace(lambda *xs: _Tracer(topology, xs).record(), topology.types, "float32")
+        return traced.returned
 
 
 class _Topology:
@@ -176,9 +175,8 @@ class _Tracer:
 
         before, after = [self.states[state].tensor for state in states], []
         for state, new, old in zip(states, nexts, before, strict=True):
-            value = self.values[new].broadcast_rows(
-                shapes.common_extent(self._layouts([new], layout))
-            )
+            rows = shapes.common_extent(self._layouts([new], layout))
+            value = self.values[new].broadcast_rows(rows)
             require(
                 value.size == self.states[state].size and not value.batch,
                 f"Node {new}, of shape {value.shape}, can't replace the state at node {state}.",

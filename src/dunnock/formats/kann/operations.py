@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -37,9 +38,7 @@ class KannTensor:
     stacked: bool = False
 
     @classmethod
-    def of(
-        cls, x: Tensor, shape: Sequence[int], batch: int = 0, stacked: bool = False
-    ) -> KannTensor:
+    def of(cls, x: Tensor, shape: Sequence[int], batch: int = 0, stacked: bool = False) -> Self:
         """`x` reshaped to `shape`, without the batch and time axes, which its rows replace."""
         if not x.rows:
             return cls(x.reshape(tuple(shape)), tuple(shape))
@@ -164,9 +163,8 @@ def _tiled(b: KannTensor, a: KannTensor) -> Tensor:
 
 
 def _product(code: Code, a: KannTensor, b: KannTensor) -> KannTensor:
-    require(
-        not b.tensor.rows and (not a.batch or (a.stacked and code == Code.CMUL)), _MIXES_SAMPLES
-    )
+    by_rows = not a.batch or (a.stacked and code == Code.CMUL)
+    require(by_rows and not b.tensor.rows, _MIXES_SAMPLES)
     require(a.shape and b.shape, "It can't multiply scalars.")
     if code == Code.CMUL:
         shared = max(a.shape[-1], b.shape[-1])
@@ -249,9 +247,8 @@ def _pivot(entry: Entry, a: KannTensor) -> KannTensor:
     if entry.code == Code.STACK:
         return KannTensor.of(x, (1, *a.shape), a.batch + 1, stacked=True)
     if entry.code != Code.SELECT:
-        return a.with_tensor(
-            (sequences.mean_steps if entry.code == Code.AVG else sequences.max_steps)(x)
-        )
+        over_time = sequences.mean_steps if entry.code == Code.AVG else sequences.max_steps
+        return a.with_tensor(over_time(x))
     [index], lengths = entry.aux, sequences.lengths(x)
     # A subtraction, since that is the form which `idioms.py` recognises on export.
     times = lengths - -index if index < 0 else shapes.broadcast_to(index, lengths.shape)
