@@ -1,16 +1,21 @@
-"""Buffers, and where a tensor's elements lie in one."""
+"""Buffers, strided views of them, and their placement in an arena."""
 
 from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from dunnock.compiler.passes.lowered import Unpacked
 from dunnock.graph.node import Node, Op
 from dunnock.graph.types import ITEM_BYTES, Rows, Shape, Type
 from dunnock.ops.shapes import Broadcast, Flip, Reshape, Slice, Transpose, replaced
 from dunnock.ops.windows import Windows
+
+Key = TypeVar("Key")
+Life = tuple[int, int]  # A live range: the times of the first use and the last.
 
 
 class Home(enum.Enum):
@@ -96,3 +101,21 @@ def _reshaped(shape: Shape, strides: tuple[int, ...], new: Shape) -> tuple[int, 
         remaining //= extent
         result.append(stride * remaining)
     return tuple(result)
+
+
+def place(lives: Mapping[Key, Life], size_of: Callable[[Key], int]) -> tuple[dict[Key, int], int]:
+    """First-fit offsets, at which buffers with disjoint lives share bytes, and the arena's size."""
+    offsets: dict[Key, int] = {}
+    taken: list[tuple[int, int, int]] = []  # Start, end, last use.
+    total = 0
+    for key, (first, last) in sorted(lives.items(), key=lambda life: life[1][0]):
+        taken = sorted(block for block in taken if block[2] >= first)
+        offset, size = 0, size_of(key)
+        for start, end, _ in taken:
+            if start - offset >= size:
+                break
+            offset = end
+        offsets[key] = offset
+        taken.append((offset, offset + size, last))
+        total = max(total, offset + size)
+    return offsets, total

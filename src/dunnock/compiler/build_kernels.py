@@ -1,4 +1,4 @@
-"""From a group of nodes to the loop nest that computes them."""
+"""From each group of fused nodes to the kernel calls that compute it."""
 
 from __future__ import annotations
 
@@ -6,15 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.costs import function_name
-from dunnock.compiler.fusion import Group, Sink, domain, left_operand
+from dunnock.compiler.fusion import Consumer, Group, domain, left_operand
 from dunnock.compiler.kernels import (
     Access,
+    Attention,
     Axis,
+    Dots,
+    History,
     Lookup,
     Map,
     Matmul,
     Role,
     Store,
+    Sums,
     Term,
     Unique,
     identity,
@@ -22,12 +26,17 @@ from dunnock.compiler.kernels import (
 from dunnock.compiler.passes.lowered import PutRows, RowAccess, TakeRows, TakeTaps, Unpacked
 from dunnock.compiler.passes.simplify import column_letter
 from dunnock.compiler.plan import Call
-from dunnock.graph.node import Node, ancestors
+from dunnock.compiler.policy import Policy
+from dunnock.graph.node import Graph, Node, Op, ancestors
 from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Shape, Type
+from dunnock.ops import attention
+from dunnock.ops.elementwise import Pointwise
+from dunnock.ops.fused_attention import TABLES, Attend
 from dunnock.ops.indexing import ScatterAdd, Take
-from dunnock.ops.leaves import Constant
+from dunnock.ops.match import scalar_value
 from dunnock.ops.products import Contract
 from dunnock.ops.reductions import Reduce, Sum
+from dunnock.ops.scan import Result
 from dunnock.ops.shapes import replaced
 from dunnock.ops.updates import SetRows
 from dunnock.ops.windows import Fold, Windows
@@ -121,7 +130,7 @@ class _CallBuilder:
 
         ids = []
         for term, operand in sides:
-            if operand in members:  # Rows that the matmul looks up for itself.
+            if operand in members:  # A gather that is fused into the matmul.
                 view, stride, limit = self._table(operand, operand.inputs[0])
                 ids.append((along_letters(self.locate(operand.inputs[1]), term), None))
                 self.accesses.append((along_letters(view, term), Lookup(len(sides), stride, limit)))
@@ -134,7 +143,7 @@ class _CallBuilder:
         if isinstance(node.op, Take | TakeRows):
             slot = self._indexed(node, table=node.inputs[0])
             self._define(node, Term("load", node.dtype, source=slot))
-        elif isinstance(node.op, Sink):
+        elif isinstance(node.op, Consumer):
             self.numbers[node] = self._term(node.inputs[0])
         else:
             operands = tuple(map(self._term, node.inputs))
@@ -144,7 +153,7 @@ class _CallBuilder:
         term, view = self.numbers[node], self.locate(node)
         match op := node.op:
             case Reduce(axes):
-                for axis in () if self.multiplies else axes:  # A matmul's depth has that role.
+                for axis in () if self.multiplies else axes:  # A matmul has set its roles.
                     self.roles[axis] = Role.REDUCED
                 strides = [0 if axis in axes else s for axis, s in enumerate(view.strides)]
                 combine = "add" if isinstance(op, Sum) else "maximum"
@@ -176,7 +185,7 @@ class _CallBuilder:
         return self.access(view, Lookup(ids, stride, limit, drift))
 
     def _table(self, node: Node, table: Node) -> tuple[StridedView, int, int | None]:
-        """The table's view with the ids' axes for its own, the stride of an id, and its limit."""
+        """The table's view, with the ids' axes for the indexed one; an id's stride; its limit."""
         op, view = node.op, self.locate(table)
         if isinstance(op, TakeTaps):
             view = _restrided(view, view.strides[1:])
@@ -215,8 +224,81 @@ def _restrided(view: StridedView, strides: Sequence[int]) -> StridedView:
 
 
 def _literal(view: StridedView) -> float | None:
-    """A constant scalar's value, except for -0.0 and NaN, which nests couldn't compare."""
-    op = view.buffer.leaf and view.buffer.leaf.op
-    if isinstance(op, Constant) and op.array.size == 1:
-        return None if str(op.array.item()) in ("-0.0", "nan") else op.array.item()
-    return None
+    """A constant scalar's value, except for -0.0 and NaN, which would break kernel equality."""
+    value = scalar_value(view.buffer.leaf) if view.buffer.leaf else None
+    return None if str(value) in ("-0.0", "nan") else value
+
+
+def attention_call(node: Node, users: Sequence[Node], locate: Locate, policy: Policy) -> Call:
+    results: dict[Op, Node] = {user.op: user for user in users}
+    op, segments = node.op, node.inputs[0].shape[0]
+    assert isinstance(op, Attend)
+    views = [*map(locate, node.inputs)]
+    for index, type_ in enumerate(op.results):
+        result = results.get(Result(index))
+        views.append(locate(result) if result else StridedView.whole(policy.scratch(type_)))
+
+    def most(slot: int) -> int | None:
+        extent = node.inputs[slot].shape[-3]
+        return None if isinstance(extent, Rows) else extent
+
+    terms, stores, dots, sums = _attention_terms(op.body, len(node.inputs))
+    histories = tuple(
+        History(new, old, most(old)) for new, old in op.histories(node.inputs).items()
+    )
+    queries, keys = (most(dots[0].queries), most(dots[0].keys)) if dots else (None, None)
+    if histories:
+        keys = keys and histories[0].ring and keys + histories[0].ring
+
+    vectors = {each.past for each in histories}
+    vectors |= {slot for each in dots for slot in (each.queries, each.keys)}
+    vectors |= {slot for each in sums for slot in (each.vectors, each.store.access)}
+    sizes = [each.shape[-1:] for each in (*(x.type for x in node.inputs), *op.results)]
+    assert all(views[slot].strides[-1] == 1 or sizes[slot] == (1,) for slot in vectors)
+    strides = [_attention_strides(view, slot, slot in vectors) for slot, view in enumerate(views)]
+    count, heads = segments, op.body.outputs[0].inputs[0].shape[1]
+    if segments == 1:  # Threads split the first axis, so give them the heads to split.
+        count, heads, strides = heads, 1, [each[::-1] for each in strides]
+    rows = segments if isinstance(segments, Rows) else None
+    first = Axis(1, scaled=True) if rows else Axis(count)
+    accesses = tuple(map(Access, (view.buffer.type.dtype for view in views), strides))
+    kernel = Attention(
+        first, heads, accesses, terms, stores, op.pairs, queries, keys, dots, sums, histories
+    )
+    return Call(kernel, tuple(views), rows, node.origin)
+
+
+def _attention_strides(view: StridedView, slot: int, of_vectors: bool) -> tuple[int, ...]:
+    """Rows that lie end to end have no axis of segments, and a scalar has no axis at all."""
+    strides = view.strides[:-1] if of_vectors else view.strides
+    return (*strides, 0, 0) if slot < TABLES else (0, 0, 0, *strides)[-3:]
+
+
+def _attention_terms(
+    body: Graph, first_result: int
+) -> tuple[tuple[Term, ...], tuple[Store, ...], tuple[Dots, ...], tuple[Sums, ...]]:
+    slots = {node: slot for slot, node in enumerate(body.inputs, TABLES)}
+    slots |= {node: slot for slot, node in enumerate(body.outputs, first_result)}
+    numbers: dict[Node, int] = {}
+    terms: list[Term] = []
+    stores: list[Store] = []
+    dots: list[Dots] = []
+    sums: list[Sums] = []
+    for node in body.nodes[len(body.inputs) :]:
+        x, numbers[node] = node.inputs, len(terms)
+        match node.op:
+            case attention.PairDots():
+                terms.append(Term("dots", node.dtype, source=len(dots)))
+                dots.append(Dots(slots[x[0]], slots[x[1]], x[0].shape[-1]))
+            case attention.WeightedSums(for_keys=for_keys):
+                stores.append(Store(numbers[x[0]], slots[node], "add"))
+                sums.append(Sums(stores[-1], slots[x[1]], node.shape[-1], for_keys))
+            case attention.ReducePairs(combine=combine):
+                stores.append(Store(numbers[x[0]], slots[node], combine))
+            case attention.KeyTimes():
+                terms.append(Term("key_times", node.dtype))
+            case Pointwise():
+                terms.append(Term(function_name(node), node.dtype, tuple(numbers[y] for y in x)))
+            case _:
+                terms.append(Term("load", node.dtype, source=slots[x[0]]))
+    return tuple(terms), tuple(stores), tuple(dots), tuple(sums)

@@ -1,4 +1,4 @@
-"""A graph apart from the values that it reads, so that equal networks share their code."""
+"""A graph's canonical form, with its weights and float constants as parameters: the cache key."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ import numpy as np
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, Node, Op, Placeholder, ancestors
 from dunnock.graph.types import Array, Type
-from dunnock.ops.elementwise import Elementwise, Pointwise
+from dunnock.ops.elementwise import Pointwise
 from dunnock.ops.leaves import Constant, Data, Variable
+from dunnock.ops.match import is_mark
 from dunnock.ops.primitive import Primitive, View
 from dunnock.ops.shapes import Broadcast
 
-_COPY = Elementwise("copy")
 _LARGEST_INTEGER_TABLE = 4096
 
 
@@ -25,7 +25,8 @@ _LARGEST_INTEGER_TABLE = 4096
 class Parameter(Primitive):
     """An array whose address the caller supplies: a variable, or a constant that may differ.
 
-    A `steady` one is a constant, or a weight with a version that this graph doesn't advance.
+    A `steady` one is a constant, or a versioned weight that this graph doesn't write. Work on those
+    alone can be cached in the prologue.
     """
 
     name = "parameter"
@@ -46,7 +47,7 @@ class _Uniform:
 
 
 def is_literal(value: Array) -> bool:
-    """Whether a scalar is written into the code. Other floats are data, as a rate is."""
+    """Whether a scalar is compiled in. Other floats are data, so a new rate needs no new code."""
     return value.dtype.kind != "f" or str(value.item()) in ("0.0", "1.0", "-1.0")
 
 
@@ -94,7 +95,7 @@ class Canonical:
         if type(op) is Constant and node.type.row_size == 1:
             return _Uniform(op.array.reshape(()))
         values = [operand.value for operand in operands if type(operand) is _Uniform]
-        if op == _COPY or (values and isinstance(op, View)):
+        if is_mark(node) or (values and isinstance(op, View)):
             return operands[0]
         if isinstance(op, Pointwise) and len(values) == len(operands):
             return _Uniform(np.asarray(op.evaluate(Batch(0), *values), node.dtype))

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from dunnock.compiler.attention.attend import Attend
 from dunnock.compiler.costs import cost, function_name, is_cheap, wide_operands
 from dunnock.compiler.passes.lowered import Loop, PutRows, TakeRows
 from dunnock.compiler.passes.simplify import column_letter, own_letters
@@ -19,6 +18,7 @@ from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import Shape
 from dunnock.ops.elementwise import Cast, Pointwise
+from dunnock.ops.fused_attention import Attend
 from dunnock.ops.indexing import ScatterAdd, Take
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
@@ -30,10 +30,10 @@ from dunnock.ops.sparse import FirstPlaces
 from dunnock.ops.updates import SetRows
 from dunnock.ops.windows import Fold
 
-# These give each element from nothing but loads, so they can run inside their users.
+# These compute each element independently, so they can be inlined into their users.
 Producer = Pointwise | Take | TakeRows
-# These take each element of their first operand once, and put it somewhere else.
-Sink = Reduce | Fold | ScatterAdd | PutRows | SetRows
+# These read each element of their first operand once, so producers can be inlined into them.
+Consumer = Reduce | Fold | ScatterAdd | PutRows | SetRows
 
 # LLVM's time grows faster than a kernel's length, so a longer chain of operations is cut.
 _LONGEST_CHAIN = 48
@@ -51,11 +51,11 @@ class Group:
 
 def domain(node: Node) -> Shape:
     """The shape that a node's kernel loops over."""
-    return node.inputs[0].shape if isinstance(node.op, Sink) else node.shape
+    return node.inputs[0].shape if isinstance(node.op, Consumer) else node.shape
 
 
 def left_operand(matmul: Node) -> int:
-    """The position of the operand that gives a matmul its rows, and not its vectors."""
+    """Which operand is the kernel's left one: that which supplies the rows of a register tile."""
     assert isinstance(matmul.op, Contract)
     column = str(column_letter(matmul.op, *matmul.inputs))
     if column in matmul.op.left and column in matmul.op.right:
@@ -89,11 +89,11 @@ def _fuses(user: Node, operand: Node) -> bool:
         return False
     if isinstance(operand.op, RoundToByte) and isinstance(user.op, Cast):
         return False  # Storing the bytes is cheaper than storing what they were computed from.
-    if isinstance(user.op, Contract):  # Windows of rows are too large to store.
+    if isinstance(user.op, Contract):  # Implicit im2col: the windows are too large to store.
         windows = isinstance(operand.op, TakeRows) and bool(operand.op.window)
         return windows and user.inputs[1 - left_operand(user)] is not operand
     return isinstance(user.op, Pointwise) or (
-        isinstance(user.op, Sink) and operand not in user.inputs[1:]
+        isinstance(user.op, Consumer) and operand not in user.inputs[1:]
     )
 
 
@@ -128,7 +128,7 @@ def _earliest_times(
         times[node] = time
         ready[node] = Time(time.stage + 1, 0) if node.is_partial else time.later()
 
-    # Writing a piece early would only make its whole buffer live longer.
+    # Delay the pieces of a concatenation: writing one early would extend the buffer's live range.
     for node in reversed(graph.nodes):
         users = graph.users[node]
         if len(users) == 1 and isinstance(users[0].op, Concatenate) and node not in graph.outputs:
@@ -156,7 +156,7 @@ def _choose_stored(
     homes: dict[Node, set[Time]] = {}
     roots = {*graph.roots, *cuts}
     for node in reversed(graph.nodes):
-        if not isinstance(node.op, Producer | Sink):
+        if not isinstance(node.op, Producer | Consumer):
             continue
         users = graph.users[node]
         if node in roots or not all(_fuses(user, node) for user in users):
@@ -189,7 +189,7 @@ def _connected(
             inside = (each for each in node.inputs if _fuses(node, each) and time in homes[each])
             pending += [each for each in inside if each not in group.members]
         groups[group] = touched
-        # The largest takes in the others, so that no node is moved more than log n times.
+        # Union by size, so that no node is moved more than log n times.
         linked = [group, *{touching[node]: None for node in touched if node in touching}]
         largest = max(linked, key=lambda each: len(groups[each]))
         touching |= dict.fromkeys(touched, largest)
@@ -225,7 +225,7 @@ def _fuse_epilogues(
             if in_time and _fits_epilogue(matmul, user, policy):
                 user.matmul = matmul
                 user.members |= group.members
-                if not alone:  # The other users read the bare product, when they expect it.
+                if not alone:  # Store the bare product too, at its original time, for the others.
                     user.time, user.stored = group.time, [*user.stored, matmul]
                 return True
         return False

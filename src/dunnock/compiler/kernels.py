@@ -70,8 +70,8 @@ class Term:
 class Store:
     """Writes a term. `combine` reduces the values that go to one address.
 
-    They lie along the reduced axes or, if the store `accumulates`, anywhere, and then include what
-    the memory held before.
+    Those values lie along the reduced axes. If the store `accumulates`, as a scatter does, they may
+    come from any iteration, and are combined with what the memory already holds.
     """
 
     term: int
@@ -100,7 +100,7 @@ class Nest:
         return [number for number, axis in enumerate(self.axes) if axis.role is role]
 
     def coalesced(self) -> Self:
-        """The same nest in the fewest loops: neighbours that every access runs through merge."""
+        """The same nest, with adjacent loops merged where every access is contiguous in them."""
         axes: list[Axis] = []
         columns: list[list[int]] = []
         for number, axis in enumerate(self.axes):
@@ -117,8 +117,8 @@ class Nest:
                 axes.append(axis)
                 columns.append(strides)
         # The emitters expect an innermost loop of each role that they use.
-        needed = (Role.ROW, Role.REDUCED) if isinstance(self, Matmul) else (Role.KEPT,) * (not axes)
-        for role in needed:
+        needed = [] if axes else [Role.KEPT]
+        for role in [Role.ROW, Role.REDUCED] if isinstance(self, Matmul) else needed:
             if all(axis.role is not role for axis in axes):
                 axes.append(Axis(1, role))
                 columns.append([0] * len(self.accesses))
@@ -130,8 +130,10 @@ class Nest:
 
     def __str__(self) -> str:
         def extent(axis: Axis) -> str:
-            text = ("rows" + f"*{axis.extent}" * (axis.extent > 1)) if axis.scaled else axis.extent
-            return f"({text})" if axis.role is Role.REDUCED else str(text)
+            text = str(axis.extent)
+            if axis.scaled:
+                text = f"rows*{text}" if axis.extent > 1 else "rows"
+            return f"({text})" if axis.role is Role.REDUCED else text
 
         functions = [t.function for t in self.terms if t.function not in ("load", "literal")]
         functions += [f"reduce-{store.combine}" for store in self.stores if store.combine]
@@ -176,7 +178,7 @@ class Dots(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """A store whose term weighs the `vectors` of another access."""
+    """A weighted sum: the store's term is the weights, and the access `vectors` is the values."""
 
     store: Store
     vectors: int
@@ -185,7 +187,7 @@ class Sums(NamedTuple):
 
 
 class History(NamedTuple):
-    """The accesses of a stream's new and remembered keys, and the size of the latter's ring."""
+    """A KV cache: the accesses of the new rows and the cached ones, and any ring buffer's size."""
 
     present: int
     past: int

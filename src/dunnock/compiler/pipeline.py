@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dunnock.compiler.attention.fuse import close_pairs
-from dunnock.compiler.low_precision.bfloat16 import choose_precision
 from dunnock.compiler.passes.addressing import address_steps
+from dunnock.compiler.passes.attention import fuse_attention
 from dunnock.compiler.passes.checks import gather_checks
-from dunnock.compiler.passes.loops import close_loops, open_scans
-from dunnock.compiler.passes.precision import widen_scatters
+from dunnock.compiler.passes.loops import build_time_loops
+from dunnock.compiler.passes.precision import choose_precision, widen_scatters
 from dunnock.compiler.passes.simplify import simplify
 from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph
 from dunnock.ops.control import Check
+from dunnock.ops.scan_bodies import open_scans
 
 
 def lower(graph: Graph, policy: Policy) -> tuple[Graph, list[Check]]:
@@ -20,5 +20,5 @@ def lower(graph: Graph, policy: Policy) -> tuple[Graph, list[Check]]:
     graph, checks = gather_checks(open_scans(graph))
     graph = policy.choose_algorithms(choose_precision(graph, policy.has_bfloat16))
     graph = policy.lower_integer_products(simplify(address_steps(graph)))
-    graph = close_loops(close_pairs(graph), policy)
+    graph = build_time_loops(fuse_attention(graph), policy)
     return policy.pack_weights(graph), checks

@@ -36,7 +36,7 @@ class Call:
 
     @property
     def read(self) -> list[Buffer]:
-        """Those whose earlier contents matter to it."""
+        """The buffers that it reads, including those that it accumulates into."""
         unread = {store.access for store in self.kernel.stores if not store.accumulates}
         if isinstance(self.kernel, Nest):
             unread -= {term.source for term in self.kernel.terms if term.function == "load"}
@@ -61,7 +61,7 @@ class TimeLoop:
         return (self.order, self.starts, self.lengths, self.rows, *inner)
 
     def __str__(self) -> str:
-        return f"for each time of {self.layout}{', backwards' * self.reverse}:"
+        return f"for each time of {self.layout}{', backwards' if self.reverse else ''}:"
 
 
 Timed = tuple[Time, Call | TimeLoop]

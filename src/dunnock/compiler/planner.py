@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from dunnock.compiler.attention.attend import Attend
-from dunnock.compiler.attention.calls import attention_call
 from dunnock.compiler.buffers import Buffer, Home, StridedView
-from dunnock.compiler.build_kernels import calls_for, unique_call
+from dunnock.compiler.build_kernels import attention_call, calls_for, unique_call
 from dunnock.compiler.fusion import Group, fuse
 from dunnock.compiler.passes.copies import add_copies
 from dunnock.compiler.passes.lowered import Loop
@@ -15,6 +13,7 @@ from dunnock.compiler.passes.prologue import Prepared
 from dunnock.compiler.plan import Call, Plan, Timed, TimeLoop
 from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node
+from dunnock.ops.fused_attention import Attend
 from dunnock.ops.primitive import View
 from dunnock.ops.scan import Result
 from dunnock.ops.shapes import Concatenate, Slice
@@ -27,21 +26,21 @@ def make_plan(graph: Graph, prologue: Graph, policy: Policy) -> Plan:
     outputs = [Buffer(node.type, Home.EXTERNAL) for node in graph.outputs[1:]]
     fault = Buffer(graph.outputs[0].type, Home.SCRATCH)
     given, results = ([*map(StridedView.whole, each)] for each in (inputs, [fault, *outputs]))
-    block = _Block(graph, given, results, policy)
-    values = [value for _, value in block.graph.updates]
-    groups, committed = fuse(block.graph, values, policy), set(values)
-    work = block.timed([group for group in groups if group.stored[0] not in committed])
-    updates = block.timed([group for group in groups if group.stored[0] in committed])
+    main = _PlacedGraph(graph, given, results, policy)
+    values = [value for _, value in main.graph.updates]
+    groups, committed = fuse(main.graph, values, policy), set(values)
+    work = main.timed([group for group in groups if group.stored[0] not in committed])
+    updates = main.timed([group for group in groups if group.stored[0] in committed])
     prepared = {node.op.index: node for node in graph.nodes if isinstance(node.op, Prepared)}
     tasks: list[Call | TimeLoop] = []
     for number, output in enumerate(prologue.outputs):  # One by one, so that they share scratch.
-        part = _Block(Graph((), (output,)), [], [block.locate(prepared[number])], policy)
+        part = _PlacedGraph(Graph((), (output,)), [], [main.locate(prepared[number])], policy)
         tasks += [task for _, task in part.timed(fuse(part.graph, [], policy))]
-        block.bound += part.bound
-    return Plan(tasks, work, updates, inputs + outputs, block.bound, fault)
+        main.bound += part.bound
+    return Plan(tasks, work, updates, inputs + outputs, main.bound, fault)
 
 
-class _Block:
+class _PlacedGraph:
     """A graph, or the body of a loop, with a place in memory for each value that is stored."""
 
     def __init__(
@@ -83,20 +82,19 @@ class _Block:
         return view or StridedView.whole(own)
 
     def timed(self, groups: Sequence[Group]) -> list[Timed]:
-        return [(group.time, task) for group in groups for task in self._tasks(group)]
-
-    def _tasks(self, group: Group) -> Iterator[Call | TimeLoop]:
-        node = group.stored[0]
-        if isinstance(node.op, Loop):
-            yield self._time_loop(node, node.op)
-        else:
-            yield from self.calls(group)
+        timed: list[Timed] = []
+        for group in groups:
+            node = group.stored[0]
+            if isinstance(node.op, Loop):
+                timed.append((group.time, self._time_loop(node, node.op)))
+            else:
+                timed += [(group.time, call) for call in self.calls(group)]
+        return timed
 
     def calls(self, group: Group) -> Iterator[Call]:
         node = group.stored[0]
         if isinstance(node.op, Attend):
-            results = {user.op: user for user in self.graph.users[node]}
-            yield attention_call(node, results, self.locate, self.policy)
+            yield attention_call(node, self.graph.users[node], self.locate, self.policy)
         elif isinstance(node.op, FirstPlaces):
             yield unique_call(node, self.locate)
         else:
@@ -107,9 +105,8 @@ class _Block:
         rows = StridedView.whole(self.policy.scratch(loop.body.inputs[0].type))
         results: Mapping[object, Node] = {user.op: user for user in self.graph.users[node]}
         outputs = [self.locate(results[Result(n)]) for n in range(len(loop.body.outputs))]
-        body = _Block(loop.body, [rows, *operands], outputs, self.policy)
+        body = _PlacedGraph(loop.body, [rows, *operands], outputs, self.policy)
         last = [*body.graph.outputs, *(value for _, value in body.graph.updates)]
-        calls = (
-            call for group in fuse(body.graph, last, self.policy) for call in body.calls(group)
-        )
+        groups = fuse(body.graph, last, self.policy)
+        calls = (call for group in groups for call in body.calls(group))
         return TimeLoop(loop.layout, loop.reverse, order, starts, lengths, rows, tuple(calls))

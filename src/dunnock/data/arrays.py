@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from dunnock.compiler.llvm.target import CACHE_LINE
-from dunnock.graph.masked import holds_masked
 from dunnock.graph.types import ITEM_BYTES, Array, ShapeError
 from dunnock.ops.control import SampleError
+from dunnock.ops.leaves import holds_masked
 from dunnock.system.resources import LARGE_BYTES, make_room, require_memory
 
 _SURELY_FITS = LARGE_BYTES // 8

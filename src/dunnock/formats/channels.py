@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from dunnock.formats.assembly import require_size
 from dunnock.graph.types import require
-from dunnock.network.patterns import without_copies
 from dunnock.ops import arithmetic, leaves, random, shapes
+from dunnock.ops.match import without_marks
 from dunnock.ops.reductions import Max
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.ops.windows import Windows
@@ -23,7 +23,7 @@ def channels_first(x: Tensor) -> Tensor:
 
 def is_carried(x: Tensor) -> bool:
     """Whether `x` is a channels-first view of something computed channels-last."""
-    return x.ndim > 2 and without_copies(x.node).op == shapes.Transpose(
+    return x.ndim > 2 and without_marks(x.node).op == shapes.Transpose(
         (0, x.ndim - 1, *range(1, x.ndim - 1))
     )
 

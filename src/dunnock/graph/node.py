@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,8 +18,8 @@ class Op:
     """What a node computes. A subclass's fields are its attributes."""
 
     name: ClassVar[str]
-    merged_by: ClassVar[str] = "add"  # How its results on parts of a batch make that on the whole.
-    sums_rows: ClassVar[bool] = True  # Whether it does, if only its operands have rows.
+    merged_by: ClassVar[str] = "add"  # The reduction that combines its results from several shards.
+    sums_rows: ClassVar[bool] = True  # Whether it reduces the rows that its result lacks.
 
     def infer(self, *operands: Any, **_: Any) -> Type:
         """The result's type, given the operands' types. Raises `ShapeError` if they don't fit.
@@ -49,7 +49,7 @@ _origin: ContextVar[str] = ContextVar("origin", default="")
 
 @contextlib.contextmanager
 def made_for(origin: str) -> Iterator[None]:
-    """Give the nodes that are made in here an origin, unless it is empty."""
+    """Label the nodes made in this block with `origin`. An empty one keeps the current label."""
     token = _origin.set(origin or _origin.get())
     try:
         yield
@@ -113,6 +113,11 @@ class Graph:
     def roots(self) -> tuple[Node, ...]:
         return (*self.outputs, *(node for update in self.updates for node in update))
 
+    def with_roots(self, roots: Sequence[Node]) -> Graph:
+        """The graph with the same inputs, and `roots` in place of its own."""
+        outputs, rest = roots[: len(self.outputs)], roots[len(self.outputs) :]
+        return Graph(self.inputs, tuple(outputs), tuple(zip(rest[::2], rest[1::2], strict=True)))
+
     @cached_property
     def nodes(self) -> list[Node]:
         """Every node, each after its operands."""
@@ -140,6 +145,24 @@ def ancestors(roots: Iterable[Node], *, stop: Container[Node] = ()) -> list[Node
             stack.append((node, True))
             stack += [(operand, False) for operand in reversed(node.inputs)]
     return list(order)
+
+
+def depends_on(graph: Graph, is_source: Callable[[Node], object]) -> set[Node]:
+    """The nodes that satisfy `is_source`, and every node that is computed from one."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if not found.isdisjoint(node.inputs) or is_source(node):
+            found.add(node)
+    return found
+
+
+def invariant_nodes(graph: Graph, is_fixed: Callable[[Node], bool]) -> set[Node]:
+    """The tensors of fixed shape that are computed only from the leaves that satisfy `is_fixed`."""
+
+    def varies(node: Node) -> bool:
+        return bool(node.rows or node.type.parts) if node.inputs else not is_fixed(node)
+
+    return set(graph.nodes) - depends_on(graph, varies)
 
 
 def between(sources: Iterable[Node], roots: Iterable[Node]) -> list[Node]:

@@ -1,4 +1,4 @@
-"""The rows that attention works on: one for each query and each key that it sees."""
+"""The row type of attention's scores: one row for each (query, key) that isn't masked."""
 
 from __future__ import annotations
 
@@ -44,11 +44,12 @@ class Pairs(Rows):
         return (side,) if isinstance(side, Steps) else (self.samples, side)
 
     def seen_by(self, times: Any, keys: Any) -> tuple[Any, Any]:
-        """For queries at `times` with that many `keys`: the range of the times that each sees."""
+        """The start and stop of the keys that each query at `times` sees, out of `keys` in all."""
         stops = np.minimum(keys, times + 1) if self.causal else keys + 0 * times
         starts = np.maximum(times + 1 - self.window, 0) if self.window else 0 * times
         return np.minimum(starts, stops), stops
 
     def __repr__(self) -> str:
-        limit = f", window {self.window}" if self.window else ", causal" * self.causal
+        mask = ", causal" if self.causal else ""
+        limit = f", window {self.window}" if self.window else mask
         return f"pairs({self.queries}, {self.keys}{limit})"

@@ -1,4 +1,4 @@
-"""Graphs as text, one node a line; tables; and objects as the calls that make them."""
+"""Text for people to read: graphs, tables, and reprs in the form of constructor calls."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.graph.node import Graph, Node, Placeholder
-from dunnock.graph.rewrite import attributes, inner_graphs
+from dunnock.graph.rewrite import inner_graphs
 
 _WIDTH, _MOST_NUMBERS = 88, 8
 
@@ -75,8 +75,8 @@ def short(value: Any) -> str:
     return f"<{type(value).__name__} of shape {tuple(value.shape)}>" if is_data else repr(value)
 
 
-def settled(value: Any) -> str:
-    """As `short`, and the same in every process."""
+def stable_repr(value: Any) -> str:
+    """As `short`, without any memory address, so that it is the same in every process."""
     return re.sub(" at 0x[0-9a-fA-F]+", "", short(value))
 
 
@@ -84,7 +84,7 @@ def _format_node(node: Node, names: dict[Node, str]) -> str:
     inner = inner_graphs(node.op)
     arguments = [names[operand] for operand in node.inputs]
     arguments += [
-        f"{field}={value!r}" for field, value in attributes(node.op).items() if field not in inner
+        f"{field}={value!r}" for field, value in vars(node.op).items() if field not in inner
     ]
     bodies = [textwrap.indent(format_graph(body), "  ") for body in inner.values()]
     return "\n".join([f"{node.op.name}({', '.join(arguments)})", *bodies])

@@ -59,12 +59,15 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     return rebuild(graph, build)
 
 
-def attributes(op: Op) -> dict[str, Any]:
-    return vars(op)
+def row_types(node: Node) -> list[Rows]:
+    """The row types that a node mentions. An op can measure rows that its result doesn't have."""
+    named = [node.rows, *vars(node.op).values()]
+    named += [side for each in named if isinstance(each, Pairs) for side in vars(each).values()]
+    return [each for each in named if isinstance(each, Rows)]
 
 
 def inner_graphs(op: Op) -> dict[str, Graph]:
-    return {field: value for field, value in attributes(op).items() if isinstance(value, Graph)}
+    return {field: value for field, value in vars(op).items() if isinstance(value, Graph)}
 
 
 def with_rows(value: Any, rows: Mapping[Any, Any]) -> Any:

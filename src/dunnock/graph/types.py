@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -189,6 +190,11 @@ class Type:
             size *= extent or 1
         if size > MAXIMUM_ELEMENTS:
             raise ShapeError(f"A tensor of shape {self.shape} is too large to hold.")
+
+    @staticmethod
+    def tuple_of(parts: Iterable[Type]) -> Type:
+        """The type of a node with several results. Its own dtype and shape mean nothing."""
+        return Type("bool", (), tuple(parts))
 
     @property
     def _fault(self) -> str:

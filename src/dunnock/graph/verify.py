@@ -1,19 +1,16 @@
-"""What must hold of a whole graph. Each node checks its own operands as it is made."""
+"""The verifier for whole graphs. Each node checks its own operands as it is made."""
 
 from __future__ import annotations
 
 from dunnock.graph.node import Graph, Placeholder
-from dunnock.graph.pairs import Pairs
-from dunnock.graph.rewrite import attributes, inner_graphs
+from dunnock.graph.rewrite import inner_graphs, row_types
 from dunnock.graph.types import BatchSize, Samples, Steps, require, samples_of
 
 
 def verify(graph: Graph) -> None:
     """Raise `ShapeError` unless `graph` is a closed function that one batch can run."""
     _verify_closed(graph)
-    # An op can measure rows that its result doesn't have.
-    named = [each for node in graph.nodes for each in (node.rows, *attributes(node.op).values())]
-    named += [side for each in named if isinstance(each, Pairs) for side in vars(each).values()]
+    named = (each for node in graph.nodes for each in row_types(node))
     rows = [each for each in named if isinstance(each, Samples | Steps)]
     counts = {samples_of(kind).count for kind in rows}
     require(len(counts) <= 1, f"One function can't mix batches of different sizes: {counts}.")
@@ -49,7 +46,7 @@ def _verify_closed(graph: Graph) -> None:
 
 
 def uses_batch_size(graph: Graph) -> bool:
-    """Whether it works across its batch, and so must be told the batch's size before it runs."""
+    """Whether some shape depends on the batch size, which must then be known to compile it."""
     extents = (extent for node in graph.nodes for extent in node.shape)
     return any(type(extent) is BatchSize for extent in extents)
 

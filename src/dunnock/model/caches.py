@@ -14,7 +14,7 @@ from dunnock.graph.node import Node
 from dunnock.graph.rewrite import inline
 from dunnock.graph.types import Array, Steps, require
 from dunnock.model.inference import Inference
-from dunnock.network.streaming.context import split_context
+from dunnock.network.streaming.caches import split_context
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.variant import Signature, Traced
 

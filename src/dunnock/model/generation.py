@@ -13,7 +13,7 @@ import numpy as np
 from dunnock.graph import tree
 from dunnock.graph.types import Array, positive, require
 from dunnock.model.inference import Inference
-from dunnock.network.patterns import softmax_of, without_copies
+from dunnock.ops.match import softmax_of, without_marks
 
 if TYPE_CHECKING:
     from dunnock.model.stream import Stream
@@ -41,7 +41,7 @@ class Scores:
         )
         self.stream, self.classes = stream, node.type.row_size
         self._id = np.zeros(types[0].row_shape, types[0].dtype)
-        self._is_softmax = softmax_of(without_copies(node)) is not None
+        self._is_softmax = softmax_of(without_marks(node)) is not None
 
     def after(self, id_: int) -> Array:
         self._id[...] = id_

@@ -186,7 +186,7 @@ class Record:
         if precision in (None, dtype):
             return self
         if (precision, dtype) != ("bfloat16", "float32"):
-            allowed = "'bfloat16' or " * (dtype == "float32") + repr(dtype)
+            allowed = "'bfloat16' or 'float32'" if dtype == "float32" else repr(dtype)
             raise ValueError(f"The precision of a {dtype} model is {allowed}, not {precision!r}.")
         blueprint = dataclasses.replace(self.blueprint, precision=precision)
         return dataclasses.replace(self, blueprint=blueprint)

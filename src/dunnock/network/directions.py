@@ -1,4 +1,4 @@
-"""Which end of a sequence has seen all of it: the last step, or the first if read backwards."""
+"""The final output of a recurrent network: its last step, or its first if it ran backwards."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import enum
 from dunnock.graph.node import Node, ancestors
 from dunnock.graph.rewrite import with_rows
 from dunnock.graph.types import ShapeError, Steps
-from dunnock.network.patterns import operands_of
 from dunnock.ops import sequences
 from dunnock.ops.attention import WeightedSums
+from dunnock.ops.match import operands_of
 from dunnock.ops.scan import Scan
 from dunnock.ops.tensor import Tensor
 
@@ -21,12 +21,7 @@ class _Read(enum.Flag):
     BOTH = 3
 
 
-_TURNED = {
-    _Read.NOT: _Read.NOT,
-    _Read.FORWARDS: _Read.BACKWARDS,
-    _Read.BACKWARDS: _Read.FORWARDS,
-    _Read.BOTH: _Read.BOTH,
-}
+_REVERSED = {_Read.FORWARDS: _Read.BACKWARDS, _Read.BACKWARDS: _Read.FORWARDS}
 
 
 def after_reading(y: Tensor, x: Tensor) -> Tensor:
@@ -51,7 +46,7 @@ def after_reading(y: Tensor, x: Tensor) -> Tensor:
         if isinstance(node.op, Scan):
             read[node] = _Read.BACKWARDS if node.op.reverse else _Read.FORWARDS
         elif operands_of(node, sequences.reverse_steps, node.type):
-            read[node] = _TURNED[read[node.inputs[0]]]
+            read[node] = _REVERSED.get(read[node.inputs[0]], read[node.inputs[0]])
             if read[node] is _Read.BOTH:
                 ends[node] = end(node.inputs[0])
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from dunnock.graph.node import Graph, Node, Op, Placeholder, ancestors
+from dunnock.graph.node import Graph, Node, Op, Placeholder, ancestors, depends_on
 from dunnock.graph.rewrite import inner_graphs, rebuild
 from dunnock.graph.types import FLOATS, INTEGERS
 from dunnock.ops import leaves
@@ -43,12 +43,14 @@ def in_float_type(graph: Graph, dtype: str) -> Graph:
 
 def _between_integers(graph: Graph) -> set[Node]:
     """The nodes that give integers from integer inputs by way of floats, and those floats."""
-    from_floats, from_integers = set[Node](), set[Node]()
-    for node in graph.nodes:
-        given = isinstance(node.op, Placeholder)
+
+    def is_input(node: Node, dtypes: tuple[str, ...]) -> bool:
+        return isinstance(node.op, Placeholder) and node.dtype in dtypes
+
+    def may_give_floats(node: Node) -> object:
         opaque = isinstance(node.op, leaves.Variable) or inner_graphs(node.op)
-        if opaque or (given and node.dtype in FLOATS) or not from_floats.isdisjoint(node.inputs):
-            from_floats.add(node)
-        elif (given and node.dtype in INTEGERS) or not from_integers.isdisjoint(node.inputs):
-            from_integers.add(node)
+        return opaque or is_input(node, FLOATS)
+
+    from_integers = depends_on(graph, lambda node: is_input(node, INTEGERS))
+    from_integers -= depends_on(graph, may_give_floats)
     return set(ancestors(node for node in from_integers if node.dtype not in FLOATS))

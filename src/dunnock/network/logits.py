@@ -11,9 +11,9 @@ from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.rewrite import rewrite, substitute
 from dunnock.graph.types import Type
 from dunnock.network.blueprint import Blueprint
-from dunnock.network.patterns import softmax_of
 from dunnock.ops import leaves
 from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.match import softmax_of
 from dunnock.ops.primitive import JointlyLinear
 from dunnock.ops.shapes import Reshape, Transpose
 from dunnock.ops.tensor import Tensor

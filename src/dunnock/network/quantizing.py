@@ -1,4 +1,4 @@
-"""Choosing what to hold in bytes, and rewriting a float network to do so."""
+"""Post-training int8 quantisation: rewrites a float network in QDQ form."""
 
 from __future__ import annotations
 
@@ -11,29 +11,29 @@ import numpy as np
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
-from dunnock.graph.node import Graph, Node, Placeholder, ancestors
-from dunnock.graph.rewrite import substitute
+from dunnock.graph.node import Graph, Node, Placeholder, ancestors, invariant_nodes
 from dunnock.graph.types import Array, Type
 from dunnock.network.blueprint import Record, Weight
 from dunnock.network.scaling import ports
 from dunnock.ops import control, leaves, shapes
 from dunnock.ops.elementwise import Elementwise, Where
 from dunnock.ops.indexing import Take
+from dunnock.ops.match import is_mark, padded_operand
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.quantization import LONGEST_SUM, SIGNED_ZERO, Dequantize, Quantize, grid_for
 from dunnock.ops.reductions import Max, Sum
-from dunnock.ops.scan import Result, Scan
-from dunnock.ops.scan_bodies import rebuild_through_scans
+from dunnock.ops.scan import Scan, results_of
+from dunnock.ops.scan_bodies import inline_body, rebuild_through_scans
 from dunnock.ops.sequences import StepWindows, SumSteps
 from dunnock.ops.shapes import Concatenate, Reshape, Transpose
 from dunnock.ops.sparse import SparseTake
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.windows import Windows
 
-_LARGEST_WEIGHT = 127  # The same on both sides of zero.
+_LARGEST_WEIGHT = 127  # Symmetric quantisation.
 _SMALLEST_TABLE = 4096  # A smaller one saves too little to be worth its error.
-_COPY, _ADD, _MULTIPLY = map(Elementwise, ("copy", "add", "multiply"))
+_ADD, _MULTIPLY = Elementwise("add"), Elementwise("multiply")
 _SCALINGS = (_MULTIPLY, Elementwise("divide"))
 _AFFINE = (_ADD, Elementwise("subtract"), *_SCALINGS)
 _CLIPS = (Where(), *map(Elementwise, ("relu", "minimum", "maximum")))
@@ -65,11 +65,14 @@ class Quantizer:
         self._names = dict(zip(weights, blueprint.weight_nodes, strict=True))
         self._outputs = set(self.graph.outputs[: len(blueprint.output_nodes)])
 
-        # A node of a scan's body has a twin outside, which works on the states of all the steps.
+        # Calibration can't see inside a scan. So each node of a body gets a twin outside, which
+        # recomputes it for all the steps from the stored states.
         self._twins: dict[Node, Node] = {}
         for node in self.graph.nodes:
             if isinstance(node.op, Scan):
-                self._replay(node, node.op)
+                self._twins |= inline_body(
+                    node.op, results_of(node)[: node.op.carries], node.inputs
+                )
         self._whole = Graph(self.graph.inputs, (*self.graph.outputs, *self._twins.values()))
         self._fixed = self._fixed_nodes()
 
@@ -84,22 +87,14 @@ class Quantizer:
         self._readers = self._plan_rounding()
         self.points = list(dict.fromkeys(operand for _, operand in self._readers))
 
-    def _replay(self, node: Node, scan: Scan) -> None:
-        states = [Node(Result(index), node) for index in range(scan.carries)]
-        given = dict(zip(scan.body.inputs, [*states, *node.inputs[scan.carries :]], strict=True))
-        self._twins |= zip(scan.body.nodes, substitute(scan.body.nodes, given), strict=True)
-
     def _fixed_nodes(self) -> set[Node]:
-        """Those that follow from the weights alone. A scaling's can be set later, so they don't."""
+        """The nodes computed from weights alone, except the scalings, which may be set later."""
         blueprint = self._record.blueprint
         sides = (port for side in ("input", "output") for port in ports(blueprint, side))
         scalings = {name for port in sides for name in port.weights}
         fixed = {node for node, name in self._names.items() if name not in scalings}
-        for node in self._whole.nodes:
-            known = fixed.issuperset(node.inputs) and not node.rows and not node.type.parts
-            if isinstance(node.op, leaves.Constant) or (node.inputs and known):
-                fixed.add(node)
-        return fixed
+        fixed |= {node for node in self._whole.nodes if isinstance(node.op, leaves.Constant)}
+        return invariant_nodes(self._whole, fixed.__contains__)
 
     def _checked(self, keep: Iterable[str]) -> list[str]:
         keep = [keep] if isinstance(keep, str) else list(keep)
@@ -164,12 +159,12 @@ class Quantizer:
                 return None
             shift = user.op.evaluate(Batch(0), shift, by_channel)
             gain = user.op.evaluate(Batch(0), gain, by_channel) if user.op in _SCALINGS else gain
-        elif not isinstance(user.op, Reshape) and user.op != _COPY:
+        elif not isinstance(user.op, Reshape) and not is_mark(user):
             return None
         return dataclasses.replace(product, folded=[*product.folded, user], gain=gain, shift=shift)
 
     def _plan_rounding(self) -> dict[tuple[Node, Node], None]:
-        """Each (user, operand) where the user is to read the operand's rounded value."""
+        """The edges (user, operand) that get a Quantize and Dequantize pair."""
         readers = dict.fromkeys(
             self._source(product.node, product.node.inputs[1 - product.position])
             for product in self._products.values()
@@ -191,19 +186,19 @@ class Quantizer:
         return readers
 
     def _source(self, user: Node, operand: Node) -> tuple[Node, Node]:
-        """The step at which an operand's own values are first only moved: padded or windowed."""
+        """The edge at which to quantise an operand: before any padding, windows or views of it."""
         while True:
             sources = [x for x in operand.inputs if shapes.unbroadcast(x) not in self._fixed]
             moves = isinstance(operand.op, Windows | StepWindows | Reshape | Transpose | Max)
-            if not (moves or operand.op == _COPY or _is_padding(operand)) or operand in self._ends:
-                return user, operand
-            if len(sources) != 1:
+            pads = padded_operand(operand, 0, -np.inf) is not None  # Any grid can hold these fills.
+            keeps_values = moves or pads or is_mark(operand)
+            if not keeps_values or operand in self._ends or len(sources) != 1:
                 return user, operand
             user, operand = operand, sources[0]
 
     def quantized(self, ranges: Sequence[tuple[float, float]]) -> Record:
         """The quantised network, given the least and the greatest value at each of `points`."""
-        blueprint, builder = self._record.blueprint, _Builder(self._record.blueprint.dtype)
+        blueprint, builder = self._record.blueprint, _QdqBuilder(self._record.blueprint.dtype)
         grids = {node: grid_for(*each) for node, each in zip(self.points, ranges, strict=True)}
         new: dict[Node, Node] = {}
 
@@ -248,7 +243,7 @@ class Quantizer:
     def _name(self, product: _Product) -> str:
         return self._sources(product.node.inputs[product.position])[0]
 
-    def _weights(self, builder: _Builder, product: _Product) -> Node:
+    def _weights(self, builder: _QdqBuilder, product: _Product) -> Node:
         """The product's weights with its gain folded in, dequantised from bytes."""
         op, node = product.node.op, product.node.inputs[product.position]
         assert isinstance(op, Contract)
@@ -266,7 +261,7 @@ class Quantizer:
         return builder.weights(self._name(product), value, summed).node
 
 
-class _Builder:
+class _QdqBuilder:
     """Makes the nodes and the weights of the quantised network, each of them once."""
 
     def __init__(self, dtype: str) -> None:
@@ -282,7 +277,7 @@ class _Builder:
         return self._rounded[x]
 
     def weights(self, name: str, value: Array, summed: Iterable[int]) -> Tensor:
-        """Weights that are held as bytes, with a scale for each place along the other axes."""
+        """Weights as bytes, with a scale for each channel: each index of the axes not `summed`."""
         largest = np.abs(value).max(tuple(summed), keepdims=True).astype("float64")
         scale = np.where(largest > 1e-30, largest / _LARGEST_WEIGHT, 1).astype(self.dtype)
         levels = (np.rint(value.astype("float64") / scale) + SIGNED_ZERO).astype("uint8")
@@ -316,22 +311,14 @@ def _free_names(name: str, taken: Mapping[str, object]) -> Iterator[str]:
     return (each for each in (name, *numbered) if each not in taken)
 
 
-def _is_padding(node: Node) -> bool:
-    """Whether it joins one tensor with fills that any grid has a level for."""
-    fills = [shapes.unbroadcast(x).op for x in node.inputs]
-    known = [op for op in fills if isinstance(op, leaves.Constant)]
-    exact = all(np.isin(op.array, (0, -np.inf)).all() for op in known)
-    return isinstance(node.op, Concatenate) and len(known) == len(fills) - 1 and exact
-
-
 def _passes_bytes(node: Node, fixed: set[Node]) -> bool:
-    """Whether it is one of the light steps that lie between the products of an int8 network."""
+    """Whether it is a cheap op that can run on bytes between two int8 products."""
     op = node.op
     by_number = op in _SCALINGS and (
         shapes.unbroadcast(node.inputs[1]) in fixed or isinstance(node.inputs[0].op, SumSteps)
     )
     moves = isinstance(op, View | Concatenate | StepWindows | Max | Sum | SumSteps)
-    return moves or by_number or op in (_COPY, _ADD, *_CLIPS)
+    return moves or by_number or is_mark(node) or op in (_ADD, *_CLIPS)
 
 
 def _stored_operands(node: Node, between: set[Node], rounded: set[Node]) -> list[Node]:
@@ -342,4 +329,4 @@ def _stored_operands(node: Node, between: set[Node], rounded: set[Node]) -> list
         return []
     ready = [x for x in node.inputs if x in rounded]
     fresh = [x for x in node.inputs if x not in rounded and x in between]
-    return ready + fresh[1:]  # The first is added as its product is computed.
+    return ready + fresh[1:]  # The first is added in its product's epilogue, unstored.

@@ -23,8 +23,8 @@ from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import Array, Samples, ShapeError, Steps, Type
 from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight
-from dunnock.network.targets import same_shape
 from dunnock.ops import arithmetic, leaves
+from dunnock.ops.shapes import same_shape
 from dunnock.ops.tensor import Tensor
 
 # No class can have this name, so no user's layer is mistaken for one of these.
@@ -132,10 +132,8 @@ def _checked(port: Port, pair: Any, dtype: str) -> tuple[Array, Array]:
             raise ValueError(f"Expected finite {dtype} values for {what}, got {given}.")
         return array
 
-    offset, scale = (
-        filled(pair[0], f"the offset of {port}"),
-        filled(pair[1], f"the scale of {port}"),
-    )
+    offset = filled(pair[0], f"the offset of {port}")
+    scale = filled(pair[1], f"the scale of {port}")
     if port.side == "output" and (abs(scale) < np.finfo(dtype).tiny).any():
         raise ValueError(f"The scale of {port} is divided by, so none of it can be 0.")
     return offset, scale
@@ -150,16 +148,16 @@ def _inserted(blueprint: Blueprint, port: Port) -> Blueprint:
         leaves.placeholder(Type(blueprint.dtype, port.node.type.row_shape)) for _ in port.weights
     )
     inputs, count = [*graph.inputs, offset.node, scale.node], len(blueprint.output_nodes)
-    outputs, updates = list(graph.outputs), graph.updates
+    outputs = list(graph.outputs)
 
     # Layers are listed in running order, so an input's goes first and an output's last.
     if port.side == "input":
         raw = leaves.placeholder(port.node.type)
         normalised = arithmetic.apply("copy", (raw + offset) * scale).node
-        roots = substitute(graph.roots, {inputs[index]: normalised})
-        inputs[index], outputs, rest = raw.node, roots[: len(outputs)], roots[len(outputs) :]
+        graph = graph.with_roots(substitute(graph.roots, {inputs[index]: normalised}))
+        inputs[index], outputs = raw.node, list(graph.outputs)
         outputs.insert(count, normalised)
-        updates, layers = tuple(zip(rest[::2], rest[1::2], strict=True)), (layer, *blueprint.layers)
+        layers = (layer, *blueprint.layers)
     else:
         normalised = arithmetic.apply("copy", Tensor(outputs[index])).node
         outputs[index] = (Tensor(normalised) / scale - offset).node
@@ -167,7 +165,7 @@ def _inserted(blueprint: Blueprint, port: Port) -> Blueprint:
         layers = (*blueprint.layers, layer)
     return dataclasses.replace(
         blueprint,
-        graph=Graph(tuple(inputs), tuple(outputs), updates),
+        graph=Graph(tuple(inputs), tuple(outputs), graph.updates),
         weights=(*blueprint.weights, *(Weight(name, False) for name in port.weights)),
         layers=layers,
     )
@@ -176,7 +174,7 @@ def _inserted(blueprint: Blueprint, port: Port) -> Blueprint:
 def fitted_scaling(
     blueprint: Blueprint, side: str, data: Any
 ) -> Mapping[str | None, tuple[Array, Array]]:
-    """The scaling of each input or output that `data` is for. Ids among several are left alone."""
+    """The scaling of each port that `data` is for. In a dict, integer ones are skipped."""
     return {
         port.name: (part if isinstance(part, Moments) else Moments(_rows(port, part))).scaling(
             blueprint.dtype

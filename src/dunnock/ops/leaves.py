@@ -9,11 +9,11 @@ import numpy as np
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
-from dunnock.graph.masked import holds_masked
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors
 from dunnock.graph.types import (
     DTYPES,
     ITEM_BYTES,
+    MAXIMUM_RANK,
     Array,
     BatchSize,
     Extent,
@@ -27,6 +27,8 @@ from dunnock.graph.types import (
 from dunnock.ops import elementwise, scope, shapes, widening
 from dunnock.ops.primitive import Primitive
 from dunnock.ops.tensor import JIT_HINT, Operand, Tensor
+
+_PLAIN = {float, int, bool}
 
 
 class Data(bytes):
@@ -154,6 +156,17 @@ def dtype_name(dtype: Any) -> str:
 def constant(value: Any, dtype: Any) -> Tensor:
     array = np.asarray(value, name := dtype_name(dtype))
     return Constant(Type(name, array.shape), Data(array.tobytes()))()
+
+
+def holds_masked(value: Any, depth: int = MAXIMUM_RANK) -> bool:
+    """Whether it has a masked element, which `np.asarray` would silently unmask."""
+    if isinstance(value, np.ndarray):
+        if value.dtype != object:
+            return type(value) is not np.ndarray and bool(np.ma.is_masked(value))
+        return np.ma.is_masked(value) or holds_masked(list(value.flat), depth)
+    if not depth or not isinstance(value, list | tuple) or {*map(type, value)} <= _PLAIN:
+        return False
+    return any(holds_masked(item, depth - 1) for item in value)
 
 
 def as_tensor(value: Operand, like: str | None = None) -> Tensor:

@@ -72,7 +72,7 @@ class Scan(Primitive):
         for node in self.body.nodes:
             if node not in outside:
                 _require_rowwise(node, self.layout, keys)
-        return Type("bool", (), states + states)
+        return Type.tuple_of(states + states)
 
     def evaluate(self, batch: Batch, *operands: Array) -> list[Array]:
         lengths, starts = batch.lengths(self.layout), batch.starts(self.layout)
@@ -162,6 +162,10 @@ class Result(Op):
         return results[self.index]
 
 
+def results_of(node: Node) -> list[Node]:
+    return [Node(Result(index), node) for index in range(len(node.type.parts))]
+
+
 def without_unused_captures(node: Node) -> Node | None:
     """A scan, less the operands that only its training mode read, such as dropout's draws."""
     if not isinstance(op := node.op, Scan):
@@ -196,7 +200,7 @@ def close_loop(
     body, captured = body_of(carries, inside, roots)
     op = Scan(sequences.layout_of(states[0]), reverse, body)
     loop = Node(op, *(initial.node for initial in initials), *captured)
-    results = [(node, Node(Result(index), loop)) for index, node in enumerate(carries + roots)]
+    results = list(zip(carries + roots, results_of(loop), strict=True))
     # Reversed, so that a state that is handed on as another's next value still means itself.
     replacements = {node: result for node, result in reversed(results) if node in inside}
     scope.current().closed_loops.append(replacements)

@@ -13,9 +13,9 @@ from dunnock.formats.caffe.schema import Message, parse, read_text, word
 from dunnock.formats.errors import reading
 from dunnock.graph.types import require
 from dunnock.model.model import Model
-from dunnock.network.targets import same_shape
 from dunnock.ops import arithmetic, leaves
 from dunnock.ops.arithmetic import sqrt
+from dunnock.ops.shapes import same_shape
 from dunnock.ops.tensor import Tensor
 from dunnock.system.files import PathLike
 from dunnock.system.pickling import publish

@@ -7,11 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dunnock.compiler.buffers import Buffer, Home
+from dunnock.compiler.buffers import Buffer, Home, Life, place
 from dunnock.compiler.cpu.schedule import Mode, RowBlocks, Schedule
 from dunnock.compiler.kernels import Access, Matmul
 from dunnock.compiler.llvm.target import CACHE_LINE
-from dunnock.compiler.memory import Life, place
 from dunnock.compiler.passes.lowered import Running
 from dunnock.compiler.plan import Call, TimeLoop
 from dunnock.graph.types import Rows

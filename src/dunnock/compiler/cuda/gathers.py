@@ -13,7 +13,7 @@ import string
 import numpy as np
 
 from dunnock.compiler.passes.addressing import rows_at
-from dunnock.compiler.passes.convolutions import Convolution, crops_of, image_gradient
+from dunnock.compiler.passes.convolutions import crops_of, image_gradient
 from dunnock.compiler.passes.lowered import TakeRows, TakeTaps
 from dunnock.compiler.passes.simplify import adds_matmuls
 from dunnock.graph.batch import Batch
@@ -22,6 +22,7 @@ from dunnock.graph.rewrite import rebuild
 from dunnock.ops import leaves, shapes
 from dunnock.ops.arithmetic import where
 from dunnock.ops.indexing import take_known
+from dunnock.ops.match import Convolution
 from dunnock.ops.products import Contract
 from dunnock.ops.sequences import FoldSteps
 from dunnock.ops.tensor import Tensor

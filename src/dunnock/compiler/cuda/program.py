@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dunnock.compiler.buffers import Buffer, Home, StridedView
+from dunnock.compiler.buffers import Buffer, Home, Life, StridedView
 from dunnock.compiler.cuda.block import GpuModule
 from dunnock.compiler.cuda.gpu import Gpu
 from dunnock.compiler.cuda.jobs import Job, Jobs
@@ -17,7 +17,6 @@ from dunnock.compiler.cuda.queueing import LAST_FAULT, with_order
 from dunnock.compiler.cuda.tables import Cell, Tables
 from dunnock.compiler.cuda.tasks import Argument, Task, settle_sharding, task_of
 from dunnock.compiler.cuda.time_loop import body_calls, is_stepwise, whole_loop
-from dunnock.compiler.memory import Life
 from dunnock.compiler.pipeline import lower
 from dunnock.compiler.plan import BufferNames, Call, Plan, Timed, TimeLoop
 from dunnock.compiler.planner import make_plan

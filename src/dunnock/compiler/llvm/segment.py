@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.attention.attend import TABLES, Segments
 from dunnock.compiler.kernels import HEAD, ROW, SEGMENT, Attention
 from dunnock.compiler.llvm.builder import STORED, FunctionBuilder, Index, Pointer, Value, offset
+from dunnock.ops.fused_attention import TABLES, Segments
 
 
 @dataclass(frozen=True)

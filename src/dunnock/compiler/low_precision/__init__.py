@@ -1,1 +1,1 @@
-"""Passes for products with narrow operands and wide sums."""
+"""The passes that turn a quantised (QDQ) graph into integer arithmetic."""

@@ -10,12 +10,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from dunnock.compiler.low_precision.qdq import Levels, levels_of, to_levels, uniform
+from dunnock.compiler.low_precision.qdq import Levels, levels_of, to_levels
 from dunnock.graph.node import Graph, Node, Placeholder, between
 from dunnock.graph.rewrite import rewrite
 from dunnock.ops import shapes
 from dunnock.ops.elementwise import Cast
 from dunnock.ops.indexing import Take
+from dunnock.ops.match import scalar_value
 from dunnock.ops.products import Contract
 from dunnock.ops.quantization import (
     LONGEST_SUM,
@@ -78,7 +79,7 @@ class _Rewriter:
             case Max() if found := levels_of(node):
                 return Dequantize()(found.levels, found.scale, found.zero)
             case Sum() | SumSteps() if (found := levels_of(node.inputs[0])) and found.is_per_tensor:
-                return op(found.centred) * found.scale  # Whole numbers add up in any order.
+                return op(found.centred) * found.scale  # Exact, in any order.
             case Take(0) if found := levels_of(node.inputs[0]):
                 return _rows(found, Tensor(node.inputs[1]))
         return None
@@ -101,7 +102,7 @@ class _Rewriter:
         sums = _centred_sums(IntegerContract(left, right, result), x, weights, extents)
         scale = x.scale * aligned(weights.scale, right, result)
         y = (sums.astype(node.dtype) * scale).reshape(node.shape)
-        if uniform(x.scale.node) == uniform(weights.scale.node) == 1:
+        if scalar_value(x.scale.node) == scalar_value(weights.scale.node) == 1:
             self._whole_numbers[y.node] = sums.reshape(node.shape)
         return y
 
@@ -117,9 +118,9 @@ def _centred_sums(
         return aligned(Sum(axes)(centred) if axes else centred, term, op.result)
 
     sums, zero = op(x.levels, weights.levels), x.zero.astype("int32")
-    if uniform(x.zero.node) != 0:
+    if scalar_value(x.zero.node) != 0:
         sums = sums - zero * total(weights.levels, SIGNED_ZERO, op.right)
-    if uniform(weights.zero.node) != SIGNED_ZERO:
+    if scalar_value(weights.zero.node) != SIGNED_ZERO:
         excess = aligned(weights.zero.astype("int32") - SIGNED_ZERO, op.right, op.result)
         sums = sums - excess * total(x.levels, zero, op.left)
     return sums
@@ -150,7 +151,7 @@ def _varies(x: Tensor, axes: list[int]) -> bool:
 
 
 def _rows(table: Levels, ids: Tensor) -> Tensor | None:
-    """Rows of a table that stays in bytes. An id out of range reads a scale of zero."""
+    """An embedding lookup that dequantises only its rows. An id out of range gets a scale of 0."""
     count, *item = table.levels.shape
     if table.zero.shape or _varies(table.scale, list(range(1, 1 + len(item)))):
         return None

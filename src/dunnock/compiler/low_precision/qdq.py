@@ -1,4 +1,4 @@
-"""Finding the bytes behind a float tensor, and the cheapest way from floats back to bytes."""
+"""QDQ rewrites: move Dequantize past views and pooling, and fold Quantize into its producer."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from dunnock.graph.batch import Batch
 from dunnock.graph.node import Node, Op
 from dunnock.graph.types import Array, Shape
 from dunnock.ops import arithmetic, leaves, shapes
+from dunnock.ops.arithmetic import where
 from dunnock.ops.elementwise import Elementwise, Where
 from dunnock.ops.leaves import Constant
+from dunnock.ops.match import is_mark, operands_of, same_value, scalar_value, without_marks
 from dunnock.ops.primitive import View
 from dunnock.ops.quantization import HIGHEST_LEVEL, Dequantize, LargestByte, RoundToByte, flip_bits
 from dunnock.ops.reductions import Max
@@ -38,26 +40,18 @@ class Levels:
     def centred(self) -> Tensor:
         """The values in units of the scale."""
         levels = self.levels.astype(self.scale.dtype)
-        return levels if uniform(self.zero.node) == 0 else levels - self.zero
+        return levels if scalar_value(self.zero.node) == 0 else levels - self.zero
 
     def has_grid(self, scale: Tensor, zero: Tensor) -> bool:
-        pairs = (self.scale.node, scale.node), (self.zero.node, zero.node)
-        return all(a is b or (isinstance(a.op, Constant) and a.op == b.op) for a, b in pairs)
-
-
-def uniform(node: Node) -> float | None:
-    """The value in every element of a node, if it is one known number."""
-    while isinstance(node.op, View):
-        node = node.inputs[0]
-    known = isinstance(node.op, Constant) and node.type.row_size == 1
-    return float(node.op.evaluate(Batch(0)).item()) if known else None
+        return same_value(self.scale.node, scale.node) and same_value(self.zero.node, zero.node)
 
 
 def levels_of(node: Node, *, floor: bool = False) -> Levels | None:
-    """The same views, padding and pooling, of the bytes that `node` was dequantised from.
+    """`node` in quantised form, if only views, padding and max pooling follow its Dequantize.
 
-    With `floor`, padding of minus infinity stands for the lowest level, as it can in a maximum.
+    With `floor`, padding of minus infinity becomes the lowest level, which is safe in a maximum.
     """
+    node = without_marks(node)
     op = node.op
     if isinstance(op, Dequantize):
         levels, scale, zero = map(Tensor, node.inputs)
@@ -65,12 +59,12 @@ def levels_of(node: Node, *, floor: bool = False) -> Levels | None:
             return None
         return Levels(levels, _compact(scale), _compact(zero))
     if isinstance(op, Concatenate):
-        return _joined(op, node, floor)
-    if not isinstance(op, View | StepWindows | Max) and op != Elementwise("copy"):
+        return _concatenated_levels(op, node, floor)
+    if not isinstance(op, View | StepWindows | Max):
         return None
     found = levels_of(node.inputs[0], floor=floor or isinstance(op, Max))
-    if found is None or isinstance(op, Elementwise):
-        return found
+    if found is None:
+        return None
     if not found.is_per_tensor:
         if not isinstance(op, View) or node.rows:
             return None
@@ -78,23 +72,25 @@ def levels_of(node: Node, *, floor: bool = False) -> Levels | None:
         return Levels(op(found.levels), scale, zero)
     if isinstance(op, Max):
         peaks = LargestByte(op.axes)(found.levels)
-        return replace(found, levels=peaks) if (uniform(found.scale.node) or 0) > 0 else None
-    if isinstance(op, StepWindows) and uniform(found.zero.node) != 0:
-        # The windows are padded with bytes of 0, which the second flip makes the zero point.
+        return replace(found, levels=peaks) if (scalar_value(found.scale.node) or 0) > 0 else None
+    if isinstance(op, StepWindows) and scalar_value(found.zero.node) != 0:
+        # Windows pad with 0. An XOR with the zero point before and after makes that the zero point.
         return replace(found, levels=flip_bits(op(flip_bits(found.levels, found.zero)), found.zero))
     return replace(found, levels=op(found.levels))
 
 
-def _joined(op: Concatenate, node: Node, floor: bool) -> Levels | None:
+def _concatenated_levels(op: Concatenate, node: Node, floor: bool) -> Levels | None:
     fills = (0, -math.inf) if floor else (0,)
-    real = {x: levels_of(x, floor=floor) for x in node.inputs if uniform(x) not in fills}
+    real = {x: levels_of(x, floor=floor) for x in node.inputs if scalar_value(x) not in fills}
     first = next(iter(real.values()), None)
     if not first or not first.is_per_tensor:
         return None
     pieces = []
     for piece in node.inputs:
         if piece not in real:
-            pieces.append(leaves.full(piece.shape, 0 if uniform(piece) else first.zero, "uint8"))
+            pieces.append(
+                leaves.full(piece.shape, 0 if scalar_value(piece) else first.zero, "uint8")
+            )
         elif (found := real[piece]) and found.has_grid(first.scale, first.zero):
             pieces.append(found.levels)
         else:
@@ -106,14 +102,14 @@ def _viewed(op: Op, x: Tensor, shape: Shape) -> Tensor:
     if not x.shape:
         return x
     whole = np.broadcast_to(leaves.known_value(x), shape)
-    return leaves.constant(_least(op.evaluate(Batch(0), whole)), x.dtype)
+    return leaves.constant(_unbroadcast_array(op.evaluate(Batch(0), whole)), x.dtype)
 
 
 def _compact(x: Tensor) -> Tensor:
-    return leaves.constant(_least(leaves.known_value(x)), x.dtype) if x.shape else x
+    return leaves.constant(_unbroadcast_array(leaves.known_value(x)), x.dtype) if x.shape else x
 
 
-def _least(array: Array) -> Array:
+def _unbroadcast_array(array: Array) -> Array:
     """The smallest array that broadcasts to this one: a scalar, or one with as many axes."""
     for axis in range(array.ndim):
         first = array[(slice(None),) * axis + (slice(1),)]
@@ -128,7 +124,7 @@ def to_levels(x: Tensor, scale: Tensor, zero: Tensor, shared: Container[Node]) -
     A `shared` node has other users, so the work that leads to it is left as it is.
     """
     op, operands = x.node.op, [Tensor(operand) for operand in x.node.inputs]
-    step, offset = uniform(scale.node), uniform(zero.node)
+    step, offset = scalar_value(scale.node), scalar_value(zero.node)
     if step is None or offset is None or step <= 0:
         return RoundToByte()(arithmetic.apply("rint", x / scale) + zero)
     if (found := levels_of(x.node)) and found.has_grid(scale, zero):
@@ -147,28 +143,29 @@ def to_levels(x: Tensor, scale: Tensor, zero: Tensor, shared: Container[Node]) -
 
 
 def _unclipped(node: Node, lowest: float, highest: float, step: float) -> Node | None:
-    """The operand of a ReLU or a clip that the ends of the grid make needless."""
+    """The operand of a mark, or of a ReLU or a clip that Quantize's saturation makes redundant."""
 
     def below(bound: Node) -> bool:
-        return (value := uniform(bound)) is not None and value < lowest + step / 2
+        return (value := scalar_value(bound)) is not None and value < lowest + step / 2
 
     def above(bound: Node) -> bool:
-        return (value := uniform(bound)) is not None and value > highest - step / 2
+        return (value := scalar_value(bound)) is not None and value > highest - step / 2
 
+    if is_mark(node):
+        return node.inputs[0]
     match node.op, node.inputs:
-        case Elementwise("copy"), [x]:
-            return x
         case Elementwise("relu"), [x] if lowest == 0:
             return x
         case Elementwise("maximum"), [x, bound] if below(bound):
             return x
         case Elementwise("minimum"), [x, bound] if above(bound):
             return x
-        case Where(), [test, bound, x] if test.op == Elementwise("less"):
-            first, second = test.inputs
-            from_below = first is x and uniform(second) == uniform(bound) and below(bound)
-            from_above = second is x and uniform(first) == uniform(bound) and above(bound)
-            return x if from_below or from_above else None
+        case Where(), _:
+            types = node.type, node.type.with_shape(())
+            if found := operands_of(node, lambda x, low: where(x < low, low, x), *types):
+                return found[0] if below(found[1]) else None
+            if found := operands_of(node, lambda x, high: where(x > high, high, x), *types):
+                return found[0] if above(found[1]) else None
     return None
 
 
@@ -181,7 +178,7 @@ def _affine(x: Tensor, factor: float, offset: float, shared: Container[Node]) ->
         y = found.centred * (found.scale * factor)
     elif x.node in shared:
         y = x * factor
-    elif isinstance(op, Reshape) or op == Elementwise("copy"):
+    elif isinstance(op, Reshape) or is_mark(x.node):
         return _affine(operands[0], factor, offset, shared).reshape(x.shape)
     elif op == Elementwise("add"):
         first, second = operands

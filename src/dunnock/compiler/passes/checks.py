@@ -24,9 +24,8 @@ def gather_checks(graph: Graph) -> tuple[Graph, list[Check]]:
         return node.inputs[0]
 
     graph = rewrite(graph, remove)
-    found.sort(
-        key=lambda check: check[0].numeric
-    )  # Report bad input before the NaN that it causes.
+    # Report bad input before the NaN that it causes.
+    found.sort(key=lambda check: check[0].numeric)
     fault = leaves.as_tensor(0)
     for code, (_, valid) in enumerate(reversed(found), 1):
         with made_for("checks"):

@@ -1,76 +1,24 @@
-"""Recognises convolutions, and computes the gradient of one's input as another.
-
-A convolution is a contraction of windows with a kernel, whatever layer or file it came from.
-"""
+"""The gradient of a convolution's input, computed as another convolution."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 from dunnock.graph.node import Graph, Node
 from dunnock.ops import shapes
 from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.match import Convolution
 from dunnock.ops.products import Contract
 from dunnock.ops.tensor import Tensor
-from dunnock.ops.windows import Fold, Sliding, Windows
-
-
-@dataclass(frozen=True)
-class Convolution:
-    """The letters of `windows, kernel -> result`, and their extents."""
-
-    window: Sliding
-    windows: str
-    kernel: str
-    result: str
-    extents: dict[str, Any]
-
-    @property
-    def pixels(self) -> str:
-        """The leading axes, and then the window's places."""
-        return self.windows[: self.window.axis + len(self.window.sizes)]
-
-    @property
-    def taps(self) -> str:
-        return self.windows[len(self.pixels) :][: len(self.window.sizes)]
-
-    @property
-    def channels(self) -> str:
-        return self.windows.removeprefix(self.pixels + self.taps)
-
-    @property
-    def filters(self) -> str:
-        return self.result.removeprefix(self.pixels)
-
-    @property
-    def is_valid(self) -> bool:
-        expected = {*self.taps, *self.channels, *self.filters}
-        slides = self.result.startswith(self.pixels) and set(self.taps).isdisjoint(self.result)
-        return slides and set(self.kernel) == expected and 0 not in self.extents.values()
-
-    @property
-    def is_depthwise(self) -> bool:
-        return all(self.extents[c] == 1 for c in set(self.channels) ^ set(self.filters))
-
-    @property
-    def plain_kernel(self) -> str:
-        return self.taps + self.channels + self.filters
-
-    def directly(self, image: Tensor, kernel: Tensor, kind: type[Contract] = Contract) -> Tensor:
-        window = self.window
-        windows = Windows(window.axis, window.sizes, window.strides, window.dilations)(image)
-        return kind(self.windows, self.kernel, self.result)(windows, kernel)
-
+from dunnock.ops.windows import Fold
 
 # Computes a convolution of an image with a kernel, or gives `None` to decline.
 Convolve = Callable[[Convolution, Tensor, Tensor], Tensor | None]
 
 
 def crops_of(graph: Graph, node: Node, fold: Fold) -> dict[int, shapes.Slice]:
-    """The slices that are all that is read of a fold, in order: the gradient of its padding."""
+    """The chain of slices that is a fold's only user, by axis. They are padding's gradient."""
     crops: dict[int, shapes.Slice] = {}
     while len(graph.users[node]) == 1 and node not in graph.roots:
         [node] = graph.users[node]

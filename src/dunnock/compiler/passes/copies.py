@@ -38,7 +38,7 @@ def add_copies(graph: Graph, inputs: Mapping[Node, StridedView], policy: Policy)
         return views.get(node) or StridedView.whole(policy.scratch(node.type))
 
     def build(node: Node, operands: list[Node]) -> Node:
-        if node in overwritten or isinstance(node.op, TakeTaps):  # Its table must have no gaps.
+        if node in overwritten or isinstance(node.op, TakeTaps):  # It needs a contiguous table.
             operands[0] = copy(operands[0])
         if isinstance(node.op, Concatenate):
             operands = [
@@ -60,7 +60,7 @@ def add_copies(graph: Graph, inputs: Mapping[Node, StridedView], policy: Policy)
 
 
 def _commit(value: Node) -> Node:
-    """The node that writes an update. Rows and their ids are ready before any variable changes."""
+    """The node that writes an update. Rows and ids are copied, as they may alias variables."""
     if not isinstance(value.op, SetRows):
         return copy(value)
     rows, ids, table = value.inputs

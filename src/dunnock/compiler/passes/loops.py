@@ -1,17 +1,14 @@
-"""Scans become loops in two steps, with simplification in between.
+"""Turns opened scans into time loops.
 
-Opened, a scan's body is ordinary work on all steps at once, so it merges with the copies of it
-that derivatives replay. Closed again, the loop keeps only what lies on a path from a state to
-its next value, and writes out whatever the rest of the graph needs of that.
+After `open_scans`, a body is ordinary work on all steps at once, so simplification merges it with
+the copies that its derivatives replay. The loop then keeps only what lies on a path from a state
+to its next value, and writes out whatever the rest of the graph needs of that.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from dunnock.compiler.attention.attend import Attend
 from dunnock.compiler.costs import is_cheap, is_simple, wide_operands
 from dunnock.compiler.passes.lowered import (
     LongestFirst,
@@ -22,98 +19,32 @@ from dunnock.compiler.passes.lowered import (
     TakeRows,
 )
 from dunnock.compiler.policy import Policy
-from dunnock.graph.node import Graph, Node, Op, Placeholder, ancestors, between, made_for
-from dunnock.graph.rewrite import inline, rebuild, substitute, with_rows
-from dunnock.graph.types import Rows, Steps, Type
+from dunnock.graph.node import Graph, Node, Placeholder, ancestors, between, made_for
+from dunnock.graph.rewrite import substitute, with_rows
+from dunnock.graph.types import Rows, Type
 from dunnock.ops import shapes
+from dunnock.ops.fused_attention import Attend
 from dunnock.ops.leaves import Lengths
 from dunnock.ops.products import Contract
-from dunnock.ops.scan import Result, Scan
+from dunnock.ops.scan import Result, results_of
+from dunnock.ops.scan_bodies import Feedback, carry_of
 
 
-@dataclass(frozen=True)
-class Carry(Op):
-    """A state before each step, given its initial value."""
-
-    name = "carry"
-    loop: int
-    index: int
-    layout: Steps
-    reverse: bool
-
-    def infer(self, initial: Type) -> Type:
-        return initial.with_shape((self.layout, *initial.row_shape))
-
-
-@dataclass(frozen=True)
-class Feedback(Op):
-    """Ties a carry to its next value. An opened graph lists these after its outputs."""
-
-    name = "feedback"
-
-    def infer(self, carry: Type, next_value: Type) -> Type:
-        return carry
-
-
-def open_scans(graph: Graph) -> Graph:
-    """Inline each scan's body.
-
-    Before: before, after = scan(lambda h, p: tanh(p + h @ u), h0, p)
-    After:  before = carry(h0); after = tanh(p + before @ u); feedback(before, after)
-    """
-    results: dict[Node, list[Node]] = {}
-    feedback: list[Node] = []
-    numbers = itertools.count()
-
-    def build(node: Node, operands: list[Node]) -> Node:
-        if isinstance(node.op, Result) and node.inputs[0] in results:
-            return results[node.inputs[0]][node.op.index]
-        if not isinstance(scan := node.op, Scan):
-            return node.with_inputs(operands)
-        loop = next(numbers)
-        carries = [
-            Node(Carry(loop, index, scan.layout, scan.reverse), initial)
-            for index, initial in enumerate(operands[: scan.carries])
-        ]
-        nexts = inline(scan.body, carries + operands[scan.carries :])
-        feedback.extend(Node(Feedback(), *pair) for pair in zip(carries, nexts, strict=True))
-        results[node] = carries + nexts
-        return node
-
-    opened = rebuild(graph, build)
-    return Graph(opened.inputs, (*opened.outputs, *feedback), opened.updates)
-
-
-def close_loops(graph: Graph, policy: Policy) -> Graph:
+def build_time_loops(graph: Graph, policy: Policy) -> Graph:
     """Replace each opened scan by a loop, and drop the states that nothing needs."""
-    outputs = [node for node in graph.outputs if not isinstance(node.op, Feedback)]
-    roots = [*outputs, *(value for _, value in graph.updates)]
+    outputs = tuple(node for node in graph.outputs if not isinstance(node.op, Feedback))
+    closed = Graph(graph.inputs, outputs, graph.updates)
+    roots = list(closed.roots)
     feedback = _needed(roots, graph.outputs[len(outputs) :])
     while feedback:
-        loop = _carry(feedback[0]).loop
-        own = [node for node in feedback if _carry(node).loop == loop]
+        loop = carry_of(feedback[0]).loop
+        own = [node for node in feedback if carry_of(node).loop == loop]
         others = [*roots, *feedback[len(own) :]]
         with made_for(own[0].origin):
             results = _LoopBuilder(own, policy).results(others)
         others = substitute(others, results)
         roots, feedback = others[: len(roots)], others[len(roots) :]
-    updates = zip((leaf for leaf, _ in graph.updates), roots[len(outputs) :], strict=True)
-    return Graph(graph.inputs, tuple(roots[: len(outputs)]), tuple(updates))
-
-
-def loop_members(feedback: Sequence[Node]) -> dict[Node, int]:
-    """The number of the loop, for each node that will be inside one."""
-    members: dict[Node, int] = {}
-    for loop in {_carry(node).loop for node in feedback}:
-        own = (node.inputs for node in feedback if _carry(node).loop == loop)
-        members |= dict.fromkeys(between(*zip(*own, strict=True)), loop)
-    return members
-
-
-def _carry(feedback: Node) -> Carry:
-    carry = feedback.inputs[0].op
-    assert isinstance(carry, Carry)
-    return carry
+    return closed.with_roots(roots)
 
 
 def _needed(roots: Sequence[Node], feedback: Sequence[Node]) -> list[Node]:
@@ -131,7 +62,7 @@ class _LoopBuilder:
         self.policy = policy
         self.carries = [node.inputs[0] for node in feedback]
         self.nexts = [node.inputs[1] for node in feedback]
-        self.layout, self.reverse = _carry(feedback[0]).layout, _carry(feedback[0]).reverse
+        self.layout, self.reverse = carry_of(feedback[0]).layout, carry_of(feedback[0]).reverse
         self.drift = -1 if self.reverse else 1
         self.running: dict[Rows, Rows | int] = {self.layout: Running(self.layout)}
         self.rows = Node(Placeholder(Type("int32", (Running(self.layout),))))
@@ -143,7 +74,7 @@ class _LoopBuilder:
 
     def results(self, users: Sequence[Node]) -> dict[Node, Node]:
         """For each value inside the loop that `users` need, the loop's result that holds it."""
-        for node in ancestors(users, stop=self.members):  # A result comes with its siblings.
+        for node in ancestors(users, stop=self.members):  # All of an op's results are inside.
             if isinstance(node.op, Result) and node.inputs[0] in self.members:
                 self.members[node] = None
                 self._inside(node)
@@ -158,7 +89,7 @@ class _LoopBuilder:
         tables = [table(self.layout)().node for table in (LongestFirst, Starts, Lengths)]
         initials = [Node(TakeRows(), carry.inputs[0], tables[0]) for carry in self.carries]
         loop = Node(Loop(self.layout, self.reverse, body), *tables, *initials, *self.captured)
-        return {node: Node(Result(index), loop) for index, node in enumerate(written)}
+        return dict(zip(written, results_of(loop), strict=True))
 
     def _written_out(self, users: Sequence[Node]) -> list[Node]:
         """The values that later code reads, except those that it can cheaply recompute."""
@@ -171,7 +102,7 @@ class _LoopBuilder:
         return [node for node in self.members if node in kept]
 
     def _inside(self, node: Node) -> Node:
-        """`node` for the running rows. Cheap work moves in, to save storing it for all steps."""
+        """`node` at one step. Cheap work is recomputed here, and not stored for all steps."""
         if node not in self.inner:
             if isinstance(node.op, Attend):
                 inner = self._attend(node.op, node)

@@ -73,7 +73,7 @@ class RowAccess(Op):
 
     sparse: bool = field(default=False, kw_only=True)
     window: tuple[int, ...] = field(default=(), kw_only=True)
-    drift: int = field(default=0, kw_only=True)  # In a loop: how the ids move at each step.
+    drift: int = field(default=0, kw_only=True)  # The ids' change per time step, to prefetch by.
 
 
 @dataclass(frozen=True)
@@ -119,14 +119,14 @@ class Loop(Op):
     body: Graph
 
     def infer(self, *operands: Type) -> Type:
-        return Type("bool", (), tuple(output.type for output in self.body.outputs))
+        return Type.tuple_of(output.type for output in self.body.outputs)
 
 
 @dataclass(frozen=True)
 class Unpacked(View):
-    """(*outer, panels, *depth, width) -> (*outer, *depth, columns), for a matmul alone to read.
+    """(*outer, panels, *depth, width) -> (*outer, *depth, columns), a view of packed weights.
 
-    No strides describe it, except for the first column of each panel.
+    Only a matmul can read it, because strides reach only the first column of each panel.
     """
 
     name = "unpacked"

@@ -8,7 +8,7 @@ from dunnock.compiler.canonical import Parameter
 from dunnock.compiler.passes.lowered import copy
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
-from dunnock.graph.node import Graph, Node, Op, ancestors
+from dunnock.graph.node import Graph, Node, Op, ancestors, invariant_nodes
 from dunnock.graph.rewrite import rebuild
 from dunnock.graph.types import Type
 from dunnock.ops import leaves
@@ -34,18 +34,14 @@ class Prepared(Op):
 def steady_nodes(graph: Graph) -> set[Node]:
     """The nodes whose values stay the same from call to call, until a weight is written."""
     updated = {leaf for leaf, _ in graph.updates}
-    steady: set[Node] = set()
-    for node in graph.nodes:
-        op = node.op
-        if node.inputs:
-            holds = not node.rows and not node.type.parts and steady.issuperset(node.inputs)
-        elif isinstance(op, Parameter):
-            holds = op.steady
-        else:  # Exported code, which alone has variables, fixes them.
-            holds = isinstance(op, leaves.Constant | leaves.Variable) and node not in updated
-        if holds:
-            steady.add(node)
-    return steady
+
+    def is_steady(leaf: Node) -> bool:
+        if isinstance(leaf.op, Parameter):
+            return leaf.op.steady
+        # Only exported code still has variables, and it freezes those that it doesn't update.
+        return isinstance(leaf.op, leaves.Constant | leaves.Variable) and leaf not in updated
+
+    return invariant_nodes(graph, is_steady)
 
 
 def split_prologue(graph: Graph) -> tuple[Graph, Graph]:
@@ -66,7 +62,7 @@ def split_prologue(graph: Graph) -> tuple[Graph, Graph]:
 
 
 def _worth_keeping(graph: Graph) -> list[Node]:
-    """The last steady nodes that take a kernel. A scalar costs no more to compute than to read."""
+    """The outermost steady nodes that need a kernel, except scalars, which are free to compute."""
     steady, needed, kept = steady_nodes(graph), set(graph.roots), []
     for node in reversed(graph.nodes):
         if node not in needed:
@@ -85,10 +81,10 @@ def _outgrows_its_sources(node: Node) -> bool:
 
 
 def _written_once(node: Node) -> Node:
-    """`node`, stored with no sums in between.
+    """`node` behind a copy, so that its buffer never holds a partial sum.
 
-    Calls that find the prologue stale at one moment all run it. They need no lock, because each
-    writes only the bytes that the others do.
+    Concurrent calls that find the prologue stale all run it. They then need no lock, because they
+    all write the same bytes.
     """
     if isinstance(node.op, Concatenate):
         return node.with_inputs(map(_written_once, node.inputs))

@@ -1,4 +1,4 @@
-"""Algebra that removes work, and the sharing of equal nodes."""
+"""Algebraic simplification, constant folding and common subexpression elimination."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from dunnock.graph.rewrite import rebuild
 from dunnock.ops import leaves, shapes
 from dunnock.ops.elementwise import Elementwise, Pointwise
 from dunnock.ops.leaves import Constant, Count, Iota
+from dunnock.ops.match import is_mark, scalar_value
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.reductions import Reduce
@@ -52,21 +53,16 @@ def _unbroadcast(x: Tensor) -> Tensor:
     return Tensor(shapes.unbroadcast(x.node))
 
 
-def _is_all(x: Tensor, value: float) -> bool:
-    op = _unbroadcast(x).node.op
-    return isinstance(op, Constant) and op.array.size == 1 and op.array.item() == value
-
-
 def _drop_identities(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     """x + 0, x * 1, and views or reductions that change nothing -> x"""
+    if is_mark(x.node) or x.node.op == Elementwise("stop_gradient"):
+        return operands[0]
     match x.node.op:
-        case Elementwise("copy" | "stop_gradient"):
-            return operands[0]
         case Elementwise("add" | "subtract" | "multiply" | "divide" as function):
             neutral = int(function in ("multiply", "divide"))
-            if _is_all(operands[1], neutral):
+            if scalar_value(operands[1].node) == neutral:
                 return operands[0]
-            if function in ("add", "multiply") and _is_all(operands[0], neutral):
+            if function in ("add", "multiply") and scalar_value(operands[0].node) == neutral:
                 return operands[1]
         case Reshape() | Broadcast() | Slice() | Reduce() if x.shape == operands[0].shape:
             return operands[0]
@@ -131,7 +127,7 @@ def _slice_of_piece(x: Tensor, operands: list[Tensor]) -> Tensor | None:
 
 
 def _pad_before_reshape(x: Tensor, operands: list[Tensor]) -> Tensor | None:
-    """pad(reshape(x)) -> reshape(pad(x)), so that `x` is computed in its place"""
+    """pad(reshape(x)) -> reshape(pad(x)), so that `x` is written straight into the padded buffer"""
     op = x.node.op
     inner = [each for each in operands if _unbroadcast(each).shape]
     if not isinstance(op, Concatenate) or len(inner) != 1:
@@ -189,7 +185,7 @@ def own_letters(contract: Contract, left: Node, right: Node) -> tuple[set[str], 
 
 
 def _drop_single_filter(x: Tensor, operands: list[Tensor]) -> Tensor | None:
-    """A depthwise product loses its last axis, so that no reshape parts it from its epilogue."""
+    """Squeeze a depthwise product's filter axis of 1, whose reshape would block epilogue fusion."""
     op = x.node.op
     if type(op) is not Contract or x.shape[-1:] != (1,):
         return None

@@ -10,12 +10,12 @@ from dunnock.formats.kann.operations import standardised
 from dunnock.graph.node import Graph, Node, Op, ancestors
 from dunnock.graph.rewrite import inline, rebuild, rewrite
 from dunnock.graph.types import Steps, Type, require
-from dunnock.network.patterns import operands_of, softmax_of
 from dunnock.ops import arithmetic, leaves, sequences
 from dunnock.ops.activations import relu
 from dunnock.ops.arithmetic import expm1, where
 from dunnock.ops.control import ByMode, Key
 from dunnock.ops.elementwise import Elementwise, Where
+from dunnock.ops.match import operands_of, softmax_of
 from dunnock.ops.scan import Result, Scan
 from dunnock.ops.shapes import Broadcast
 from dunnock.ops.tensor import Tensor

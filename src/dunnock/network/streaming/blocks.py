@@ -1,4 +1,4 @@
-"""The graph of one block. Only a recurrence still goes step by step."""
+"""The streaming transform: from a graph on whole sequences to one on a block and a state."""
 
 from __future__ import annotations
 
@@ -12,21 +12,27 @@ from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import inline, rebuild, with_rows
 from dunnock.graph.types import MAXIMUM_LENGTH, Array, Rows, Steps, Type
-from dunnock.network.streaming.caches import Attending, Caches, grouped, without_dropout_captures
+from dunnock.network.streaming.caches import (
+    Caches,
+    fuse_attention_along_time,
+    without_dropout_captures,
+)
 from dunnock.network.streaming.causality import overlapping, require_causal, upsampling
 from dunnock.network.streaming.rates import Rates, length
-from dunnock.network.streaming.rows import (
+from dunnock.network.streaming.state import (
+    Carried,
+    State,
     count_of,
     for_the_block,
     last_of,
     only_row,
     times_of,
 )
-from dunnock.network.streaming.state import Carried, State
 from dunnock.network.streaming.windows import add_windows, read_windows
 from dunnock.ops import arithmetic, control, leaves, sequences, shapes
 from dunnock.ops.elementwise import Elementwise
-from dunnock.ops.scan import Result, Scan
+from dunnock.ops.fused_attention import Attend
+from dunnock.ops.scan import Result, Scan, results_of
 from dunnock.ops.tensor import Tensor
 
 
@@ -71,7 +77,7 @@ def streamed(graph: Graph, *, single: bool = False, memories: Collection[Steps] 
     needs no loop and no tables of rows. Inputs whose layouts are `memories` are given whole.
     """
     require_causal(graph := without_dropout_captures(graph), memories)
-    graph = grouped(graph)
+    graph = fuse_attention_along_time(graph)
     builder = _BlockBuilder(graph, single, memories)
     block, state, rates = rebuild(graph, builder.build), builder.state, builder.rates
     markers = [leaves.placeholder(Type("bool", (builder.rows[x], 0))).node for x in rates.layouts]
@@ -112,7 +118,7 @@ class _BlockBuilder:
             case Scan():
                 self._results[node] = self._scan(op, operands)
                 return node
-            case Attending():
+            case Attend():
                 self._results[node] = self.caches.attend(op, operands)
                 return node
             case Result(index):
@@ -123,8 +129,8 @@ class _BlockBuilder:
                 return (self._clock(layout) + count_of(self.rows[layout]))[None].node
             case control.Key():
                 return self._first_key.node
-            case Elementwise("mix") if _draws_for_each_step(node):
-                # With one key throughout, this adds nothing, and the draws are those of `predict`.
+            case Elementwise("mix") if isinstance(node.inputs[1].op, leaves.Times):
+                # Per-step draws follow the current key. If it is unchanged, they equal `predict`'s.
                 key, times = map(Tensor, operands)
                 return op(key + (control.Key()() - self._first_key), times).node
             case sequences.StepWindows():
@@ -144,7 +150,7 @@ class _BlockBuilder:
 
     @cached_property
     def _first_key(self) -> Tensor:
-        """That of the first block. What is drawn once for a sequence must stay as it was drawn."""
+        """The first block's random key, so that a draw made once per sequence stays the same."""
         return self.state.carry(*self.state.new(control.Key()()))
 
     def _scan(self, scan: Scan, operands: list[Node]) -> list[Node]:
@@ -154,12 +160,12 @@ class _BlockBuilder:
 
         def looped(layout: Steps, captured: Sequence[Node]) -> list[Node]:
             initials = (for_the_block(before).node for _, before in states)
-            loop = Node(with_rows(scan, layouts | {scan.layout: layout}), *initials, *captured)
-            return [Node(Result(index), loop) for index in range(2 * scan.carries)]
+            op = with_rows(scan, layouts | {scan.layout: layout})
+            return results_of(Node(op, *initials, *captured))
 
         if not self._single:
             results = looped(layouts[scan.layout], captured)
-        elif any(x.rows for x in scan.keys):  # Only in a loop does a step find its memory.
+        elif any(x.rows for x in scan.keys):  # A cell that attends needs a loop to find its keys.
             pairs = zip(scan.body.inputs[scan.carries :], map(Tensor, captured), strict=True)
             steps = (
                 shapes.broadcast_to(x, (Steps(1), *x.shape[1:])) if own.rows == scan.layout else x
@@ -207,14 +213,10 @@ class _BlockBuilder:
         return last if self._single else control.check(last, known, message)
 
     def _clock(self, layout: Steps) -> Tensor:
-        """The number of steps before this block. It stops short of overflowing."""
+        """The number of steps before this block. It saturates, and so never overflows."""
         if layout not in self._clocks:
             leaf, before = self.state.new(leaves.as_tensor(0))
             steps = count_of(self.rows[layout])
             self._clocks[layout] = arithmetic.minimum(before, MAXIMUM_LENGTH - 1 - steps)
             self.state.carry(leaf, self._clocks[layout] + steps)
         return self._clocks[layout]
-
-
-def _draws_for_each_step(mix: Node) -> bool:
-    return isinstance(mix.inputs[1].op, leaves.Times)

@@ -1,59 +1,40 @@
-"""Attention in a stream: a block's queries see its own keys, after those in a cache."""
+"""Attention in a stream: KV caches, and the encoder's output that cross-attention reads."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from dunnock.compiler.attention.attend import TABLES, Attend, Segments
-from dunnock.compiler.attention.fuse import attend, replace_groups, sink_groups
-from dunnock.graph.node import Graph, Node, Op
+from dunnock.graph.node import Graph, Node, Placeholder, depends_on
 from dunnock.graph.pairs import Pairs
-from dunnock.graph.rewrite import rewrite, with_rows
-from dunnock.graph.types import Rows, Steps, Type
-from dunnock.network.streaming.rows import count_of
-from dunnock.network.streaming.state import Ring, State
+from dunnock.graph.rewrite import rewrite, row_types, substitute, with_rows
+from dunnock.graph.types import Rows, Steps
+from dunnock.network.streaming.state import Ring, State, count_of
 from dunnock.ops import arithmetic, leaves
-from dunnock.ops.scan import Result, without_unused_captures
+from dunnock.ops.fused_attention import TABLES, Attend, Segments, group_attention
+from dunnock.ops.scan import without_unused_captures
 from dunnock.ops.tensor import Tensor
 
 
-@dataclass(frozen=True)
-class Attending(Op):
-    """Some sums over the pairs of whole sequences, which `Caches` turns into a block's."""
-
-    name = "attending"
-    body: Graph
-
-    def infer(self, *operands: Type) -> Type:
-        return Type("bool", (), tuple(sink.type for sink in self.body.outputs))
-
-
 def without_dropout_captures(graph: Graph) -> Graph:
-    """In evaluation, a scan still captures attention's dropout draws. A stream has no pairs."""
+    """Drop attention's dropout draws, which scans capture unused and a stream can't compute."""
     attends = any(isinstance(node.rows, Pairs) for node in graph.nodes)
     return rewrite(graph, without_unused_captures) if attends else graph
 
 
-def grouped(graph: Graph) -> Graph:
-    """The graph with an `Attending` in place of all work on the pairs of its steps."""
-
-    def close(sinks: Sequence[Node], body: Graph, operands: Sequence[Node]) -> list[Node]:
-        node = Node(Attending(body), *operands)
-        return [Node(Result(index), node) for index in range(len(sinks))]
-
-    def is_along_time(sink: Node) -> bool:
-        pairs = sink.inputs[0].rows
-        return isinstance(pairs, Pairs) and isinstance(pairs.queries, Steps)
-
-    groups = [sinks for sinks in sink_groups(graph, {}) if is_along_time(sinks[0])]
-    return replace_groups(graph, groups, close) if groups else graph
+def fuse_attention_along_time(graph: Graph) -> Graph:
+    """The graph with `Attend` ops, whose segment tables are blank until `Caches` fills them in."""
+    blank = Segments(*[leaves.as_tensor(0)] * TABLES)
+    return group_attention(
+        graph,
+        lambda op, operands, _: op.over(blank, operands),
+        lambda pairs: isinstance(pairs.queries, Steps),
+    )
 
 
 class Caches:
-    """With a window, a cache is a ring buffer in the state. Otherwise it is an input, and
-    `growing` has the rows that this block adds to it."""
+    """KV caches. A sliding window's is a ring buffer in the state. Any other is an input, and
+    `growing` has the rows that this block appends to it."""
 
     def __init__(
         self, state: State, rows: Mapping[Rows, Any], clock: Callable[[Steps], Tensor]
@@ -61,14 +42,14 @@ class Caches:
         self._state, self._rows, self._clock = state, rows, clock
         self.growing: dict[Node, Node] = {}
 
-    def attend(self, whole: Attending, operands: Sequence[Node]) -> list[Node]:
-        op = Attend(whole.body, with_rows(whole.infer().parts, self._rows))
+    def attend(self, whole: Attend, operands: Sequence[Node]) -> list[Node]:
+        op = Attend(whole.body, with_rows(whole.results, self._rows))
         pairs, zero = op.pairs, leaves.as_tensor(0)
         assert isinstance(pairs.queries, Steps) and isinstance(pairs.keys, Steps)
         queries, keys = (count_of(self._rows[side]) for side in (pairs.queries, pairs.keys))
-        new = [Tensor(operands[position - TABLES]) for position in sorted(op.key_operands)]
+        new = [Tensor(operands[position]) for position in sorted(op.key_operands)]
         before, oldest, histories = zero, zero, []
-        if pairs.keys != pairs.queries:  # A memory, which is there whole.
+        if pairs.keys != pairs.queries:  # Cross-attention, whose keys are all known from the start.
             before = self._clock(pairs.queries) if pairs.causal else zero
         elif pairs.window is None:
             layout = Steps(f"cache {list(self._rows).index(pairs.keys)}")
@@ -82,4 +63,24 @@ class Caches:
                 histories.append(history)
         tables = zero, queries, zero, keys + before if histories else keys, before, oldest
         segments = Segments(*(table[None] for table in tables))
-        return attend(op, segments, [*operands, *(x.node for x in histories)])
+        return op.over(segments, [*operands[TABLES:], *(x.node for x in histories)])
+
+
+def split_context(graph: Graph, fixed: Collection[Node]) -> tuple[Graph, Graph]:
+    """The work on sequences that needs only the `fixed` inputs, as an encoder does, and the rest.
+
+    The rest takes the graph's inputs, less the fixed sequences, and then the first part's outputs.
+    """
+    fed = set(graph.inputs) - set(fixed)
+    streamed = {x.rows.source for x in fed if isinstance(x.rows, Steps)}
+
+    def sources(node: Node) -> set[str | int]:
+        return {rows.source for rows in row_types(node) if isinstance(rows, Steps)}
+
+    moving = depends_on(graph, lambda node: node in fed or sources(node) & streamed)
+    whole = depends_on(graph, sources) - moving
+    read = [x for node in graph.nodes if node in moving for x in node.inputs] + [*graph.outputs]
+    passed = {x: Node(Placeholder(x.type)) for x in read if x in whole}
+    inputs = (x for x in graph.inputs if x not in whole)
+    rest = Graph((*inputs, *passed.values()), tuple(substitute(graph.outputs, passed)))
+    return Graph(tuple(fixed), tuple(passed)), rest

@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from dunnock.graph.batch import Batch
-from dunnock.graph.evaluate import evaluate
-from dunnock.graph.node import Graph, Node, ancestors
+from dunnock.graph.node import Graph, Node, depends_on
 from dunnock.graph.pairs import Pairs
-from dunnock.graph.rewrite import with_rows
-from dunnock.graph.types import INTEGERS, Array, Steps
+from dunnock.graph.types import Array, Steps, Type
 from dunnock.ops import attention, leaves, sequences
-from dunnock.ops.elementwise import Cast, Elementwise
-from dunnock.ops.primitive import View
+from dunnock.ops.match import operands_of, scalar_value
 from dunnock.ops.scan import Scan
-from dunnock.ops.shapes import unbroadcast
+from dunnock.ops.tensor import Tensor
 
+_INTEGER = Type("int32", ())
 _DIFFERENT_LENGTHS = (
     "This model has sequences of different lengths, so it can't be streamed. One that is "
     "only attended to or summarised can be given whole: model.stream(name=sequence)."
@@ -34,17 +31,14 @@ def require_causal(graph: Graph, memories: Container[Steps] = ()) -> None:
         raise ValueError("Only a model with a sequence input can be streamed.")
     if len(given) > 1:
         raise ValueError(_DIFFERENT_LENGTHS)
-    fed: set[Node] = set()
-    for node in graph.nodes:
-        if _is_summary(node) or not fed.isdisjoint(node.inputs):
-            fed.add(node)
+    summaries = depends_on(graph, _is_summary)
     for node in graph.nodes:
         match op := node.op:
             case Scan(reverse=True):
                 reason = "runs backwards through time"
             case sequences.StepWindows() if op.after:
                 reason = "has a window along time with padding at the end"
-            case sequences.TakeSteps() if not _is_last_step(node) and not upsampling(node):
+            case sequences.TakeSteps() if not (_is_last_step(node) or upsampling(node)):
                 reason = "reads steps other than the present one"
             case sequences.ScatterSteps() if (found := overlapping(node)) and not found.is_final:
                 reason = (
@@ -59,7 +53,7 @@ def require_causal(graph: Graph, memories: Container[Steps] = ()) -> None:
                 reason = "takes a gradient through attention"
             case attention.PairOp(pairs) if _sees_later_steps(pairs, given):
                 reason = "has attention that isn't causal"
-            case _ if node in fed and (isinstance(node.rows, Steps) or isinstance(op, Scan)):
+            case _ if node in summaries and (isinstance(node.rows, Steps) or isinstance(op, Scan)):
                 reason = "feeds the whole sequence back into its steps"
             case _ if node.is_partial:
                 reason = "sums over the whole batch"
@@ -83,13 +77,13 @@ def _sees_later_steps(pairs: Pairs, given: Iterable[Steps]) -> bool:
 
 
 def upsampling(node: Node) -> int | None:
-    """How many times a `TakeSteps` repeats each step, if that is what it does."""
-    x, times = node.inputs
-    if times.op != Elementwise("floor_divide") or not isinstance(times.inputs[0].op, leaves.Times):
+    """How many times a `TakeSteps` repeats each step, if it is nearest-neighbour upsampling."""
+    (x, times), longer = node.inputs, node.rows
+    if not isinstance(x.rows, Steps) or not isinstance(longer, Steps):
         return None
-    factor = _whole_number(times.inputs[1]) or 0
-    assert isinstance(x.rows, Steps)
-    return factor if factor > 0 and node.rows == x.rows.resized(factor, 0, 1) else None
+    found = operands_of(times, lambda factor: leaves.Times(longer)() // factor, _INTEGER)
+    factor = (found and scalar_value(found[0])) or 0
+    return factor if factor > 0 and longer == x.rows.resized(factor, 0, 1) else None
 
 
 @dataclass(frozen=True)
@@ -102,41 +96,31 @@ class Overlap:
 
     @property
     def is_final(self) -> bool:
-        """Whether later windows leave those steps alone."""
+        """Whether the steps given so far are complete, so that no later window adds to them."""
         return bool(self.offsets.min() >= self.extra)
 
     @property
     def overhang(self) -> int:
-        """How far the last window reaches beyond them."""
+        """How many steps past the end of the output the last window reaches."""
         return max(int(self.offsets.max()) + 1 - self.stride - self.extra, 0)
 
 
 def overlapping(node: Node) -> Overlap | None:
     """A `ScatterSteps` as a transposed convolution's overlap-add, if it is one."""
     times, layout = node.inputs[1], node.rows
-    if not isinstance(rows := times.rows, Steps) or len(times.shape) != 2 or not _is_affine(times):
+    if not isinstance(rows := times.rows, Steps) or not isinstance(layout, Steps):
         return None
-    assert isinstance(layout, Steps)
-    [(first, second)] = evaluate(with_rows(Graph((), (times,)), {rows: Steps(2)}), Batch(1), ())
-    strides, extra = {*(second - first).tolist()}, _total_offset(layout) - _total_offset(rows)
-    if len(strides) != 1 or min(strides) < 1 or layout != rows.resized(min(strides), extra, 1):
-        return None
-    return Overlap(strides.pop(), first, extra)
 
+    def window_times(stride: Tensor, offsets: Tensor) -> Tensor:
+        starts = leaves.Times(rows)()[:, None] * stride
+        return (starts.astype("int64") + offsets.astype("int64")).astype("int32")
 
-def _is_affine(root: Node) -> bool:
-    """Whether whole numbers are `a * time + b`, for constants `a` and `b`."""
-    for node in ancestors([root]):
-        match node.op:
-            case Elementwise("multiply") if all(unbroadcast(x).rows for x in node.inputs):
-                return False
-            case Elementwise("add" | "subtract" | "multiply") | Cast("int32" | "int64") | View():
-                pass
-            case leaves.Constant() | leaves.Times() if node.dtype in INTEGERS:
-                pass
-            case _:
-                return False
-    return True
+    match operands_of(times, window_times, _INTEGER, Type("int32", (times.type.row_size,))):
+        case [step, Node(op=leaves.Constant() as offsets)] if stride := scalar_value(step):
+            extra = _total_offset(layout) - _total_offset(rows)
+            if stride > 0 and layout == rows.resized(stride, extra, 1):
+                return Overlap(stride, offsets.array, extra)
+    return None
 
 
 def _total_offset(layout: Steps) -> int:
@@ -145,20 +129,11 @@ def _total_offset(layout: Steps) -> int:
 
 
 def _is_summary(node: Node) -> bool:
-    """Whether it is about all the steps so far. It can be an output, but no step may read it."""
+    """Whether it summarises the steps so far. It can be an output, but no step may read it."""
     if isinstance(node.op, sequences.TakeSteps):
         return not upsampling(node)
     return isinstance(node.op, leaves.Lengths | sequences.ReduceSteps)
 
 
 def _is_last_step(node: Node) -> bool:
-    """Whether a `TakeSteps` reads at `lengths - 1`."""
-    x, times = node.inputs
-    if times.op != Elementwise("subtract") or not isinstance(x.rows, Steps):
-        return False
-    return times.inputs[0].op == leaves.Lengths(x.rows) and _whole_number(times.inputs[1]) == 1
-
-
-def _whole_number(node: Node) -> int | None:
-    op = unbroadcast(node).op
-    return int(op.array.item()) if isinstance(op, leaves.Constant) and op.array.size == 1 else None
+    return bool(operands_of(node, sequences.last_step, node.inputs[0].type))

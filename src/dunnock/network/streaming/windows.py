@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 
 from dunnock.graph.types import Steps
-from dunnock.network.streaming.rows import count_of, steps_at, times_of
-from dunnock.network.streaming.state import Ring, State
+from dunnock.network.streaming.state import Ring, State, count_of, steps_at, times_of
 from dunnock.ops import leaves, sequences, shapes
 from dunnock.ops.indexing import ScatterAdd, Take
 from dunnock.ops.tensor import Tensor

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from dunnock.compiler.buffers import Buffer
+from dunnock.compiler.buffers import Buffer, Life, place
 from dunnock.compiler.cuda.indices import round_up
 from dunnock.compiler.cuda.tables import Shards, TimeSlots
-from dunnock.compiler.memory import Life, place
 from dunnock.compiler.passes.lowered import Running
 from dunnock.graph.types import Rows
 

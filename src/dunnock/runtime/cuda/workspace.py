@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dunnock.compiler.buffers import Buffer
+from dunnock.compiler.buffers import Buffer, place
 from dunnock.compiler.canonical import Parameter
 from dunnock.compiler.cuda.indices import MOST_INDICES, power_above, power_below, round_up
 from dunnock.compiler.cuda.tables import Cell, RowCount, TimeSlots
-from dunnock.compiler.memory import place
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Op
 from dunnock.graph.types import Array, Rows

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.archive import read_archive, write_archive
-from dunnock.graph.printing import call_text, settled
+from dunnock.graph.printing import call_text, stable_repr
 from dunnock.graph.types import Array, positive
 from dunnock.model.model import Model
 from dunnock.system.bounded_cache import BoundedCache
@@ -268,7 +268,7 @@ class Learner(abc.ABC):
     def _recipe(self) -> dict[str, str]:
         """The settings that aren't arguments of `fit`, as text."""
         settings = {k: v for k, v in self._settings.items() if k not in ("model", "comm")}
-        texts = {name: settled(x) for name, x in settings.items()}
+        texts = {name: stable_repr(x) for name, x in settings.items()}
         return texts | constants_of(self.model.internals.blueprint)
 
     def _validated(self, held: HeldOut, evaluate: Evaluator) -> dict[str, float]:

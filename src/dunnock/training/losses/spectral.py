@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dunnock.graph.types import Steps, positive
-from dunnock.network.targets import same_shape
 from dunnock.ops import arithmetic, sequences
 from dunnock.ops.fourier import stft
+from dunnock.ops.shapes import same_shape
 from dunnock.ops.tensor import Tensor
 from dunnock.training.losses.scores import configurable
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from dunnock.graph.types import ShapeError, require
 from dunnock.network.logits import logits_of
-from dunnock.network.targets import same_rows, same_shape
 from dunnock.ops import arithmetic, control, indexing, leaves, reductions, shapes
 from dunnock.ops.activations import log_softmax, softplus
 from dunnock.ops.arithmetic import where
+from dunnock.ops.shapes import same_rows, same_shape
 from dunnock.ops.tensor import Tensor
 from dunnock.training.losses.masking import over_features
 from dunnock.training.losses.scores import configurable

@@ -10,8 +10,8 @@ from dunnock.data.arrays import as_numbers
 from dunnock.data.ragged import Ragged
 from dunnock.graph.types import Array, ShapeError, positive
 from dunnock.network.logits import squashing_of
-from dunnock.network.targets import same_shape
 from dunnock.ops import arithmetic, indexing, leaves, sequences
+from dunnock.ops.shapes import same_shape
 from dunnock.ops.tensor import Tensor
 from dunnock.training.losses.masking import over_features
 from dunnock.training.losses.scores import configurable

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from dunnock.graph.printing import settled
+from dunnock.graph.printing import stable_repr
 from dunnock.graph.types import require
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.variables import Variables
@@ -121,4 +121,4 @@ class Rates:
 
 
 def _described(rate: float | RateSchedule) -> float | str:
-    return settled(rate) if callable(rate) else float(rate)
+    return stable_repr(rate) if callable(rate) else float(rate)

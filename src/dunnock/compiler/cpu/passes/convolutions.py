@@ -6,12 +6,13 @@ import functools
 
 from dunnock.compiler.cpu.passes.winograd import Winograd
 from dunnock.compiler.llvm.target import Target
-from dunnock.compiler.passes.convolutions import Convolution, crops_of, image_gradient
+from dunnock.compiler.passes.convolutions import crops_of, image_gradient
 from dunnock.compiler.passes.prologue import steady_nodes
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import rebuild
 from dunnock.graph.types import ITEM_BYTES
 from dunnock.ops import shapes
+from dunnock.ops.match import Convolution, as_convolution
 from dunnock.ops.products import Contract
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.windows import Fold, Windows
@@ -37,10 +38,8 @@ def plan_convolutions(graph: Graph, target: Target) -> Graph:
             better = image_gradient(old.op, operands[0], crops_of(graph, old, old.op), gather)
         elif isinstance(op := old.op, Contract) and isinstance(window := operands[0].op, Windows):
             image, other = Tensor(operands[0].inputs[0]), Tensor(operands[1])
-            extents = op.extents(*operands)
-            forward = Convolution(window, op.left, op.right, op.result, extents)
-            if not forward.is_valid:
-                backward = Convolution(window, op.left, op.result, op.right, extents)
+            if not (forward := as_convolution(node)):
+                backward = Convolution(window, op.left, op.result, op.right, op.extents(*operands))
                 better = _kernel_gradient(backward, image, other, target)
             elif old.inputs[1] in steady and all(len(graph.users[x]) == 1 for x in old.inputs):
                 better = _inference(forward, image, other, target)  # No gradient reads either.

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
-from dunnock.formats.onnx.exports.builder import Builder
+from dunnock.formats.onnx.exports.builder import OnnxBuilder
 from dunnock.graph.node import Node
 from dunnock.graph.pairs import Pairs
-from dunnock.graph.types import Rows, Steps
-from dunnock.network.patterns import operands_of
+from dunnock.graph.types import Steps
 from dunnock.ops import attention, shapes
 from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.match import operands_of
 
 _HEADS_FIRST, _KEYS_LAST = (0, 2, 1, 3), (0, 2, 3, 1)
-_HIDDEN = -1e30  # Unlike -inf, it leaves no NaN where a query sees no key.
+_MASKED = -1e30  # Unlike -inf, it leaves no NaN where a query sees no key.
 
 
-def emit(b: Builder, node: Node) -> str | None:
+def emit(b: OnnxBuilder, node: Node) -> str | None:
     """The name of the node's value, if its op is of this family or it ends a whole attention."""
     x, op = [b.names[operand] for operand in node.inputs], node.op
     if isinstance(op, shapes.Broadcast) and isinstance(node.rows, Pairs):
@@ -31,7 +30,7 @@ def emit(b: Builder, node: Node) -> str | None:
         masks = _masks(b, op.pairs)
         if isinstance(op.pairs.queries, Steps) and not b.inside:
             masks.append(b.unsqueeze(b.mask(op.pairs.queries), [1, 3]))
-        return _hidden(b, x[0], masks, b.constant(fill, node.dtype))
+        return _masked_scores(b, x[0], masks, b.constant(fill, node.dtype))
 
     match op:
         case attention.PairDots():
@@ -47,10 +46,10 @@ def emit(b: Builder, node: Node) -> str | None:
         case attention.ReducePairs():
             kind = "ReduceSum" if op.combine == "add" else "ReduceMax"
             return _by_time(b, b.op(kind, seen(op.start), [3], keepdims=0), (0, 2, 1))
-    return b.cast(_times(b.outer or b, op.pairs.keys), "int32")
+    return b.cast((b.outer or b).counting(op.pairs.keys), "int32")
 
 
-def _whole_attention(b: Builder, node: Node) -> str | None:
+def _whole_attention(b: OnnxBuilder, node: Node) -> str | None:
     """With a Softmax: the form that runtimes fuse, and that loads as attention again."""
     if node.op != Elementwise("multiply"):
         return None
@@ -67,32 +66,33 @@ def _whole_attention(b: Builder, node: Node) -> str | None:
         return None
     q, k, v, scale = found
     scores = b.op("Mul", _dots(b, q, k), b.names[scale])
-    scores = _hidden(b, scores, _masks(b, pairs), b.constant(_HIDDEN, node.dtype))
+    scores = _masked_scores(b, scores, _masks(b, pairs), b.constant(_MASKED, node.dtype))
     y = _weighted(b, b.op("Softmax", scores, axis=-1), v)
     if not pairs.window or pairs.keys == pairs.queries:
         return y
     # A window may lie wholly past the last key.
     keys = pairs.keys
     count = b.unsqueeze((b.outer or b).lengths(keys), [1]) if isinstance(keys, Steps) else keys
-    first = b.op("Sub", b.time or _times(b, pairs.queries), pairs.window - 1)
+    first = b.op("Sub", b.time or b.counting(pairs.queries), pairs.window - 1)
     sees = b.unsqueeze(b.op("Less", first, count), [-1] if b.inside else [-2, -1])
     return b.op("Where", sees, y, b.constant(0, node.dtype))
 
 
-def _dots(b: Builder, q: Node, k: Node) -> str:
+def _dots(b: OnnxBuilder, q: Node, k: Node) -> str:
     return b.op("MatMul", _queries(b, q, _HEADS_FIRST), _keys(b, k, _KEYS_LAST))
 
 
-def _weighted(b: Builder, weights: str, v: Node) -> str:
+def _weighted(b: OnnxBuilder, weights: str, v: Node) -> str:
     return _by_time(b, b.op("MatMul", weights, _keys(b, v, _HEADS_FIRST)), _HEADS_FIRST)
 
 
-def _queries(b: Builder, x: Node, order: tuple[int, ...]) -> str:
+def _queries(b: OnnxBuilder, x: Node, order: tuple[int, ...]) -> str:
     """A scan's step has one query, and all the keys."""
-    return b.transpose(b.unsqueeze(b.masked(b.names[x], x.type), [1] * b.inside), order)
+    name = b.masked(b.names[x], x.type)
+    return b.transpose(b.unsqueeze(name, [1]) if b.inside else name, order)
 
 
-def _keys(b: Builder, x: Node, order: tuple[int, ...]) -> str:
+def _keys(b: OnnxBuilder, x: Node, order: tuple[int, ...]) -> str:
     """With zeros in the padding, since a weight of zero doesn't hide a NaN."""
     name = b.names[x]
     if isinstance(x.rows, Steps):
@@ -101,25 +101,21 @@ def _keys(b: Builder, x: Node, order: tuple[int, ...]) -> str:
     return b.transpose(name, order)
 
 
-def _by_time(b: Builder, y: str, order: tuple[int, ...]) -> str:
+def _by_time(b: OnnxBuilder, y: str, order: tuple[int, ...]) -> str:
     return b.op("Squeeze", y, [2]) if b.inside else b.transpose(y, order)
 
 
-def _times(b: Builder, side: Rows | int) -> Any:
-    return b.counting(side) if isinstance(side, Rows) else b.constant(range(side))
-
-
-def _hidden(b: Builder, x: str, masks: list[str], fill: str) -> str:
+def _masked_scores(b: OnnxBuilder, x: str, masks: list[str], fill: str) -> str:
     return functools.reduce(lambda y, mask: b.op("Where", mask, y, fill), masks, x)
 
 
-def _masks(b: Builder, pairs: Pairs) -> list[str]:
+def _masks(b: OnnxBuilder, pairs: Pairs) -> list[str]:
     """The conditions for a query to see a key."""
     whole, masks = b.outer or b, []
     if isinstance(pairs.keys, Steps):
         masks.append(b.unsqueeze(whole.mask(pairs.keys), [1, 2]))
     if pairs.causal:
-        keys, queries = _times(whole, pairs.keys), b.time or _times(b, pairs.queries)
+        keys, queries = whole.counting(pairs.keys), b.time or b.counting(pairs.queries)
         masks.append(b.op("LessOrEqual", keys, b.unsqueeze(queries, [1])))
         if pairs.window:
             diagonal = b.op("Squeeze", b.op("Sub", b.time, pairs.window - 1)) if b.inside else None

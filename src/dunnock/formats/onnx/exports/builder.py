@@ -1,4 +1,4 @@
-"""ONNX nodes as they are emitted.
+"""Collects the nodes of an ONNX graph.
 
 Sequences are (batch, time, ...). The padding may hold anything, so whatever reads across time
 masks it first. In the body of a scan they have no time axis.
@@ -18,15 +18,15 @@ from dunnock.graph.node import Node
 from dunnock.graph.types import Array, Rows, Samples, Shape, Steps, Type
 
 
-class Builder:
-    def __init__(self, outer: Builder | None = None) -> None:
-        self.outer, self.inside = outer, outer is not None
+class OnnxBuilder:
+    def __init__(self, outer: OnnxBuilder | None = None) -> None:
+        self.outer, self.inside = outer, outer is not None  # Inside the body of a scan.
         self.time = ""  # In the body of a scan that attends: the step's position.
         self.nodes: list[Any] = []
         self.names: dict[Node, Any] = {}  # A scan has a list of them.
         self.stored: dict[str, Array] = outer.stored if outer else {}  # The initialisers.
         self.taken: set[str] = outer.taken if outer else set()
-        # As tensors of one number: the samples, and the padded width of each layout.
+        # The batch size and each layout's padded length, as ONNX tensors of shape (1,).
         self.extents: dict[Rows, str] = {}
         self.known_lengths: dict[Steps, str] = {}
         self._masks: dict[Steps, str] = {}
@@ -80,7 +80,7 @@ class Builder:
 
     def pad_time(self, x: str, like: Node, before: Any, after: Any) -> str:
         """It lists every axis: ONNX Runtime's optimiser breaks a Pad's `axes` after a Transpose."""
-        rest = [[0] * len(like.shape[1:])] * bool(like.shape[1:])
+        rest = [[0] * len(like.shape[1:])] if like.shape[1:] else []
         return self.op("Pad", x, self.op("Concat", [0], before, *rest, [0], after, *rest, axis=0))
 
     def shape(self, shape: Shape) -> str:
@@ -117,7 +117,9 @@ class Builder:
         grown = self.op("Add", self.op("Mul", old, factor), offset)
         return self.op("Div", self.op("Max", grown, 0), stride)
 
-    def counting(self, rows: Rows) -> str:
+    def counting(self, rows: Rows | int) -> str:
+        if not isinstance(rows, Rows):
+            return self.constant(range(rows))
         return self.op("Range", 0, self.op("Squeeze", self.extent(rows), [0]), 1)
 
     def mask(self, layout: Steps) -> str:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from dunnock.formats.onnx.exports import attention, patterns, quantization, steps, tensors
-from dunnock.formats.onnx.exports.builder import Builder
+from dunnock.formats.onnx.exports import attention, patterns, primitives, quantization
+from dunnock.formats.onnx.exports.builder import OnnxBuilder
 from dunnock.formats.onnx.files import onnx
 from dunnock.graph.node import Node, ancestors
 from dunnock.graph.pairs import Pairs
@@ -14,7 +14,7 @@ from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.scan import Result, Scan
 
 
-def emit_all(b: Builder, roots: Iterable[Node]) -> None:
+def emit_all(b: OnnxBuilder, roots: Iterable[Node]) -> None:
     """Give each node a name in `b.names`, where the graph's inputs must have theirs."""
     for node in ancestors(roots):
         if node in b.names:
@@ -29,15 +29,15 @@ def emit_all(b: Builder, roots: Iterable[Node]) -> None:
         elif isinstance(node.op, Result):
             b.names[node] = b.names[node.inputs[0]][node.op.index]
         else:
-            families = attention, patterns, quantization, tensors, steps
+            families = attention, patterns, quantization, primitives
             names = (family.emit(b, node) for family in families)
             b.names[node] = next(filter(None, names), None)
             assert b.names[node], f"{node.op.name} has no ONNX form."
 
 
-def _scan(b: Builder, node: Node, op: Scan) -> list[str]:
+def _scan(b: OnnxBuilder, node: Node, op: Scan) -> list[str]:
     """The states before each step, and then those after it."""
-    body, states = Builder(b), op.body.inputs[: op.carries]
+    body, states = OnnxBuilder(b), op.body.inputs[: op.carries]
     captured = list(zip(op.body.inputs, node.inputs, strict=True))[op.carries :]
     if any(isinstance(outer.rows, Pairs) for _, outer in captured):
         raise ValueError("The derivative of a cell that attends has no ONNX form.")

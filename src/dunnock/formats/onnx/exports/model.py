@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dunnock.formats.onnx import original
-from dunnock.formats.onnx.exports.builder import Builder, read_by, time_name
+from dunnock.formats.onnx.exports.builder import OnnxBuilder, read_by, time_name
 from dunnock.formats.onnx.exports.graphs import emit_all
 from dunnock.formats.onnx.files import MAXIMUM_FILE_BYTES, NOTES, onnx
 from dunnock.formats.onnx.interface import Interface, Placement
@@ -31,7 +31,7 @@ def write(path: PathLike, record: Record) -> None:
 
 
 def _model(record: Record) -> Any:
-    blueprint, b = record.blueprint, Builder()
+    blueprint, b = record.blueprint, OnnxBuilder()
     graph = rewrite(Graph(blueprint.graph.inputs, blueprint.output_nodes), without_unused_captures)
     interface = Interface.of(record.metadata, len(blueprint.input_nodes), len(graph.outputs))
     notes = Notes(
@@ -82,12 +82,12 @@ def _model(record: Record) -> Any:
 
 
 def _imports_plainly(graph: Graph) -> bool:
-    """Whether each of its ops is one of ONNX's on a batch, which an import can undo."""
+    """Whether an import recovers it unaided: it has no sequences, and doesn't mix samples."""
     rows = (node.rows for node in graph.nodes)
     return all(each in (None, Samples()) for each in rows) and not mixes_samples(graph)
 
 
-def _as_in_file(b: Builder, port: Placement, node: Node) -> tuple[Any, list[int]]:
+def _as_in_file(b: OnnxBuilder, port: Placement, node: Node) -> tuple[Any, list[int]]:
     """An input or output as an imported file declared it, and the order of its axes there."""
     declared = b.declared(port.name, node.type)
     axes = declared.type.tensor_type.shape.dim
@@ -100,13 +100,14 @@ def _as_in_file(b: Builder, port: Placement, node: Node) -> tuple[Any, list[int]
     return declared, order
 
 
-def _from_file(b: Builder, port: Placement, name: str, node: Node) -> Any:
+def _from_file(b: OnnxBuilder, port: Placement, name: str, node: Node) -> Any:
     declared, order = _as_in_file(b, port, node)
-    b.named(b.unsqueeze(b.transpose(port.name, order), [0] * (port.batch is None)), name)
+    x = b.transpose(port.name, order)
+    b.named(b.unsqueeze(x, [0]) if port.batch is None else x, name)
     return declared
 
 
-def _to_file(b: Builder, port: Placement, name: str, node: Node) -> Any:
+def _to_file(b: OnnxBuilder, port: Placement, name: str, node: Node) -> Any:
     declared, order = _as_in_file(b, port, node)
     y = b.op("Squeeze", name, [0]) if port.batch is None and node.rows else name
     y = b.transpose(y, [order.index(axis) for axis in range(len(order))])
@@ -123,7 +124,7 @@ def _shortest(node: Node) -> int:
     return needed
 
 
-def _inputs(b: Builder, inputs: Mapping[str, Node], notes: Notes, *, whole: bool) -> list[Any]:
+def _inputs(b: OnnxBuilder, inputs: Mapping[str, Node], notes: Notes, *, whole: bool) -> list[Any]:
     """With `whole`, every sequence fills its row, and the lengths are no input."""
     declared = [b.declared(name, node.type) for name, node in inputs.items()]
     b.extents[Samples()] = b.op("Shape", next(iter(inputs)), end=1)
@@ -143,7 +144,7 @@ def _inputs(b: Builder, inputs: Mapping[str, Node], notes: Notes, *, whole: bool
     return declared
 
 
-def _outputs(b: Builder, outputs: Mapping[str, Node], notes: Notes) -> list[Any]:
+def _outputs(b: OnnxBuilder, outputs: Mapping[str, Node], notes: Notes) -> list[Any]:
     declared = [b.declared(name, node.type) for name, node in outputs.items()]
     for name, node in outputs.items():
         y, layout = b.masked(b.names[node], node.type), node.rows
@@ -178,8 +179,5 @@ def _initialisers(
             convolutions[node.output[0]].input[1] = source
         else:
             kept.append(node)
-    return (
-        kept,
-        [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()],
-        orders,
-    )
+    stored = [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    return kept, stored, orders

@@ -1,4 +1,4 @@
-"""Groups of our ops for which ONNX has one of its own, which other runtimes run well."""
+"""Patterns that are exported as one ONNX operator, for which runtimes have fast kernels."""
 
 from __future__ import annotations
 
@@ -7,22 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.onnx.exports.builder import Builder
+from dunnock.formats.onnx.exports.builder import OnnxBuilder
 from dunnock.formats.onnx.exports.quantization import as_weights
 from dunnock.graph.node import Node
-from dunnock.network.patterns import operands_of, softmax_of
-from dunnock.ops import activations, leaves, products, reductions, sequences, shapes, windows
+from dunnock.ops import activations, products, reductions, sequences, shapes, windows
 from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.match import (
+    as_convolution,
+    operands_of,
+    padded_operand,
+    softmax_of,
+    without_group_split,
+)
 from dunnock.ops.quantization import Dequantize
 from dunnock.ops.shapes import unbroadcast
 
 
-def emit(b: Builder, node: Node) -> str | None:
-    """The name of the node's value, if it ends one of the groups."""
+def emit(b: OnnxBuilder, node: Node) -> str | None:
+    """The name of the node's value, if it is the last node of a pattern."""
     if node.dtype != "float32":  # ONNX Runtime has no convolution or pooling in float64.
         return _softmax(b, node)
     if isinstance(node.op, products.Contract):
-        return _convolution(b, node, node.op)
+        return _convolution(b, node)
     if node.op == Elementwise("add"):
         return _quantized_convolution(b, node)
     if node.op == Elementwise("multiply"):
@@ -32,14 +38,14 @@ def emit(b: Builder, node: Node) -> str | None:
     return _softmax(b, node)
 
 
-def _softmax(b: Builder, node: Node) -> str | None:
+def _softmax(b: OnnxBuilder, node: Node) -> str | None:
     if not (found := softmax_of(node)):
         return None
     logits, axis = found
     return b.op("Softmax", b.names[logits], axis=b.axis(logits, axis))
 
 
-def _gelu(b: Builder, node: Node) -> str | None:
+def _gelu(b: OnnxBuilder, node: Node) -> str | None:
     """In the form with Erf, which runtimes know how to fuse."""
     if not (found := operands_of(node, activations.gelu, node.type)):
         return None
@@ -47,26 +53,20 @@ def _gelu(b: Builder, node: Node) -> str | None:
     return b.op("Mul", b.op("Mul", x, b.op("Add", b.op("Erf", b.op("Div", x, root)), one)), half)
 
 
-def _filled_with(node: Node, fill: float) -> bool:
-    op = unbroadcast(node).op
-    return isinstance(op, leaves.Constant) and bool((op.array == fill).all())
-
-
 def _without_padding(x: Node, count: int, fill: float) -> tuple[Node, list[int]]:
     """What was padded with `fill` along the `count` axes after the rows, and ONNX's `pads`."""
     pads = [0] * 2 * count
     while isinstance(x.op, shapes.Concatenate) and 1 <= (axis := x.op.axis) <= count:
-        real = [n for n, piece in enumerate(x.inputs) if not _filled_with(piece, fill)]
-        if len(real) != 1:
+        if (position := padded_operand(x, fill)) is None:
             break
-        start, stop = x.op.bounds(x.inputs)[real[0]]
+        start, stop = x.op.bounds(x.inputs)[position]
         pads[axis - 1] += start
         pads[count + axis - 1] += x.shape[axis] - stop
-        x = x.inputs[real[0]]
+        x = x.inputs[position]
     return x, pads
 
 
-def _slid(b: Builder, node: Node, fill: float) -> tuple[str, dict[str, Any]] | None:
+def _onnx_window(b: OnnxBuilder, node: Node, fill: float) -> tuple[str, dict[str, Any]] | None:
     """If `node` is windows: their source as (batch, *extents, ...), and ONNX's attributes."""
     match op := node.op:
         case windows.Windows(1, sizes, strides, dilations) if b.lead(node.shape) < 2:
@@ -81,43 +81,35 @@ def _slid(b: Builder, node: Node, fill: float) -> tuple[str, dict[str, Any]] | N
     return source, {"kernel_shape": sizes, "strides": strides, "dilations": dilations, "pads": pads}
 
 
-def _between_transposes(b: Builder, kind: str, x: str, *others: str, **attributes: Any) -> str:
+def _between_transposes(b: OnnxBuilder, kind: str, x: str, *others: str, **attributes: Any) -> str:
     count = len(attributes["kernel_shape"])
     y = b.op(kind, b.transpose(x, [0, count + 1, *range(1, count + 1)]), *others, **attributes)
     return b.transpose(y, [0, *range(2, count + 2), 1])
 
 
-def _quantized_convolution(b: Builder, node: Node) -> str | None:
-    """One with its bias inside, which a runtime needs in order to give bytes straight away."""
+def _quantized_convolution(b: OnnxBuilder, node: Node) -> str | None:
+    """A Conv with its bias as an input, which runtimes need to fuse it into QLinearConv."""
     y, bias = node.inputs[0], unbroadcast(node.inputs[1])
     product = y.inputs[0] if isinstance(y.op, shapes.Reshape) else y
     if not isinstance(product.op, products.Contract) or bias.shape != node.shape[-1:]:
         return None
     same_places = node.shape[:-1] == product.shape[: len(node.shape) - 1]
     quantized = isinstance(product.inputs[1].op, Dequantize)
-    return _convolution(b, product, product.op, bias) if same_places and quantized else None
+    return _convolution(b, product, bias) if same_places and quantized else None
 
 
-def _convolution(
-    b: Builder, node: Node, op: products.Contract, bias: Node | None = None
-) -> str | None:
+def _convolution(b: OnnxBuilder, node: Node, bias: Node | None = None) -> str | None:
     """With a `bias`, the groups of filters come out as one axis."""
     patches, weight = node.inputs
-    # An imported convolution splits its channels into groups after it takes their windows.
-    split = isinstance(patches.op, shapes.Reshape) and (
-        patches.shape[:-2] == patches.inputs[0].shape[:-1]
-    )
-    slides = patches.inputs[0] if split else patches
-    slid = _slid(b, slides, 0)
-    if slid is None or weight.rows or len(slid[1]["strides"]) > 3:
+    found, unsplit = as_convolution(node), without_group_split(patches)
+    if not found or weight.rows or not (window := _onnx_window(b, unsplit, 0)):
         return None
-    x, attributes = slid
-    count = len(attributes["strides"])
-    start = 1 if isinstance(slides.op, sequences.StepWindows) else 1 + count
-    places, taps, rest = op.left[:start], op.left[start : start + count], op.left[start + count :]
-    group, channel, filter = rest[:-1], rest[-1:], op.right[-1:]
-    expected = taps + channel + group + filter, places + group + filter
-    if not channel or len(group) > 1 or (split and not group) or (op.right, op.result) != expected:
+    x, attributes = window
+    count, split = len(found.taps), unsplit is not patches
+    group, channel, filter = found.channels[:-1], found.channels[-1:], found.kernel[-1:]
+    if (found.kernel, found.filters) != (found.taps + channel + group + filter, group + filter):
+        return None
+    if not channel or len(group) > 1 or count > 3 or (split and not group):
         return None
     kernel, groups, whole = b.names[weight], patches.shape[-2] if group else 1, weight.shape
     if bias and bias.shape != (groups * weight.shape[-1],):
@@ -134,12 +126,12 @@ def _convolution(
     return b.reshape(y, count + 1, node.shape[-2:]) if group and not bias else y
 
 
-def _pooling(b: Builder, node: Node, op: reductions.Reduce) -> str | None:
+def _pooling(b: OnnxBuilder, node: Node, op: reductions.Reduce) -> str | None:
     patches, adds = node.inputs[0], isinstance(op, reductions.Sum)
-    slid = _slid(b, patches, 0 if adds else -math.inf)
-    if slid is None:
+    window = _onnx_window(b, patches, 0 if adds else -math.inf)
+    if window is None:
         return None
-    x, attributes = slid
+    x, attributes = window
     sizes, pads = attributes["kernel_shape"], attributes["pads"]
     rank = len(patches.shape)
     if (

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dunnock.formats.onnx.exports.builder import Builder
+from dunnock.formats.onnx.exports.builder import OnnxBuilder
 from dunnock.graph.node import Node
 from dunnock.graph.types import Array
 from dunnock.ops import leaves
@@ -14,14 +14,14 @@ from dunnock.ops.quantization import HIGHEST_LEVEL, SIGNED_ZERO, Dequantize, Qua
 from dunnock.ops.shapes import Reshape, Transpose
 
 
-def emit(b: Builder, node: Node) -> str | None:
+def emit(b: OnnxBuilder, node: Node) -> str | None:
     if weights := as_weights(b, node, node.shape):
         return weights
     if not isinstance(node.op, Quantize | Dequantize):
         return None
     x, scale, zero = (b.names[operand] for operand in node.inputs)
     axes = [axis for axis, extent in enumerate(node.inputs[1].shape) if extent != 1]
-    if node.inputs[1].dtype != "float32" or len(axes) > 1:  # ONNX's operators can't say these.
+    if node.inputs[1].dtype != "float32" or len(axes) > 1:  # Beyond ONNX's QDQ operators.
         dtype = node.inputs[1].dtype
         if isinstance(node.op, Dequantize):
             return b.op("Mul", b.op("Sub", b.cast(x, dtype), zero), scale)
@@ -38,7 +38,7 @@ def emit(b: Builder, node: Node) -> str | None:
 
 
 def as_weights(
-    b: Builder, node: Node, shape: Sequence[int], order: Sequence[int] | None = None
+    b: OnnxBuilder, node: Node, shape: Sequence[int], order: Sequence[int] | None = None
 ) -> str | None:
     """Stored weights, reshaped and transposed while they are still bytes, and then dequantised.
 
@@ -60,11 +60,11 @@ def as_weights(
     return b.op("DequantizeLinear", *stored, **attributes)
 
 
-def _name(b: Builder, node: Node) -> str:
+def _name(b: OnnxBuilder, node: Node) -> str:
     return _name(b, node.inputs[0]) if node.inputs else str(b.names[node])
 
 
-def _arrays(b: Builder, node: Node) -> list[Array] | None:
+def _arrays(b: OnnxBuilder, node: Node) -> list[Array] | None:
     """The levels, the scale and the zero point of each element, if they are all stored."""
     if isinstance(op := node.op, Reshape | Transpose):
         inner = _arrays(b, node.inputs[0])

@@ -1,4 +1,4 @@
-"""The ops that treat each row alike, and the sums over rows."""
+"""Each primitive op as ONNX nodes."""
 
 from __future__ import annotations
 
@@ -9,12 +9,23 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.importing.element_types import code_of
-from dunnock.formats.onnx.exports.builder import Builder
+from dunnock.formats.onnx.exports.builder import OnnxBuilder
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Node
-from dunnock.graph.types import Array, Type
-from dunnock.ops import control, indexing, leaves, products, reductions, shapes, tails, windows
+from dunnock.graph.types import Array, Rows, Steps, Type
+from dunnock.ops import (
+    control,
+    indexing,
+    leaves,
+    products,
+    reductions,
+    sequences,
+    shapes,
+    tails,
+    windows,
+)
 from dunnock.ops.elementwise import Cast, Elementwise, Where
+from dunnock.ops.match import is_mark, operands_of
 from dunnock.ops.sequences import Spread
 
 _RENAMED = {
@@ -29,10 +40,12 @@ _RENAMED = {
 }
 
 
-def emit(b: Builder, node: Node) -> str | None:
-    """The name of the node's value, if its op is of this family."""
+def emit(b: OnnxBuilder, node: Node) -> str | None:
+    """The name of the node's value, or `None` if its op has no ONNX form."""
     x = [b.names[operand] for operand in node.inputs]
     lead = b.lead(node.shape)
+    if is_mark(node):
+        return x[0]
     match node.op:
         case leaves.Constant():
             return b.constant(node.op.array)
@@ -71,20 +84,12 @@ def emit(b: Builder, node: Node) -> str | None:
         case indexing.Take(axis):
             return _take(b, node, axis)
         case indexing.ScatterAdd(axis):
-            shared = b.axis(node, axis)
-            values, ids = node.inputs
-            count, item = node.shape[axis], node.shape[axis + 1 :]
-            valid, safe = bounded(b, x[1], ids.dtype, count)
-            added = kept_where(
-                b, b.masked(x[0], values.type), valid, b.axis(ids, len(ids.shape)), item, node.dtype
-            )
-            return scatter(b, node, added, safe, shared, item)
+            ids = node.inputs[1]
+            valid, safe = _bounded(b, x[1], ids.dtype, node.shape[axis])
+            return _scatter_valid(b, node, valid, safe, b.axis(ids, len(ids.shape)), axis)
         case windows.Windows(axis, sizes):
-            source = node.inputs[0]
-            extents, item = (
-                source.shape[axis : axis + len(sizes)],
-                source.shape[axis + len(sizes) :],
-            )
+            shape = node.inputs[0].shape
+            extents, item = shape[axis : axis + len(sizes)], shape[axis + len(sizes) :]
             flat = b.reshape(x[0], b.axis(node, axis), (math.prod(extents), *item))
             return b.op("Gather", flat, _positions(node.op, extents), axis=b.axis(node, axis))
         case windows.Fold(axis, sizes):
@@ -92,29 +97,30 @@ def emit(b: Builder, node: Node) -> str | None:
             shared = b.axis(node, axis)
             flat = b.op("Concat", b.op("Shape", x[0], end=shared), [1], axis=0)
             places = b.op("Expand", _positions(node.op, extents).ravel(), flat)
-            return scatter(b, node, x[0], places, shared, item)
-    return None
+            return _scatter(b, node, x[0], places, shared, item)
+    return _along_time(b, node)
 
 
-def _unexpanded(b: Builder, node: Node) -> list[str]:
+def _unexpanded(b: OnnxBuilder, node: Node) -> list[str]:
     """The operands, leaving their broadcasts to ONNX if one of them has the result's shape."""
     broadcasts = [isinstance(x.op, shapes.Broadcast | Spread) for x in node.inputs]
     if all(broadcasts):
         broadcasts[0] = False
-    return [
-        b.names[x]
-        if not broadcast
-        else b.unsqueeze(b.names[x.inputs[0]], [1] * isinstance(x.op, Spread))
-        for x, broadcast in zip(node.inputs, broadcasts, strict=True)
-    ]
+
+    def source(x: Node) -> str:
+        name = b.names[x.inputs[0]]
+        return b.unsqueeze(name, [1]) if isinstance(x.op, Spread) else name
+
+    pairs = zip(node.inputs, broadcasts, strict=True)
+    return [source(x) if broadcast else b.names[x] for x, broadcast in pairs]
 
 
-def _elementwise(b: Builder, function: str, dtype: str, *x: str) -> str:
+def _elementwise(b: OnnxBuilder, function: str, dtype: str, *x: str) -> str:
     one = np.ones((), dtype)
     match function:
-        case "copy" | "stop_gradient":
+        case "stop_gradient":
             return x[0]
-        case "floor_divide":  # A zero, which padding may hold, gives zero and no error.
+        case "floor_divide":  # Padding may hold a zero divisor, which must not raise.
             zero = b.op("Equal", x[1], 0 * one)
             divisor = b.op("Where", zero, one, x[1])
             exact = b.op("Sub", x[0], b.op("Mod", x[0], divisor))
@@ -141,7 +147,7 @@ def _elementwise(b: Builder, function: str, dtype: str, *x: str) -> str:
     return b.op(_RENAMED.get(function, function.capitalize()), *x)
 
 
-def _erfc(b: Builder, x: str, one: Array) -> str:
+def _erfc(b: OnnxBuilder, x: str, one: Array) -> str:
     size = b.op("Min", b.op("Abs", x), one * tails.REACH[one.dtype.name])
     divisor = b.op("Add", size, one * tails.CENTRE)
     u = b.op("Div", b.op("Sub", size, one * tails.CENTRE), divisor)
@@ -152,7 +158,7 @@ def _erfc(b: Builder, x: str, one: Array) -> str:
     return b.op("Where", b.op("Less", x, 0 * one), b.op("Sub", 2 * one, tail), tail)
 
 
-def _contract(b: Builder, node: Node, op: products.Contract) -> str:
+def _contract(b: OnnxBuilder, node: Node, op: products.Contract) -> str:
     left, right = node.inputs
     x = [b.names[o] if node.rows else b.masked(b.names[o], o.type) for o in node.inputs]
     if (
@@ -170,24 +176,24 @@ def _contract(b: Builder, node: Node, op: products.Contract) -> str:
     return b.op("Einsum", *x, equation="{},{}->{}".format(*terms))
 
 
-def bounded(b: Builder, ids: str, dtype: str, count: Any) -> tuple[str, str]:
+def _bounded(b: OnnxBuilder, ids: str, dtype: str, count: Any) -> tuple[str, str]:
     """Which ids are in range, and all of them as int64 with zero for the others."""
     ids = ids if dtype == "int64" else b.cast(ids, "int64")
     valid = b.op("And", b.op("GreaterOrEqual", ids, 0), b.op("Less", ids, count))
     return valid, b.op("Where", valid, ids, 0)
 
 
-def kept_where(b: Builder, x: str, valid: str, rank: int, item: Any, dtype: str) -> str:
+def _kept_where(b: OnnxBuilder, x: str, valid: str, rank: int, item: Any, dtype: str) -> str:
     """`x` with zeros for each item that isn't `valid`, which has `rank` axes."""
     return b.where(
         b.unsqueeze(valid, range(rank, rank + len(item))), x, b.constant(0, dtype), dtype
     )
 
 
-def _take(b: Builder, node: Node, axis: int) -> str:
+def _take(b: OnnxBuilder, node: Node, axis: int) -> str:
     table, ids = node.inputs
     rank, item = b.axis(ids, len(ids.shape)), table.shape[axis + 1 :]
-    valid, safe = bounded(b, b.names[ids], ids.dtype, table.shape[axis])
+    valid, safe = _bounded(b, b.names[ids], ids.dtype, table.shape[axis])
     origin = ids.inputs[0] if isinstance(ids.op, Cast) else ids
     checked = isinstance(origin.op, control.Check) and not b.inside
     if checked:  # Gather then refuses an id that is too large, as we do.
@@ -197,10 +203,17 @@ def _take(b: Builder, node: Node, axis: int) -> str:
         y = b.op("GatherND", b.names[table], b.unsqueeze(safe, [rank]), batch_dims=shared)
     else:
         y = b.op("Gather", b.names[table], safe)
-    return y if checked else kept_where(b, y, valid, rank, item, node.dtype)
+    return y if checked else _kept_where(b, y, valid, rank, item, node.dtype)
 
 
-def scatter(b: Builder, node: Node, values: str, ids: str, shared: int, item: Any) -> str:
+def _scatter_valid(b: OnnxBuilder, node: Node, valid: str, ids: str, rank: int, axis: int) -> str:
+    """Scatters the first operand along `axis`, without its padding and the ids not `valid`."""
+    source, item = node.inputs[0], node.shape[axis + 1 :]
+    values = _kept_where(b, b.masked(b.names[source], source.type), valid, rank, item, node.dtype)
+    return _scatter(b, node, values, ids, b.axis(node, axis), item)
+
+
+def _scatter(b: OnnxBuilder, node: Node, values: str, ids: str, shared: int, item: Any) -> str:
     """Zeros shaped as `node`, plus the items of `values` at `ids`, after the `shared` axes."""
     shape, flat = b.shape(node.shape), (-1, math.prod(item))
     values = b.reshape(values, shared, flat)
@@ -217,3 +230,62 @@ def _positions(op: windows.Sliding, extents: Any) -> Any:
     """(*places, *sizes): where each element of each window is, among the flattened extents."""
     numbers = np.arange(math.prod(extents), dtype="int64").reshape(extents)
     return windows.Windows(0, op.sizes, op.strides, op.dilations).evaluate(Batch(0), numbers)
+
+
+def _along_time(b: OnnxBuilder, node: Node) -> str | None:
+    """The name of the node's value, if its op counts rows or moves values along time."""
+    x = [b.names[operand] for operand in node.inputs]
+    match op := node.op:
+        case leaves.Count(Steps() as layout):
+            return b.op("ReduceSum", b.lengths(layout), keepdims=0)
+        case leaves.Count(Rows() as rows):
+            return b.op("Squeeze", b.extent(rows), [0])
+        case leaves.Count(rows):
+            return b.constant(rows)
+        case leaves.Iota(Steps() as layout):
+            starts = b.unsqueeze(b.op("CumSum", b.lengths(layout), 0, exclusive=1), [1])
+            return b.cast(b.op("Add", starts, b.counting(layout)), "int32")
+        case leaves.Iota(rows):
+            return b.cast(b.counting(rows), "int32")
+        case leaves.Lengths(layout):
+            return b.cast(b.lengths(layout), "int32")
+        case leaves.Times(layout):
+            return b.op("Expand", b.cast(b.counting(layout), "int32"), b.shape((layout,)))
+        case sequences.Spread():
+            return b.op("Expand", b.unsqueeze(x[0], [1]), b.shape(node.shape))
+        case sequences.SumSteps():
+            return b.op("ReduceSum", b.masked(x[0], node.inputs[0].type), [1], keepdims=0)
+        case sequences.MaxSteps():
+            return b.op("ReduceMax", b.masked(x[0], node.inputs[0].type, -np.inf), [1], keepdims=0)
+        case sequences.TakeSteps(layout) | sequences.ScatterSteps(layout):
+            source, times = node.inputs
+            if _is_every_step(times, layout):
+                return x[0]
+            rank = b.axis(times, len(times.shape))
+            valid, safe = _bounded(b, x[1], "int32", b.unsqueeze(b.lengths(layout), range(1, rank)))
+            if isinstance(op, sequences.TakeSteps):
+                y = b.op("GatherND", x[0], b.unsqueeze(safe, [rank]), batch_dims=1)
+                return _kept_where(b, y, valid, rank, source.shape[1:], node.dtype)
+            return _scatter_valid(b, node, valid, safe, rank, 0)
+        case sequences.StepWindows():
+            padded = b.masked(x[0], node.inputs[0].type)
+            padded = b.pad_time(padded, node.inputs[0], [op.before], [op.after])
+            return b.op("Gather", padded, _window_times(b, op), axis=1)
+        case sequences.FoldSteps(layout):
+            places = b.op("Sub", _window_times(b, op), op.before)
+            valid, safe = _bounded(b, places, "int64", b.unsqueeze(b.lengths(layout), [1, 2]))
+            return _scatter_valid(b, node, valid, safe, 3, 0)
+    return None
+
+
+def _is_every_step(times: Node, layout: Steps) -> bool:
+    """Whether these times pair a fixed axis with sequences of its length, which moves nothing."""
+    if layout.resizes or times.shape != (layout.samples, layout.source):
+        return False
+    numbers = shapes.broadcast_to(leaves.iota(layout.source), times.shape)
+    return operands_of(times, lambda: numbers) is not None
+
+
+def _window_times(b: OnnxBuilder, op: sequences.SlidingSteps) -> str:
+    starts = b.unsqueeze(b.op("Mul", b.counting(op.places), op.stride), [1])
+    return b.op("Add", starts, [tap * op.dilation for tap in range(op.size)])

@@ -1,1 +1,0 @@
-"""Attention: the pass that fuses work on pairs, the op that it makes, and that op's call."""
