@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from dunnock.formats.blueprint_builder import require_size
-from dunnock.network.patterns import without_copies
 from dunnock.ops import arithmetic, random, shapes
 from dunnock.ops.convolution import Window
+from dunnock.ops.match import without_marks
 from dunnock.ops.tensor import Operand, Tensor
 
 
@@ -24,7 +24,7 @@ def channels_first(x: Tensor) -> Tensor:
 
 def is_channels_last(x: Tensor) -> bool:
     """Whether `x` is a channels-first view of something computed channels-last."""
-    return x.ndim > 2 and without_copies(x.node).op == shapes.Transpose(
+    return x.ndim > 2 and without_marks(x.node).op == shapes.Transpose(
         (0, x.ndim - 1, *range(1, x.ndim - 1))
     )
 

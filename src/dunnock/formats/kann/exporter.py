@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dunnock.compiler.passes.loops import Carry
 from dunnock.formats.errors import inside
 from dunnock.formats.kann import lowering
 from dunnock.formats.kann.file import (
@@ -38,6 +37,7 @@ from dunnock.ops.indexing import Take
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.reductions import Max, Sum
+from dunnock.ops.scan_bodies import Carry
 from dunnock.ops.shapes import Concatenate
 from dunnock.ops.windows import Fold, Windows
 from dunnock.system.files import PathLike, write_atomically

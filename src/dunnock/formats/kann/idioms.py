@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dunnock.compiler.passes.loops import Carry, open_scans
 from dunnock.formats.kann.file import Code
 from dunnock.formats.kann.operations import standardised
 from dunnock.graph.node import Graph, Node, Op, ancestors
 from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Steps, Type, require
-from dunnock.network.patterns import operands_of, softmax_of
 from dunnock.ops import arithmetic, leaves, sequences
 from dunnock.ops.activations import relu
 from dunnock.ops.arithmetic import expm1, where
 from dunnock.ops.control import ByMode, Key
 from dunnock.ops.elementwise import Elementwise, Where
+from dunnock.ops.match import operands_of, softmax_of
+from dunnock.ops.scan_bodies import Carry, open_scans
 from dunnock.ops.shapes import Broadcast
 from dunnock.ops.tensor import Tensor
 

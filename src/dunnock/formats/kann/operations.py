@@ -14,7 +14,7 @@ from dunnock.formats import channels
 from dunnock.formats.blueprint_builder import require_size
 from dunnock.formats.channels import channels_first, pointwise
 from dunnock.formats.kann.file import POOLING, SHARED_DRAW, Code, Entry
-from dunnock.formats.rows import common_rows, broadcast_rows
+from dunnock.formats.rows import broadcast_rows, common_rows
 from dunnock.graph.types import Rows, Shape, Steps, require
 from dunnock.ops import activations, arithmetic, control, convolution, random, sequences, shapes
 from dunnock.ops.convolution import Window

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dunnock.formats.importing.calls import OpCall, Converter
+from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.formats.operators.padding import without_padding
 from dunnock.graph.types import Shape, require

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dunnock.formats.importing.calls import OpCall, Converter
+from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.values import Value
 from dunnock.graph.types import Array, Steps, require
 from dunnock.ops import arithmetic, images, indexing, leaves, sequences, shapes
@@ -103,7 +103,9 @@ def _resize(call: OpCall) -> Value:
         else:
             blur = max(1 / float(scale), 1) if antialias else 1
             position, places = x.position(axis), places.astype(float)
-            x = x.with_tensor(images.resample(x.tensor, position, places, kernel, blur, inside=inside))
+            x = x.with_tensor(
+                images.resample(x.tensor, position, places, kernel, blur, inside=inside)
+            )
     for axis, mask in outside:
         mask = mask.reshape(-1, *(1,) * (x.tensor.ndim - 1 - x.position(axis)))
         x = x.with_tensor(arithmetic.where(mask, beyond, x.tensor).astype(x.dtype))

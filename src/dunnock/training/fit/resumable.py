@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dunnock.formats.archive import read_archive, write_archive
-from dunnock.graph.printing import settled
+from dunnock.graph.printing import stable_repr
 from dunnock.graph.types import Array
 from dunnock.model.model import Model
 from dunnock.system.files import PathLike
@@ -117,7 +117,7 @@ class Resumable(abc.ABC):
     def _recipe(self) -> dict[str, str]:
         """The settings that aren't arguments of `fit`, as text."""
         settings = {k: v for k, v in self._settings.items() if k not in ("model", "comm")}
-        texts = {name: settled(x) for name, x in settings.items()}
+        texts = {name: stable_repr(x) for name, x in settings.items()}
         return texts | constants_of(self.model.internals.blueprint)
 
     def _read_any(self, checkpoint: PathLike | None) -> Saved | None:
