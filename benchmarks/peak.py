@@ -3,7 +3,8 @@
 import ctypes
 import time
 
-from dunnock.compiler.llvm.builder import INT64, POINTER, VOID, Kind, Module, Pointer
+from dunnock.compiler.llvm.builder import INT64, POINTER, VOID, Kind, Pointer
+from dunnock.compiler.llvm.module import Module
 from dunnock.runtime.native import llvm
 
 PASSES = 2_000_000

@@ -27,7 +27,7 @@ class Call:
 
     kernel: Kernel
     views: tuple[StridedView, ...]
-    rows: Rows | int | None
+    rows: Rows | None
     origin: str
 
     @property

@@ -1,4 +1,4 @@
-"""The sizes that a graph leaves open, as one call fixes them."""
+"""The values of a graph's dynamic sizes in one call: the sample count and sequence lengths."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Batch:
     If the batch is part of a larger one, `first` is the number of its first sample there.
     """
 
-    row_zero = 0  # The sample from which tensor code numbers the rows.
+    row_zero = 0  # The index in the data set of the sample that `dn.arange` numbers 0.
 
     def __init__(
         self, samples: int, lengths: Mapping[str, Array] | None = None, first: int = 0
@@ -41,7 +41,7 @@ class Batch:
         return partial
 
     def confirm(self) -> None:
-        """Raise if the rest of the whole batch has failed a check."""
+        """Raise if a check failed in another process."""
 
     def first_row(self, rows: Rows | int) -> int:
         return self.first - self.row_zero if isinstance(rows, Samples) else 0
@@ -54,16 +54,14 @@ class Batch:
 
     @property
     def samples_before(self) -> int:
-        """Those of the whole batch that come before these."""
+        """How many of the whole batch's samples belong to earlier processes."""
         return 0
 
     def lengths(self, layout: Steps) -> Array:
         source = layout.source
         lengths = self.sources[source] if isinstance(source, str) else np.full(self.samples, source)
-        for factor, offset, stride in layout.resizes:
-            resized = np.clip((lengths * factor + offset) // stride, 0, MAXIMUM_LENGTH + 1)
-            lengths = resized * (lengths > 0)
-        return lengths
+        # The upper bound prevents overflow, and `size` then reports the length as too great.
+        return layout.length(lengths, lambda n: np.clip(n, 0, MAXIMUM_LENGTH + 1))
 
     def starts(self, layout: Steps) -> Array:
         """The row at which each sequence begins."""

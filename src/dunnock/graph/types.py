@@ -1,10 +1,11 @@
-"""Tensor types. Only the leading axis may vary, and it says what it counts."""
+"""Tensor types. Only the leading axis is dynamic: it counts samples, or steps of sequences."""
 
 from __future__ import annotations
 
 import functools
 import math
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -51,7 +52,7 @@ class Samples(Rows):
 
 @dataclass(frozen=True)
 class Steps(Rows):
-    """One row per step of every sequence, end to end: a layout.
+    """A layout: one row per step of every sequence, concatenated with no padding.
 
     The lengths are those of the input named `source` (or all equal `source`, if it is a number),
     passed through `length -> (length * factor + offset) // stride` for each triple in `resizes`.
@@ -82,6 +83,21 @@ class Steps(Rows):
             return self
         return Steps(self.source, self.samples, (*self.resizes, (factor, offset, stride)))
 
+    def length(self, steps: Any, clamp: Callable[[Any], Any] = lambda n: max(n, 0)) -> Any:
+        """The length of a sequence that has `steps` in the source.
+
+        `steps` may be an array, a tensor or an LLVM value, given a `clamp` that zeroes negatives.
+        """
+        for factor, offset, stride in self.resizes:
+            steps = clamp((steps * factor + offset) // stride) * (steps > 0)
+        return steps
+
+    def shortest_source(self, length: int = 1) -> int:
+        """The fewest steps in the source that give a sequence at least this `length`."""
+        for factor, offset, stride in reversed(self.resizes):
+            length = max(-((offset - length * stride) // factor), 1)
+        return length
+
     def __repr__(self) -> str:
         resizes = "".join(" *{}{:+}/{}".format(*resize) for resize in self.resizes)
         return f"steps({self.source}{resizes})"
@@ -90,9 +106,9 @@ class Steps(Rows):
 @functools.total_ordering
 @dataclass(frozen=True)
 class BatchSize:
-    """`factor * samples ** power`, on any axis of a network that works across its batch.
+    """`factor * samples ** power`, for a network that mixes the samples of its batch.
 
-    Unlike rows, it becomes a number before anything is compiled.
+    Unlike `Rows`, it may be on any axis, and becomes a number before anything is compiled.
     """
 
     factor: int = 1
@@ -149,7 +165,8 @@ class BatchSize:
         return other if isinstance(other, int) else other.factor
 
     def __repr__(self) -> str:
-        return f"{self.factor} * " * (self.factor > 1) + " * ".join(["batch"] * self.power)
+        powers = " * ".join(["batch"] * self.power)
+        return f"{self.factor} * {powers}" if self.factor > 1 else powers
 
 
 # An op's field that may be a `BatchSize`. Only tracing meets one, so other code takes it as an int.
@@ -185,13 +202,13 @@ class Type:
         for given in self.shape[bool(self.rows) :]:
             extent = given.factor if type(given) is BatchSize else given
             if type(extent) is not int or extent < 0 or len(self.shape) > MAXIMUM_RANK:
-                raise ShapeError(self._fault)
+                raise ShapeError(self._shape_error)
             size *= extent or 1
         if size > MAXIMUM_ELEMENTS:
             raise ShapeError(f"A tensor of shape {self.shape} is too large to hold.")
 
     @property
-    def _fault(self) -> str:
+    def _shape_error(self) -> str:
         if any(isinstance(extent, Rows) for extent in self.row_shape):
             return (
                 f"Only the first axis may vary with the batch, but the result would be "

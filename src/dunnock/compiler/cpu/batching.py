@@ -1,4 +1,4 @@
-"""The code that fits a program to a batch: its shards, their memory and the tables of its rows.
+"""Generates a call's set-up: it cuts the batch into shards, and fills in their index tables.
 
 `measure(frame)` counts the rows and chooses the number of shards. If the arena and the pool are
 large enough, it gives 1, and `prepare(frame)` then lays out the arena and fills in the tables.
@@ -13,7 +13,7 @@ from typing import Any
 
 from dunnock.compiler.buffers import Buffer, Home
 from dunnock.compiler.cpu.program import Program, Word
-from dunnock.compiler.cpu.schedule import Mode
+from dunnock.compiler.cpu.schedule import Mode, RangeCall
 from dunnock.compiler.cpu.threads import Shared
 from dunnock.compiler.kernels import Attention
 from dunnock.compiler.llvm.builder import (
@@ -25,15 +25,17 @@ from dunnock.compiler.llvm.builder import (
     VOID,
     FunctionBuilder,
     Index,
-    Module,
     Pointer,
     Value,
 )
+from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.llvm.target import CACHE_LINE
 from dunnock.compiler.passes.lowered import LongestFirst, Owners, Running, Starts
 from dunnock.graph.pairs import Pairs
 from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Samples, Steps
 from dunnock.ops.leaves import Count, Iota, Lengths, Measure, Times
+
+_Length = Callable[[Index], Value]  # From a sample's number to its sequence's length.
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class BatchWords:
 
     @classmethod
     def of(cls, program: Program) -> BatchWords:
-        kinds = dict.fromkeys([*program.row_types, *map(_rows_of, _tables(program))])
+        kinds = dict.fromkeys([*program.row_types, *map(rows_of, _tables(program))])
         sources = dict.fromkeys(
             rows.source
             for rows in kinds
@@ -73,7 +75,7 @@ def _tables(program: Program) -> dict[Measure, list[Buffer]]:
     return tables
 
 
-def _rows_of(table: Measure) -> Rows:
+def rows_of(table: Measure) -> Rows:
     [rows] = vars(table).values()
     return rows
 
@@ -106,7 +108,7 @@ class _Batching:
                 rows = call.rows.layout if isinstance(call.rows, Running) else call.rows
                 self.work_per_row[rows] += call.kernel.work
             else:
-                self.fixed_work += call.kernel.work * (call.rows or 1)
+                self.fixed_work += call.work if isinstance(call, RangeCall) else kernel.work
 
     def measure(self) -> None:
         code, frame = self.code, self.frame
@@ -132,6 +134,7 @@ class _Batching:
         code.finish(ready.convert("i32"))
 
     def _quickest_shards(self, work: Value, threads: Value) -> Value:
+        """The number of shards that best trades parallel work against synchronisation."""
         code, shard_work = self.code, self._double(self.frame[Word.SHARD_WORK])
         best, least = code.variable(1), code.variable(work)
         for count in code.range(2, threads.at_most(self.samples) + 1):
@@ -159,17 +162,27 @@ class _Batching:
             words = shard_table.to(INT64) + shard * self.program.shard_words
             words[0] = (arena + used.load()).address
             offset = used.load() + sizes.get(Home.PARTIAL, 0)
-            spans: dict[Rows | None, tuple[Value, Value]] = {None: (code.index(0), code.index(1))}
+            firsts_here = {rows: first.load() for rows, first in firsts.items()}
             for number, (rows, first) in enumerate(firsts.items()):
                 own, count = words + (1 + 3 * number), self._count(rows, start, stop)
                 own[0], own[1], own[2] = first.load(), count, (arena + offset).address
                 offset += count * sizes.get(rows, 0)
-                spans[rows] = first.load(), count
                 first.store(first.load() + count)
             used.store(offset)
             for table, pointer in tables.items():
-                first_row, count = spans[table.infer().rows]
-                self._fill(table, pointer + first_row, start, stop, first_row, count)
+                self._fill(table, pointer, firsts_here, start, stop)
+
+    def _fill(
+        self, table: Measure, out: Pointer, firsts: dict[Rows, Value], start: Value, stop: Value
+    ) -> None:
+        rows, table_rows = rows_of(table), table.infer().rows
+        here, elsewhere, rank_first = (self.frame[self.words.rows[rows] + n] for n in range(3))
+        first = firsts[table_rows] if table_rows else 0
+
+        def length(sample: Index) -> Value:
+            return self._length(rows, start + sample)
+
+        fill_table(table, out + first, stop - start, rank_first + first, here + elsewhere, length)
 
     def _shards(self, shards: Value) -> Iterator[tuple[Index, Value, Value]]:
         """Each shard's number and its range of samples, balanced by their work."""
@@ -201,58 +214,8 @@ class _Batching:
                     edge.store(edge.load() + 1)
             yield shard, start, edge.load()
 
-    def _fill(
-        self, table: Measure, out: Pointer, start: Value, stop: Value, first: Value, count: Value
-    ) -> None:
-        """A shard's part of a table: `count` rows from `first`, for samples `start` to `stop`."""
-        code, rows = self.code, _rows_of(table)
-        word = self.words.rows[rows]
-        if isinstance(table, Count):
-            out.store(self.frame[word] + self.frame[word + 1])
-        elif isinstance(table, Iota):
-            for row in code.range(0, count):
-                out[row] = (self.frame[word + 2] + first + row).convert("i32")
-        elif isinstance(table, LongestFirst):
-            self._sort(out, count, lambda sample: self._length(rows, start + sample))
-        else:
-            before = code.variable(0)
-            for sample in code.range(0, stop - start):
-                length = self._length(rows, start + sample)
-                if isinstance(table, Lengths | Starts):
-                    value = length if isinstance(table, Lengths) else before.load()
-                    out[sample] = value.convert("i32")
-                else:
-                    assert isinstance(table, Owners | Times)
-                    for time in code.range(0, length):
-                        value = code.index(sample if isinstance(table, Owners) else time)
-                        out[before.load() + time] = value.convert("i32")
-                before.store(before.load() + length)
-
-    def _sort(self, order: Pointer, count: Value, length: Callable[[Value], Value]) -> None:
-        """Shell sort: the longest sequences first, and equal ones in their own order."""
-        code = self.code
-
-        def rank(sample: Value) -> Value:
-            return sample.convert("i64") - (length(sample.convert("i64")) << 31)
-
-        def is_out_of_order(here: Value, gap: Value) -> Value:
-            return (here >= gap) & (rank(order[(here - gap).at_least(0)]) > rank(order[here]))
-
-        for place in code.range(0, count):
-            order[place] = code.index(place).convert("i32")
-        gaps, moving = code.variable(count), code.variable(0)
-        with code.loop(lambda: gaps.load() > 1):
-            gap = (gaps.load() * 5 // 11).at_least(1)
-            gaps.store(gap)
-            for place in code.range(gap, count):
-                moving.store(code.index(place))
-                with code.loop(lambda: is_out_of_order(moving.load(), gap)):
-                    here = moving.load()
-                    order[here], order[here - gap] = order[here - gap], order[here]
-                    moving.store(here - gap)
-
     def _length(self, rows: Rows, sample: Index) -> Value:
-        """As `Batch.lengths`, for one sample. Of pairs, which only weigh work, it is a guess."""
+        """As `Batch.lengths`, for one sample. For attention it is an estimate, to balance work."""
         if isinstance(rows, Pairs):
             queries, keys = (
                 self._length(side, sample) if isinstance(side, Steps) else self.code.index(side)
@@ -265,7 +228,7 @@ class _Batching:
             length = Pointer(self.frame.to(POINTER)[self.words.sources[rows.source]], INT64)[sample]
         else:
             length = self.code.index(rows.source)
-        return resized(length, rows)
+        return length_in(rows, length)
 
     def _count(self, rows: Rows, start: Index, stop: Value) -> Value:
         if isinstance(rows, Samples):
@@ -300,14 +263,67 @@ class _Batching:
         return self.code.index(number).convert("double")
 
 
-def resized(length: Value, layout: Steps) -> Value:
-    """A sequence's length in a layout, given its length in the layout's source."""
-    for factor, offset, stride in layout.resizes:
-        new = (length * factor + offset).at_least(0) // stride
-        length = (length > 0).select(
-            new.at_most(MAXIMUM_LENGTH + 1) if new.kind == INT64 else new, 0
-        )
-    return length
+def fill_table(
+    table: Measure, out: Pointer, samples: Index, first: Index, total: Value, length: _Length
+) -> None:
+    """Write what `table.evaluate` gives for a shard of `samples`.
+
+    Of the rows that the table describes, the batch has `total`, and the shard's start at `first`.
+    """
+    code = total.code
+    if isinstance(table, Count):
+        out.store(total.convert("i64"))
+    elif isinstance(table, LongestFirst):
+        _sort(out, samples, length)
+    elif isinstance(table, Iota) and isinstance(table.rows, Samples):
+        for sample in code.range(0, samples):
+            out[sample] = code.index(first + sample).convert("i32")
+    else:
+        before = code.variable(0)
+        for sample in code.range(0, samples):
+            start, steps = before.load(), length(sample)
+            if isinstance(table, Lengths | Starts):
+                out[sample] = (steps if isinstance(table, Lengths) else start).convert("i32")
+            else:
+                for time in code.range(0, steps):
+                    values = {Owners: sample, Times: time, Iota: first + start + time}
+                    out[start + time] = code.index(values[type(table)]).convert("i32")
+            before.store(start + steps)
+
+
+def _sort(order: Pointer, count: Index, length: _Length) -> None:
+    """Shell sort: the longest sequences first, with ties in their original order."""
+    code = order.address.code
+
+    def rank(sample: Value) -> Value:
+        return sample.convert("i64") - (length(sample.convert("i64")) << 31)
+
+    def is_out_of_order(here: Value, gap: Value) -> Value:
+        return (here >= gap) & (rank(order[(here - gap).at_least(0)]) > rank(order[here]))
+
+    for place in code.range(0, count):
+        order[place] = code.index(place).convert("i32")
+    if count == 1:
+        return
+    gaps, moving = code.variable(count), code.variable(0)
+    with code.loop(lambda: gaps.load() > 1):
+        gap = (gaps.load() * 5 // 11).at_least(1)
+        gaps.store(gap)
+        for place in code.range(gap, count):
+            moving.store(code.index(place))
+            with code.loop(lambda: is_out_of_order(moving.load(), gap)):
+                here = moving.load()
+                order[here], order[here - gap] = order[here - gap], order[here]
+                moving.store(here - gap)
+
+
+def length_in(layout: Steps, steps: Value) -> Value:
+    """`layout.length` in generated code. A 64-bit length saturates, as in `Batch.lengths`."""
+
+    def clamp(n: Value) -> Value:
+        return n.at_least(0).at_most(MAXIMUM_LENGTH + 1) if n.kind == INT64 else n.at_least(0)
+
+    return layout.length(steps, clamp)
 
 
 def whole_lines(size: Value) -> Value:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from dunnock.compiler.buffers import Buffer, Home
 from dunnock.compiler.cpu.schedule import Mode, RowBlocks, Schedule
 from dunnock.compiler.kernels import Access, Matmul
-from dunnock.compiler.llvm.target import CACHE_LINE
+from dunnock.compiler.llvm.target import CACHE_LINE, odd_multiple
 from dunnock.compiler.memory import Life, place
 from dunnock.compiler.passes.lowered import Running
 from dunnock.compiler.plan import Call, TimeLoop
@@ -48,7 +48,9 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
     offsets: dict[Buffer, int] = {}
     sizes: dict[Region, int] = {}
     for region, own in regions.items():
-        placed, sizes[region] = place(own, lambda buffer: _padded(buffer.row_bytes))
+        placed, sizes[region] = place(
+            own, lambda buffer: odd_multiple(buffer.row_bytes, CACHE_LINE)
+        )
         offsets |= placed
     offsets |= {buffer: offsets[host] for buffer, host in hosts.items()}
     return MemoryPlan(offsets, sizes)
@@ -89,13 +91,8 @@ def _overwritable(schedule: Schedule) -> Iterator[tuple[Buffer, Buffer]]:
                     yield result, operand
 
 
-def _padded(size: int) -> int:
-    """An odd number of cache lines, so that buffers read together start in different sets."""
-    return (-(-size // CACHE_LINE) | 1) * CACHE_LINE
-
-
 def _uses(schedule: Schedule, *, in_one_row: bool) -> Iterator[tuple[Buffer, int, int]]:
-    """Each use of a buffer, with the interval in which it is live, or in which one row of it is."""
+    """Each use of a buffer and its live range. `in_one_row` gives that of a single row instead."""
     clock = itertools.count()
     for stage in (schedule.prologue, *schedule.stages):
         start = next(clock)

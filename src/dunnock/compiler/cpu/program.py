@@ -1,4 +1,4 @@
-"""The functions that run a schedule, and the table of words through which they find memory."""
+"""The functions that run a schedule, and the frame: their table of addresses and sizes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
-from dunnock.compiler.cpu.attention.kernel import emit_attention
+from dunnock.compiler.cpu.attention import emit_attention
 from dunnock.compiler.cpu.kernels.elementwise import emit_loop
 from dunnock.compiler.cpu.kernels.transpose import emit_transpose, is_transpose
 from dunnock.compiler.cpu.kernels.unique import emit_unique
@@ -20,8 +20,7 @@ from dunnock.compiler.cpu.low_precision.bfloat16_kernel import emit_bfloat16_mat
 from dunnock.compiler.cpu.low_precision.integer_kernel import emit_integer_matmul
 from dunnock.compiler.cpu.matmul.blocking import emit_matmul
 from dunnock.compiler.cpu.memory import MemoryPlan, region_of
-from dunnock.compiler.cpu.schedule import Mode, RowBlocks, Schedule, Stage
-from dunnock.compiler.cpu.scheduler import THREAD_WORK
+from dunnock.compiler.cpu.schedule import THREAD_WORK, Mode, RangeCall, RowBlocks, Schedule, Stage
 from dunnock.compiler.kernels import Attention, Kernel, Map, Matmul, Unique
 from dunnock.compiler.llvm.builder import (
     BYTE,
@@ -32,11 +31,10 @@ from dunnock.compiler.llvm.builder import (
     VOID,
     FunctionBuilder,
     Index,
-    Kind,
-    Module,
     Pointer,
     Value,
 )
+from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.plan import Call, TimeLoop
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import Rows
@@ -55,13 +53,15 @@ class Word(enum.IntEnum):
     SCRATCH = 5
     SEGMENT = 6  # The only segment to run, counting from 1, or 0 for all.
     COUNTERS = 7  # If timed: (ticks, rows) for each call, and then the clock as the run ends.
-    SAMPLES = 8  # This and the rest are for `batching`, which exported code does without.
+    SAMPLES = 8  # From here to WORK, only `batching.py` uses them. Exported code doesn't.
     ARENA = 9
     ARENA_BYTES = 10
     NEEDED_BYTES = 11
     SHARD_WORK = 12  # What another shard costs, in units of work.
     WORK = 13
-    VERSIONS = 14  # For the prologue: their sum when it last ran, their number, their addresses.
+    VERSIONS = (
+        14  # Weights' versions: their sum at the last prologue, their count, their addresses.
+    )
     EXTERNAL = 15
 
 
@@ -88,10 +88,9 @@ def emit_program(
 ) -> str:
     """Add a program to a module, and give the name of its `i32 run(frame)`: the fault code.
 
-    `kernels` names those that the module has, for its programs to share. New ones are added.
+    `kernels` names the kernels already in the module, which its programs share. New ones are added.
     """
-    word = Kind(f"i{module.target.pointer_bits}")
-    prologue = program.schedule.prologue
+    word, prologue = module.word, program.schedule.prologue
     kernels = {} if kernels is None else kernels
     for kernel in (call.kernel for call in (*prologue.calls, *program.schedule.calls)):
         if kernel not in kernels:
@@ -117,7 +116,7 @@ def emit_program(
         for number, segment in enumerate(program.schedule.segments, 1):
             with code.when(only.equals(0) | only.equals(number)):
                 for stage in segment:
-                    _start(frame, stage, next(functions))
+                    _run_stage(frame, stage, next(functions))
         if program.timed:
             frame.counters(len(program.schedule.calls)).store(_clock(code))
         code.finish(code.literal(0, INT32))
@@ -162,7 +161,7 @@ def denormals_flushed(code: FunctionBuilder) -> Iterator[None]:
 
 def _clock(code: FunctionBuilder) -> Value:
     """Ticks at a steady rate, which the caller measures."""
-    if code.target.architecture == "aarch64":  # Its cycle counter is for the kernel alone.
+    if code.target.architecture == "aarch64":  # User code may not read its cycle counter.
         return code.emit(INT64, 'call i64 asm sideeffect "mrs $0, cntvct_el0", "=r"()')
     return code.intrinsic("readcyclecounter", INT64)
 
@@ -199,7 +198,7 @@ class _Frame:
         return table + (shard * self.program.shard_words + within)
 
     def region(self, shard: Index, rows: Rows) -> _Region:
-        """Read once, which saves much code, so the first use must come before any branch."""
+        """The loads are emitted once and reused, so the first use must dominate the others."""
         if (shard, rows) not in self._regions:
             words = self.shard(shard, rows)
             self._regions[shard, rows] = _Region(words[0], words[1], words.to(POINTER)[2])
@@ -238,7 +237,7 @@ def _if_weights_changed(frame: _Frame) -> Iterator[None]:
         code.emit(VOID, f"store atomic {now.load()}, {table.address} release, align 8")
 
 
-def _start(frame: _Frame, stage: Stage, function: Value) -> None:
+def _run_stage(frame: _Frame, stage: Stage, function: Value) -> None:
     """Run a stage, in as many parts as its mode and its size call for."""
     code, one = frame.code, frame.code.index(1)
     if stage.mode is Mode.GUARD:
@@ -251,9 +250,7 @@ def _start(frame: _Frame, stage: Stage, function: Value) -> None:
     elif stage.mode is Mode.SHARDED:
         parts = frame.word(Word.SHARDS)
     else:
-        work = sum(
-            call.kernel.work * call.rows for call in stage.calls if isinstance(call.rows, int)
-        )
+        work = sum(call.work for call in stage.calls if isinstance(call, RangeCall))
         # A merge reads other cores' caches, so it is far slower than its arithmetic suggests.
         work *= 8 if stage.mode is Mode.MERGE else 1
         threads = frame.word(Word.SHARDS if stage.mode is Mode.MERGE else Word.THREADS)
@@ -282,8 +279,8 @@ class _StageWriter:
                 self._time_loop(task)
             elif isinstance(task, RowBlocks):
                 self._row_blocks(task)
-            elif isinstance(task.rows, int):
-                self._range(task, task.rows)
+            elif isinstance(task, RangeCall):
+                self._range(task)
             else:
                 rows = self.frame.count(self.part, task.rows) if task.rows else 1
                 self._call(task, rows, self._pointers(task))
@@ -312,7 +309,9 @@ class _StageWriter:
             for word, amount in enumerate([_clock(code) - start, arguments[0]]):
                 code.emit(INT64, f"atomicrmw add {(counters + word).address}, {amount} monotonic")
 
-    def _range(self, call: Call, extent: int) -> None:
+    def _range(self, call: RangeCall) -> None:
+        """Run this thread's part of a call. A merge does so once for each other shard."""
+        extent = call.extent
         multiple = _RANGE_MULTIPLE if extent >= 16 * _RANGE_MULTIPLE else 1
         units = -(-extent // multiple)
         start, stop = (
@@ -344,9 +343,9 @@ class _StageWriter:
 
             rows = (count - start).at_most(task.size)
             for call in task.calls:
-                if isinstance(call.rows, int):
+                if isinstance(call, RangeCall):  # It merges this block's sum into the total.
                     with code.when(start > 0):
-                        self._call(call, call.rows, self._pointers(call))
+                        self._call(call, call.extent, self._pointers(call))
                 else:
                     self._call(call, rows, self._pointers(call, in_block))
 
@@ -355,10 +354,8 @@ class _StageWriter:
         code, word = self.code, self.code.word.element
         order, starts, lengths, rows = map(self._pointer, loop.views[:4])
         pointers = [self._pointers(call) for call in loop.calls]
-        running, time = (
-            code.variable(self.frame.count(self.part, loop.layout.samples)),
-            code.variable(0),
-        )
+        running = code.variable(self.frame.count(self.part, loop.layout.samples))
+        time = code.variable(0)
         with code.loop(lambda: running.load() > 0):
             now, found = time.load(), code.variable(0)
             for place in code.range(0, running.load()):

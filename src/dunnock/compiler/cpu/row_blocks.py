@@ -1,4 +1,4 @@
-"""Consecutive kernels take a few rows at a time, so that their results stay in the cache."""
+"""Cache blocking: consecutive kernels run on a few rows at a time, so their results stay in L2."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from dunnock.compiler.buffers import Buffer, Home
-from dunnock.compiler.cpu.schedule import Mode, RowBlocks, Schedule, Stage, Task, merging
+from dunnock.compiler.cpu.schedule import Mode, RowBlocks, Schedule, Stage, Task, merge_call
 from dunnock.compiler.kernels import Matmul, Nest, Role
 from dunnock.compiler.plan import Call
 from dunnock.graph.types import Rows
 
-# A block must repay reading the weights again, or adding to their gradient.
+# The fewest rows that amortise rereading the weights, or adding to their gradient, for each block.
 _MATMUL_ROWS, _MATMUL_DEPTH, _SUMMED_ROWS = 96, 48, 32
 _WHOLE_TILES = 24  # A multiple of the usual heights of a tile.
 _MERGE_PASSES = 3  # A block's sum is written, read, and added to the total.
-_MARGIN = 2  # Not all of what a block uses twice would have left the cache without it.
+_MARGIN = 2  # Some of the reused data would have been cached even without blocking.
 
 
 def block_rows(schedule: Schedule, cache_bytes: int) -> Schedule:
@@ -34,30 +34,30 @@ def block_rows(schedule: Schedule, cache_bytes: int) -> Schedule:
 
 
 def _tasks(tasks: Sequence[Task], uses: Counter[Buffer], budget: int) -> Iterator[Task]:
-    """Each call has a range of block sizes that suit it. A run ends where they draw apart."""
+    """Each call has a range of block sizes that suit it. A run ends where the ranges diverge."""
     run: list[Call] = []
     least, most = 1, math.inf
     for task in tasks:
         if not isinstance(task, Call) or not _is_row_by_row(task):
-            yield from _joined(run, least, most, uses)
+            yield from _as_blocks(run, least, most, uses)
             yield task
             run, least, most = [], 1, math.inf
             continue
         fewest = _fewest_rows(task)
         fitting = max(budget // _row_bytes(task), fewest)
         if run and (task.rows != run[0].rows or max(least, fewest) > 2 * min(most, fitting)):
-            yield from _joined(run, least, most, uses)
+            yield from _as_blocks(run, least, most, uses)
             run, least, most = [], 1, math.inf
         run.append(task)
         least, most = max(least, fewest), min(most, fitting)
-    yield from _joined(run, least, most, uses)
+    yield from _as_blocks(run, least, most, uses)
 
 
 def _is_row_by_row(call: Call) -> bool:
-    """Whether it touches no rows but its own, and gives a sum over them without a running total."""
+    """Whether it can run on a block of rows: no lookups, and no sum that accumulates in place."""
     pairs = zip(call.views, call.kernel.accesses, strict=True)
-    with_rows = [(view.buffer, access) for view, access in pairs if view.buffer.type.rows]
-    own = all(buffer.type.rows == call.rows and not access.lookup for buffer, access in with_rows)
+    batched = [(view.buffer, access) for view, access in pairs if view.buffer.type.rows]
+    own = all(buffer.type.rows == call.rows and not access.lookup for buffer, access in batched)
     sums = all(
         buffer.type.rows or (buffer.home is Home.PARTIAL and not store.accumulates)
         for buffer, store in zip(call.written, call.kernel.stores, strict=True)
@@ -81,14 +81,14 @@ def _fewest_rows(call: Call) -> int:
 
 
 def _pays(uses: Counter[Buffer], size: int) -> bool:
-    """Whether a block finds more in the cache than it must fetch again, as it must the weights."""
+    """Whether the cache hits that blocking gains outweigh rereading the weights for each block."""
     found = sum(b.row_bytes * count for b, count in uses.items() if b.type.rows and count > 1)
     fixed = (buffer for buffer in uses if not buffer.type.rows)
     fetched = sum(b.row_bytes * (_MERGE_PASSES if b.home is Home.PARTIAL else 1) for b in fixed)
     return size * found > _MARGIN * fetched
 
 
-def _joined(run: list[Call], least: int, most: float, uses: Counter[Buffer]) -> Iterator[Task]:
+def _as_blocks(run: list[Call], least: int, most: float, uses: Counter[Buffer]) -> Iterator[Task]:
     inside = Counter(view.buffer for call in run for view in call.views)
     size = max(least, int(most)) if len(run) > 1 else 0
     if not _pays(inside, size):
@@ -106,6 +106,6 @@ def _joined(run: list[Call], least: int, most: float, uses: Counter[Buffer]) -> 
         calls.append(dataclasses.replace(call, views=tuple(views)))
         for total, store in zip(call.written, call.kernel.stores, strict=True):
             if total in sums:
-                calls.append(merging(sums[total], total, store.combine or "add", call.origin))
+                calls.append(merge_call(sums[total], total, store.combine or "add", call.origin))
                 totals[sums[total]] = total
     yield RowBlocks(rows, size, tuple(calls), frozenset(private), totals)

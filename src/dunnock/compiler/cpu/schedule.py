@@ -1,19 +1,35 @@
-"""The schedule: kernel calls and time loops over buffers, in stages."""
+"""Arranges a plan's calls in stages between barriers, and says how threads share each stage."""
 
 from __future__ import annotations
 
+import dataclasses
 import enum
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.buffers import Buffer, StridedView
-from dunnock.compiler.kernels import Access, Axis, Map, Store, Term
-from dunnock.compiler.plan import BufferNames, Call, TimeLoop
+from dunnock.compiler.buffers import Buffer, Home, StridedView
+from dunnock.compiler.kernels import Access, Attention, Axis, Map, Role, Store, Term, Unique
+from dunnock.compiler.plan import BufferNames, Call, Plan, Time, Timed, TimeLoop
 from dunnock.graph.types import Rows
 
+# Work that takes about ten microseconds: the least that is worth handing to another thread.
+THREAD_WORK = 400_000
 
-def merging(part: Buffer, total: Buffer, combine: str, origin: str) -> Call:
-    """The call that joins one partial result to another."""
+
+@dataclass(frozen=True)
+class RangeCall(Call):
+    """A call on fixed shapes whose scaled axis has a known `extent`, which threads can divide."""
+
+    extent: int
+
+    @property
+    def work(self) -> int:
+        return self.kernel.work * self.extent
+
+
+def merge_call(part: Buffer, total: Buffer, combine: str, origin: str) -> RangeCall:
+    """The call that combines a partial result into a total."""
     dtype = total.type.dtype
     nest = Map(
         (Axis(1, scaled=True),),
@@ -22,15 +38,15 @@ def merging(part: Buffer, total: Buffer, combine: str, origin: str) -> Call:
         (Store(0, 1, combine, accumulates=True),),
     )
     views = StridedView(part, 0, (1,)), StridedView(total, 0, (1,))
-    return Call(nest, views, total.type.row_size, origin)
+    return RangeCall(nest, views, None, origin, total.type.row_size)
 
 
 @dataclass(frozen=True)
 class RowBlocks:
-    """Calls that all run on `size` rows, and then on the next.
+    """Cache blocking: calls that all run on one block of `size` rows before the next block.
 
-    Nothing else uses the `private` buffers, so every block has their first rows. A sum over rows
-    goes to a key of `totals`, which the next call merges. The first block's goes straight there.
+    Only these calls use the `private` buffers, so every block reuses the same memory. `totals` maps
+    the buffer of one block's sum over rows to the running total, which the first block writes.
     """
 
     rows: Rows
@@ -89,7 +105,8 @@ class Schedule:
         segments: list[list[Stage]] = [[]]
         for stage in self.stages:
             segments[-1].append(stage)
-            segments += [[]] if stage.mode is Mode.MERGE else []
+            if stage.mode is Mode.MERGE:
+                segments.append([])
         return segments
 
     def __str__(self) -> str:
@@ -102,9 +119,76 @@ class Schedule:
                 yield str(task)
                 yield from ("  " + names.line(call) for call in task.calls)
 
-        text = ["if the weights have changed:"] * bool(self.prologue.tasks)
+        text = ["if the weights have changed:"] if self.prologue.tasks else []
         text += ["  " + line for task in self.prologue.tasks for line in lines(task)]
         for stage in self.stages:
-            text.append(stage.mode.value + ":" * bool(stage.tasks))
+            text.append(f"{stage.mode.value}:" if stage.tasks else stage.mode.value)
             text += ["  " + line for task in stage.tasks for line in lines(task)]
         return "\n".join(text)
+
+
+def make_schedule(plan: Plan) -> Schedule:
+    stages = [*_stages(plan.work), Stage(Mode.GUARD, ()), *_stages(plan.updates)]
+    prologue = Stage(Mode.SERIAL, tuple(plan.prologue))
+    return Schedule(stages, plan.arguments, plan.bound, plan.fault, prologue)
+
+
+def _stages(tasks: Sequence[Timed]) -> Iterator[Stage]:
+    for number, timed in itertools.groupby(tasks, key=lambda each: each[0].stage):
+        if number % 2:
+            stage = Stage(Mode.SHARDED, tuple(task for _, task in timed))
+            yield stage
+            yield from _merge(stage)
+        else:
+            yield from _fixed_stages(
+                [(time, task) for time, task in timed if isinstance(task, Call)]
+            )
+
+
+def _fixed_stages(calls: Sequence[tuple[Time, Call]]) -> Iterator[Stage]:
+    """Small calls run in order on one thread. Large independent ones are split across threads."""
+    serial: list[Call] = []
+    for _, moment in itertools.groupby(calls, key=lambda timed: timed[0]):
+        split = []
+        for _, call in moment:
+            if ranged := _by_range(call):
+                split.append(ranged)
+            else:
+                serial.append(call)
+        if split:
+            yield from [Stage(Mode.SERIAL, tuple(serial))] if serial else []
+            yield Stage(Mode.SPLIT, tuple(split))
+            serial = []
+    if serial:
+        yield Stage(Mode.SERIAL, tuple(serial))
+
+
+def _by_range(call: Call) -> RangeCall | None:
+    """The call with its first axis as rows, if it is large and those rows are independent."""
+    kernel = call.kernel
+    if isinstance(kernel, Unique) or kernel.work < 2 * THREAD_WORK:
+        return None
+    if isinstance(kernel, Attention):
+        ranged = dataclasses.replace(kernel, segments=Axis(1, scaled=True))
+        return RangeCall(ranged, call.views, None, call.origin, kernel.segments.extent)
+    first, fills = kernel.axes[0], [term.function for term in kernel.terms] == ["literal"]
+    # A fill must finish before the call that accumulates into it, and a split stage has no order.
+    ordered = fills or any(store.accumulates for store in kernel.stores)
+    if ordered or first.role not in (Role.KEPT, Role.ROW):
+        return None
+    axes = (Axis(1, first.role, scaled=True), *kernel.axes[1:])
+    nest = dataclasses.replace(kernel, axes=axes)
+    return RangeCall(nest, call.views, None, call.origin, first.extent)
+
+
+def _merge(stage: Stage) -> Iterator[Stage]:
+    """For each partial result of a stage, a call that adds another shard's to the first's."""
+    combines = {
+        call.views[store.access].buffer: store.combine or "add"
+        for call in stage.calls
+        for store in call.kernel.stores
+    }
+    partials = (buffer for buffer in combines if buffer.home is Home.PARTIAL)
+    calls = [merge_call(each, each, combines[each], "merging shards") for each in partials]
+    if calls:
+        yield Stage(Mode.MERGE, tuple(calls))

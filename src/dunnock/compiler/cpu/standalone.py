@@ -1,4 +1,4 @@
-"""Entry points that do the runtime's work themselves, for programs that run without Python.
+"""Entry points for exported code, which sets up its own frame because there is no runtime.
 
 They use one thread, keep their frame on the stack, and carve everything else from the caller's
 scratch. A call is on a batch of samples or, if the program has sequences, on one sequence.
@@ -7,13 +7,13 @@ scratch. A call is on a batch of samples or, if the program has sequences, on on
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from dunnock.compiler.buffers import Buffer, Home
-from dunnock.compiler.cpu.batching import resized, whole_lines
+from dunnock.compiler.buffers import Home
+from dunnock.compiler.cpu.batching import fill_table, length_in, rows_of, whole_lines
 from dunnock.compiler.cpu.program import Program, Word, emit_program
 from dunnock.compiler.kernels import Kernel
 from dunnock.compiler.llvm.builder import (
@@ -23,16 +23,14 @@ from dunnock.compiler.llvm.builder import (
     STORED,
     FunctionBuilder,
     Index,
-    Module,
     Pointer,
     Value,
 )
+from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.llvm.target import CACHE_LINE
-from dunnock.compiler.passes.lowered import ShardTable
 from dunnock.graph.batch import Batch
-from dunnock.graph.node import Op
 from dunnock.graph.types import Rows, Steps
-from dunnock.ops.leaves import Count, Lengths, Measure
+from dunnock.ops.leaves import Measure
 
 
 @dataclass(frozen=True)
@@ -68,12 +66,11 @@ class Standalone:
         if not isinstance(extent, Steps):
             samples = 1 if self._has_sequences else rows
             return code.index(extent if isinstance(extent, int) else samples)
-        return resized(
-            code.index(rows if isinstance(extent.source, str) else extent.source), extent
-        )
+        steps = rows if isinstance(extent.source, str) else extent.source
+        return length_in(extent, code.index(steps))
 
     def scratch(self, longest: Mapping[Rows | int, Steps] = {}) -> ScratchSize:
-        """`longest` bounds each layout that `call` is given a count for."""
+        """`longest` gives an upper bound for each layout in the `counts` that `call` will get."""
         # The scratch is aligned first, and each table is rounded up to whole lines.
         fixed, per_row = Fraction(CACHE_LINE * (1 + len(self._tables))), Fraction(0)
         for extent, row_bytes in self._regions.values():
@@ -125,9 +122,11 @@ class Standalone:
         }
         addresses = dict(zip(self._program.schedule.arguments, arguments, strict=True))
         addresses |= {buffer: Value(code, POINTER, name) for buffer, name in self._data.items()}
+        samples = 1 if self._has_sequences else rows
         for buffer, op in self._tables.items():
             addresses[buffer] = places[buffer]
-            _fill(code, buffer, op, places[buffer], count)
+            out, total = Pointer(places[buffer], STORED[buffer.type.dtype]), count(rows_of(op))
+            fill_table(op, out, samples, 0, total, lambda _: total)  # noqa: B023
         slots = {self._program.slots[buffer]: address for buffer, address in addresses.items()}
         return code.call(
             self._run, INT32, _table(code, {int(w): x for w, x in words.items()} | slots)
@@ -145,25 +144,6 @@ class Standalone:
         for buffer in self._tables:
             regions[buffer] = buffer.type.rows or 1, buffer.row_bytes
         return regions
-
-
-def _fill(
-    code: FunctionBuilder,
-    buffer: Buffer,
-    op: Op,
-    address: Value,
-    count: Callable[[Rows | int], Value],
-) -> None:
-    table = Pointer(address, STORED[buffer.type.dtype])
-    for row in code.range(0, count(buffer.type.rows or 1)):
-        match op:
-            case Count(extent) | Lengths(extent):
-                value: Index = count(extent)
-            case ShardTable():
-                value = 0  # The only sequence is the first, and starts at the first row.
-            case _:
-                value = row  # A row's number, which in one sequence is its time.
-        table[row] = code.index(value).convert(table.element.element)
 
 
 def _table(code: FunctionBuilder, words: dict[int, Value]) -> Value:

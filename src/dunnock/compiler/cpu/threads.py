@@ -16,10 +16,10 @@ from dunnock.compiler.llvm.builder import (
     VOID,
     FunctionBuilder,
     Index,
-    Module,
     Pointer,
     Value,
 )
+from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.llvm.target import Target
 
 MAXIMUM_THREADS = 256
@@ -28,7 +28,7 @@ _SPINS = 400
 
 
 class Shared(enum.IntEnum):
-    """The pool's words. Those that different threads write are 128 bytes apart: Apple's line."""
+    """The pool's words. Those of different writers are 128 bytes apart, to avoid false sharing."""
 
     YIELD = 0
     ACQUIRE = 1
@@ -77,8 +77,8 @@ class _Pool:
         return self.code.emit(INT64, f"atomicrmw {operation} {word.address}, i64 {operand} seq_cst")
 
     def take(self, flag: Pointer) -> Value:
-        """Clear a flag, telling whether it was this thread that did."""
-        taken = self.code.variable(self.read(flag))  # Reading first leaves the line shared.
+        """Clear a flag, and tell whether this thread was the one that cleared it."""
+        taken = self.code.variable(self.read(flag))  # Test, then test-and-set.
         with self.code.when(taken.load() > 0):
             taken.store(self.change("xchg", flag, 0))
         return taken.load() > 0

@@ -16,10 +16,10 @@ from dunnock.compiler.llvm.builder import (
     FunctionBuilder,
     Index,
     Kind,
-    Module,
     Pointer,
     Value,
 )
+from dunnock.compiler.llvm.module import Module
 
 VECTOR = 4  # The elements of the widest load or store.
 _ALIGNMENT = 16

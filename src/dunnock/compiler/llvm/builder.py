@@ -19,7 +19,6 @@ import numpy as np
 from dunnock.compiler.llvm.target import Target
 
 _BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "bfloat": 16, "float": 32, "double": 64}
-_PAGE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -91,6 +90,8 @@ class Value:
         return self if type(other) is int and other == 0 else self._arithmetic("add", other)
 
     def __mul__(self, other: Any) -> Value:
+        if isinstance(other, Value) and other.kind == BOOL:  # A mask, as in NumPy.
+            return other.select(self, 0)
         return self if type(other) is int and other == 1 else self._arithmetic("mul", other)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -162,7 +163,7 @@ class Value:
         return self._binary("icmp ult", limit, self.kind.of("i1"))
 
     def select(self, if_true: Any, if_false: Any) -> Value:
-        """Of two values, at least one of which is not a plain number, the one this picks."""
+        """`if_true if self else if_false`. At least one must be a `Value`, to give the type."""
         typed = if_true if isinstance(if_true, Value) else if_false
         return self.code.emit(
             typed.kind, f"select {self}, {typed.like(if_true)}, {typed.like(if_false)}"
@@ -182,8 +183,8 @@ class Value:
     def multiply_add(self, factor: Any, addend: Any) -> Value:
         """`self * factor + addend`, in one instruction where the target has it."""
         # On 32-bit Arm, LLVM would choose a multiplication and an addition.
-        insist = self.code.target.architecture in ("armv7", "thumbv7em")
-        return self.intrinsic("fma" if insist else "fmuladd", factor, addend)
+        force_fma = self.code.target.architecture in ("armv7", "thumbv7em")
+        return self.intrinsic("fma" if force_fma else "fmuladd", factor, addend)
 
     def reinterpret(self, element: str) -> Value:
         kind = self.kind.of(element)
@@ -285,12 +286,36 @@ class Pointer:
         return "" if self.element == POINTER else f", align {max(1, self.element.bits // 8)}"
 
 
+class Globals:
+    """What the functions of a module share: the target, declared intrinsics and constant data."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.word = target, Kind(f"i{target.pointer_bits}")
+        self.declarations: dict[str, None] = {}
+        self._definitions: list[str] = []
+        self._data: dict[bytes, str] = {}
+
+    @property
+    def data_bytes(self) -> int:
+        return sum(-(-len(contents) // 64) * 64 for contents in self._data)
+
+    def data(self, contents: bytes) -> str:
+        """The name of a constant that holds `contents`, aligned to a cache line."""
+        if contents not in self._data:
+            name = self._data[contents] = f"@data{len(self._data)}"
+            text = "\\" + contents.hex("\\") if contents else ""
+            self._definitions.append(
+                f'{name} = private constant [{len(contents)} x i8] c"{text}", align 64'
+            )
+        return self._data[contents]
+
+
 class FunctionBuilder:
     """The body of one function, as it is written."""
 
-    def __init__(self, module: Module, parameters: Sequence[Kind]) -> None:
+    def __init__(self, module: Globals, parameters: Sequence[Kind]) -> None:
         self.module, self.target = module, module.target
-        self.word = Kind(f"i{self.target.pointer_bits}")
+        self.word = module.word
         self.parameters = [Value(self, kind, f"%a{n}") for n, kind in enumerate(parameters)]
         self.callees: set[str] = set()
         self._numbers = itertools.count()
@@ -363,7 +388,7 @@ class FunctionBuilder:
             yield
             return
         inside, after = self._label(), self._label()
-        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' * rarely
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rarely else ""
         self.emit(VOID, f"br {condition}, label %{inside}, label %{after}{weights}")
         self._start(inside)
         yield
@@ -384,7 +409,7 @@ class FunctionBuilder:
     def range(
         self, start: Index, stop: Index, step: Index = 1, *, once: bool = False, unroll: int = 1
     ) -> Iterator[Index]:
-        """A counted loop. One of known bounds and at most `unroll` passes is written out."""
+        """A counted loop. With constant bounds and at most `unroll` passes, it is unrolled."""
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
             passes = builtins.range(start, max(stop, start + once), step)
             if len(passes) <= unroll:
@@ -401,68 +426,3 @@ class FunctionBuilder:
 
     def _start(self, label: str) -> None:
         self._lines.append(f"{label}:")
-
-
-class Module:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.declarations: dict[str, None] = {}
-        self.functions: dict[str, FunctionBuilder] = {}
-        self._definitions: list[str] = []
-        self._data: dict[bytes, str] = {}
-        if target.is_windows:
-            self._define_stack_probe()
-
-    @property
-    def data_bytes(self) -> int:
-        return sum(-(-len(contents) // 64) * 64 for contents in self._data)
-
-    def data(self, contents: bytes) -> str:
-        """The name of a constant that holds `contents`, aligned to a cache line."""
-        if contents not in self._data:
-            name = self._data[contents] = f"@data{len(self._data)}"
-            text = "\\" * bool(contents) + contents.hex("\\")
-            self._definitions.append(
-                f'{name} = private constant [{len(contents)} x i8] c"{text}", align 64'
-            )
-        return self._data[contents]
-
-    @contextlib.contextmanager
-    def function(
-        self, name: str, result: Kind, *parameters: Kind, public: bool = False
-    ) -> Iterator[FunctionBuilder]:
-        """Define a function. One that returns a value must `finish` with it."""
-        code = self.functions[name] = FunctionBuilder(self, parameters)
-        yield code
-        code.emit(VOID, "ret void" if result is VOID else "unreachable")
-        signature = f"{result} @{name}({', '.join(map(str, code.parameters))})"
-        linkage = "" if public else "internal "
-        exported = public and self.target.architecture == "wasm32"
-        attributes = "#0" + f' "wasm-export-name"="{name}"' * exported
-        self._definitions.append(f"define {linkage}{signature} {attributes} {{\n{code.body}\n}}\n")
-
-    def _define_stack_probe(self) -> None:
-        """Our own `__chkstk`: Windows grows a stack only if its pages are touched in order.
-
-        A prologue passes its frame's size in RAX, and needs that and every other register kept.
-        RAX is `regcall`'s first argument, and its result.
-        """
-        code = FunctionBuilder(self, [INT64])
-        [size], top = code.parameters, code.intrinsic("addressofreturnaddress.p0", POINTER)
-        for depth in code.range(0, size + _PAGE_BYTES, _PAGE_BYTES):
-            page = Pointer(top, BYTE) + -code.index(depth).at_most(size)
-            code.emit(BYTE, f"load volatile i8, {page.address}")
-        code.emit(VOID, f"ret {size}")
-        self._definitions.append(
-            f"define internal x86_regcallcc i64 @stack.probe({size}) nounwind "
-            f'"no_caller_saved_registers" {{\n{code.body}\n}}\n'
-        )
-
-    def __str__(self) -> str:
-        # LLVM would otherwise split 512-bit vectors on processors that prefer narrower ones.
-        bits = self.target.vector_bits
-        widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-        header = f'target triple = "{self.target.triple}"\n'
-        probe = ' "probe-stack"="stack.probe"' * self.target.is_windows
-        attributes = f'attributes #0 = {{ nounwind "no-builtins" {widths}{probe} }}\n'
-        return "\n".join([header, *self._definitions, *self.declarations, attributes])

@@ -34,7 +34,7 @@ def _mix(a: Value, b: Value) -> Value:
 
 def _round_to_byte(x: Value) -> Value:
     code = x.code
-    if code.target.is_microcontroller:  # Comparing floats is slow there, and these saturate.
+    if code.target.has_cortex_m_dsp:  # Its float comparisons are slow, and USAT clamps for free.
         result = code.literal(0, INT32.times(x.kind.lanes))
         for lane in range(x.kind.lanes):
             whole = x.lane(lane).intrinsic("arm.vcvtr").reinterpret("i32")

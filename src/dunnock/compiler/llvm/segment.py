@@ -1,4 +1,4 @@
-"""Where one head of one segment lies, in each of the attention kernel's operands."""
+"""Addressing for attention kernels: one head of one segment, which is usually one sample."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Range:
 
 
 class Segment:
-    """Queries and keys are numbered within the segment, and remembered keys come first."""
+    """Queries and keys are numbered within the segment, and keys in the KV cache come first."""
 
     def __init__(
         self, code: FunctionBuilder, kernel: Attention, addresses: Sequence[Value], number: Index
@@ -67,7 +67,7 @@ class Segment:
         return Range(start, stop)
 
     def row(self, slot: int, row: Index) -> Pointer:
-        """The present head's part of a row of an access."""
+        """The current head's part of a row of an access."""
         start = self._tables.key_starts if slot in self._keyed else self._tables.query_starts
         position = {SEGMENT: self._number, ROW: start + row, HEAD: self.head}
         return self._pointers[slot] + self.offset(self.kernel.accesses[slot].strides, position)
@@ -76,11 +76,11 @@ class Segment:
         return offset(strides, position)
 
     def key(self, slot: int, time: Value) -> Pointer:
-        """As `row`, but in a stream the earlier keys are in a history."""
+        """As `row`, but in a stream the earlier keys are in the KV cache."""
         if slot not in self._histories:
             return self.row(slot, time)
         _, past, ring = self._histories[slot]
-        row, remembered = self._tables.oldest + time, self._tables.offsets
+        row, cached = self._tables.oldest + time, self._tables.offsets
         old = self.row(past, (row >= ring).select(row - ring, row) if ring else row)
-        new = self.row(slot, time - remembered)
-        return Pointer((time < remembered).select(old.address, new.address), new.element)
+        new = self.row(slot, time - cached)
+        return Pointer((time < cached).select(old.address, new.address), new.element)

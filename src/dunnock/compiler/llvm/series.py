@@ -123,7 +123,9 @@ def expm1(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     size = x.intrinsic("fabs").at_most(20.0)
-    scale, fraction = _exponential(size + size, pieces=1)  # Its error vanishes near 1.
+    scale, fraction = _exponential(
+        size + size, pieces=1
+    )  # One piece of ln 2 is enough, as tanh saturates.
     grown = scale.multiply_add(fraction, scale - 1.0)
     return (grown / (grown + 2.0)).intrinsic("copysign", x)
 
@@ -160,7 +162,7 @@ def log1p(x: Value) -> Value:
 
 
 def _within_reach(x: Value, original: str) -> Value:
-    """`x`, less whole turns where it is too large for `_remove_multiple` to be exact.
+    """`x` modulo 2 pi, where it is too large for `_remove_multiple` to be exact.
 
     This is Payne and Hanek's reduction. Each half of `x` times each digit of 1 / pi is exact, and
     so is dropping the even part of that product. `x` was converted from the type `original`.
@@ -191,7 +193,7 @@ def _sine(x: Value, half_turns: float) -> Value:
     """`sin(x + half_turns * pi)`."""
     element = x.kind.element
     # Doubles keep the reduction exact for large arguments, on the targets that have them.
-    wide = _within_reach(x if x.code.target.is_microcontroller else x.convert("double"), element)
+    wide = _within_reach(x.convert("double") if x.code.target.has_float64 else x, element)
     format_ = _FORMATS[wide.kind.element]
     biased = wide.multiply_add(1 / math.pi, half_turns) + format_.rounder
     r = _remove_multiple(wide, biased - format_.rounder - half_turns, _PI, 4)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from dunnock.graph.types import ITEM_BYTES
 
 CACHE_LINE = 64
-# Microsoft's linker takes this too, and unlike its own triple it needs no `_fltused`.
+# MinGW's triple. MSVC links its objects too, and unlike MSVC's own they need no `_fltused`.
 WINDOWS_TRIPLE = "x86_64-w64-windows-gnu"
 
 
@@ -35,9 +35,25 @@ class Target:
         return self.triple.partition("-")[0].replace("arm64", "aarch64")
 
     @property
-    def is_microcontroller(self) -> bool:
-        """One with scalar float32 arithmetic alone, and no operating system."""
+    def is_bare_metal(self) -> bool:
         return "-none-" in self.triple
+
+    @property
+    def has_small_stack(self) -> bool:
+        """Whether the stack is only a few kilobytes, so that kernels can't keep buffers on it."""
+        return self.is_bare_metal
+
+    @property
+    def has_simd(self) -> bool:
+        return self.vector_bits > 32
+
+    @property
+    def has_float64(self) -> bool:
+        return not self.has("vfp4d16sp")  # The Cortex-M4's single-precision unit.
+
+    @property
+    def has_cortex_m_dsp(self) -> bool:
+        return self.architecture == "thumbv7em"
 
     @property
     def is_windows(self) -> bool:
@@ -48,3 +64,8 @@ class Target:
 
     def lanes(self, dtype: str) -> int:
         return max(1, self.vector_bits // (8 * max(ITEM_BYTES[dtype], 4)))
+
+
+def odd_multiple(size: int, unit: int) -> int:
+    """`size` rounded up to an odd number of units: a pitch that avoids cache conflict misses."""
+    return (-(-size // unit) | 1) * unit

@@ -17,7 +17,7 @@ SUFFIXES = ".o", ".obj", ".wasm"
 def begin(
     path: PathLike, name: str, target: str | None, system: str | None, blueprint: Blueprint
 ) -> Library:
-    """An empty library, once the arguments are known to be good."""
+    """Check the arguments of an export, and make its empty library."""
     suffix = Path(path).suffix.lower()
     if suffix not in SUFFIXES:
         raise ValueError(f"An exported file's name ends in {' or '.join(SUFFIXES)}, unlike {path}.")

@@ -12,7 +12,7 @@ from dunnock.graph.types import ITEM_BYTES, Steps
 _C_TYPES = {"float32": "float", "float64": "double", "int32": "int32_t", "int64": "int64_t"}
 _C_TYPES |= {"int16": "int16_t", "uint8": "uint8_t", "bool": "uint8_t"}
 
-# Macros are mostly in capitals, types end in _t, and x0 or y1 may be another array's number.
+# Rejects names that may clash: all capitals (macros), *_t (types), and x0 or y1 (our defaults).
 _PLAIN = re.compile(r"(?![xXyY]\d*$)(?!.*(__|_t$))(?=.*[a-z])[A-Za-z]\w{0,63}", re.ASCII)
 # Our other parameters, the keywords of C and C++, and the lower-case macros of common headers.
 _RESERVED = re.compile(
@@ -32,7 +32,7 @@ _RESERVED = re.compile(
 
 
 @dataclass(frozen=True)
-class Parameter:
+class ArrayParameter:
     """`numbered` is x or y, with a number if there are several. `name` is the user's own."""
 
     numbered: str
@@ -55,25 +55,26 @@ class Parameter:
 
     @property
     def declaration(self) -> str:
-        return f"{'const ' * self.is_input}{_C_TYPES[self.node.dtype]} *{self.identifier}"
+        pointer = f"{_C_TYPES[self.node.dtype]} *{self.identifier}"
+        return f"const {pointer}" if self.is_input else pointer
 
     @property
     def shape(self) -> str:
-        each = " for each step" if self.has_steps else " for each sample" * bool(self.node.rows)
+        each = " for each step" if self.has_steps else " for each sample" if self.node.rows else ""
         return f"{self.node.dtype}{list(self.node.type.row_shape)}{each}"
 
 
 def parameters(
     inputs: Sequence[tuple[str | None, Node]], outputs: Sequence[tuple[str | None, Node]]
-) -> list[Parameter]:
+) -> list[ArrayParameter]:
     """Each array takes its own name if that is safe in C, and its number otherwise."""
     capitals = [name.upper() for name, _ in [*inputs, *outputs] if name]
     found = []
     for letter, arrays in (("x", inputs), ("y", outputs)):
         for number, (name, node) in enumerate(arrays):
-            numbered = letter + str(number) * (len(arrays) > 1)
+            numbered = f"{letter}{number}" if len(arrays) > 1 else letter
             safe = name if name and _is_safe(name) and capitals.count(name.upper()) == 1 else None
-            found.append(Parameter(numbered, name, safe or numbered, node))
+            found.append(ArrayParameter(numbered, name, safe or numbered, node))
     return found
 
 

@@ -1,4 +1,4 @@
-"""The ES module that goes with a model's WebAssembly: `module.mjs`, after a table of its facts."""
+"""The JavaScript wrapper of a WebAssembly export: the model's sizes as JSON, then `module.mjs`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What exported code needs of a machine."""
+"""The flash, scratch and stack sizes of exported code."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dunnock.compiler.llvm.builder import Module
+from dunnock.compiler.llvm.module import Module
 from dunnock.graph.printing import table
 from dunnock.runtime.native import llvm
 
@@ -61,4 +61,5 @@ def stack_bytes(module: Module, frames: Mapping[str, int]) -> int:
         own = frames[name] + word * (len(function.parameters) + 1) + _ALIGNMENT
         return own + max(map(depth, function.callees & module.functions.keys()), default=0)
 
-    return max(map(depth, module.functions)) + _RED_ZONE * (module.target.architecture == "x86_64")
+    red_zone = _RED_ZONE if module.target.architecture == "x86_64" else 0
+    return max(map(depth, module.functions)) + red_zone

@@ -18,7 +18,7 @@ TARGETS = {
     "armv7": Target("armv7-unknown-linux-gnueabihf", "cortex-a7", "+neon,+vfp4", 128, 16, 32),
     "cortex-m4f": Target("thumbv7em-unknown-none-eabihf", "cortex-m4", "+vfp4d16sp", 32, 32, 32),
 }
-# Engines map its values to real registers, of which x86-64 has the fewest.
+# WebAssembly has unlimited locals, so assume the 16 registers of an engine on x86-64.
 WEBASSEMBLY = Target(
     "wasm32-unknown-unknown", "mvp", "+simd128,+nontrapping-fptoint,+sign-ext", 128, 16, 32
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from dunnock.graph.rewrite import inline, rebuild, with_rows
 from dunnock.graph.types import MAXIMUM_LENGTH, Array, Rows, Steps, Type
 from dunnock.network.streaming.caches import Attending, Caches, grouped, without_dropout_captures
 from dunnock.network.streaming.causality import overlapping, require_causal, upsampling
-from dunnock.network.streaming.rates import Rates, length
+from dunnock.network.streaming.rates import Rates
 from dunnock.network.streaming.rows import (
     count_of,
     for_the_block,
@@ -184,7 +185,8 @@ class _BlockBuilder:
         """For each of the block's `places`, the times in the block of `layout` under its window."""
         starts = times_of(self.rows[places]) * stride
         if places != layout:
-            before = [length(x, self._position, arithmetic.maximum) for x in (places, layout)]
+            clamp = functools.partial(arithmetic.maximum, 0)
+            before = [x.length(self._position, clamp) for x in (places, layout)]
             starts += before[0] * stride - before[1]
         return starts[:, None] + leaves.constant(offsets, "int32")
 

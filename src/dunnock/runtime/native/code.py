@@ -11,7 +11,7 @@ from dunnock.compiler.cpu.batching import BatchWords, emit_batching
 from dunnock.compiler.cpu.pipeline import Compiled, compile_graph
 from dunnock.compiler.cpu.program import Program, emit_program
 from dunnock.compiler.cpu.schedule import Mode, Stage
-from dunnock.compiler.llvm.builder import Module
+from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.passes.prologue import Prepared
 from dunnock.graph.types import Rows, Type
 from dunnock.ops.control import Check

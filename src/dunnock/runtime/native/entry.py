@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dunnock.compiler.cpu.program import Word
-from dunnock.compiler.cpu.scheduler import THREAD_WORK
+from dunnock.compiler.cpu.schedule import THREAD_WORK
 from dunnock.compiler.llvm.builder import (
     INT32,
     INT64,
@@ -22,10 +22,10 @@ from dunnock.compiler.llvm.builder import (
     VOID,
     FunctionBuilder,
     Index,
-    Module,
     Pointer,
     Value,
 )
+from dunnock.compiler.llvm.module import Module
 from dunnock.runtime.native import cpython, llvm
 from dunnock.runtime.native.cpython import Python, data_of
 from dunnock.runtime.native.workspace import Idle

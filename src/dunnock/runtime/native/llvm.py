@@ -17,7 +17,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as binding
 
-from dunnock.compiler.llvm.builder import Module
+from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.llvm.target import WINDOWS_TRIPLE, Target
 from dunnock.runtime.native import cache, codegen, compile_process
 from dunnock.system.cores import cache_bytes
@@ -89,7 +89,7 @@ def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
 def object_file(module: Module) -> tuple[bytes, dict[str, int] | None]:
     """Code for another program to link, and each function's frame size if that can be had."""
     target = module.target
-    fixed_addresses = target.is_microcontroller or target.architecture == "wasm32"
+    fixed_addresses = target.is_bare_metal or target.architecture == "wasm32"
     addressing = "static" if fixed_addresses else "pic", "small"
     job = str(module), (target.triple, target.cpu, target.features, *addressing), False
     with _lock:

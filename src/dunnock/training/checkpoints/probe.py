@@ -60,15 +60,9 @@ def probe_length(blueprint: Blueprint) -> int:
     nodes = blueprint.graph.nodes
     windows = [node.op for node in nodes if isinstance(node.op, SlidingSteps)]
     layouts = {node.rows for node in nodes if isinstance(node.rows, Steps)}
-    needs = [_input_steps(layout, SHORTEST_PROBE) for layout in layouts]
-    needs += [_input_steps(op.layout, op.span + SHORTEST_PROBE - 1) for op in windows]
+    needs = [layout.shortest_source(SHORTEST_PROBE) for layout in layouts]
+    needs += [op.layout.shortest_source(op.span + SHORTEST_PROBE - 1) for op in windows]
     return min(max([SHORTEST_PROBE, *needs]), LONGEST_PROBE)
-
-
-def _input_steps(layout: Steps, length: int) -> int:
-    for factor, offset, stride in reversed(layout.resizes):
-        length = max(-(-(length * stride - offset) // factor), 1)
-    return length
 
 
 def response(blueprint: Blueprint, steps: int) -> Digests:

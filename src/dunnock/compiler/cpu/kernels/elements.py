@@ -23,7 +23,7 @@ Offset = tuple[Value, Value | None]  # What a lookup adds to an address, and whe
 
 
 def load_vector(pointer: Pointer, lanes: Lanes) -> Value:
-    """Consecutive elements, with zeros in the lanes that aren't real."""
+    """Consecutive elements, with zeros in the masked lanes."""
     code, count = pointer.address.code, lanes.count
     if lanes.is_full:
         return pointer.load(lanes.width)
@@ -55,7 +55,7 @@ class Elements:
         self._row_values: dict[int, Value] = {}
 
     def is_scattered(self, slot: int) -> bool:
-        """Whether the lanes of an access are neither neighbours nor all the same element."""
+        """Whether an access needs a gather or scatter, being neither contiguous nor a broadcast."""
         access = self.nest.accesses[slot]
         if self.nest.axes[self.axis].extent == 1 and not self.nest.axes[self.axis].scaled:
             return False
@@ -73,7 +73,7 @@ class Elements:
         }
 
     def hoist(self, position: Position) -> None:
-        """Read the values that stay the same along the vector axis. LLVM can't know they do."""
+        """Hoist loads that are invariant along the vector axis. LLVM can't rule out aliasing."""
         loads = (int(term.source) for term in self.nest.terms if term.function == "load")
         self._row_values = {
             slot: self.locate(slot, position).load()
@@ -123,10 +123,10 @@ class Elements:
         shared = store.accumulates and not self.nest.accesses[slot].strides[self.axis]
         if self.is_scattered(slot) or shared:
             # Lane by lane, since two of them may have one address.
-            for lane, pointer in self._each_lane(slot, position, lanes, self._waste):
+            for lane, pointer in self._each_lane(slot, position, lanes, self._dummy):
                 pointer.store(self._joined(store, pointer, None, value.lane(lane)))
         else:
-            pointer = self.locate(slot, position, self._waste)
+            pointer = self.locate(slot, position, self._dummy)
             self._prefetch(slot, pointer, lanes)
             store_vector(pointer, self._joined(store, pointer, lanes, value), lanes)
 
@@ -174,7 +174,7 @@ class Elements:
             yield lane, _either(real, self.locate(slot, at, otherwise), otherwise)
 
     @cached_property
-    def _waste(self) -> Value:
+    def _dummy(self) -> Value:
         return self.code.allocate(BYTE, self._widest_vector).address
 
     @cached_property

@@ -36,7 +36,7 @@ class _Loop:
         self.elements = Elements(code, nest, addresses, self.last)
         self.reductions = [s for s in nest.stores if s.combine and not s.accumulates]
 
-        # 64-bit ids beside 32-bit values are split in two, and don't halve the whole loop.
+        # 64-bit ids take two registers, rather than halving the width of the whole loop.
         dtypes = {term.dtype for term in nest.terms} - {"int64"} or {"int64"}
         lanes = min(map(code.target.lanes, dtypes))
         scattered = any(map(self.elements.is_scattered, range(len(nest.accesses))))
@@ -80,7 +80,7 @@ class _Loop:
 
     def _reduce_columns(self, position: Position, block: list[Span], first: Value | None) -> None:
         cut = [span for span in block if isinstance(span.start, Value)]
-        if cut and self.nest.axes[-1].extent > self.widths[0]:  # Strips jump about in memory.
+        if cut and self.nest.axes[-1].extent > self.widths[0]:  # Strided, so prefetch it.
             self.elements.ahead = {cut[-1].axis: cut[-1].most}
         for column, lanes in self.walker.vectors(self.row, self.widths):
             at = position | {self.last: column}

@@ -23,7 +23,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Lanes:
-    """A vector of `width` lanes, of which the first `count` are real."""
+    """A vector of `width` lanes, of which all but the first `count` are masked."""
 
     width: int
     count: Index
@@ -52,13 +52,13 @@ class Walker:
         return self.rows * axis.extent if axis.scaled else axis.extent
 
     def grid(self, spans: Sequence[Span], unroll: int = 1) -> Iterator[Position]:
-        """Nested loops, of which the innermost are written out up to `unroll` passes in all."""
+        """Nested loops, of which the innermost are unrolled up to `unroll` passes in all."""
         if not spans:
             yield {}
             return
         last = spans[-1]
-        written_out = isinstance(last.count, int) and 0 < last.count <= unroll
-        for position in self.grid(spans[:-1], unroll // last.most if written_out else 1):
+        unrolled = isinstance(last.count, int) and 0 < last.count <= unroll
+        for position in self.grid(spans[:-1], unroll // last.most if unrolled else 1):
             for index in self.code.range(0, last.count, unroll=unroll):
                 yield position | {last.axis: last.start + index}
 

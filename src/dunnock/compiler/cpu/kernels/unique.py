@@ -20,7 +20,7 @@ def emit_unique(
     def id_at(place: Value) -> Value:
         return ids[place.at_least(0).convert(word) * id_stride]
 
-    def is_anothers(id_: Value) -> Value:
+    def is_collision(id_: Value) -> Value:
         place = table[slot.load()]
         return (place >= 0) & ~id_at(place).equals(id_)
 
@@ -30,7 +30,7 @@ def emit_unique(
         place = code.index(each).convert("i32")
         id_ = id_at(place)
         slot.store((id_ * MIX_SPREAD).unsigned_shift(32 - kernel.bits).convert(word))
-        with code.loop(functools.partial(is_anothers, id_)):
+        with code.loop(functools.partial(is_collision, id_)):
             slot.store((slot.load() + 1) & (2**kernel.bits - 1))
         found = table[slot.load()]
         table[slot.load()] = result[each * result_stride] = (found < 0).select(place, found)

@@ -1,46 +1,47 @@
 """The matmul that rounds its operands to bfloat16, and sums in float32.
 
-The operands are float32 in memory, with any strides. A block of each is rounded onto the stack as
-words, which hold two neighbouring terms of the sum.
+The operands are float32 in memory, with any strides. A block of each is rounded and packed on the
+stack, as 32-bit words that hold two consecutive terms of the sum.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dunnock.compiler.cpu.kernels.elements import Elements
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Position, Span
 from dunnock.compiler.cpu.low_precision import instructions
 from dunnock.compiler.cpu.matmul.blocking import in_blocks
 from dunnock.compiler.cpu.matmul.panels import Panel
-from dunnock.compiler.cpu.matmul.tiles import Tiles
+from dunnock.compiler.cpu.matmul.tiles import CacheBlock, Sums, Tile, Tiles, read
 from dunnock.compiler.cpu.matmul.tiling import UNBLOCKED_DEPTH, Tiling, choose_tiling
-from dunnock.compiler.kernels import LEFT, RIGHT, Axis, Matmul, Role
+from dunnock.compiler.kernels import LEFT, RIGHT, Axis, Matmul
 from dunnock.compiler.llvm.builder import INT32, FunctionBuilder, Index, Pointer, Value
+from dunnock.compiler.llvm.target import odd_multiple
 
 _DEPTH_BLOCK = 256
 _BLOCK_BYTES = 96 * 1024  # Of the rounded left operand.
-_FEW_ROWS = 4  # These don't repay rounding the other operand, so they stay in float32.
+_FEW_ROWS = 4  # With so few rows, rounding the right operand costs more than it saves.
 
 
 def emit_bfloat16_matmul(
     code: FunctionBuilder, nest: Matmul, rows: Value, addresses: Sequence[Value]
 ) -> None:
     tiles = _RoundedTiles(code, nest, rows, addresses)
-    row_axis, registers = nest.axes[tiles.rows[-1]], code.target.registers
-    vectors = -(-nest.axes[tiles.columns[-1]].extent // tiles.lanes)
+    row_axis, vectors, registers = tiles.row_axis, tiles.vectors, code.target.registers
     if row_axis.scaled and nest.size(tiles.rows) <= _FEW_ROWS:
         with code.when(rows * nest.size(tiles.rows) <= _FEW_ROWS):
             pack = tiles.elements.is_scattered(RIGHT)
             in_blocks(tiles, choose_tiling(Axis(1), vectors, registers), pack=pack)
             code.finish()
-    tiles.multiply(choose_tiling(row_axis, vectors, registers), addresses)
+    tiles.emit(choose_tiling(row_axis, vectors, registers), addresses)
 
 
 @dataclass(frozen=True)
-class _Block:
+class _RoundedLeft:
     """Words of the left operand, with the distances between rows and between steps of the sum."""
 
     words: Pointer
@@ -53,7 +54,7 @@ class _Block:
 
 
 def _place(spans: Sequence[Span], at: Position) -> Index:
-    """The number of a position within a block, of which only the outermost span is ever partial."""
+    """The row-major index of a position in a block. Only the outermost span can be partial."""
     place: Index = 0
     for span in spans:
         place = place * span.most + (at.get(span.axis, span.start) - span.start)
@@ -65,50 +66,35 @@ def _halved(count: Index) -> Index:
 
 
 class _RoundedTiles(Tiles):
-    def multiply(self, tiling: Tiling, addresses: Sequence[Value]) -> None:
-        nest, walker = self.nest, self.walker
+    def emit(self, tiling: Tiling, addresses: Sequence[Value]) -> None:
+        nest = self.nest
         whole = nest.size(self.depth) <= UNBLOCKED_DEPTH and not nest.axes[self.depth[0]].scaled
         depth_block = nest.size(self.depth) if whole else _DEPTH_BLOCK
         row_block = min(max(_BLOCK_BYTES // (2 * depth_block), 96), 384)
         along_depth = nest.accesses[LEFT].strides[self.depth[-1]] == 1
         left = Elements(self.code, nest, addresses, (self.depth if along_depth else self.rows)[-1])
         round_left = self._along_depth if along_depth else self._along_rows
-        for shared in walker.grid(walker.whole(nest.axes_of(Role.KEPT))):
-            for rows, _ in walker.blocks(self.rows, row_block, tiling.heights[0]):
-                for depth, first in walker.blocks(self.depth, depth_block, 2):
-                    block = round_left(left, shared, rows, depth)
-                    for columns, vectors in self.strips(walker.whole(self.columns), tiling):
-                        at = shared | columns
-                        source, panel = self._round_right(at, depth, vectors)
-                        for corner, height in self.corners(rows, tiling):
-                            sums = self._tile(block, corner, height, depth, panel, len(vectors))
-                            self.write(at | corner, [*map(source.in_order, sums)], vectors, first)
+        for block in self.blocks(tiling, row_block, depth_block, multiple=2):
+            rounded = round_left(left, block)
+            micro_kernel = functools.partial(self._rounded_sums, rounded)
+            self.multiply(block, tiling, micro_kernel, self._round_right)
 
-    def _tile(
-        self,
-        block: _Block,
-        at: Position,
-        height: int,
-        depth: list[Span],
-        panel: Pointer,
-        width: int,
-    ) -> list[list[Value]]:
-        code, lanes = self.code, self.lanes
-        kernel = instructions.for_bfloat16(code.target)
-        assert kernel
-        zero = code.literal(0, self.element.times(lanes))
-        sums = [[code.variable(zero) for _ in range(width)] for _ in range(height)]
+    def _rounded_sums(self, rounded: _RoundedLeft, tile: Tile) -> Sums:
+        at, height, depth, panel = tile
+        lanes, width = self.lanes, len(panel.vectors)
+        dot = instructions.for_bfloat16(self.code.target)
+        assert dot
+        sums = self.accumulators(height, [lanes] * width)
         steps = math.prod(span.count for span in depth[:-1]) * _halved(depth[-1].count)
-        start = block.row(at)
-        for step in code.range(0, steps):
-            left, right = start + step * block.step_pitch, panel + step * (width * lanes)
-            words = [left[row * block.row_pitch] for row in range(height)]
-            kernel.add(sums, words, [(right + n * lanes).load(lanes) for n in range(width)])
-        return [[total.load() for total in row_sums] for row_sums in sums]
+        start = rounded.row(at)
+        for step in self.code.range(0, steps):
+            left, right = start + step * rounded.step_pitch, panel.pointer + step * (width * lanes)
+            words = [left[row * rounded.row_pitch] for row in range(height)]
+            dot.add(sums, words, [(right + n * lanes).load(lanes) for n in range(width)])
+        return [*map(panel.in_order, read(sums))]
 
-    def _round_right(
-        self, at: Position, depth: list[Span], vectors: Sequence[Lanes]
-    ) -> tuple[Panel, Pointer]:
+    def _round_right(self, at: Position, depth: list[Span], vectors: Sequence[Lanes]) -> Panel:
+        """A dense panel of words, whose columns overlap as the float panel's do."""
         if self.elements.is_scattered(RIGHT):
             source = self.panels.packed(at, depth, vectors)
         else:
@@ -118,40 +104,41 @@ class _RoundedTiles(Tiles):
         for step, words_of in self._pairs(depth):
             for number, words in enumerate(words_of(source.load)):
                 panel[step * pitch + number * self.lanes] = words
-        return source, panel
+        return replace(source, pointer=panel)
 
-    def _along_rows(
-        self, left: Elements, at: Position, rows: list[Span], depth: list[Span]
-    ) -> _Block:
-        """Round a left operand whose rows lie side by side, as in the gradient of weights."""
-        pitch = self._odd_lines(math.prod(span.most for span in rows) + self.lanes)
-        block = _Block(self.code.allocate(INT32, _most_steps(depth) * pitch), rows, 1, pitch)
+    def _along_rows(self, left: Elements, block: CacheBlock) -> _RoundedLeft:
+        """Round a left operand that is contiguous along its rows, as in a weight gradient."""
+        at, rows, depth, _ = block
+        pitch = odd_multiple(math.prod(span.most for span in rows) + self.lanes, self.lanes)
+        rounded = _RoundedLeft(
+            self.code.allocate(INT32, _most_steps(depth) * pitch), rows, 1, pitch
+        )
         for step, words_of in self._pairs(depth):
             for outer in self.walker.grid(rows[:-1]):
                 for row, lanes in self.walker.vectors(rows[-1], [self.lanes]):
                     here = at | outer | {rows[-1].axis: row}
                     [words] = words_of(lambda k, p=here, n=lanes: [left.load(LEFT, p | k, n)])
-                    block.row(here)[step * pitch] = words
-        return block
+                    rounded.row(here)[step * pitch] = words
+        return rounded
 
-    def _along_depth(
-        self, left: Elements, at: Position, rows: list[Span], depth: list[Span]
-    ) -> _Block:
-        """Round a left operand whose terms lie side by side. A run overwrites the last's excess."""
+    def _along_depth(self, left: Elements, block: CacheBlock) -> _RoundedLeft:
+        """Round a left operand that is contiguous along the depth."""
+        at, rows, depth, _ = block
         *outer, last = depth
-        pitch = self._odd_lines(_most_steps(depth) + self.lanes)
+        pitch = odd_multiple(_most_steps(depth) + self.lanes, self.lanes)
         stack = self.code.allocate(INT32, math.prod(span.most for span in rows) * pitch)
-        block = _Block(stack, rows, pitch, 1)
+        rounded = _RoundedLeft(stack, rows, pitch, 1)
         for row in self.walker.grid(rows):
             for k in self.walker.grid(outer, unroll=3):
-                run = block.row(row) + _place(outer, k) * _halved(last.most)
+                run = rounded.row(row) + _place(outer, k) * _halved(last.most)
                 for term, lanes in self.walker.vectors(last, [2 * self.lanes]):
                     terms = left.load(LEFT, at | row | k | {last.axis: term}, lanes)
+                    # A whole vector is stored. The next run overwrites any excess.
                     run[(term - last.start) >> 1] = instructions.round_to_pairs(terms)
-        return block
+        return rounded
 
     def _pairs(self, depth: list[Span]) -> Iterator[tuple[Index, Callable[..., list[Value]]]]:
-        """Each step of the sum, and a function from a loader of vectors to the step's words."""
+        """Each pair of terms: its index, and a function that loads both and packs their words."""
         *outer, last = depth
         for k in self.walker.grid(outer):
             for term, pair in self.walker.vectors(last, [2]):
@@ -167,10 +154,6 @@ class _RoundedTiles(Tiles):
                     return list(map(_interleaved, even, odd))
 
                 yield _place(outer, k) * _halved(last.most) + ((term - last.start) >> 1), words_of
-
-    def _odd_lines(self, words: int) -> int:
-        """A pitch that spreads a column over the whole cache."""
-        return (-(-words // self.lanes) | 1) * self.lanes
 
 
 def _most_steps(depth: Sequence[Span]) -> int:

@@ -1,7 +1,7 @@
-"""Micro-kernels: how each processor adds a word's worth of narrow products to a lane of sums.
+"""Each processor's dot-product instructions (VNNI, SDOT and so on), for int8 and bfloat16.
 
-A word is 32 bits: four bytes, or two bfloat16s. Every target reads the same words, and no step
-saturates, so every integer sum is exact.
+Each lane multiplies two 32-bit *words*, of four bytes or two bfloat16s, and adds to its sum. Every
+target reads the same words, and no step saturates, so every integer sum is exact.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ def _whole(words: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class MicroKernel:
+class DotProduct:
     """For each of its `parts`, `step(sums, left(words), right(words))` gives the new sums."""
 
     step: Callable[[Value, Value, Value], Value]
     parts: Sequence[tuple[Unpack, Unpack]] = ((_whole, _whole),)
-    # Whether it takes each left byte for 128 less, so that the sums of a row of zeros are not zero.
+    # Whether it subtracts 128 from each left byte, for an instruction that takes only signed ones.
     biased: bool = False
 
     def add(
@@ -55,7 +55,7 @@ def _accumulating(name: str, element: str) -> Callable[[Value, Value, Value], Va
     return step
 
 
-def _in_pairs(name: str) -> MicroKernel:
+def _in_pairs(name: str) -> DotProduct:
     """Even bytes and then odd ones, by multiplying 16-bit lanes and adding neighbours."""
 
     def step(sums: Value, left: Value, right: Value) -> Value:
@@ -64,7 +64,7 @@ def _in_pairs(name: str) -> MicroKernel:
     halves = functools.partial(bits_as, element="i16")
     even = (lambda x: halves(x) & 0xFF), (lambda w: halves(w) << 8 >> 8)
     odd = (lambda x: halves(x).unsigned_shift(8)), (lambda w: halves(w) >> 8)
-    return MicroKernel(step, (even, odd))
+    return DotProduct(step, (even, odd))
 
 
 def _dsp(name: str, *operands: Value) -> Value:
@@ -81,23 +81,23 @@ def _byte(shift: int) -> tuple[Unpack, Unpack]:
     return (lambda x: x.unsigned_shift(shift) & 0xFF), (lambda w: w << 24 - shift >> 24)
 
 
-PORTABLE_BYTES = MicroKernel(lambda sums, x, w: sums + x * w, [_byte(n) for n in (0, 8, 16, 24)])
-_CORTEX_M = MicroKernel(
+PORTABLE_BYTES = DotProduct(lambda sums, x, w: sums + x * w, [_byte(n) for n in (0, 8, 16, 24)])
+_CORTEX_M = DotProduct(
     lambda sums, x, w: _dsp("smlad", x, w, sums),
     [(_widened("uxtb16", turn), _widened("sxtb16", turn)) for turn in (0, 8)],
 )
-_ARM_SIGNED = MicroKernel(
+_ARM_SIGNED = DotProduct(
     _accumulating("aarch64.neon.sdot.v4i32.v16i8", "i8"),
     [(lambda x: x ^ 0x80808080, _whole)],
     biased=True,
 )
 
 
-def for_bytes(target: Target, lanes: int) -> MicroKernel:
+def for_bytes(target: Target, lanes: int) -> DotProduct:
     """The best way to multiply unsigned bytes on the left by signed ones on the right."""
     bits, architecture = 32 * lanes, target.architecture
     if target.has("avx512vnni") or (target.has("avxvnni") and bits <= 256):
-        return MicroKernel(_accumulating(f"x86.avx512.vpdpbusd.{bits}", "i32"))
+        return DotProduct(_accumulating(f"x86.avx512.vpdpbusd.{bits}", "i32"))
     if target.has("avx512bw") and bits == 512:
         return _in_pairs("x86.avx512.pmaddw.d.512")
     if target.has("avx2") and bits == 256:
@@ -105,12 +105,12 @@ def for_bytes(target: Target, lanes: int) -> MicroKernel:
     if architecture == "x86_64" and bits == 128:
         return _in_pairs("x86.sse2.pmadd.wd")
     if architecture == "aarch64" and target.has("i8mm") and bits == 128:
-        return MicroKernel(_accumulating("aarch64.neon.usdot.v4i32.v16i8", "i8"))
+        return DotProduct(_accumulating("aarch64.neon.usdot.v4i32.v16i8", "i8"))
     if architecture == "aarch64" and target.has("dotprod") and bits == 128:
         return _ARM_SIGNED
     if architecture == "wasm32":
         return _in_pairs("wasm.dot")
-    return _CORTEX_M if target.is_microcontroller else PORTABLE_BYTES
+    return _CORTEX_M if target.has_cortex_m_dsp else PORTABLE_BYTES
 
 
 def _upper(words: Value) -> Value:
@@ -121,17 +121,17 @@ def _lower(words: Value) -> Value:
     return (words << 16).reinterpret("float")
 
 
-# It defines what the instruction does, and lets any processor test the packing. It is no quicker.
-PORTABLE_BFLOAT16 = MicroKernel(
+# Emulates the instruction, so that tests can run the bfloat16 kernel on any processor.
+PORTABLE_BFLOAT16 = DotProduct(
     lambda sums, x, w: x.multiply_add(w, sums), [(_upper, _upper), (_lower, _lower)]
 )
 
 
-def for_bfloat16(target: Target) -> MicroKernel | None:
+def for_bfloat16(target: Target) -> DotProduct | None:
     """The way to multiply pairs of bfloat16s, if the target has one."""
     if not _has_bfloat16(target):
         return None
-    return MicroKernel(_accumulating("x86.avx512bf16.dpbf16ps.512", "bfloat"))
+    return DotProduct(_accumulating("x86.avx512bf16.dpbf16ps.512", "bfloat"))
 
 
 def _has_bfloat16(target: Target) -> bool:

@@ -1,4 +1,4 @@
-"""Integer products in the layout that their kernel reads: four terms of the sum to a word."""
+"""Lays out int8 products for dot-product instructions: four terms of the sum to a 32-bit word."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class ByteProduct(Contract):
 
 
 def pack_integers(graph: Graph) -> Graph:
-    """Give integer products their weights in words, which the prologue then makes once.
+    """Pack the weights of integer products into words. The prologue then does so only once.
 
     Before: integer_contract("nk,kf->nf", x, w)
     After:  byte_product("nkt,kf->nf", x.reshape(n, -1, 4), every four rows of w as one of words)
@@ -61,7 +61,7 @@ def _pack(node: Node) -> Node | None:
     if isinstance(node.op, IntegerContract):
         return _product(node.op, *map(Tensor, node.inputs)).node
     if isinstance(node.op, FlipBits) and _is_step_windows(windows := node.inputs[0]):
-        # Flip each row once, so that the product can read the windows where they lie.
+        # Flip each row once, so that the product can read the windows without a copy.
         mask = Tensor(shapes.unbroadcast(node.inputs[1]))
         return windows.with_inputs(
             [flip_bits(Tensor(windows.inputs[0]), mask).node, windows.inputs[1]]
@@ -87,7 +87,7 @@ def _product(op: IntegerContract, x: Tensor, weights: Tensor) -> Tensor:
         depthwise = ByteProduct(left, summed + kept, result)
         if kept and column_letter(depthwise, x.node, signed) == kept[-1]:
             return depthwise(x, Tensor(signed))
-        return sum_of_products(op, x, weights)  # There is nothing to make register tiles of.
+        return sum_of_products(op, x, weights)  # It has no axis of columns to vectorise.
 
     x, others, run = _in_words(x, left, summed)
     outer = kept + columns[:-1] + "".join(c for c in others if c in summed)
@@ -111,9 +111,9 @@ def _words(weights: Tensor) -> Tensor:
 
 
 def _in_words(x: Tensor, left: str, summed: str) -> tuple[Tensor, str, str]:
-    """`x` as (*others, words, TERMS), and the letters of the others and of the run in the words.
+    """`x` as (*others, words, TERMS), the letters of `others`, and those of the packed axes.
 
-    Bytes past the end of the run may hold anything, since their weights are zero.
+    Bytes past the end of the packed axes may hold anything, since their weights are zero.
     """
     node, op = x.node, x.node.op
     if left[-1:] and left[-1] in summed:
@@ -138,7 +138,7 @@ def _split(x: Tensor) -> Tensor:
 
 
 def _whole_rows(op: Windows, windows: Tensor) -> Tensor:
-    """Windows of few channels, with each of their rows as one run of whole words."""
+    """With few channels, merge a window's last axis with them, and pad that to whole words."""
     image, axis = Tensor(windows.node.inputs[0]), op.axis + len(op.sizes) - 1
     channels = math.prod(image.shape[axis + 1 :])
     spare = -op.sizes[-1] * channels % TERMS

@@ -1,25 +1,25 @@
-"""The matmul: register tiles of sums, over operands with any strides, in cache blocks.
+"""The float matmul, over operands with any strides: the choice of loop order and block sizes.
 
-Rows, columns and the summed depth may each be several axes, so the windows of a convolution are
-only addressing. Vectors run along the last column axis.
+Rows, columns and the summed depth may each be several axes, so a convolution needs no im2col
+copy. Vectors run along the last column axis.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dunnock.compiler.cpu.kernels.iteration import Position, Span
 from dunnock.compiler.cpu.matmul import few_rows
-from dunnock.compiler.cpu.matmul.tiles import WIDEST_WINDOW, Tiles
+from dunnock.compiler.cpu.matmul.tiles import WIDEST_WINDOW, CacheBlock, Sums, Tile, Tiles
 from dunnock.compiler.cpu.matmul.tiling import (
     UNBLOCKED_DEPTH,
     Tiling,
     choose_tiling,
     short_sum_tiling,
 )
-from dunnock.compiler.kernels import LEFT, RIGHT, Axis, Matmul, Role
+from dunnock.compiler.kernels import LEFT, RIGHT, Axis, Matmul
 from dunnock.compiler.llvm.builder import BYTE, FunctionBuilder, Index, Pointer, Value
 from dunnock.compiler.llvm.target import CACHE_LINE
 
@@ -49,14 +49,14 @@ def emit_matmul(
     code: FunctionBuilder, nest: Matmul, rows: Value, addresses: Sequence[Value]
 ) -> None:
     tiles = Tiles(code, nest, rows, addresses)
-    row_axis, count = nest.axes[tiles.rows[-1]], code.index(tiles.walker.extent(tiles.rows[-1]))
-    vectors = -(-nest.axes[tiles.columns[-1]].extent // tiles.lanes)
-    tiling, single = _tiling(tiles, vectors), choose_tiling(Axis(1), vectors, code.target.registers)
+    count = code.index(tiles.walker.extent(tiles.rows[-1]))
+    tiling, single = _tiling(tiles), choose_tiling(Axis(1), tiles.vectors, code.target.registers)
     if nest.packed:
         _packed_blocks(tiles, tiling)
         return
     adjacent = nest.accesses[RIGHT].strides[tiles.columns[-1]] == 1
     crowded = tiles.panels.crowd_l1(tiling.vectors, _depth_block(tiles))
+    wider = single.vectors > tiling.vectors
 
     def for_up_to(most: int, walk: Callable[[], None]) -> None:
         with code.when(count <= most):
@@ -67,19 +67,19 @@ def emit_matmul(
         for_up_to(few_rows.DOTTED_ROWS, lambda: few_rows.dot_products(tiles))
     elif adjacent and few_rows.suits_streaming(tiles, crowded):
         for_up_to(few_rows.STREAMED_ROWS, lambda: few_rows.stream(tiles, tiling))
-    elif adjacent and row_axis.scaled and single.vectors > tiling.vectors and not _is_short(tiles):
-        # One or two rows fill too few registers in a tall tile to hide the latency.
+    elif adjacent and tiles.row_axis.scaled and wider and not _is_short(tiles):
+        # With one or two rows, only a wider tile has enough accumulators to hide FMA latency.
         for_up_to(2, lambda: in_blocks(tiles, single, pack=False))
     several_tiles = nest.size(tiles.rows) > 2 * tiling.heights[0] or nest.axes[0].scaled
     in_blocks(tiles, tiling, pack=not adjacent or (several_tiles and crowded))
 
 
-def _tiling(tiles: Tiles, vectors: int) -> Tiling:
+def _tiling(tiles: Tiles) -> Tiling:
     nest, registers = tiles.nest, tiles.code.target.registers
-    rows = nest.axes[tiles.rows[-1]]
+    rows, vectors = tiles.row_axis, tiles.vectors
     if nest.packed:
         return choose_tiling(rows, vectors, registers, nest.packed // tiles.lanes)
-    if tiles.panels.channelwise:
+    if tiles.panels.depthwise:
         if nest.axes[tiles.depth[-1]].extent > WIDEST_WINDOW:
             return choose_tiling(rows, vectors, registers)
         # The rows of a tile share their loads, so it is tall, and leaves registers to hold them.
@@ -102,68 +102,59 @@ def _depth_block(tiles: Tiles) -> int:
 
 
 def in_blocks(tiles: Tiles, tiling: Tiling, *, pack: bool) -> None:
-    walker, panels, depth_block = tiles.walker, tiles.panels, _depth_block(tiles)
+    depth_block = _depth_block(tiles)
     row_bytes = (depth_block + tiles.nest.size(tiles.columns)) * tiles.item_bytes
     # Each block of rows reads the right operand again, which may cost a copy or a trip to L3.
     far = pack or tiles.nest.axes[tiles.depth[0]].scaled
     row_block = max(_BLOCK_BYTES // row_bytes, 192 if far else 96)
-    for shared in walker.grid(walker.whole(tiles.nest.axes_of(Role.KEPT))):
-        for rows, _ in walker.blocks(tiles.rows, row_block, tiling.heights[0]):
-            for depth, first in walker.blocks(tiles.depth, depth_block):
-                ahead = _next_block(tiles, shared, rows, depth, tiling)
-                for columns, vectors in tiles.strips(walker.whole(tiles.columns), tiling):
-                    at = shared | columns
-                    panel = (
-                        panels.packed(at, depth, vectors) if pack else panels.in_place(at, vectors)
-                    )
-                    for corner, height in tiles.corners(rows, tiling):
-                        for cursor in ahead:
-                            cursor.advance()
-                        if first is not None:
-                            _prefetch_result(tiles, at | corner, height, len(vectors))
-                        if panels.channelwise:
-                            sums = tiles.channel_sums(at | corner, height, depth, panel, vectors)
-                        else:
-                            sums = tiles.sums(at | corner, height, depth, panel)
-                        tiles.write(at | corner, sums, vectors, first)
+
+    def micro_kernel(block: CacheBlock, ahead: list[_Prefetcher], tile: Tile) -> Sums:
+        for prefetcher in ahead:
+            prefetcher.advance()
+        if block.first is not None:
+            _prefetch_result(tiles, tile)
+        return tiles.depthwise_sums(tile) if tiles.panels.depthwise else tiles.sums(tile)
+
+    for block in tiles.blocks(tiling, row_block, depth_block):
+        kernel = functools.partial(micro_kernel, block, _next_block(tiles, block, tiling))
+        tiles.multiply(block, tiling, kernel, tiles.panels.packed if pack else None)
 
 
 def _packed_blocks(tiles: Tiles, tiling: Tiling) -> None:
-    """Packed weights are read in the order in which they lie, a block ahead of the arithmetic."""
+    """For prepacked weights, the depth loop is inside the panel loop, so they are read in order."""
     code, walker, nest = tiles.code, tiles.walker, tiles.nest
     row_bytes = nest.packed * tiles.item_bytes
-    for shared in walker.grid(walker.whole(nest.axes_of(Role.KEPT))):
-        for rows, _ in walker.blocks(tiles.rows, _PACKED_ROWS, tiling.heights[0]):
-            # The tiles of a block share the fetching of the next.
-            count = code.index(math.prod(span.count for span in rows)).at_least(1)
-            step = (code.index(row_bytes * tiling.heights[0]) // count + 1).at_most(CACHE_LINE)
-            for columns, vectors in tiles.strips(walker.whole(tiles.columns), tiling):
-                at = shared | columns
-                panel = tiles.panels.in_place(at, vectors)
-                for depth, first in walker.blocks(tiles.depth, UNBLOCKED_DEPTH):
-                    start = tiles.elements.locate(RIGHT, at | {s.axis: s.start for s in depth})
-                    after = start + nest.packed * math.prod(span.count for span in depth)
-                    ahead = _Prefetcher(code.variable(after.address), 1, step)
-                    for corner, height in tiles.corners(rows, tiling):
-                        sums = tiles.sums(at | corner, height, depth, panel, ahead.advance)
-                        tiles.write(at | corner, sums, vectors, first)
+    for shared, rows, _, _ in tiles.blocks(tiling, _PACKED_ROWS):
+        # Each tile of a block prefetches its share of the next block's weights.
+        count = code.index(math.prod(span.count for span in rows)).at_least(1)
+        step = (code.index(row_bytes * tiling.heights[0]) // count + 1).at_most(CACHE_LINE)
+        for columns, vectors in tiles.strips(walker.whole(tiles.columns), tiling):
+            at = shared | columns
+            panel = tiles.panels.in_place(at, vectors)
+            for depth, first in walker.blocks(tiles.depth, UNBLOCKED_DEPTH):
+                start = tiles.elements.locate(RIGHT, at | {s.axis: s.start for s in depth})
+                after = start + nest.packed * math.prod(span.count for span in depth)
+                ahead = _Prefetcher(code.variable(after.address), 1, step)
+                for corner, height in tiles.corners(rows, tiling):
+                    sums = tiles.sums(Tile(at | corner, height, depth, panel), ahead.advance)
+                    tiles.write(at | corner, sums, vectors, first)
 
 
-def _prefetch_result(tiles: Tiles, at: Position, height: int, vectors: int) -> None:
+def _prefetch_result(tiles: Tiles, tile: Tile) -> None:
     """A wide result has left the cache by the time that the next block is added to it."""
     if tiles.nest.size(tiles.columns) < 256 or tiles.nest.stores[0].accumulates:
         return
     slot, row_axis = tiles.nest.stores[0].access, tiles.rows[-1]
-    for row in range(height):
-        start = tiles.elements.locate(slot, at | {row_axis: at[row_axis] + row})
-        for column in range(vectors * tiles.lanes - 1, 0, -CACHE_LINE // tiles.item_bytes):
+    width = len(tile.panel.vectors) * tiles.lanes
+    for row in range(tile.height):
+        start = tiles.elements.locate(slot, tile.at | {row_axis: tile.at[row_axis] + row})
+        for column in range(width - 1, 0, -CACHE_LINE // tiles.item_bytes):
             (start + column).prefetch()
 
 
-def _next_block(
-    tiles: Tiles, at: Position, rows: list[Span], depth: list[Span], tiling: Tiling
-) -> list[_Prefetcher]:
-    """In a sum over the batch, both operands stream through; fetch their next rows early."""
+def _next_block(tiles: Tiles, block: CacheBlock, tiling: Tiling) -> list[_Prefetcher]:
+    """A sum over the batch reads each row of both operands once, so prefetch the next block's."""
+    at, rows, depth, _ = block
     span, height = depth[0], tiles.nest.size(tiles.rows)
     if not tiles.nest.axes[span.axis].scaled or len(depth) > 1 or rows[-1].most < height:
         return []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dunnock.compiler.cpu.kernels.elements import load_vector
 from dunnock.compiler.cpu.kernels.iteration import Span
 from dunnock.compiler.cpu.kernels.transpose import lane_sums
-from dunnock.compiler.cpu.matmul.tiles import Tiles
+from dunnock.compiler.cpu.matmul.tiles import Tile, Tiles
 from dunnock.compiler.cpu.matmul.tiling import Tiling
 from dunnock.compiler.kernels import LEFT, RIGHT
 from dunnock.compiler.llvm.builder import Pointer
@@ -13,8 +13,8 @@ from dunnock.compiler.llvm.target import CACHE_LINE
 from dunnock.graph import tree
 
 DOTTED_ROWS, STREAMED_ROWS = 8, 16
-_FAR_BYTES = 320 * 1024  # A matrix larger than this doesn't stay in L2.
-_STREAMED_DEPTH, _STREAMED_BYTES = 16, 4096  # Of the block that one pass reads.
+_L2_BYTES = 320 * 1024  # A matrix larger than this doesn't stay in L2.
+_STREAMED_DEPTH, _STREAMED_BYTES = 16, 4096  # The rows that one pass reads, and bytes of each.
 
 
 def suits_dot_products(tiles: Tiles) -> bool:
@@ -51,10 +51,10 @@ def dot_products(tiles: Tiles) -> None:
 
 def suits_streaming(tiles: Tiles, crowded: bool) -> bool:
     axes = tiles.nest.axes
-    if not tiles.is_matrix or tiles.code.target.is_microcontroller:
+    if not tiles.is_matrix or tiles.code.target.has_small_stack:
         return False
     rows, columns, depth = (axes[n].extent for n in (*tiles.rows, *tiles.columns, *tiles.depth))
-    large = crowded or depth * columns * tiles.item_bytes > _FAR_BYTES
+    large = crowded or depth * columns * tiles.item_bytes > _L2_BYTES
     return large and rows <= STREAMED_ROWS and depth > 2 * _STREAMED_DEPTH and columns >= 128
 
 
@@ -77,7 +77,7 @@ def stream(tiles: Tiles, tiling: Tiling) -> None:
                 panel = tiles.panels.in_place(at, vectors)
                 for corner, height in tiles.corners(walker.whole(tiles.rows), tiling):
                     tile = stack + (corner[row_axis] * pitch + at[column_axis] - start)
-                    sums = tiles.sums(at | corner, height, [block], panel)
+                    sums = tiles.sums(Tile(at | corner, height, [block], panel))
                     places = [
                         [tile + (row * pitch + n * tiles.lanes) for n in range(len(vectors))]
                         for row in range(height)

@@ -20,7 +20,7 @@ _NEAR_BYTES = 128 * 1024  # Weights this small stay in L2, which feeds a tile fa
 
 @dataclass(frozen=True)
 class Panel:
-    """The columns that one tile spans."""
+    """The right operand's columns that one tile reads."""
 
     pointer: Pointer
     strides: Sequence[int]
@@ -30,7 +30,7 @@ class Panel:
 
     @property
     def live_half(self) -> range | None:
-        """The half of the last vector that has all its columns, if one does."""
+        """The half of the last vector that holds all its real columns, if they fit in half."""
         width = self.vectors[-1].width
         if 2 * max(self.overlap, self.padding) < width:
             return None
@@ -43,7 +43,7 @@ class Panel:
         return [load_vector(start + n, each) for n, each in zip(columns, self.vectors, strict=True)]
 
     def in_order(self, sums: list[Value]) -> list[Value]:
-        """A row of sums of what `load` gave, with the overlap shifted out."""
+        """A row of sums, with the last vector shifted to undo the overlap."""
         if not self.overlap:
             return sums
         return [
@@ -60,17 +60,16 @@ class Panels:
         self.lanes = lanes_for(self.code.target, dtype, self.nest.packed or columns)
         self.element = elements.pointers[RIGHT].element
         self.strides = self.nest.accesses[RIGHT].strides
-        # The left operand has the columns too, as in a depthwise convolution.
-        self.channelwise = self.nest.accesses[LEFT].strides[self.axis] != 0
+        # In a depthwise convolution the left operand varies along the columns too.
+        self.depthwise = self.nest.accesses[LEFT].strides[self.axis] != 0
 
     def crowd_l1(self, vectors: int, depth_block: int) -> bool:
-        """Whether a panel, where it lies, straddles cache lines or falls in too few sets."""
+        """Whether an unpacked panel would straddle cache lines or cause conflict misses."""
         depth = self.nest.axes_of(Role.REDUCED)
         pitch = abs(self.strides[depth[-1]]) * self.element.bits // 8
         compact = pitch <= 2 * vectors * self.code.target.vector_bits // 8
         near = not self.nest.axes[depth[0]].scaled and pitch * self.nest.size(depth) <= _NEAR_BYTES
-        # A microcontroller has little stack.
-        if compact or near or self.channelwise or self.code.target.is_microcontroller:
+        if compact or near or self.depthwise or self.code.target.has_small_stack:
             return False
         sets = _L1_SETS * CACHE_LINE // max(math.gcd(pitch, _L1_SETS * CACHE_LINE), CACHE_LINE)
         conflicts = sets <= _L1_SETS // 4 and depth_block > sets * _L1_WAYS // 2
@@ -81,7 +80,7 @@ class Panels:
         assert isinstance(last.count, int)
         if self.nest.packed:
             return self._filled(pointer, self.strides, vectors)
-        if self.nest.axes[self.axis].extent < self.lanes or self.channelwise:
+        if self.nest.axes[self.axis].extent < self.lanes or self.depthwise:
             return Panel(pointer, self.strides, vectors)
         whole = [*others, Lanes(self.lanes, self.lanes)]
         return Panel(pointer, self.strides, whole, self.lanes - last.count)

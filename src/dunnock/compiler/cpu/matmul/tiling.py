@@ -8,7 +8,7 @@ from dunnock.compiler.kernels import Axis
 from dunnock.compiler.llvm.builder import Value
 from dunnock.compiler.llvm.target import Target
 
-# A sum no longer than this is taken in one piece, so it can have an epilogue.
+# A depth up to this is not cut into blocks, so the matmul can have a fused epilogue.
 UNBLOCKED_DEPTH = 576
 
 _MULTIPLY_ADDS_PER_CYCLE = 2
@@ -20,25 +20,25 @@ _TALLEST_WITH_EVERY_HEIGHT = 7  # Each height is more code to compile.
 
 @dataclass(frozen=True)
 class Tiling:
-    """Tiles `vectors` wide. The first height is used wherever it fits; the others finish."""
+    """Tiles `vectors` wide. The first height is the main one; the others take leftover rows."""
 
     vectors: int
     heights: tuple[int, ...]
 
     def takes(self, height: int, left: Value) -> Value:
-        """Whether to use this height next, with `left` rows to go. The tallest is asked first.
+        """Whether to use this height next, with `left` rows to go. Heights are tried tallest first.
 
         A short tile is bound by multiply-add latency, so the last two share their rows evenly.
         """
         tallest = self.heights[0]
         if len(self.heights) == tallest > 2:
             return left.equals(height) | (left >= max(2 * height - 1, tallest + 1))
-        if height == tallest and self.awkward:
-            return (left >= height) & ~left.equals(self.awkward)
+        if height == tallest and self.halved_remainder:
+            return (left >= height) & ~left.equals(self.halved_remainder)
         return left >= height
 
     @property
-    def awkward(self) -> int | None:
+    def halved_remainder(self) -> int | None:
         """A remainder of rows that two equal tiles cover better than a tall and a short one."""
         rows = self.heights[0] + 2
         return rows if rows > 6 and rows % 2 == 0 and rows // 2 in self.heights else None
@@ -49,7 +49,8 @@ class Tiling:
         total = 0.0
         for height in self.heights:
             count = rows // height
-            if height == self.heights[0] and count and rows % height + height == self.awkward:
+            is_main = height == self.heights[0]
+            if is_main and count and rows % height + height == self.halved_remainder:
                 count -= 1
             rows -= count * height
             total += count * sum(n * _cycles(height, width) for width, n in panels if width)
@@ -63,12 +64,12 @@ def _cycles(height: int, width: int) -> float:
 
 
 def lanes_for(target: Target, dtype: str, columns: int) -> int:
-    """A few columns take a shorter vector, of which a processor may multiply more at once."""
+    """Few columns get a narrower vector, which some processors multiply at a higher rate."""
     return min(target.lanes(dtype), max(1 << (columns - 1).bit_length(), 4))
 
 
 def short_sum_tiling(rows: Axis, vectors: int) -> Tiling:
-    """Little code, for a sum so short that the processor overlaps one tile with the next."""
+    """Small tiles, for a depth so short that out-of-order execution overlaps successive tiles."""
     width = min(vectors, 4)
     height = 4 // width if rows.scaled else min(4 // width, rows.extent)
     return Tiling(width, (height, 1) if height > 1 else (1,))

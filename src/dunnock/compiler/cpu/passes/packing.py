@@ -1,4 +1,4 @@
-"""Weights that stay the same from call to call are laid out once, as a matmul's tiles read them."""
+"""Weight prepacking: constant weights are copied once into the layout that a matmul reads."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 from dunnock.compiler.cpu.matmul.tiling import choose_tiling, lanes_for
 from dunnock.compiler.fusion import left_operand
 from dunnock.compiler.kernels import Axis
-from dunnock.compiler.llvm.target import CACHE_LINE, Target
+from dunnock.compiler.llvm.target import CACHE_LINE, Target, odd_multiple
 from dunnock.compiler.passes.lowered import Unpacked, copy
 from dunnock.compiler.passes.prologue import steady_nodes
 from dunnock.compiler.passes.simplify import column_letter
@@ -21,11 +21,11 @@ from dunnock.ops.products import Contract
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.windows import Windows
 
-_SMALLEST_BYTES = 64 * 1024  # A smaller matrix is read as quickly where it lies.
+_SMALLEST_BYTES = 64 * 1024  # A smaller matrix is read as quickly unpacked.
 
 
 def pack_weights(graph: Graph, target: Target) -> Graph:
-    """Give matmuls their steady operands in panels, which the prologue will then make.
+    """Pack the matmul operands that depend only on weights. The prologue then does so once.
 
     Before: x @ w
     After:  x @ unpacked(copy(w.reshape(depth, panels, width).transpose(1, 0, 2)))
@@ -62,7 +62,7 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
 
 
 def _tile_rows(x: Node, extents: list[object]) -> Axis:
-    """The axis down which tiles will run. The rows of windows don't join up into one."""
+    """The matmul's innermost row axis. The axes of sliding windows can't be merged into one."""
     extents = [n for n in extents if n != 1]
     extents = extents[-1:] if isinstance(x.op, Windows) else extents
     fixed = [n for n in extents if isinstance(n, int)]
@@ -105,8 +105,7 @@ def lay_out_loop_weights(contract: Contract, node: Node) -> tuple[Contract, list
         weights = shapes.moveaxis(Tensor(operands[position]), term.index(column), -1)
         terms[position] = term.replace(column, "") + column
         axis, width = weights.ndim - 1, weights.shape[-1]
-        per_line = CACHE_LINE // ITEM_BYTES[weights.dtype]
-        pitch = (-(-width // per_line) | 1) * per_line
+        pitch = odd_multiple(width, CACHE_LINE // ITEM_BYTES[weights.dtype])
         padded = shapes.pad_axis(Tensor(copy(weights.node)), axis, 0, pitch - width)
         operands[position] = shapes.Slice(axis, 0, width)(padded).node
     return replace(contract, left=terms[0], right=terms[1]), operands

@@ -1,4 +1,4 @@
-"""Convolutions three to five wide, in as few as a quarter of the multiplications.
+"""Winograd convolution, for kernels three to five wide.
 
 Along one axis, Winograd's F(m, r) gets m outputs from m + r - 1 products, not m * r (Lavin and
 Gray, 2016): `y = output @ ((kernel @ w) * (input @ x))`. Each axis has its own m, and 1 is direct.

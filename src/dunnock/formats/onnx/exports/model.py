@@ -116,11 +116,9 @@ def _to_file(b: Builder, port: Placement, name: str, node: Node) -> Any:
 
 def _shortest(node: Node) -> int:
     """The fewest steps in an input that leave this node one. ONNX Runtime needs at least one."""
-    needed = 1
     if isinstance(node.rows, Steps) and isinstance(node.rows.source, str):
-        for factor, offset, stride in reversed(node.rows.resizes):
-            needed = max(-((offset - needed * stride) // factor), 1)
-    return needed
+        return node.rows.shortest_source()
+    return 1
 
 
 def _inputs(b: Builder, inputs: Mapping[str, Node], notes: Notes, *, whole: bool) -> list[Any]:

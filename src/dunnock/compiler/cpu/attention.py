@@ -1,31 +1,45 @@
-"""The attention kernel. It takes one head of one segment at a time, so that all stays in cache.
+"""Flash attention, one head of one sample at a time, so that the scores never leave the cache.
 
     for each chunk of keys:
         transpose it, unless there is only one query
         for each block of the queries that see it:
             scores = queries @ keys, only for the columns that the block sees
-            each query's peak, and then the terms of each pair, in place
+            each query's maximum, and then the softmax terms of each score, in place
             results += weights @ vectors
 
-The peaks must be known before the terms. Where the keys take more than one chunk, a first pass
-over all of them finds only the peaks.
+There is no online rescaling, which would tie the kernel to softmax. If the keys take more than
+one chunk, a first pass over all of them finds only the maxima.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from dunnock.compiler.cpu.attention.operands import Operands
-from dunnock.compiler.cpu.attention.products import Matrix, multiply, widest_tile
 from dunnock.compiler.cpu.kernels.elements import Elements, load_vector, store_vector
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Span, Walker
 from dunnock.compiler.cpu.kernels.transpose import lane_sums, transposed
-from dunnock.compiler.kernels import Access, Attention, Axis, Dots, Map, Store, Sums, Term, identity
+from dunnock.compiler.cpu.matmul.tiles import CacheBlock, Tiles
+from dunnock.compiler.cpu.matmul.tiling import Tiling
+from dunnock.compiler.kernels import (
+    ROW,
+    Access,
+    Attention,
+    Axis,
+    Dots,
+    Map,
+    Matmul,
+    Role,
+    Store,
+    Sums,
+    Term,
+    identity,
+)
 from dunnock.compiler.llvm.builder import INT32, STORED, FunctionBuilder, Index, Pointer, Value
-from dunnock.compiler.llvm.segment import Range
+from dunnock.compiler.llvm.segment import Range, Segment
 
-_BLOCK, _CHUNK, _RUN = 16, 256, 1024  # Queries, keys, and the queries that share a transposition.
+_BLOCK, _CHUNK, _RUN = 16, 256, 1024  # Queries; keys; queries that share transposed keys.
 _ONE_QUERY_CHUNK = 2048
 _TRANSPOSED_BYTES = 128 * 1024
 _SMALL_STACK_BLOCK, _SMALL_STACK_CHUNK = 4, 8
@@ -35,27 +49,60 @@ def emit_attention(
     code: FunctionBuilder, kernel: Attention, rows: Value, addresses: Sequence[Value]
 ) -> None:
     for segment in code.range(0, Walker(code, [kernel.segments], rows).extent(0)):
-        _Segment(code, kernel, Operands(code, kernel, addresses, segment)).attend()
+        _SegmentWriter(code, kernel, _Operands(code, kernel, addresses, segment)).attend()
 
 
-class _Segment:
-    def __init__(self, code: FunctionBuilder, kernel: Attention, operands: Operands) -> None:
+class _Matrix(NamedTuple):
+    """Its first element, and the strides from row to row and from column to column."""
+
+    start: Pointer
+    down: int
+    across: int
+
+
+class _Operands(Segment):
+    def each_head(self) -> Iterator[None]:
+        for head in self.code.range(0, self.kernel.heads):
+            self.head = head
+            yield
+
+    def rows(self, slot: int, first: Index) -> _Matrix:
+        """The current head's slice of an operand, from row `first` on."""
+        return _Matrix(self.row(slot, first), self.kernel.accesses[slot].strides[ROW], 1)
+
+    def stretches(self, slot: int, rows: Range) -> Iterator[tuple[Range, _Matrix]]:
+        """Split rows into evenly strided parts: the KV cache, which may wrap, and the new keys."""
+        if slot not in self._histories:
+            yield rows, self.rows(slot, rows.start)
+            return
+        code, cached, (_, past, ring) = self.code, self._tables.offsets, self._histories[slot]
+        start, stop = code.variable(rows.start), rows.stop.at_most(cached)
+        with code.loop(lambda: start.load() < stop):
+            first, wrap = start.load(), (ring or 0) - self._tables.oldest
+            part = Range(first, (first < wrap).select(stop.at_most(wrap), stop))
+            yield part, _Matrix(self.key(slot, first), self.kernel.accesses[past].strides[ROW], 1)
+            start.store(part.stop)
+        part = Range(rows.start.at_least(cached), rows.stop)
+        with code.when(part.count > 0):
+            yield part, self.rows(slot, part.start - cached)
+
+
+class _SegmentWriter:
+    def __init__(self, code: FunctionBuilder, kernel: Attention, operands: _Operands) -> None:
         self.code, self.kernel, self.operands = code, kernel, operands
-        self.dtype, self.one_query = (
-            kernel.accesses[kernel.stores[0].access].dtype,
-            kernel.queries == 1,
-        )
+        self.dtype = kernel.accesses[kernel.stores[0].access].dtype
+        self.one_query = kernel.queries == 1
         self.lanes, element = code.target.lanes(self.dtype), STORED[self.dtype]
 
         weighted = [each.store for each in kernel.sums]
-        self.peaks, self.totals = kernel.reductions("maximum"), kernel.reductions("add")
+        self.maxima, self.totals = kernel.reductions("maximum"), kernel.reductions("add")
         self.key_sizes = {} if self.one_query else {each.keys: each.size for each in kernel.dots}
         self.block, self.chunk = self._block_and_chunk(element.bits // 8)
-        self.pitch = self.chunk + self.lanes  # Not a power of two, which would crowd the cache.
+        self.pitch = self.chunk + self.lanes  # Not a power of two, to avoid conflict misses.
         self.transposed_keys = {
             slot: code.allocate(element, size * self.pitch) for slot, size in self.key_sizes.items()
         }
-        # Each pair's weights take the places of its scores.
+        # The weights overwrite the scores.
         weights = list(dict.fromkeys(store.term for store in weighted))
         buffers = range(max(len(kernel.dots), len(weights)))
         self.scores = [code.allocate(element, self.block * self.pitch) for _ in buffers]
@@ -64,7 +111,7 @@ class _Segment:
 
     def _block_and_chunk(self, item_bytes: int) -> tuple[int, int]:
         block, chunk = _BLOCK, _ONE_QUERY_CHUNK if self.one_query else _CHUNK
-        if self.code.target.is_microcontroller:
+        if self.code.target.has_small_stack:
             block, chunk = _SMALL_STACK_BLOCK, _SMALL_STACK_CHUNK * (8 if self.one_query else 1)
         fitting = _TRANSPOSED_BYTES // max(item_bytes * sum(self.key_sizes.values()), 1)
         chunk = max(min(chunk, fitting, self.kernel.keys or chunk), 1)
@@ -77,7 +124,7 @@ class _Segment:
         fitting = (self.chunk - window + 1) // self.block * self.block if window else 0
         for run in operands.extent().pieces(fitting if 4 * fitting >= self.chunk else _RUN):
             keys = operands.seen_by(run)
-            passes = (keys.count > self.chunk).select(code.index(2), 1) if self.peaks else 1
+            passes = (keys.count > self.chunk).select(code.index(2), 1) if self.maxima else 1
             for _ in operands.each_head():
                 for number in code.range(0, passes):
                     first, last = (code.index(number).equals(n) for n in (0, passes - 1))
@@ -100,9 +147,9 @@ class _Segment:
                     self._score_one(dots, scores, chunk)
                 else:
                     self._score(dots, scores, block, columns)
-            if self.peaks:
+            if self.maxima:
                 with code.when(first):
-                    self._sweep(block, chunk, columns, self.peaks, {})
+                    self._sweep(block, chunk, columns, self.maxima, {})
             with code.when(last):
                 self._sweep(block, chunk, columns, self.totals, self.weights)
                 for sums in kernel.sums:
@@ -124,7 +171,7 @@ class _Segment:
                         store_vector(start + feature, blank, lanes)
 
     def _keys_by_vector(self, slot: int, chunk: Range) -> Iterator[tuple[Index, list[Pointer]]]:
-        """A key for each lane. The last also fills the columns after it, which are masked later."""
+        """A key for each lane. Lanes past the end repeat the last key, and are masked later."""
         for column in self.code.range(0, chunk.count, self.lanes):
             first, last = chunk.start + column, chunk.stop - 1
             times = (last.at_most(first + lane) for lane in range(self.lanes))
@@ -154,15 +201,15 @@ class _Segment:
         queries = self.operands.rows(dots.queries, block.start)
         count = (columns.count + (self.lanes - 1)) & -self.lanes
         done = self.code.variable(0)
-        for vectors in dict.fromkeys([widest_tile(self.code.target), 2, 1]):
+        for vectors in dict.fromkeys([_widest_tile(self.code), 2, 1]):
             width = vectors * self.lanes
             if width > self.chunk:
                 continue
             with self.code.loop(lambda: count - done.load() >= width):  # noqa: B023
                 column = columns.start + done.load()
-                keys = Matrix(self.transposed_keys[dots.keys] + column, self.pitch, 1)
-                result = Matrix(scores + column, self.pitch, 1)
-                multiply(self.dtype, queries, keys, result, (block.count, width, dots.size))
+                keys = _Matrix(self.transposed_keys[dots.keys] + column, self.pitch, 1)
+                result = _Matrix(scores + column, self.pitch, 1)
+                _multiply(self.dtype, queries, keys, result, (block.count, width, dots.size))
                 done.store(done.load() + width)
 
     def _sweep(
@@ -173,7 +220,7 @@ class _Segment:
         reductions: Sequence[Store],
         weights: dict[int, Pointer],
     ) -> None:
-        """Compute each pair's terms. Combine some for each query, and store others as weights."""
+        """The elementwise work on scores: reduce some terms per query, and store the weights."""
         code, elements = self.code, self._elements(block)
         kind = STORED[self.dtype].times(self.lanes)
         blanks = [code.literal(identity(str(s.combine), self.dtype), kind) for s in reductions]
@@ -228,18 +275,18 @@ class _Segment:
         result = self.operands.rows(sums.store.access, kept.start)
         for part, vectors in self.operands.stretches(sums.vectors, summed):
             if sums.for_keys:
-                left = Matrix(weights + keys.start, 1, self.pitch)
+                left = _Matrix(weights + keys.start, 1, self.pitch)
             else:
-                left = Matrix(weights + part.start, self.pitch, 1)
+                left = _Matrix(weights + part.start, self.pitch, 1)
             shape = 1 if self.one_query and not sums.for_keys else kept.count, sums.size, part.count
-            multiply(self.dtype, left, vectors, result, shape, adds=True)
+            _multiply(self.dtype, left, vectors, result, shape, adds=True)
 
     def _counting(self, first: Value) -> Value:
         return first.convert("i32").splat(self.lanes) + self.code.vector(range(self.lanes), "i32")
 
 
 def _joined(store: Store, a: Value, b: Value) -> Value:
-    """A peak may lose a NaN, since the score itself passes it on."""
+    """The maximum may drop a NaN, since the NaN score reaches the result anyway."""
     return b.at_least(a) if store.combine == "maximum" else a + b
 
 
@@ -247,3 +294,42 @@ def _across_lanes(store: Store, vector: Value) -> Value:
     while (half := vector.kind.lanes // 2) > 0:
         vector = _joined(store, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
     return vector.lane(0)
+
+
+def _multiply(
+    dtype: str,
+    left: _Matrix,
+    right: _Matrix,
+    result: _Matrix,
+    shape: tuple[Index, int, Index],
+    *,
+    adds: bool = False,
+) -> None:
+    """Store `left @ right`, or add it. `shape` is the rows, the columns and the depth."""
+    rows, columns, depth = shape
+    code, most = left.start.address.code, depth if isinstance(depth, int) else 1
+    row_axis = Axis(rows, Role.ROW) if isinstance(rows, int) else Axis(1, Role.ROW, scaled=True)
+    axes = row_axis, Axis(columns, Role.COLUMN), Axis(most, Role.REDUCED)
+    strides = (
+        (left.down, 0, left.across),
+        (0, right.across, right.down),
+        (result.down, result.across, 0),
+    )
+    store = Store(0, 2, "add", accumulates=True) if adds else Store(0, 2)
+    nest = Matmul(
+        axes, tuple(Access(dtype, x) for x in strides), (Term("matmul", dtype),), (store,)
+    )
+    addresses = [each.start.address for each in (left, right, result)]
+    tiles = Tiles(code, nest, code.index(rows), addresses)
+
+    # The main height divides a block of queries. Each other height is more code to compile.
+    width = min(-(-columns // tiles.lanes), _widest_tile(code))
+    heights = (8, 3, 1) if 9 * width < code.target.registers else (4, 1)
+    tiling = Tiling(width, heights if row_axis.scaled else (1,))
+    block = CacheBlock({}, tiles.walker.whole(tiles.rows), [Span(2, 0, depth, most)], None)
+    tiles.multiply(block, tiling, tiles.sums)
+
+
+def _widest_tile(code: FunctionBuilder) -> int:
+    """In vectors, such that four rows of sums fit in the registers."""
+    return 4 if code.target.registers > 16 else 3

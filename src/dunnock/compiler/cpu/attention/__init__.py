@@ -1,1 +1,0 @@
-"""The CPU's attention kernel."""

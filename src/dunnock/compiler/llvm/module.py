@@ -1,0 +1,69 @@
+"""An LLVM module: its function definitions, and its text."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from dunnock.compiler.llvm.builder import (
+    BYTE,
+    INT64,
+    POINTER,
+    VOID,
+    FunctionBuilder,
+    Globals,
+    Kind,
+    Pointer,
+)
+from dunnock.compiler.llvm.target import Target
+
+_PAGE_BYTES = 4096
+
+
+class Module(Globals):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.functions: dict[str, FunctionBuilder] = {}
+        if target.is_windows:
+            self._define_stack_probe()
+
+    @contextlib.contextmanager
+    def function(
+        self, name: str, result: Kind, *parameters: Kind, public: bool = False
+    ) -> Iterator[FunctionBuilder]:
+        """Define a function. One that returns a value must `finish` with it."""
+        code = self.functions[name] = FunctionBuilder(self, parameters)
+        yield code
+        code.emit(VOID, "ret void" if result is VOID else "unreachable")
+        signature = f"{result} @{name}({', '.join(map(str, code.parameters))})"
+        linkage = "" if public else "internal "
+        attributes = "#0"
+        if public and self.target.architecture == "wasm32":
+            attributes += f' "wasm-export-name"="{name}"'
+        self._definitions.append(f"define {linkage}{signature} {attributes} {{\n{code.body}\n}}\n")
+
+    def _define_stack_probe(self) -> None:
+        """Our own `__chkstk`: Windows grows a stack only if its pages are touched in order.
+
+        The caller passes its frame's size in RAX, and needs that and every other register kept.
+        RAX is `regcall`'s first argument, and its result.
+        """
+        code = FunctionBuilder(self, [INT64])
+        [size], top = code.parameters, code.intrinsic("addressofreturnaddress.p0", POINTER)
+        for depth in code.range(0, size + _PAGE_BYTES, _PAGE_BYTES):
+            page = Pointer(top, BYTE) + -code.index(depth).at_most(size)
+            code.emit(BYTE, f"load volatile i8, {page.address}")
+        code.emit(VOID, f"ret {size}")
+        self._definitions.append(
+            f"define internal x86_regcallcc i64 @stack.probe({size}) nounwind "
+            f'"no_caller_saved_registers" {{\n{code.body}\n}}\n'
+        )
+
+    def __str__(self) -> str:
+        # LLVM would otherwise split 512-bit vectors on processors that prefer narrower ones.
+        bits = self.target.vector_bits
+        widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        header = f'target triple = "{self.target.triple}"\n'
+        probe = ' "probe-stack"="stack.probe"' if self.target.is_windows else ""
+        attributes = f'attributes #0 = {{ nounwind "no-builtins" {widths}{probe} }}\n'
+        return "\n".join([header, *self._definitions, *self.declarations, attributes])
