@@ -114,8 +114,9 @@ class Standalone:
         shard = [places[Home.PARTIAL]]
         for kind in self._program.row_types:
             shard += [code.index(0), count(kind), places[kind]]
-        words = {Word.THREADS: code.index(1), Word.SHARDS: code.index(1)}
-        words |= {
+        words: dict[int, Value] = {
+            Word.THREADS: code.index(1),
+            Word.SHARDS: code.index(1),
             Word.SEGMENT: code.index(0),
             Word.SHARD_TABLE: _table(code, dict(enumerate(shard))),
             Word.SCRATCH: places[Home.SCRATCH],
@@ -128,9 +129,7 @@ class Standalone:
             out, total = Pointer(places[buffer], STORED[buffer.type.dtype]), count(rows_of(op))
             fill_table(op, out, samples, 0, total, lambda _: total)  # noqa: B023
         slots = {self._program.slots[buffer]: address for buffer, address in addresses.items()}
-        return code.call(
-            self._run, INT32, _table(code, {int(w): x for w, x in words.items()} | slots)
-        )
+        return code.call(self._run, INT32, _table(code, words | slots))
 
     @property
     def _regions(self) -> dict[object, tuple[Rows | int, int]]:
@@ -149,5 +148,5 @@ class Standalone:
 def _table(code: FunctionBuilder, words: dict[int, Value]) -> Value:
     table = code.allocate(code.word, max(words) + 1)
     for number, value in words.items():
-        table[number] = value
+        table[int(number)] = value
     return table.address

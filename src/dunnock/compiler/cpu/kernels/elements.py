@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Position
 from dunnock.compiler.kernels import Lookup, Matmul, Nest, Store
@@ -129,6 +130,18 @@ class Elements:
             pointer = self.locate(slot, position, self._dummy)
             self._prefetch(slot, pointer, lanes)
             store_vector(pointer, self._joined(store, pointer, lanes, value), lanes)
+
+    def block_stores(
+        self, stores: Sequence[Store], first: Value | None
+    ) -> Iterator[Sequence[Store]]:
+        """Branch on `first`, from `Walker.blocks`: only a sum's first block overwrites memory."""
+        if first is None or stores[0].accumulates:
+            yield stores
+            return
+        with self.code.when(first):
+            yield stores
+        with self.code.when(~first):
+            yield [replace(stores[0], combine=stores[0].combine or "add", accumulates=True)]
 
     def locate(self, slot: int, position: Position, otherwise: Value | None = None) -> Pointer:
         """An element's address. If its id is out of range, that of zeros or of `otherwise`."""

@@ -6,7 +6,6 @@ splits it into independent instructions.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 from dunnock.compiler.cpu.kernels.elements import Elements
@@ -76,7 +75,8 @@ class _Loop:
                 vector = combine(store.combine, *halves)
                 if half in totals:
                     vector = combine(store.combine, vector, totals[half][number].load())
-            self._flush(store, position, Lanes(1, 1), vector, first)
+            for [each] in self.elements.block_stores([store], first):
+                self.elements.write(each, position, Lanes(1, 1), vector)
 
     def _reduce_columns(self, position: Position, block: list[Span], first: Value | None) -> None:
         cut = [span for span in block if isinstance(span.start, Value)]
@@ -88,7 +88,9 @@ class _Loop:
             for inner in self.walker.grid(block, self.unroll):
                 self._vector(at | inner, lanes, totals)
             for store, total in zip(self.reductions, totals, strict=True):
-                self._flush(store, at, lanes, total.load(), first)
+                value = total.load()
+                for [each] in self.elements.block_stores([store], first):
+                    self.elements.write(each, at, lanes, value)
 
     def _row(self, position: Position, span: Span, totals: dict[int, list[Pointer]]) -> None:
         axis = self.nest.axes[-1]
@@ -112,25 +114,10 @@ class _Loop:
             total.store(combine(store.combine, total.load(), value))
 
     def _new_totals(self, width: int) -> list[Pointer]:
-        kinds = (
-            STORED[self.nest.terms[store.term].dtype].times(width) for store in self.reductions
-        )
+        kinds = (STORED[self.nest.terms[s.term].dtype].times(width) for s in self.reductions)
         starts = map(self.code.literal, map(self._identity, self.reductions), kinds)
         return [self.code.variable(start) for start in starts]
 
     def _identity(self, store: Store) -> float:
         assert store.combine
         return identity(store.combine, self.nest.terms[store.term].dtype)
-
-    def _flush(
-        self, store: Store, position: Position, lanes: Lanes, total: Value, first: Value | None
-    ) -> None:
-        if first is None:
-            self.elements.write(store, position, lanes, total)
-            return
-        with self.code.when(first):
-            self.elements.write(store, position, lanes, total)
-        with self.code.when(~first):
-            self.elements.write(
-                dataclasses.replace(store, accumulates=True), position, lanes, total
-            )

@@ -5,7 +5,6 @@ Float, bfloat16 and int8 products differ in their *micro-kernel*, which computes
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from dunnock.compiler.cpu.kernels.elements import Elements, load_vector
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Position, Span, Walker
 from dunnock.compiler.cpu.matmul.panels import Panel, Panels
 from dunnock.compiler.cpu.matmul.tiling import Tiling
-from dunnock.compiler.kernels import LEFT, Matmul, Role, Store
+from dunnock.compiler.kernels import LEFT, Matmul, Role
 from dunnock.compiler.llvm.builder import INT32, FunctionBuilder, Pointer, Value, offset
 
 WIDEST_WINDOW = 5  # A depthwise tile unrolls the taps of a window up to this wide.
@@ -128,12 +127,12 @@ class Tiles:
         wide = self.lanes * self.element.bits == 512 and self.code.target.has("avx512f")
         half = panel.live_half if wide else None
         widths = [*[self.lanes] * (len(panel.vectors) - 1), len(half) if half else self.lanes]
-        sums, rows = self.accumulators(height, widths), self._row_positions(tile)
+        sums = self.accumulators(height, widths)
         strides, moving = self.nest.accesses[LEFT].strides, self._ids_vary_with_depth
-        starts = [] if moving else self._left_rows(rows)
+        starts = [] if moving else self.left_rows(tile)
         for k in self.walker.grid(depth, unroll=3):
             if moving:
-                factors = self._left_rows([row | k for row in rows])
+                factors = self.left_rows(tile._replace(at=tile.at | k))
             else:
                 factors = [start + offset(strides, k) for start in starts]
             vectors = panel.load(k)
@@ -197,26 +196,19 @@ class Tiles:
 
     def left_rows(self, tile: Tile) -> list[Pointer]:
         """Where each of a tile's rows starts in the left operand."""
-        return self._left_rows(self._row_positions(tile))
-
-    def _row_positions(self, tile: Tile) -> list[Position]:
-        axis = self.rows[-1]
-        return [tile.at | {axis: tile.at[axis] + row} for row in range(tile.height)]
-
-    def _left_rows(self, rows: Sequence[Position]) -> list[Pointer]:
-        access = self.nest.accesses[LEFT]
-        if access.lookup and self.nest.accesses[access.lookup.ids].strides[self.rows[-1]]:
+        at, access, axis = tile.at, self.nest.accesses[LEFT], self.rows[-1]
+        if access.lookup and self.nest.accesses[access.lookup.ids].strides[axis]:
+            rows = [at | {axis: at[axis] + row} for row in range(tile.height)]
             return [self.elements.locate(LEFT, row) for row in rows]
-        first = self.elements.locate(LEFT, rows[0])
-        return [first + number * access.strides[self.rows[-1]] for number in range(len(rows))]
+        first = self.elements.locate(LEFT, at)
+        return [first + row * access.strides[axis] for row in range(tile.height)]
 
     def write(
         self, at: Position, sums: Sums, vectors: Sequence[Lanes], first: Value | None
     ) -> None:
-        """Apply the epilogue and store a tile. Later blocks of the depth add to the first's."""
-
-        def write(stores: Sequence[Store]) -> None:
-            row_axis, column_axis = self.rows[-1], self.columns[-1]
+        """Apply the epilogue and store a tile."""
+        row_axis, column_axis = self.rows[-1], self.columns[-1]
+        for stores in self.elements.block_stores(self.nest.stores, first):
             for row, row_sums in enumerate(sums):
                 here = at | {row_axis: at[row_axis] + row}
                 self.elements.enter_row(here)
@@ -226,15 +218,6 @@ class Tiles:
                     for store in stores:
                         self.elements.write(store, place, lanes, values[store.term])
             self.elements.leave_row()
-
-        stores = self.nest.stores
-        if first is None or stores[0].accumulates:
-            write(stores)
-            return
-        with self.code.when(first):
-            write(stores)
-        with self.code.when(~first):
-            write([dataclasses.replace(stores[0], combine="add", accumulates=True)])
 
 
 def read(accumulators: list[list[Pointer]]) -> Sums:
