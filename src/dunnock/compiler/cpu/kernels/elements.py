@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Position
 from dunnock.compiler.kernels import Lookup, Matmul, Nest, Store
@@ -23,7 +24,7 @@ Offset = tuple[Value, Value | None]  # What a lookup adds to an address, and whe
 
 
 def load_vector(pointer: Pointer, lanes: Lanes) -> Value:
-    """Consecutive elements, with zeros in the lanes that aren't real."""
+    """Consecutive elements, with zeros in the masked lanes."""
     code, count = pointer.address.code, lanes.count
     if lanes.is_full:
         return pointer.load(lanes.width)
@@ -55,7 +56,7 @@ class Elements:
         self._row_values: dict[int, Value] = {}
 
     def is_scattered(self, slot: int) -> bool:
-        """Whether the lanes of an access are neither neighbours nor all the same element."""
+        """Whether an access needs a gather or scatter, being neither contiguous nor a broadcast."""
         access = self.nest.accesses[slot]
         if self.nest.axes[self.axis].extent == 1 and not self.nest.axes[self.axis].scaled:
             return False
@@ -73,7 +74,7 @@ class Elements:
         }
 
     def hoist(self, position: Position) -> None:
-        """Read the values that stay the same along the vector axis. LLVM can't know they do."""
+        """Hoist loads that are invariant along the vector axis. LLVM can't rule out aliasing."""
         loads = (int(term.source) for term in self.nest.terms if term.function == "load")
         self._row_values = {
             slot: self.locate(slot, position).load()
@@ -123,12 +124,24 @@ class Elements:
         shared = store.accumulates and not self.nest.accesses[slot].strides[self.axis]
         if self.is_scattered(slot) or shared:
             # Lane by lane, since two of them may have one address.
-            for lane, pointer in self._each_lane(slot, position, lanes, self._waste):
+            for lane, pointer in self._each_lane(slot, position, lanes, self._dummy):
                 pointer.store(self._joined(store, pointer, None, value.lane(lane)))
         else:
-            pointer = self.locate(slot, position, self._waste)
+            pointer = self.locate(slot, position, self._dummy)
             self._prefetch(slot, pointer, lanes)
             store_vector(pointer, self._joined(store, pointer, lanes, value), lanes)
+
+    def block_stores(
+        self, stores: Sequence[Store], first: Value | None
+    ) -> Iterator[Sequence[Store]]:
+        """Branch on `first`, from `Walker.blocks`: only a sum's first block overwrites memory."""
+        if first is None or stores[0].accumulates:
+            yield stores
+            return
+        with self.code.when(first):
+            yield stores
+        with self.code.when(~first):
+            yield [replace(stores[0], combine=stores[0].combine or "add", accumulates=True)]
 
     def locate(self, slot: int, position: Position, otherwise: Value | None = None) -> Pointer:
         """An element's address. If its id is out of range, that of zeros or of `otherwise`."""
@@ -174,7 +187,7 @@ class Elements:
             yield lane, _either(real, self.locate(slot, at, otherwise), otherwise)
 
     @cached_property
-    def _waste(self) -> Value:
+    def _dummy(self) -> Value:
         return self.code.allocate(BYTE, self._widest_vector).address
 
     @cached_property
