@@ -70,7 +70,7 @@ def peers():
 
 
 def bench(*arguments):
-    """Time dunnock beside its peers."""
+    """Time dunnock beside its peers. `--help` lists the suites."""
     peers()
     run("python", "-m", "benchmarks", *arguments)
 
@@ -84,7 +84,7 @@ def gpu(*arguments):
     try:
         run("python", "-m", "pytest", "-q", "-m", "gpu", "-n", "auto", "--maxprocesses=8")
     finally:  # The timings are worth having after a failed test too.
-        run("python", "-m", "benchmarks.gpu", *arguments)
+        run("python", "-m", "benchmarks", "gpu", *arguments)
 
 
 def clean():

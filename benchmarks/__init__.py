@@ -1,1 +1,5 @@
-"""The benchmark: `python -m benchmarks`."""
+"""The benchmarks: `python -m benchmarks --help`."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent

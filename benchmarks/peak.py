@@ -1,8 +1,8 @@
 """The multiply-add peak of one core, measured with a loop that touches no memory."""
 
 import ctypes
-import time
 
+from benchmarks.timing import timed
 from dunnock.compiler.llvm.builder import INT64, POINTER, VOID, Kind, Module, Pointer
 from dunnock.runtime.native import llvm
 
@@ -23,9 +23,5 @@ def peak_flops() -> float:
             (memory + number * lanes).store(total.load())
     library = llvm.load(module, ["spin"])
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library["spin"])
-    memory, times = (ctypes.c_float * (lanes * (chains + 2)))(), []
-    for _ in range(40):
-        start = time.perf_counter()
-        spin(memory, PASSES)
-        times.append(time.perf_counter() - start)
-    return 2 * lanes * chains * PASSES / min(times)
+    memory = (ctypes.c_float * (lanes * (chains + 2)))()
+    return 2 * lanes * chains * PASSES / min(timed(spin, memory, PASSES)[0] for _ in range(40))

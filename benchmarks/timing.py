@@ -1,25 +1,66 @@
-"""Timing libraries in turns, each in a process of its own, or functions in this one."""
+"""The one way to time: entrants take turns in short rounds, and each one's median round counts.
+
+`medians` times functions in this process, and `compare` times libraries, each in its own.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
+import itertools
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-
-from benchmarks.worker import ROUND_SECONDS
+from collections import deque
+from concurrent.futures import ProcessPoolExecutor
 
 PEERS = {"torch": "PyTorch", "jax": "JAX", "onnxruntime": "ONNX Runtime"}
+ROUND_SECONDS = 0.08
 SETTLE_SECONDS = 0.05  # Lets one side's spinning threads go to sleep before the next is timed.
+
+
+def timed(function, *arguments):
+    """The seconds that one call takes, and its result."""
+    start = time.perf_counter()
+    result = function(*arguments)
+    return time.perf_counter() - start, result
+
+
+def seconds_per_call(function, calls, pause=0):
+    """`calls` holds each call's arguments."""
+    time.sleep(pause)
+    return timed(deque, itertools.starmap(function, calls), 0)[0] / len(calls)
+
+
+def take_turns(timers, rounds):
+    """The median of each timer's readings. They alternate, to share the machine's load."""
+    readings = [[timer() for timer in timers] for _ in range(rounds)]
+    return [statistics.median(each) for each in zip(*readings, strict=True)]
+
+
+def medians(*calls, rounds=11):
+    """The seconds for one call of each function, after a warm-up."""
+
+    def timer(call):
+        count = max(round(ROUND_SECONDS / min(timed(call)[0] for _ in range(3))), 1)
+        return functools.partial(seconds_per_call, call, [()] * count, SETTLE_SECONDS)
+
+    return take_turns([timer(call) for call in calls], rounds)
+
+
+def in_own_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 @contextlib.contextmanager
 def worker(side, workload, threads, cache=None):
-    """A function that times one more round, or `None` if the side has no such task."""
+    """A timer, and a dict of the latest report. The dict is empty if the side has no such task."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
     described = json.dumps(dataclasses.asdict(workload))
     command = [sys.executable, "-m", "benchmarks.worker", side, described, str(threads)]
@@ -33,36 +74,42 @@ def worker(side, workload, threads, cache=None):
         ready = child.stdout.readline()
         if not ready and child.wait():
             raise SystemExit(f"{side} failed on {workload.name}.")
+        report = json.loads(ready or "{}")
 
         def one_round():
             time.sleep(SETTLE_SECONDS)
             print(file=child.stdin, flush=True)
-            return json.loads(ready) | json.loads(child.stdout.readline())
+            report.update(json.loads(child.stdout.readline()))
+            return report["seconds"]
 
-        yield one_round if ready else None
+        yield one_round, report
 
 
-def take_turns(workload, entrants, rounds, cache=None):
-    """The median round of each (threads, side). They alternate, to share the machine's load."""
+def compare(workload, entrants, rounds, cache=None):
+    """The report of each (threads, side), with the seconds of its median round."""
+    timers, reports = [], {}
     with contextlib.ExitStack() as stack:
-        workers = {
-            (n, side): stack.enter_context(worker(side, workload, n, cache)) for n, side in entrants
-        }
-        timed = [{each: run() for each, run in workers.items() if run} for _ in range(rounds)]
-    return {
-        entrant: last | {"seconds": statistics.median(each[entrant]["seconds"] for each in timed)}
-        for entrant, last in timed[-1].items()
-    }
+        for threads, side in entrants:
+            timer, report = stack.enter_context(worker(side, workload, threads, cache))
+            if report:
+                timers.append(timer)
+                reports[threads, side] = report
+        for report, seconds in zip(reports.values(), take_turns(timers, rounds), strict=True):
+            report["seconds"] = seconds
+    return reports
 
 
 class Runs(list):
-    """The results of `take_turns`, from several runs with new processes."""
+    """The results of `compare`, from several runs with new processes."""
 
     def seconds(self, side, threads=1):
         return statistics.median(run[threads, side]["seconds"] for run in self)
 
     def times(self, *sides):
         return [duration(self.seconds(s)) if (1, s) in self[0] else "" for s in sides]
+
+    def cold(self):
+        return f"{statistics.median(run[1, 'dunnock']['cold'] for run in self):.1f} s"
 
     def ratios(self, peers=PEERS, threads=1):
         """In each run, the fastest peer's time over ours."""
@@ -78,25 +125,6 @@ class Runs(list):
         return [run[1, "dunnock"]["seconds"] / run[threads, "dunnock"]["seconds"] for run in self]
 
 
-def medians(*calls, rounds=11):
-    """Each function's time for a call in its median round. They take turns, after a warm-up."""
-
-    def seconds(call, count):
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        return (time.perf_counter() - start) / count
-
-    def one_round(call, count):
-        time.sleep(SETTLE_SECONDS)
-        return seconds(call, count)
-
-    warmed = (min(seconds(call, 1) for _ in range(3)) for call in calls)
-    counts = [max(round(ROUND_SECONDS / each), 1) for each in warmed]
-    timed = [list(map(one_round, calls, counts)) for _ in range(rounds)]
-    return [statistics.median(each) for each in zip(*timed, strict=True)]
-
-
 def spread(ratios):
     """The median, and the range if there are several."""
     if not ratios:
@@ -105,9 +133,9 @@ def spread(ratios):
     return f"{statistics.median(ratios):.2f}x{extremes}"
 
 
-def means(rows):
-    """For each run, the geometric mean of the rows' ratios."""
-    return [statistics.geometric_mean(run) for run in zip(*rows, strict=True)]
+def mean_spread(rows):
+    """The spread, over the runs, of the geometric mean of the rows' ratios."""
+    return spread([statistics.geometric_mean(run) for run in zip(*rows, strict=True)])
 
 
 def duration(seconds):
@@ -125,4 +153,4 @@ def print_header(*cells):
 
 
 def print_row(*cells):
-    print(f"| {' | '.join(cells)} |", flush=True)
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)

@@ -6,17 +6,7 @@ import os
 import sys
 import time
 
-ROUND_SECONDS = 0.08
-
-
-def seconds_per_call(form, calls):
-    from benchmarks.workloads import BATCHES
-
-    numbers = [call % BATCHES for call in range(calls)]
-    start = time.perf_counter()
-    for number in numbers:
-        form(number)
-    return (time.perf_counter() - start) / calls
+from benchmarks.timing import ROUND_SECONDS, seconds_per_call
 
 
 def peak_memory():
@@ -36,7 +26,7 @@ def sampled(results):
 def main(side, described, threads):
     if hasattr(os, "sched_setaffinity"):  # Before any library sizes its pool.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(threads)])
-    from benchmarks.workloads import BATCHES, Workload
+    from benchmarks.workloads import BATCHES, Workload, rotation
 
     module = importlib.import_module(f"benchmarks.sides.{side}_side")
     workload = Workload(**json.loads(described))
@@ -54,17 +44,17 @@ def main(side, described, threads):
         first = [first, next(iter(forms.values()))(0)]
     ready["values"] = sampled(first) if workload.model_file else []
 
-    def round_length(form):
+    def calls_in_a_round(form):
         """Whole rotations of the batches, unless they are all alike and a call is slow."""
         ragged = workload.steps and workload.steps[0] < workload.steps[1]
-        each = min(seconds_per_call(form, BATCHES if ragged else 2) for _ in range(2))
-        calls = max(round(ROUND_SECONDS / each), 1)
-        return -(-calls // BATCHES) * BATCHES if ragged or calls > BATCHES else calls
+        each = min(seconds_per_call(form, rotation(BATCHES if ragged else 2)) for _ in range(2))
+        count = max(round(ROUND_SECONDS / each), 1)
+        return rotation(-(-count // BATCHES) * BATCHES if ragged or count > BATCHES else count)
 
-    lengths = {form: round_length(form) for form in forms.values()}
+    rounds = {form: calls_in_a_round(form) for form in forms.values()}
     print(json.dumps(ready), flush=True)
     for _ in sys.stdin:
-        seconds = min(seconds_per_call(form, calls) for form, calls in lengths.items())
+        seconds = min(seconds_per_call(form, calls) for form, calls in rounds.items())
         memory = {"memory": peak_memory(), "growth": peak_memory() - imported}
         print(json.dumps({"seconds": seconds} | memory), flush=True)
 

@@ -1,6 +1,4 @@
-"""What is timed, described once for every library."""
-
-from __future__ import annotations
+"""The table of workloads: what is timed, described once for every library."""
 
 from dataclasses import dataclass
 
@@ -8,6 +6,7 @@ import numpy as np
 
 BATCHES = 8
 RESNET_STAGES = (16, 32, 64)
+SQUARED_ERROR = {"autoencoder", "unet", "recommender"}  # The others learn by cross-entropy.
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Workload:
     sizes: tuple[int, ...]  # The inputs, each hidden width, and the outputs.
     batch: int
     steps: tuple[int, int] | None = None  # The shortest and longest sequence.
-    model_file: str | None = None  # This and the data are for `benchmarks.published`.
+    model_file: str | None = None  # This and the data are written by `published.prepare`.
     data_file: str | None = None
 
     @property
@@ -74,7 +73,7 @@ class Workload:
         return directions * inputs * gates, directions * hidden * (gates + outputs)
 
 
-WORKLOADS = (
+SMALL = (
     Workload("mlp-small", "train", "mlp", (64, 64, 64, 10), 32),
     Workload("mlp-odd", "train", "mlp", (37, 100, 50, 7), 25),
     Workload("mlp-mnist", "train", "mlp", (784, 128, 10), 64),
@@ -98,4 +97,56 @@ MEANS = {
     ),
     "call latency": ("act-policy", "stream-gru"),
 }
-BY_NAME = {workload.name: workload for workload in WORKLOADS}
+# A published network's two sizes are its width, and its input's length or side.
+TRAINING = (
+    Workload("gpt-char", "train_module", "gpt-char", (128, 64), 12),
+    Workload("ds-cnn", "train_module", "ds-cnn", (64, 49), 64),
+    Workload("mobilenet", "train_module", "mobilenet", (8, 96), 32),
+    Workload("autoencoder", "train_module", "autoencoder", (128, 640), 512),
+    Workload("tcn", "train_module", "tcn", (32, 256), 32),
+    Workload("unet", "train_module", "unet", (16, 28), 32),
+    Workload("recommender", "train_module", "recommender", (32, 200_000), 256),
+)
+INFERENCE = (
+    Workload("ds-cnn-1", "run_file", "ds-cnn", (64, 49), 1),
+    Workload("mobilenet-1", "run_file", "mobilenet", (8, 96), 1),
+    Workload("autoencoder-1", "run_file", "autoencoder", (128, 640), 1),
+    Workload("tcn-1", "run_file", "tcn", (32, 256), 1),
+    Workload("unet-1", "run_file", "unet", (16, 28), 1),
+    Workload("resnet-18-1", "run_file", "resnet-18", (64, 224), 1),
+    Workload("encoder-1", "run_file", "encoder", (384, 32), 1),
+    Workload("amp-1", "run_file", "amp", (32, 128), 1),
+)
+_FILES = "silero_vad", "gtcrn_simple", "dtln_1", "basic_pitch", "magika", "face_slim", "lander"
+FILES = tuple(Workload(name, "run_file", "file", (), 1) for name in _FILES)
+BY_NAME = {workload.name: workload for workload in (*SMALL, *TRAINING, *INFERENCE, *FILES)}
+# The widths and the input sizes that the odd tables draw from.
+ODD = {
+    "gpt-char": ((20, 36, 72), (25, 50, 100)),
+    "ds-cnn": ((20, 36, 72), (23, 31, 45)),
+    "tcn": ((20, 36), (75, 100, 150)),
+    "unet": ((12, 20), (12, 20)),
+}
+
+
+def tables(seed):
+    """The rows of each table, by its title."""
+    rng, odd = np.random.default_rng(seed), {"odd-training": [], "odd-inference": []}
+    for network, choices in ODD.items():
+        sizes = tuple(int(rng.choice(each)) for each in choices)
+        name = f"{network} {sizes[0]}x{sizes[1]}"
+        odd["odd-training"].append(Workload(name, "train_module", network, sizes, 13))
+        odd["odd-inference"].append(Workload(name, "run_file", network, sizes, 1))
+    return {"small": SMALL, "training": TRAINING, "inference": INFERENCE, "files": FILES} | odd
+
+
+def rotation(count):
+    """The arguments of `count` calls of a form, which go round the batches."""
+    return ([(number,) for number in range(BATCHES)] * (count // BATCHES + 1))[:count]
+
+
+def chosen(names, known):
+    """The names that a command was given, which must be known, or else all of them."""
+    if unknown := set(names) - set(known):
+        raise SystemExit(f"There is no {min(unknown)!r}. Choose from {', '.join(known)}.")
+    return names or list(known)

@@ -1,9 +1,13 @@
 """Each model, written once, as a PyTorch module. The other libraries get it from these."""
 
+import itertools
+
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+
+from benchmarks.workloads import RESNET_STAGES
 
 TOKENS, WORDS = 65, 30_522
 
@@ -134,24 +138,36 @@ class Recommender(nn.Module):
 
 
 class BasicBlock(nn.Module):
-    def __init__(self, inputs, filters):
+    """Where it widens, the shortcut is a projection, or else is strided and padded with zeros."""
+
+    def __init__(self, inputs, filters, projects):
         super().__init__()
-        stride = filters // inputs
-        first, second = (
-            normalised(inputs, filters, 3, stride, 1),
-            normalised(filters, filters, 3, 1, 1),
-        )
-        self.body = nn.Sequential(*first, *second[:2])
-        self.shortcut = nn.Sequential(*normalised(inputs, filters, 1, 2)[:2] if stride > 1 else ())
+        self.added, self.projection = filters - inputs, None
+        first = normalised(inputs, filters, 3, filters // inputs, 1)
+        self.body = nn.Sequential(*first, *normalised(filters, filters, 3, 1, 1)[:2])
+        if self.added and projects:
+            self.projection = nn.Sequential(*normalised(inputs, filters, 1, 2)[:2])
 
     def forward(self, x):
-        return (self.body(x) + self.shortcut(x)).relu_()
+        y = self.body(x)
+        if self.projection:
+            x = self.projection(x)
+        elif self.added:
+            x = functional.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.added // 2, self.added // 2))
+        return y.add_(x).relu_()
 
 
 def resnet18(width, _):
     widths = [width * n for n in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
     stem = *normalised(3, width, 7, 2, 3), nn.MaxPool2d(3, 2, 1)
-    return nn.Sequential(*stem, *map(BasicBlock, widths, widths[1:]), *head(widths[-1], 1000))
+    blocks = (BasicBlock(*pair, projects=True) for pair in itertools.pairwise(widths))
+    return nn.Sequential(*stem, *blocks, *head(widths[-1], 1000))
+
+
+def resnet20():
+    widths = [RESNET_STAGES[0], *(width for width in RESNET_STAGES for _ in range(3))]
+    blocks = (BasicBlock(*pair, projects=False) for pair in itertools.pairwise(widths))
+    return nn.Sequential(*normalised(3, widths[0], 3, 1, 1), *blocks, *head(widths[-1], 10))
 
 
 class Amplifier(nn.Module):

@@ -9,14 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.published.cases import SQUARED_ERROR
-from benchmarks.workloads import BATCHES
+from benchmarks.workloads import BATCHES, SQUARED_ERROR
 
 # What the files leave open. Any other open extent is 1.
 _GIVEN = {"silero_vad": {"input": np.full((1, 576), 0.1, np.float32), "sr": np.array(16_000)}}
 
 
-def prepared(workload, folder, files):
+def prepared(workload, folder, files=None):
     """The workload, with the paths of its model and its arrays."""
     stem = Path(folder, f"{workload.task} {workload.name}")
     if workload.network == "file":

@@ -5,8 +5,7 @@ import os
 import numpy as np
 
 import dunnock as dn
-from benchmarks.published.cases import SQUARED_ERROR
-from benchmarks.sides.hvp import with_dunnock
+from benchmarks.workloads import SQUARED_ERROR
 from dunnock import nn
 from dunnock.runtime.native import llvm
 
@@ -42,6 +41,8 @@ RECURRENT = {
 
 
 def model_of(workload, backend="native"):
+    if workload.model_file:
+        return dn.load(workload.model_file, backend=backend)
     *hidden, outputs = workload.sizes[1:] or workload.sizes
     if workload.network == "resnet":
         return dn.Model(nn.resnet(20), dn.Input(workload.input_shape), seed=0, backend=backend)
@@ -57,19 +58,30 @@ def model_of(workload, backend="native"):
 
 
 def data_of(workload):
+    if workload.data_file:
+        arrays = np.load(workload.data_file)
+        return list(zip(arrays["x"], arrays["y"], strict=True))
     if workload.steps is None:
         return list(workload.batches())
     return [(dn.Ragged(x), dn.Ragged(y)) for x, y in workload.batches()]
 
 
 def loss_of(workload):
+    if workload.network in SQUARED_ERROR:
+        return dn.losses.mse
     return dn.losses.ctc if workload.uses_ctc else dn.losses.cross_entropy
 
 
+def trainer_of(workload, model=None):
+    return dn.Trainer(model or model_of(workload), loss_of(workload), dn.optim.adam(1e-3))
+
+
 def train(workload):
-    trainer = dn.Trainer(model_of(workload), loss_of(workload), dn.optim.adam(1e-3))
-    data = data_of(workload)
+    trainer, data = trainer_of(workload), data_of(workload)
     return {"step": lambda n: trainer.step(*data[n])}
+
+
+train_module = train
 
 
 def act(workload):
@@ -78,9 +90,8 @@ def act(workload):
 
 
 def act_and_update(workload):
-    model, data = model_of(workload), data_of(workload)
-    trainer = dn.Trainer(model, loss_of(workload), dn.optim.adam(1e-3))
-    samples = [x[0] for x, _ in data]
+    trainer, data = trainer_of(workload), data_of(workload)
+    model, samples = trainer.model, [x[0] for x, _ in data]
     return {"both": lambda n: (model.predict_one(samples[n]), trainer.step(*data[n]))}
 
 
@@ -90,21 +101,9 @@ def stream(workload):
 
 
 def hvp(workload):
-    return with_dunnock(dn.Objective(model_of(workload), loss_of(workload)), data_of(workload))
-
-
-def trainer_of(workload, model):
-    loss = dn.losses.mse if workload.network in SQUARED_ERROR else dn.losses.cross_entropy
-    return dn.Trainer(model, loss, dn.optim.adam(1e-3))
-
-
-def stepping(workload, model, x, y):
-    trainer, data = trainer_of(workload, model), list(zip(x, y, strict=True))
-    return {"step": lambda n: trainer.step(*data[n])}
-
-
-def train_module(workload):
-    return stepping(workload, dn.load(workload.model_file), **np.load(workload.data_file))
+    objective, data = dn.Objective(model_of(workload), loss_of(workload)), data_of(workload)
+    v = objective.model.get_flat()
+    return {"hvp": lambda n: objective.hvp(*data[n], v)}
 
 
 def run_file(workload):

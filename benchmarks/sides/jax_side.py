@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks.sides.hvp import with_jax
 from benchmarks.workloads import RESNET_STAGES
 
 NEVER = -1e30
@@ -99,10 +98,8 @@ def lstm_step(w, state, x):
 
 
 def gru_step(w, h, x):
-    (xr, xz, xn), (hr, hz, hn) = (
-        jnp.split(x, 3, -1),
-        jnp.split(h @ w["state"] + w["state_bias"], 3, -1),
-    )
+    xr, xz, xn = jnp.split(x, 3, -1)
+    hr, hz, hn = jnp.split(h @ w["state"] + w["state_bias"], 3, -1)
     candidate = jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn)
     h = candidate + jax.nn.sigmoid(xz + hz) * (h - candidate)
     return h, h
@@ -271,4 +268,23 @@ def stream(workload):
 
 
 def hvp(workload):
-    return with_jax(*problem(workload))
+    """A gradient and a Hessian-vector product, in each way of nesting the two modes."""
+
+    def forward_over_reverse(f, weights, v):
+        return jax.jvp(jax.grad(f), (weights,), (v,))
+
+    def reverse_over_reverse(f, weights, v):
+        gradient, pull = jax.vjp(jax.grad(f), weights)
+        return gradient, pull(v)
+
+    def reverse_over_forward(f, weights, v):
+        return jax.grad(lambda w, v: jax.jvp(f, (w,), (v,))[1], (1, 0))(weights, v)
+
+    def form(way):
+        run = jax.jit(lambda weights, v, batch: way(lambda w: loss(w, *batch), weights, v))
+        return lambda n: jax.block_until_ready(run(weights, v, data[n]))
+
+    weights, loss, data = problem(workload)
+    v = jax.tree.map(jnp.copy, weights)
+    ways = forward_over_reverse, reverse_over_reverse, reverse_over_forward
+    return {way.__name__: form(way) for way in ways}

@@ -42,4 +42,5 @@ def train_module(workload):
     data = np.load(workload.data_file)
     x = np.ascontiguousarray(np.moveaxis(data["x"], 2, -1))
     model = dn.Model(NETWORKS[workload.name](*workload.sizes), dn.Input(x.shape[2:]), seed=0)
-    return dunnock_side.stepping(workload, model, x, data["y"])
+    trainer, batches = dunnock_side.trainer_of(workload, model), [*zip(x, data["y"], strict=True)]
+    return {"step": lambda n: trainer.step(*batches[n])}

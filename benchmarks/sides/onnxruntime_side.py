@@ -14,21 +14,36 @@ def set_threads(threads):
     options.intra_op_num_threads = threads
 
 
-def model_of(nodes, inputs, outputs, weights):
-    """Each of the last three maps names to shapes."""
-    inputs, outputs = (
-        [
-            helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
-            for name, shape in each.items()
-        ]
-        for each in (inputs, outputs)
-    )
-    values = [
-        numpy_helper.from_array(rng.normal(0, 0.1, shape).astype(np.float32), name)
-        for name, shape in weights.items()
-    ]
-    graph = helper.make_graph(nodes, "workload", inputs, outputs, values)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+def weight(*shape):
+    return rng.normal(0, 0.1, shape).astype(np.float32)
+
+
+class GraphBuilder:
+    """Calling it adds a node and returns its results' names. An operand is a name or an array."""
+
+    def __init__(self):
+        self.nodes, self.constants = [], []
+
+    def __call__(self, kind, *operands, results=1, names=None, **attributes):
+        names = names or [f"{kind}{len(self.nodes)}.{n}" for n in range(results)]
+        self.nodes.append(helper.make_node(kind, map(self._name, operands), names, **attributes))
+        return names if len(names) > 1 else names[0]
+
+    def _name(self, operand):
+        if isinstance(operand, str):
+            return operand
+        self.constants.append(numpy_helper.from_array(np.array(operand), f"c{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def model(self, inputs, outputs):
+        """Both map names to shapes."""
+
+        def declared(shapes):
+            return [helper.make_tensor_value_info(n, TensorProto.FLOAT, shapes[n]) for n in shapes]
+
+        ends = declared(inputs), declared(outputs)
+        graph = helper.make_graph(self.nodes, "workload", *ends, self.constants)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
 def session(model):
@@ -36,30 +51,21 @@ def session(model):
 
 
 def act(workload):
-    nodes, weights = [], {}
-    for n, (inputs, outputs) in enumerate(itertools.pairwise(workload.sizes)):
-        weights |= {f"w{n}": (inputs, outputs), f"b{n}": (outputs,)}
-        nodes.append(helper.make_node("Gemm", [f"x{n}", f"w{n}", f"b{n}"], [f"y{n}"]))
-        nodes.append(helper.make_node("Relu", [f"y{n}"], [f"x{n + 1}"]))
-    names = [f"y{n}"]
-    model = model_of(nodes[:-1], {"x0": (1, workload.sizes[0])}, {names[0]: (1, outputs)}, weights)
-    run = session(model).run
-    feeds = [{"x0": x} for x, _ in workload.batches()]
+    op, y = GraphBuilder(), None
+    for inputs, outputs in itertools.pairwise(workload.sizes):
+        y = op("Gemm", op("Relu", y) if y else "x", weight(inputs, outputs), weight(outputs))
+    run = session(op.model({"x": (1, workload.sizes[0])}, {y: (1, outputs)})).run
+    names, feeds = [y], [{"x": x} for x, _ in workload.batches()]
     return {"session": lambda n: run(names, feeds[n])}
 
 
 def gru_step(workload):
-    inputs, hidden, outputs = workload.sizes
-    settings = {"hidden_size": hidden, "linear_before_reset": 1}
-    nodes = [
-        helper.make_node("GRU", ["x", "w", "r", "b", "", "h"], ["", "next"], **settings),
-        helper.make_node("MatMul", ["next", "head"], ["product"]),
-        helper.make_node("Add", ["product", "bias"], ["y"]),
-    ]
-    weights = {"w": (1, 3 * hidden, inputs), "r": (1, 3 * hidden, hidden), "b": (1, 6 * hidden)}
-    weights |= {"head": (hidden, outputs), "bias": (outputs,)}
+    op, (inputs, hidden, outputs) = GraphBuilder(), workload.sizes
+    weights = weight(1, 3 * hidden, inputs), weight(1, 3 * hidden, hidden), weight(1, 6 * hidden)
+    op("GRU", "x", *weights, "", "h", names=["", "next"], hidden_size=hidden, linear_before_reset=1)
+    op("Add", op("MatMul", "next", weight(hidden, outputs)), weight(outputs), names=["y"])
     given = {"x": (1, 1, inputs), "h": (1, 1, hidden)}
-    return model_of(nodes, given, {"y": (1, 1, outputs), "next": given["h"]}, weights)
+    return op.model(given, {"y": (1, 1, outputs), "next": given["h"]})
 
 
 def stream(workload):

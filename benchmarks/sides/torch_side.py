@@ -8,10 +8,8 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import rnn
 
-from benchmarks.published.cases import SQUARED_ERROR
-from benchmarks.published.modules import module_of
-from benchmarks.sides.hvp import with_torch
-from benchmarks.workloads import RESNET_STAGES
+from benchmarks.published.modules import module_of, resnet20
+from benchmarks.workloads import SQUARED_ERROR
 
 IGNORED = -100
 
@@ -19,29 +17,6 @@ IGNORED = -100
 def set_threads(threads):
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)
-
-
-class Block(nn.Module):
-    def __init__(self, inputs, filters):
-        super().__init__()
-        self.added = filters - inputs
-        self.conv1 = nn.Conv2d(inputs, filters, 3, filters // inputs, 1, bias=False)
-        self.norm1 = nn.BatchNorm2d(filters)
-        self.conv2 = nn.Conv2d(filters, filters, 3, 1, 1, bias=False)
-        self.norm2 = nn.BatchNorm2d(filters)
-
-    def forward(self, x):
-        y = self.norm2(self.conv2(self.norm1(self.conv1(x)).relu_()))
-        if self.added:
-            x = functional.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.added // 2, self.added // 2))
-        return y.add_(x).relu_()
-
-
-def resnet20():
-    widths = [RESNET_STAGES[0], *(width for width in RESNET_STAGES for _ in range(3))]
-    stem = nn.Conv2d(3, widths[0], 3, 1, 1, bias=False), nn.BatchNorm2d(widths[0]), nn.ReLU(True)
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)
-    return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
 
 
 class NormLSTM(nn.Module):
@@ -190,10 +165,8 @@ def act(workload):
 
 
 def act_and_update(workload):
-    net = feedforward(workload)
-    data = [(torch.from_numpy(x), torch.from_numpy(y)) for x, y in workload.batches()]
-    step = stepper(net, lambda n: functional.cross_entropy(net(data[n][0]), data[n][1]))
-    samples = [x[:1] for x, _ in data]
+    net, loss = problems(workload)["eager"]
+    step, samples = stepper(net, loss), [torch.from_numpy(x[:1]) for x, _ in workload.batches()]
 
     def both(number):
         with torch.inference_mode():
@@ -217,8 +190,19 @@ def stream(workload):
 
 
 def hvp(workload):
-    forms = {"padded": False, "packed": True}
-    return {name: with_torch(*recurrent_loss(workload, packed)) for name, packed in forms.items()}
+    """A gradient and a Hessian-vector product, by double backward."""
+
+    def form(module, loss):
+        weights = list(module.parameters())
+        v = [each.detach().clone() for each in weights]
+
+        def product(number):
+            gradient = torch.autograd.grad(loss(number), weights, create_graph=True)
+            return gradient, torch.autograd.grad(gradient, weights, v)
+
+        return product
+
+    return {name: form(*problem) for name, problem in problems(workload).items()}
 
 
 def module_loss(workload, device="cpu", wrap=lambda module: module):

@@ -4,12 +4,13 @@ import dataclasses
 
 import numpy as np
 import pytest
-from support import ROOT, assert_close, peer, run_python, sequences
+from support import assert_close, peer, run_python, sequences
 
 import dunnock as dn
-from benchmarks import sweep
-from benchmarks.published.__main__ import require_agreement
+from benchmarks.__main__ import SUITES
 from benchmarks.published.prepare import prepared
+from benchmarks.suites import sweep
+from benchmarks.suites.compare import require_agreement
 from benchmarks.worker import sampled
 from benchmarks.workloads import BY_NAME, Workload
 
@@ -47,10 +48,21 @@ def test_the_ctc_written_for_jax_is_ours(rng):
     assert_close(dn.jit(dn.losses.ctc)(dn.Ragged(logits), dn.Ragged(labels)), theirs)
 
 
-def test_every_script_imports():
+def test_every_suite_has_a_command():
     peer("stable_baselines3")
-    names = {path.stem for path in (ROOT / "benchmarks").glob("*.py")}
-    run_python("-c", "; ".join(f"import benchmarks.{name}" for name in names))
+    script = f"""
+import contextlib
+from benchmarks.__main__ import run
+for suite in {SUITES}:
+    with contextlib.suppress(SystemExit):
+        run(suite, "--help")
+"""
+    assert run_python("-c", script).stdout.count("usage: python -m benchmarks") == len(SUITES) > 10
+
+
+def test_an_unknown_name_is_refused():
+    result = run_python("-m", "benchmarks", "mlp-huge", check=False)
+    assert result.returncode and "'mlp-huge'" in result.stderr and "mlp-small" in result.stderr
 
 
 def test_the_sweep_is_seeded_and_within_its_ranges():
@@ -70,7 +82,7 @@ def test_the_peers_of_a_published_model_give_our_numbers(task, network, sizes, s
     """The benchmark itself makes this check on every row."""
     peer("torch"), peer("onnxscript")
     workload = Workload(network, task, network, sizes, 3 if task == "train_module" else 1)
-    workload, results = prepared(workload, tmp_path, None), {}
+    workload, results = prepared(workload, tmp_path), {}
     for side in ("dunnock", *sides):
         [form] = getattr(peer(f"benchmarks.sides.{side}_side"), task)(workload).values()
         results[side] = {"values": sampled([form(0), form(0)])}

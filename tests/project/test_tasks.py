@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 from support import peer, run_python
 
-from benchmarks import gpu
+from benchmarks.suites import gpu
 from benchmarks.workloads import BY_NAME
 
 

@@ -163,5 +163,5 @@ def test_divergence_is_a_value_error():
 
 def test_the_benchmark_runs():
     table = shared("data/tables/california-housing.csv")
-    arguments = "--epochs", 1, "--rounds", 1, "--only", "regressor", "--table", table
-    assert "| regressor" in run_python("-m", "benchmarks.estimators", *arguments).stdout
+    arguments = "estimators", "regressor", "--epochs", 1, "--rounds", 1, "--table", table
+    assert "| regressor" in run_python("-m", "benchmarks", *arguments).stdout

@@ -1,4 +1,4 @@
-"""Start-up, long sequences, crowded cores and more, as ratios: `python -m benchmarks.costs`."""
+"""Start-up, long sequences, crowded cores and more, as ratios."""
 
 import functools
 import multiprocessing
@@ -12,9 +12,8 @@ import tracemalloc
 import numpy as np
 
 import dunnock as dn
-from benchmarks.calls import seconds
-from benchmarks.sides.dunnock_side import model_of, train
-from benchmarks.timing import medians
+from benchmarks.sides.dunnock_side import model_of, train, trainer_of
+from benchmarks.timing import medians, take_turns, timed
 from benchmarks.workloads import BATCHES, BY_NAME
 from dunnock import nn
 from dunnock.system.cores import available_cores
@@ -33,18 +32,12 @@ def start_up(folder):
     print(f"  ratio: {ours / theirs:.2f}")
 
 
-def gru_step(length):
-    """A new trainer, and one sequence for it."""
-    model = model_of(BY_NAME["gru-ragged"])
-    x, y = rng.standard_normal((1, length, 12), np.float32), rng.integers(0, 9, (1, length))
-    trainer = dn.Trainer(model, dn.losses.cross_entropy, dn.optim.adam())
-    return trainer, dn.Ragged(x), dn.Ragged(y)
-
-
 def long_sequences():
     memories, calls = [], []
     for length in (1_000, 10_000):
-        trainer, x, y = gru_step(length)
+        trainer = trainer_of(BY_NAME["gru-ragged"])
+        x = dn.Ragged(rng.standard_normal((1, length, 12), np.float32))
+        y = dn.Ragged(rng.integers(0, 9, (1, length)))
         trainer.step([x[0][:1]], [y[0][:1]])
         tracemalloc.start()
         trainer.step(x, y)
@@ -57,13 +50,11 @@ def long_sequences():
 
 
 def augmentation():
-    x, y = next(BY_NAME["resnet-20"].batches())
-    calls = []
+    workload, calls = BY_NAME["resnet-20"], []
+    x, y = next(workload.batches())
     for rest in (nn.resnet(20), nn.Sequential(nn.GlobalAveragePool2d(), nn.Dense(10))):
-        model = dn.Model(
-            nn.Sequential(nn.RandomCrop(4), nn.RandomFlip(), rest), dn.Input(x.shape[1:])
-        )
-        trainer = dn.Trainer(model, dn.losses.cross_entropy, dn.optim.adam())
+        net = nn.Sequential(nn.RandomCrop(4), nn.RandomFlip(), rest)
+        trainer = trainer_of(workload, dn.Model(net, dn.Input(x.shape[1:])))
         calls.append(functools.partial(trainer.step, x, y))
     whole, augmenting = medians(*calls)
     print(f"Random crop and flip take at most {augmenting / whole:.1%} of a ResNet-20 step")
@@ -74,18 +65,18 @@ def denormals():
     x, y = next(workload.batches())
 
     def timed_step(x, moments=None):
-        trainer = dn.Trainer(model_of(workload), dn.losses.cross_entropy, dn.optim.adam())
+        trainer = trainer_of(workload)
         state = trainer._stepper.updater.state.arrays
 
         def step():
             for name in ("0.weight/mean", "0.weight/mean_square"):
                 state[name].fill(moments or 1e-3)
-            return seconds(trainer.step, x, y)
+            return timed(trainer.step, x, y)[0]
 
         return step
 
     calls = timed_step(x), timed_step(x * np.float32(1e-41)), timed_step(x * 0, 1e-41)
-    plain, inputs, moments = np.median([[call() for call in calls] for _ in range(300)], axis=0)
+    plain, inputs, moments = take_turns(calls, 300)
     print(f"A step takes {inputs / plain:.2f} times as long on denormal inputs,")
     print(f"  and {moments / plain:.2f} times as long with denormal moments")
 
@@ -118,7 +109,7 @@ def crowding():
             print(f"  {name}, {processes} x {threads} threads: {ratio:.2f}")
 
 
-if __name__ == "__main__":
+def main():
     dn.set_threads(1)
     with tempfile.TemporaryDirectory() as temporary:
         os.environ["DUNNOCK_CACHE"] = temporary

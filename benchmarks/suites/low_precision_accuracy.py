@@ -1,23 +1,25 @@
-"""What int8 and bfloat16 cost in accuracy: `python -m benchmarks.narrow.accuracy [PART...]`.
+"""What int8 and bfloat16 cost in accuracy.
 
 The models train for a few epochs only, and are kept in --output for the next run.
 """
 
-import argparse
 import math
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 import dunnock as dn
+from benchmarks import ROOT
 from benchmarks.timing import print_header, print_row
+from benchmarks.workloads import chosen
 from dunnock import nn
 from dunnock.compiler.cpu.low_precision import instructions
 from dunnock.runtime.native import llvm
 
-sys.path.append(str(Path(__file__).parents[2] / "examples"))
+sys.path.append(str(ROOT / "examples"))
 import data
 import gpt
 import mnist
@@ -46,23 +48,23 @@ def trained(path, net, x, y, optimizer, epochs, precision=None):
     return dn.load(path)
 
 
-def on_digits(arguments, name, net):
-    x, y = data.mnist(arguments.data, "train")
+def on_digits(folders, name, net):
+    x, y = data.mnist(folders.data, "train")
     rate = dn.optim.step_decay(2e-3, [len(x) * 3 // 4 // BATCH])
-    model = trained(arguments.output / f"{name}.safetensors", net, x, y, dn.optim.adam(rate), 1)
-    return model, x, *data.mnist(arguments.data, "t10k")
+    model = trained(folders.output / f"{name}.safetensors", net, x, y, dn.optim.adam(rate), 1)
+    return model, x, *data.mnist(folders.data, "t10k")
 
 
-def on_photographs(arguments, precision="float32", epochs=6):
+def on_photographs(folders, precision="float32", epochs=6):
     """The ResNet example, with a shorter schedule of the same shape."""
-    x, y, _ = data.cifar10(arguments.data, "train-1", "train-2")
+    x, y, _ = data.cifar10(folders.data, "train-1", "train-2")
     net = nn.Sequential(nn.RandomCrop(4), nn.RandomFlip(), nn.Standardize(x), nn.resnet(20))
     steps = epochs * math.ceil(len(x) / BATCH)
     rate = dn.optim.step_decay(0.1, [steps * 13 // 20, steps * 17 // 20])
     optimizer = dn.optim.sgd(rate, momentum=0.9, nesterov=True, weight_decay=5e-4)
-    path = arguments.output / f"resnet-20-{precision}.safetensors"
+    path = folders.output / f"resnet-20-{precision}.safetensors"
     model = trained(path, net, x, y, optimizer, epochs, precision)
-    return model, x, *data.cifar10(arguments.data, "test")[:2]
+    return model, x, *data.cifar10(folders.data, "test")[:2]
 
 
 def runtime_outputs(path, x):
@@ -77,15 +79,15 @@ def same_class(scores, labels):
     return f"{np.mean(scores.argmax(1) == labels):.2%}"
 
 
-def int8(arguments):
+def int8(folders):
     print_header("Model", "float32", "int8", "ONNX Runtime gives our class", "File, over float's")
     for name, (model, x, x_test, y_test) in {
-        "MNIST CNN": on_digits(arguments, "cnn", mnist.network(True)),
-        "MNIST, depthwise-separable": on_digits(arguments, "separable", separable_network()),
-        "ResNet-20": on_photographs(arguments),
+        "MNIST CNN": on_digits(folders, "cnn", mnist.network(True)),
+        "MNIST, depthwise-separable": on_digits(folders, "separable", separable_network()),
+        "ResNet-20": on_photographs(folders),
     }.items():
         quantized = model.quantize(x[:CALIBRATION])
-        paths = [arguments.output / f for f in ("a.safetensors", "b.safetensors", "int8.onnx")]
+        paths = [folders.output / f for f in ("a.safetensors", "b.safetensors", "int8.onnx")]
         for each, path in zip((model, quantized, quantized), paths, strict=True):
             each.save(path)
         ours, theirs = quantized.predict(x_test), runtime_outputs(paths[2], x_test)
@@ -94,30 +96,21 @@ def int8(arguments):
         print_row(name, *accuracies, same_class(theirs, ours.argmax(1)), f"{share:.3f}")
 
 
-def pretrained(arguments):
+def pretrained(folders):
     """How often timm's ResNet-18 keeps its float top class, on enlarged CIFAR-10 photographs."""
     import torch
+    from finetune import ResNet18
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
-    from benchmarks.narrow.runtime import quantized_by_runtime
-    from benchmarks.published.modules import resnet18
+    from benchmarks.suites.low_precision import quantized_by_runtime
 
-    module = resnet18(64, 224).eval()
-    weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    names = {"conv1": "0", "bn1": "1", "fc": "14"}
-    parts = {"conv1": "body.0", "bn1": "body.1", "conv2": "body.3", "bn2": "body.4"}
-    parts |= {"downsample.0": "shortcut.0", "downsample.1": "shortcut.1"}
-    for block in range(8):
-        prefix = f"layer{block // 2 + 1}.{block % 2}"
-        names |= {f"{prefix}.{old}": f"{block + 4}.{new}" for old, new in parts.items()}
-    split = {key: key.rsplit(".", 1) for key in weights}
-    module.load_state_dict({f"{names[a]}.{b}": weights[key] for key, (a, b) in split.items()})
-
-    images = data.cifar10(arguments.data, "test")[0][:500] / 255
+    module = ResNet18().eval()
+    module.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    images = data.cifar10(folders.data, "test")[0][:500] / 255
     x = torch.from_numpy((images - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).float()
     x = torch.nn.functional.interpolate(x.permute(0, 3, 1, 2), 224, mode="bicubic").contiguous()
-    path, batch = arguments.output / "resnet18.onnx", ({0: torch.export.Dim("batch")},)
+    path, batch = folders.output / "resnet18.onnx", ({0: torch.export.Dim("batch")},)
     torch.onnx.export(
         module, (x[:2],), path, dynamic_shapes=batch, external_data=False, verbose=False
     )
@@ -129,9 +122,9 @@ def pretrained(arguments):
     print_row("timm/resnet18.a1_in1k", same_class(ours.predict(x), top), same_class(theirs, top))
 
 
-def gpt_loss(arguments, precision, steps=2000):
+def gpt_loss(folders, precision, steps=2000):
     """The GPT example's whole run, and its loss on the last tenth of the text."""
-    text = data.shakespeare(arguments.data)
+    text = data.shakespeare(folders.data)
     letters, ids = np.unique(list(text), return_inverse=True)
     train, held_out = np.split(ids, [int(0.9 * len(ids))])
     declared = dn.Input((), dtype="int32", sequence=True)
@@ -143,27 +136,20 @@ def gpt_loss(arguments, precision, steps=2000):
     return trainer.evaluate(*gpt.passages(held_out, starts))["loss"]
 
 
-def bfloat16(arguments):
+def bfloat16(folders):
     if not instructions.for_bfloat16(llvm.host()):  # The portable form rounds alike, but slowly.
         instructions.for_bfloat16 = lambda _: instructions.PORTABLE_BFLOAT16
-        os.environ["DUNNOCK_CACHE"] = str(arguments.output / "portable-bfloat16")
+        os.environ["DUNNOCK_CACHE"] = str(folders.output / "portable-bfloat16")
     print_header("Precision", "ResNet-20's accuracy", "The GPT's loss")
     for precision in ("float32", "bfloat16"):
-        model, _, x_test, y_test = on_photographs(arguments, precision)
+        model, _, x_test, y_test = on_photographs(folders, precision)
         accuracy = same_class(model.predict(x_test), y_test)
-        print_row(precision, accuracy, f"{gpt_loss(arguments, precision):.3f}")
+        print_row(precision, accuracy, f"{gpt_loss(folders, precision):.3f}")
 
 
-def main():
-    parts = {each.__name__: each for each in (int8, pretrained, bfloat16)}
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
-    options.add_argument("--data", type=Path)
-    options.add_argument("--output", type=Path, default=Path("runs"))
-    arguments = data.parse(options)
-    for name in arguments.parts or parts:
-        parts[name](arguments)
-
-
-if __name__ == "__main__":
-    main()
+def main(*parts, data=None, output=Path("runs")):
+    """A part is int8, pretrained or bfloat16. --data is a folder of data sets."""
+    output.mkdir(parents=True, exist_ok=True)
+    known = {"int8": int8, "pretrained": pretrained, "bfloat16": bfloat16}
+    for name in chosen(parts, known):
+        known[name](SimpleNamespace(data=data, output=output))

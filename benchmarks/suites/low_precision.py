@@ -1,33 +1,46 @@
-"""int8 beside ONNX Runtime, and bfloat16 beside float32: `python -m benchmarks.narrow [PART]`.
+"""int8 beside ONNX Runtime, and bfloat16 beside float32.
 
 Everything runs on one thread, and the sides take turns. A time is the median of its rounds.
 """
 
-import argparse
+import functools
 import logging
 import statistics
 import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnxruntime import quantization
 
 import dunnock as dn
-from benchmarks.published.cases import SQUARED_ERROR, groups
 from benchmarks.published.modules import inputs_of, module_of
 from benchmarks.published.prepare import prepared
+from benchmarks.sides import dunnock_side, torch_side
 from benchmarks.timing import duration, medians, print_header, print_row
+from benchmarks.workloads import BY_NAME, chosen
 
 INT8 = "ds-cnn-1", "mobilenet-1", "tcn-1", "resnet-18-1", "encoder-1"
 BFLOAT16 = "gpt-char", "autoencoder", "unet"
 
 
-def workloads(group, names):
-    return [each for each in groups(0)[group] if each.name in names]
+def quantized_by_runtime(path, batches):
+    """ONNX Runtime's own static int8 file, with uint8 activations, which suit x86."""
+    folded, result = (Path(path).with_suffix(f".{step}.onnx") for step in ("folded", "int8"))
+    quantization.quant_pre_process(path, folded, skip_symbolic_shape=True)
+    name = onnx.load(folded, load_external_data=False).graph.input[0].name
+    feeds = ({name: batch} for batch in batches)
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    unsigned = quantization.QuantType.QUInt8
+    quantization.quantize_static(folded, result, reader, per_channel=True, activation_type=unsigned)
+    return result
 
 
 def runtime_call(path, x, saturating=True):
     """Without VNNI, its quickest int8 sums saturate."""
-    import onnxruntime
-
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.x64quantprecision", str(int(not saturating)))
@@ -37,8 +50,6 @@ def runtime_call(path, x, saturating=True):
 
 def int8_calls(path, batches):
     """Our float32 and int8, and then ONNX Runtime's, from one file and one calibration."""
-    from benchmarks.narrow.runtime import quantized_by_runtime
-
     model, x = dn.load(path), batches[0]
     quantized = model.quantize(np.concatenate(batches))
     their_file, in_float = quantized_by_runtime(path, batches), runtime_call(path, x)
@@ -57,8 +68,8 @@ def int8_calls(path, batches):
 def int8(folder):
     runtime = "ONNX Runtime's float32", "Its int8"
     print_header("Model", "float32", "int8", *runtime, "Ratio")
-    for workload in workloads("inference", INT8):
-        calls = int8_calls(prepared(workload, folder, None).model_file, inputs_of(workload, 4))
+    for workload in map(BY_NAME.get, INT8):
+        calls = int8_calls(prepared(workload, folder).model_file, inputs_of(workload, 4))
         times = medians(*calls)
         ratio = min(times[2:]) / times[1]
         print_row(workload.name, *map(duration, times), f"{ratio:.2f}x")
@@ -67,45 +78,18 @@ def int8(folder):
 
 def step_calls(workload):
     """A step with Adam: ours in float32 and bfloat16, then PyTorch's without and with autocast."""
-    import torch
-    from torch.nn import functional
-
-    torch.set_num_threads(1)
-    [x], squared = inputs_of(workload, 1), workload.network in SQUARED_ERROR
-    inputs, rng = torch.from_numpy(x), np.random.default_rng(1)
-    shape = tuple(module_of(workload)(inputs).shape)
-    y = (
-        rng.standard_normal(shape, np.float32)
-        if squared
-        else rng.integers(shape[-1], size=shape[:-1])
-    )
+    x, y = dunnock_side.data_of(workload)[0]
 
     def ours(precision):
-        model = dn.from_torch(module_of(workload), inputs, precision=precision)
-        loss = dn.losses.mse if squared else dn.losses.cross_entropy
-        trainer = dn.Trainer(model, loss, dn.optim.adam(1e-3))
-        return lambda: trainer.step(x, y)
+        model = dn.from_torch(module_of(workload), torch.from_numpy(x), precision=precision)
+        return functools.partial(dunnock_side.trainer_of(workload, model).step, x, y)
 
-    def theirs(autocast):
-        layout = {"memory_format": torch.channels_last} if x.ndim == 4 else {}
-        module, given, target = (
-            module_of(workload).to(**layout),
-            inputs.to(**layout),
-            torch.tensor(y),
+    def theirs(enabled):
+        autocast = torch.autocast("cpu", torch.bfloat16, enabled=enabled)
+        problem = torch_side.module_loss(
+            workload, wrap=lambda net: autocast(lambda x: net(x).float())
         )
-        optimizer = torch.optim.Adam(module.parameters(), 1e-3, fused=True)
-
-        def step():
-            optimizer.zero_grad()
-            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-                output = module(given).float()
-            if squared:
-                functional.mse_loss(output, target).backward()
-            else:
-                functional.cross_entropy(output.flatten(0, -2), target.flatten()).backward()
-            optimizer.step()
-
-        return step
+        return functools.partial(torch_side.updater(*problem), 0)
 
     return ours("float32"), ours("bfloat16"), theirs(False), theirs(True)
 
@@ -116,25 +100,20 @@ def bfloat16(folder):
         print("bfloat16 is not timed: this processor lacks the instructions.")
         return
     print_header("Model", "float32", "bfloat16", "Ratio", "PyTorch", "With autocast")
-    for workload in workloads("training", BFLOAT16):
-        times = medians(*step_calls(workload))
+    for workload in map(BY_NAME.get, BFLOAT16):
+        times = medians(*step_calls(prepared(workload, folder)))
         cells, ratio = list(map(duration, times)), times[0] / times[1]
         print_row(workload.name, *cells[:2], f"{ratio:.2f}x", *cells[2:])
         yield ratio
 
 
-def main():
-    parts = int8, bfloat16
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("part", nargs="?", choices=[each.__name__ for each in parts])
-    chosen = options.parse_args().part
+def main(*parts):
+    """A part is int8 or bfloat16."""
     logging.disable(logging.WARNING)  # ONNX Runtime's quantiser has much advice.
     dn.set_threads(1)
-    for part in parts:
+    torch.set_num_threads(1)
+    known = {"int8": int8, "bfloat16": bfloat16}
+    for name in chosen(parts, known):
         with tempfile.TemporaryDirectory() as folder:
-            if chosen in (None, part.__name__) and (ratios := list(part(folder))):
+            if ratios := list(known[name](folder)):
                 print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""Streams at blocks of 64, beside ONNX Runtime and in C: `python -m benchmarks.audio`."""
+"""Streams at blocks of 64, beside ONNX Runtime and in C."""
 
 import shutil
 import subprocess
@@ -7,10 +7,9 @@ from collections import deque
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
-from onnx import TensorProto, helper, numpy_helper
 
 import dunnock as dn
+from benchmarks.sides import onnxruntime_side
 from benchmarks.timing import duration, medians, print_header, print_row
 from dunnock import nn
 
@@ -37,22 +36,12 @@ class WaveNet(nn.Layer):
         return self.head(skips)
 
 
-class BlockModel:
+class BlockModel(onnxruntime_side.GraphBuilder):
     """An ONNX graph for one block, whose state is passed in and out."""
 
     def __init__(self, shape):
-        self.shape, self.nodes, self.constants, self.nexts, self.state = shape, [], [], [], {}
-
-    def __call__(self, kind, *operands, results=1, **attributes):
-        names = [f"{kind}{len(self.nodes)}.{n}" for n in range(results)]
-        self.nodes.append(helper.make_node(kind, map(self._name, operands), names, **attributes))
-        return names if results > 1 else names[0]
-
-    def _name(self, operand):
-        if isinstance(operand, str):
-            return operand
-        self.constants.append(numpy_helper.from_array(np.array(operand), f"c{len(self.constants)}"))
-        return self.constants[-1].name
+        super().__init__()
+        self.shape, self.nexts, self.state = shape, [], {}
 
     def carried(self, *shape):
         self.state[name := f"state{len(self.state)}"] = np.zeros(shape, np.float32)
@@ -60,13 +49,7 @@ class BlockModel:
 
     def processor(self, output):
         shapes = {"x": self.shape} | {name: array.shape for name, array in self.state.items()}
-        inputs = [helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in shapes.items()]
-        outputs = [helper.make_empty_tensor_value_info(name) for name in [output, *self.nexts]]
-        graph = helper.make_graph(self.nodes, "block", inputs, outputs, self.constants)
-        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # More only slow so small a model down.
-        run = onnxruntime.InferenceSession(model.SerializeToString(), options).run
+        run = onnxruntime_side.session(self.model(shapes, dict.fromkeys([output, *self.nexts]))).run
         names, feed = list(self.state), dict(self.state)
 
         def process(block):
@@ -173,22 +156,16 @@ def times_in_c(model):
 
 def main():
     dn.set_threads(1)
+    onnxruntime_side.set_threads(1)  # More only slow so small a model down.
     print_header("A block of 64", "dunnock", "ONNX Runtime", "Ratio", "C, median", "C, 99.9%")
     for name in MODELS:
         model, sides = both_sides(name)
         ours, theirs = median_times(sides)
-        print_row(
-            name, duration(ours), duration(theirs), f"{theirs / ours:.1f}x", *times_in_c(model)
-        )
+        times = duration(ours), duration(theirs), f"{theirs / ours:.1f}x"
+        print_row(name, *times, *times_in_c(model))
 
     steps = list(np.random.default_rng(0).standard_normal((5000, CHANNELS), np.float32))
     layers = (nn.Conv1d(CHANNELS, 2, dilation=d, padding="causal") for d in (1, 2048))
     streams = (dn.Model(layer, dn.Input(CHANNELS, sequence=True)).stream() for layer in layers)
     near, far = median_times([(stream, steps) for stream in streams])
-    print(
-        f"\nOne step at dilation 1: {duration(near)}; at 2,048: {duration(far)}, {far / near:.2f}x"
-    )
-
-
-if __name__ == "__main__":
-    main()
+    print(f"\nA step at dilation 1: {duration(near)}; at 2,048: {duration(far)}, {far / near:.2f}x")

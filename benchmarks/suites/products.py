@@ -1,11 +1,9 @@
 """Times the Hessian's and the Gauss-Newton matrix's products, in gradients, on each workload."""
 
-import argparse
-
 import dunnock as dn
 from benchmarks.sides.dunnock_side import data_of, loss_of, model_of
 from benchmarks.timing import duration, medians, print_header, print_row
-from benchmarks.workloads import BY_NAME
+from benchmarks.workloads import BY_NAME, chosen
 
 TRAINING = [name for name, workload in BY_NAME.items() if workload.task == "train"]
 
@@ -23,21 +21,9 @@ def measure(workload, rounds):
     return [seconds / len(data) for seconds in medians(*rotations, rounds=rounds)]
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.products", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(TRAINING)} (default: all)")
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(TRAINING):
-        parser.error(f"there is no training workload {unknown.pop()!r}")
-    dn.set_threads(arguments.threads)
-
+def main(*workloads, threads=1, rounds=5):
+    dn.set_threads(threads)
     print_header("Workload", "Gradient", "`hvp`", "`gauss_newton`")
-    for name in arguments.workloads or TRAINING:
-        gradient, *products = measure(BY_NAME[name], arguments.rounds)
+    for name in chosen(workloads, TRAINING):
+        gradient, *products = measure(BY_NAME[name], rounds)
         print_row(name, duration(gradient), *(f"{each / gradient:.2f}" for each in products))
-
-
-if __name__ == "__main__":
-    main()

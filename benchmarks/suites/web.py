@@ -11,14 +11,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper
 
 import dunnock as dn
-from benchmarks.sides import dunnock_side, onnxruntime_side
+from benchmarks import ROOT
+from benchmarks.sides import dunnock_side
+from benchmarks.sides.onnxruntime_side import GraphBuilder, gru_step, weight
 from benchmarks.timing import duration, print_header, print_row
 from benchmarks.workloads import BY_NAME
 
-FOLDER = Path(__file__).parents[1] / "build/web"
+FOLDER = ROOT / "build/web"
 RUNTIME = FOLDER / "node_modules/onnxruntime-web"
 # The least that a page needs of onnxruntime-web: its build with only the WebAssembly back end.
 RUNTIME_FILES = "dist/ort.wasm.bundle.min.mjs", "dist/ort-wasm-simd-threaded.wasm"
@@ -26,24 +27,22 @@ RUNTIME_FILES = "dist/ort.wasm.bundle.min.mjs", "dist/ort-wasm-simd-threaded.was
 
 def ds_cnn():
     """MLPerf Tiny's keyword spotter, with batch norm folded in. Both sides get this one file."""
-    first = (64, 1, 10, 4), {"strides": [2, 2], "pads": [4, 1, 5, 1]}
-    depthwise, pointwise = ((64, 1, 3, 3), {"group": 64, "pads": [1] * 4}), ((64, 64, 1, 1), {})
-    nodes, weights, last = [], {"w": (64, 12), "b": (12,)}, "x"
-    for n, (shape, settings) in enumerate([first, *[depthwise, pointwise] * 4]):
-        weights |= {f"w{n}": shape, f"b{n}": (64,)}
-        nodes.append(helper.make_node("Conv", [last, f"w{n}", f"b{n}"], [f"c{n}"], **settings))
-        nodes.append(helper.make_node("Relu", [f"c{n}"], [last := f"r{n}"]))
-    nodes.append(helper.make_node("GlobalAveragePool", [last], ["mean"]))
-    nodes.append(helper.make_node("Flatten", ["mean"], ["flat"]))
-    nodes.append(helper.make_node("Gemm", ["flat", "w", "b"], ["y"]))
-    model = onnxruntime_side.model_of(nodes, {"x": (1, 1, 49, 10)}, {"y": (1, 12)}, weights)
-    onnx.save(model, FOLDER / "cnn.onnx")
+    op = GraphBuilder()
+
+    def convolution(x, *shape, **settings):
+        return op("Relu", op("Conv", x, weight(*shape), weight(64), **settings))
+
+    x = convolution("x", 64, 1, 10, 4, strides=[2, 2], pads=[4, 1, 5, 1])
+    for _ in range(4):
+        x = convolution(convolution(x, 64, 1, 3, 3, group=64, pads=[1] * 4), 64, 64, 1, 1)
+    op("Gemm", op("Flatten", op("GlobalAveragePool", x)), weight(64, 12), weight(12), names=["y"])
+    onnx.save(op.model({"x": (1, 1, 49, 10)}, {"y": (1, 12)}), FOLDER / "cnn.onnx")
     dn.load(FOLDER / "cnn.onnx").export(FOLDER / "cnn.wasm", name="cnn")
 
 
 def gru():
     workload = BY_NAME["stream-gru"]
-    onnx.save(onnxruntime_side.gru_step(workload), FOLDER / "gru.onnx")
+    onnx.save(gru_step(workload), FOLDER / "gru.onnx")
     dunnock_side.model_of(workload).export(FOLDER / "gru.wasm", name="gru")
 
 
@@ -73,7 +72,3 @@ def main():
         shown = ["{:,.0f} kB ({:,.0f} kB)".format(*each / 1000) for each in (small, large)]
         share = "{:.1%} ({:.1%})".format(*small / large)
         print_row(label, duration(ours), duration(theirs), f"{theirs / ours:.2f}x", *shown, share)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,5 @@
 """Training steps of seeded random sizes, on one thread, beside the peers."""
 
-import argparse
 import dataclasses
 import statistics
 
@@ -29,25 +28,17 @@ def case(seed, number):
     return dataclasses.replace(workload, steps=(longest // rng.choice([1, 2]).item(), longest))
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
-    parser.add_argument("numbers", nargs="*", type=int, help="the cases to run (default: 0 to 34)")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rounds", type=int, default=10)
-    arguments = parser.parse_args()
+def main(*numbers, seed=0, rounds=10):
+    """The cases are numbered, by default from 0 to 34."""
     entrants, ratios = [(1, side) for side in timing.installed(["torch", "jax"])], {}
     timing.print_header("Case", "Network", "Batch", "Steps", "dunnock", "PyTorch", "JAX", "Ratio")
-    for number in arguments.numbers or range(35):
-        workload = case(arguments.seed, number)
-        runs = timing.Runs([timing.take_turns(workload, entrants, arguments.rounds)])
+    for number in map(int, numbers or range(35)):
+        workload = case(seed, number)
+        runs = timing.Runs([timing.compare(workload, entrants, rounds)])
         [ratios[number]] = runs.ratios()
         steps = " to ".join(map(str, sorted(set(workload.steps or ()))))
-        cells = str(number), workload.name, str(workload.batch), steps
+        cells = number, workload.name, workload.batch, steps
         timing.print_row(*cells, *runs.times("dunnock", "torch", "jax"), f"{ratios[number]:.2f}x")
     worst = min(ratios, key=ratios.get)
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios.values()):.2f}x")
     print(f"Worst: {ratios[worst]:.2f}x, on case {worst}")
-
-
-if __name__ == "__main__":
-    main()

@@ -4,18 +4,15 @@ Each run has a process and one thread to itself. A time covers building the netw
 an empty cache, the environment and training; it leaves out imports and scoring.
 """
 
-import argparse
-import concurrent.futures
 import functools
 import importlib
-import multiprocessing
 import os
 import sys
 import tempfile
-import time
-from pathlib import Path
 
-EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+from benchmarks import ROOT
+from benchmarks.timing import in_own_process, print_header, print_row, timed
+
 RUNS = [("ppo", "CartPole-v1"), ("ppo", "Pendulum-v1"), ("td3", "Pendulum-v1")]
 
 
@@ -75,7 +72,7 @@ def baseline_td3(td3, task, steps, seed):
 
 def run(ours, algorithm, task, seed, share, episodes):
     """The steps taken, the seconds that they took, and the policy's mean return."""
-    sys.path.insert(0, str(EXAMPLES))
+    sys.path.insert(0, str(ROOT / "examples"))
     example, scoring = map(importlib.import_module, (algorithm, "episodes"))
     train = example.train
     if not ours:
@@ -83,37 +80,25 @@ def run(ours, algorithm, task, seed, share, episodes):
         for module in ("stable_baselines3", "torch._dynamo"):
             importlib.import_module(module)
         train = functools.partial({"ppo": baseline_ppo, "td3": baseline_td3}[algorithm], example)
-    steps, start = round(share * example.STEPS[task]), time.perf_counter()
-    policy = train(task, steps, seed)
-    return steps, time.perf_counter() - start, scoring.mean_return(policy, task, episodes)
+    steps = round(share * example.STEPS[task])
+    seconds, policy = timed(train, task, steps, seed)
+    return steps, seconds, scoring.mean_return(policy, task, episodes)
 
 
-def in_own_process(*arguments):
+def cold_run(*arguments):
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ.update(DUNNOCK_CACHE=empty_cache, DUNNOCK_THREADS="1", OMP_NUM_THREADS="1")
-        context = multiprocessing.get_context("spawn")
-        with concurrent.futures.ProcessPoolExecutor(1, context) as process:
-            return process.submit(run, *arguments).result()
+        return in_own_process(run, *arguments)
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.reinforcement", description=__doc__)
-    parser.add_argument("--seed", type=int, nargs="+", default=[0])
-    parser.add_argument("--share", type=float, default=1.0, help="of the examples' steps to take")
-    parser.add_argument("--episodes", type=int, default=100, help="episodes to score on")
-    arguments = parser.parse_args()
-    header = ["Algorithm", "Task", "Seed", "Steps", "dunnock", "Stable-Baselines3", "Ratio"]
-    header += ["Our return", "Its return"]
-    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
+def main(*seeds, share=1.0, episodes=100):
+    """--share is the part of the examples' steps to take, and --episodes how many to score on."""
+    columns = "dunnock", "Stable-Baselines3", "Ratio", "Our return", "Its return"
+    print_header("Algorithm", "Task", "Seed", "Steps", *columns)
     for algorithm, task in RUNS:
-        for seed in arguments.seed:
-            settings = algorithm, task, seed, arguments.share, arguments.episodes
-            steps, ours, our_return = in_own_process(True, *settings)
-            _, theirs, their_return = in_own_process(False, *settings)
-            row = [algorithm.upper(), task, str(seed), f"{steps:,}", f"{ours:.1f} s"]
-            row += [f"{theirs:.1f} s", f"{theirs / ours:.1f}x"]
-            print(f"| {' | '.join(row)} | {our_return:.0f} | {their_return:.0f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        for seed in map(int, seeds or [0]):
+            steps, ours, our_return = cold_run(True, algorithm, task, seed, share, episodes)
+            _, theirs, their_return = cold_run(False, algorithm, task, seed, share, episodes)
+            times = f"{ours:.1f} s", f"{theirs:.1f} s", f"{theirs / ours:.1f}x"
+            returns = f"{our_return:.0f}", f"{their_return:.0f}"
+            print_row(algorithm.upper(), task, seed, f"{steps:,}", *times, *returns)

@@ -1,8 +1,7 @@
-"""What more ranks gain and what they cost: `mpiexec -n 2 python -m benchmarks.ranks`."""
+"""What more ranks gain and what they cost: `mpiexec -n 2 python -m benchmarks ranks`."""
 
 import dataclasses
 import functools
-import time
 
 import numpy as np
 from mpi4py import MPI
@@ -10,7 +9,7 @@ from mpi4py import MPI
 import dunnock as dn
 from benchmarks import timing
 from benchmarks.sides.dunnock_side import data_of, loss_of, model_of
-from benchmarks.workloads import BATCHES, BY_NAME
+from benchmarks.workloads import BY_NAME, rotation
 from dunnock.runtime.distributed.mpi import group_for
 
 WORLD = MPI.COMM_WORLD
@@ -22,16 +21,17 @@ CASES += [("mlp-small", 32), ("mlp-small", 1024)]
 def seconds(function, calls):
     """For each call, as the slowest rank sees it. A rank that waits here sleeps."""
     GROUP.all_gather(0)
-    start = time.perf_counter()
-    for number in range(calls):
-        function(number % BATCHES)
-    return max(GROUP.all_gather_objects(time.perf_counter() - start)) / calls
+    return max(GROUP.all_gather_objects(timing.seconds_per_call(function, rotation(calls))))
 
 
 def medians(functions, rounds=9):
     """As `timing.medians`, but every rank must make the same number of calls."""
-    calls = [max(round(0.2 / min(seconds(f, 1) for _ in range(3))), 2) for f in functions]
-    return np.median([list(map(seconds, functions, calls)) for _ in range(rounds)], axis=0)
+
+    def timer(function):
+        calls = max(round(0.2 / min(seconds(function, 1) for _ in range(3))), 2)
+        return functools.partial(seconds, function, calls)
+
+    return timing.take_turns([timer(function) for function in functions], rounds)
 
 
 def speed_up(name, batch):
@@ -45,7 +45,7 @@ def speed_up(name, batch):
     one, all_ = medians(
         [lambda n: WORLD.rank or alone.step(*whole[n]), lambda n: shared.step(*own[n])]
     )
-    sizes = name, f"{alone.model.get_flat().size:,}", str(batch)
+    sizes = name, f"{alone.model.get_flat().size:,}", batch
     return *sizes, timing.duration(one), timing.duration(all_), f"{one / all_:.2f}x"
 
 
@@ -66,7 +66,3 @@ def main():
         timing.print_header("Values", "All-reduce")
         for row in sums:
             timing.print_row(*row)
-
-
-if __name__ == "__main__":
-    main()

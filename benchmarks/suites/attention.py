@@ -1,6 +1,5 @@
-"""Attention beside PyTorch, and a window's growth: `python -m benchmarks.attention`."""
+"""Attention beside PyTorch, and a window's growth."""
 
-import argparse
 import tracemalloc
 
 import numpy as np
@@ -174,18 +173,11 @@ def window():
     print_row("Memory", *sizes, f"{memories[1] / memories[0]:.1f}")
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.attention", description=__doc__)
-    parser.add_argument("--threads", type=int, default=1)
-    arguments = parser.parse_args()
-    dn.set_threads(arguments.threads)
-    torch.set_num_threads(arguments.threads)
+def main(threads=1):
+    dn.set_threads(threads)
+    torch.set_num_threads(threads)
     print_header("Work", "PyTorch's form", "dunnock", "PyTorch", "Ratio")
     encoder()
     writing()
     print()
     window()
-
-
-if __name__ == "__main__":
-    main()

@@ -4,52 +4,42 @@ The peers have their data on the GPU already, keep their default precision, and 
 16 steps. `step`, which waits every time, is shown beside `fit`. Each form has its own process.
 """
 
-import argparse
+import functools
 import importlib
 import itertools
-import multiprocessing
 import statistics
 import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-from benchmarks.published.cases import groups
 from benchmarks.published.prepare import prepared
-from benchmarks.timing import duration, print_header, print_row
-from benchmarks.workloads import BATCHES, WORKLOADS
+from benchmarks.timing import duration, in_own_process, print_header, print_row, take_turns, timed
+from benchmarks.workloads import BATCHES, BY_NAME, chosen
 
-TRAINING = [w for w in (*WORKLOADS, *groups(0)["training"]) if w.task.startswith("train")]
+TRAINING = [each for each in BY_NAME.values() if each.task.startswith("train")]
 STEPS_BETWEEN_WAITS, STEPS_IN_AN_EPOCH = 16, 128
 ROUNDS = 7
 
 
 def trainer_and_batches(workload, backend):
-    import dunnock as dn
-    from benchmarks.sides import dunnock_side as side
+    from benchmarks.sides.dunnock_side import data_of, model_of, trainer_of
 
-    if workload.model_file:
-        data = np.load(workload.data_file)
-        model = dn.load(workload.model_file, backend=backend)
-        return side.trainer_of(workload, model), list(zip(data["x"], data["y"], strict=True))
-    model = side.model_of(workload, backend)
-    return dn.Trainer(model, side.loss_of(workload), dn.optim.adam(1e-3)), side.data_of(workload)
+    return trainer_of(workload, model_of(workload, backend)), data_of(workload)
 
 
-# Each form gives the ways that it has to train. One makes some steps, waits, and gives their number
-# and the last loss.
+# Each `with_` function returns a list of ways to train. A way is a function that makes some steps,
+# waits for the GPU, and returns the number of steps and the last loss.
 def with_fit(workload, device, steps=STEPS_IN_AN_EPOCH):
     import dunnock as dn
 
     trainer, batches = trainer_and_batches(workload, device)
-    chosen = list(itertools.islice(itertools.cycle(batches), steps))
+    epoch = list(itertools.islice(itertools.cycle(batches), steps))
     x, y = (
         dn.Ragged([one for batch in each for one in batch])
         if workload.steps
         else np.concatenate(each)
-        for each in zip(*chosen, strict=True)
+        for each in zip(*epoch, strict=True)
     )
     options = {"batch_size": workload.batch, "progress": False}
     return [lambda: (steps, trainer.fit(x, y, **options)["loss"][-1])]
@@ -87,18 +77,15 @@ def with_graph(workload, device, steps=STEPS_BETWEEN_WAITS, compiled=False):
     return [captured(*problem) for name, problem in problems.items() if name != "packed"]
 
 
-def with_compiled(workload, device):
-    return with_graph(workload, device, compiled=True)
-
-
 def with_jax(workload, device, steps=STEPS_BETWEEN_WAITS):
     if workload.model_file:
         return []
     import jax
 
-    side = importlib.import_module("benchmarks.sides.jax_side")
+    from benchmarks.sides import jax_side
+
     with jax.default_device(jax.devices(device)[0]):
-        return [in_rounds(side.stepper(*side.problem(workload), waits=False), steps)]
+        return [in_rounds(jax_side.stepper(*jax_side.problem(workload), waits=False), steps)]
 
 
 def torch_side():
@@ -113,43 +100,40 @@ def in_rounds(update, steps):
 
 
 OURS = {"fit": with_fit, "step": with_step}
+with_compiled = functools.partial(with_graph, compiled=True)
 PEERS = {"Eager": with_eager, "Graph": with_graph, "Compiled graph": with_compiled, "JAX": with_jax}
 
 
 def seconds_for_a_step(form, workload):
     """The median round of the form's quickest way, or `None` if it has none."""
 
-    def timed(way):
-        start = time.perf_counter()
-        steps, _ = way()
-        return (time.perf_counter() - start) / steps
+    def median_round(way):
+        (steps, _), _ = way(), way()  # Two rounds warm it up.
+        [seconds] = take_turns([lambda: timed(way)[0]], ROUNDS)
+        return seconds / steps
 
-    rounds = ([timed(way) for _ in range(ROUNDS + 2)][2:] for way in form(workload, "cuda"))
-    return min(map(statistics.median, rounds), default=None)
+    return min(map(median_round, form(workload, "cuda")), default=None)
 
 
 def measure(name, form, workload):
     """PyTorch can't capture every step, so a peer's failure is reported and leaves a gap."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        job = process.submit(seconds_for_a_step, form, workload)
-        if name in PEERS and (error := job.exception()):
-            print(f"{name} failed on {workload.name}: {error!r:.200}", file=sys.stderr)
-            return None
-        return job.result()
+    try:
+        return in_own_process(seconds_for_a_step, form, workload)
+    except Exception as error:
+        if name in OURS:
+            raise
+        print(f"{name} failed on {workload.name}: {error!r:.200}", file=sys.stderr)
+        return None
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="the workloads to time; by default, all")
-    names = parser.parse_args().names
-    if unknown := set(names) - {workload.name for workload in TRAINING}:
-        parser.error(f"there is no training workload {min(unknown)}")
+def main(*workloads):
+    names = chosen(workloads, [workload.name for workload in TRAINING])
     print_header("Workload", *OURS, *PEERS, "Fastest peer / fit", "Eager / fit")
     ratios = {"Recurrent": [], "The others": []}
-    for workload in (each for each in TRAINING if each.name in names or not names):
+    for workload in map(BY_NAME.get, names):
         with tempfile.TemporaryDirectory() as folder:
             if workload.task == "train_module":
-                workload = prepared(workload, folder, None)
+                workload = prepared(workload, folder)
             times = {name: measure(name, form, workload) for name, form in (OURS | PEERS).items()}
         if not times["Eager"]:
             sys.exit("PyTorch must be able to use the GPU.")
@@ -162,7 +146,3 @@ def main():
         means = [f"{statistics.geometric_mean(each):.2f}x" for each in zip(*pairs, strict=True)]
         if means:
             print_row(f"{title}: geometric mean", *[""] * len(OURS | PEERS), *means)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,1 +1,0 @@
-"""int8 and bfloat16: their speed, and what they cost in accuracy."""
