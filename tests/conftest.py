@@ -8,6 +8,7 @@ from guarded import GuardedExecutable
 
 import dunnock as dn
 from dunnock.runtime.backends import BACKENDS, backend_named
+from dunnock.runtime.executable import ArrayExecutable, Executable
 from dunnock.runtime.native import cpython, llvm, workspace
 from dunnock.runtime.native.backend import HostBackend
 
@@ -65,6 +66,33 @@ def always_shard(monkeypatch):
     """Use every thread that `dn.set_threads` allows, however small the work."""
     monkeypatch.setattr(workspace, "THREAD_WORK", 0)
     monkeypatch.setattr(workspace, "_MERGE_WORK", 0)
+
+
+@pytest.fixture
+def executables(monkeypatch):
+    """What the test has compiled so far, in order."""
+    made, initialise = [], Executable.__init__
+
+    def recording(self, graph):
+        made.append(self)
+        initialise(self, graph)
+
+    monkeypatch.setattr(Executable, "__init__", recording)
+    return made
+
+
+@pytest.fixture
+def updates(monkeypatch):
+    """The batch and the arguments of each call that has updated a model on the NumPy back end."""
+    seen, call = [], ArrayExecutable.__call__
+
+    def recording(self, batch, *arguments):
+        if self.graph.updates:
+            seen.append((batch, *map(np.copy, arguments)))
+        return call(self, batch, *arguments)
+
+    monkeypatch.setattr(ArrayExecutable, "__call__", recording)
+    return seen
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -7,14 +7,20 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+import hypothesis
 import numpy as np
 import pytest
 
 import dunnock as dn
 from dunnock import nn
+from dunnock.compiler.canonical import Canonical
+from dunnock.compiler.cpu.pipeline import compile_graph
+from dunnock.formats.archive import read_archive
 from dunnock.graph import tree
+from dunnock.runtime.native import llvm
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -25,6 +31,19 @@ needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX: fork, 
 def missing(what):
     """`.ci/run` installs everything, so there a missing piece is a failure and not a skip."""
     (pytest.fail if os.environ.get("DUNNOCK_SKIP_NOTHING") else pytest.skip)(f"needs {what}")
+
+
+def on_examples(count, *strategies):
+    """As Hypothesis's `given`. The slow tests draw `count` examples, and the others half."""
+
+    def decorate(check):
+        @pytest.mark.parametrize("count", [count // 2, pytest.param(count, marks=pytest.mark.slow)])
+        def test(count):
+            hypothesis.settings(max_examples=count)(hypothesis.given(*strategies)(check))()
+
+        return test
+
+    return decorate
 
 
 def shared(path):
@@ -100,6 +119,24 @@ def mlp(*widths):
 
 def sequences(rng, lengths, *step):
     return [rng.standard_normal((length, *step)) for length in lengths]
+
+
+def optimizer_state(trainer):
+    """The optimizer's arrays, as a checkpoint holds them."""
+    with tempfile.TemporaryDirectory() as folder:
+        trainer.checkpoint(path := Path(folder, "run"))
+        with read_archive(path, "checkpoint") as (_, saved):
+            return {name: np.array(saved[name]) for name in saved if name.startswith("optimizer/")}
+
+
+def state(trainer):
+    return trainer.model.get_weights(), optimizer_state(trainer)
+
+
+def lowered_nodes(executable):
+    """Its graph's nodes, once the compiler's passes for this processor have run."""
+    compiled = compile_graph(Canonical(executable.graph).graph(), target=llvm.host())
+    return compiled.lowered.nodes
 
 
 def arrays(result):

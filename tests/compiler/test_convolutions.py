@@ -4,15 +4,16 @@ import os
 
 import numpy as np
 import pytest
-from support import assert_close
+from support import assert_close, lowered_nodes
 
 import dunnock as dn
 from dunnock import nn
+from dunnock.ops.windows import Fold
 from dunnock.runtime.native import llvm
 
 
 def assert_matches(convolution, shape, rng, bits):
-    """Gives the lowered graphs of inference and of training."""
+    """Gives the guarded model, and its input."""
     x, results = rng.standard_normal((3, *shape)), []
     net = nn.Sequential(nn.Dense(shape[-1]), convolution, dn.tanh)
     with llvm.vector_bits(bits):
@@ -21,8 +22,16 @@ def assert_matches(convolution, shape, rng, bits):
             y = model.predict(x)
             results.append([y, model.backward(x, np.cos(np.arange(y.size)).reshape(y.shape))])
         assert_close(*results)
-        trainer = dn.Trainer(model, lambda y, _: y.reshape(y.shape[0], -1).sum(1), dn.optim.sgd(1))
-        return model.explain("lowered"), trainer.explain(x, form="lowered")
+    return model, x
+
+
+def trainer_of(model):
+    return dn.Trainer(model, lambda y, _: y.reshape(y.shape[0], -1).sum(1), dn.optim.sgd(1))
+
+
+def scatters_its_gradient(model, x, executables):
+    trainer_of(model).step(x)
+    return any(isinstance(node.op, Fold) for node in lowered_nodes(executables[-1]))
 
 
 @pytest.mark.parametrize(
@@ -40,30 +49,45 @@ def assert_matches(convolution, shape, rng, bits):
     ],
 )
 def test_winograd(convolution, shape, bits, transformed, rng):
-    inference, training = assert_matches(convolution, shape, rng, bits)
-    assert ("'Ap" in inference) == ("'Ap" in training) == transformed
-    assert "left='ny" in training  # The forward pass of training is direct.
+    """A direct convolution is a product with one multiply-add for each output and each tap."""
+    model, x = assert_matches(convolution, shape, rng, bits)
+    with llvm.vector_bits(bits):
+        direct = 2 * model.predict(x).size * model.get_weights()["1.weight"][..., 0].size
+        inference, training = (
+            [k for k in each.profile(x, seconds=0).kernels if k.flops and k.layer.startswith("1")]
+            for each in (model, trainer_of(model))
+        )
+    for products in (inference, training):
+        assert any(product.flops < direct for product in products) == transformed
+    # The forward pass of training is always direct.
+    assert [product.flops for product in training if product.layer == "1"] == [direct]
 
 
 @pytest.mark.parametrize(
-    ("convolution", "shape", "bits"),
+    ("convolution", "shape", "bits", "strided"),
     [
-        (nn.Conv2d(64, 3, padding=1, groups=64), (7, 5, 64), 512),
-        (nn.Conv2d(8, 3, stride=2, padding=1, groups=8), (9, 14, 8), 512),
-        (nn.Conv2d(19, (2, 5), dilation=(2, 1), padding=(3, 1), groups=19), (5, 17, 19), 256),
-        (nn.Conv1d(3, 7, padding="causal", groups=3), (300, 3), 128),
+        (nn.Conv2d(64, 3, padding=1, groups=64), (7, 5, 64), 512, False),
+        (nn.Conv2d(8, 3, stride=2, padding=1, groups=8), (9, 14, 8), 512, True),
+        (
+            nn.Conv2d(19, (2, 5), dilation=(2, 1), padding=(3, 1), groups=19),
+            (5, 17, 19),
+            256,
+            False,
+        ),
+        (nn.Conv1d(3, 7, padding="causal", groups=3), (300, 3), 128, False),
     ],
 )
-def test_depthwise(convolution, shape, bits, rng):
-    _, training = assert_matches(convolution, shape, rng, bits)
-    assert ("fold" in training) == (shape[-1] == 8)  # Only with a stride.
+def test_depthwise(convolution, shape, bits, strided, rng, executables):
+    model, x = assert_matches(convolution, shape, rng, bits)
+    with llvm.vector_bits(bits):
+        assert scatters_its_gradient(model, x, executables) == strided
 
 
-def test_an_imported_depthwise_gradient_is_gathered_too(tmp_path):
+def test_an_imported_depthwise_gradient_is_gathered_too(tmp_path, executables):
     net = nn.Sequential(nn.Conv2d(8, 1), nn.Conv2d(8, 3, padding=1, groups=8), nn.Flatten())
     dn.Model(net, dn.Input((5, 5, 3))).save(tmp_path / "net.onnx")
-    trainer = dn.Trainer(dn.load(tmp_path / "net.onnx"), lambda y, _: y.sum(1), dn.optim.sgd(1))
-    assert "fold" not in trainer.explain(np.zeros((2, 5, 5, 3)), form="lowered")
+    model = dn.load(tmp_path / "net.onnx", backend="numpy")
+    assert not scatters_its_gradient(model, np.zeros((2, 5, 5, 3)), executables)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CONVOLUTIONS", 6))))

@@ -10,6 +10,7 @@ from support import (
     assert_derivatives,
     assert_identical,
     assert_matches_oracle,
+    on_examples,
     sequences,
 )
 
@@ -124,8 +125,7 @@ def assert_trains_like_the_evaluator(
 BITS, THREADS = st.sampled_from([128, 256, 512]), st.sampled_from([1, 2, 3])
 
 
-@settings(max_examples=50)
-@given(programs(STEPS), st.sampled_from(WIDTHS), st.sampled_from([1, 5, 26]), BITS)
+@on_examples(50, programs(STEPS), st.sampled_from(WIDTHS), st.sampled_from([1, 5, 26]), BITS)
 def test_fixed_shapes(program, width, rows, bits):
     x, function = (
         np.random.default_rng(0).standard_normal((rows, width)),
@@ -138,16 +138,17 @@ def test_fixed_shapes(program, width, rows, bits):
 
 
 @pytest.mark.usefixtures("always_shard")
-@settings(max_examples=50)
-@given(programs(STEPS), st.sampled_from(WIDTHS), st.sampled_from([2, 9, 70]), BITS, THREADS)
+@on_examples(
+    50, programs(STEPS), st.sampled_from(WIDTHS), st.sampled_from([2, 9, 70]), BITS, THREADS
+)
 def test_batches(program, width, rows, bits, threads):
     x = np.random.default_rng(0).standard_normal((rows, width))
     assert_trains_like_the_evaluator(program, dn.Input(width), x, bits, threads)
 
 
 @pytest.mark.usefixtures("always_shard")
-@settings(max_examples=40)
-@given(
+@on_examples(
+    40,
     programs(SEQUENCE_STEPS | STEPS),
     st.sampled_from(WIDTHS),
     st.lists(st.integers(0, 6), max_size=8),

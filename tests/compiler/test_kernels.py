@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, assert_matches_oracle
+from support import assert_close, assert_matches_oracle, lowered_nodes
 
 import dunnock as dn
 from dunnock import nn
@@ -93,11 +93,11 @@ def test_a_long_chain_is_cut_into_kernels_of_a_bounded_length():
     assert_close(ours.predict(x), oracle.predict(x))
 
 
-def test_the_gradient_of_many_slices_grows_with_their_number():
+def test_the_gradient_of_many_slices_grows_with_their_number(executables):
     def graph_size(count):
-        model = dn.Model(nn.Dense(count), dn.Input(2))
+        model = dn.Model(nn.Dense(count), dn.Input(2), backend="numpy")
         loss = lambda y, _: sum(y[:, n : n + 2].max(-1) for n in range(count))  # noqa: E731
-        text = dn.Trainer(model, loss, dn.optim.sgd(1)).explain(np.ones((1, 2)), form="lowered")
-        return len(text)
+        dn.Trainer(model, loss, dn.optim.sgd(1)).step(np.ones((1, 2)))
+        return sum(1 + len(node.inputs) for node in lowered_nodes(executables[-1]))
 
     assert graph_size(100) < 6 * graph_size(20)

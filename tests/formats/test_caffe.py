@@ -5,10 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
-from support import assert_close, assert_identical, peer, shared
+from support import assert_close, assert_identical, lowered_nodes, peer, shared
 
 import dunnock as dn
 from dunnock import nn
+from dunnock.ops.shapes import Transpose
 
 GOLDEN = ["biped_llc_actor", "biped_soccer_actor", "synthetic_biped_terrain", "synthetic_dog_mace3"]
 
@@ -97,7 +98,7 @@ def test_scale_files_are_optional(tmp_path):
     assert model.get_weights()["ip0.weight"].shape == (31, 48)
 
 
-def test_image_layers_match_pytorch(write, rng, tmp_path):
+def test_image_layers_match_pytorch(write, rng, tmp_path, executables):
     torch = peer("torch")
     functional = torch.nn.functional
     fill = 'weight_filler { type: "msra" } bias_filler { type: "uniform" }'
@@ -137,7 +138,7 @@ def test_image_layers_match_pytorch(write, rng, tmp_path):
     again = dn.load(net, weights=tmp_path / "model.h5", logits=True, backend="numpy")
     assert_close(again.predict(x), [y.numpy() for y in logits.values()])
     # Only the input, the map and the flattened means change their layout.
-    assert model.explain("lowered").count("transpose") <= 3
+    assert sum(isinstance(node.op, Transpose) for node in lowered_nodes(executables[0])) <= 3
 
 
 @pytest.mark.parametrize("pool", ["MAX", "AVE"])

@@ -127,7 +127,10 @@ def run_in_c(name, x, report, folder, **platform):
     [(name, target, None) for name in NETS for target in (None, "x86-64", "aarch64", "cortex-m4f")]
     + [(name, "armv7", None) for name in ("dense", "image", "stream", "quotients")]
     + [("stream", "x86-64-v3", "linux"), ("image", "x86-64-v4", None)]
-    + [("stream", "x86-64", "windows"), ("deep stack", "x86-64-v3", "windows")],
+    + [
+        pytest.param(name, target, "windows", marks=pytest.mark.slow)  # Wine is slow to start.
+        for name, target in [("stream", "x86-64"), ("deep stack", "x86-64-v3")]
+    ],
 )
 def test_c_programs_get_the_models_outputs(name, target, system, tmp_path, rng):
     model, x, expected = case(name, rng)

@@ -9,6 +9,7 @@ import inspect
 import io
 import json
 import pickle
+import re
 import shutil
 import tempfile
 import warnings
@@ -46,6 +47,23 @@ def public_names():
             elif value is not nn:
                 modules.append((f"{prefix}.{name}", value))
     return found
+
+
+def names_in_the_manual():
+    """What docs/api.md lists, spelt as in `signatures`. A class has its base's members too."""
+    page = (Path(__file__).parents[2] / "docs/api.md").read_text("utf-8")
+    entry = r"^(- )?\*\*`(?:dunnock\.)?([\w.]+).*?`\*\*(?:, a subclass of `(.*)`)?"
+    members, bases = {}, {}
+    for is_member, name, base in re.findall(entry, page, re.MULTILINE):
+        if is_member:
+            members[next(reversed(members))].add(name.rpartition(".")[2])
+        else:
+            members[name], bases[name] = set(), base
+
+    def with_inherited(name):
+        return members[name] | with_inherited(bases[name]) if name in members else set()
+
+    return {*members, *(f"{name}.{each}" for name in members for each in with_inherited(name))}
 
 
 def signatures():

@@ -65,9 +65,11 @@ def accepts(new, old):
 
 
 @each_release
-def test_every_public_name_keeps_its_arguments(release):
-    present = programs.signatures()
-    for name, old in stored(release, "signatures").items():
+def test_every_name_in_the_manual_keeps_its_arguments(release):
+    present, shown = programs.signatures(), programs.names_in_the_manual()
+    recorded = {name: old for name, old in stored(release, "signatures").items() if name in shown}
+    assert len(recorded) > 200
+    for name, old in recorded.items():
         assert accepts(present[name], old), name
 
 

@@ -34,7 +34,7 @@ def words(rng):
     return net, dn.Input((), dtype="int32", sequence=True), dn.losses.mse, x, rng.random((20, 2))
 
 
-@pytest.mark.parametrize("case", [images, speech, words])
+@pytest.mark.parametrize("case", [images, pytest.param(speech, marks=pytest.mark.slow), words])
 def test_training_follows_the_evaluator(case, rng):
     net, declared, loss, x, y = case(rng)
     results = []

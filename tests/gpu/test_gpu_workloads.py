@@ -8,11 +8,11 @@ import subprocess
 import numpy as np
 import pytest
 from gpus import H100, RTX_4060, T4, require_driver
-from support import assert_close, assert_identical, missing, peer
+from support import assert_close, assert_identical, missing, optimizer_state, peer
 
-from benchmarks.gpu import TRAINING, trainer_and_batches
 from benchmarks.published.prepare import prepared
 from benchmarks.sides import dunnock_side
+from benchmarks.suites.gpu import TRAINING, trainer_and_batches
 from benchmarks.workloads import BY_NAME
 from dunnock.compiler.canonical import Canonical
 from dunnock.compiler.cuda.program import compile_graph
@@ -50,7 +50,7 @@ def workload(request, tmp_path):
     if small.task != "train_module":
         return small
     peer("torch")
-    return prepared(small, tmp_path, None)
+    return prepared(small, tmp_path)
 
 
 def test_two_steps_follow_the_evaluator_and_repeat_exactly(workload):
@@ -59,7 +59,7 @@ def test_two_steps_follow_the_evaluator_and_repeat_exactly(workload):
     def run(backend):
         trainer, batches = trainer_and_batches(workload, backend)
         first = trainer.step(*batches[0])
-        state = trainer._stepper.updater.state.get()
+        state = optimizer_state(trainer)
         gradient = np.concatenate(
             [x.ravel() for name, x in state.items() if name.endswith("/mean")]
         )

@@ -4,9 +4,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_close, peer, sequences
+from support import assert_close, on_examples, peer, sequences
 
 import dunnock as dn
 from dunnock import nn
@@ -64,8 +63,8 @@ CHANNELS, BITS = st.sampled_from([1, 2, 3, 8, 16, 20]), st.sampled_from([128, 25
 GROUPS, TYPES = st.sampled_from([1, 1, 2, 5]), st.sampled_from(["float32", "float64"])
 
 
-@settings(max_examples=40)
-@given(
+@on_examples(
+    40,
     pair(1, 4),
     pair(1, 3),
     pair(1, 2),
@@ -90,8 +89,9 @@ def test_conv2d(kernel, stride, dilation, vertical, sideways, inputs, filters, g
 
 
 @pytest.mark.usefixtures("always_shard")
-@settings(max_examples=30)
-@given(st.integers(1, 4), pair(1, 3), pair(0, 3), CHANNELS, CHANNELS, GROUPS, BITS, st.booleans())
+@on_examples(
+    30, st.integers(1, 4), pair(1, 3), pair(0, 3), CHANNELS, CHANNELS, GROUPS, BITS, st.booleans()
+)
 def test_conv1d(kernel, spacing, padding, inputs, filters, groups, bits, ragged):
     dn.set_threads(2)
     options = {"stride": spacing[0], "dilation": spacing[1], "groups": groups}
@@ -195,14 +195,14 @@ def test_batch_norm(ragged, threads, always_shard, rng):
 
 def test_batch_norm_costs_no_pass_of_its_own_in_inference():
     net = nn.Sequential(nn.Conv2d(16, 3), nn.BatchNorm(), dn.relu)
-    on_rows = dn.Model(net, dn.Input((8, 8, 16))).explain().partition("on shards")[2].splitlines()
-    [only] = [line for line in on_rows if "[rows" in line]
-    assert "matmul" in only
+    profile = dn.Model(net, dn.Input((8, 8, 16))).profile(np.ones((2, 8, 8, 16)), seconds=0)
+    [only] = [kernel for kernel in profile.kernels if kernel.layer]
+    assert only.flops
 
 
 def test_resnet_20_takes_pytorchs_first_steps(rng):
     torch = peer("torch")
-    from benchmarks.sides.torch_side import resnet20
+    from benchmarks.published.modules import resnet20
 
     theirs, model = resnet20().double(), dn.Model(nn.resnet(20), dn.Input((32, 32, 3)), seed=0)
     trainable = [w for name, w in model.get_weights().items() if "running" not in name]

@@ -311,14 +311,15 @@ def test_losses_per_step_and_per_sequence(x, rng):
         trainer.step(x, labels[::-1])
 
 
-def test_similar_lengths_are_batched_together(rng):
-    model, spreads = model_of(nn.Sequential(nn.RNN(2), nn.Last())), []
+def test_similar_lengths_are_batched_together(rng, updates):
+    model = model_of(nn.Sequential(nn.RNN(2), nn.Last()), backend="numpy")
     trainer = dn.Trainer(model, dn.losses.mse, dn.optim.sgd(0))
-    run = trainer._stepper.run
-    trainer._stepper.run = lambda f, x, *rest: spreads.append(np.ptp(x.lengths)) or run(f, x, *rest)
-    x = sequences(rng, rng.permutation(64), 3)
+    # Each step holds its sequence's length.
+    x = [np.full((length, 3), float(length)) for length in rng.permutation(64)]
     trainer.fit(x, np.zeros((64, 2)), batch_size=8, similar_lengths=True, progress=False)
-    assert spreads == [7] * 8
+    assert sorted(np.unique(steps).tolist() for _, steps, *_ in updates) == [
+        list(range(max(start, 1), start + 8)) for start in range(0, 64, 8)
+    ]
 
 
 def test_standardisation_is_fitted_to_the_steps(x):
@@ -345,11 +346,8 @@ def test_only_the_recurrence_stays_in_the_loop(x):
     trainer = dn.Trainer(
         model_of(nn.Recurrent(Minimal(8))), lambda y, _: y.sum(-1), dn.optim.sgd(0)
     )
-    products, looping = [], False
-    for line in trainer.explain(x).splitlines():
-        looping = looping if line.startswith("    ") else "for each time" in line
-        products += [looping] * ("] matmul" in line)
-    assert products == [False, True, True, False, False]
+    products = [kernel for kernel in trainer.profile(x, seconds=0).kernels if kernel.flops]
+    assert [kernel.looped for kernel in products] == [False, True, True, False, False]
 
 
 def test_final_finds_each_direction_however_it_is_wrapped(x):

@@ -178,7 +178,12 @@ def test_derivatives(name, rng):
     assert_derivatives(function, *arguments)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("dtype", "vector_bits"),
+    [("float32", 128), ("float32", 256), ("float32", 512), ("float64", 128)]
+    + [pytest.param("float64", bits, marks=pytest.mark.slow) for bits in (256, 512)],
+    indirect=["vector_bits"],
+)
 @pytest.mark.parametrize("name", CASES)
 def test_generated_code(name, dtype, vector_bits, rng):
     function, arguments = case(name, rng, dtype)

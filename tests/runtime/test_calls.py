@@ -219,10 +219,10 @@ def test_readers_never_see_half_an_update(samples):
     assert len(gaps) >= 40 and not any(gaps)
 
 
-def test_a_reader_doesnt_keep_another_out(rng):
+def test_a_reader_doesnt_keep_another_out(rng, executables):
     shared, x, results = model("native"), rows(rng, 2), []
     shared.predict(x)
-    [[variant]] = shared.internals.inference.batch._variants.values()
+    [executable] = executables
 
     def another_thread_predicts():
         thread = threading.Thread(target=lambda: results.append(shared.predict(x)), daemon=True)
@@ -230,7 +230,7 @@ def test_a_reader_doesnt_keep_another_out(rng):
         thread.join(30)
         return len(results)
 
-    assert variant.executable.access.run(another_thread_predicts) == 1
+    assert executable.access.run(another_thread_predicts) == 1
 
 
 @pytest.mark.skipif(not hasattr(faulthandler, "register"), reason="needs POSIX signals")

@@ -34,7 +34,7 @@ def test_each_rank_takes_its_own_gpu():
     run(3, "own_gpu,2", **gpus.simulated(SIMULATED_GPU_COUNT="2"))
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_fit_evaluate_and_curvature_equal_one_process(ranks):
     jobs = "fit_and_evaluate", "accumulation", "curvature", "targets_as_they_come"
     result = run(ranks, *jobs, "interrupt_everywhere")
@@ -58,7 +58,8 @@ def undisturbed(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("signal", "ranks", "later_ranks", "updates"), [("SIGKILL", 2, 3, 18), ("SIGINT", 3, 2, 21)]
+    ("signal", "ranks", "later_ranks", "updates"),
+    [("SIGKILL", 2, 3, 18), pytest.param("SIGINT", 3, 2, 21, marks=pytest.mark.slow)],
 )
 def test_a_stopped_run_resumes_on_other_ranks(
     undisturbed, tmp_path, signal, ranks, later_ranks, updates

@@ -1,18 +1,16 @@
 """A step never writes a value that isn't finite, and its error says where the value began."""
 
+import itertools
+
 import numpy as np
 import pytest
-from support import assert_close, assert_identical, sequences
+from support import assert_close, assert_identical, sequences, state
 
 import dunnock as dn
 from dunnock import nn
 from dunnock.ops import leaves
 from dunnock.optim import Optimizer, adagrad, adam, adamw, rmsprop, sgd
 from dunnock.training.optim.intervals import Interval, intervals
-
-
-def state(trainer):
-    return trainer.model.get_weights(), trainer._stepper.updater.state.get()
 
 
 def linear(optimizer, **options):
@@ -62,12 +60,15 @@ def test_an_update_that_is_not_finite_changes_nothing(name):
 
 def test_a_huge_but_sound_update_is_made():
     ours, oracle = (linear(sgd(1.0, momentum=0.5), backend=name) for name in ("native", "numpy"))
-    for size in [1, 1e37, -1e37, *[1] * 300]:
-        for trainer in (ours, oracle):
-            trainer.step(ONE, size * np.float32([[1, -2, 3]]))
+    y, step_code = np.float32([[1, -2, 3]]), []
+    for sizes in ([1], [1e37, -1e37], [1] * 300):
+        for size, trainer in itertools.product(sizes, (ours, oracle)):
+            trainer.step(ONE, size * y)
+        step_code.append(ours.explain(ONE, y))
     assert ours.updates == oracle.updates == 303
     assert_close(state(ours), state(oracle))
-    assert ours._stepper.updater.bound.is_ready
+    # The huge steps switch to testing each value, and later ones switch back.
+    assert step_code[0] == step_code[2] != step_code[1]
 
 
 @pytest.mark.parametrize("backend", ["native", "numpy"])
@@ -99,11 +100,15 @@ def test_a_restored_state_is_measured_again(tmp_path):
         Optimizer(0.1, lion),
     ],
 )
-def test_ordinary_steps_need_no_second_pass(optimizer):
+def test_ordinary_steps_need_no_second_pass(optimizer, executables):
+    """The step that tests each value is compiled only when the proof first fails."""
     trainer = linear(optimizer)
     for _ in range(300):
         trainer.step(ONE, np.float32([[0.3, 0.7, 1e3]]))
-        assert trainer._stepper.updater.bound.is_ready
+    assert len(executables) == 1
+    with pytest.raises(FloatingPointError):
+        trainer.step(ONE, np.float32([[np.inf, 0, 0]]))
+    assert len([each for each in executables if each.graph.updates]) == 2
 
 
 @pytest.mark.parametrize(

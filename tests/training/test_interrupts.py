@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_identical, interrupted_at, mlp, needs_posix, run_python
+from support import assert_identical, interrupted_at, mlp, needs_posix, run_python, state
 
 import dunnock as dn
 from dunnock import nn
@@ -18,10 +18,6 @@ def make():
     net = nn.Sequential(nn.Dense(9), nn.BatchNorm(), dn.relu, nn.Dropout(0.2), nn.Dense(3))
     optimizer = dn.optim.adam(dn.optim.cosine_decay(0.03, 60))
     return dn.Trainer(dn.Model(net, dn.Input(4), seed=0), dn.losses.cross_entropy, optimizer)
-
-
-def state(trainer):
-    return trainer.model.get_weights(), trainer._stepper.updater.state.get()
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ import dunnock as dn
 from benchmarks.sides.dunnock_side import Minimal
 from dunnock import losses, nn
 from dunnock.runtime import function
+from dunnock.runtime.native.executable import NativeExecutable
 
 LENGTHS = [6, 1, 0, 9, 4]
 
@@ -264,7 +265,7 @@ def test_memory_does_not_grow_with_the_data(rng, monkeypatch):
 
 
 @pytest.mark.parametrize("sequence", [False, True])
-def test_a_convolution_never_stores_its_windows(sequence, rng):
+def test_a_convolution_never_stores_its_windows(sequence, rng, executables):
     net = nn.Sequential(nn.Conv1d(8, 1), dn.tanh, nn.Conv1d(2, 33, padding="same"))
     inputs = dn.Input(1, sequence=True) if sequence else dn.Input((40, 1))
     x = rng.standard_normal((3, 40, 1))
@@ -274,9 +275,7 @@ def test_a_convolution_never_stores_its_windows(sequence, rng):
     )
     v = ours.model.get_flat()
     assert_close(ours.hvp(x, None, v), oracle.hvp(x, None, v))
-    executable = ours._flat.hvp.variant(
-        ours._flat.hvp.describe(x, None, None, None, v)[0]
-    ).executable
+    [executable] = [each for each in executables if isinstance(each, NativeExecutable)]
     assert executable.elements_per_row < 2 * 33 * 8 * (1 if sequence else 40)
 
 

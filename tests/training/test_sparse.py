@@ -78,12 +78,12 @@ def test_a_table_that_is_read_twice_has_the_dense_gradient(tied, tmp_path, rng):
     assert_close(*results)
 
 
-def test_the_scratch_doesnt_grow_with_the_table():
+def test_the_scratch_doesnt_grow_with_the_table(executables):
     sizes, batch = set(), (np.zeros(8, int), np.zeros((8, 3)))
     for count in (1000, 100_000):
         trainer = trainer_of("adam", dn.Input((), dtype="int32"), count=count)
-        function = trainer._stepper.usual(trainer._stepper.step)
-        manifest = function._prepared(function._read((*batch, None)))[0].executable.code.manifest
+        trainer.step(*batch)
+        manifest = executables[-1].code.manifest
         merged = sum(
             span.stop - span.start
             for part in manifest.segments

@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import assert_close, assert_identical, mlp
+from support import assert_close, assert_identical, mlp, state
 
 import dunnock as dn
 from dunnock import nn
@@ -19,10 +19,6 @@ def make(seed=0, rate=None, **options):
     return dn.Trainer(
         model, dn.losses.cross_entropy, dn.optim.adam(rate or dn.optim.cosine_decay(0.03, 60))
     )
-
-
-def state(trainer):
-    return trainer.model.get_weights(), trainer._stepper.updater.state.get()
 
 
 @pytest.fixture
@@ -101,14 +97,12 @@ def test_fit_learns_and_records(data, capsys):
     assert capsys.readouterr() == ("", "")
 
 
-def test_an_epoch_visits_each_sample_once_in_a_new_order():
-    batches = []
-    trainer = dn.Trainer(dn.Model(mlp(1), dn.Input(1), seed=0), dn.losses.mse, dn.optim.sgd(0))
-    run = trainer._stepper.run
-    trainer._stepper.run = lambda step, x, *rest: batches.append(x.ravel()) or run(step, x, *rest)
+def test_an_epoch_visits_each_sample_once_in_a_new_order(updates):
+    model = dn.Model(mlp(1), dn.Input(1), seed=0, backend="numpy")
+    trainer = dn.Trainer(model, dn.losses.mse, dn.optim.sgd(0))
     x = np.arange(50.0)[:, None]
     history = trainer.fit(x, x, epochs=2, batch_size=8, progress=False)
-    first, second = np.concatenate(batches).reshape(2, 50)
+    first, second = np.concatenate([inputs for _, inputs, *_ in updates]).reshape(2, 50)
     assert sorted(first) == sorted(second) == list(range(50))
     assert first.tolist() not in (second.tolist(), list(range(50)))
     assert history["loss"][0] == pytest.approx(trainer.evaluate(x, x)["loss"])
