@@ -208,9 +208,23 @@ from dunnock.ops.shapes import (
     transpose,
 )
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.jit import grad, jit, jvp, scan, value_and_grad
+from dunnock.runtime.jit import jit
 from dunnock.runtime.native.pool import get_threads, set_threads
 from dunnock.runtime.profile import KernelTime, Profile
+from dunnock.runtime.transforms import (
+    custom_vjp,
+    grad,
+    hessian,
+    jacobian,
+    jvp,
+    loop,
+    scan,
+    tree_map,
+    value_and_grad,
+    vjp,
+    vmap,
+    while_loop,
+)
 from dunnock.system.pickling import publish
 from dunnock.training import caffe, losses, metrics, optim
 from dunnock.training.diagnostics import plots
@@ -292,6 +306,7 @@ __all__ = [
     "cumsum",
     "cumulative_prod",
     "cumulative_sum",
+    "custom_vjp",
     "decoding",
     "diff",
     "divide",
@@ -320,6 +335,7 @@ __all__ = [
     "grad",
     "greater",
     "greater_equal",
+    "hessian",
     "hypot",
     "iinfo",
     "input_jacobian",
@@ -330,6 +346,7 @@ __all__ = [
     "isin",
     "isinf",
     "isnan",
+    "jacobian",
     "jit",
     "jvp",
     "last_step",
@@ -351,6 +368,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logsumexp",
+    "loop",
     "losses",
     "matmul",
     "matrix_transpose",
@@ -436,6 +454,7 @@ __all__ = [
     "to_torch",
     "top_k",
     "transpose",
+    "tree_map",
     "tril",
     "triu",
     "trunc",
@@ -443,7 +462,10 @@ __all__ = [
     "value_and_grad",
     "var",
     "vecdot",
+    "vjp",
+    "vmap",
     "where",
+    "while_loop",
     "write_hdf5",
     "zeros",
     "zeros_like",

@@ -25,4 +25,19 @@ def integers_over_time():
     return dn.Model(net, dn.Input(3, dtype="int32"), seed=30)
 
 
-MODELS = [tails_and_remainders, integers_over_time]
+def loops():
+    reverse_gradient = dn.custom_vjp(lambda x: x)
+    reverse_gradient.defvjp(lambda x: (x, None), lambda _, d: (-d,))
+
+    def net(x):
+        field = nn.Dense(2)
+        h, _ = dn.loop(lambda h, _: (h + dn.tanh(field(h)), None), x, length=3)
+        halved = dn.vmap(
+            lambda h: dn.while_loop(lambda h: (h * h).sum() > 0.1, lambda h: h / 2, h, max_steps=9)
+        )
+        return nn.Dense(1)(reverse_gradient(halved(h)))
+
+    return dn.Model(net, dn.Input(2), seed=31, dtype="float64")
+
+
+MODELS = [tails_and_remainders, integers_over_time, loops]

@@ -1,15 +1,18 @@
-"""Forward mode (JVP) and reverse mode (VJP), with each one's rule for a scan."""
+"""Forward mode (JVP) and reverse mode (VJP), with their rules for scans and loops."""
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from dunnock.autodiff.accumulation import Accumulator
 from dunnock.graph.node import Node, between, made_for
 from dunnock.graph.rewrite import inline
 from dunnock.ops import leaves
+from dunnock.ops.custom_gradient import CustomGradient
 from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.loop import Iterate, iterate
 from dunnock.ops.primitive import Derivative, Primitive, or_zeros, total
 from dunnock.ops.scan import Result, Scan, close_loop, final_state
 from dunnock.ops.shapes import Slice
@@ -35,6 +38,10 @@ def forward(
                 tangent = scans[node.inputs[0]][node.op.index]
             elif isinstance(node.op, Scan):
                 scans[node] = _scan_tangents(node, node.op, given)
+            elif isinstance(node.op, Iterate):
+                scans[node] = _loop_tangents(node, node.op, given)
+            elif isinstance(node.op, CustomGradient):
+                tangent = _custom_tangent(node, node.op, given)
             elif Tensor(node).is_float and any(each is not None for each in given):
                 assert isinstance(node.op, Primitive)
                 tangent = node.op.tangent(Tensor(node), _operands(node), given)
@@ -65,8 +72,11 @@ def reverse(
                 continue
             if isinstance(node.op, Result):
                 send(node.inputs[0], received[0], node.op.index)
-            elif isinstance(node.op, Scan):
-                shares = _scan_cotangents(node, node.op, received)
+            elif isinstance(op := node.op, Scan | Iterate):
+                if isinstance(op, Scan):
+                    shares = _scan_cotangents(node, op, received)
+                else:
+                    shares = _loop_cotangents(node, op, received, active)
                 for operand, share in zip(node.inputs, shares, strict=True):
                     if operand in active:
                         send(operand, share)
@@ -152,3 +162,75 @@ def _scan_cotangents(node: Node, scan: Scan, received: Sequence[Derivative]) -> 
     for index, zero in zip(carried, zeros, strict=True):
         found[index] = final_state(found[index], zero, reverse=not scan.reverse)
     return [found.get(position) for position in range(len(node.inputs))]
+
+
+def _custom_tangent(node: Node, op: CustomGradient, given: Sequence[Derivative]) -> Derivative:
+    """The hand-written gradient is linear in the cotangent, so its transpose is the tangent."""
+    cotangent = independent(leaves.zeros_like(Tensor(node)))
+    pulled = op.pulled_back(_operands(node), cotangent)
+    return total([given[0], *reverse(pulled, [cotangent], given[1 : 1 + len(pulled)])])
+
+
+def _pass(loop: Iterate, given: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The body's inputs and outputs, for one pass from `given`."""
+    inputs = [*map(independent, given)]
+    return inputs, [*map(Tensor, inline(loop.body, [x.node for x in inputs]))]
+
+
+def _loop_tangents(node: Node, loop: Iterate, given: Sequence[Derivative]) -> list[Derivative]:
+    """The same loop again, with a tangent beside each float."""
+    carries, xs, captured = loop.split(_operands(node))
+    of_carries, of_xs, of_captured = loop.split(given)
+    carried = [n for n, x in enumerate(carries) if x.is_float]
+    scanned = [n for n, tangent in enumerate(of_xs) if tangent is not None]
+    stacked = [
+        n for n, y in enumerate(loop.body.outputs) if n >= loop.carries and Tensor(y).is_float
+    ]
+
+    def step(before: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        inputs, outputs = _pass(loop, [*before[: len(carries)], *slices[: len(xs)], *captured])
+        moving = dict(zip(carried, before[len(carries) :], strict=True))
+        moving |= {len(carries) + n: x for n, x in zip(scanned, slices[len(xs) :], strict=True)}
+        tangents = [*map(moving.get, range(len(carries) + len(xs))), *of_captured]
+        moved = [*map(or_zeros, forward(outputs, inputs, tangents), outputs)]
+        return outputs[: len(carries)] + [moved[n] for n in carried], [moved[n] for n in stacked]
+
+    initial = [or_zeros(of_carries[n], carries[n]) for n in carried]
+    final, ys = iterate(step, carries + initial, xs + [of_xs[n] for n in scanned], loop)
+    found = dict(zip(carried + stacked, final[len(carries) :] + ys, strict=True))
+    return [found.get(position) for position in range(len(node.type.parts))]
+
+
+def _loop_cotangents(
+    node: Node, loop: Iterate, received: Sequence[Derivative], active: Container[Node]
+) -> list[Derivative]:
+    """A loop in the other direction recomputes each pass from its stored carries.
+
+    It carries their cotangents, and the sums of those of the captured values.
+    """
+    operands = _operands(node)
+    carries, xs, captured = loop.split(operands)
+    carried, scanned, summed = loop.split(range(len(operands)))
+    carried = [n for n in carried if operands[n].is_float]
+    scanned, summed = ([n for n in each if node.inputs[n] in active] for each in (scanned, summed))
+    stacked = {n: x for n, x in enumerate(received) if n >= loop.carries and x is not None}
+    stored = [*loop.history(node), *xs]
+
+    def step(before: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        inputs, outputs = _pass(loop, [*slices[: len(stored)], *captured])
+        known = dict(
+            zip([*carried, *stacked], before[: len(carried)] + slices[len(stored) :], strict=True)
+        )
+        wanted = [inputs[n] for n in carried + summed + scanned]
+        found = reverse(outputs, wanted, [*map(known.get, range(len(outputs)))])
+        pulled = [*map(or_zeros, found, wanted)]
+        sums = map(operator.add, before[len(carried) :], pulled[len(carried) :])
+        return [*pulled[: len(carried)], *sums], pulled[len(before) :]
+
+    initial = [or_zeros(received[n], carries[n]) for n in carried]
+    initial += [leaves.zeros_like(operands[n]) for n in summed]
+    final, ys = iterate(
+        step, initial, [*stored, *stacked.values()], length=loop.length, reverse=not loop.reverse
+    )
+    found = dict(zip(carried + summed + scanned, final + ys, strict=True))
+    return [found.get(position) for position in range(len(operands))]

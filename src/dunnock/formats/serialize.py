@@ -34,6 +34,8 @@ from dunnock.ops import (
     shapes,
     windows,
 )
+from dunnock.ops.custom_gradient import CustomGradient
+from dunnock.ops.loop import Iterate
 from dunnock.ops.sparse import SparseTake
 
 OPS: tuple[type[Op], ...] = (
@@ -49,6 +51,7 @@ OPS: tuple[type[Op], ...] = (
     *(attention.PairDots, attention.WeightedSums, attention.SpreadPairs, attention.SumPairs),
     *(attention.PeakScores, attention.KeyTimes),
     *(quantization.Quantize, quantization.Dequantize),
+    *(Iterate, CustomGradient),
 )
 _RECORDS: dict[str, Any] = {op.name: op for op in OPS}
 _RECORDS |= {

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import importlib
 import inspect
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dunnock.graph.verify import require_any_batch
 from dunnock.network.blueprint import Record
+from dunnock.ops.custom_gradient import without_custom_gradients
+from dunnock.runtime.staged import require_kernels
 from dunnock.system.files import PathLike
 
 # Each module has `read(path)` and `write(path, record)`, and is imported only when it is used.
@@ -41,6 +44,9 @@ def read_model(path: PathLike, **options: Any) -> Record:
 def write_model(path: PathLike, record: Record) -> None:
     if Path(path).suffix.lower() != ".safetensors":
         require_any_batch(record.blueprint.graph, "file in this format")
+        require_kernels(record.blueprint.graph, "saved in this format")
+        graph = without_custom_gradients(record.blueprint.graph)
+        record = replace(record, blueprint=replace(record.blueprint, graph=graph))
     write = _format_of(path).write
     try:
         write(path, record)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from dunnock.graph.node import Graph
-from dunnock.graph.rewrite import inner_graphs
+from dunnock.graph.rewrite import nested_nodes
 from dunnock.graph.types import FLOATS
 from dunnock.ops.elementwise import Elementwise
 
@@ -35,6 +35,7 @@ _FIRST = {
 
 
 _THIRD_FUNCTIONS = "erfc", "fmod", "round_to_float16", "round_to_bfloat16"
+_THIRD_OPS = "iterate", "custom_gradient"
 _ONCE_ONLY_FLOATS = "scatter_add", "scatter_steps", "sum_steps", "max_steps"
 
 
@@ -46,9 +47,9 @@ def version_needed(graph: Graph, encoded: Any) -> int:
 def _needs_third(graph: Graph) -> bool:
     return any(
         (isinstance(node.op, Elementwise) and node.op.function in _THIRD_FUNCTIONS)
+        or node.op.name in _THIRD_OPS
         or (node.op.name in _ONCE_ONLY_FLOATS and node.dtype not in FLOATS)
-        or any(map(_needs_third, inner_graphs(node.op).values()))
-        for node in graph.nodes
+        for node in nested_nodes(graph.nodes)
     )
 
 

@@ -113,6 +113,10 @@ class Batch:
     def shape(self, shape: Shape) -> tuple[int, ...]:
         return (self.size(shape[0]), *shape[1:]) if shape else ()
 
+    def of_size(self, samples: int | None) -> Batch:
+        """The batch of a loop's body, whose scans may be over a number of samples of their own."""
+        return self if samples in (None, self.samples) else Batch(samples or 0)
+
     def part(self, start: int, stop: int) -> Batch:
         if (start, stop) == (0, self.samples):
             return self

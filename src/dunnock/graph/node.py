@@ -20,6 +20,7 @@ class Op:
     name: ClassVar[str]
     merged_by: ClassVar[str] = "add"  # How its results on parts of a batch make that on the whole.
     sums_rows: ClassVar[bool] = True  # Whether it does, if only its operands have rows.
+    runs_in_python: ClassVar[bool] = False  # Whether it has no kernel, and `evaluate` does it.
 
     def infer(self, *operands: Any, **_: Any) -> Type:
         """The result's type, given the operands' types. Raises `ShapeError` if they don't fit.

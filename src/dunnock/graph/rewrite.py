@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dunnock.graph.node import Graph, Node, Op, ancestors, made_for
@@ -65,6 +65,14 @@ def attributes(op: Op) -> dict[str, Any]:
 
 def inner_graphs(op: Op) -> dict[str, Graph]:
     return {field: value for field, value in attributes(op).items() if isinstance(value, Graph)}
+
+
+def nested_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, and those of the graphs inside them."""
+    for node in nodes:
+        yield node
+        for inner in inner_graphs(node.op).values():
+            yield from nested_nodes(inner.nodes)
 
 
 def with_rows(value: Any, rows: Mapping[Any, Any]) -> Any:

@@ -48,6 +48,12 @@ def _verify_closed(graph: Graph) -> None:
             _verify_closed(inner)
 
 
+def fixed_samples(graph: Graph) -> int | None:
+    """The number of samples, if the graph is for one batch size alone."""
+    rows = (node.rows for node in graph.nodes if isinstance(node.rows, Samples | Steps))
+    return next((samples_of(each).count for each in rows), None)
+
+
 def uses_batch_size(graph: Graph) -> bool:
     """Whether it works across its batch, and so must be told the batch's size before it runs."""
     extents = (extent for node in graph.nodes for extent in node.shape)

@@ -7,6 +7,7 @@ from dunnock.formats.objects.report import ExportReport
 from dunnock.graph.types import require
 from dunnock.model.inference import Inference
 from dunnock.network.streaming.blocks import streamed
+from dunnock.runtime.staged import require_kernels
 from dunnock.system.files import PathLike
 
 
@@ -14,6 +15,7 @@ def export(
     inference: Inference, path: PathLike, name: str, target: str | None, system: str | None
 ) -> ExportReport:
     graph, blueprint = inference.graph, inference.blueprint
+    require_kernels(graph, "exported")
     library = objects.begin(path, name, target, system, blueprint)
     library.add_predict(graph)
     try:

@@ -41,6 +41,10 @@ class Primitive(Op):
         return [self.cotangent(result, operands, cotangent, position) for position in positions]
 
 
+class Stacked(Primitive):
+    """An op on each item of a stack, whose operands and result all have its leading axes."""
+
+
 class Linear(Primitive):
     """An op that is linear in each float operand. Its transpose gives both modes."""
 

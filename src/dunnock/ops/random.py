@@ -6,10 +6,12 @@ position in the row. So it doesn't depend on threads, on the back end, or on the
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import numbers
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from dunnock.graph.types import Rows, Shape, Steps, require
@@ -49,7 +51,24 @@ def site_key() -> Tensor:
     """A key that no other place in the function being traced has."""
     active = scope.current()
     active.random_sites += 1
-    return mix(control.Key()(), active.random_sites)
+    return mix(_key(), active.random_sites)
+
+
+def _key() -> Tensor:
+    inner = scope.current().key
+    return Tensor(inner) if inner else control.Key()()
+
+
+@contextlib.contextmanager
+def varying_with(number: Tensor) -> Iterator[None]:
+    """Make the draws in here differ with `number`: a loop's pass, or a member of a `vmap`."""
+    active = scope.current()
+    # Sites are numbered from 1, so this stream is none of theirs.
+    outer, active.key = active.key, mix(mix(_key(), 0), number).node
+    try:
+        yield
+    finally:
+        active.key = outer
 
 
 def bits(shape: Shape) -> Tensor:

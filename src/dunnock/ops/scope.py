@@ -22,6 +22,7 @@ class Scope:
     row_capacities: dict[Rows, int] = field(default_factory=dict)
     samples: int | BatchSize | None = None
     random_sites: int = 0
+    key: Node | None = None  # Inside a loop or `vmap`: the random key of one pass or member.
     frozen: bool = False  # Inside `nn.Frozen`: in evaluation mode, with no weight trained.
     # For each scan: the nodes that were traced in its step, and their sequences outside it.
     closed_loops: list[dict[Node, Node]] = field(default_factory=list)

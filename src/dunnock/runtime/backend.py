@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 
+from dunnock.compiler.passes.iteration import lower_loops
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph
 from dunnock.graph.printing import format_graph
 from dunnock.graph.types import Array
 from dunnock.runtime.executable import Executable
 from dunnock.runtime.profile import Profile
+from dunnock.runtime.staged import compile_in_stages, require_kernels
 
 
 class Backend(abc.ABC):
@@ -21,6 +24,13 @@ class Backend(abc.ABC):
     def allocate(self, values: Array) -> Array:
         """A variable's storage. Elsewhere than the host, it has only `np.asarray` and `[...] =`."""
         return values
+
+    def lower(self, graph: Graph) -> Graph:
+        """The graph in the ops that this back end runs best."""
+        return lower_loops(graph)
+
+    def executable_for(self, graph: Graph, *, distributed: bool = False) -> Executable:
+        return compile_in_stages(graph, functools.partial(self.compile, distributed=distributed))
 
     @abc.abstractmethod
     def compile(self, graph: Graph, *, distributed: bool = False) -> Executable:
@@ -39,6 +49,7 @@ class Backend(abc.ABC):
     def explain(self, graph: Graph, form: str) -> str:
         if form == "graph":
             return format_graph(graph)
+        require_kernels(graph, "explained, except as a graph")
         forms = self.forms(graph)
         if form not in forms:
             raise ValueError(f"The form is one of graph, {', '.join(forms)}; not {form!r}.")

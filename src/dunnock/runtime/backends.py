@@ -6,12 +6,12 @@ import re
 
 from dunnock.runtime.backend import Backend
 from dunnock.runtime.executable import ArrayExecutable
-from dunnock.runtime.native.backend import HostBackend
+from dunnock.runtime.native.backend import HostBackend, ReferenceBackend
 from dunnock.runtime.native.executable import NativeExecutable
 
 BACKENDS: dict[str, Backend] = {
     "native": HostBackend(NativeExecutable),
-    "numpy": HostBackend(ArrayExecutable, proves_updates=False),
+    "numpy": ReferenceBackend(ArrayExecutable, proves_updates=False),
 }
 
 

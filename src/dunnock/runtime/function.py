@@ -20,6 +20,7 @@ from dunnock.runtime.native.call_plan import outline, plan_for
 from dunnock.runtime.native.entry import Packed, entry
 from dunnock.runtime.native.pool import pool
 from dunnock.runtime.profile import Profile
+from dunnock.runtime.staged import require_kernels
 from dunnock.runtime.variant import Signature, Traced, Variant
 from dunnock.system.bounded_cache import BoundedCache
 
@@ -64,7 +65,7 @@ class Function:
     ) -> None:
         self.describe, self._body = describe, body
         self._float_type, self._backend = float_type, backend_named(backend)
-        self._compile: Callable[[Graph], Executable] = self._backend.compile
+        self._compile: Callable[[Graph], Executable] = self._backend.executable_for
         self._variants: BoundedCache[Signature, list[Variant]] = BoundedCache()
         self._plans: BoundedCache[Hashable, Packed] = BoundedCache(_MOST_PLANS)
         self.call: Callable[..., Any] = self._call_in_python
@@ -106,7 +107,7 @@ class Function:
             batch,
         )
         del variants[:-_MOST_PLANS]
-        variants.append(variant := Variant(signature, traced, self._compile))
+        variants.append(variant := Variant(signature, traced, self._backend.lower, self._compile))
         return variant
 
     def fed(self, *arguments: Any) -> Fed:
@@ -119,6 +120,7 @@ class Function:
     def profile(self, *arguments: Any, seconds: float) -> Profile:
         variant, batch, arrays = self._prepared(self._read(arguments))
         variant.require_paired_lengths(batch)
+        require_kernels(variant.graph, "profiled")
         return self._backend.profile(variant.graph, batch, arrays, seconds)
 
     def in_parts(self, *arguments: Any, samples: int | None = None) -> Iterator[Any]:

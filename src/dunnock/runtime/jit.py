@@ -1,24 +1,22 @@
-"""The function transforms, for callers with arrays as well as inside traced code."""
+"""`dn.jit`: tensor code as a compiled function of arrays."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from dunnock.autodiff import transforms
 from dunnock.data.arrays import as_numbers
 from dunnock.data.fields import Field
 from dunnock.data.ragged import Ragged
 from dunnock.graph import tree
 from dunnock.graph.types import INFERRED_DTYPES, Samples, ShapeError, Steps, Type
 from dunnock.ops import leaves, scope
-from dunnock.ops import scan as scans
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.backends import backend_named
 from dunnock.runtime.draws import Draws
@@ -131,39 +129,3 @@ def jit(
                 raise error from None
 
     return call
-
-
-def value_and_grad(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0
-) -> Callable[..., Any]:
-    """A compiled function that gives `(function(...), its gradient)`; see `grad`."""
-    return jit(transforms.value_and_grad(function, argnums))
-
-
-def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
-    """A compiled function that gives the gradient of a scalar `function`.
-
-    The gradient is nested like the argument `argnums`, or is a tuple if that is several.
-    """
-    both = transforms.value_and_grad(function, argnums)
-    return jit(lambda *positional, **keywords: both(*positional, **keywords)[1])
-
-
-def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    """`(function(*primals), its derivative along tangents)`, by forward mode."""
-    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
-        raise ValueError("The primals and the tangents are tuples, with one item per argument.")
-    return jit(functools.partial(transforms.jvp, function))(tuple(primals), tuple(tangents))
-
-
-def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]], state: Any, xs: Any, *, reverse: bool = False
-) -> Any:
-    """Run `step(state, x) -> (state, y)` along sequences, giving `(final state, ys)`.
-
-    `xs` is sequences, or a tuple or dict of them. The state has a row for each sequence, or is one
-    row for all; it may be nested too. The step sees one row per sequence and must not mix them.
-    """
-    if not scope.is_tracing():
-        xs = tree.map(Ragged, xs, is_leaf=lambda value: isinstance(value, list))
-    return jit(functools.partial(scans.scan, step, reverse=reverse))(state, xs)

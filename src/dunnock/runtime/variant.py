@@ -16,7 +16,9 @@ from dunnock.graph.batch import Batch
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph
 from dunnock.graph.types import Array, Samples, Steps
+from dunnock.graph.verify import fixed_samples
 from dunnock.ops import control, leaves
+from dunnock.ops.custom_gradient import without_custom_gradients
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import Trace
 from dunnock.runtime.executable import Executable, QueuedCall
@@ -53,6 +55,7 @@ class Variant:
 
     signature: Signature
     trace: Trace[Traced]
+    lower: Callable[[Graph], Graph]
     compile: Callable[[Graph], Executable]
     paired: list[tuple[Field, Steps]] = field(init=False)
     has_run: bool = False
@@ -73,7 +76,8 @@ class Variant:
             tuple((leaf.node, value.node) for leaf, value in traced.updates),
         )
         key = leaves.as_tensor(0) if traced.key is None else traced.key
-        return integer_form(control.bind(graph, training=traced.training, key=key))
+        graph = control.bind(graph, training=traced.training, key=key)
+        return self.lower(integer_form(without_custom_gradients(graph)))
 
     @cached_property
     def layouts(self) -> list[Steps]:
@@ -111,6 +115,9 @@ class Variant:
             if isinstance(results, dict):
                 named = [(key, packer(item)) for key, item in results.items()]
                 return lambda outputs: {key: part(outputs) for key, part in named}
+            if not isinstance(results, tuple | list):  # A dataclass.
+                fields = [*map(packer, tree.leaves(results))]
+                return lambda outputs: tree.refill(results, [part(outputs) for part in fields])
             parts, make = [*map(packer, results)], getattr(results, "_make", type(results))
             return lambda outputs: make([part(outputs) for part in parts])
 
@@ -122,7 +129,7 @@ class Variant:
         """The number of samples, if the trace is for one batch size alone."""
         if isinstance(self.trace.assumed.samples, int):
             return self.trace.assumed.samples
-        return next((n.rows.count for n in self.graph.nodes if isinstance(n.rows, Samples)), None)
+        return fixed_samples(self.graph)
 
     @cached_property
     def row_types(self) -> set[Samples | Steps]:

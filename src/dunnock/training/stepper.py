@@ -16,6 +16,7 @@ from dunnock.ops.control import SampleError
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.runtime.executable import QueuedCall
 from dunnock.runtime.function import Fed, Function
+from dunnock.runtime.staged import StagedExecutable
 from dunnock.runtime.variables import Variables
 from dunnock.runtime.variant import Signature, Traced
 from dunnock.system.bounded_cache import BoundedCache
@@ -161,7 +162,9 @@ class Stepper:
         """
         signature, batch, arrays = function.fed(*arguments)
         variant = function.variant(signature, batch)
-        if not all(map(batch.size, variant.row_types)):
+        if not all(map(batch.size, variant.row_types)) or isinstance(
+            variant.executable, StagedExecutable
+        ):
             return None
         call = variant.start(batch, arrays, behind.call if behind else None)
 

@@ -115,7 +115,7 @@ class _BlockBuilder:
             case Attending():
                 self._results[node] = self.caches.attend(op, operands)
                 return node
-            case Result(index):
+            case Result(index) if node.inputs[0] in self._results:
                 return self._results[node.inputs[0]][index]
             case leaves.Times(layout) | leaves.Iota(Steps() as layout):
                 return (self._clock(layout) + times_of(self.rows[layout])).node

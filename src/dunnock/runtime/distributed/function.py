@@ -27,7 +27,7 @@ class DistributedFunction(Function):
     def __init__(self, *definition: Any, group: ProcessGroup, divides: bool) -> None:
         super().__init__(*definition)
         self._group, self._divides = group, divides
-        self._compile = functools.partial(self._backend.compile, distributed=True)
+        self._compile = functools.partial(self._backend.executable_for, distributed=True)
         self._compared: weakref.WeakSet[Graph] = weakref.WeakSet()
 
     def _call_in_python(self, *arguments: Any) -> Any:

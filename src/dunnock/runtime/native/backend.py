@@ -43,3 +43,13 @@ class HostBackend(Backend):
         self, graph: Graph, batch: Batch, arguments: Sequence[Array], seconds: float
     ) -> Profile:
         return profile(graph, batch, arguments, seconds)
+
+
+class ReferenceBackend(HostBackend):
+    """It evaluates a graph just as it was traced, which makes it the oracle for the others."""
+
+    def lower(self, graph: Graph) -> Graph:
+        return graph
+
+    def executable_for(self, graph: Graph, *, distributed: bool = False) -> Executable:
+        return self.executable(graph)

@@ -1,0 +1,242 @@
+"""`vmap` as a pass: the same graph, for many members at once.
+
+A mapped value has an axis of members: first, or next to any rows. If the members are themselves
+the rows of a batch, only values with fixed shapes can be mapped. Attention's pairs hold the members
+among their heads, since its kernel knows no other axis.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dunnock.graph.node import Graph, Node, between, made_for
+from dunnock.graph.pairs import Pairs
+from dunnock.graph.rewrite import inline
+from dunnock.graph.types import Rows, ShapeError
+from dunnock.ops import attention, leaves, sequences, shapes, windows
+from dunnock.ops.arithmetic import where
+from dunnock.ops.control import ByMode, Check
+from dunnock.ops.custom_gradient import CustomGradient
+from dunnock.ops.elementwise import Pointwise
+from dunnock.ops.indexing import ScatterAdd, Take
+from dunnock.ops.loop import Iterate, iterate, pass_axis, stacked_shape
+from dunnock.ops.primitive import Stacked
+from dunnock.ops.products import Contract
+from dunnock.ops.reductions import Reduce
+from dunnock.ops.scan import Result, Scan, body_of
+from dunnock.ops.tensor import Tensor
+
+
+def batched(outputs: Sequence[Tensor], mapped: Mapping[Node, Tensor], extent: Any) -> list[Tensor]:
+    """The outputs for each of `extent` members, given all their values of the `mapped` nodes."""
+    batcher, roots = _Batcher(mapped, extent), [y.node for y in outputs]
+    for node in between(mapped, roots):
+        batcher.add(node)
+    return [*map(batcher.every, roots)]
+
+
+class _Batcher:
+    def __init__(self, mapped: Mapping[Node, Tensor], extent: Any) -> None:
+        self._mapped, self._extent = dict(mapped), extent
+        self._results: dict[Node, list[Tensor]] = {}
+
+    def add(self, node: Node) -> None:
+        if isinstance(self._extent, Rows) and any(x.rows for x in (node, *node.inputs)):
+            raise ShapeError(
+                "vmap over the rows of a batch can't also use sequences, or a tensor that has "
+                "those rows. Map that one too."
+            )
+        with made_for(node.origin):
+            if isinstance(node.op, Scan):
+                self._results[node] = self._scan(node, node.op)
+            elif isinstance(node.op, Iterate):
+                self._results[node] = self._loop(node, node.op)
+            else:
+                self._mapped[node] = self._rule(node)
+
+    def every(self, node: Node) -> Tensor:
+        """A node's value for each member, though it may be the same for all."""
+        if node in self._mapped:
+            return self._mapped[node]
+        if isinstance(node.rows, Pairs):  # It can't be broadcast, so it is computed for each.
+            return self._mapped.setdefault(node, self._rule(node))
+        alone = shapes.Reshape(stacked_shape(node, 1))(Tensor(node))
+        return shapes.Broadcast(self._shape(node))(alone)
+
+    def _own(self, node: Node) -> Tensor:
+        """A node's value, with an axis of members only if it differs among them."""
+        return self._mapped.get(node, Tensor(node))
+
+    def _shape(self, node: Node) -> tuple[Any, ...]:
+        if isinstance(node.rows, Pairs):
+            return node.rows, self._extent * node.shape[1]
+        return stacked_shape(node, self._extent)
+
+    def _rule(self, node: Node) -> Tensor:
+        first, replace = node.inputs[0] if node.inputs else node, dataclasses.replace
+
+        def shifted(axis: int) -> int:
+            return axis + (axis >= pass_axis(first))
+
+        def on_every(op: Any) -> Tensor:
+            return Tensor(Node(op, *(self.every(x).node for x in node.inputs)))
+
+        match op := node.op:
+            case Result(index):
+                return self._results[first][index]
+            case Pointwise() | ByMode() | Stacked() | sequences.Spread() | sequences.ReduceSteps():
+                return on_every(op)
+            case Check():
+                return on_every(replace(op, rows=self.every(first).rows))
+            case shapes.Reshape():
+                return on_every(shapes.Reshape(self._shape(node)))
+            case shapes.Broadcast():
+                return self._broadcast(node, first)
+            case shapes.Transpose(axes):
+                order = [*map(shifted, axes)]
+                order.insert(pass_axis(node), pass_axis(node))
+                return on_every(shapes.Transpose(tuple(order)))
+            case windows.Fold():
+                return on_every(replace(op, axis=shifted(op.axis), shape=self._shape(node)))
+            case shapes.Slice() | shapes.Flip() | shapes.Concatenate() | windows.Windows():
+                return on_every(replace(op, axis=shifted(op.axis)))
+            case Reduce(axes):
+                total = on_every(replace(op, axes=tuple(map(shifted, axes))))
+                return total.reshape(self._shape(node))
+            case Contract():
+                return self._contract(node, op)
+            case Take() | ScatterAdd():
+                return self._indexed(node, op)
+            case sequences.StepWindows():
+                return shapes.swapaxes(on_every(op), 1, 2)
+            case sequences.FoldSteps():
+                return op(shapes.swapaxes(self.every(first), 1, 2))
+            case sequences.Timed():
+                return self._timed(node, op)
+            case attention.PairOp():
+                return self._attention(node, op)
+            case CustomGradient(backward):
+                members = {
+                    x: leaves.placeholder(x.type.with_shape(self._shape(x)))
+                    for x in backward.inputs
+                }
+                pulled = batched([*map(Tensor, backward.outputs)], members, self._extent)
+                inputs, outputs = (
+                    tuple(x.node for x in each) for each in (members.values(), pulled)
+                )
+                return on_every(CustomGradient(Graph(inputs, outputs)))
+        raise ShapeError(f"vmap can't map the op {op.name!r}.")
+
+    def _broadcast(self, node: Node, x: Node) -> Tensor:
+        if isinstance(node.rows, Pairs):
+            return shapes.Broadcast(self._shape(node))(Tensor(x))
+        padded = (1,) * (len(node.shape) - len(x.shape)) + x.shape
+        axis = pass_axis(node)
+        aligned = self.every(x).reshape(*padded[:axis], self._extent, *padded[axis:])
+        return shapes.Broadcast(self._shape(node))(aligned)
+
+    def _contract(self, node: Node, op: Contract) -> Tensor:
+        letter = next(c for c in reversed(string.ascii_letters) if c not in op.left + op.right)
+        terms = [
+            term[: pass_axis(x)] + letter + term[pass_axis(x) :]
+            if x is node or x in self._mapped
+            else term
+            for term, x in zip((op.left, op.right, op.result), (*node.inputs, node), strict=True)
+        ]
+        return type(op)(*terms)(*map(self._own, node.inputs))
+
+    def _indexed(self, node: Node, op: Take | ScatterAdd) -> Tensor:
+        x, ids = node.inputs
+        takes, table = isinstance(op, Take), x if isinstance(op, Take) else node
+        if takes and not op.axis and x not in self._mapped:
+            return Take(0)(Tensor(x), self.every(ids))
+        if op.axis or not ids.rows:
+            shared = Take(op.axis + 1) if takes else ScatterAdd(op.axis + 1, self._shape(node))
+            return shared(self.every(x), self.every(ids))
+        # The ids have rows before their members, so the members' tables go end to end.
+        count, own = table.shape[0], self.every(ids)
+        offsets = leaves.iota(self._extent).reshape(-1, *[1] * (own.ndim - 2)) * count
+        places = where((own >= 0) & (own < count), own + offsets, -1)
+        joined = (self._extent * count, *table.shape[1:])
+        if takes:
+            return Take(0)(self.every(x).reshape(joined), places)
+        return ScatterAdd(0, joined)(self.every(x), places).reshape(self._shape(node))
+
+    def _timed(self, node: Node, op: sequences.Timed) -> Tensor:
+        """The members are an axis of each step. Mapped times read or write only their own."""
+        x, times = node.inputs
+        last, reads = len(times.shape), isinstance(op, sequences.TakeSteps)
+        if times not in self._mapped:
+            if reads:
+                return shapes.moveaxis(op(self.every(x), Tensor(times)), last, 1)
+            return op(shapes.moveaxis(self.every(x), 1, last), Tensor(times))
+        items = len((node if reads else x).shape) - last
+        own = leaves.eye(self._extent, "bool").reshape(
+            self._extent, *[1] * (last - 1), self._extent, *[1] * items
+        )
+        if reads:
+            taken = where(own, op(self.every(x), self.every(times)), 0)
+            return taken.sum(last + 1).astype(node.dtype)
+        return op(where(own, shapes.expand_dims(self.every(x), last + 1), 0), self.every(times))
+
+    def _attention(self, node: Node, op: attention.PairOp) -> Tensor:
+        after_heads = int(isinstance(op, attention.PairDots | attention.WeightedSums))
+
+        def among_heads(x: Node) -> Tensor:
+            if isinstance(x.rows, Pairs):
+                return self.every(x)
+            heads = len(x.shape) - 1 - after_heads
+            moved = shapes.moveaxis(self.every(x), pass_axis(x), heads)
+            return moved.reshape(shapes.replaced(x.shape, heads, self._extent * x.shape[heads]))
+
+        if isinstance(op, attention.KeyTimes):
+            op = dataclasses.replace(op, count=self._extent * op.count)
+        y = op(*map(among_heads, node.inputs))
+        if isinstance(node.rows, Pairs):
+            return y
+        heads = y.ndim - 1 - after_heads
+        y = y.reshape(shapes.replaced(y.shape, heads, self._extent, node.shape[heads]))
+        return shapes.moveaxis(y, heads, pass_axis(node))
+
+    def _body(self, body: Graph, given: Sequence[Tensor], varying: Sequence[bool]) -> list[Tensor]:
+        """A body's outputs for every member. Its `varying` inputs are given for every member."""
+        pairs = zip(body.inputs, given, varying, strict=True)
+        inputs = [leaves.placeholder(old.type) if varies else x for old, x, varies in pairs]
+        mapped = {a.node: b for a, b in zip(inputs, given, strict=True) if a is not b}
+        outputs = inline(body, [x.node for x in inputs])
+        return batched([*map(Tensor, outputs)], mapped, self._extent)
+
+    def _varying(self, node: Node, carries: int) -> list[bool]:
+        return [n < carries or x in self._mapped for n, x in enumerate(node.inputs)]
+
+    def _scan(self, node: Node, op: Scan) -> list[Tensor]:
+        inputs = op.body.inputs[: op.carries]
+        states = [leaves.placeholder(x.type.with_shape(self._shape(x))) for x in inputs]
+        given = [*states, *map(self._own, node.inputs[op.carries :])]
+        nexts = [y.node for y in self._body(op.body, given, self._varying(node, op.carries))]
+        carries = [x.node for x in states]
+        body, captured = body_of(carries, dict.fromkeys(carries + between(carries, nexts)), nexts)
+        initials = (self.every(x).node for x in node.inputs[: op.carries])
+        loop = Node(Scan(op.layout, op.reverse, body), *initials, *captured)
+        return [Tensor(Node(Result(index), loop)) for index in range(2 * op.carries)]
+
+    def _loop(self, node: Node, op: Iterate) -> list[Tensor]:
+        carries, xs, captured = op.split(node.inputs)
+
+        def swapped(x: Tensor) -> Tensor:
+            """Passes and members change places, unless the members are the rows."""
+            if isinstance(self._extent, Rows):
+                return x
+            return shapes.swapaxes(x, pass_axis(x), pass_axis(x) + 1)
+
+        def step(before: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            given = [*before, *slices, *map(self._own, captured)]
+            outputs = self._body(op.body, given, self._varying(node, op.carries))
+            return outputs[: op.carries], outputs[op.carries :]
+
+        scanned = [swapped(self._mapped[x]) if x in self._mapped else Tensor(x) for x in xs]
+        final, ys = iterate(step, [*map(self.every, carries)], scanned, op)
+        return [*final, *map(swapped, ys)]

@@ -1,0 +1,174 @@
+"""A graph that no single program can run: compiled stages, with Python between them.
+
+Python drives a loop that holds another loop, has rows, or stops on a condition, and it calls the
+ops that have no kernel. So every back end has these, and Ctrl-C ends a loop between two passes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from dunnock.compiler.passes.iteration import lower_loops, suits_a_scan
+from dunnock.graph.batch import Batch
+from dunnock.graph.node import Graph, Node, ancestors
+from dunnock.graph.pairs import Pairs
+from dunnock.graph.rewrite import nested_nodes, substitute
+from dunnock.graph.types import Array, Steps, Type
+from dunnock.graph.verify import fixed_samples
+from dunnock.ops import leaves
+from dunnock.ops.loop import Iterate, stacked_shape
+from dunnock.ops.primitive import View
+from dunnock.ops.scan import Result
+from dunnock.runtime.executable import Executable
+
+Compile = Callable[[Graph], Executable]
+Stage = Callable[..., Sequence[Array]]  # Of a batch and arrays.
+
+# A call costs more than a small pass does, so a while_loop tests its condition after this many.
+_PASSES_IN_A_CALL = 8
+
+
+def needs_python(graph: Graph) -> Node | None:
+    """A node that has no kernel, if there is one."""
+    return next((node for node in nested_nodes(graph.nodes) if node.op.runs_in_python), None)
+
+
+def require_kernels(graph: Graph, action: str) -> None:
+    if node := needs_python(graph):
+        what = "loop" if isinstance(node.op, Iterate) else node.op.name
+        raise ValueError(
+            f"Python runs a {what} in this model or function, so it can't be {action}."
+        )
+
+
+def compile_in_stages(graph: Graph, compile: Compile) -> Executable:
+    return StagedExecutable(graph, compile) if needs_python(graph) else compile(graph)
+
+
+class StagedExecutable(Executable):
+    """Only the last stage writes variables, so a call still makes every update or none."""
+
+    def __init__(self, graph: Graph, compile: Compile) -> None:
+        super().__init__(graph)
+        self._compile = compile
+        self._stages: list[tuple[Stage, Sequence[Node], Sequence[Node]]] = []
+        self._known = set(graph.inputs)
+        by_level: dict[int, list[Node]] = {}
+        for node, level in (levels := _levels(graph)).items():
+            by_level.setdefault(level, []).append(node)
+        for level, nodes in sorted(by_level.items())[:-1]:
+            in_python = [node for node in nodes if _is_in_python(node)]
+            later = [x for node in levels if levels[node] > level for x in node.inputs]
+            stored = [x for x in _bases([*later, *graph.roots]) if levels[x] == level]
+            operands = [x for node in in_python for x in node.inputs]
+            self._add_compiled([x for x in operands + stored if not _is_in_python(x)])
+            for node in in_python:
+                self._add_python(node)
+        self._add_compiled(graph.outputs, graph.updates)
+
+    def _add_compiled(
+        self, wanted: Sequence[Node], updates: Sequence[tuple[Node, Node]] = ()
+    ) -> None:
+        outputs = [node for node in dict.fromkeys(wanted) if node not in self._known]
+        roots = [*outputs, *(value for _, value in updates)]
+        if not roots:
+            return
+        inputs = [node for node in ancestors(roots, stop=self._known) if node in self._known]
+        holes = {node: leaves.placeholder(node.type).node for node in inputs}
+        new = substitute(roots, holes)
+        pairs = zip((leaf for leaf, _ in updates), new[len(outputs) :], strict=True)
+        graph = Graph(tuple(holes.values()), tuple(new[: len(outputs)]), tuple(pairs))
+        self._stages.append((_compiled(graph, self._compile), inputs, outputs))
+        self._known.update(outputs)
+
+    def _add_python(self, node: Node) -> None:
+        op, results = node.op, self.graph.users[node] if node.type.parts else [node]
+        run = _loop(op, self._compile) if isinstance(op, Iterate) else op.evaluate
+
+        def stage(batch: Batch, *operands: Array) -> list[Array]:
+            with np.errstate(all="ignore"):
+                found = run(batch, *operands)
+            return [
+                np.require(
+                    found[y.op.index] if isinstance(y.op, Result) else found, y.dtype, ["C", "A"]
+                )
+                for y in results
+            ]
+
+        self._stages.append((stage, node.inputs, results))
+        self._known.update(results)
+
+    def _run(self, batch: Batch, arguments: Sequence[Array]) -> list[Array]:
+        values = dict(zip(self.graph.inputs, arguments, strict=True))
+        for stage, inputs, outputs in self._stages:
+            values.update(zip(outputs, stage(batch, *[values[x] for x in inputs]), strict=True))
+        return [values[y].copy() for y in self.graph.outputs]
+
+
+def _is_in_python(node: Node) -> bool:
+    """A scan that holds such an op has no kernel either."""
+    return any(each.op.runs_in_python for each in nested_nodes([node]))
+
+
+def _levels(graph: Graph) -> dict[Node, int]:
+    """For each node, how many times Python must run before it. There is always a level after."""
+    levels: dict[Node, int] = {}
+    after: dict[Node, int] = {}
+    for node in graph.nodes:
+        levels[node] = max((after[x] for x in node.inputs), default=0)
+        after[node] = levels[node] + _is_in_python(node)
+    levels[leaves.as_tensor(0).node] = max(after.values())
+    return levels
+
+
+def _bases(nodes: Sequence[Node]) -> list[Node]:
+    """What to store for a later stage. It makes views, constants and attention's pairs again."""
+    found, pending = dict[Node, None](), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found[node] = None
+            pending += node.inputs if _is_remade(node) and not _is_in_python(node) else ()
+    return [node for node in found if not _is_remade(node)]
+
+
+def _is_remade(node: Node) -> bool:
+    return (
+        bool(isinstance(node.op, View) or isinstance(node.rows, Pairs) or node.type.parts)
+        or not node.inputs
+    )
+
+
+def _compiled(graph: Graph, compile: Compile) -> Stage:
+    """A graph learns its sequences' lengths from an input, so each layout gets an empty one."""
+    rows = (node.rows for node in graph.nodes if isinstance(node.rows, Steps))
+    layouts = dict.fromkeys(Steps(x.source, x.samples) for x in rows if isinstance(x.source, str))
+    markers = [leaves.placeholder(Type("bool", (layout, 0))).node for layout in layouts]
+    graph = lower_loops(dataclasses.replace(graph, inputs=(*graph.inputs, *markers)))
+    executable, count = compile_in_stages(graph, compile), fixed_samples(graph)
+
+    def stage(batch: Batch, *arrays: Array) -> Sequence[Array]:
+        own = batch.of_size(count)
+        return executable(own, *arrays, *(np.empty((own.size(x), 0), bool) for x in layouts))
+
+    return stage
+
+
+def _loop(op: Iterate, compile: Compile) -> Stage:
+    if suits_a_scan(op):  # It has a batch of its own here.
+        return _compiled(_alone(op), compile)
+    several = dataclasses.replace(op, length=_PASSES_IN_A_CALL, stops=False) if op.stops else op
+    body = _compiled(_alone(several) if op.stops and suits_a_scan(several) else op.body, compile)
+    return lambda batch, *operands: op.run(functools.partial(body, batch), batch, operands)
+
+
+def _alone(op: Iterate) -> Graph:
+    """The graph that is just this loop."""
+    carries, xs, captured = op.split([x.type for x in op.body.inputs])
+    stacked = [x.with_shape(stacked_shape(x, op.length)) for x in xs]
+    inputs = [leaves.placeholder(each).node for each in carries + stacked + captured]
+    loop = Node(op, *inputs)
+    return Graph(tuple(inputs), tuple(Node(Result(n), loop) for n in range(len(loop.type.parts))))

@@ -1,0 +1,273 @@
+"""Loops, hand-written gradients and compositions of the transforms, against JAX."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import signal
+import threading
+import types
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from support import assert_close, needs_posix, peer
+
+import dunnock as dn
+from dunnock import nn
+
+BACKENDS = ["numpy", "native", "cuda"]
+
+
+@pytest.fixture
+def jax():
+    jax = peer("jax")
+    names = ["vmap", "grad", "jvp", "vjp", "jacobian", "hessian", "custom_vjp"]
+    with jax.enable_x64(True):
+        yield types.SimpleNamespace(
+            **{name: getattr(jax, name) for name in names},
+            **{name: getattr(jax.numpy, name) for name in ("tanh", "sin", "stack", "where")},
+            loop=jax.lax.scan,
+            while_loop=lambda condition, body, carry, max_steps: jax.lax.scan(
+                lambda c, _: (
+                    jax.tree.map(lambda a, b: jax.numpy.where(condition(c), a, b), body(c), c),
+                    None,
+                ),
+                carry,
+                length=max_steps,
+            )[0],
+        )
+
+
+def reversed_gradient(m, f):
+    flipped = m.custom_vjp(lambda x: x)
+    flipped.defvjp(lambda x: (x, m.tanh(x)), lambda t, d: (-d * (1 + t * t),))
+    return lambda x, w: f(flipped(x), w)
+
+
+def until_large(m, f):
+    def run(x, w):
+        body = lambda c: (c[0] + 0.7 + c[1][0] ** 2, m.tanh(f(c[1], w)))  # noqa: E731
+        return m.while_loop(lambda c: c[0] < 2, body, (x[0] ** 2, x), max_steps=3)[1]
+
+    return run
+
+
+def looped(m, f, reverse=False):
+    def run(x, w):
+        last, ys = m.loop(lambda h, row: (f(h + row, w), h[0]), x, w, reverse=reverse)
+        return last + ys
+
+    return run
+
+
+# Each makes one function of a vector and a matrix from another, and gives a vector.
+TRANSFORMS = {
+    "vmap": lambda m, f: lambda x, w: m.vmap(f, (0, None))(m.stack([x, m.sin(x)]), w).sum(0),
+    "ensemble": lambda m, f: lambda x, w: m.vmap(f, (None, 2), 1)(x, m.stack([w, w.T], 2))[:, 1],
+    "grad": lambda m, f: m.grad(lambda x, w: m.sin(f(x, w)).sum()),
+    "weights' grad": lambda m, f: lambda x, w: m.grad(lambda w: f(x, w)[0])(w) @ x,
+    "jvp": lambda m, f: lambda x, w: m.jvp(f, (x, w), (w[0], w.T))[1],
+    "vjp": lambda m, f: lambda x, w: m.vjp(f, x, w)[1](m.sin(x))[0],
+    "jacobian": lambda m, f: lambda x, w: m.jacobian(f)(x, w) @ x,
+    "loop": looped,
+    "reverse loop": lambda m, f: looped(m, f, True),
+    "while": until_large,
+    "custom": reversed_gradient,
+}
+
+
+def compositions(count):
+    every = [*itertools.product(TRANSFORMS, repeat=3)]
+    chosen = (every[n] for n in np.random.default_rng(0).permutation(len(every)))
+    # JAX has no forward mode for a hand-written gradient.
+    return [*itertools.islice((x for x in chosen if not {"custom", "jvp"} <= set(x)), count)]
+
+
+@pytest.mark.parametrize(
+    ("names", "backend"),
+    [
+        pytest.param(x, "cuda" if n % 10 == 4 else "native", marks=[pytest.mark.slow] * (n > 5))
+        for n, x in enumerate(compositions(40))
+    ],
+    ids=str,
+)
+def test_compositions_agree_with_jax(names, backend, jax, rng):
+    def composed(m):
+        function = lambda x, w: m.tanh(x @ w)  # noqa: E731
+        for name in names:
+            function = TRANSFORMS[name](m, function)
+        return lambda x, w: (function(x, w), m.grad(lambda w: m.sin(function(x, w)).sum())(w))
+
+    x, w = rng.standard_normal(3), rng.standard_normal((3, 3)) / 2
+    expected = composed(jax)(*(peer("jax").numpy.asarray(each) for each in (x, w)))
+    for each in ("numpy", backend):
+        assert_close(dn.jit(composed(dn), backend=each)(x, w), expected, 1e-9)
+
+
+class Pair(NamedTuple):
+    a: object
+    b: object
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    pair: Pair
+    count: object
+
+
+def test_trees_and_aux(jax, rng):
+    x = rng.standard_normal(3)
+    step = lambda s, x: (State(Pair(s.pair.b, s.pair.a + x), s.count + 1), {"x": 2 * x})  # noqa: E731
+    final, ys = dn.loop(step, State(Pair(0.0, 1.0), 0), x)
+    assert_close((*final.pair, final.count, ys["x"]), (1 + x[1], x[0] + x[2], np.array(3), 2 * x))
+    assert dn.tree_map(
+        lambda a, b: a + b, State(Pair(1, 2), None), State(Pair(3, 4), None)
+    ) == State(Pair(4, 6), None)
+
+    def results(m):
+        function = lambda p: (m.sin(p["x"] * p["x"][0]).sum(), p["x"] + 1)  # noqa: E731
+        y, pullback, aux = m.vjp(function, {"x": x}, has_aux=True)
+        derivatives = (f(function, has_aux=True)({"x": x}) for f in (m.grad, m.jacobian, m.hessian))
+        return (
+            y,
+            pullback(2.0),
+            aux,
+            *derivatives,
+            m.jvp(function, ({"x": x},), ({"x": x},), has_aux=True),
+        )
+
+    assert_close(results(dn), results(jax))
+    with pytest.raises(dn.ShapeError, match="give has_aux=True"):
+        dn.grad(lambda x: (x.sum(), x))(x)
+
+
+def test_a_loop_may_have_no_passes_and_its_code_is_the_same_for_any_length():
+    step = lambda c, x: (c + x, dn.stack([c, x]))  # noqa: E731
+    assert_close(dn.loop(step, 1.0, np.zeros(0)), (np.array(1.0), np.zeros((0, 2))))
+    assert dn.loop(step, 0.0, np.ones(300_000))[0] == 300_000
+    with pytest.raises(dn.ShapeError, match=r"enters a pass as int64.*leaves as float64"):
+        dn.loop(step, 0, np.ones(3))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_member_of_a_while_loop_stops_at_its_own_time(backend):
+    table = np.arange(1.0, 21)
+
+    def total(n, max_steps=None):
+        body = lambda c: (c[0] + 1, c[1] + dn.asarray(table)[c[0]])  # noqa: E731
+        return dn.while_loop(lambda c: c[0] < 20, body, (n, 0.0), max_steps=max_steps)[1]
+
+    starts = np.array([0, 19, 20, 7])  # A pass past the end would read outside the table.
+    expected = [table[n:].sum() for n in starts]
+    for bound in (None, 20):
+        found = dn.jit(dn.vmap(lambda n, bound=bound: total(n, bound)), backend=backend)(starts)
+        assert found.tolist() == expected
+    with pytest.raises(ValueError, match="didn't end within max_steps=19"):
+        dn.jit(dn.vmap(lambda n: total(n, 19)), backend=backend)(starts)
+
+
+def test_derivatives_of_a_while_loop():
+    def root(a, max_steps=None):
+        improve = lambda x: x - (x * x - a) ** 2 / (2 * x * (x * x - a))  # noqa: E731
+        return dn.while_loop(lambda x: abs(x * x - a) > 1e-13, improve, a, max_steps=max_steps)
+
+    assert dn.jvp(root, (4.0,), (1.0,))[1] == pytest.approx(0.25)
+    # A pass from the final state would divide 0 by 0.
+    slopes = dn.grad(lambda a: dn.vmap(lambda a: root(a, 30))(a).sum())(np.array([4.0, 64.0]))
+    assert slopes == pytest.approx([1 / 4, 1 / 16])
+    with pytest.raises(ValueError, match="needs max_steps"):
+        dn.grad(root)(4.0)
+    with pytest.raises(ValueError, match="within max_steps=2"):
+        dn.grad(lambda a: root(a, 2))(4.0)
+
+
+@needs_posix
+def test_ctrl_c_ends_a_loop_that_doesnt():
+    forever = dn.jit(
+        lambda x, end: dn.while_loop(lambda x: x < end, lambda x: x + 1, x, max_steps=10**9)
+    )
+    assert forever(0.0, 3.0) == 3
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        forever(0.0, np.inf)
+
+
+@dn.custom_vjp
+def spike(x):
+    return (x > 0).astype(x.dtype)
+
+
+spike.defvjp(lambda x: ((x > 0).astype(x.dtype), x), lambda x, d: (d / (1 + x * x),))
+
+
+def smooth_spike(x):
+    return dn.stop_gradient((x > 0) - dn.atan(x)) + dn.atan(x)
+
+
+def trained(net, declared, x, backend, folder):
+    dn.Model(net, declared, seed=0, dtype="float64").save(folder / "m.safetensors")
+    model = dn.load(folder / "m.safetensors", backend=backend)
+    loss = lambda y, _: dn.sin(y).sum(-1)  # noqa: E731
+    product = dn.Objective(model, loss).hvp(x, None, np.ones(len(model.get_flat())))
+    history = dn.Trainer(model, loss, dn.optim.sgd(0.1)).fit(x, batch_size=3, progress=False)
+    return product[0], history["loss"], model.get_flat(), model.predict(x)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_hand_written_gradient_trains_in_a_cell_after_saving(backend, rng, tmp_path):
+    def net(fire):
+        def run(x):
+            step = lambda v, x: (0.5 * v + x - fire(v + x), fire(v + x))  # noqa: E731
+            return dn.scan(step, dn.zeros(3), nn.Dense(3)(x))[1]
+
+        return run
+
+    x, declared = [rng.standard_normal((n, 2)) for n in (4, 1, 6)], dn.Input(2, sequence=True)
+    assert_close(*(trained(net(f), declared, x, backend, tmp_path) for f in (spike, smooth_spike)))
+
+
+def test_a_hand_written_gradient_of_several_results_sees_them_together(rng):
+    def function(x, w):
+        @functools.partial(dn.custom_vjp, nondiff_argnums=(0,))
+        def clipped(_, pair, unused):
+            raise AssertionError
+
+        def backward(name, _, d):
+            return {name: (d[0] + d[1][0]) / dn.sqrt((d[0] ** 2).sum() + (d[1] ** 2).sum())}, None
+
+        clipped.defvjp(
+            lambda name, pair, unused: ((pair[name] * w, pair[name][None]), None), backward
+        )
+        a, b = clipped("x", {"x": x}, x)
+        return 3 * a.sum() + 4 * b.sum()
+
+    x = rng.standard_normal(4)
+    assert_close(dn.grad(function, (0, 1))(x, 2.0), (np.full(4, 0.7), np.array(3 * x.sum())))
+    assert dn.jvp(spike, (2.0,), (5.0,)) == (1, 1)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_loop_in_a_network_is_its_unrolled_form(backend, rng, tmp_path):
+    def net(unrolled):
+        field = nn.Sequential(nn.Dense(4), dn.tanh, nn.Dense(2))
+
+        def run(x):
+            times = np.array([0.1, 0.2, 0.4])
+            if unrolled:
+                return functools.reduce(lambda h, dt: h + dt * field(h), times, x)
+            return dn.loop(lambda h, dt: (h + dt * field(h), None), x, times)[0]
+
+        return run
+
+    x = rng.standard_normal((5, 2))
+    assert_close(*(trained(net(each), dn.Input(2), x, backend, tmp_path) for each in (False, True)))
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.kan", "m.o"])
+def test_a_format_that_has_no_such_loop_refuses_it_by_name(name, tmp_path):
+    model = dn.Model(
+        lambda x: dn.loop(lambda h, _: (dn.tanh(h), None), x, length=2)[0], dn.Input(2)
+    )
+    with pytest.raises(ValueError, match=r"loop|iterate"):
+        model.export(tmp_path / name, name="m") if name == "m.o" else model.save(tmp_path / name)
