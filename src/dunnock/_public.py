@@ -211,8 +211,22 @@ from dunnock.ops.shapes import (
     transpose,
 )
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.jit import grad, jit, jvp, scan, value_and_grad
+from dunnock.runtime.jit import jit
 from dunnock.runtime.native.pool import get_threads, set_threads
+from dunnock.runtime.transforms import (
+    custom_vjp,
+    grad,
+    hessian,
+    jacobian,
+    jvp,
+    loop,
+    scan,
+    tree_map,
+    value_and_grad,
+    vjp,
+    vmap,
+    while_loop,
+)
 from dunnock.training import caffe, losses, metrics, optim
 from dunnock.training.diagnostics import plots
 from dunnock.training.diagnostics.derivative_check import check_derivatives

@@ -20,6 +20,7 @@ class Op:
     name: ClassVar[str]
     merged_by: ClassVar[str] = "add"  # The reduction that combines its results from several shards.
     sums_rows: ClassVar[bool] = True  # Whether it reduces the rows that its result lacks.
+    runs_in_python: ClassVar[bool] = False  # Whether it has no kernel, and `evaluate` does it.
 
     def infer(self, *operands: Any, **_: Any) -> Type:
         """The result's type, given the operands' types. Raises `ShapeError` if they don't fit.

@@ -86,3 +86,13 @@ def _kernels(schedule: Schedule, figures: Array) -> Iterator[KernelTime]:
         if rows:
             flops = 2 * rows * call.kernel.work if isinstance(call.kernel, Matmul) else 0.0
             yield KernelTime(call.origin, str(call.kernel), id(call) in looped, seconds, flops)
+
+
+class ReferenceBackend(HostBackend):
+    """It evaluates a graph just as it was traced, which makes it the oracle for the others."""
+
+    def lower(self, graph: Graph) -> Graph:
+        return graph
+
+    def executable_for(self, graph: Graph, *, distributed: bool = False) -> Executable:
+        return self.executable(graph)
