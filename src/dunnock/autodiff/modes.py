@@ -11,7 +11,7 @@ from dunnock.graph.node import Node, between, made_for
 from dunnock.graph.rewrite import inline
 from dunnock.ops import leaves
 from dunnock.ops.custom_gradient import CustomGradient
-from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.elementwise import mark
 from dunnock.ops.loop import Iterate, iterate
 from dunnock.ops.primitive import Derivative, Primitive, or_zeros, total
 from dunnock.ops.scan import Result, Scan, close_loop, final_state
@@ -21,7 +21,7 @@ from dunnock.ops.tensor import Tensor
 
 def independent(x: Tensor) -> Tensor:
     """`x` as a node of its own, so that a derivative follows only the uses made of it from now."""
-    return Elementwise("copy")(x)
+    return mark(x)
 
 
 def forward(

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dunnock.graph.node import Graph
 from dunnock.graph.types import Type, require
 from dunnock.network.blueprint import Blueprint, LayerOutput, Weight
-from dunnock.ops import arithmetic, leaves
+from dunnock.ops import leaves
+from dunnock.ops.elementwise import mark
 from dunnock.ops.tensor import Tensor
 
 MAXIMUM_SAMPLE = 2**24  # Values in one sample of any tensor.
@@ -40,7 +41,7 @@ class BlueprintBuilder:
 
     def layer(self, name: str, kind: str, output: Tensor) -> Tensor:
         """`output` as a node of its own, so that the layer can be inspected or replaced by name."""
-        self.layers[name] = kind, arithmetic.apply("copy", output)
+        self.layers[name] = kind, mark(output)
         return self.layers[name][1]
 
     def blueprint(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Blueprint:

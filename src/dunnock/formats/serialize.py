@@ -62,6 +62,7 @@ _RECORDS |= {
     "batch_size": BatchSize,
 }
 _NAMES = {record: name for name, record in _RECORDS.items()}
+_MARK = {"is": "elementwise", "function": "copy"}  # As every version of the format spells it.
 
 
 def encode(value: Any) -> Any:
@@ -83,6 +84,8 @@ def encode(value: Any) -> Any:
                 )
         case elementwise.Widen(dtype):
             return encode(elementwise.Cast(dtype))
+        case elementwise.Mark():
+            return _MARK
         case products.RoundedContract():  # A precision is a setting of one process.
             return encode(products.Contract(**vars(value)))
         case Op() | Type() | Samples() | Steps() | Pairs() | BatchSize():
@@ -111,6 +114,8 @@ def _decode(value: Any) -> Any:
         return tuple(map(_decode, value))
     if not isinstance(value, dict):
         return value
+    if value == _MARK:
+        return elementwise.Mark()
     kind = value["is"]
     if kind == "bytes":
         return leaves.Data(base64.b64decode(value["base64"], validate=True))

@@ -12,7 +12,7 @@ from dunnock.graph.rewrite import rewrite, substitute
 from dunnock.graph.types import Type
 from dunnock.network.blueprint import Blueprint
 from dunnock.ops import leaves
-from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.elementwise import Elementwise, Mark
 from dunnock.ops.match import softmax_of
 from dunnock.ops.primitive import JointlyLinear
 from dunnock.ops.shapes import Reshape, Transpose
@@ -29,7 +29,7 @@ class Squashing(NamedTuple):
 
 def squashing_of(y: Node) -> Squashing | None:
     """The one that `y` ends in, apart from changes of shape."""
-    while isinstance(y.op, Reshape | Transpose) or y.op == Elementwise("copy"):
+    while isinstance(y.op, Reshape | Transpose | Mark):
         y = y.inputs[0]
     if y.op == Elementwise("sigmoid"):
         return Squashing(y, y.inputs[0], False)

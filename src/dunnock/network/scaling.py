@@ -23,7 +23,8 @@ from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import Array, Samples, ShapeError, Steps, Type
 from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight
-from dunnock.ops import arithmetic, leaves
+from dunnock.ops import leaves
+from dunnock.ops.elementwise import mark
 from dunnock.ops.shapes import same_shape
 from dunnock.ops.tensor import Tensor
 
@@ -153,13 +154,13 @@ def _inserted(blueprint: Blueprint, port: Port) -> Blueprint:
     # Layers are listed in running order, so an input's goes first and an output's last.
     if port.side == "input":
         raw = leaves.placeholder(port.node.type)
-        normalised = arithmetic.apply("copy", (raw + offset) * scale).node
+        normalised = mark((raw + offset) * scale).node
         graph = graph.with_roots(substitute(graph.roots, {inputs[index]: normalised}))
         inputs[index], outputs = raw.node, list(graph.outputs)
         outputs.insert(count, normalised)
         layers = (layer, *blueprint.layers)
     else:
-        normalised = arithmetic.apply("copy", Tensor(outputs[index])).node
+        normalised = mark(Tensor(outputs[index])).node
         outputs[index] = (Tensor(normalised) / scale - offset).node
         outputs.append(normalised)
         layers = (*blueprint.layers, layer)

@@ -20,6 +20,7 @@ from dunnock.network.apply import NAMED
 from dunnock.network.names import lookalikes, numbered
 from dunnock.nn.init import initial_value
 from dunnock.ops import arithmetic, control, leaves, scope, shapes
+from dunnock.ops.elementwise import mark
 from dunnock.ops.tensor import Operand, Tensor
 
 _serials = itertools.count()  # Each layer that is made, or copied, takes the next.
@@ -183,7 +184,7 @@ class Collector:
 
     def _listed(self, x: Tensor, name: str, kind: str) -> Tensor:
         names = itertools.chain([name], (f"{name}#{call}" for call in itertools.count(2)))
-        x = arithmetic.apply("copy", x)
+        x = mark(x)
         self.outputs[next(n for n in names if n not in self.outputs)] = kind, x
         return x
 

@@ -15,7 +15,7 @@ import numpy as np
 from dunnock.graph.batch import Batch
 from dunnock.graph.pairs import LONGEST_WINDOW, Pairs
 from dunnock.graph.types import FLOATS, Array, Shape, Steps, Type, positive, require
-from dunnock.ops import arithmetic, control, leaves, random, sequences, shapes
+from dunnock.ops import arithmetic, control, elementwise, leaves, random, sequences, shapes
 from dunnock.ops.primitive import Linear, Primitive
 from dunnock.ops.tensor import Operand, Tensor
 
@@ -40,7 +40,7 @@ class PairOp(Primitive):
         # A scan hands its step all the keys, but one row of anything else. So a tensor that is
         # used in both ways must be two nodes.
         own = [
-            arithmetic.apply("copy", x) if position == self.key_operand else x
+            elementwise.mark(x) if position == self.key_operand else x
             for position, x in enumerate(operands)
         ]
         return super().__call__(*own)

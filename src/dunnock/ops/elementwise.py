@@ -63,7 +63,6 @@ def _comparison(reference: np.ufunc) -> Definition:
 
 
 DEFINITIONS = {
-    "copy": Definition(lambda x: x, (lambda d, y, x: d,), DTYPES),
     "stop_gradient": Definition(lambda x: x, (None,), DTYPES),
     "add": Definition(np.add, (lambda d, y, a, b: d, lambda d, y, a, b: d), NUMBERS),
     "subtract": Definition(np.subtract, (lambda d, y, a, b: d, lambda d, y, a, b: -d), NUMBERS),
@@ -158,6 +157,30 @@ class Elementwise(Pointwise):
     ) -> Derivative:
         derivative = DEFINITIONS[self.function].derivatives[position]
         return derivative(cotangent, result, *operands) if derivative else None
+
+
+@dataclass(frozen=True)
+class Mark(Linear, Pointwise):
+    """The identity, which gives a value a node of its own that a later pass can find.
+
+    It marks a layer's output, the variable of a derivative, or the keys of attention. No code is
+    generated for it.
+    """
+
+    name = "mark"
+
+    def infer(self, x: Type) -> Type:
+        return x
+
+    def evaluate(self, batch: Batch, x: Array) -> Array:
+        return x
+
+    def transpose(self, cotangent: Tensor, position: int, x: Tensor) -> Tensor:
+        return cotangent
+
+
+def mark(x: Tensor) -> Tensor:
+    return Mark()(x)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from dunnock.graph.node import Node
 from dunnock.graph.types import Type
 from dunnock.ops import leaves
 from dunnock.ops.activations import softmax
-from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.elementwise import Elementwise, Mark
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.sequences import StepWindows
@@ -26,8 +26,7 @@ from dunnock.ops.windows import Sliding, Windows
 
 
 def is_mark(node: Node) -> bool:
-    """Whether it only labels its operand, as a layer's output does, and computes nothing."""
-    return node.op == Elementwise("copy")
+    return isinstance(node.op, Mark)
 
 
 def without_marks(node: Node) -> Node:

@@ -12,7 +12,7 @@ import numpy as np
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, Node, Op, made_for
 from dunnock.graph.types import Array, Rows, Steps, Type
-from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.elementwise import Pointwise
 from dunnock.ops.leaves import Measure
 from dunnock.ops.primitive import View
 
@@ -141,6 +141,19 @@ class Unpacked(View):
         return rows.reshape(*rows.shape[:-2], -1)[..., : self.columns]
 
 
+@dataclass(frozen=True)
+class Copy(Pointwise):
+    """Its operand, stored contiguously in a buffer of its own."""
+
+    name = "copy"
+
+    def infer(self, x: Type) -> Type:
+        return x
+
+    def evaluate(self, batch: Batch, x: Array) -> Array:
+        return x
+
+
 def copy(node: Node) -> Node:
     with made_for(node.origin):
-        return Node(Elementwise("copy"), node)
+        return Node(Copy(), node)

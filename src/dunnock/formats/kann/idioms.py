@@ -15,7 +15,7 @@ from dunnock.ops.activations import relu
 from dunnock.ops.arithmetic import expm1, where
 from dunnock.ops.control import ByMode, Key
 from dunnock.ops.elementwise import Elementwise, Where
-from dunnock.ops.match import operands_of, softmax_of
+from dunnock.ops.match import is_mark, operands_of, softmax_of
 from dunnock.ops.scan_bodies import Carry, open_scans
 from dunnock.ops.shapes import Broadcast
 from dunnock.ops.tensor import Tensor
@@ -41,7 +41,7 @@ def in_kann_terms(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
     backwards = any(isinstance(node.op, Carry) and node.op.reverse for node, _ in carries)
     require(not backwards, "It runs backwards through time.")
     step = Graph(opened.inputs, opened.outputs[:count], carries)
-    step = rewrite(step, lambda n: n.inputs[0] if n.op == Elementwise("copy") else None)
+    step = rewrite(step, lambda n: n.inputs[0] if is_mark(n) else None)
     step = rewrite(step, _recognise)
     return step, dict(step.updates)
 

@@ -15,7 +15,7 @@ from dunnock.network.logits import Probabilities
 from dunnock.ops import leaves, reductions, sequences, shapes
 from dunnock.ops.arithmetic import where
 from dunnock.ops.control import ByMode, Check
-from dunnock.ops.elementwise import Elementwise, Pointwise
+from dunnock.ops.elementwise import Mark, Pointwise
 from dunnock.ops.indexing import Take
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
@@ -57,8 +57,8 @@ def without_left_out(values: Tensor, kept: Tensor) -> Tensor:
 
 
 def _is_end(node: Node) -> bool:
-    """A copy is a layer's output or what a derivative is taken by, so it must stay as it is."""
-    return node.op == Elementwise("copy") or isinstance(node.op, Probabilities) or not node.inputs
+    """Other code refers to a marked node, such as a layer's output, so it must not be rebuilt."""
+    return isinstance(node.op, Mark | Probabilities) or not node.inputs
 
 
 def _either(a: Needed, b: Needed) -> Needed:

@@ -14,12 +14,12 @@ from typing import NamedTuple
 from dunnock.graph.node import Node, ancestors, between
 from dunnock.ops import leaves, reductions, shapes
 from dunnock.ops.arithmetic import maximum, minimum, where
-from dunnock.ops.elementwise import Cast, Elementwise, Where
+from dunnock.ops.elementwise import Cast, Elementwise, Mark, Where
 from dunnock.ops.primitive import View
 from dunnock.ops.tensor import Tensor
 
 _RISING = (
-    *("copy", "stop_gradient", "add", "maximum", "minimum", "floor", "rint", "sqrt", "exp"),
+    *("stop_gradient", "add", "maximum", "minimum", "floor", "rint", "sqrt", "exp"),
     *("expm1", "log", "log1p", "tanh", "erf", "sigmoid", "softplus", "relu"),
 )
 # Room for the rounding of a long sum, whose terms' bounds are simply multiplied by their number.
@@ -75,6 +75,8 @@ def _interval(node: Node, operands: list[Interval]) -> Interval:
             )
         case Elementwise(function) if function in _RISING:
             return Interval(*(op(*ends) for ends in zip(*operands, strict=True)))
+        case Mark():
+            return operands[0]
         case Elementwise("negative"):
             return Interval(-operands[0].high, -operands[0].low)
         case Elementwise("subtract"):
