@@ -1,4 +1,8 @@
-"""Forward mode (JVP) and reverse mode (VJP), with their rules for scans and loops."""
+"""Forward mode (JVP) and reverse mode (VJP).
+
+Two ops hold a graph, and have their rules here: `Scan`, the recurrence along ragged sequences, and
+`Iterate`, the loop that all rows take together.
+"""
 
 from __future__ import annotations
 
@@ -165,7 +169,10 @@ def _scan_cotangents(node: Node, scan: Scan, received: Sequence[Derivative]) -> 
 
 
 def _custom_tangent(node: Node, op: CustomGradient, given: Sequence[Derivative]) -> Derivative:
-    """The hand-written gradient is linear in the cotangent, so its transpose is the tangent."""
+    """The hand-written gradient is linear in the cotangent, so its transpose is the tangent.
+
+    Operand 0 is the plain result. It moves only with values that the function captured.
+    """
     cotangent = independent(leaves.zeros_like(Tensor(node)))
     pulled = op.pulled_back(_operands(node), cotangent)
     return total([given[0], *reverse(pulled, [cotangent], given[1 : 1 + len(pulled)])])

@@ -31,7 +31,7 @@ _COSTS = {
     "sigmoid": 23,
     "softplus": 60,
     "round_to_byte": 4,
-    "mix": 10,
+    "mix": 10,  # The hash behind random draws.
 }
 
 

@@ -44,7 +44,7 @@ class Fit(enum.IntEnum):
     """How well a loss suits one reading of the targets, from worst to best."""
 
     REFUSED = 0
-    MIXES_SAMPLES = 1
+    MIXES_SAMPLES = 1  # It traces, but only by broadcasting one sample against another.
     FITS = 2
 
 
@@ -156,7 +156,7 @@ class ExampleReader:
     def _interpret(self, arrangement: Nesting, data: Mapping[str, Data]) -> Signature:
         """Type the targets. An array with a second axis may be sequences, if the model has any.
 
-        A target is read as its output is: the one of its name, or else any that is sequences. Only
+        A target is sequences if the output of its name is or, with no such output, if any is. Only
         the loss knows whether it pools an output first, so if it refuses that, the other is tried.
         """
         model, blueprint = self._model, self._model.blueprint

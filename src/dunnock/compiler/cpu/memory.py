@@ -91,7 +91,10 @@ def _overwritable(schedule: Schedule) -> Iterator[tuple[Buffer, Buffer]]:
 
 
 def _uses(schedule: Schedule, *, in_one_row: bool) -> Iterator[tuple[Buffer, int, int]]:
-    """Each use of a buffer and its live range. `in_one_row` gives that of a single row instead."""
+    """Each use of a buffer, with the span of time for which it keeps the buffer alive.
+
+    `in_one_row` ignores that blocks of rows repeat their calls, as overwriting in place may.
+    """
     clock = itertools.count()
     for stage in (schedule.prologue, *schedule.stages):
         start = next(clock)

@@ -54,14 +54,12 @@ class Word(enum.IntEnum):
     SEGMENT = 6  # The only segment to run, counting from 1, or 0 for all.
     COUNTERS = 7  # If timed: (ticks, rows) for each call, and then the clock as the run ends.
     SAMPLES = 8  # From here to WORK, only `batching.py` uses them. Exported code doesn't.
-    ARENA = 9
+    ARENA = 9  # The memory that the shards' scratch is cut from.
     ARENA_BYTES = 10
-    NEEDED_BYTES = 11
+    NEEDED_BYTES = 11  # Written when the arena is too small, so that the caller can enlarge it.
     SHARD_WORK = 12  # What another shard costs, in units of work.
-    WORK = 13
-    VERSIONS = (
-        14  # Weights' versions: their sum at the last prologue, their count, their addresses.
-    )
+    WORK = 13  # The estimated work of this call.
+    VERSIONS = 14  # Of the weights: their sum at the last prologue, their count, their addresses.
     EXTERNAL = 15
 
 

@@ -50,7 +50,7 @@ class LaunchList:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """The last of the `inputs` is a `QueueMode`."""
+    """The launches of one graph. Its last input says whether a failed earlier call cancels it."""
 
     segments: Sequence[LaunchList]
     inputs: Sequence[Buffer]

@@ -1,4 +1,4 @@
-"""Elementwise ops."""
+"""Converters for ONNX's elementwise operators."""
 
 from __future__ import annotations
 
@@ -196,8 +196,9 @@ def _is_infinite(call: OpCall) -> Value:
 
 
 def _cast(call: OpCall) -> Value:
-    for only_for_eight_bit_floats in ("saturate", "round_mode"):
-        call.get(only_for_eight_bit_floats, None)
+    # These affect only 8-bit floats, which we refuse. An attribute that nothing reads is an error.
+    for name in ("saturate", "round_mode"):
+        call.get(name, None)
     code = call.setting(1).element_type if call.has(1) else call.get("to")
     return call.x.with_tensor(cast_to(call.x.tensor, code))
 
@@ -206,6 +207,7 @@ def _identity(call: OpCall) -> Entry:
     # PyTorch's exporter stores equal weights once and aliases them. They must train separately.
     source = call.entry(0)
     if isinstance(source, Initializer) and not call.context.hold:
+        # A small file may not expand without limit, so only a bias's worth of a copy is free.
         call.context.allowance += min(source.array.size, 2**12)
         return Initializer(str(call.node.output[0]), source.array)
     return source if isinstance(source, Initializer | TensorList) else call.x
@@ -224,7 +226,8 @@ def _dropout(call: OpCall) -> list[Value]:
     call.get("seed", None)  # The model's own seed takes its place.
     require(not (always and rate), "training_mode is not supported. Export in evaluation mode.")
     require(0 <= rate < 1, f"The ratio can't be {rate}.")
-    call.context.spend(x.tensor.type.row_size * bool(rate))  # Each draw has a constant counter.
+    # The generator stores an index for each element, which counts against the import's size limit.
+    call.context.spend(x.tensor.type.row_size * bool(rate))
     y = control.by_mode(dropped(x.tensor, rate), x.tensor) if rate else x.tensor
     return [x.with_tensor(y), x.with_tensor(leaves.ones_like(y, "bool"))]
 

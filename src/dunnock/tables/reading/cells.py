@@ -60,8 +60,8 @@ class Grid:
     names: list[str]
     columns: list[Cells]
     row_numbers: Array  # From 1 below the header, counting the rows that were skipped.
-    skipped: Sequence[int] = ()  # Rows of empty cells with rows of data below them.
-    marks_gaps: bool = False  # Whether the source itself says which cells have no value.
+    skipped: Sequence[int] = ()  # The numbers of the blank rows that were dropped between others.
+    marks_gaps: bool = False  # Whether the source has real nulls, so that "NA" is only text.
 
 
 def spelled(value: Any) -> str:

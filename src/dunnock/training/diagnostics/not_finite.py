@@ -92,7 +92,7 @@ def _place(blame: _Blame, names: Mapping[Node, str], written: Node | None, net: 
 def _first_blame(
     graph: Graph, batch: Batch, arguments: Sequence[Array]
 ) -> tuple[_Blame | None, Node | None]:
-    """The blame for the first check to fail, or else an output, and the first variable spoilt."""
+    """Why the first check or output failed, and the first variable whose update isn't finite."""
     values: dict[Node, Any] = dict(zip(graph.inputs, arguments, strict=True))
     blames: dict[Node, _Blame] = {}
     found = None

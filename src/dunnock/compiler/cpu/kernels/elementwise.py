@@ -16,7 +16,7 @@ from dunnock.compiler.llvm.functions import combine
 
 # A float32 sum stays accurate when it is added up in blocks of about this many terms.
 _BLOCK = 128
-# Columns that are wider than a vector are summed a strip at a time, over rows that stay cached.
+# With more columns than lanes, each vector of them is summed over this many rows, which stay cached.
 _STRIP_BLOCK = 32
 
 
@@ -94,7 +94,7 @@ class _Loop:
 
     def _row(self, position: Position, span: Span, totals: dict[int, list[Pointer]]) -> None:
         axis = self.nest.axes[-1]
-        if axis.extent and not axis.scaled:  # Otherwise there may be no id to read.
+        if axis.extent and not axis.scaled:  # An empty row has no gather index to load.
             self.elements.enter_row(position)
         if axis.extent:
             self.elements.hoist(position)

@@ -84,7 +84,7 @@ def _views(node: Node) -> set[type]:
 
 
 def _in_panels(weights: Tensor, axis: int, width: int) -> Tensor:
-    """The same matrix, stored as (*outer, panels, *depth, width), where the depth is at `axis`."""
+    """The same matrix, stored as (*outer, panels, *depth, width), where `axis` starts the depth."""
     *others, columns = weights.shape
     padded = shapes.pad_axis(weights, weights.ndim - 1, 0, -columns % width)
     panels = shapes.moveaxis(padded.reshape(*others, -1, width), -2, axis)
