@@ -62,7 +62,8 @@ OF_FLOATS = {
     "power": (dn.power, "positive", "any"),
     "inverse cube": (lambda a: a**-3, "not zero"),
     "inverse root": (lambda a: a**-0.5, "positive"),
-    "far sine": (lambda a: dn.sin(a * 2.0**70), "any"),
+    # Its slope is kept near 1, or it would magnify the rounding of a gradient that sums to 0.
+    "far sine": (lambda a: dn.sin(a + dn.stop_gradient(a * 2.0**70)), "any"),
     "to float16": (lambda a: arithmetic.apply("round_to_float16", a), "any"),
     "to bfloat16": (lambda a: arithmetic.apply("round_to_bfloat16", a), "any"),
 }

@@ -56,6 +56,14 @@ int main(void) {
 }
 """
 
+
+def integrated(x):
+    def halved(h):
+        return dn.while_loop(lambda h: abs(h).max() > 1, lambda h: h / 2, h)
+
+    return dn.loop(lambda h, dt: (dn.vmap(halved)(h) + dt * dn.sin(h), None), x, np.arange(3.0))[0]
+
+
 NETS = {
     "dense": (
         lambda: [
@@ -101,6 +109,7 @@ NETS = {
         lambda: [nn.Dense(10), lambda x: (x / np.arange(1, 11)).sum(1, keepdims=True)],
         dn.Input(3),
     ),
+    "loops": (lambda: [nn.Dense(5), integrated], dn.Input(3)),
     "deep stack": (lambda: [nn.Dense(600), nn.Dense(3)], dn.Input(500)),
 }
 

@@ -3,15 +3,12 @@
 import dataclasses
 import functools
 import itertools
-import os
-import signal
-import threading
 import types
 from typing import NamedTuple
 
 import numpy as np
 import pytest
-from support import assert_close, needs_posix, peer
+from support import assert_close, assert_matches_oracle, needs_posix, peer, run_python, sequences
 
 import dunnock as dn
 from dunnock import nn
@@ -182,18 +179,26 @@ def test_derivatives_of_a_while_loop():
         dn.grad(lambda a: root(a, 2))(4.0)
 
 
+# The later calls are made by a call plan, with no Python before the loop.
+INTERRUPTED = """
+import os, signal, threading, dunnock as dn
+signal.signal(signal.SIGINT, signal.default_int_handler)
+count = dn.jit(lambda x, end: dn.while_loop(lambda x: x < end, lambda x: x + 1, x))
+count(0.0, 1.0)
+for _ in range(3):
+    try:
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        count(0.0, float("inf"))
+    except KeyboardInterrupt:
+        print("stopped", count(0.0, 3.0))
+"""
+
+
 @needs_posix
 def test_ctrl_c_ends_a_loop_that_doesnt():
-    forever = dn.jit(
-        lambda x, end: dn.while_loop(lambda x: x < end, lambda x: x + 1, x, max_steps=10**9)
-    )
-    assert forever(0.0, 3.0) == 3
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        forever(0.0, np.inf)
+    assert run_python("-c", INTERRUPTED).stdout.split() == ["stopped", "3.0"] * 3
 
 
-@dn.custom_vjp
 def spike(x):
     return (x > 0).astype(x.dtype)
 
@@ -264,10 +269,42 @@ def test_a_loop_in_a_network_is_its_unrolled_form(backend, rng, tmp_path):
     assert_close(*(trained(net(each), dn.Input(2), x, backend, tmp_path) for each in (False, True)))
 
 
-@pytest.mark.parametrize("name", ["m.onnx", "m.kan", "m.o"])
+@pytest.mark.parametrize("name", ["m.onnx", "m.kan"])
 def test_a_format_that_has_no_such_loop_refuses_it_by_name(name, tmp_path):
     model = dn.Model(
         lambda x: dn.loop(lambda h, _: (dn.tanh(h), None), x, length=2)[0], dn.Input(2)
     )
     with pytest.raises(ValueError, match=r"loop|iterate"):
-        model.export(tmp_path / name, name="m") if name == "m.o" else model.save(tmp_path / name)
+        model.save(tmp_path / name)
+
+
+def swapping(xs, w):
+    """Its carries trade places, one has rows, and each pass sums over them and runs a scan."""
+
+    def step(carry, row):
+        a, b, h = carry
+        final, h = dn.scan(lambda s, x: (dn.tanh(s @ w + x + a),) * 2, dn.zeros(3), h)
+        return (b + final.mean(0), a * row, h - h.mean(0)), (a, final)
+
+    (a, b, h), (each_a, finals) = dn.loop(step, (w[0], w[1], xs), w, reverse=True)
+    return a.sum() + (b * each_a).sum() + (h**2).sum() + dn.sin(finals).sum()
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_loop_over_a_batch_shares_its_threads(threads, rng, eager_threads):
+    dn.set_threads(threads)
+    xs, w = dn.Ragged(sequences(rng, [4, 0, 2, 7], 3)), rng.standard_normal((3, 3)) / 2
+    assert_matches_oracle(dn.value_and_grad(swapping, 1), xs, w)
+
+
+def test_a_check_in_a_nested_loop_names_its_value():
+    def total(table, ids):
+        def row(carry, ids):
+            return dn.loop(lambda c, n: (c + table[n], None), carry, ids)
+
+        return dn.loop(row, 0.0, ids)[0]
+
+    table, total = np.arange(4.0), dn.jit(total)
+    assert total(table, np.array([[1, 2], [3, 3]])) == 9
+    with pytest.raises((IndexError, ValueError), match="17"):
+        total(table, np.array([[1, 2], [17, 3]]))

@@ -39,11 +39,15 @@ class Buffer:
 
 @dataclass(frozen=True)
 class StridedView:
-    """Element `index` is at `offset + sum(index * strides)` in the buffer."""
+    """Element `index` is at `offset + sum(index * strides)` in the buffer.
+
+    Inside a counted loop it may also move: each of `moves` is a loop's counter, and a stride.
+    """
 
     buffer: Buffer
     offset: int
     strides: tuple[int, ...]
+    moves: tuple[tuple[Buffer, int], ...] = ()
 
     @classmethod
     def whole(cls, buffer: Buffer) -> StridedView:
@@ -79,7 +83,12 @@ class StridedView:
                 strides = (*strides[:axis], *strides[axis + 1 : -1], strides[axis] // shape[-1])
             case _:
                 raise NotImplementedError(op)
-        return StridedView(self.buffer, offset, strides)
+        return StridedView(self.buffer, offset, strides, self.moves)
+
+    def sliced(self, axis: int, counter: Buffer) -> StridedView:
+        """The slice along `axis` that a loop's counter picks."""
+        moves = (*self.moves, (counter, self.strides[axis]))
+        return StridedView(self.buffer, self.offset, replaced(self.strides, axis), moves)
 
 
 def _reshaped(shape: Shape, strides: tuple[int, ...], new: Shape) -> tuple[int, ...] | None:

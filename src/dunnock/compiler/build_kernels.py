@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
@@ -220,7 +221,7 @@ def _role(in_left: bool, in_right: bool, in_result: bool) -> Role:
 
 
 def _restrided(view: StridedView, strides: Sequence[int]) -> StridedView:
-    return StridedView(view.buffer, view.offset, tuple(strides))
+    return dataclasses.replace(view, strides=tuple(strides))
 
 
 def _literal(view: StridedView) -> float | None:

@@ -11,7 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from dunnock.compiler.costs import cost, function_name, is_cheap, wide_operands
-from dunnock.compiler.passes.lowered import Loop, PutRows, TakeRows
+from dunnock.compiler.passes.lowered import Loop, PutRows, Repeat, TakeRows
 from dunnock.compiler.passes.simplify import column_letter, own_letters
 from dunnock.compiler.plan import Time
 from dunnock.compiler.policy import Policy
@@ -72,7 +72,7 @@ def fuse(graph: Graph, last: list[Node], policy: Policy) -> list[Group]:
     alike: dict[tuple[Time, Shape], list[Node]] = defaultdict(list)
     groups = []
     for node in graph.nodes:
-        if isinstance(node.op, Contract | Loop | Attend | FirstPlaces):
+        if isinstance(node.op, Contract | Loop | Repeat | Attend | FirstPlaces):
             looked_up = {x for x in node.inputs if _fuses(node, x)}
             groups.append(Group(times[node], [node], {node, *looked_up}, node))
         elif node in stored:
@@ -120,7 +120,9 @@ def _earliest_times(
         if not node.inputs or isinstance(node.op, View | Concatenate | Result):
             times[node] = ready[node] = time  # No kernel: it is ready when its memory is.
             continue
-        if time.stage % 2 != any(each.rows for each in node.inputs):
+        # A repeat has stages of its own, so all the threads meet before it.
+        on_rows = any(each.rows for each in node.inputs) and not isinstance(node.op, Repeat)
+        if time.stage % 2 != on_rows:
             time = Time(time.stage + 1, 0)
         if isinstance(node.op, Reduce):  # One kernel reduces along one set of axes.
             while reduced_axes.setdefault((time, domain(node)), node.op.axes) != node.op.axes:

@@ -7,6 +7,7 @@ from dunnock.compiler.passes.attention import fuse_attention
 from dunnock.compiler.passes.checks import gather_checks
 from dunnock.compiler.passes.loops import build_time_loops
 from dunnock.compiler.passes.precision import choose_precision, widen_scatters
+from dunnock.compiler.passes.repeats import build_repeats
 from dunnock.compiler.passes.simplify import simplify
 from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph
@@ -16,6 +17,7 @@ from dunnock.ops.scan_bodies import open_scans
 
 def lower(graph: Graph, policy: Policy) -> tuple[Graph, list[Check]]:
     """The optimised graph, whose first output is the fault code, and the checks that it numbers."""
+    graph = build_repeats(graph, lambda body: lower(body, policy))
     graph = widen_scatters(graph) if policy.has_float64 else graph
     graph, checks = gather_checks(open_scans(graph))
     graph = policy.choose_algorithms(choose_precision(graph, policy.has_bfloat16))

@@ -64,14 +64,31 @@ class TimeLoop:
         return f"for each time of {self.layout}{', backwards' if self.reverse else ''}:"
 
 
-Timed = tuple[Time, Call | TimeLoop]
+@dataclass(frozen=True, eq=False)
+class CountedLoop:
+    """Work that runs `length` times, or until `status` isn't 0. Only the CPU's plans have it."""
+
+    length: int | None
+    reverse: bool
+    counter: Buffer
+    status: StridedView
+    views: tuple[StridedView, ...]  # Its operands and results, which outlast a pass.
+    start: Sequence[Timed]  # It gives the carries their initial values.
+    body: Sequence[Timed]
+
+    def __str__(self) -> str:
+        passes = f"for up to {self.length} passes" if self.length else "until it stops"
+        return f"{passes}{', backwards' if self.reverse else ''}:"
+
+
+Timed = tuple[Time, Call | TimeLoop | CountedLoop]
 
 
 @dataclass(frozen=True)
 class Plan:
     """`work` writes only scratch and outputs. `updates` run after it, unless a check has failed."""
 
-    prologue: Sequence[Call | TimeLoop]  # It runs first if a weight has changed since it last did.
+    prologue: Sequence[Call]  # It runs first if a weight has changed since it last did.
     work: Sequence[Timed]
     updates: Sequence[Timed]
     arguments: Sequence[Buffer]  # Given anew at each call: the inputs, then the outputs.

@@ -8,16 +8,20 @@ from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.build_kernels import attention_call, calls_for, unique_call
 from dunnock.compiler.fusion import Group, fuse
 from dunnock.compiler.passes.copies import add_copies
-from dunnock.compiler.passes.lowered import Loop
+from dunnock.compiler.passes.lowered import Loop, Repeat
 from dunnock.compiler.passes.prologue import Prepared
-from dunnock.compiler.plan import Call, Plan, Timed, TimeLoop
+from dunnock.compiler.plan import Call, CountedLoop, Plan, Timed, TimeLoop
 from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node
+from dunnock.graph.types import Type
 from dunnock.ops.fused_attention import Attend
+from dunnock.ops.loop import pass_axis
 from dunnock.ops.primitive import View
 from dunnock.ops.scan import Result
 from dunnock.ops.shapes import Concatenate, Slice
 from dunnock.ops.sparse import FirstPlaces
+
+_COUNTER = Type("int32", ())
 
 
 def make_plan(graph: Graph, prologue: Graph, policy: Policy) -> Plan:
@@ -32,10 +36,10 @@ def make_plan(graph: Graph, prologue: Graph, policy: Policy) -> Plan:
     work = main.timed([group for group in groups if group.stored[0] not in committed])
     updates = main.timed([group for group in groups if group.stored[0] in committed])
     prepared = {node.op.index: node for node in graph.nodes if isinstance(node.op, Prepared)}
-    tasks: list[Call | TimeLoop] = []
+    tasks: list[Call] = []
     for number, output in enumerate(prologue.outputs):  # One by one, so that they share scratch.
         part = _PlacedGraph(Graph((), (output,)), [], [main.locate(prepared[number])], policy)
-        tasks += [task for _, task in part.timed(fuse(part.graph, [], policy))]
+        tasks += [task for group in fuse(part.graph, [], policy) for task in part.calls(group)]
         main.bound += part.bound
     return Plan(tasks, work, updates, inputs + outputs, main.bound, fault)
 
@@ -87,6 +91,8 @@ class _PlacedGraph:
             node = group.stored[0]
             if isinstance(node.op, Loop):
                 timed.append((group.time, self._time_loop(node, node.op)))
+            elif isinstance(node.op, Repeat):
+                timed.append((group.time, self._counted_loop(node, node.op)))
             else:
                 timed += [(group.time, call) for call in self.calls(group)]
         return timed
@@ -110,3 +116,37 @@ class _PlacedGraph:
         groups = fuse(body.graph, last, self.policy)
         calls = (call for group in groups for call in body.calls(group))
         return TimeLoop(loop.layout, loop.reverse, order, starts, lengths, rows, tuple(calls))
+
+    def _counted_loop(self, node: Node, op: Repeat) -> CountedLoop:
+        """The carries are updated in place, in their results' memory."""
+        used = {user.op: self.locate(user) for user in self.graph.users[node]}
+        results = [
+            used.get(Result(index)) or StridedView.whole(self.policy.scratch(part))
+            for index, part in enumerate(node.type.parts)
+        ]
+        operands, counter = [*map(self.locate, node.inputs)], Buffer(_COUNTER, Home.SCRATCH)
+        inputs, outputs, count = op.body.inputs, op.body.outputs, op.carries
+        end = count + op.scanned
+
+        def slices(views: Sequence[StridedView], nodes: Sequence[Node]) -> list[StridedView]:
+            pairs = zip(views, nodes, strict=True)
+            return [view.sliced(pass_axis(x), counter) for view, x in pairs]
+
+        carries = inputs[:count]
+        start = self._inner(Graph(carries, carries), operands[:count], results[:count])
+        body = self._inner(
+            Graph(inputs, outputs[count:], tuple(zip(carries, outputs, strict=False))),
+            [*results[:count], *slices(operands[count:end], inputs[count:end]), *operands[end:]],
+            slices(results[count:], outputs[count:]),
+        )
+        views = (*operands, *results, StridedView.whole(counter))
+        return CountedLoop(op.length, op.reverse, counter, results[0], views, start, body)
+
+    def _inner(
+        self, graph: Graph, inputs: Sequence[StridedView], outputs: Sequence[StridedView]
+    ) -> list[Timed]:
+        inner = _PlacedGraph(graph, inputs, outputs, self.policy)
+        last = [value for _, value in inner.graph.updates]
+        timed = inner.timed(fuse(inner.graph, last, self.policy))
+        self.bound += inner.bound
+        return timed

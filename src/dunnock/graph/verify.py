@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dunnock.graph.node import Graph, Placeholder
-from dunnock.graph.rewrite import inner_graphs, row_types
+from collections.abc import Iterator
+
+from dunnock.graph.node import Graph, Node, Placeholder
+from dunnock.graph.rewrite import inner_graphs, nested_nodes, row_types
 from dunnock.graph.types import BatchSize, Samples, Steps, require, samples_of
 
 
@@ -45,15 +47,23 @@ def _verify_closed(graph: Graph) -> None:
             _verify_closed(inner)
 
 
+def batch_nodes(graph: Graph) -> Iterator[Node]:
+    """The nodes that share the graph's batch. A loop that Python runs may have its own."""
+    for node in graph.nodes:
+        yield node
+        for inner in () if node.op.runs_in_python else inner_graphs(node.op).values():
+            yield from batch_nodes(inner)
+
+
 def fixed_samples(graph: Graph) -> int | None:
     """The number of samples, if the graph is for one batch size alone."""
-    rows = (node.rows for node in graph.nodes if isinstance(node.rows, Samples | Steps))
+    rows = (node.rows for node in batch_nodes(graph) if isinstance(node.rows, Samples | Steps))
     return next((samples_of(each).count for each in rows), None)
 
 
 def uses_batch_size(graph: Graph) -> bool:
     """Whether some shape depends on the batch size, which must then be known to compile it."""
-    extents = (extent for node in graph.nodes for extent in node.shape)
+    extents = (extent for node in nested_nodes(graph.nodes) for extent in node.shape)
     return any(type(extent) is BatchSize for extent in extents)
 
 

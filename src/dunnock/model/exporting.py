@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dunnock.compiler.passes.iteration import as_native_loops
 from dunnock.formats import objects
 from dunnock.formats.objects.report import ExportReport
 from dunnock.graph.types import require
@@ -15,7 +16,7 @@ def export(
     inference: Inference, path: PathLike, name: str, target: str | None, system: str | None
 ) -> ExportReport:
     graph, blueprint = inference.graph, inference.blueprint
-    require_kernels(graph, "exported")
+    require_kernels(as_native_loops(graph), "exported")
     library = objects.begin(path, name, target, system, blueprint)
     library.add_predict(graph)
     try:

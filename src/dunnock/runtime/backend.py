@@ -6,31 +6,34 @@ import abc
 import functools
 from collections.abc import Callable, Sequence
 
-from dunnock.compiler.passes.iteration import lower_loops
+from dunnock.compiler.passes.iteration import as_native_loops, as_scans
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph
 from dunnock.graph.printing import format_graph
 from dunnock.graph.types import Array
 from dunnock.runtime.executable import Executable
 from dunnock.runtime.profile import Profile
-from dunnock.runtime.staged import compile_in_stages, require_kernels
+from dunnock.runtime.staged import Compiler, compile_in_stages, require_kernels
 
 
 class Backend(abc.ABC):
     queues_calls = False  # Whether its executables can `start` a call asynchronously.
     # Whether a step should bound its updates by interval arithmetic, not test each for NaN.
     proves_updates = False
+    has_native_loops = False  # Whether its code can hold any loop, and not only a scan.
 
     def allocate(self, values: Array) -> Array:
         """A variable's storage. On a device, it supports only `np.asarray` and `[...] =`."""
         return values
 
-    def lower(self, graph: Graph) -> Graph:
-        """The graph in the ops that this back end runs best."""
-        return lower_loops(graph)
+    def lower(self, graph: Graph, *, distributed: bool = False) -> Graph:
+        """The graph in the ops that this back end runs best. MPI ranks meet only in Python."""
+        return (as_native_loops if self.has_native_loops and not distributed else as_scans)(graph)
 
     def executable_for(self, graph: Graph, *, distributed: bool = False) -> Executable:
-        return compile_in_stages(graph, functools.partial(self.compile, distributed=distributed))
+        lower = functools.partial(self.lower, distributed=distributed)
+        compile = functools.partial(self.compile, distributed=distributed)
+        return compile_in_stages(graph, Compiler(lower, compile))
 
     @abc.abstractmethod
     def compile(self, graph: Graph, *, distributed: bool = False) -> Executable:

@@ -67,6 +67,7 @@ class Function:
     ) -> None:
         self.describe, self._body = describe, body
         self._float_type, self._backend = float_type, backend_named(backend)
+        self._lower: Callable[[Graph], Graph] = self._backend.lower
         self._compile: Callable[[Graph], Executable] = self._backend.executable_for
         self._variants: BoundedCache[Signature, list[Variant]] = BoundedCache()
         self._plans: BoundedCache[Hashable, Packed] = BoundedCache(_MOST_PLANS)
@@ -109,7 +110,7 @@ class Function:
             batch,
         )
         del variants[:-_MOST_PLANS]
-        variants.append(variant := Variant(signature, traced, self._backend.lower, self._compile))
+        variants.append(variant := Variant(signature, traced, self._lower, self._compile))
         return variant
 
     def fed(self, *arguments: Any) -> Fed:

@@ -1,7 +1,6 @@
 """A graph that no single program can run: compiled stages, with Python between them.
 
-Python drives a loop that holds another loop, has rows, or stops on a condition, and it calls the
-ops that have no kernel. So every back end has these, and Ctrl-C ends a loop between two passes.
+Python calls the ops that have no kernel, and drives the loops that a back end's code can't hold.
 """
 
 from __future__ import annotations
@@ -9,10 +8,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from dunnock.compiler.passes.iteration import lower_loops, suits_a_scan
+from dunnock.compiler.passes.iteration import FEW_PASSES
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.pairs import Pairs
@@ -25,11 +25,12 @@ from dunnock.ops.primitive import View
 from dunnock.ops.scan import Result
 from dunnock.runtime.executable import Executable
 
-Compile = Callable[[Graph], Executable]
 Stage = Callable[..., Sequence[Array]]  # Of a batch and arrays.
 
-# A call costs more than a small pass does, so a while_loop tests its condition after this many.
-_PASSES_IN_A_CALL = 8
+
+class Compiler(NamedTuple):
+    lower: Callable[[Graph], Graph]
+    compile: Callable[[Graph], Executable]
 
 
 def needs_python(graph: Graph) -> Node | None:
@@ -45,16 +46,16 @@ def require_kernels(graph: Graph, action: str) -> None:
         )
 
 
-def compile_in_stages(graph: Graph, compile: Compile) -> Executable:
-    return StagedExecutable(graph, compile) if needs_python(graph) else compile(graph)
+def compile_in_stages(graph: Graph, compiler: Compiler) -> Executable:
+    return StagedExecutable(graph, compiler) if needs_python(graph) else compiler.compile(graph)
 
 
 class StagedExecutable(Executable):
     """Only the last stage writes variables, so a call still makes every update or none."""
 
-    def __init__(self, graph: Graph, compile: Compile) -> None:
+    def __init__(self, graph: Graph, compiler: Compiler) -> None:
         super().__init__(graph)
-        self._compile = compile
+        self._compiler = compiler
         self._stages: list[tuple[Stage, Sequence[Node], Sequence[Node]]] = []
         self._known = set(graph.inputs)
         by_level: dict[int, list[Node]] = {}
@@ -82,12 +83,12 @@ class StagedExecutable(Executable):
         new = substitute(roots, holes)
         pairs = zip((leaf for leaf, _ in updates), new[len(outputs) :], strict=True)
         graph = Graph(tuple(holes.values()), tuple(new[: len(outputs)]), tuple(pairs))
-        self._stages.append((_compiled(graph, self._compile), inputs, outputs))
+        self._stages.append((_compiled(graph, self._compiler), inputs, outputs))
         self._known.update(outputs)
 
     def _add_python(self, node: Node) -> None:
         op, results = node.op, self.graph.users[node] if node.type.parts else [node]
-        run = _loop(op, self._compile) if isinstance(op, Iterate) else op.evaluate
+        run = _loop(op, self._compiler) if isinstance(op, Iterate) else op.evaluate
 
         def stage(batch: Batch, *operands: Array) -> list[Array]:
             with np.errstate(all="ignore"):
@@ -142,13 +143,13 @@ def _is_remade(node: Node) -> bool:
     )
 
 
-def _compiled(graph: Graph, compile: Compile) -> Stage:
+def _compiled(graph: Graph, compiler: Compiler) -> Stage:
     """A graph learns its sequences' lengths from an input, so each layout gets an empty one."""
     rows = (node.rows for node in graph.nodes if isinstance(node.rows, Steps))
     layouts = dict.fromkeys(Steps(x.source, x.samples) for x in rows if isinstance(x.source, str))
     markers = [leaves.placeholder(Type("bool", (layout, 0))).node for layout in layouts]
-    graph = lower_loops(dataclasses.replace(graph, inputs=(*graph.inputs, *markers)))
-    executable, count = compile_in_stages(graph, compile), fixed_samples(graph)
+    graph = compiler.lower(dataclasses.replace(graph, inputs=(*graph.inputs, *markers)))
+    executable, count = compile_in_stages(graph, compiler), fixed_samples(graph)
 
     def stage(batch: Batch, *arrays: Array) -> Sequence[Array]:
         own = batch.of_size(count)
@@ -157,11 +158,16 @@ def _compiled(graph: Graph, compile: Compile) -> Stage:
     return stage
 
 
-def _loop(op: Iterate, compile: Compile) -> Stage:
-    if suits_a_scan(op):  # It has a batch of its own here.
-        return _compiled(_alone(op), compile)
-    several = dataclasses.replace(op, length=_PASSES_IN_A_CALL, stops=False) if op.stops else op
-    body = _compiled(_alone(several) if op.stops and suits_a_scan(several) else op.body, compile)
+def _loop(op: Iterate, compiler: Compiler) -> Stage:
+    """Each call runs as many passes as it can: all, if the loop needed only a batch of its own."""
+
+    def has_kernels(graph: Graph) -> bool:
+        return not needs_python(compiler.lower(graph))
+
+    if has_kernels(whole := _alone(op)):
+        return _compiled(whole, compiler)
+    several = _alone(dataclasses.replace(op, length=FEW_PASSES)) if op.stops else None
+    body = _compiled(several if several and has_kernels(several) else op.body, compiler)
     return lambda batch, *operands: op.run(functools.partial(body, batch), batch, operands)
 
 

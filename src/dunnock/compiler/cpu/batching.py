@@ -13,7 +13,7 @@ from typing import Any
 
 from dunnock.compiler.buffers import Buffer, Home
 from dunnock.compiler.cpu.program import Program, Word
-from dunnock.compiler.cpu.schedule import Mode, RangeCall
+from dunnock.compiler.cpu.schedule import THREAD_WORK, Mode, RangeCall
 from dunnock.compiler.cpu.threads import Shared
 from dunnock.compiler.kernels import Attention
 from dunnock.compiler.llvm.builder import (
@@ -95,7 +95,8 @@ class _Batching:
         self.frame = Pointer(code.parameters[0], INT64)
         self.samples, self.tables = self.frame[Word.SAMPLES], _tables(program)
         self.work_per_row: Counter[Rows] = Counter()
-        self.fixed_work = 0
+        # A loop may run for long, so a call that has one must not keep the GIL.
+        self.fixed_work = THREAD_WORK * any(stage.loop for stage in program.schedule.stages)
         for call in program.schedule.calls:
             kernel = call.kernel
             if (

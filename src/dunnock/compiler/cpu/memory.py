@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from dunnock.compiler.buffers import Buffer, Home, Life, place
 from dunnock.compiler.cpu.schedule import Mode, RowBlocks, Schedule
-from dunnock.compiler.kernels import Access, Matmul
+from dunnock.compiler.kernels import Matmul
 from dunnock.compiler.llvm.target import CACHE_LINE, odd_multiple
 from dunnock.compiler.passes.lowered import Running
-from dunnock.compiler.plan import Call, TimeLoop
+from dunnock.compiler.plan import Call, CountedLoop, TimeLoop
 from dunnock.graph.types import Rows
 
 # Fixed scratch, partial results, or the scratch of one row type. A shard has its own of the last
@@ -77,9 +77,9 @@ def _overwritable(schedule: Schedule) -> Iterator[tuple[Buffer, Buffer]]:
     for call in (
         call for stage in sharded for call in stage.calls if not isinstance(call.kernel, Matmul)
     ):
-        ways: dict[Buffer, set[tuple[int, Access]]] = defaultdict(set)
+        ways: dict[Buffer, set[tuple[object, ...]]] = defaultdict(set)
         for view, access in zip(call.views, call.kernel.accesses, strict=True):
-            ways[view.buffer].add((view.offset, access))
+            ways[view.buffer].add((view.offset, view.moves, access))
         for store, result in zip(call.kernel.stores, call.written, strict=True):
             if store.combine or call.kernel.accesses[store.access].lookup or len(ways[result]) > 1:
                 continue
@@ -95,9 +95,11 @@ def _uses(schedule: Schedule, *, in_one_row: bool) -> Iterator[tuple[Buffer, int
 
     `in_one_row` ignores that blocks of rows repeat their calls, as overwriting in place may.
     """
-    clock = itertools.count()
+    clock, began = itertools.count(), dict[CountedLoop, int]()
     for stage in (schedule.prologue, *schedule.stages):
         start = next(clock)
+        if loop := stage.loop:
+            yield from ((view.buffer, began.setdefault(loop, start), start) for view in loop.views)
         for task in stage.tasks:
             # The calls of a split stage overlap in time, as the passes of a loop do.
             first = start if stage.mode is Mode.SPLIT else next(clock)

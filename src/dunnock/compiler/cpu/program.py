@@ -35,11 +35,14 @@ from dunnock.compiler.llvm.builder import (
     Value,
 )
 from dunnock.compiler.llvm.module import Module
-from dunnock.compiler.plan import Call, TimeLoop
+from dunnock.compiler.plan import Call, CountedLoop, TimeLoop
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import Rows
 
 _RANGE_MULTIPLE = 48  # Whole cache lines, and whole tiles of every height.
+INTERRUPTED = -1  # The fault code of a call that Ctrl-C ended, before any update.
+_WORK_BETWEEN_POLLS = 2_000 * THREAD_WORK
+_CALL_WORK, _USUAL_ROWS = 500, 64  # To guess the time that a pass takes.
 
 
 class Word(enum.IntEnum):
@@ -60,7 +63,8 @@ class Word(enum.IntEnum):
     SHARD_WORK = 12  # What another shard costs, in units of work.
     WORK = 13  # The estimated work of this call.
     VERSIONS = 14  # Of the weights: their sum at the last prologue, their count, their addresses.
-    EXTERNAL = 15
+    INTERRUPTS = 15  # Two functions: one takes a pending Ctrl-C, and one puts it back.
+    EXTERNAL = 16
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Program:
     memory: MemoryPlan
     row_types: Sequence[Rows]
     timed: bool = False
+    is_hosted: bool = False  # Whether it runs under Python, and not as exported code.
 
     @cached_property
     def slots(self) -> dict[Buffer, int]:
@@ -110,11 +115,10 @@ def emit_program(
             with _if_weights_changed(frame):
                 code.call(prefix + "prologue", VOID, code.parameters[0], *map(code.index, (0, 1)))
         functions = (Value(code, POINTER, f"@{prefix}stage{n}") for n in itertools.count())
-        only = frame.word(Word.SEGMENT)
+        only, unpolled = frame.word(Word.SEGMENT), code.variable(code.literal(0, INT64))
         for number, segment in enumerate(program.schedule.segments, 1):
             with code.when(only.equals(0) | only.equals(number)):
-                for stage in segment:
-                    _run_stage(frame, stage, next(functions))
+                _run_stages(frame, iter(segment), functions, unpolled)
         if program.timed:
             frame.counters(len(program.schedule.calls)).store(_clock(code))
         code.finish(code.literal(0, INT32))
@@ -221,6 +225,12 @@ class _Frame:
             offset = self.program.memory.offsets[buffer]
         return (Pointer(base, BYTE) + offset).to(STORED[buffer.type.dtype])
 
+    def moved(self, start: Pointer, view: StridedView) -> Pointer:
+        """A view's first element, given that of its buffer."""
+        for counter, stride in view.moves:
+            start += self.buffer(counter, 0).load().convert(self.code.word.element) * stride
+        return start + view.offset
+
 
 @contextlib.contextmanager
 def _if_weights_changed(frame: _Frame) -> Iterator[None]:
@@ -233,6 +243,58 @@ def _if_weights_changed(frame: _Frame) -> Iterator[None]:
     with code.when(~then.equals(now.load())):
         yield
         code.emit(VOID, f"store atomic {now.load()}, {table.address} release, align 8")
+
+
+def _run_stages(
+    frame: _Frame, stages: Iterator[Stage], functions: Iterator[Value], unpolled: Pointer
+) -> int:
+    """Run stages until they, or the loop that they are in, end. Give a guess of their own work."""
+    work = 0
+    for stage in stages:
+        function = next(functions)
+        if stage.mode is Mode.END:
+            break
+        if stage.loop:
+            with _each_pass(frame, stage.loop):
+                each = _run_stages(frame, stages, functions, unpolled)
+                if frame.program.is_hosted:
+                    _poll_for_ctrl_c(frame, unpolled, each)
+        else:
+            _run_stage(frame, stage, function)
+            work += sum(map(_guessed_work, stage.calls))
+    return work
+
+
+def _guessed_work(call: Call) -> int:
+    rows = call.extent if isinstance(call, RangeCall) else _USUAL_ROWS if call.rows else 1
+    return _CALL_WORK + rows * call.kernel.work
+
+
+@contextlib.contextmanager
+def _each_pass(frame: _Frame, loop: CountedLoop) -> Iterator[None]:
+    code, done = frame.code, frame.code.variable(0)
+    status = frame.moved(frame.buffer(loop.status.buffer, 0), loop.status)
+
+    def goes_on() -> Value:
+        running = status.load().equals(0)
+        return running & (done.load() < loop.length) if loop.length else running
+
+    with code.loop(goes_on):
+        number = loop.length - 1 - done.load() if loop.length and loop.reverse else done.load()
+        frame.buffer(loop.counter, 0).store(number.convert("i32"))
+        yield
+        done.store(done.load() + 1)
+
+
+def _poll_for_ctrl_c(frame: _Frame, unpolled: Pointer, work: int) -> None:
+    """A poll takes the GIL, so it is made only after some tens of milliseconds of work."""
+    code, functions = frame.code, Pointer(frame.address(Word.INTERRUPTS), POINTER)
+    unpolled.store(unpolled.load() + work)
+    with code.when(unpolled.load() > _WORK_BETWEEN_POLLS, rarely=True):
+        unpolled.store(code.literal(0, INT64))
+        with code.when(code.call(functions[0], INT32) > 0):
+            code.call(functions[1], VOID)
+            code.finish(code.literal(INTERRUPTED, INT32))
 
 
 def _run_stage(frame: _Frame, stage: Stage, function: Value) -> None:
@@ -284,7 +346,7 @@ class _StageWriter:
                 self._call(task, rows, self._pointers(task))
 
     def _pointer(self, view: StridedView) -> Pointer:
-        return self._buffer(view.buffer) + view.offset
+        return self.frame.moved(self._buffer(view.buffer), view)
 
     def _buffer(self, buffer: Buffer) -> Pointer:
         total = buffer.home is Home.PARTIAL and buffer not in self.written
@@ -295,7 +357,7 @@ class _StageWriter:
         self, call: Call, find: Callable[[Buffer], Pointer] | None = None
     ) -> list[Pointer]:
         found = functools.cache(find or self._buffer)
-        return [found(view.buffer) + view.offset for view in call.views]
+        return [self.frame.moved(found(view.buffer), view) for view in call.views]
 
     def _call(self, call: Call, rows: Index, pointers: Sequence[Pointer]) -> None:
         code, program = self.code, self.frame.program

@@ -24,6 +24,8 @@ def block_rows(schedule: Schedule, cache_bytes: int) -> Schedule:
     """The schedule, with each run of calls that can share a block size as one task."""
     tasks = [task for stage in schedule.stages for task in stage.tasks]
     uses = Counter(view.buffer for task in tasks for view in task.views)
+    loops = (stage.loop for stage in schedule.stages if stage.loop)
+    uses.update(view.buffer for loop in loops for view in loop.views)
 
     def blocked(stage: Stage) -> Stage:
         if stage.mode is not Mode.SHARDED:

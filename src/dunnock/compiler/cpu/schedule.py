@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.kernels import Access, Attention, Axis, Map, Role, Store, Term, Unique
-from dunnock.compiler.plan import BufferNames, Call, Plan, Time, Timed, TimeLoop
+from dunnock.compiler.plan import BufferNames, Call, CountedLoop, Plan, Time, Timed, TimeLoop
 from dunnock.graph.types import Rows
 
 # Work that takes about ten microseconds: the least that is worth handing to another thread.
@@ -72,6 +72,9 @@ class Mode(enum.Enum):
     SPLIT = "on ranges of each call"
     MERGE = "adding the other shards' partial results to the first's"
     GUARD = "stop here if a check failed"
+    # These two bracket the stages of a counted loop.
+    REPEAT = "repeat"
+    END = "end of the pass"
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,8 @@ class Stage:
     """The work between two barriers."""
 
     mode: Mode
-    tasks: tuple[Task, ...]
+    tasks: tuple[Task, ...] = ()
+    loop: CountedLoop | None = None
 
     @property
     def calls(self) -> Iterator[Call]:
@@ -103,9 +107,11 @@ class Schedule:
     def segments(self) -> list[list[Stage]]:
         """The stages, split at each all-reduce: after a merge, MPI ranks add their results too."""
         segments: list[list[Stage]] = [[]]
+        depth = 0  # A program for MPI has no counted loops, so a merge in one is not a split.
         for stage in self.stages:
             segments[-1].append(stage)
-            if stage.mode is Mode.MERGE:
+            depth += (stage.mode is Mode.REPEAT) - (stage.mode is Mode.END)
+            if stage.mode is Mode.MERGE and not depth:
                 segments.append([])
         return segments
 
@@ -122,35 +128,50 @@ class Schedule:
         text = ["if the weights have changed:"] if self.prologue.tasks else []
         text += ["  " + line for task in self.prologue.tasks for line in lines(task)]
         for stage in self.stages:
-            text.append(f"{stage.mode.value}:" if stage.tasks else stage.mode.value)
+            title = stage.loop if stage.mode is Mode.REPEAT else stage.mode.value
+            text.append(f"{title}:" if stage.tasks else str(title))
             text += ["  " + line for task in stage.tasks for line in lines(task)]
         return "\n".join(text)
 
 
 def make_schedule(plan: Plan) -> Schedule:
-    stages = [*_stages(plan.work), Stage(Mode.GUARD, ()), *_stages(plan.updates)]
+    stages = [*_stages(plan.work), Stage(Mode.GUARD), *_stages(plan.updates)]
     prologue = Stage(Mode.SERIAL, tuple(plan.prologue))
     return Schedule(stages, plan.arguments, plan.bound, plan.fault, prologue)
 
 
 def _stages(tasks: Sequence[Timed]) -> Iterator[Stage]:
     for number, timed in itertools.groupby(tasks, key=lambda each: each[0].stage):
+        pending: list[tuple[Time, Call | TimeLoop]] = []
+        for time, task in timed:
+            if isinstance(task, CountedLoop):
+                yield from _fixed_stages(pending)
+                yield from _counted(task)
+                pending = []
+            else:
+                pending.append((time, task))
         if number % 2:
-            stage = Stage(Mode.SHARDED, tuple(task for _, task in timed))
+            stage = Stage(Mode.SHARDED, tuple(task for _, task in pending))
             yield stage
             yield from _merge(stage)
         else:
-            yield from _fixed_stages(
-                [(time, task) for time, task in timed if isinstance(task, Call)]
-            )
+            yield from _fixed_stages(pending)
 
 
-def _fixed_stages(calls: Sequence[tuple[Time, Call]]) -> Iterator[Stage]:
+def _counted(loop: CountedLoop) -> Iterator[Stage]:
+    yield from _stages(loop.start)
+    yield Stage(Mode.REPEAT, loop=loop)
+    yield from _stages(loop.body)
+    yield Stage(Mode.END, loop=loop)
+
+
+def _fixed_stages(calls: Sequence[tuple[Time, Call | TimeLoop]]) -> Iterator[Stage]:
     """Small calls run in order on one thread. Large independent ones are split across threads."""
     serial: list[Call] = []
     for _, moment in itertools.groupby(calls, key=lambda timed: timed[0]):
         split = []
         for _, call in moment:
+            assert isinstance(call, Call)
             if ranged := _by_range(call):
                 split.append(ranged)
             else:

@@ -98,7 +98,7 @@ class Standalone:
     ) -> Value:
         """Run the program on the inputs and then the outputs, and give its fault code.
 
-        `counts` has the lengths that can't be derived from `rows`, such as a stream's after a stride.
+        `counts` has the lengths that `rows` doesn't give, such as a stream's after a stride.
         """
 
         def count(extent: Rows | int) -> Value:

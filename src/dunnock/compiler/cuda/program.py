@@ -19,7 +19,7 @@ from dunnock.compiler.cuda.queueing import LAST_FAULT, with_queue_mode
 from dunnock.compiler.cuda.tasks import Argument, Task, choose_sharding, task_of
 from dunnock.compiler.cuda.time_loop import body_calls, is_stepwise, persistent_loop
 from dunnock.compiler.pipeline import lower
-from dunnock.compiler.plan import BufferNames, Call, Plan, Timed, TimeLoop
+from dunnock.compiler.plan import BufferNames, Call, CountedLoop, Plan, Timed, TimeLoop
 from dunnock.compiler.planner import make_plan
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph
@@ -156,7 +156,7 @@ class _Scheduler:
         tickets = Argument(self._tables[PersistentScalar("tickets")])
         self._launches = LaunchEmitter(self.module, tickets)
 
-    def items(self, tasks: Sequence[Call | TimeLoop]) -> list[Launch | LaunchLoop]:
+    def items(self, tasks: Sequence[Call | TimeLoop | CountedLoop]) -> list[Launch | LaunchLoop]:
         work = [each for planned in tasks for each in self._work(planned)]
         after = dependences(work, self._fault.buffer)
         stepwise = [each for each in work if isinstance(each, TimeLoop) and is_stepwise(each)]
@@ -180,7 +180,8 @@ class _Scheduler:
             items += [self._repeat(loop) for loop in level.loops if loop in stepwise]
         return items
 
-    def _work(self, task: Call | TimeLoop) -> list[Work]:
+    def _work(self, task: Call | TimeLoop | CountedLoop) -> list[Work]:
+        assert not isinstance(task, CountedLoop)
         if isinstance(task, TimeLoop):
             return [task] if task.calls else []
         notes_fault = any(buffer.leaf and buffer.leaf.op == LAST_FAULT for buffer in task.written)

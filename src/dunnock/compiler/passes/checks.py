@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dunnock.compiler.passes.lowered import Repeat
 from dunnock.graph.node import Graph, Node, made_for
 from dunnock.graph.rewrite import rewrite
 from dunnock.ops import arithmetic, leaves, reductions
 from dunnock.ops.control import Check
+from dunnock.ops.scan import Result
 from dunnock.ops.tensor import Tensor
 
 
@@ -18,6 +20,9 @@ def gather_checks(graph: Graph) -> tuple[Graph, list[Check]]:
     found: list[tuple[Check, Node]] = []
 
     def remove(node: Node) -> Node | None:
+        if isinstance(node.op, Repeat):
+            status, checks = Tensor(Node(Result(0), node)), node.op.checks
+            found.extend((x, (status != len(checks) - n).node) for n, x in enumerate(checks))
         if not isinstance(node.op, Check):
             return None
         found.append((node.op, node.inputs[1]))

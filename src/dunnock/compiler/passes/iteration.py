@@ -1,34 +1,64 @@
-"""Loops become scans, which have kernels, wherever they can."""
+"""Chooses how each loop runs: as a scan, as a loop in the generated code, or from Python."""
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 from dunnock.autodiff.batching import batched
 from dunnock.graph.node import Graph, Node
+from dunnock.graph.pairs import Pairs
 from dunnock.graph.rewrite import inline, nested_nodes, rebuild
-from dunnock.graph.types import NUMBERS, Samples, Steps, samples_of
+from dunnock.graph.types import NUMBERS, Rows, Samples, Steps, samples_of
 from dunnock.ops import arithmetic, leaves, reductions, sequences, shapes
 from dunnock.ops.indexing import Take
 from dunnock.ops.loop import Iterate
 from dunnock.ops.primitive import View
-from dunnock.ops.scan import Result, close_loop, final_state
+from dunnock.ops.scan import Result, close_loop, final_state, results_of
 from dunnock.ops.tensor import Tensor
 
 _ONE = Samples(1)
-# A scan stores values for all its steps. A loop with more than this runs a pass at a time.
-_MOST_ELEMENTS = 2**26
+_MOST_STORED = 2**26  # A scan stores its values for all its steps.
+FEW_PASSES = 8  # A scan can't stop early, but so few spare passes cost less than a call does.
 
 
-def lower_loops(graph: Graph) -> Graph:
-    """Drop the ys that nothing reads, and make scans of the loops that suit one.
+@dataclass(frozen=True)
+class NativeLoop(Iterate):
+    """A loop that the CPU's generated code runs, within the batch of the graph around it."""
 
-    A graph has one batch, so only one that has no other can hold these scans.
-    """
-    if not any(isinstance(node.op, Iterate) for node in graph.nodes):
-        return graph
-    rows = (node.rows for node in graph.nodes if isinstance(node.rows, Samples | Steps))
-    has_room = all(samples_of(each) == _ONE for each in rows)
+    runs_in_python = False
+
+
+def as_native_loops(graph: Graph) -> Graph:
+    """Python keeps a loop that holds an op with no kernel, or that has a batch of another size."""
+    batch = [*_batches(graph.nodes), *_batches(nested_nodes(graph.nodes))][:1]
+
+    def lower(op: Iterate, operands: list[Node]) -> list[Node]:
+        body = _with_loops(op.body, lower)
+        nodes = [*nested_nodes(body.nodes)]
+        unstored = any(isinstance(x.rows, Pairs) for x in (*body.inputs, *body.outputs))
+        needs_python = any(node.op.runs_in_python for node in nodes)
+        if not (unstored or needs_python or set(_batches(nodes)).difference(batch)):
+            op = NativeLoop(body, op.carries, op.scanned, op.length, op.reverse, op.stops)
+        return results_of(Node(op, *operands))
+
+    return _with_loops(graph, lower)
+
+
+def as_scans(graph: Graph) -> Graph:
+    """For code that has no other loops. A scan needs the graph's batch to be its one sequence."""
+    has_room = set(_batches(graph.nodes)) <= {_ONE}
+
+    def lower(op: Iterate, operands: list[Node]) -> list[Node]:
+        if has_room and _suits_a_scan(op):
+            return [y.node for y in _as_scan(op, [*map(Tensor, operands)])]
+        return results_of(Node(op, *operands))
+
+    return _with_loops(graph, lower)
+
+
+def _with_loops(graph: Graph, lower: Callable[[Iterate, list[Node]], list[Node]]) -> Graph:
+    """`lower` gives the results of each loop, which has lost the ys that nothing reads."""
     results: dict[Node, dict[int, Node]] = {}
 
     def build(node: Node, operands: list[Node]) -> Node:
@@ -39,24 +69,26 @@ def lower_loops(graph: Graph) -> Graph:
         used = {user.op.index for user in graph.users[node] if isinstance(user.op, Result)}
         kept = sorted(used.union(range(op.carries)))
         body = Graph(op.body.inputs, tuple(op.body.outputs[index] for index in kept))
-        op = dataclasses.replace(op, body=body, stops=op.stops and len(kept) == op.carries)
-        loop = Node(op, *operands)
-        if has_room and suits_a_scan(op):
-            found = [y.node for y in _as_scan(op, [*map(Tensor, operands)])]
-        else:
-            found = [Node(Result(index), loop) for index in range(len(kept))]
-        results[node] = dict(zip(kept, found, strict=True))
-        return loop
+        stops = op.stops and len(kept) == op.carries
+        op = Iterate(body, op.carries, op.scanned, op.length, op.reverse, stops)
+        results[node] = dict(zip(kept, lower(op, operands), strict=True))
+        return node
 
-    return rebuild(graph, build)
+    return rebuild(graph, build) if any(isinstance(x.op, Iterate) for x in graph.nodes) else graph
 
 
-def suits_a_scan(op: Iterate) -> bool:
-    nodes = [*nested_nodes(op.body.nodes)]
-    captured = set(op.split(op.body.inputs)[2])
+def _batches(nodes: Iterable[Node]) -> Iterator[Rows]:
+    return (samples_of(node.rows) for node in nodes if isinstance(node.rows, Samples | Steps))
+
+
+def _suits_a_scan(op: Iterate) -> bool:
+    if not op.length or (op.stops and op.length > FEW_PASSES):
+        return False
+    nodes, captured = [*nested_nodes(op.body.nodes)], set(op.split(op.body.inputs)[2])
     size = sum(x.type.row_size for x in nodes if x not in captured and not isinstance(x.op, View))
-    simple = not any(node.rows or node.op.runs_in_python for node in nodes)
-    return simple and not op.stops and size * (op.length or 0) <= _MOST_ELEMENTS
+    return size * op.length <= _MOST_STORED and not any(
+        x.rows or x.op.runs_in_python for x in nodes
+    )
 
 
 def _as_scan(op: Iterate, operands: list[Tensor]) -> list[Tensor]:

@@ -12,8 +12,10 @@ import numpy as np
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, Node, Op, made_for
 from dunnock.graph.types import Array, Rows, Steps, Type
+from dunnock.ops.control import Check
 from dunnock.ops.elementwise import Pointwise
 from dunnock.ops.leaves import Measure
+from dunnock.ops.loop import stacked_shape
 from dunnock.ops.primitive import View
 
 
@@ -120,6 +122,27 @@ class Loop(Op):
 
     def infer(self, *operands: Type) -> Type:
         return Type.tuple_of(output.type for output in self.body.outputs)
+
+
+@dataclass(frozen=True)
+class Repeat(Op):
+    """An `Iterate` whose body is lowered. It ends early once its first carry isn't 0.
+
+    That status is -1 if the loop has stopped, or `k` if `checks[-k]` has failed.
+    """
+
+    name = "repeat"
+    body: Graph
+    carries: int
+    scanned: int
+    length: int | None
+    reverse: bool
+    checks: tuple[Check, ...]
+
+    def infer(self, *operands: Type) -> Type:
+        ys = (y.type for y in self.body.outputs[self.carries :])
+        stacked = (y.with_shape(stacked_shape(y, self.length)) for y in ys)
+        return Type.tuple_of((*operands[: self.carries], *stacked))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from dunnock.compiler.passes.lowered import PutRows
+from dunnock.compiler.passes.lowered import PutRows, Repeat
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
 from dunnock.graph.node import Graph, Node, Op, Placeholder
@@ -76,7 +76,7 @@ def _fold_constants(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     if isinstance(op, Count | Iota):
         known = isinstance(op.rows, int)
     else:
-        known = bool(operands) and not isinstance(op, Broadcast) and not x.rows
+        known = bool(operands) and not isinstance(op, Broadcast | Repeat) and not x.rows
         known &= all(isinstance(_unbroadcast(each).node.op, Constant) for each in operands)
         known &= all(not t.rows and t.type.row_size <= _LARGEST_FOLDED for t in [x, *operands])
     if not known:
@@ -199,11 +199,14 @@ def _drop_single_filter(x: Tensor, operands: list[Tensor]) -> Tensor | None:
 
 
 def _multiply_and_sum(x: Tensor, operands: list[Tensor]) -> Tensor | None:
-    """A contraction with no columns to tile, such as a dot product -> sum(a * b)"""
+    """A dot product, which has no columns to tile, or an outer product -> sum(a * b)"""
     op = x.node.op
-    if not isinstance(op, Contract) or column_letter(op, *x.node.inputs):
+    if not isinstance(op, Contract):
         return None
-    return op.term_by_term(*operands)
+    extents = op.extents(*x.node.inputs)
+    depth = [extent for letter, extent in extents.items() if letter not in op.result]
+    is_outer = type(op) is Contract and x.is_float and set(depth) <= {1}
+    return op.term_by_term(*operands) if is_outer or not column_letter(op, *x.node.inputs) else None
 
 
 _RULES: tuple[Rule, ...] = (

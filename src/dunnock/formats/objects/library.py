@@ -23,6 +23,7 @@ from dunnock.compiler.llvm.builder import (
 from dunnock.compiler.llvm.functions import FUNCTIONS
 from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.llvm.target import Target
+from dunnock.compiler.passes.iteration import as_native_loops
 from dunnock.formats.objects import arrays, targets
 from dunnock.formats.objects.arrays import ArrayParameter, row_bytes
 from dunnock.graph.node import Graph, Node
@@ -196,6 +197,7 @@ class Library:
             seed = leaves.placeholder(Type("int32", ()))
             graph = control.bind(graph, training=False, key=seed)
             graph = Graph((seed.node, *graph.inputs), graph.outputs, graph.updates)
+        graph = as_native_loops(graph)
         compiled = compile_graph(graph, has_float64=self.module.target.has_float64)
         return Standalone(self.module, compiled.program, prefix, self._kernels)
 

@@ -27,6 +27,7 @@ class DistributedFunction(Function):
     def __init__(self, *definition: Any, group: ProcessGroup, divides: bool) -> None:
         super().__init__(*definition)
         self._group, self._divides = group, divides
+        self._lower = functools.partial(self._backend.lower, distributed=True)
         self._compile = functools.partial(self._backend.executable_for, distributed=True)
         self._compared: weakref.WeakSet[Graph] = weakref.WeakSet()
 

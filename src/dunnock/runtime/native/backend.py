@@ -32,6 +32,7 @@ class HostBackend(Backend):
 
     executable: Callable[[Graph], Executable]
     proves_updates: bool = True
+    has_native_loops = True
 
     def compile(self, graph: Graph, *, distributed: bool = False) -> Executable:
         return self.executable(graph)
@@ -91,7 +92,7 @@ def _kernels(schedule: Schedule, figures: Array) -> Iterator[KernelTime]:
 class ReferenceBackend(HostBackend):
     """It evaluates a graph just as it was traced, which makes it the oracle for the others."""
 
-    def lower(self, graph: Graph) -> Graph:
+    def lower(self, graph: Graph, *, distributed: bool = False) -> Graph:
         return graph
 
     def executable_for(self, graph: Graph, *, distributed: bool = False) -> Executable:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dunnock.compiler.canonical import Canonical
-from dunnock.compiler.cpu.program import Word
+from dunnock.compiler.cpu.program import INTERRUPTED, Word
 from dunnock.data.arrays import aligned_copy, aligned_zeros
 from dunnock.data.fields import bytes_of
 from dunnock.graph.batch import Batch
@@ -17,6 +17,7 @@ from dunnock.graph.types import Array, require
 from dunnock.ops.leaves import Constant, Variable
 from dunnock.runtime.executable import Executable, row_elements
 from dunnock.runtime.native.code import Code, code_for
+from dunnock.runtime.native.signals import INTERRUPT_TABLE
 from dunnock.runtime.native.workspace import IdleWorkspace, Workspace
 from dunnock.runtime.process_group import DistributedBatch
 from dunnock.runtime.variables import versions_of
@@ -38,6 +39,7 @@ class NativeExecutable(Executable):
         }
         versions = [version.array.ctypes.data for version in versions_of(graph.nodes)]
         self.bound[Word.VERSIONS] = np.array([-1, len(versions), *versions], "int64")
+        self.bound[Word.INTERRUPTS] = INTERRUPT_TABLE
         self.idle: deque[IdleWorkspace] = deque()
         self.elements_per_row = manifest.row_bytes // 4 + row_elements(graph.inputs + graph.outputs)
 
@@ -59,6 +61,8 @@ class NativeExecutable(Executable):
         idle.workspace.prepare(batch, [*arguments, *outputs], size)
         fault = self._start(idle.workspace, batch)
         self.idle.append(idle)
+        if fault == INTERRUPTED:  # The signal's handler didn't raise, and nothing has changed.
+            return self._run(batch, arguments)
         if fault:
             self.explain_failure(self.code.manifest.checks[-fault], batch, arguments)
         return outputs

@@ -16,7 +16,7 @@ from dunnock.compiler.llvm.functions import combine
 
 # A float32 sum stays accurate when it is added up in blocks of about this many terms.
 _BLOCK = 128
-# With more columns than lanes, each vector of them is summed over this many rows, which stay cached.
+# With more columns than lanes, each vector is summed over this many rows, which stay cached.
 _STRIP_BLOCK = 32
 
 
