@@ -105,11 +105,12 @@ class Runs(list):
     def seconds(self, side, threads=1):
         return statistics.median(run[threads, side]["seconds"] for run in self)
 
-    def times(self, *sides):
-        return [duration(self.seconds(s)) if (1, s) in self[0] else "" for s in sides]
+    def times(self, *sides, threads=1):
+        ran = self[0]
+        return [duration(self.seconds(s, threads)) if (threads, s) in ran else "" for s in sides]
 
-    def cold(self):
-        return f"{statistics.median(run[1, 'dunnock']['cold'] for run in self):.1f} s"
+    def cold(self, side="dunnock", threads=1):
+        return f"{statistics.median(run[threads, side]['cold'] for run in self):.2f} s"
 
     def ratios(self, peers=PEERS, threads=1):
         """In each run, the fastest peer's time over ours."""

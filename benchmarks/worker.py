@@ -42,7 +42,7 @@ def main(side, described, threads):
     ready = {"cold": time.perf_counter() - start}
     if workload.task == "train_module":  # The second loss shows that the updates agree too.
         first = [first, next(iter(forms.values()))(0)]
-    ready["values"] = sampled(first) if workload.model_file else []
+    ready["values"] = sampled(first) if workload.model_file or workload.task == "call" else []
 
     def calls_in_a_round(form):
         """Whole rotations of the batches, unless they are all alike and a call is slow."""

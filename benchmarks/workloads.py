@@ -117,6 +117,27 @@ INFERENCE = (
     Workload("encoder-1", "run_file", "encoder", (384, 32), 1),
     Workload("amp-1", "run_file", "amp", (32, 128), 1),
 )
+# Each is a program in `functions.py`.
+FUNCTIONS = (
+    Workload("pinn", "call", "pinn", (2, 20, 20, 20, 20, 1), 1000),
+    Workload("ode", "call", "ode", (2, 64, 2), 32),
+    Workload("population", "call", "population", (16, 32, 32, 4), 64),
+    Workload("maml", "call", "maml", (1, 40, 40, 1), 25),
+    Workload("process", "call", "process", (3,), 128),
+    Workload("kalman", "call", "kalman", (4, 2, 200), 16),
+    Workload("adaptive", "call", "adaptive", (3, 32, 3), 64),
+    Workload("private", "call", "private", (64, 64, 64, 10), 128),
+)
+OTHER_FUNCTIONS = (
+    Workload("pinn-odd", "call", "pinn", (2, 50, 50, 1), 333),
+    Workload("ode-odd", "call", "ode", (5, 37, 37, 5), 11),
+    Workload("population-odd", "call", "population", (7, 50, 3), 100),
+    Workload("maml-odd", "call", "maml", (3, 24, 24, 24, 2), 7),
+    Workload("process-odd", "call", "process", (5,), 75),
+    Workload("kalman-odd", "call", "kalman", (6, 3, 90), 5),
+    Workload("adaptive-odd", "call", "adaptive", (6, 50, 6), 150),
+    Workload("private-odd", "call", "private", (37, 100, 7), 50),
+)
 _FILES = "silero_vad", "gtcrn_simple", "dtln_1", "basic_pitch", "magika", "face_slim", "lander"
 FILES = tuple(Workload(name, "run_file", "file", (), 1) for name in _FILES)
 BY_NAME = {workload.name: workload for workload in (*SMALL, *TRAINING, *INFERENCE, *FILES)}

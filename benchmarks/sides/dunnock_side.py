@@ -5,8 +5,10 @@ import os
 import numpy as np
 
 import dunnock as dn
+from benchmarks import functions
 from benchmarks.workloads import SQUARED_ERROR
 from dunnock import nn
+from dunnock.graph import tree
 from dunnock.runtime.native import llvm
 
 IMPORTS = {"run_file": ["onnx", "dunnock.onnx"]}  # Before the clock starts, as the peers' are.
@@ -111,3 +113,10 @@ def run_file(workload):
 
     run, feed = InferenceSession(workload.model_file).run, dict(np.load(workload.data_file))
     return {"session": lambda n: run(None, feed)}
+
+
+def call(workload):
+    xp = functions.Library(dn, solve_triangular=dn.linalg.solve_triangular)
+    function, arguments = functions.build(workload, xp)
+    compiled = dn.jit(function)
+    return {"jit": lambda _: tree.leaves(compiled(*arguments))}

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 
+from benchmarks import functions
 from benchmarks.workloads import RESNET_STAGES
 
 NEVER = -1e30
@@ -288,3 +290,14 @@ def hvp(workload):
     v = jax.tree.map(jnp.copy, weights)
     ways = forward_over_reverse, reverse_over_reverse, reverse_over_forward
     return {way.__name__: form(way) for way in ways}
+
+
+def call(workload):
+    transforms = {"vmap": jax.vmap, "grad": jax.grad, "tree_map": jax.tree.map}
+    loops = {"loop": lax.scan, "while_loop": lax.while_loop}
+    special = {"solve_triangular": solve_triangular, "logsumexp": jax.nn.logsumexp}
+    function, arguments = functions.build(
+        workload, functions.Library(jnp, **transforms, **loops, **special)
+    )
+    compiled, arguments = jax.jit(function), jax.device_put(arguments)
+    return {"jit": lambda _: jax.block_until_ready(jax.tree.leaves(compiled(*arguments)))}

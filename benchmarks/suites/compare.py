@@ -66,7 +66,7 @@ def require_agreement(workload, results):
     for side, result in results.items():
         pairs = zip(results["dunnock"]["values"], result["values"], strict=True)
         for number, (ours, theirs) in enumerate(pairs):
-            tolerance = 2e-3 if workload.task == "run_file" else (1e-4, 1e-2)[number]
+            tolerance = (1e-4, 1e-2)[number] if workload.task == "train_module" else 2e-3
             size = np.abs(theirs).max(initial=1e-3)
             if not np.allclose(ours, theirs, rtol=0, atol=tolerance * size):
                 raise SystemExit(f"On {workload.name}, {side} has {theirs[:4]}, and we {ours[:4]}.")
