@@ -52,6 +52,14 @@ def map(function: Callable[..., Any], tree: Any, *others: Any, is_leaf: IsLeaf =
     return instance
 
 
+def paths(tree: Any, path: str = "") -> list[str]:
+    """For each leaf, the keys that lead to it, joined by dots."""
+    if (items := children(tree)) is None:
+        return [] if tree is None else [path]
+    prefix = path and f"{path}."
+    return [each for key, item in items.items() for each in paths(item, f"{prefix}{key}")]
+
+
 def structure(tree: Any, is_leaf: IsLeaf = None) -> Hashable:
     """How a tree is nested, without its leaves."""
     if tree is None:

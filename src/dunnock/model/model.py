@@ -147,14 +147,24 @@ class Model:
             blueprint, tensors, self.internals.weights.tensors, training=False
         ).output
 
+    def apply(self, weights: Mapping[str, Any], x: Any, *, training: bool = False) -> Any:
+        """The network as tensor code, on a dict like that of `get_weights`.
+
+        A name that is missing keeps the model's value, and a weight that isn't trainable has no
+        gradient. `x` has any number of batch axes, or none for one sample. With `training`, it
+        gives `(outputs, the new running statistics by name)`. The model itself never changes.
+        """
+        return self.internals.applier(bool(training))(weights, x)
+
     def as_layer(self, output: str | None = None, *, name: str | None = None) -> Layer:
         """A trainable copy for another network, which ends at the layer `output` if given."""
         self.internals.blueprint.require_float("be a trainable layer")
         return Pretrained(self.internals.record(self.metadata), output, name)
 
-    def get_weights(self) -> dict[str, Array]:
-        """A copy of every weight, running statistics included."""
-        return self.internals.weights.get()
+    def get_weights(self, *, trainable: bool | None = None) -> dict[str, Array]:
+        """A copy of every weight, running statistics included, or of those `trainable` or not."""
+        weights, trained = self.internals.weights.get(), set(self.internals.trainable)
+        return {name: x for name, x in weights.items() if trainable in (None, name in trained)}
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Overwrite the weights named. If one is unknown or misshapen, nothing changes."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+from dunnock.model.applying import applied
 from dunnock.model.gradients import pullback
 from dunnock.model.inference import Inference
 from dunnock.network import scaling
@@ -12,6 +14,7 @@ from dunnock.network.blueprint import Blueprint, Record
 from dunnock.ops.random import key_from, mix, random_seed
 from dunnock.runtime.backends import backend_named
 from dunnock.runtime.draws import Draws
+from dunnock.runtime.jit import jit
 from dunnock.runtime.variables import Variables
 from dunnock.system.locks import new_lock
 
@@ -41,6 +44,7 @@ class ModelState:
         self.inference = Inference(blueprint, self.weights, self.draws, self.backend)
         self.backward = pullback(self.inference, with_weights=True)
         self.input_gradient = pullback(self.inference, with_weights=False)
+        self._appliers: dict[bool, Callable[..., Any]] = {}
 
     def reseed(self, seed: int) -> None:
         self.seed = seed
@@ -53,6 +57,13 @@ class ModelState:
         """The blueprint, for code that is traced elsewhere. No scaling can be added after this."""
         self._blueprint_is_fixed = True
         return self.blueprint
+
+    def applier(self, training: bool) -> Callable[..., Any]:
+        """`Model.apply` in one mode, as a function of the weights and the inputs."""
+        if training not in self._appliers:
+            function = partial(applied, self.fixed_blueprint(), self.weights, training=training)
+            self._appliers[training] = jit(function, backend=self.backend, seed=self.seed)
+        return self._appliers[training]
 
     def split(self, flat: Any) -> dict[str, Any]:
         """A flat array or tensor, cut into the trainable weights by name."""

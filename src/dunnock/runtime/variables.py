@@ -72,18 +72,22 @@ class Variables:
         for name, value in values.items():
             self.arrays[name][...] = value
 
-    def checked(self, values: Mapping[str, Any]) -> dict[str, Array]:
+    def require_shapes(self, values: Mapping[str, Array | Tensor]) -> None:
+        """Raise unless each value has the name and the shape of one of these."""
         if unknown := [name for name in values if name not in self.arrays]:
             close = difflib.get_close_matches(str(unknown[0]), self.arrays, 5, 0)
             names = ", ".join(map(repr, unknown))
             raise ValueError(f"There is no weight {names}. The nearest names are {close}.")
-        checked = {name: as_numbers(value, repr(name)) for name, value in values.items()}
         if wrong := [
             f"{self.arrays[name].shape} for {name!r}, got {value.shape}"
-            for name, value in checked.items()
+            for name, value in values.items()
             if value.shape != self.arrays[name].shape
         ]:
             raise ShapeError(f"Expected shape {'; '.join(wrong)}.")
+
+    def checked(self, values: Mapping[str, Any]) -> dict[str, Array]:
+        checked = {name: as_numbers(value, repr(name)) for name, value in values.items()}
+        self.require_shapes(checked)
         for name in checked:
             if self.arrays[name].dtype == np.uint8 != checked[name].dtype:
                 raise ValueError(

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dunnock.ops.arithmetic import expm1, maximum, sqrt, where
-from dunnock.ops.tensor import Tensor
+from dunnock.ops.arithmetic import expm1, log, maximum, sqrt, where
+from dunnock.ops.tensor import Operand, Tensor
 
 
 @dataclass(frozen=True)
@@ -39,16 +39,23 @@ class Step:
 Rule = Callable[[Tensor, Step], Tensor]
 
 
-def _decay(direction: Tensor, step: Step, strength: float) -> Tensor:
-    return direction + strength * step.weight if strength else direction
+def may_be_nonzero(setting: Operand) -> bool:
+    return isinstance(setting, Tensor) or bool(setting)
+
+
+def _decay(direction: Tensor, step: Step, strength: Operand) -> Tensor:
+    return direction + strength * step.weight if may_be_nonzero(strength) else direction
 
 
 def _velocity(
-    direction: Tensor, step: Step, momentum: float, dampening: float, nesterov: bool
+    direction: Tensor, step: Step, momentum: Operand, dampening: Operand, nesterov: bool
 ) -> Tensor:
-    if not momentum:
+    if not may_be_nonzero(momentum):
         return direction
-    share = where(step.count == 1, 1, 1 - dampening).astype(direction.dtype) if dampening else 1
+    share: Operand = 1
+    if may_be_nonzero(dampening):
+        undamped = (step.count == 1) | (momentum == 0)
+        share = where(undamped, 1, 1 - dampening).astype(direction.dtype)
     velocity = step.update("velocity", momentum * step.state("velocity") + share * direction)
     return direction + momentum * velocity if nesterov else velocity
 
@@ -71,8 +78,10 @@ def by_mean_square(
     return direction / (sqrt(spread) + epsilon)
 
 
-def _unbiased(step: Step, beta: float) -> Tensor:
+def _unbiased(step: Step, beta: Operand) -> Tensor:
     """Adam's bias correction, `1 - beta ** count`."""
+    if isinstance(beta, Tensor):
+        return -expm1(step.count * log(maximum(beta.astype("float64"), 1e-300)))
     return -expm1(step.count * math.log(max(beta, 1e-300)))
 
 

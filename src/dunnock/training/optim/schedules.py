@@ -1,4 +1,7 @@
-"""Learning-rate schedules: functions of the number of updates so far. Any such function will do."""
+"""Learning-rate schedules: functions of the number of updates so far. Any such function will do.
+
+These are tensor code too, for `Optimizer.update`, where the number is a tensor.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,18 @@ from typing import Any
 
 from dunnock.graph.printing import call_text
 from dunnock.graph.types import positive
+from dunnock.ops import arithmetic
+from dunnock.ops.tensor import Operand, Tensor
 
-RateSchedule = Callable[[int], float]
+RateSchedule = Callable[[Any], Any]
+
+
+def _clip(x: Operand, low: float, high: float) -> Operand:
+    return arithmetic.clip(x, low, high) if isinstance(x, Tensor) else min(max(x, low), high)
+
+
+def _cos(x: Operand) -> Operand:
+    return arithmetic.cos(x) if isinstance(x, Tensor) else math.cos(x)
 
 
 class _Printed:
@@ -28,7 +41,7 @@ class _StepDecay(_Printed):
     at: int | tuple[int, ...]
     factor: float
 
-    def __call__(self, updates: int) -> float:
+    def __call__(self, updates: Operand) -> Operand:
         at = self.at
         drops = updates // at if isinstance(at, int) else sum(updates >= each for each in at)
         return self.rate * self.factor**drops
@@ -40,8 +53,8 @@ class _ExponentialDecay(_Printed):
     factor: float
     every: int
 
-    def __call__(self, updates: int) -> float:
-        return self.rate * math.pow(self.factor, updates / self.every)
+    def __call__(self, updates: Operand) -> Operand:
+        return self.rate * self.factor ** (updates / self.every)
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,8 +63,8 @@ class _CosineDecay(_Printed):
     updates: int
     final: float
 
-    def __call__(self, updates: int) -> float:
-        left = (1 + math.cos(math.pi * min(updates / self.updates, 1))) / 2
+    def __call__(self, updates: Operand) -> Operand:
+        left = (1 + _cos(math.pi * _clip(updates / self.updates, 0, 1))) / 2
         return self.final + (self.rate - self.final) * left
 
 
@@ -60,9 +73,10 @@ class _WarmUp(_Printed):
     then: float | RateSchedule
     updates: int
 
-    def __call__(self, updates: int) -> float:
-        rate = self.then(max(updates - self.updates, 0)) if callable(self.then) else self.then
-        return rate * min((updates + 1) / self.updates, 1)
+    def __call__(self, updates: Operand) -> Operand:
+        since = _clip(updates - self.updates, 0, math.inf)
+        rate = self.then(since) if callable(self.then) else self.then
+        return rate * _clip((updates + 1) / self.updates, 0, 1)
 
 
 @dataclass
@@ -91,7 +105,9 @@ class _OnPlateau(_Printed):
     factor: float
     patience: int
 
-    def __call__(self, updates: int) -> float:
+    def __call__(self, updates: Operand) -> Operand:
+        if isinstance(updates, Tensor):
+            raise ValueError("on_plateau follows the epochs of fit, so only a Trainer can use it.")
         known = plateaus.get()
         drops = 0 if known is None else known.setdefault(self.patience, Plateau()).drops
         return (self.rate(updates) if callable(self.rate) else self.rate) * self.factor**drops

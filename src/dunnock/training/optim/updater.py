@@ -6,14 +6,11 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
-from dunnock.data.arrays import as_numbers
 from dunnock.graph.node import made_for
 from dunnock.graph.rewrite import substitute
-from dunnock.graph.types import ShapeError, require
 from dunnock.model.state import ModelState
 from dunnock.network.names import matching
 from dunnock.ops import arithmetic, control, leaves, scope
@@ -21,6 +18,7 @@ from dunnock.ops.sparse import SparseRows
 from dunnock.ops.tensor import Operand, Tensor
 from dunnock.runtime.variables import Variables
 from dunnock.training.optim.bound import TracedRules, UpdateBound, Updates
+from dunnock.training.optim.changes import change_for, factor_for
 from dunnock.training.optim.optimizers import Optimizer
 from dunnock.training.optim.rates import Rates
 from dunnock.training.optim.rules import Step
@@ -122,7 +120,8 @@ class Updater:
         weight = part(whole)
         rate = self.rates.tensor(optimizer)
         for factors in optimizer.factors:
-            factor = self._factor(factors, name)
+            trainable = {each: self.model.weights.tensors[each] for each in self.model.trainable}
+            factor = factor_for(factors, name, trainable)
             by_row = factor.ndim == whole.ndim and factor.shape[:1] == whole.shape[:1]
             rate = rate * (part(factor) if by_row else factor)
         old: dict[str, Tensor] = {}
@@ -134,12 +133,8 @@ class Updater:
         step = Step(
             name, weight, rate, (self.count + 1).astype("float64"), state, new, name in self.sparse
         )
-        direction = gradient = leaves.placeholder(weight.type)
-        for rule in optimizer.rules:
-            direction = rule(direction, step)
-        change = rate * direction
-        for value in (*new.values(), weight - change):
-            require(value.shape == weight.shape, f"A rule for {name!r} gave shape {value.shape}.")
+        gradient = leaves.placeholder(weight.type)
+        change = change_for(optimizer.rules, gradient, step)
         new = {key: value.astype(state(key, 0).dtype) for key, value in new.items()}
         return TracedRules(gradient, weight, change, [(x, new.get(k, x)) for k, x in old.items()])
 
@@ -147,20 +142,6 @@ class Updater:
         name, like = f"{weight}/{state}", self.model.weights.arrays[weight]
         self._initial.setdefault(name, initial)
         return self.state.add(name, np.broadcast_to(initial, like.shape), self.model.dtype)
-
-    def _factor(self, factors: Any, name: str) -> Tensor:
-        weights, names = self.model.weights, self.model.trainable
-        if isinstance(factors, Mapping):
-            if unknown := [key for key in factors if key not in names]:
-                raise ValueError(f"There are rates for {unknown}, but the weights are {names}.")
-            factors = factors.get(name, 1.0)
-        elif np.shape(factors) == (weights.size(names),):
-            factors = weights.split(np.asarray(factors), names)[name]
-        array, shape = as_numbers(factors, "the rates"), weights.arrays[name].shape
-        pairs = zip(array.shape[::-1], shape[::-1], strict=False)
-        if array.ndim > len(shape) or any(given not in (1, extent) for given, extent in pairs):
-            raise ShapeError(f"Rates of shape {array.shape} don't fit {name!r}, which is {shape}.")
-        return leaves.constant(array, self.model.dtype)
 
 
 def _assign(optimizers: Optimizers, names: list[str]) -> dict[str, Optimizer]:
