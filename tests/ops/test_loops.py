@@ -199,6 +199,7 @@ def test_ctrl_c_ends_a_loop_that_doesnt():
     assert run_python("-c", INTERRUPTED).stdout.split() == ["stopped", "3.0"] * 3
 
 
+@dn.custom_vjp
 def spike(x):
     return (x > 0).astype(x.dtype)
 
@@ -291,7 +292,7 @@ def swapping(xs, w):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_a_loop_over_a_batch_shares_its_threads(threads, rng, eager_threads):
+def test_a_loop_over_a_batch_shares_its_threads(threads, rng, always_shard):
     dn.set_threads(threads)
     xs, w = dn.Ragged(sequences(rng, [4, 0, 2, 7], 3)), rng.standard_normal((3, 3)) / 2
     assert_matches_oracle(dn.value_and_grad(swapping, 1), xs, w)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dunnock.compiler.passes.lowered import Repeat
 from dunnock.graph.node import Graph, Node, made_for
-from dunnock.graph.rewrite import rewrite
+from dunnock.graph.rewrite import rebuild
 from dunnock.ops import arithmetic, leaves, reductions
 from dunnock.ops.control import Check
 from dunnock.ops.scan import Result
@@ -19,16 +19,17 @@ def gather_checks(graph: Graph) -> tuple[Graph, list[Check]]:
     """
     found: list[tuple[Check, Node]] = []
 
-    def remove(node: Node) -> Node | None:
+    def remove(old: Node, operands: list[Node]) -> Node:
+        node = old.with_inputs(operands)
         if isinstance(node.op, Repeat):
             status, checks = Tensor(Node(Result(0), node)), node.op.checks
             found.extend((x, (status != len(checks) - n).node) for n, x in enumerate(checks))
         if not isinstance(node.op, Check):
-            return None
+            return node
         found.append((node.op, node.inputs[1]))
         return node.inputs[0]
 
-    graph = rewrite(graph, remove)
+    graph = rebuild(graph, remove)
     # Report bad input before the NaN that it causes.
     found.sort(key=lambda check: check[0].numeric)
     fault = leaves.as_tensor(0)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from itertools import accumulate
 
 from dunnock.compiler.buffers import StridedView
-from dunnock.compiler.passes.lowered import PutRows, TakeRows, TakeTaps, copy
+from dunnock.compiler.passes.lowered import PutRows, Repeat, TakeRows, TakeTaps, copy
 from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.rewrite import rebuild
@@ -42,7 +42,7 @@ def add_copies(graph: Graph, inputs: Mapping[Node, StridedView], policy: Policy)
             operands[0] = copy(operands[0])
         if isinstance(node.op, Concatenate):
             operands = [
-                placeable(copy(new) if _is_reshaped(graph, old) else new)
+                placeable(copy(new) if _is_reshaped(graph, old) or _is_repeated(old) else new)
                 for old, new in zip(node.inputs, operands, strict=True)
             ]
         if not isinstance(node.op, View):
@@ -71,6 +71,11 @@ def _is_reshaped(graph: Graph, node: Node) -> bool:
     """Whether a reshape relies on the node's elements lying side by side."""
     users = (user for user in graph.users[node] if isinstance(user.op, View))
     return any(_joins_axes(user) or _is_reshaped(graph, user) for user in users)
+
+
+def _is_repeated(node: Node) -> bool:
+    """Whether a loop's body writes it. That body may reshape it too."""
+    return any(isinstance(operand.op, Repeat) for operand in node.inputs)
 
 
 def _joins_axes(view: Node) -> bool:
