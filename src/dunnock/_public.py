@@ -21,7 +21,7 @@ from dunnock.model.pytorch import from_torch, to_torch
 from dunnock.model.quantizing import QuantizationReport
 from dunnock.model.stream import Stream
 from dunnock.nn.layer import named
-from dunnock.ops import random
+from dunnock.ops import linalg, random
 from dunnock.ops.activations import (
     elu,
     gelu,
@@ -93,6 +93,8 @@ from dunnock.ops.arranging import (
     broadcast_arrays,
     broadcast_shapes,
     concat,
+    diag,
+    diagonal,
     empty,
     empty_like,
     linspace,
@@ -101,6 +103,7 @@ from dunnock.ops.arranging import (
     permute_dims,
     roll,
     tile,
+    trace,
     tril,
     triu,
     unstack,

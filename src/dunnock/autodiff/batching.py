@@ -23,6 +23,7 @@ from dunnock.ops.custom_gradient import CustomGradient
 from dunnock.ops.elementwise import Pointwise
 from dunnock.ops.indexing import ScatterAdd, Take
 from dunnock.ops.loop import Iterate, iterate, pass_axis, stacked_shape
+from dunnock.ops.matrices import Solver
 from dunnock.ops.primitive import Stacked
 from dunnock.ops.products import Contract
 from dunnock.ops.reductions import Reduce
@@ -87,6 +88,8 @@ class _Batcher:
         match op := node.op:
             case Result(index):
                 return self._results[first][index]
+            case Solver() if first not in self._mapped and not self.every(node.inputs[1]).rows:
+                return op.with_one_matrix(Tensor(first), self.every(node.inputs[1]))
             case Pointwise() | ByMode() | Stacked() | sequences.Spread() | sequences.ReduceSteps():
                 return on_every(op)
             case Check():

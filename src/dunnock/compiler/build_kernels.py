@@ -12,6 +12,7 @@ from dunnock.compiler.kernels import (
     Attention,
     Axis,
     Dots,
+    Elimination,
     History,
     Lookup,
     Map,
@@ -68,6 +69,16 @@ def unique_call(node: Node, locate: Locate) -> Call:
     views = locate(node.inputs[0]), locate(node), table
     accesses = tuple(Access("int32", view.strides) for view in views)
     return Call(Unique(count, bits, accesses), views, None, node.origin)
+
+
+def elimination_call(node: Node, method: str, locate: Locate) -> Call:
+    views = (*map(locate, node.inputs), locate(node))
+    *stack, size, columns = node.shape
+    axes = tuple(Axis(1, scaled=True) if isinstance(n, Rows) else Axis(n) for n in stack)
+    accesses = tuple(Access(node.dtype, view.strides[:-2]) for view in views)
+    stores, strides = (Store(0, len(node.inputs)),), tuple(view.strides[-2:] for view in views)
+    kernel = Elimination(axes, accesses, (), stores, method, size, columns, strides)
+    return Call(kernel.coalesced(), views, node.rows, node.origin)
 
 
 def _fill(node: Node, value: float, locate: Locate) -> Call:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from dunnock.compiler.costs import cost, function_name, is_cheap, wide_operands
 from dunnock.compiler.passes.lowered import Loop, PutRows, TakeRows
+from dunnock.compiler.passes.matrices import Eliminate
 from dunnock.compiler.passes.simplify import column_letter, own_letters
 from dunnock.compiler.plan import Time
 from dunnock.compiler.policy import Policy
@@ -72,7 +73,7 @@ def fuse(graph: Graph, last: list[Node], policy: Policy) -> list[Group]:
     alike: dict[tuple[Time, Shape], list[Node]] = defaultdict(list)
     groups = []
     for node in graph.nodes:
-        if isinstance(node.op, Contract | Loop | Attend | FirstPlaces):
+        if isinstance(node.op, Contract | Loop | Attend | FirstPlaces | Eliminate):
             looked_up = {x for x in node.inputs if _fuses(node, x)}
             groups.append(Group(times[node], [node], {node, *looked_up}, node))
         elif node in stored:

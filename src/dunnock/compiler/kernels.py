@@ -169,6 +169,23 @@ class Matmul(Nest):
         return super().__str__().replace("matmul", f"{self.narrowed_to} matmul".lstrip())
 
 
+@dataclass(frozen=True)
+class Elimination(Nest):
+    """An `Eliminate` op. Its axes are those of the stack, and its last access is the result."""
+
+    method: str
+    height: int
+    columns: int
+    strides: tuple[tuple[int, ...], ...]  # For each access: those within a matrix.
+
+    @property
+    def work(self) -> int:
+        return math.prod(axis.extent for axis in self.axes) * self.height**2 * (self.columns + 8)
+
+    def __str__(self) -> str:
+        return super().__str__().replace("copy", f"{self.method} of {self.height} x {self.columns}")
+
+
 class Dots(NamedTuple):
     """The accesses whose products are a "dots" term."""
 
@@ -267,7 +284,7 @@ class Unique:
         return f"[({self.count})] first_places"
 
 
-Kernel = Map | Matmul | Attention | Unique
+Kernel = Map | Matmul | Elimination | Attention | Unique
 
 
 def needed_terms(terms: Sequence[Term], stores: Sequence[Store]) -> list[int]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
-from dunnock.compiler.build_kernels import attention_call, calls_for, unique_call
+from dunnock.compiler.build_kernels import attention_call, calls_for, elimination_call, unique_call
 from dunnock.compiler.fusion import Group, fuse
 from dunnock.compiler.passes.copies import add_copies
 from dunnock.compiler.passes.lowered import Loop
+from dunnock.compiler.passes.matrices import Eliminate
 from dunnock.compiler.passes.prologue import Prepared
 from dunnock.compiler.plan import Call, Plan, Timed, TimeLoop
 from dunnock.compiler.policy import Policy
@@ -95,6 +96,8 @@ class _PlacedGraph:
         node = group.stored[0]
         if isinstance(node.op, Attend):
             yield attention_call(node, self.graph.users[node], self.locate, self.policy)
+        elif isinstance(node.op, Eliminate):
+            yield elimination_call(node, node.op.method, self.locate)
         elif isinstance(node.op, FirstPlaces):
             yield unique_call(node, self.locate)
         else:

@@ -26,6 +26,7 @@ from dunnock.ops import (
     elementwise,
     indexing,
     leaves,
+    matrices,
     products,
     quantization,
     reductions,
@@ -50,6 +51,8 @@ OPS: tuple[type[Op], ...] = (
     *(scan.Scan, scan.Result, control.Check, control.ByMode, control.Key),
     *(attention.PairDots, attention.WeightedSums, attention.SpreadPairs, attention.SumPairs),
     *(attention.PeakScores, attention.KeyTimes),
+    *(matrices.Cholesky, matrices.Solve, matrices.SolveTriangular, matrices.Determinant),
+    *(matrices.Cofactors, matrices.Spectrum, matrices.EigenPart, matrices.QR),
     *(quantization.Quantize, quantization.Dequantize),
     *(Iterate, CustomGradient),
 )

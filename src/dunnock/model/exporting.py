@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dunnock.compiler.passes.matrices import lower_matrices
 from dunnock.formats import objects
 from dunnock.formats.objects.report import ExportReport
 from dunnock.graph.types import require
@@ -14,7 +15,7 @@ from dunnock.system.files import PathLike
 def export(
     inference: Inference, path: PathLike, name: str, target: str | None, system: str | None
 ) -> ExportReport:
-    graph, blueprint = inference.graph, inference.blueprint
+    graph, blueprint = lower_matrices(inference.graph, has_kernel=True), inference.blueprint
     require_kernels(graph, "exported")
     library = objects.begin(path, name, target, system, blueprint)
     library.add_predict(graph)

@@ -9,6 +9,7 @@ import numpy as np
 
 from dunnock.graph.types import Shape, require
 from dunnock.ops import arithmetic, leaves, shapes
+from dunnock.ops.indexing import Take
 from dunnock.ops.tensor import Axes, Operand, Tensor
 
 empty, empty_like = leaves.zeros, leaves.zeros_like
@@ -39,7 +40,7 @@ def meshgrid(*vectors: Operand, indexing: str = "xy") -> list[Tensor]:
     return broadcast_arrays(*lines)
 
 
-def _diagonals(x: Tensor) -> Tensor:
+def diagonal_numbers(x: Tensor) -> Tensor:
     """How far each element of the last two axes is above the main diagonal."""
     require(x.ndim >= 2, f"A tensor of shape {x.shape} has no diagonal.")
     return leaves.iota(x.shape[-1])[None] - leaves.iota(x.shape[-2])[:, None]
@@ -48,13 +49,42 @@ def _diagonals(x: Tensor) -> Tensor:
 def tril(x: Operand, k: int = 0) -> Tensor:
     """As `np.tril`."""
     x = leaves.as_tensor(x)
-    return arithmetic.where(_diagonals(x) <= k, x, leaves.zeros((), x.dtype))
+    return arithmetic.where(diagonal_numbers(x) <= k, x, leaves.zeros((), x.dtype))
 
 
 def triu(x: Operand, k: int = 0) -> Tensor:
     """As `np.triu`."""
     x = leaves.as_tensor(x)
-    return arithmetic.where(_diagonals(x) >= k, x, leaves.zeros((), x.dtype))
+    return arithmetic.where(diagonal_numbers(x) >= k, x, leaves.zeros((), x.dtype))
+
+
+def diagonal(x: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """As `np.diagonal`. For a batch of matrices, give `axis1=-2, axis2=-1`."""
+    x = leaves.as_tensor(x)
+    require(x.ndim >= 2, f"A tensor of shape {x.shape} has no diagonal.")
+    axes = shapes.as_axes((axis1, axis2), x.ndim)
+    require(axes[0] != axes[1], f"A diagonal needs two axes, not axis {axes[0]} twice.")
+    x = shapes.moveaxis(shapes.with_fixed(x, min(axes), "have a diagonal"), axes, (-2, -1))
+    if offset or x.shape[-2] != x.shape[-1]:
+        x = x[..., max(-offset, 0) :, max(offset, 0) :]
+        x = x[..., : min(x.shape[-2:]), :]
+    return Take(x.ndim - 1)(x, shapes.broadcast_to(leaves.iota(x.shape[-2]), x.shape[:-1]))
+
+
+def trace(x: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """As `np.trace`. For a batch of matrices, give `axis1=-2, axis2=-1`."""
+    return diagonal(x, offset, axis1, axis2).sum(-1)
+
+
+def diag(x: Operand, k: int = 0) -> Tensor:
+    """As `np.diag`: a matrix's diagonal, or the matrix that has a vector as its diagonal."""
+    x = leaves.as_tensor(x)
+    require(x.ndim in (1, 2), f"diag takes a vector or a matrix, not a shape of {x.shape}.")
+    if x.ndim == 2:
+        return diagonal(x, k)
+    x = shapes.pad_axis(shapes.with_fixed(x, 0, "be a diagonal"), 0, max(k, 0), max(-k, 0))
+    rows = shapes.broadcast_to(x, x.shape * 2)
+    return arithmetic.where(diagonal_numbers(rows) == k, rows, leaves.zeros((), x.dtype))
 
 
 def broadcast_arrays(*operands: Operand) -> list[Tensor]:

@@ -272,16 +272,18 @@ _FAMILIES = [
     f"dunnock.ops.{family}"
     for family in (
         *("arithmetic", "reductions", "shapes", "products", "indexing", "leaves", "elementary"),
-        *("bitwise", "ordering", "aggregates", "arranging"),
+        *("bitwise", "ordering", "aggregates", "arranging", "linalg"),
     )
 ]
 
 
 def _namesake(function: Any) -> Any:
-    name = "linalg_norm" if function is np.linalg.norm else function.__name__
-    for family in map(importlib.import_module, _FAMILIES):
-        if hasattr(family, name):
-            return getattr(family, name)
+    name = function.__name__
+    in_linalg = getattr(np.linalg, name, None) is function
+    for each in (f"linalg_{name}", name) if in_linalg else (name,):
+        for family in map(importlib.import_module, _FAMILIES):
+            if hasattr(family, each):
+                return getattr(family, each)
     raise TypeError(f"np.{name} can't be traced: dunnock has no function of that name.")
 
 

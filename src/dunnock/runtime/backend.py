@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from dunnock.compiler.passes.iteration import lower_loops
+from dunnock.compiler.passes.matrices import lower_matrices
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph
 from dunnock.graph.printing import format_graph
@@ -20,6 +21,7 @@ class Backend(abc.ABC):
     queues_calls = False  # Whether its executables can `start` a call asynchronously.
     # Whether a step should bound its updates by interval arithmetic, not test each for NaN.
     proves_updates = False
+    factors_matrices = False  # Whether it has a kernel for matrices that are too large to unroll.
 
     def allocate(self, values: Array) -> Array:
         """A variable's storage. On a device, it supports only `np.asarray` and `[...] =`."""
@@ -27,7 +29,7 @@ class Backend(abc.ABC):
 
     def lower(self, graph: Graph) -> Graph:
         """The graph in the ops that this back end runs best."""
-        return lower_loops(graph)
+        return lower_loops(lower_matrices(graph, has_kernel=self.factors_matrices))
 
     def executable_for(self, graph: Graph, *, distributed: bool = False) -> Executable:
         return compile_in_stages(graph, functools.partial(self.compile, distributed=distributed))

@@ -19,6 +19,7 @@ ALIASES = {
     # Public modules.
     "caffe": "training.caffe",
     "decoding": "training.metrics.decoding",
+    "linalg": "ops.linalg",
     "losses": "training.losses",
     "metrics": "training.metrics",
     "optim": "training.optim",

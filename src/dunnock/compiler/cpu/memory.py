@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from dunnock.compiler.buffers import Buffer, Home, Life, place
 from dunnock.compiler.cpu.schedule import Mode, RowBlocks, Schedule
-from dunnock.compiler.kernels import Access, Matmul
+from dunnock.compiler.kernels import Access, Elimination, Matmul
 from dunnock.compiler.llvm.target import CACHE_LINE, odd_multiple
 from dunnock.compiler.passes.lowered import Running
 from dunnock.compiler.plan import Call, TimeLoop
@@ -74,9 +74,8 @@ def _overwritable(schedule: Schedule) -> Iterator[tuple[Buffer, Buffer]]:
     sharded = [stage for stage in schedule.stages if stage.mode is Mode.SHARDED]
     blocks = (task for stage in sharded for task in stage.tasks if isinstance(task, RowBlocks))
     private = {buffer for task in blocks for buffer in task.private}
-    for call in (
-        call for stage in sharded for call in stage.calls if not isinstance(call.kernel, Matmul)
-    ):
+    calls = (call for stage in sharded for call in stage.calls)
+    for call in (call for call in calls if not isinstance(call.kernel, Matmul | Elimination)):
         ways: dict[Buffer, set[tuple[int, Access]]] = defaultdict(set)
         for view, access in zip(call.views, call.kernel.accesses, strict=True):
             ways[view.buffer].add((view.offset, access))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.cpu.attention import emit_attention
 from dunnock.compiler.cpu.kernels.elementwise import emit_loop
+from dunnock.compiler.cpu.kernels.elimination import emit_elimination
 from dunnock.compiler.cpu.kernels.transpose import emit_transpose, is_transpose
 from dunnock.compiler.cpu.kernels.unique import emit_unique
 from dunnock.compiler.cpu.low_precision.bfloat16_kernel import emit_bfloat16_matmul
@@ -21,7 +22,7 @@ from dunnock.compiler.cpu.low_precision.integer_kernel import emit_integer_matmu
 from dunnock.compiler.cpu.matmul.blocking import emit_matmul
 from dunnock.compiler.cpu.memory import MemoryPlan, region_of
 from dunnock.compiler.cpu.schedule import THREAD_WORK, Mode, RangeCall, RowBlocks, Schedule, Stage
-from dunnock.compiler.kernels import Attention, Kernel, Map, Matmul, Unique
+from dunnock.compiler.kernels import Attention, Elimination, Kernel, Map, Matmul, Unique
 from dunnock.compiler.llvm.builder import (
     BYTE,
     INT32,
@@ -135,6 +136,8 @@ def _emitter(kernel: Kernel) -> Callable[[FunctionBuilder, Any, Value, Sequence[
         case Matmul():
             narrow = {"int8": emit_integer_matmul, "bfloat16": emit_bfloat16_matmul}
             return narrow.get(kernel.narrowed_to, emit_matmul)
+        case Elimination():
+            return emit_elimination
         case Attention():
             return emit_attention
         case Unique():

@@ -32,6 +32,7 @@ class HostBackend(Backend):
 
     executable: Callable[[Graph], Executable]
     proves_updates: bool = True
+    factors_matrices = True
 
     def compile(self, graph: Graph, *, distributed: bool = False) -> Executable:
         return self.executable(graph)
