@@ -13,10 +13,9 @@ from unittest import mock
 import numpy as np
 
 from dunnock.compiler.buffers import Home
-from dunnock.compiler.cpu import program
+from dunnock.compiler.cpu.frame import Frame, Word
 from dunnock.compiler.cpu.memory import region_of
 from dunnock.compiler.cpu.pipeline import compile_graph
-from dunnock.compiler.cpu.program import Word
 from dunnock.compiler.llvm import builder
 from dunnock.compiler.llvm.builder import POINTER, STORED, Pointer
 from dunnock.data.fields import bytes_of
@@ -69,7 +68,7 @@ def guarded_copy(array, at_end):
 class GuardedExecutable(NativeExecutable):
     def _compile(self, canonical):
         self._panels, self._scratch = [], {}
-        find, allocate = program._Frame.buffer, builder.FunctionBuilder.allocate
+        find, allocate = Frame.buffer, builder.FunctionBuilder.allocate
 
         def buffer(frame, buffer, shard):
             if buffer.home is Home.EXTERNAL:
@@ -88,7 +87,7 @@ class GuardedExecutable(NativeExecutable):
             return Pointer(builder.Value(code, POINTER, name), element)
 
         with (
-            mock.patch.object(program._Frame, "buffer", buffer),
+            mock.patch.object(Frame, "buffer", buffer),
             mock.patch.object(builder.FunctionBuilder, "allocate", panel),
         ):
             compiled = compile_graph(canonical.graph(), target=llvm.host())
@@ -118,9 +117,8 @@ class GuardedExecutable(NativeExecutable):
             original = _at(frame[word], bytes_of([buffer.type], batch))
             copies.append((original, guarded_copy(original, at_end)))
             frame[word] = copies[-1][1].ctypes.data
-        tables = [
-            self._addresses(self._sizes(b, shards), len(shards), at_end) for b in self._scratch
-        ]
+        sizes = [self._sizes(buffer, shards, frame[Word.BY_ROWS]) for buffer in self._scratch]
+        tables = [self._addresses(each, len(shards), at_end) for each in sizes]
         table = np.array([each.ctypes.data for each in tables], "int64")
         frame[Word.SCRATCH] = table.ctypes.data
         _PANELS[: len(self._panels)] = self._addresses(self._panels, 0, at_end)
@@ -137,10 +135,10 @@ class GuardedExecutable(NativeExecutable):
         return np.array(addresses + addresses[:1] * (count - len(blocks)), "int64")
 
     @staticmethod
-    def _sizes(buffer, shards):
+    def _sizes(buffer, shards, by_rows):
         """Its exact bytes for each shard or, if the shards share it, just once."""
         region, size = region_of(buffer), buffer.type.row_size * ITEM_BYTES[buffer.type.dtype]
         if not isinstance(region, Rows):
             return [size] * (len(shards) if buffer.home is Home.PARTIAL else 1)
-        rows = (int(shard[region]) for shard in shards)
+        rows = (int(shard[region]) for shard in shards[: 1 if by_rows else None])
         return [count and (count - 1) * buffer.row_bytes + size for count in rows]

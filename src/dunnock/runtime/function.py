@@ -176,7 +176,7 @@ class Function:
         rows = _rows_at_once(self.variant(signature))
         steps = [x.lengths[start : start + rows].cumsum() for x in data if isinstance(x, Ragged)]
         samples = min([rows, *(int(np.searchsorted(each, rows)) + 1 for each in steps)])
-        return max(samples, pool.threads)  # A thread works on whole samples.
+        return max(samples, pool.threads)  # Threads do best on whole samples.
 
 
 def _rows_at_once(variant: Variant) -> int:

@@ -46,10 +46,14 @@ _SMALL_STACK_BLOCK, _SMALL_STACK_CHUNK = 4, 8
 
 
 def emit_attention(
-    code: FunctionBuilder, kernel: Attention, rows: Value, addresses: Sequence[Value]
+    code: FunctionBuilder, kernel: Attention, rows: Value, parameters: Sequence[Value]
 ) -> None:
+    """The operands' addresses are followed by the range of heads to work on."""
+    *addresses, first_head, end_head = parameters
     for segment in code.range(0, Walker(code, [kernel.segments], rows).extent(0)):
-        _SegmentWriter(code, kernel, _Operands(code, kernel, addresses, segment)).attend()
+        operands = _Operands(code, kernel, addresses, segment)
+        operands.heads = Range(first_head, end_head)
+        _SegmentWriter(code, kernel, operands).attend()
 
 
 class _Matrix(NamedTuple):
@@ -61,8 +65,10 @@ class _Matrix(NamedTuple):
 
 
 class _Operands(Segment):
+    heads: Range
+
     def each_head(self) -> Iterator[None]:
-        for head in self.code.range(0, self.kernel.heads):
+        for head in self.code.range(self.heads.start, self.heads.stop):
             self.head = head
             yield
 

@@ -7,13 +7,14 @@ large enough, it gives 1, and `prepare(frame)` then lays out the arena and fills
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dunnock.compiler.buffers import Buffer, Home
-from dunnock.compiler.cpu.program import Program, Word
-from dunnock.compiler.cpu.schedule import Mode, RangeCall
+from dunnock.compiler.cpu.frame import Program, Word
+from dunnock.compiler.cpu.row_ranges import Sharing, rounds_of, sharing_of
+from dunnock.compiler.cpu.schedule import Mode, RangeCall, Task
 from dunnock.compiler.cpu.threads import Shared
 from dunnock.compiler.kernels import Attention
 from dunnock.compiler.llvm.builder import (
@@ -31,10 +32,12 @@ from dunnock.compiler.llvm.builder import (
 from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.llvm.target import CACHE_LINE
 from dunnock.compiler.passes.lowered import LongestFirst, Owners, Running, Starts
+from dunnock.compiler.plan import Call
 from dunnock.graph.pairs import Pairs
 from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Samples, Steps
 from dunnock.ops.leaves import Count, Iota, Lengths, Measure, Times
 
+_ROUND_COST = 0.5  # Of starting a stage: within one, the threads are already awake.
 _Length = Callable[[Index], Value]  # From a sample's number to its sequence's length.
 
 
@@ -87,6 +90,24 @@ def emit_batching(module: Module, program: Program) -> None:
         _Batching(code, program).prepare()
 
 
+def _work_per_row(calls: Iterable[Call]) -> Counter[Rows]:
+    work: Counter[Rows] = Counter()
+    for call in calls:
+        kernel = call.kernel
+        if isinstance(kernel, Attention) and kernel.is_ragged and call.rows == kernel.pairs.samples:
+            work[kernel.pairs] += kernel.pair_work
+        elif call.rows:
+            work[call.rows.layout if isinstance(call.rows, Running) else call.rows] += kernel.work
+    return work
+
+
+def _shared_work_per_row(tasks: Iterable[Task]) -> dict[Rows, int]:
+    """The work that threads can divide within one sample."""
+    shared = (task for task in tasks if sharing_of(task) is not Sharing.FIRST)
+    calls = (call for task in shared for call in ([task] if isinstance(task, Call) else task.calls))
+    return {rows: n for rows, n in _work_per_row(calls).items() if not isinstance(rows, Samples)}
+
+
 class _Batching:
     """Sizes and work are added up as doubles, which can't wrap."""
 
@@ -94,21 +115,9 @@ class _Batching:
         self.code, self.program, self.words = code, program, BatchWords.of(program)
         self.frame = Pointer(code.parameters[0], INT64)
         self.samples, self.tables = self.frame[Word.SAMPLES], _tables(program)
-        self.work_per_row: Counter[Rows] = Counter()
-        self.fixed_work = 0
-        for call in program.schedule.calls:
-            kernel = call.kernel
-            if (
-                isinstance(kernel, Attention)
-                and kernel.is_ragged
-                and call.rows == kernel.pairs.samples
-            ):
-                self.work_per_row[kernel.pairs] += kernel.pair_work
-            elif isinstance(call.rows, Rows):
-                rows = call.rows.layout if isinstance(call.rows, Running) else call.rows
-                self.work_per_row[rows] += call.kernel.work
-            else:
-                self.fixed_work += call.work if isinstance(call, RangeCall) else kernel.work
+        self.work_per_row = _work_per_row(program.schedule.calls)
+        fixed = (call for call in program.schedule.calls if not call.rows)
+        self.fixed_work = sum(x.work if isinstance(x, RangeCall) else x.kernel.work for x in fixed)
 
     def measure(self) -> None:
         code, frame = self.code, self.frame
@@ -134,15 +143,31 @@ class _Batching:
         code.finish(ready.convert("i32"))
 
     def _quickest_shards(self, work: Value, threads: Value) -> Value:
-        """The number of shards that best trades parallel work against synchronisation."""
+        """The number of shards that best trades parallel work against synchronisation.
+
+        It sets `Word.BY_ROWS` if that many threads should share one shard instead.
+        """
         code, shard_work = self.code, self._double(self.frame[Word.SHARD_WORK])
         best, least = code.variable(1), code.variable(work)
-        for count in code.range(2, threads.at_most(self.samples) + 1):
-            shards = self._double(count)
-            time = work / shards + shard_work * (shards - 1).intrinsic("sqrt")
-            with code.when(time < least.load()):
-                best.store(code.index(count))
-                least.store(time)
+
+        def consider(most: Value, parallel: Value, meetings: float, *, by_rows: bool) -> None:
+            for count in code.range(2, most + 1):
+                shards = self._double(count)
+                waiting = shard_work * meetings * (shards - 1).intrinsic("sqrt")
+                time = work - parallel + parallel / shards + waiting
+                with code.when(time < least.load()):
+                    best.store(code.index(count))
+                    least.store(time)
+                    self.frame[Word.BY_ROWS] = code.index(int(by_rows))
+
+        self.frame[Word.BY_ROWS] = code.index(0)
+        consider(threads.at_most(self.samples), work, 1.0, by_rows=False)
+        if stages := [*filter(self.program.shares_rows_in, self.program.schedule.stages)]:
+            tasks = [task for stage in stages for task in stage.tasks]
+            meetings = 1 + _ROUND_COST * sum(map(rounds_of, tasks)) / len(stages)
+            with code.when(self.samples < threads):
+                parallel = self._weighted(_shared_work_per_row(tasks), self._total)
+                consider(threads, parallel, meetings, by_rows=True)
         return best.load()
 
     def prepare(self) -> None:
@@ -158,10 +183,11 @@ class _Batching:
             place += self._table_bytes(table)
 
         used, firsts = code.variable(0), {rows: code.variable(0) for rows in self.program.row_types}
-        for shard, start, stop in self._shards(shards):
+        with_rows = (frame[Word.BY_ROWS] > 0).select(1, shards)
+        for shard, start, stop in self._shards(with_rows):
             words = shard_table.to(INT64) + shard * self.program.shard_words
             words[0] = (arena + used.load()).address
-            offset = used.load() + sizes.get(Home.PARTIAL, 0)
+            offset = used.load() + self._own_bytes()
             firsts_here = {rows: first.load() for rows, first in firsts.items()}
             for number, (rows, first) in enumerate(firsts.items()):
                 own, count = words + (1 + 3 * number), self._count(rows, start, stop)
@@ -171,6 +197,13 @@ class _Batching:
             used.store(offset)
             for table, pointer in tables.items():
                 self._fill(table, pointer, firsts_here, start, stop)
+        if self.program.shares_rows:  # The other threads get the first's rows.
+            for thread in code.range(with_rows, shards):
+                words = shard_table.to(INT64) + thread * self.program.shard_words
+                words[0] = (arena + used.load()).address
+                used.store(used.load() + self._own_bytes())
+                for word in code.range(1, self.program.shard_words):
+                    words[word] = shard_table.to(INT64)[word]
 
     def _fill(
         self, table: Measure, out: Pointer, firsts: dict[Rows, Value], start: Value, stop: Value
@@ -246,7 +279,12 @@ class _Batching:
     def _shard_bytes(self, shards: Value) -> Value:
         sizes = self.program.memory.sizes
         rows = {rows: sizes.get(rows, 0) for rows in self.program.row_types}
-        return self._weighted(rows, self._total) + self._double(shards * sizes.get(Home.PARTIAL, 0))
+        return self._weighted(rows, self._total) + self._double(shards * self._own_bytes())
+
+    def _own_bytes(self) -> Value:
+        """A thread's memory, apart from its rows."""
+        private = self.frame[Word.BY_ROWS] * self.program.private_bytes
+        return private + self.program.memory.sizes.get(Home.PARTIAL, 0)
 
     def _shard_table_bytes(self, shards: Value) -> Value:
         return whole_lines(shards * (8 * self.program.shard_words))

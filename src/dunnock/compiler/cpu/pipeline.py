@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 
 from dunnock.compiler.buffers import Buffer, Home
+from dunnock.compiler.cpu.frame import Program
 from dunnock.compiler.cpu.low_precision import instructions
 from dunnock.compiler.cpu.low_precision.packing import pack_integers
 from dunnock.compiler.cpu.matmul.tiling import UNBLOCKED_DEPTH
 from dunnock.compiler.cpu.memory import plan_memory
 from dunnock.compiler.cpu.passes import packing
 from dunnock.compiler.cpu.passes.convolutions import plan_convolutions
-from dunnock.compiler.cpu.program import Program
 from dunnock.compiler.cpu.row_blocks import block_rows
 from dunnock.compiler.cpu.schedule import make_schedule
 from dunnock.compiler.llvm.target import CACHE_LINE, Target
@@ -21,7 +21,7 @@ from dunnock.compiler.pipeline import lower
 from dunnock.compiler.planner import make_plan
 from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node
-from dunnock.graph.types import ITEM_BYTES, Type, samples_of
+from dunnock.graph.types import ITEM_BYTES, Steps, Type, samples_of
 from dunnock.graph.verify import require_any_batch
 from dunnock.ops.control import Check
 from dunnock.ops.products import Contract
@@ -88,4 +88,6 @@ def compile_graph(
     stages = block_rows(stages, target.cache_bytes) if target else stages
     used = [node.rows for node in graph.nodes if node.rows]
     row_types = list(dict.fromkeys([*map(samples_of, used), *used]))
-    return Compiled(graph, checks, Program(stages, plan_memory(stages), row_types, timed))
+    shares_rows = target is not None and any(isinstance(rows, Steps) for rows in row_types)
+    program = Program(stages, plan_memory(stages), row_types, timed, shares_rows)
+    return Compiled(graph, checks, program)

@@ -14,7 +14,8 @@ from typing import Any
 
 from dunnock.compiler.buffers import Home
 from dunnock.compiler.cpu.batching import fill_table, length_in, rows_of, whole_lines
-from dunnock.compiler.cpu.program import Program, Word, emit_program
+from dunnock.compiler.cpu.frame import Program, Word
+from dunnock.compiler.cpu.program import emit_program
 from dunnock.compiler.kernels import Kernel
 from dunnock.compiler.llvm.builder import (
     BYTE,

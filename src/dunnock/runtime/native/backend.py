@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dunnock.compiler.canonical import Canonical
+from dunnock.compiler.cpu.frame import Word
 from dunnock.compiler.cpu.pipeline import compile_graph
-from dunnock.compiler.cpu.program import Word
 from dunnock.compiler.cpu.schedule import Schedule
 from dunnock.compiler.kernels import Matmul
 from dunnock.compiler.plan import TimeLoop

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.compiler.cpu.program import Word
+from dunnock.compiler.cpu.frame import Word
 from dunnock.data.arrays import cast, is_usable
 from dunnock.data.fields import Data, Field, OneSequence
 from dunnock.data.ragged import Ragged

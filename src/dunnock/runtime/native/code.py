@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from dunnock.compiler.buffers import Home
 from dunnock.compiler.canonical import Canonical, Parameter
 from dunnock.compiler.cpu.batching import BatchWords, emit_batching
+from dunnock.compiler.cpu.frame import Program
 from dunnock.compiler.cpu.pipeline import Compiled, compile_graph
-from dunnock.compiler.cpu.program import Program, emit_program
+from dunnock.compiler.cpu.program import emit_program
 from dunnock.compiler.cpu.schedule import Mode, Stage
 from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.passes.prologue import Prepared

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dunnock.compiler.cpu.program import Word
+from dunnock.compiler.cpu.frame import Word
 from dunnock.compiler.cpu.schedule import THREAD_WORK
 from dunnock.compiler.llvm.builder import (
     INT32,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dunnock.compiler.canonical import Canonical
-from dunnock.compiler.cpu.program import Word
+from dunnock.compiler.cpu.frame import Word
 from dunnock.data.arrays import aligned_copy, aligned_zeros
 from dunnock.data.fields import bytes_of
 from dunnock.graph.batch import Batch

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dunnock.compiler.cpu.program import Word
+from dunnock.compiler.cpu.frame import Word
 from dunnock.compiler.cpu.schedule import THREAD_WORK
 from dunnock.data.arrays import aligned_zeros
 from dunnock.graph.batch import Batch
