@@ -36,7 +36,7 @@ SECTIONS = {
         "Data": ["formats.datasets", "data"],
         "Transforms": ["runtime", "ops.control", "training.diagnostics", "model.jacobian"],
         "Tensors": ["ops.tensor", "ops.leaves", "ops.dtypes"],
-        "Elementwise functions": ["ops.arithmetic", "ops.elementary", "ops.bitwise"],
+        "Elementwise functions": ["ops.arithmetic", "ops.elementary", "ops.gamma", "ops.bitwise"],
         "Activations": ["ops.activations"],
         "Reductions and products": [
             "ops.reductions",

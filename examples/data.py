@@ -19,6 +19,7 @@ DOWNLOADS = Path(platformdirs.user_cache_dir("dunnock-examples"))
 SOURCES = {
     "mnist": "https://storage.googleapis.com/cvdf-datasets/mnist/",
     "cifar10": "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
+    "cora": "https://linqs-data.soe.ucsc.edu/public/lbc/cora.tgz",
     "fsdd": "https://github.com/Jakobovski/free-spoken-digit-dataset/archive/refs/heads/master.zip",
     "vowels": "https://archive.ics.uci.edu/static/public/128/japanese+vowels.zip",
     "text": "https://github.com/karpathy/char-rnn/raw/master/data/tinyshakespeare/input.txt",
@@ -114,6 +115,30 @@ def vowels(folder, split):
         )
     blocks = [np.loadtxt(io.StringIO(block), np.float32) for block in text.strip().split("\n\n")]
     return dn.Ragged(blocks), np.arange(9).repeat(np.array(counts.split(), int))
+
+
+def cora(folder):
+    """Papers' `words` and `labels`, `edges` both ways, and the papers in `train` and `test`."""
+    if folder:
+        return dict(np.load(folder / "graphs" / "cora.npz"))
+    with tarfile.open(downloaded("cora")) as archive:
+        papers, citations = (
+            np.loadtxt(archive.extractfile(f"cora/cora.{part}"), str)
+            for part in ("content", "cites")
+        )
+    numbers = {name: number for number, name in enumerate(papers[:, 0])}
+    edges = np.vectorize(numbers.get)(citations)
+    labels = np.unique(papers[:, -1], return_inverse=True)[1]
+    # The source has no split, so this draws one of the usual sizes.
+    order = np.random.default_rng(0).permutation(len(papers))
+    train = np.concatenate([order[labels[order] == label][:20] for label in np.unique(labels)])
+    return {
+        "words": papers[:, 1:-1].astype(np.uint8),
+        "labels": labels,
+        "edges": np.unique(np.concatenate([edges, edges[:, ::-1]]), axis=0),
+        "train": train,
+        "test": order[~np.isin(order, train)][:1000],
+    }
 
 
 def shakespeare(folder):

@@ -156,6 +156,7 @@ from dunnock.ops.elementary import (
     trunc,
 )
 from dunnock.ops.fourier import irfft, rfft, stft
+from dunnock.ops.gamma import digamma, lgamma
 from dunnock.ops.indexing import one_hot, take, take_along_axis
 from dunnock.ops.leaves import (
     arange,
@@ -192,6 +193,7 @@ from dunnock.ops.sequences import (
     max_steps,
     mean_steps,
     padded,
+    put_steps,
     reverse_steps,
     spread,
     sum_steps,

@@ -40,4 +40,27 @@ def loops():
     return dn.Model(net, dn.Input(2), seed=31, dtype="float64")
 
 
-MODELS = [tails_and_remainders, integers_over_time, loops]
+def matrices():
+    def net(x):
+        a = nn.Dense(25)(x).reshape(-1, 5, 5)
+        factor = dn.linalg.cholesky(a @ a.mT + dn.eye(5))
+        solved = dn.linalg.solve(
+            factor + 0.1 * a, dn.linalg.solve_triangular(factor, a, lower=True)
+        )
+        cofactors = dn.grad(lambda a: dn.linalg.det(a).sum())(a)
+        parts = solved, cofactors, dn.linalg.eigh(a).eigenvectors, dn.linalg.qr(a).R
+        return sum(part.sum(1) for part in parts) + dn.linalg.slogdet(a).logabsdet[:, None]
+
+    return dn.Model(net, dn.Input(2), seed=32, dtype="float64")
+
+
+def scattered_maxima():
+    def net(x):
+        h = nn.Dense(3)(x)
+        peaks = dn.put_steps(h, dn.times(h) // 2, h, combine="max")
+        return peaks.at[:, [0, 0, 1]].max(h)
+
+    return dn.Model(net, dn.Input(2, sequence=True), seed=33, dtype="float64")
+
+
+MODELS = [tails_and_remainders, integers_over_time, loops, matrices, scattered_maxima]

@@ -46,6 +46,22 @@ def test_cifar10_as_published(data, tmp_path, rng):
     assert classes == ["cat", "dog"]
 
 
+def test_cora_as_published(data, tmp_path):
+    files = {"content": b"31\t0\t1\tTheory\n7\t1\t1\tCase_Based\n", "cites": b"7\t31\n31\t7\n"}
+    with tarfile.open(tmp_path / "cora", "w:gz") as archive:
+        for name, contents in files.items():
+            member = tarfile.TarInfo(f"cora/cora.{name}")
+            member.size = len(contents)
+            archive.addfile(member, io.BytesIO(contents))
+    assert {name: array.tolist() for name, array in data.cora(None).items()} == {
+        "words": [[0, 1], [1, 1]],
+        "labels": [1, 0],
+        "edges": [[0, 1], [1, 0]],
+        "train": [1, 0],
+        "test": [],
+    }
+
+
 def test_vowels_as_published(data, tmp_path):
     with zipfile.ZipFile(tmp_path / "vowels", "w") as archive:
         archive.writestr("ae.test", "1 2 \n3 4 \n\n5 6 \n7 8 \n9 0 \n\n")

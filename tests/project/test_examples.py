@@ -49,6 +49,11 @@ def test_vowels_with_a_transformer(tmp_path):
 
 
 @pytest.mark.slow
+def test_cora(tmp_path):
+    assert abs(figure(run_python(*example("cora", tmp_path)), "Test accuracy") - 81.5) <= 1.5
+
+
+@pytest.mark.slow
 def test_gpt(tmp_path):
     result = run_python(*example("gpt", tmp_path, "--steps", 40, "--limit", 5000))
     assert figure(result, "Loss on the last tenth") < 3.7  # An untrained model gives 4.2.

@@ -47,7 +47,7 @@ def test_one_long_sequence_uses_every_thread(name, backend, rng, executables):
     model = dn.Model(
         NETS[name], dn.Input(4, sequence=True), seed=0, dtype="float64", backend=backend
     )
-    for lengths in ([1500 if name == "attention" else 5000], [2], [300, 0]):
+    for lengths in ([1100 if name == "attention" else 5000], [2], [300, 0]):
         x = sequences(rng, lengths, 4)
         dn.set_threads(1)
         y = model.predict(x)

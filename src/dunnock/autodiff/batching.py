@@ -21,7 +21,7 @@ from dunnock.ops.arithmetic import where
 from dunnock.ops.control import ByMode, Check
 from dunnock.ops.custom_gradient import CustomGradient
 from dunnock.ops.elementwise import Pointwise
-from dunnock.ops.indexing import ScatterAdd, Take
+from dunnock.ops.indexing import Scatter, Take
 from dunnock.ops.loop import Iterate, iterate, pass_axis, stacked_shape
 from dunnock.ops.matrices import Solver
 from dunnock.ops.primitive import Stacked
@@ -111,7 +111,7 @@ class _Batcher:
                 return total.reshape(self._shape(node))
             case Contract():
                 return self._contract(node, op)
-            case Take() | ScatterAdd():
+            case Take() | Scatter():
                 return self._indexed(node, op)
             case sequences.StepWindows():
                 return shapes.swapaxes(on_every(op), 1, 2)
@@ -151,22 +151,26 @@ class _Batcher:
         ]
         return type(op)(*terms)(*map(self._own, node.inputs))
 
-    def _indexed(self, node: Node, op: Take | ScatterAdd) -> Tensor:
+    def _indexed(self, node: Node, op: Take | Scatter) -> Tensor:
         x, ids = node.inputs
         takes, table = isinstance(op, Take), x if isinstance(op, Take) else node
         if takes and not op.axis and x not in self._mapped:
             return Take(0)(Tensor(x), self.every(ids))
         if op.axis or not ids.rows:
-            shared = Take(op.axis + 1) if takes else ScatterAdd(op.axis + 1, self._shape(node))
+            shared = (
+                Take(op.axis + 1)
+                if isinstance(op, Take)
+                else type(op)(op.axis + 1, self._shape(node))
+            )
             return shared(self.every(x), self.every(ids))
         # The ids have rows before their members, so the members' tables go end to end.
         count, own = table.shape[0], self.every(ids)
         offsets = leaves.iota(self._extent).reshape(-1, *[1] * (own.ndim - 2)) * count
         places = where((own >= 0) & (own < count), own + offsets, -1)
         joined = (self._extent * count, *table.shape[1:])
-        if takes:
+        if isinstance(op, Take):
             return Take(0)(self.every(x).reshape(joined), places)
-        return ScatterAdd(0, joined)(self.every(x), places).reshape(self._shape(node))
+        return type(op)(0, joined)(self.every(x), places).reshape(self._shape(node))
 
     def _timed(self, node: Node, op: sequences.Timed) -> Tensor:
         """The members are an axis of each step. Mapped times read or write only their own."""
@@ -183,7 +187,8 @@ class _Batcher:
         if reads:
             taken = where(own, op(self.every(x), self.every(times)), 0)
             return taken.sum(last + 1).astype(node.dtype)
-        return op(where(own, shapes.expand_dims(self.every(x), last + 1), 0), self.every(times))
+        blank = 0 if op.merged_by == "add" else leaves.lowest(x.dtype)
+        return op(where(own, shapes.expand_dims(self.every(x), last + 1), blank), self.every(times))
 
     def _attention(self, node: Node, op: attention.PairOp) -> Tensor:
         after_heads = int(isinstance(op, attention.PairDots | attention.WeightedSums))

@@ -33,7 +33,7 @@ from dunnock.graph.types import MAXIMUM_LENGTH, Rows, Shape, Type
 from dunnock.ops import attention
 from dunnock.ops.elementwise import Pointwise
 from dunnock.ops.fused_attention import TABLES, Attend
-from dunnock.ops.indexing import ScatterAdd, Take
+from dunnock.ops.indexing import Scatter, Take
 from dunnock.ops.match import scalar_value
 from dunnock.ops.products import Contract
 from dunnock.ops.reductions import Reduce, Sum
@@ -177,8 +177,8 @@ class _CallBuilder:
                 tiles = op.sizes == op.strides and set(op.dilations) == {1}
                 exact = tiles and node.type.row_size == node.inputs[0].type.row_size
                 store = Store(term, self.access(windows), None if exact else "add", not exact)
-            case ScatterAdd():
-                store = Store(term, self._indexed(node, table=node), "add", True)
+            case Scatter():
+                store = Store(term, self._indexed(node, table=node), op.merged_by, True)
             case SetRows():
                 store = Store(term, self._indexed(node, table=node))
             case PutRows(combine=combine):
@@ -203,7 +203,7 @@ class _CallBuilder:
         if isinstance(op, RowAccess):
             axis, gaps, limit = 0, op.window[1:], MAXIMUM_LENGTH if op.sparse else None
         else:
-            axis = op.axis if isinstance(op, Take | ScatterAdd) else 0
+            axis = op.axis if isinstance(op, Take | Scatter) else 0
             gaps, limit = (), min(table.shape[axis], MAXIMUM_LENGTH)
         stride, id_axes = view.strides[axis], len(node.inputs[1].shape) - axis
         strides = replaced(view.strides, axis, *(0,) * id_axes, *(gap * stride for gap in gaps))

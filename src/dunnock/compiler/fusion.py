@@ -20,7 +20,7 @@ from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import Shape
 from dunnock.ops.elementwise import Cast, Pointwise
 from dunnock.ops.fused_attention import Attend
-from dunnock.ops.indexing import ScatterAdd, Take
+from dunnock.ops.indexing import Scatter, Take
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.quantization import RoundToByte
@@ -34,7 +34,7 @@ from dunnock.ops.windows import Fold
 # These compute each element independently, so they can be inlined into their users.
 Producer = Pointwise | Take | TakeRows
 # These read each element of their first operand once, so producers can be inlined into them.
-Consumer = Reduce | Fold | ScatterAdd | PutRows | SetRows
+Consumer = Reduce | Fold | Scatter | PutRows | SetRows
 
 # LLVM's time grows faster than a kernel's length, so a longer chain of operations is cut.
 _LONGEST_CHAIN = 48

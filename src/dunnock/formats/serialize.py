@@ -51,6 +51,7 @@ OPS: tuple[type[Op], ...] = (
     *(scan.Scan, scan.Result, control.Check, control.ByMode, control.Key),
     *(attention.PairDots, attention.WeightedSums, attention.SpreadPairs, attention.SumPairs),
     *(attention.PeakScores, attention.KeyTimes),
+    *(indexing.ScatterMax, sequences.ScatterMaxSteps),
     *(matrices.Cholesky, matrices.Solve, matrices.SolveTriangular, matrices.Determinant),
     *(matrices.Cofactors, matrices.Spectrum, matrices.EigenPart, matrices.QR),
     *(quantization.Quantize, quantization.Dequantize),

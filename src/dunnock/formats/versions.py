@@ -12,6 +12,7 @@ from dunnock.graph.node import Graph
 from dunnock.graph.rewrite import nested_nodes
 from dunnock.graph.types import FLOATS
 from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.indexing import MaximumByIds
 from dunnock.ops.matrices import MatrixOp
 
 LATEST = 3
@@ -50,7 +51,7 @@ def _needs_third(graph: Graph) -> bool:
     return any(
         (isinstance(node.op, Elementwise) and node.op.function in _THIRD_FUNCTIONS)
         or node.op.name in _THIRD_OPS
-        or isinstance(node.op, MatrixOp)
+        or isinstance(node.op, MatrixOp | MaximumByIds)
         or (node.op.name in _FORMERLY_FLOAT_OPS and node.dtype not in FLOATS)
         for node in nested_nodes(graph.nodes)
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import INTEGERS, NUMBERS, Array, BatchSize, Samples, Shape, Type, require
 from dunnock.ops import arithmetic, control, elementwise, leaves, scope, shapes, windows
-from dunnock.ops.primitive import Linear
+from dunnock.ops.primitive import Derivative, Linear, Primitive
 from dunnock.ops.tensor import Operand, Tensor
 
 _NO_MASKS = "A mask can't index a traced tensor; use dn.where."
@@ -45,10 +46,9 @@ class Take(Linear):
 
 
 @dataclass(frozen=True)
-class ScatterAdd(Linear):
-    """Adds values into a table of zeros, where `Take` would read them."""
+class Scatter(Primitive):
+    """Combines values, as `merged_by` says, where `Take` would read them."""
 
-    name = "scatter_add"
     axis: int
     shape: Shape
 
@@ -60,11 +60,65 @@ class ScatterAdd(Linear):
         )
         return table
 
+
+@dataclass(frozen=True)
+class ScatterAdd(Scatter, Linear):
+    """Adds values into a table of zeros."""
+
+    name = "scatter_add"
+
     def evaluate(self, batch: Batch, values: Array, ids: Array) -> Array:
         return scattered(batch.shape(self.shape), values, ids, self.axis)
 
     def transpose(self, cotangent: Tensor, position: int, values: Tensor, ids: Tensor) -> Tensor:
         return Take(self.axis)(cotangent, ids)
+
+
+class MaximumByIds(Primitive):
+    """(values, ids) -> the largest value for each id, or the type's lowest if there is none.
+
+    Tied values share the gradient.
+    """
+
+    merged_by = "maximum"
+
+    @property
+    def adding(self) -> Linear:
+        """The op that adds the values where this one compares them."""
+        raise NotImplementedError
+
+    def tangent(
+        self, result: Tensor, operands: Sequence[Tensor], tangents: Sequence[Derivative]
+    ) -> Derivative:
+        return self.adding(self._shares(result, operands) * tangents[0], operands[1])
+
+    def cotangent(
+        self, result: Tensor, operands: Sequence[Tensor], cotangent: Tensor, position: int
+    ) -> Derivative:
+        return self._shares(result, operands) * self.adding.transpose(cotangent, 0, *operands)
+
+    def _shares(self, result: Tensor, operands: Sequence[Tensor]) -> Tensor:
+        values, ids = operands
+        chosen = (values == self.adding.transpose(result, 0, values, ids)).astype(values.dtype)
+        ties = self.adding.transpose(self.adding(chosen, ids), 0, values, ids)
+        return chosen / arithmetic.maximum(ties, 1)
+
+
+@dataclass(frozen=True)
+class ScatterMax(Scatter, MaximumByIds):
+    name = "scatter_max"
+
+    @property
+    def adding(self) -> Linear:
+        return ScatterAdd(self.axis, self.shape)
+
+    def evaluate(self, batch: Batch, values: Array, ids: Array) -> Array:
+        lowest = values.dtype.type(leaves.lowest(values.dtype.name))
+        table = np.full(batch.shape(self.shape), lowest)
+        if table.size:
+            valid, places = _places(table.shape, ids, self.axis)
+            np.maximum.at(table, places, np.where(valid, values, lowest))
+        return table
 
 
 def gathered(table: Array, ids: Array, axis: int = 0) -> Array:
@@ -214,15 +268,25 @@ def _slice(x: Tensor, axis: int, item: slice) -> Tensor:
 
 
 def _take_together(x: Tensor, arrays: dict[int, Tensor]) -> Tensor:
+    if len(arrays) == 1:
+        [(axis, indices)] = arrays.items()
+        return take(x, indices, axis)
+    table, ids, axis = lookup(x, arrays)
+    return Take(axis)(table, ids)
+
+
+def lookup(x: Tensor, arrays: dict[int, Tensor]) -> tuple[Tensor, Tensor, int]:
+    """The table, ids and axis of the `Take` that indexes adjacent axes of `x` by these arrays."""
     first, last = min(arrays), max(arrays)
-    if first == last:
-        return take(x, arrays[first], first)
     if list(arrays) == [0, 1] and x.rows and arrays[0].node.op == leaves.Iota(x.rows):
         ids = _from_either_end(arrays[1], x.shape[1])  # x[arange(rows), labels]
-        return Take(1)(x, shapes.broadcast_to(ids, x.shape[:1]))
+        return x, shapes.broadcast_to(ids, x.shape[:1]), 1
     x = shapes.whole_batch(x) if first == 0 else x
     extents = [shapes.fixed_extent(x.type, axis, "be indexed") for axis in arrays]
-    flat: Operand = 0
-    for extent, indices in zip(extents, arrays.values(), strict=True):
-        flat = flat * extent + _from_either_end(indices, extent)
-    return take(x.reshape(*x.shape[:first], math.prod(extents), *x.shape[last + 1 :]), flat, first)
+    ids, *later = map(_from_either_end, arrays.values(), extents)
+    for extent, indices in zip(extents[1:], later, strict=True):
+        ids = ids * extent + indices
+    x = x.reshape(*x.shape[:first], math.prod(extents), *x.shape[last + 1 :])
+    ids = as_ids(ids, x.shape[first], "index") if later else ids
+    ids = shapes.whole_batch(ids) if first else ids
+    return x, shapes.broadcast_to(ids, x.shape[:first] + ids.shape), first

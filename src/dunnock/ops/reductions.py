@@ -68,24 +68,24 @@ class Max(Reduce):
     def _chosen(self, x: Tensor, peak: Tensor) -> Tensor:
         if not self.first:
             return x == peak
-        positions = _positions(x, self.axes)
-        return positions == _earliest(x == peak, positions, self.axes)
+        order = positions(x, self.axes)
+        return order == _earliest(x == peak, order, self.axes)
 
     def _share(self, derivative: Tensor, chosen: Tensor) -> Tensor:
         return derivative if self.first else derivative / sum(chosen, self.axes, keepdims=True)
 
 
-def _positions(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Each element's row-major position among those it is reduced with."""
-    positions = leaves.as_tensor(0)
+def positions(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Each element's row-major position among those along `axes`."""
+    numbers = leaves.as_tensor(0)
     for axis in axes:
         along = shapes.replaced((1,) * (x.ndim - axis), 0, x.shape[axis])
-        positions = positions * x.shape[axis] + leaves.iota(x.shape[axis]).reshape(along)
-    return positions.astype("int32")
+        numbers = numbers * x.shape[axis] + leaves.iota(x.shape[axis]).reshape(along)
+    return numbers.astype("int32")
 
 
-def _earliest(chosen: Tensor, positions: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return -Max(axes)(arithmetic.where(chosen, -positions, -(2**31 - 1)))
+def _earliest(chosen: Tensor, order: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return -Max(axes)(arithmetic.where(chosen, -order, -(2**31 - 1)))
 
 
 def _reduce(op: type[Reduce], x: Operand, axis: Axes, keepdims: bool) -> Tensor:
@@ -191,7 +191,7 @@ def argmax(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Te
     x = leaves.as_tensor(x)
     axes = shapes.as_axes(axis, x.ndim)
     chosen = (x == max(x, axes, keepdims=True)) | arithmetic.isnan(x)
-    result = _earliest(chosen, _positions(x, axes), axes)
+    result = _earliest(chosen, positions(x, axes), axes)
     return elementwise.widened(result if keepdims else shapes.squeeze(result, axes))
 
 

@@ -210,22 +210,29 @@ def close_loop(
 
 
 def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]], state: Any, xs: Any, *, reverse: bool = False
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    state: Any,
+    xs: Any,
+    *,
+    reverse: bool = False,
+    shared: bool = False,
 ) -> tuple[Any, Any]:
     """Run `step(state, x) -> (state, y)` along sequences, giving `(final state, ys)`."""
     xs = tree.map(_as_input, xs, is_leaf=lambda x: isinstance(x, list))
     if any(not isinstance(x.rows, Steps) for x in tree.leaves(xs)):
         time = tree.leaves(xs)[0].shape[1:2]
-        final, ys = scan(step, state, tree.map(sequences.as_sequences, xs), reverse=reverse)
+        xs = tree.map(sequences.as_sequences, xs)
+        final, ys = scan(step, state, xs, reverse=reverse, shared=shared)
         return final, tree.map(lambda y: sequences.padded(y, *time), ys)
 
     require(tree.leaves(xs), "scan needs sequences to run along, even if the step ignores them.")
     layout = shapes.common_extent(x.rows for x in tree.leaves(xs))
-    initial = tree.map(lambda value: _for_each_sample(value, layout), state)
+    initial = tree.map(lambda value: _for_each_sample(value, layout, shared), state)
     before = tree.map(
         lambda s: leaves.placeholder(s.type.with_shape((layout, *s.shape[1:]))), initial
     )
-    returned = step(before, xs)
+    with scope.current().in_step(layout):
+        returned = step(before, xs)
     if not isinstance(returned, tuple) or len(returned) != 2:
         raise ShapeError(f"scan: the step must return (next state, output), not {returned!r}.")
     after, ys = returned
@@ -254,22 +261,24 @@ def final_state(after: Tensor, initial: Tensor, *, reverse: bool) -> Tensor:
     return arithmetic.where(sequences.per_row(sequences.lengths(after) > 0, last), last, initial)
 
 
-def _for_each_sample(state: Any, layout: Steps) -> Tensor:
-    """An initial state with a row per sample. One with no batch axis is shared by all."""
+def _for_each_sample(state: Any, layout: Steps, shared: bool) -> Tensor:
+    """An initial state with a row per sample. Its rank says whether it has them, never its size."""
     state = widening.narrowed(leaves.as_tensor(state))
-    if state.ndim > 1:
-        state = shapes.with_leading(state, layout.samples)
-    if state.rows is None:
-        row = state.shape[1:] if state.ndim > 1 and state.shape[0] == 1 else state.shape
-        return shapes.broadcast_to(state, (layout.samples, *row))
-    require(state.rows == layout.samples, f"scan: an initial state can't have shape {state.shape}.")
-    return state
+    if state.rows is None and (shared or state.ndim < 2):
+        return shapes.broadcast_to(state, (layout.samples, *state.shape))
+    require(
+        state.shape[0] == 1 or shapes.with_leading(state, layout.samples).rows == layout.samples,
+        f"scan: an initial state of shape {state.shape} must have a row for each sequence. If all "
+        "the sequences start from the whole of it, give shared=True.",
+    )
+    return shapes.broadcast_to(state, (layout.samples, *state.shape[1:]))
 
 
 def _same_type(before: Tensor, after: Any) -> Tensor:
     after = leaves.as_tensor(after, before.dtype)
     after = widening.narrowed(after) if before.dtype == "int32" else after
-    shapes.common_extent([*after.shape[:1], before.rows])
+    with scope.current().in_step(sequences.layout_of(before)):
+        after = shapes.with_leading(after, shapes.common_extent([*after.shape[:1], before.rows]))
     if after.type != before.type:
         raise ShapeError(
             f"scan: a state enters the step as {before.type} and leaves as {after.type}. "

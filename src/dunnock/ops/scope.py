@@ -24,6 +24,7 @@ class Scope:
     random_sites: int = 0
     key: Node | None = None  # Inside a loop or `vmap`: the random key of one pass or member.
     frozen: bool = False  # Inside `nn.Frozen`: in evaluation mode, with no weight trained.
+    stepping: Steps | None = None  # Inside a scan's step: the layout that it runs along.
     # For each scan: the nodes that were traced in its step, and their sequences outside it.
     closed_loops: list[dict[Node, Node]] = field(default_factory=list)
 
@@ -34,6 +35,14 @@ class Scope:
             yield
         finally:
             self.frozen = before
+
+    @contextlib.contextmanager
+    def in_step(self, layout: Steps) -> Iterator[None]:
+        before, self.stepping = self.stepping, layout
+        try:
+            yield
+        finally:
+            self.stepping = before
 
     def capacity(self, layout: Steps) -> int:
         """A fixed width that holds any of these sequences. Longer ones cause a new trace."""

@@ -25,7 +25,8 @@ from dunnock.graph.types import (
     require,
     samples_of,
 )
-from dunnock.ops import arithmetic, elementwise, leaves, scope, shapes
+from dunnock.ops import arithmetic, control, elementwise, leaves, scope, shapes
+from dunnock.ops.indexing import MaximumByIds
 from dunnock.ops.primitive import Derivative, Linear, Primitive
 from dunnock.ops.tensor import Operand, Tensor
 
@@ -101,7 +102,7 @@ class MaxSteps(ReduceSteps):
 
 
 @dataclass(frozen=True)
-class Timed(Linear):
+class Timed(Primitive):
     """Pairs each of the `rows` with chosen steps of its own sample's sequence in `layout`."""
 
     mixes_rows = True
@@ -123,7 +124,7 @@ class Timed(Linear):
 
 
 @dataclass(frozen=True)
-class TakeSteps(Timed):
+class TakeSteps(Timed, Linear):
     """Steps (layout, *item) at times (rows, *any) -> (rows, *any, *item); zeros past the ends."""
 
     name = "take_steps"
@@ -142,7 +143,7 @@ class TakeSteps(Timed):
 
 
 @dataclass(frozen=True)
-class ScatterSteps(Timed):
+class ScatterSteps(Timed, Linear):
     """Adds values into sequences of zeros, where `TakeSteps` would read them."""
 
     name = "scatter_steps"
@@ -163,6 +164,25 @@ class ScatterSteps(Timed):
 
     def transpose(self, cotangent: Tensor, position: int, values: Tensor, times: Tensor) -> Tensor:
         return take_steps(cotangent, times)
+
+
+@dataclass(frozen=True)
+class ScatterMaxSteps(MaximumByIds, Timed):
+    name = "scatter_max_steps"
+
+    @property
+    def adding(self) -> Linear:
+        return ScatterSteps(self.layout, self.rows)
+
+    def infer(self, values: Type, times: Type) -> Type:
+        return self.adding.infer(values, times)
+
+    def evaluate(self, batch: Batch, values: Array, times: Array) -> Array:
+        shape = (batch.size(self.layout), *values.shape[times.ndim :])
+        result = np.full(shape, leaves.lowest(values.dtype.name), values.dtype)
+        valid, places = self.places(batch, times)
+        np.maximum.at(result, places, values[valid])
+        return result
 
 
 @dataclass(frozen=True)
@@ -297,6 +317,45 @@ def take_steps(x: Tensor, times: Tensor) -> Tensor:
     if times.dtype == "int64":  # Don't let a distant time wrap into range.
         times = arithmetic.clip(times, -1, MAXIMUM_LENGTH)
     return TakeSteps(layout, rows)(x, times.astype("int32"))
+
+
+def put_steps(values: Operand, times: Tensor, like: Tensor, *, combine: str = "add") -> Tensor:
+    """Sequences as long as `like`, with each row of `values` added at its time in its own sample.
+
+    `combine` may also be "mean" or "max". A step that gets nothing is 0, and a time that isn't in
+    the sequence raises.
+    """
+    require(combine in ("add", "mean", "max"), f"combine is add, mean or max; not {combine!r}.")
+    layout = layout_of(like, "put_steps")
+    [values] = arithmetic.promote(values, accepts=FLOATS if combine == "mean" else NUMBERS)
+    times = shapes.with_leading(elementwise.unwidened(leaves.as_tensor(times)), layout.samples)
+    if times.rows is None:
+        raise ShapeError(f"The times need a row for each sample or step, not shape {times.shape}.")
+    if values.ndim:
+        values = shapes.with_leading(values, shapes.common_extent([values.shape[0], times.rows]))
+    else:
+        values = shapes.broadcast_to(values, times.shape)
+    require(
+        values.shape[: times.ndim] == times.shape,
+        f"Times of shape {times.shape} aren't for the leading axes of values of {values.shape}.",
+    )
+    ends = spread(lengths(like), times) if isinstance(times.rows, Steps) else lengths(like)
+    valid = (times >= 0) & (times < per_row(ends, times))
+    if times.is_float:
+        valid &= times == arithmetic.floor(times)
+    message = "put_steps: the time {} is not a step of the sequence"
+    add, times = (
+        ScatterSteps(layout, times.rows),
+        control.check(times, valid, message).astype("int32"),
+    )
+    if combine == "add":
+        return add(values, times)
+    counts = add(leaves.ones_like(times), times)
+    if combine == "mean":
+        total = add(values, times)
+        return total / per_row(arithmetic.maximum(counts, 1), total)
+    peak = ScatterMaxSteps(layout, add.rows)(values, times)
+    return arithmetic.where(per_row(counts > 0, peak), peak, 0)
 
 
 def first_step(x: Tensor) -> Tensor:

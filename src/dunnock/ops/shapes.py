@@ -208,6 +208,9 @@ def common_extent(extents: Iterable[Any]) -> Any:
     layouts = [extent for extent in distinct if isinstance(extent, Steps)]
     if len(layouts) > 1:
         raise LayoutError(*layouts[:2])
+    if layouts and layouts[0] == scope.current().stepping:  # A step has a row for each sequence.
+        samples = layouts[0].samples
+        distinct = [extent for extent in distinct if extent not in (samples, _known_count(samples))]
     # Where the batch size is known, an array with that many rows has one for each sample.
     counts = [_known_count(extent) for extent in distinct if isinstance(extent, Samples)]
     distinct = [extent for extent in distinct if extent not in counts]
@@ -234,7 +237,15 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def with_leading(x: Tensor, extent: Any) -> Tensor:
-    """`x` with rows of samples, if `extent` is those and `x` has that fixed number of rows."""
+    """`x` with rows of samples, if `extent` is those and `x` has that fixed number of rows.
+
+    In a scan's step, `extent` may be its steps: each then gets its own sequence's row.
+    """
+    if isinstance(extent, Steps) and extent == scope.current().stepping:
+        from dunnock.ops import sequences  # It builds on this module, so it loads later.
+
+        x = with_leading(x, extent.samples)
+        return sequences.Spread(extent)(x) if x.rows == extent.samples else x
     if isinstance(extent, Samples) and x.shape[:1] == (_known_count(extent),):
         return indexing.Take(0)(x, leaves.iota(extent))
     return x

@@ -73,6 +73,14 @@ class Tensor:
         """The tensor with its last two axes exchanged."""
         return shapes.swapaxes(self, -1, -2)
 
+    @property
+    def at(self) -> assignment.At:
+        """`x.at[index].set(values)`, `.add` and `.max` give a copy with those elements changed.
+
+        Where an index repeats, every value is added or compared, and the last is set.
+        """
+        return assignment.At(self)
+
     def astype(self, dtype: Any) -> Tensor:
         """The values in another element type. `float` means the float type in use."""
         result = elementwise.cast(self, dtype)
@@ -121,6 +129,9 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tensor:
         return indexing.subscript(self, key)
+
+    def __setitem__(self, key: Any, values: Operand) -> NoReturn:
+        raise TypeError("A tensor can't be changed in place. Write x = x.at[index].set(values).")
 
     def __neg__(self) -> Tensor:
         return arithmetic.negative(self)
@@ -289,6 +300,7 @@ def _namesake(function: Any) -> Any:
 
 from dunnock.ops import (  # noqa: E402
     arithmetic,
+    assignment,
     bitwise,
     elementwise,
     indexing,

@@ -125,16 +125,22 @@ def while_loop(
 
 
 def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]], state: Any, xs: Any, *, reverse: bool = False
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    state: Any,
+    xs: Any,
+    *,
+    reverse: bool = False,
+    shared: bool = False,
 ) -> Any:
     """Run `step(state, x) -> (state, y)` along sequences, giving `(final state, ys)`.
 
-    `xs` is sequences, or a tuple or dict of them. The state has a row for each sequence, or is one
-    row for all; it may be nested too. The step sees one row per sequence and must not mix them.
+    `xs` is sequences, or a tuple or dict of them. The state may be nested too. A part with two or
+    more axes has a row for each sequence, unless it is `shared`; a number or a vector always is.
+    The step sees one row per sequence, of what it captures too, and must not mix them.
     """
     if not scope.is_tracing():
         xs = trees.map(Ragged, xs, is_leaf=lambda value: isinstance(value, list))
-    return jit(functools.partial(scans.scan, step, reverse=reverse))(state, xs)
+    return jit(functools.partial(scans.scan, step, reverse=reverse, shared=shared))(state, xs)
 
 
 class custom_vjp:

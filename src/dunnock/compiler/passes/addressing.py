@@ -29,8 +29,8 @@ def _address(node: Node) -> Node | None:
             return Node(PutRows(layout.samples, combine), node.inputs[0], Owners(layout)().node)
         case sequences.TakeSteps(layout):
             return Node(TakeRows(sparse=True), node.inputs[0], rows_at(layout, node.inputs[1]))
-        case sequences.ScatterSteps(layout):
-            put = PutRows(layout, "add", sparse=True)
+        case sequences.ScatterSteps(layout) | sequences.ScatterMaxSteps(layout):
+            put = PutRows(layout, node.op.merged_by, sparse=True)
             return Node(put, node.inputs[0], rows_at(layout, node.inputs[1]))
         case sequences.StepWindows() as op:
             padded, firsts = _window_rows(op)

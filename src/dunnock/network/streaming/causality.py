@@ -47,7 +47,7 @@ def require_causal(graph: Graph, memories: Container[Steps] = ()) -> None:
                 )
             case sequences.ScatterSteps() if not overlapping(node):
                 reason = "works on whole sequences"
-            case sequences.FoldSteps() | leaves.Count():
+            case sequences.FoldSteps() | sequences.ScatterMaxSteps() | leaves.Count():
                 reason = "works on whole sequences"
             case attention.WeightedSums(for_keys=True):
                 reason = "takes a gradient through attention"
