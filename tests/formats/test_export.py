@@ -69,6 +69,10 @@ NETS = {
         ],
         dn.Input(19),
     ),
+    "matrices": (
+        lambda: [nn.Dense(25), lambda x: dn.linalg.inv(x.reshape(-1, 5, 5) + 9 * dn.eye(5))],
+        dn.Input(3),
+    ),
     "image": (
         lambda: [
             nn.Conv2d(6, 3, padding=1),

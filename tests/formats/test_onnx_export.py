@@ -38,6 +38,8 @@ def gradient_of(function):
 NETS = {
     "mlp": (lambda: nn.Sequential(mlp(5, 3), nn.Dropout(0.5), nn.LayerNorm(), dn.softmax), VECTOR),
     "functions": (lambda: functions, VECTOR),
+    "assignments": (lambda: lambda x: x.at[:, [1, 1, 4]].set(x[:, 3:]).at[:, [0, 0]].max(x[:, 1:3]), VECTOR),
+    "graph": (lambda: lambda x: dn.put_steps(x, dn.times(x) // 2, x, combine="max"), STEPS),
     "across the batch": (lambda: lambda x: x - x.mean(0), VECTOR),
     "convolutions": (
         lambda: nn.Sequential(

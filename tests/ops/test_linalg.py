@@ -285,3 +285,19 @@ def test_mapping_only_the_right_hand_side_factors_once(rng, executables):
     assert_close(dn.vmap(linalg.solve, (None, 0))(a, b), np.linalg.solve(a, b))
     factored = [x.shape for x in executables[0].graph.nodes if x.op == Eliminate("lu")]
     assert set(factored) == {(2, 6, 7)}
+
+
+def test_a_masked_sample_needs_no_factor(rng):
+    def likelihood(output, target):
+        covariance = output[:, :, None] * output[:, None] + target[:, :, None] * dn.eye(2)
+        return linalg.cholesky(covariance).sum((1, 2)) + linalg.slogdet(covariance).logabsdet
+
+    def masked(output, target):
+        return dn.losses.Masked(likelihood(output, target), target[:, 0] > 0)
+
+    x, target, weights = rng.standard_normal((3, 2)), np.array([[1, 2], [-9, 0], [3, 1.0]]), []
+    for loss, kept in ((masked, [0, 1, 2]), (likelihood, [0, 2])):
+        model = dn.Model(nn.Dense(2), dn.Input(2), seed=0, backend="numpy")
+        dn.Trainer(model, loss, dn.optim.sgd(0.1)).step(x[kept], target[kept])
+        weights.append(model.get_weights())
+    assert_close(*weights)

@@ -18,7 +18,8 @@ from dunnock.compiler.llvm.target import CACHE_LINE, odd_multiple
 from dunnock.compiler.plan import Call, TimeLoop
 from dunnock.graph.types import Rows, Steps
 
-_LEAST_SCATTERED_WORK = 96  # For less in a row, finding its owner costs more than is saved.
+# Finding a row's owner pays once the row's work, times the number of threads, is this much.
+LEAST_SCATTERED_WORK = 192
 _IDS_AT_ONCE = 1024
 
 
@@ -70,7 +71,7 @@ def scatter_of(call: Call) -> Scatter | None:
     assert isinstance(nest, Nest)
     steps = row_strides(nest)
     shared = {store.access for store in nest.stores if not steps[store.access]}
-    if len(shared) != 1 or nest.work < _LEAST_SCATTERED_WORK:
+    if len(shared) != 1:
         return None
     table, rows = nest.accesses[slot := shared.pop()], call.views[slot].buffer.type.rows
     if not table.lookup or not isinstance(rows, Steps):

@@ -224,9 +224,10 @@ class RowRangeWriter(StageWriter):
         code, scatter, pointers = self.code, row_ranges.scatter_of(call), self._pointers(call)
         assert scatter and isinstance(call.kernel, Nest)
         count, ranges = code.index(self._count(call)), self.team * rounds_of(call)
-        with code.when(~self.by_rows):
+        divided = self.by_rows & (self.team * call.kernel.work >= row_ranges.LEAST_SCATTERED_WORK)
+        with code.when(~self.by_rows | (~divided & (self.member + round_).equals(0))):
             self._call(call, count, pointers)
-        with code.when(self.by_rows):
+        with code.when(divided):
             height = (self.frame.count(self.part, scatter.rows) + ranges - 1) // ranges
             height = height.at_least(scatter.reach)
             first = (self.member * rounds_of(call) + round_) * height

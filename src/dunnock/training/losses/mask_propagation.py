@@ -17,6 +17,8 @@ from dunnock.ops.arithmetic import where
 from dunnock.ops.control import ByMode, Check
 from dunnock.ops.elementwise import Mark, Pointwise
 from dunnock.ops.indexing import Take
+from dunnock.ops.arranging import diagonal_numbers
+from dunnock.ops.matrices import MatrixOp
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.scan import Result, Scan
@@ -50,6 +52,9 @@ def without_left_out(values: Tensor, kept: Tensor) -> Tensor:
     for node in nodes:
         given = zip(node.inputs, by_operand[node], strict=True)
         operands = [_zeroed(Tensor(cut.get(x, x)), mask) for x, mask in given]
+        if isinstance(node.op, MatrixOp) and (own := by_operand[node][0]) is not None:
+            identity = diagonal_numbers(operands[0]) == 0  # Zeros would have no factors.
+            operands[0] = where(own, operands[0], identity)
         if isinstance(node.op, Check) and (own := needed[node]) is not None:
             operands[1] = operands[1] | ~own
         cut[node] = node.with_inputs(x.node for x in operands)
@@ -101,6 +106,8 @@ def _needed_of(node: Node, position: int, needed: Tensor) -> Needed:
     shared = int(bool(node.rows))
     if isinstance(op, Take):
         shared = len(operand.shape) if position else op.axis
+    elif isinstance(op, MatrixOp):
+        shared = len(operand.shape) - 2
     elif isinstance(op, Contract):
         alike = map(str.__eq__, op.result, op.right if position else op.left)
         shared = sum(itertools.takewhile(bool, alike))

@@ -83,7 +83,7 @@ def emit(b: OnnxBuilder, node: Node) -> str | None:
             return _contract(b, node, node.op)
         case indexing.Take(axis):
             return _take(b, node, axis)
-        case indexing.ScatterAdd(axis):
+        case indexing.Scatter(axis):
             ids = node.inputs[1]
             valid, safe = _bounded(b, x[1], ids.dtype, node.shape[axis])
             return _scatter_valid(b, node, valid, safe, b.axis(ids, len(ids.shape)), axis)
@@ -183,10 +183,10 @@ def _bounded(b: OnnxBuilder, ids: str, dtype: str, count: Any) -> tuple[str, str
     return valid, b.op("Where", valid, ids, 0)
 
 
-def _kept_where(b: OnnxBuilder, x: str, valid: str, rank: int, item: Any, dtype: str) -> str:
-    """`x` with zeros for each item that isn't `valid`, which has `rank` axes."""
+def _kept_where(b: OnnxBuilder, x: str, valid: str, rank: int, item: Any, dtype: str, fill: Any = 0) -> str:
+    """`x` with `fill` for each item that isn't `valid`, which has `rank` axes."""
     return b.where(
-        b.unsqueeze(valid, range(rank, rank + len(item))), x, b.constant(0, dtype), dtype
+        b.unsqueeze(valid, range(rank, rank + len(item))), x, b.constant(fill, dtype), dtype
     )
 
 
@@ -206,24 +206,29 @@ def _take(b: OnnxBuilder, node: Node, axis: int) -> str:
     return y if checked else _kept_where(b, y, valid, rank, item, node.dtype)
 
 
+def _blank(scatter: Node) -> Any:
+    return 0 if scatter.op.merged_by == "add" else leaves.lowest(scatter.dtype)
+
+
 def _scatter_valid(b: OnnxBuilder, node: Node, valid: str, ids: str, rank: int, axis: int) -> str:
     """Scatters the first operand along `axis`, without its padding and the ids not `valid`."""
     source, item = node.inputs[0], node.shape[axis + 1 :]
-    values = _kept_where(b, b.masked(b.names[source], source.type), valid, rank, item, node.dtype)
+    values = b.masked(b.names[source], source.type, _blank(node))
+    values = _kept_where(b, values, valid, rank, item, node.dtype, _blank(node))
     return _scatter(b, node, values, ids, b.axis(node, axis), item)
 
 
 def _scatter(b: OnnxBuilder, node: Node, values: str, ids: str, shared: int, item: Any) -> str:
-    """Zeros shaped as `node`, plus the items of `values` at `ids`, after the `shared` axes."""
+    """The sums or maxima of the items of `values` by their `ids`, after the `shared` axes."""
     shape, flat = b.shape(node.shape), (-1, math.prod(item))
     values = b.reshape(values, shared, flat)
     ids = b.op("Expand", b.reshape(ids, shared, (-1, 1)), b.op("Shape", values))
     if b.inside:
         shape = b.op("Concat", b.op("Shape", values, end=1), list(node.shape[1:]), axis=0)
-    zeros = b.reshape(b.op("Expand", b.constant(0, node.dtype), shape), shared, flat)
-    return b.op(
-        "Reshape", b.op("ScatterElements", zeros, ids, values, axis=shared, reduction="add"), shape
-    )
+    blank = b.reshape(b.op("Expand", b.constant(_blank(node), node.dtype), shape), shared, flat)
+    reduction = "add" if node.op.merged_by == "add" else "max"
+    y = b.op("ScatterElements", blank, ids, values, axis=shared, reduction=reduction)
+    return b.op("Reshape", y, shape)
 
 
 def _positions(op: windows.Sliding, extents: Any) -> Any:
@@ -257,7 +262,7 @@ def _along_time(b: OnnxBuilder, node: Node) -> str | None:
             return b.op("ReduceSum", b.masked(x[0], node.inputs[0].type), [1], keepdims=0)
         case sequences.MaxSteps():
             return b.op("ReduceMax", b.masked(x[0], node.inputs[0].type, -np.inf), [1], keepdims=0)
-        case sequences.TakeSteps(layout) | sequences.ScatterSteps(layout):
+        case sequences.Timed(layout):
             source, times = node.inputs
             if _is_every_step(times, layout):
                 return x[0]
