@@ -14,7 +14,7 @@ from typing import Any
 from dunnock.compiler.buffers import Buffer, Home
 from dunnock.compiler.cpu.frame import Program, Word
 from dunnock.compiler.cpu.row_ranges import Sharing, rounds_of, sharing_of
-from dunnock.compiler.cpu.schedule import Mode, RangeCall, Task
+from dunnock.compiler.cpu.schedule import THREAD_WORK, Mode, RangeCall, Task
 from dunnock.compiler.cpu.threads import Shared
 from dunnock.compiler.kernels import Attention
 from dunnock.compiler.llvm.builder import (
@@ -118,6 +118,8 @@ class _Batching:
         self.work_per_row = _work_per_row(program.schedule.calls)
         fixed = (call for call in program.schedule.calls if not call.rows)
         self.fixed_work = sum(x.work if isinstance(x, RangeCall) else x.kernel.work for x in fixed)
+        # A loop may run for long, so a call that has one must not keep the GIL.
+        self.fixed_work += THREAD_WORK * any(stage.loop for stage in program.schedule.stages)
 
     def measure(self) -> None:
         code, frame = self.code, self.frame

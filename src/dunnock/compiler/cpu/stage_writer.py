@@ -68,7 +68,7 @@ class StageWriter:
         return self.frame.count(self.part, call.rows) if call.rows else 1
 
     def _pointer(self, view: StridedView) -> Pointer:
-        return self._buffer(view.buffer) + view.offset
+        return self.frame.moved(self._buffer(view.buffer), view)
 
     def _buffer(self, buffer: Buffer) -> Pointer:
         total = buffer.home is Home.PARTIAL and buffer not in self.written
@@ -79,7 +79,7 @@ class StageWriter:
         self, call: Call, find: Callable[[Buffer], Pointer] | None = None
     ) -> list[Pointer]:
         found = functools.cache(find or self._buffer)
-        return [found(view.buffer) + view.offset for view in call.views]
+        return [self.frame.moved(found(view.buffer), view) for view in call.views]
 
     def _call(
         self, call: Call, rows: Index, pointers: Sequence[Pointer], heads: Sequence[Index] = ()

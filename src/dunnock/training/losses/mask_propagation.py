@@ -14,10 +14,10 @@ from dunnock.graph.types import Samples, Steps, Type
 from dunnock.network.logits import Probabilities
 from dunnock.ops import leaves, reductions, sequences, shapes
 from dunnock.ops.arithmetic import where
+from dunnock.ops.arranging import diagonal_numbers
 from dunnock.ops.control import ByMode, Check
 from dunnock.ops.elementwise import Mark, Pointwise
 from dunnock.ops.indexing import Take
-from dunnock.ops.arranging import diagonal_numbers
 from dunnock.ops.matrices import MatrixOp
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract

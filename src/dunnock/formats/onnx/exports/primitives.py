@@ -183,7 +183,9 @@ def _bounded(b: OnnxBuilder, ids: str, dtype: str, count: Any) -> tuple[str, str
     return valid, b.op("Where", valid, ids, 0)
 
 
-def _kept_where(b: OnnxBuilder, x: str, valid: str, rank: int, item: Any, dtype: str, fill: Any = 0) -> str:
+def _kept_where(
+    b: OnnxBuilder, x: str, valid: str, rank: int, item: Any, dtype: str, fill: Any = 0
+) -> str:
     """`x` with `fill` for each item that isn't `valid`, which has `rank` axes."""
     return b.where(
         b.unsqueeze(valid, range(rank, rank + len(item))), x, b.constant(fill, dtype), dtype
