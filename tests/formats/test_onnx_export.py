@@ -42,7 +42,6 @@ NETS = {
         lambda: lambda x: x.at[:, [1, 1, 4]].set(x[:, 3:]).at[:, [0, 0]].max(x[:, 1:3]),
         VECTOR,
     ),
-    "graph": (lambda: lambda x: dn.put_steps(x, dn.times(x) // 2, x, combine="max"), STEPS),
     "across the batch": (lambda: lambda x: x - x.mean(0), VECTOR),
     "convolutions": (
         lambda: nn.Sequential(
@@ -80,6 +79,7 @@ NETS = {
 }
 # These add values at computed places, which goes out as ScatterElements and doesn't come back.
 DERIVATIVES = {
+    "graph": (lambda: gradient_of(lambda x: dn.put_steps(x, dn.times(x) // 2, x, combine="max")), STEPS),
     "fold": (lambda: gradient_of(nn.Conv2d(2, 3, stride=2)), IMAGE),
     "scatter": (lambda: gradient_of(lambda x: x[:, [0, 2, 2]]), VECTOR),
     "fold steps": (

@@ -22,6 +22,7 @@ def test_linear_algebra(size, rng):
     assert_matches_on_gpu(dn.value_and_grad(factored), rng.standard_normal((5, size, size)))
 
 
+@pytest.mark.slow
 def test_small_matrices_in_a_loop_stay_on_the_gpu(rng, executables):
     require_driver()
 

@@ -131,6 +131,7 @@ def test_qr_has_numpys_modes_and_signs(shape, rng):
     assert_close(ours, [np.linalg.qr(a, mode) for mode in modes])
 
 
+@pytest.mark.slow
 def test_options_and_broadcasting(rng):
     a, b = rng.standard_normal((5, 5)) + 5 * np.eye(5), rng.standard_normal((2, 5, 3))
 
@@ -149,7 +150,7 @@ def test_options_and_broadcasting(rng):
     assert_close(ours, np.linalg.solve(np.triu(a, 1).T + np.eye(5), b))
 
 
-@pytest.mark.parametrize("size", [2, 6, *slow(260)])
+@pytest.mark.parametrize("size", [2, *slow(6, 260)])
 def test_a_missing_factor_raises(size, rng):
     singular = rng.standard_normal((size, size))
     singular[:, 1] = 0
@@ -271,6 +272,7 @@ def test_rows_of_a_network_share_one_matrix_and_name_the_bad_sample(size, rng, t
         model.predict(x)
 
 
+@pytest.mark.slow
 def test_a_network_may_factor_a_matrix_over_its_batch(rng):
     def net(x):
         return linalg.solve(x @ x.T + dn.eye(x.shape[0]), x)

@@ -73,7 +73,7 @@ def test_scatters_are_shared_too(name, rng, executables):
 
 
 def test_a_short_sequence_stays_on_one_thread(monkeypatch):
-    monkeypatch.undo()
+    monkeypatch.undo()  # Of `always_shard`.
     dn.set_threads(3)
     model = dn.Model(nn.Dense(64), dn.Input(64, sequence=True))
     for length, threads in ((10, 1), (20_000, 3)):

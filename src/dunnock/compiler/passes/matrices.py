@@ -134,12 +134,17 @@ def _by_kernel(op: matrices.MatrixOp, a: Tensor, *others: Tensor) -> Tensor | No
             factors, _, order = _once_for_each_matrix(_lu, a)
             pivots = arranging.diagonal(factors, 0, -2, -1)
             inversions = arranging.triu(order[..., None] > order[..., None, :]).sum((-2, -1))
-            parity = (1 - inversions % 2 * 2).astype(a.dtype)
-            flips = ((pivots < 0).sum(-1) % 2).astype(a.dtype)
-            sign = parity * (1 - 2 * flips) * arithmetic.sign(abs(pivots).min(-1))
+            parity = _alternating(inversions, a.dtype)
+            sign = parity * _alternating((pivots < 0).sum(-1), a.dtype)
+            sign *= arithmetic.sign(abs(pivots).min(-1))
             log = arithmetic.log(abs(pivots)).sum(-1)
             return _determinant(form, sign, log, parity * aggregates.prod(pivots, -1))
     return None
+
+
+def _alternating(count: Tensor, dtype: str) -> Tensor:
+    """`(-1) ** count`."""
+    return 1 - 2 * (count.astype("int32") % 2).astype(dtype)
 
 
 def _lu(a: Tensor) -> list[Tensor]:
