@@ -144,7 +144,8 @@ def _steps(y):
 
 BROADCASTS = [(1, 1, 1), (0, 0, 1), (0, 1, 1), (1, 0, 1), (1, 1, 0), (1, 0, 0), (0, 0, 0)]
 NATIVE, GPU = ("128", "256", "512"), ("cuda",)
-EXPORTED = ("x86-64", "aarch64", "armv7", "cortex-m4f", "wasm")
+FLOAT32_ONLY = ("cortex-m0plus", "cortex-m4f", "cortex-m33", "riscv32")
+EXPORTED = ("x86-64", "aarch64", "armv7", "cortex-m7", "riscv64", "wasm", *FLOAT32_ONLY)
 
 
 @dataclass(frozen=True)
@@ -240,7 +241,7 @@ def cases(seed, targets, parts=6):
 
     remaining = pairs()
     for target in itertools.cycle(targets):
-        dtype = "float32" if target == "cortex-m4f" else choice(["float32", *FLOATS])
+        dtype = "float32" if target in FLOAT32_ONLY else choice(["float32", *FLOATS])
         chosen = tuple(part(*pair, dtype) for pair in itertools.islice(remaining, parts))
         shape = choice([1, 2, 5, 19, 50]), choice([1, 1, 2, 3, 9]), int(rng.integers(1, 50))
         rows = "samples" if target in EXPORTED else choice(["fixed", "samples", "steps"])

@@ -17,8 +17,24 @@ from dunnock.formats.objects.targets import TARGETS
 from dunnock.runtime.native import llvm
 
 HOST_SYSTEM = {"win32": "windows", "darwin": "macos"}.get(sys.platform, "linux")
-CORTEX_M4F_FLAGS = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
-_BOARD = Path(__file__).with_name("cortex_m4f")
+FLAGS = {
+    "cortex-m0plus": ["-mcpu=cortex-m0plus", "-mthumb", "-mfloat-abi=soft"],
+    "cortex-m4f": ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"],
+    "cortex-m7": ["-mcpu=cortex-m7", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv5-d16"],
+    "cortex-m33": ["-mcpu=cortex-m33", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv5-sp-d16"],
+    "riscv32": ["-march=rv32imac", "-mabi=ilp32"],
+}
+_BOARDS = {
+    # The micro:bit's Cortex-M0 has the same instructions. It is given more memory.
+    "cortex-m0plus": "microbit -global nrf51-soc.flash-size=0x400000"
+    " -global nrf51-soc.sram-size=0x200000",
+    "cortex-m4f": "mps2-an386",
+    "cortex-m7": "mps2-an500",
+    "cortex-m33": "mps2-an505",
+}
+# Cores with nothing beyond what the target assumes.
+_CORES = {"armv7": "cortex-a7", "riscv32": "sifive-e31", "riscv64": "sifive-u54"}
+_CORTEX_M, _RISCV32 = (Path(__file__).with_name(name) for name in ("cortex_m4f", "riscv32"))
 _WINE = {
     "WINEPREFIX": os.environ.get("WINEPREFIX", str(ROOT / "build/windows/prefix")),
     "WINEDEBUG": "-all",
@@ -46,8 +62,8 @@ def host_compiler():
 def run_c(*arguments, folder, target=None, system=None, check=True, **board):
     """Compile `arguments`, such as "main.c", "net.o" and flags, for a platform, and run them."""
     arguments = "-Wall", "-Werror", *arguments, "-o", "main.exe"
-    if target == "cortex-m4f":
-        return _run_on_cortex_m4f(arguments, folder, check, **board)
+    if target in _BOARDS:
+        return _run_on_cortex_m(target, arguments, folder, check, **board)
     host = llvm.host()
     chosen = TARGETS.get(target, host)
     system = system or ("linux" if target else HOST_SYSTEM)
@@ -62,24 +78,30 @@ def run_c(*arguments, folder, target=None, system=None, check=True, **board):
     elif system == "windows":
         Path(_WINE["WINEPREFIX"]).mkdir(parents=True, exist_ok=True)
         compiler, runner = [program("x86_64-w64-mingw32-gcc")], [program("wine")]
+    elif target == "riscv32":
+        compiler = [program("riscv64-unknown-elf-gcc"), *FLAGS[target], "-ffreestanding"]
+        compiler += ["-nostdlib", "-I", _RISCV32, _RISCV32 / "start.c"]
+        arguments, runner = (*arguments, "-lgcc"), [program("qemu-riscv32"), "-cpu", _CORES[target]]
     else:
         machine, abi = ("arm", "gnueabihf") if target == "armv7" else (chosen.architecture, "gnu")
         if chosen.has("avx512f"):
             pytest.skip("QEMU has no AVX-512")
         compiler = [program(f"{machine}-linux-{abi}-gcc"), "-static"]
-        runner = [program(f"qemu-{machine}"), "-cpu", "cortex-a7" if target == "armv7" else "max"]
+        runner = [program(f"qemu-{machine}"), "-cpu", _CORES.get(target, "max")]
     run(*compiler, *arguments, folder=folder)
     return run(*runner, Path(folder) / "main.exe", folder=folder, check=check, **_WINE)
 
 
-def _run_on_cortex_m4f(arguments, folder, check, flash=2**22, ram=2**22, stack=2**18):
+def _run_on_cortex_m(target, arguments, folder, check, flash=2**22, ram=2**21, stack=2**18):
     """Linking fails if the program exceeds `flash` or `ram`, which includes the `stack`."""
-    sizes = {"flash": flash, "ram": ram, "stack": stack}
-    linking = [f"-Wl,--defsym={name}_bytes={size}" for name, size in sizes.items()]
-    linking += ["-T", _BOARD / "board.ld", "-nostartfiles", "--specs=rdimon.specs"]
-    compiler = program("arm-none-eabi-gcc"), *CORTEX_M4F_FLAGS
-    run(*compiler, *linking, _BOARD / "start.c", *arguments, folder=folder)
-    board = "-M", "mps2-an386", "-nodefaults", "-display", "none", "-semihosting"
+    symbols = {"flash_bytes": flash, "ram_bytes": ram, "stack_bytes": stack}
+    if target == "cortex-m33":  # It starts in the secure state, whose memory has other addresses.
+        symbols |= {"flash_start": 0x10000000, "ram_start": 0x38000000}
+    linking = [f"-Wl,--defsym={name}={value}" for name, value in symbols.items()]
+    linking += ["-T", _CORTEX_M / "board.ld", "-nostartfiles", "--specs=rdimon.specs"]
+    compiler = program("arm-none-eabi-gcc"), *FLAGS[target]
+    run(*compiler, *linking, _CORTEX_M / "start.c", *arguments, folder=folder)
+    board = "-M", *_BOARDS[target].split(), "-nodefaults", "-display", "none", "-semihosting"
     emulator = program("qemu-system-arm"), *board, "-kernel", "main.exe"
     return run(*emulator, folder=folder, check=check)
 

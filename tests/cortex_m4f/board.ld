@@ -1,7 +1,7 @@
 /* The stack is at the bottom of RAM, so that overflowing it is a fault. */
 MEMORY {
-    FLASH : ORIGIN = 0, LENGTH = flash_bytes
-    RAM : ORIGIN = 0x20000000, LENGTH = ram_bytes
+    FLASH : ORIGIN = DEFINED(flash_start) ? flash_start : 0, LENGTH = flash_bytes
+    RAM : ORIGIN = DEFINED(ram_start) ? ram_start : 0x20000000, LENGTH = ram_bytes
 }
 ENTRY(reset)
 SECTIONS {

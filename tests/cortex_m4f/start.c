@@ -1,4 +1,4 @@
-/* Start-up for QEMU's mps2-an386 board. Files and the exit status go through semihosting. */
+/* Start-up for QEMU's Cortex-M boards. Files and the exit status go through semihosting. */
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -8,8 +8,10 @@ void initialise_monitor_handles(void);
 int main(void);
 
 void reset(void) {
+#ifdef __ARM_FP
     *(volatile unsigned *)0xE000ED88 |= 0xF << 20; /* Turn the FPU on. */
     __asm__ volatile("dsb; isb");
+#endif
     memcpy(data_start, data_in_flash, data_end - data_start);
     memset(data_end, 0, bss_end - data_end);
     initialise_monitor_handles();

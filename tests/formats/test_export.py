@@ -1,11 +1,12 @@
 """Object code, linked into C programs and run: on the host, and under emulation."""
 
+import re
 import shutil
 
 import numpy as np
 import pytest
 from support import ROOT, assert_close, program, run_python
-from toolchains import CORTEX_M4F_FLAGS, host_compiler, run, run_c, run_node
+from toolchains import FLAGS, host_compiler, run, run_c, run_node
 
 import dunnock as dn
 from dunnock import nn
@@ -105,6 +106,10 @@ NETS = {
 }
 
 
+WITHOUT_FPU, SOFT_FLOAT_HELPER = ("cortex-m0plus", "riscv32"), re.compile(rb"__aeabi_\w+|__\w+sf\w*")
+SMALL_TARGETS = "cortex-m0plus", "cortex-m7", "cortex-m33", "riscv32", "riscv64"
+
+
 def case(name, rng):
     layers, declared = NETS[name]
     model = dn.Model(nn.Sequential(*layers()), declared)
@@ -126,6 +131,11 @@ def run_in_c(name, x, report, folder, **platform):
     ("name", "target", "system"),
     [(name, target, None) for name in NETS for target in (None, "x86-64", "aarch64", "cortex-m4f")]
     + [(name, "armv7", None) for name in ("dense", "image", "stream", "quotients")]
+    + [
+        pytest.param(name, target, None, marks=[] if name == "stream" else pytest.mark.slow)
+        for name in NETS
+        for target in SMALL_TARGETS
+    ]
     + [("stream", "x86-64-v3", "linux"), ("image", "x86-64-v4", None)]
     + [
         pytest.param(name, target, "windows", marks=pytest.mark.slow)  # Wine is slow to start.
@@ -137,7 +147,8 @@ def test_c_programs_get_the_models_outputs(name, target, system, tmp_path, rng):
     report = model.export(tmp_path / "net.o", name="net", target=target, system=system)
     result = run_in_c(name, x, report, tmp_path, target=target, system=system)
     assert result.returncode == 0, result.stderr
-    assert run(program("nm"), "--undefined-only", "net.o", folder=tmp_path).stdout == b""
+    needed = run(program("nm"), "--undefined-only", "-j", "net.o", folder=tmp_path).stdout.split()
+    assert all(target in WITHOUT_FPU and SOFT_FLOAT_HELPER.fullmatch(each) for each in needed)
     outputs = np.fromfile(tmp_path / "y", np.float32).reshape(-1, *expected.shape)
     assert_close(list(outputs), [expected] * (1 + (name in ("stream", "attention"))))
 
@@ -152,9 +163,10 @@ CLANG_TARGETS = {
     ("aarch64", "macos"): ["--target=arm64-apple-macos11", "-Wl,-fatal_warnings"],
     ("x86-64", "macos"): ["--target=x86_64-apple-macos11", "-Wl,-fatal_warnings"],
     ("x86-64", "windows"): ["--target=x86_64-pc-windows-msvc", "-Wl,-entry:main,-WX"],
+    ("aarch64", "windows"): ["--target=aarch64-pc-windows-msvc", "-Wl,-entry:main,-WX"],
     ("x86-64", None): ["--target=x86_64-unknown-freebsd", "-static", "-Wl,-e,main"],
     ("armv7", None): ["--target=armv7-linux-gnueabihf", "-static", "-Wl,-e,main"],
-    ("cortex-m4f", None): ["--target=arm-none-eabi", *CORTEX_M4F_FLAGS, "-Wl,-e,main"],
+    ("cortex-m4f", None): ["--target=arm-none-eabi", *FLAGS["cortex-m4f"], "-Wl,-e,main"],
 }
 
 

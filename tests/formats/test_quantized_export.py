@@ -66,6 +66,16 @@ def outputs_in_c(model, x, folder, *flags, target, **board):
         ("aarch64", ",+dotprod,+i8mm", "usdot"),
         ("armv7", "", "vmla"),
         ("cortex-m4f", "", "smlad"),
+        *(
+            pytest.param(target, "", instruction, marks=pytest.mark.slow)
+            for target, instruction in [
+                ("cortex-m0plus", "muls"),
+                ("cortex-m7", "smlad"),
+                ("cortex-m33", "smlad"),
+                ("riscv32", "mul"),
+                ("riscv64", "mul"),
+            ]
+        ),
     ],
 )
 def test_each_target_uses_its_instruction(

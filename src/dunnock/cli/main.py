@@ -89,7 +89,10 @@ def _parser() -> argparse.ArgumentParser:
     layers: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "LAYER", "default": []}
     convert("--keep", **layers, help="with --quantize: layers to leave in float")
     convert("--name", help="for code: the functions' prefix (default: the file's name)")
-    processors = "x86-64, x86-64-v3, x86-64-v4, aarch64, armv7 or cortex-m4f"
+    processors = (
+        "x86-64, x86-64-v3, x86-64-v4, aarch64, armv7, cortex-m0plus, cortex-m4f, cortex-m7, "
+        "cortex-m33, riscv32 or riscv64"
+    )
     convert("--target", help=f"for C: {processors} (default: this processor)")
     convert("--system", help="for C: linux, windows or macos (default: linux, with a --target)")
 

@@ -259,9 +259,10 @@ class Model:
         """Write `predict` as an object file and a C header, or as WebAssembly and an ES module.
 
         `path` ends in .o, .obj or .wasm, and the functions' names begin with `name`. `target` is
-        "x86-64", "x86-64-v3", "x86-64-v4", "aarch64", "armv7" or "cortex-m4f", and `system` is
-        "linux" (any that uses ELF), "windows" or "macos". With neither, the code is for this very
-        machine. The report says how much memory the code needs.
+        "x86-64", "x86-64-v3", "x86-64-v4", "aarch64", "armv7", "cortex-m0plus", "cortex-m4f",
+        "cortex-m7", "cortex-m33", "riscv32" or "riscv64", and `system` is "linux" (any that uses
+        ELF), "windows" or "macos". With neither, the code is for this very machine. The report
+        says how much memory the code needs.
         """
         with self.internals.inference.lock:
             return export(self.internals.inference, path, name, target, system)

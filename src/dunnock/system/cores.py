@@ -1,4 +1,4 @@
-"""How many cores to run threads on, and their cache size, on Linux, Windows and macOS."""
+"""How many cores to run threads on, and what they have, on Linux, Windows and macOS."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 
 from dunnock.system.resources import cpu_quota
+
+_AT_HWCAP, _AT_HWCAP2 = 16, 26  # Where Linux tells a process which features it may use.
 
 
 def allowed_cores() -> set[int]:
@@ -40,6 +42,21 @@ def cache_bytes(root: Path = Path("/")) -> int | None:
         size = (root / "sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
         return 1024 * int(size.strip().removesuffix("K")) or None
     return None
+
+
+def arm_dot_products() -> dict[str, bool]:
+    """Whether every core of a 64-bit Arm processor has SDOT, and USDOT, by LLVM's names."""
+    if sys.platform == "darwin":
+        return {"dotprod": True, "i8mm": bool(_sysctl(b"hw.optional.arm.FEAT_I8MM"))}
+    if sys.platform == "win32":
+        present = ctypes.windll.kernel32.IsProcessorFeaturePresent  # Of PF_ARM_V82_DP and _I8MM.
+        return {"dotprod": bool(present(43)), "i8mm": bool(present(66))}
+    return {"dotprod": _capability(_AT_HWCAP, 20), "i8mm": _capability(_AT_HWCAP2, 13)}
+
+
+def _capability(entry: int, bit: int) -> bool:
+    read = getattr(ctypes.CDLL(None), "getauxval", None)  # The BSDs have none.
+    return read is not None and bool(read(ctypes.c_ulong(entry)) >> bit & 1)
 
 
 def _sysctl(name: bytes) -> int:

@@ -183,7 +183,8 @@ class Value:
     def multiply_add(self, factor: Any, addend: Any) -> Value:
         """`self * factor + addend`, in one instruction where the target has it."""
         # On 32-bit Arm, LLVM would choose a multiplication and an addition.
-        force_fma = self.code.target.architecture in ("armv7", "thumbv7em")
+        target = self.code.target
+        force_fma = target.has_fpu and target.architecture.startswith(("armv7", "thumb"))
         return self.intrinsic("fma" if force_fma else "fmuladd", factor, addend)
 
     def reinterpret(self, element: str) -> Value:

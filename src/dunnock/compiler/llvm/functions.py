@@ -34,7 +34,8 @@ def _mix(a: Value, b: Value) -> Value:
 
 def _round_to_byte(x: Value) -> Value:
     code = x.code
-    if code.target.has_cortex_m_dsp:  # Its float comparisons are slow, and USAT clamps for free.
+    # A Cortex-M's float comparisons are slow, and USAT clamps for free.
+    if code.target.has_cortex_m_dsp and x.kind.bits == 32:
         result = code.literal(0, INT32.times(x.kind.lanes))
         for lane in range(x.kind.lanes):
             whole = x.lane(lane).intrinsic("arm.vcvtr").reinterpret("i32")
@@ -68,7 +69,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
         f"round_to_{name}": functools.partial(series.round_to_narrow, *format_)
         for name, format_ in NARROW_FLOATS.items()
     },
-    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "sqrt": series.sqrt,
     "exp": series.exp,
     "expm1": series.expm1,
     "log": series.log,

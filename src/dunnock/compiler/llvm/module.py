@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from dunnock.compiler.llvm import abi
 from dunnock.compiler.llvm.builder import (
     BYTE,
+    INT32,
     INT64,
     POINTER,
     VOID,
@@ -21,10 +23,13 @@ _PAGE_BYTES = 4096
 
 
 class Module(Globals):
-    def __init__(self, target: Target) -> None:
+    """It is `exported` if another program will link it, and otherwise is for us to load."""
+
+    def __init__(self, target: Target, *, exported: bool = False) -> None:
         super().__init__(target)
+        self._exported = exported
         self.functions: dict[str, FunctionBuilder] = {}
-        if target.is_windows:
+        if abi.has_own_stack_probe(target):
             self._define_stack_probe()
 
     @contextlib.contextmanager
@@ -36,6 +41,8 @@ class Module(Globals):
         yield code
         code.emit(VOID, "ret void" if result is VOID else "unreachable")
         signature = f"{result} @{name}({', '.join(map(str, code.parameters))})"
+        if public and result == INT32 and self.target.architecture == "riscv64":
+            signature = f"signext {signature}"  # Its callers read an `int` from all 64 bits.
         linkage = "" if public else "internal "
         attributes = "#0"
         if public and self.target.architecture == "wasm32":
@@ -54,8 +61,9 @@ class Module(Globals):
             page = Pointer(top, BYTE) + -code.index(depth).at_most(size)
             code.emit(BYTE, f"load volatile i8, {page.address}")
         code.emit(VOID, f"ret {size}")
+        unwinding = "uwtable " * abi.has_unwind_tables(self.target, exported=self._exported)
         self._definitions.append(
-            f"define internal x86_regcallcc i64 @stack.probe({size}) nounwind "
+            f"define internal x86_regcallcc i64 @{abi.STACK_PROBE}({size}) nounwind {unwinding}"
             f'"no_caller_saved_registers" {{\n{code.body}\n}}\n'
         )
 
@@ -64,6 +72,8 @@ class Module(Globals):
         bits = self.target.vector_bits
         widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         header = f'target triple = "{self.target.triple}"\n'
-        probe = ' "probe-stack"="stack.probe"' if self.target.is_windows else ""
-        attributes = f'attributes #0 = {{ nounwind "no-builtins" {widths}{probe} }}\n'
-        return "\n".join([header, *self._definitions, *self.declarations, attributes])
+        required = abi.function_attributes(self.target, exported=self._exported)
+        attributes = " ".join(["nounwind", '"no-builtins"', widths, *required])
+        flags = abi.module_flags(self.target, exported=self._exported)
+        footer = f"attributes #0 = {{ {attributes} }}\n{flags}"
+        return "\n".join([header, *self._definitions, *self.declarations, footer])

@@ -151,14 +151,37 @@ def log(x: Value) -> Value:
     series = _polynomial(s * s, [2 / (2 * n + 3) for n in range(format_.log_terms)])
     log_m = (series * (s * s)).multiply_add(s, s + s)
     result = _remove_multiple(log_m, -exponent.convert("i32").convert(x.kind.element), _LN2, 1)
-    special = x.equals(0.0).select(-math.inf, (x > 0.0).select(x, math.nan))
-    return ((x > 0.0) & (x < math.inf)).select(result, special)
+    least = 2.0 ** (1 - format_.bias)  # Not every processor can flush denormals to zero.
+    special = (x < least).select((x > -least).select(x.like(-math.inf), math.nan), x)
+    return ((x >= least) & (x < math.inf)).select(result, special)
 
 
 def log1p(x: Value) -> Value:
     rounded = x + 1.0
     lost = (x - (rounded - 1.0)) / rounded  # The first-order effect of that rounding.
     return log(rounded) + lost.equals(lost).select(lost, 0.0)
+
+
+def sqrt(x: Value) -> Value:
+    """With no FPU, LLVM would call libm, so the root is then found a bit at a time."""
+    if x.code.target.has_fpu:
+        return x.intrinsic("sqrt")
+    code, format_ = x.code, _FORMATS[x.kind.element]
+    bits, one = x.reinterpret(format_.integer), 1 << format_.mantissa
+    # A denormal is a whole multiple of the least one, and converting that multiple normalises it.
+    multiple = bits.convert(x.kind.element).reinterpret(format_.integer)
+    bits = (bits < one).select(multiple - (format_.bias + format_.mantissa - 1) * one, bits)
+    exponent = (bits >> format_.mantissa) - format_.bias
+    rest = code.variable((bits & one - 1 | one) << (exponent & 1) + 1)
+    root, bit = code.variable(bits.like(0)), code.variable(bits.like(2 * one))
+    for _ in code.range(0, format_.mantissa + 2):  # The last bit is for rounding; no root is a tie.
+        left = rest.load() - (root.load() * 2 + bit.load())
+        root.store((left < 0).select(root.load(), root.load() + bit.load()))
+        rest.store((left < 0).select(rest.load(), left) << 1)
+        bit.store(bit.load() >> 1)
+    result = ((exponent >> 1) + (format_.bias - 1)) * one + (root.load() + 1 >> 1)
+    special = (x < 0.0).select(math.nan, x)
+    return ((x > 0.0) & (x < math.inf)).select(result.reinterpret(x.kind.element), special)
 
 
 def _within_reach(x: Value, original: str) -> Value:

@@ -7,8 +7,24 @@ from dataclasses import dataclass, field
 from dunnock.graph.types import ITEM_BYTES
 
 CACHE_LINE = 64
-# MinGW's triple. MSVC links its objects too, and unlike MSVC's own they need no `_fltused`.
-WINDOWS_TRIPLE = "x86_64-w64-windows-gnu"
+# By architecture and system. Windows's are MinGW's: MSVC links those objects too, and unlike
+# MSVC's own they need no `_fltused`.
+TRIPLES = {
+    "x86_64": {
+        "linux": "x86_64-unknown-linux-gnu",
+        "windows": "x86_64-w64-windows-gnu",
+        "macos": "x86_64-apple-macosx10.13",
+    },
+    "aarch64": {
+        "linux": "aarch64-unknown-linux-gnu",
+        "windows": "aarch64-w64-windows-gnu",
+        "macos": "arm64-apple-macosx11.0",
+    },
+    "armv7": {"linux": "armv7-unknown-linux-gnueabihf"},
+    "riscv64": {"linux": "riscv64-unknown-linux-gnu"},
+}
+# Android keeps its shadow call stack in x18, and Windows and macOS have their own uses for it.
+AARCH64_FEATURES = "neon", "reserve-x18"
 
 
 @dataclass(frozen=True)
@@ -19,6 +35,7 @@ class Target:
     vector_bits: int
     registers: int
     pointer_bits: int = 64
+    float_bits: int = field(default=64, kw_only=True)  # The widest in hardware, or 0 with no FPU.
     cache_bytes: int = field(default=2**19, kw_only=True)  # One core's L2.
 
     @classmethod
@@ -35,6 +52,11 @@ class Target:
         return self.triple.partition("-")[0].replace("arm64", "aarch64")
 
     @property
+    def system(self) -> str:
+        """Here "linux" stands for any system, or none, whose objects are ELF."""
+        return "windows" if self.is_windows else "macos" if "-apple-" in self.triple else "linux"
+
+    @property
     def is_bare_metal(self) -> bool:
         return "-none-" in self.triple
 
@@ -49,11 +71,15 @@ class Target:
 
     @property
     def has_float64(self) -> bool:
-        return not self.has("vfp4d16sp")  # The Cortex-M4's single-precision unit.
+        return self.float_bits == 64
+
+    @property
+    def has_fpu(self) -> bool:
+        return self.float_bits > 0
 
     @property
     def has_cortex_m_dsp(self) -> bool:
-        return self.architecture == "thumbv7em"
+        return self.has("dsp")
 
     @property
     def is_windows(self) -> bool:

@@ -43,7 +43,7 @@ class Library:
     def __init__(
         self, name: str, target: Target, inputs: Sequence[str | None], outputs: Sequence[str | None]
     ) -> None:
-        self.name, self.module = name, Module(target)
+        self.name, self.module = name, Module(target, exported=True)
         self.parameters: list[ArrayParameter] = []
         self.scratch = self.process_scratch = ScratchSize(0, 0)
         self.state_bytes, self.draws = 0, False
@@ -75,7 +75,7 @@ class Library:
                 "A model whose sequence inputs may differ in length can't be exported."
             )
         if not self.module.target.has_float64 and any(x.dtype == "float64" for x in graph.nodes):
-            raise ValueError("A cortex-m4f has no float64. Load the model with dtype='float32'.")
+            raise ValueError("This target has no float64. Load the model with dtype='float32'.")
         self.draws = control.has_draws(graph.nodes)
         program = self._standalone(graph, "predict.")
         self.parameters = arrays.parameters(

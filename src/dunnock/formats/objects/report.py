@@ -11,9 +11,14 @@ from dunnock.graph.printing import table
 from dunnock.runtime.native import llvm
 
 # The sections that end up in a program, in ELF, COFF and Mach-O.
-_LOADED = b".text", b".rodata", b".ARM.exidx", b".rdata", b"__text", b"__const", b"__literal"
+_LOADED = (
+    *(b".text", b".rodata", b".srodata", b".ARM.exidx", b".eh_frame"),
+    *(b".rdata", b".pdata", b".xdata"),
+    *(b"__text", b"__const", b"__literal", b"__eh_frame"),
+)
 _ALIGNMENT = 64
-_RED_ZONE = 128  # What an x86-64 function that calls no other may use below its frame.
+# Below the deepest frame lies the red zone, or the frame of one of the compiler's own helpers.
+_BELOW_THE_FRAMES = 128
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,5 +66,4 @@ def stack_bytes(module: Module, frames: Mapping[str, int]) -> int:
         own = frames[name] + word * (len(function.parameters) + 1) + _ALIGNMENT
         return own + max(map(depth, function.callees & module.functions.keys()), default=0)
 
-    red_zone = _RED_ZONE if module.target.architecture == "x86_64" else 0
-    return max(map(depth, module.functions)) + red_zone
+    return max(map(depth, module.functions)) + _BELOW_THE_FRAMES

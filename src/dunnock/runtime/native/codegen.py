@@ -23,7 +23,7 @@ def _target_machine(triple: str, cpu: str, features: str, relocation: str, model
 def generate(source: str, processor: tuple[str, ...], assembly: bool) -> Any:
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         machine = _target_machine(*processor)
-        module.data_layout = str(machine.target_data)
+        module.triple, module.data_layout = processor[0], str(machine.target_data)
         module.verify()
         # The kernels are written as they should run; they need only inlining, and registers.
         passes = llvm.create_new_module_pass_manager()

@@ -18,9 +18,9 @@ import llvmlite
 import llvmlite.binding as binding
 
 from dunnock.compiler.llvm.module import Module
-from dunnock.compiler.llvm.target import WINDOWS_TRIPLE, Target
+from dunnock.compiler.llvm.target import AARCH64_FEATURES, TRIPLES, Target
 from dunnock.runtime.native import cache, codegen, compile_process
-from dunnock.system.cores import cache_bytes
+from dunnock.system.cores import arm_dot_products, cache_bytes
 from dunnock.system.interrupts import uninterrupted
 from dunnock.system.locks import new_lock, registered
 
@@ -48,10 +48,11 @@ def host() -> Target:
 @functools.cache
 def _host(bits: int | None) -> Target:
     triple, features = binding.get_process_triple(), {}
+    is_arm = triple.startswith(("aarch64", "arm64"))
     if "-windows" in triple:
-        triple = WINDOWS_TRIPLE
-    elif triple.startswith(("arm64-apple", "aarch64-apple")):
-        features = {"neon": True, "dotprod": True}  # All have these, but LLVM may list none.
+        triple = TRIPLES["aarch64" if is_arm else "x86_64"]["windows"]
+    if is_arm:  # LLVM lists few of an Arm processor's features, or none.
+        features = dict.fromkeys(AARCH64_FEATURES, True) | arm_dot_products()
     with contextlib.suppress(RuntimeError):  # The processor's name then implies its features.
         features |= binding.get_host_cpu_features()
     # Forcing narrower vectors also turns off the instructions that such processors lack.
@@ -78,7 +79,10 @@ def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
     """Code for this process to load, from some LLVM IR, or its assembly as text."""
     # The linker on Windows may put constants anywhere in memory, so addresses need all 64 bits.
     addressing = ("static", "large") if target.is_windows else ("pic", "small")
-    job = source, (target.triple, target.cpu, target.features, *addressing), assembly
+    # On Arm only ELF can relocate such addresses. Its calling convention is the same.
+    needs_elf = target.is_windows and target.architecture == "aarch64"
+    triple = TRIPLES["aarch64"]["linux"] if needs_elf else target.triple
+    job = source, (triple, target.cpu, target.features, *addressing), assembly
     with _lock:  # A fork meanwhile would also inherit the helper's pipes, and keep them open.
         if len(source) > _LONGEST_SOURCE_IN_PROCESS and (answer := compile_process.generate(job)):
             return answer[0]
