@@ -38,6 +38,17 @@ def test_onnx_integers_are_exact_in_their_own_type(name, dtype):
     assert_identical(run(f"{ports} {{ {nodes} }}", a=a, b=b), expected(a, b))
 
 
+@pytest.mark.parametrize("name", ["FLOAT16", "BFLOAT16"])
+def test_narrow_onnx_weights_are_read_as_numbers(name):
+    onnx = peer("onnx")
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 19]>
+        g (float[2] x) => (float[2] y) { c = Cast<to = 1>(w) y = Add(x, c) }""")
+    weight = onnx.helper.make_tensor("w", getattr(onnx.TensorProto, name), [2], [1.5, -2.0])
+    model.graph.initializer.append(weight)
+    [y] = InferenceSession(model.SerializeToString()).run(None, {"x": np.zeros(2, "float32")})
+    assert y.tolist() == [1.5, -2.0]
+
+
 def test_an_onnx_mean_of_integers_is_exact_and_truncated():
     x = np.array([[2**53 + 1, 2**53 + 2], [-3, 0]])
     text = (

@@ -4,6 +4,7 @@ import _thread
 import ctypes
 import multiprocessing
 import os
+import platform
 import sys
 import threading
 import time
@@ -20,6 +21,9 @@ from dunnock.runtime.native.executable import NativeExecutable
 from dunnock.system import cores, files
 
 on_windows = pytest.mark.skipif(sys.platform != "win32", reason="is about Windows")
+on_arm_linux = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "aarch64"), reason="is about Arm Linux"
+)
 
 
 def recurrent(rng):
@@ -157,15 +161,68 @@ def test_a_mac_counts_its_performance_cores(known, expected, monkeypatch):
     assert len(cores.allowed_cores()) == expected
 
 
-def test_a_mac_whose_features_llvm_does_not_know_gets_code(monkeypatch):
+def pretend_host(monkeypatch, triple, cpu="generic"):
+    """An Arm host, of which LLVM knows no features."""
+
     def unknown():
         raise RuntimeError
 
     monkeypatch.setattr(llvm.binding, "get_host_cpu_features", unknown)
-    monkeypatch.setattr(llvm.binding, "get_process_triple", lambda: "arm64-apple-darwin24.0.0")
-    monkeypatch.setattr(llvm.binding, "get_host_cpu_name", lambda: "apple-m2")
+    monkeypatch.setattr(llvm.binding, "get_process_triple", lambda: triple)
+    monkeypatch.setattr(llvm.binding, "get_host_cpu_name", lambda: cpu)
     monkeypatch.setattr(llvm, "_host", llvm._host.__wrapped__)
+
+
+def test_a_mac_whose_features_llvm_does_not_know_gets_code(monkeypatch):
+    pretend_host(monkeypatch, "arm64-apple-darwin24.0.0", "apple-m2")
     assert "fmla.4s" in dn.Model(nn.Dense(8), dn.Input(8)).explain("assembly")
+
+
+def quantized(backend):
+    x = np.random.default_rng(0).random((16, 64), "float32")
+    return dn.Model(nn.Dense(32), dn.Input(64), seed=0, backend=backend).quantize(x), x
+
+
+def dot_products(model):
+    return {"sdot", "usdot"} & set(model.explain("assembly").split())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="is about Linux")
+@pytest.mark.parametrize(
+    ("capabilities", "expected"),
+    [({}, set()), ({16: 1 << 20}, {"sdot"}), ({16: 1 << 20, 26: 1 << 13}, {"usdot"})],
+)
+def test_linux_tells_which_dot_products_to_use(capabilities, expected, monkeypatch):
+    model, _ = quantized("numpy")
+    pretend_host(monkeypatch, "aarch64-unknown-linux-gnu")
+    libc = SimpleNamespace(getauxval=lambda entry: capabilities.get(entry.value, 0))
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: libc)
+    assert dot_products(model) == expected
+
+
+@on_arm_linux
+def test_an_arm_host_uses_the_dot_products_that_numpy_finds():
+    (model, x), (oracle, _) = quantized("native"), quantized("numpy")
+    assert bool(dot_products(model)) == np._core._multiarray_umath.__cpu_features__["ASIMDDP"]
+    assert_identical(model.predict(x), oracle.predict(x))
+
+
+def test_windows_on_arm_gets_arm_code_that_calls_no_library(monkeypatch, rng):
+    layers, declared, loss, x, y = wide(rng)
+    trainer = dn.Trainer(dn.Model(*layers, declared, backend="numpy"), loss, dn.optim.sgd(0.1))
+    pretend_host(monkeypatch, "aarch64-pc-windows-msvc")
+    assembly = trainer.explain(x, y, form="assembly")
+    assert "fmla" in assembly and "str\txzr, [sp]" in assembly  # The stack's pages, in order.
+    assert "x18" not in assembly and "chkstk" not in assembly
+
+
+@on_arm_linux
+def test_the_code_for_windows_on_arm_runs_with_its_loader(always_shard, monkeypatch, tmp_path):
+    pretend_host(monkeypatch, "aarch64-pc-windows-msvc")
+    llvm._engine(0)  # It initialises LLVM.
+    engine = llvm.binding.create_lljit_compiler(use_jit_link=False)
+    monkeypatch.setattr(llvm, "_engine", lambda _: engine)
+    test_training_on_threads_and_saving_agree_with_numpy(wide, always_shard, tmp_path)
 
 
 @needs_posix
