@@ -1,4 +1,4 @@
-"""Exported objects against their platforms' ABIs, as real compilers, linkers and unwinders see it."""
+"""Exported objects and their platforms' ABIs, judged by real compilers, linkers and unwinders."""
 
 import re
 
@@ -29,24 +29,30 @@ def test_aarch64_code_leaves_the_platform_register_alone(tmp_path):
 CRASH = r"""
 #include <stdlib.h>
 #include "net.h"
-static void *in_main, *frames[64];
-
-static void look_for_main(int count) {
-    while (count--) if (frames[count] == in_main) _Exit(0);
-    _Exit(2);
-}
+static void *in_main;
 
 #ifdef _WIN32
 #include <windows.h>
 static LONG handler(EXCEPTION_POINTERS *crash) {
-    look_for_main(CaptureStackBackTrace(0, 62, frames, NULL));
-    return 0;
+    CONTEXT at = *crash->ContextRecord;
+    while ((void *)at.Rip != in_main) {
+        DWORD64 base, frame;
+        void *data, *entry = RtlLookupFunctionEntry(at.Rip, &base, NULL);
+        if (!entry) _Exit(2);
+        RtlVirtualUnwind(UNW_FLAG_NHANDLER, base, at.Rip, entry, &at, &data, &frame, NULL);
+    }
+    _Exit(0);
 }
 #define install() AddVectoredExceptionHandler(1, handler)
 #else
 #include <execinfo.h>
 #include <signal.h>
-static void handler(int number) { look_for_main(backtrace(frames, 64)); }
+static void handler(int number) {
+    void *frames[64];
+    for (int n = backtrace(frames, 64); n--;)
+        if (frames[n] == in_main) _Exit(0);
+    _Exit(2);
+}
 #define install() signal(SIGSEGV, handler)
 #endif
 

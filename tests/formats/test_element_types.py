@@ -38,15 +38,25 @@ def test_onnx_integers_are_exact_in_their_own_type(name, dtype):
     assert_identical(run(f"{ports} {{ {nodes} }}", a=a, b=b), expected(a, b))
 
 
-@pytest.mark.parametrize("name", ["FLOAT16", "BFLOAT16"])
-def test_narrow_onnx_weights_are_read_as_numbers(name):
+def stored_as(name):
     onnx = peer("onnx")
     model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 19]>
         g (float[2] x) => (float[2] y) { c = Cast<to = 1>(w) y = Add(x, c) }""")
     weight = onnx.helper.make_tensor("w", getattr(onnx.TensorProto, name), [2], [1.5, -2.0])
     model.graph.initializer.append(weight)
     [y] = InferenceSession(model.SerializeToString()).run(None, {"x": np.zeros(2, "float32")})
-    assert y.tolist() == [1.5, -2.0]
+    return y.tolist()
+
+
+@pytest.mark.parametrize("name", ["FLOAT16", "BFLOAT16"])
+def test_narrow_onnx_weights_are_read_as_numbers(name):
+    assert stored_as(name) == [1.5, -2.0]
+
+
+def test_an_onnx_that_has_no_bfloat16_is_refused(monkeypatch):
+    monkeypatch.setattr(peer("onnx").helper, "tensor_dtype_to_np_dtype", lambda _: np.float32)
+    with pytest.raises(ValueError, match="misreads bfloat16"):
+        stored_as("BFLOAT16")
 
 
 def test_an_onnx_mean_of_integers_is_exact_and_truncated():

@@ -115,7 +115,10 @@ NETS = {
 }
 
 
-WITHOUT_FPU, SOFT_FLOAT_HELPER = ("cortex-m0plus", "riscv32"), re.compile(rb"__aeabi_\w+|__\w+sf\w*")
+WITHOUT_FPU, SOFT_FLOAT_HELPER = (
+    ("cortex-m0plus", "riscv32"),
+    re.compile(rb"__aeabi_\w+|__\w+sf\w*"),
+)
 SMALL_TARGETS = "cortex-m0plus", "cortex-m7", "cortex-m33", "riscv32", "riscv64"
 
 

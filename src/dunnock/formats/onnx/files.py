@@ -35,7 +35,13 @@ def parse(source: Path | bytes) -> Any:
 def numpy_type(code: int) -> np.dtype[Any]:
     """The element type as the file has it, which may be narrower than the one we compute in."""
     dtype_of(code)
-    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    # Pip checks an extra's lower bound only if it installs that extra.
+    require(
+        code != onnx.TensorProto.BFLOAT16 or dtype.name == "bfloat16",
+        f"onnx {onnx.__version__} misreads bfloat16. Upgrade it.",
+    )
+    return dtype
 
 
 def can_be_pinned(x: Any) -> bool:
