@@ -1,4 +1,4 @@
-"""Object code for C programs, and WebAssembly. It needs no library and allocates nothing."""
+"""Object code for C programs, and WebAssembly. It needs no C library and allocates nothing."""
 
 from __future__ import annotations
 
