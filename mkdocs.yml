@@ -9,6 +9,7 @@ validation:
 nav:
   - Tutorial: index.md
   - coming-from.md
+  - jax.md
   - Building and training:
       [models.md, training.md, tensors.md, sequences.md, attention.md, images.md, audio.md, curvature.md, control.md]
   - Tables: [tables.md, scikit-learn.md]

@@ -181,6 +181,14 @@ def private(xp, samples, sizes):
     return mean, (layers(sizes), normal(samples, sizes[0]), labels)
 
 
+def in_order(results):
+    """The arrays of a tree, in JAX's order, which sorts a dict by its keys."""
+    if isinstance(results, dict):
+        results = [results[key] for key in sorted(results)]
+    is_tree = isinstance(results, list | tuple)
+    return [x for each in results for x in in_order(each)] if is_tree else [results]
+
+
 class Library:
     """A module, with some names added."""
 

@@ -19,7 +19,9 @@ def sampled(results):
     """Up to 200 values of each result, for the sides to compare."""
     import numpy as np
 
-    flat = (np.ravel(each).astype(float) for each in results)
+    from benchmarks.functions import in_order
+
+    flat = (np.ravel(each).astype(float) for each in in_order(results))
     return [x[:: x.size // 200 + 1].tolist() for x in flat]
 
 

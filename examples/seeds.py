@@ -16,7 +16,7 @@ LONGEST = 500
 
 def cartpole(state, action, xp=dn):
     """The next state, and whether the pole has fallen, as in Barto, Sutton and Anderson (1983)."""
-    x, speed, angle, spin = (state[..., n] for n in range(4))
+    speed, angle, spin = (state[..., n] for n in (1, 2, 3))
     push = (20.0 * action - 10.0 + 0.05 * spin**2 * xp.sin(angle)) / 1.1
     inertia = 0.5 * (4 / 3 - 0.1 * xp.cos(angle) ** 2 / 1.1)
     torque = (9.8 * xp.sin(angle) - xp.cos(angle) * push) / inertia

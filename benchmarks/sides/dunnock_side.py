@@ -8,7 +8,6 @@ import dunnock as dn
 from benchmarks import functions
 from benchmarks.workloads import SQUARED_ERROR
 from dunnock import nn
-from dunnock.graph import tree
 from dunnock.runtime.native import llvm
 
 IMPORTS = {"run_file": ["onnx", "dunnock.onnx"]}  # Before the clock starts, as the peers' are.
@@ -119,4 +118,4 @@ def call(workload):
     xp = functions.Library(dn, solve_triangular=dn.linalg.solve_triangular)
     function, arguments = functions.build(workload, xp)
     compiled = dn.jit(function)
-    return {"jit": lambda _: tree.leaves(compiled(*arguments))}
+    return {"jit": lambda _: compiled(*arguments)}

@@ -300,4 +300,4 @@ def call(workload):
         workload, functions.Library(jnp, **transforms, **loops, **special)
     )
     compiled, arguments = jax.jit(function), jax.device_put(arguments)
-    return {"jit": lambda _: jax.block_until_ready(jax.tree.leaves(compiled(*arguments)))}
+    return {"jit": lambda _: jax.block_until_ready(compiled(*arguments))}

@@ -7,12 +7,13 @@ import pytest
 from support import assert_close, peer, run_python, sequences
 
 import dunnock as dn
+from benchmarks import functions
 from benchmarks.__main__ import SUITES
 from benchmarks.published.prepare import prepared
 from benchmarks.suites import sweep
 from benchmarks.suites.compare import require_agreement
 from benchmarks.worker import sampled
-from benchmarks.workloads import BY_NAME, Workload
+from benchmarks.workloads import BY_NAME, OTHER_FUNCTIONS, Workload
 
 pytestmark = pytest.mark.slow
 
@@ -90,3 +91,14 @@ def test_the_peers_of_a_published_model_give_our_numbers(task, network, sizes, s
     results[side]["values"][-1][0] += 0.1
     with pytest.raises(SystemExit, match=side):
         require_agreement(workload, results)
+
+
+@pytest.mark.parametrize("workload", OTHER_FUNCTIONS, ids=lambda each: each.name)
+def test_each_function_is_the_same_in_jax(workload, monkeypatch):
+    peer("jax")
+    found = {}
+    for side in ("dunnock", "jax"):
+        monkeypatch.setattr(functions, "rng", np.random.default_rng(0))
+        [call] = peer(f"benchmarks.sides.{side}_side").call(workload).values()
+        found[side] = {"values": sampled(call(0))}
+    require_agreement(workload, found)

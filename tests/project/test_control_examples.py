@@ -31,3 +31,13 @@ def test_the_autoencoder_learns(tmp_path):
     # The mean image alone scores about 206.
     assert figure(r"Test loss: (\S+)", "examples/vae.py", "--epochs", 2, *options) < 180
     assert (tmp_path / "vae-samples.png").exists()
+
+
+def test_many_seeds_learn_in_one_call():
+    options = "--seeds", 4, "--iterations", 30
+    assert figure(r"Median return (\S+)", "examples/seeds.py", *options) > 150
+
+
+def test_the_pinn_approaches_the_exact_solution():
+    # The initial condition alone has an error of about 60%.
+    assert figure(r"grid: (\S+)%", "examples/burgers.py", "--steps", 5000) < 10
