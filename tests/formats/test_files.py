@@ -96,9 +96,9 @@ def test_every_primitive_is_in_the_vocabulary():
         return {op, *(found for child in op.__subclasses__() for found in leaves(child))}
 
     public = {op for op in leaves(Primitive) if "name" in vars(op) and ".ops." in op.__module__}
-    # A variable is saved as a constant, and a rounded product as a plain one. The others appear
-    # only after a model's graph is made: in a trainer's step, or on the way to a back end.
-    unsaved = {"variable", "rounded_contract", "first_places"}
+    # A variable is saved as a constant, a mark as a copy, and a rounded product as a plain one. The
+    # others appear only later: in a trainer's step, or on the way to a back end.
+    unsaved = {"variable", "mark", "rounded_contract", "first_places"}
     unsaved |= {"integer_contract", "round_to_byte", "flip_bits", "largest_byte"}
     assert {op.name for op in public - set(serialize.OPS)} == unsaved
 

@@ -129,6 +129,12 @@ class Elementwise(Pointwise):
     name = "elementwise"
     function: str
 
+    def __setstate__(self, state: dict[str, str]) -> None:
+        if state["function"] == "copy":  # How a pickle from before version 3 holds a mark.
+            object.__setattr__(self, "__class__", Mark)
+        else:
+            vars(self).update(state)
+
     def infer(self, *operands: Type) -> Type:
         require(self.function in DEFINITIONS, f"There is no function {self.function!r}.")
         definition = DEFINITIONS[self.function]

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.graph.node import Node
+from dunnock.graph.node import Node, Op
 from dunnock.graph.types import Type
 from dunnock.ops import leaves
 from dunnock.ops.activations import softmax
-from dunnock.ops.elementwise import Elementwise, Mark
+from dunnock.ops.elementwise import Cast, Elementwise, Mark, Widen
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.sequences import StepWindows
@@ -54,11 +54,16 @@ def operands_of(node: Node, function: Callable[..., Tensor], *types: Type) -> li
             first = found.setdefault(pattern, actual)
             if not same_value(first, actual) or pattern.type != actual.type:
                 return None
-        elif pattern.op != actual.op or len(pattern.inputs) != len(actual.inputs):
+        elif _as_saved(pattern.op) != _as_saved(actual.op) or len(pattern.inputs) != len(actual.inputs):
             return None
         else:
             pairs += zip(pattern.inputs, actual.inputs, strict=True)
     return [found[hole] for hole in holes]
+
+
+def _as_saved(op: Op) -> Op:
+    """A pattern must match a loaded graph too, in which every cast is plain."""
+    return Cast(op.dtype) if isinstance(op, Widen) else op
 
 
 def same_value(a: Node, b: Node) -> bool:
