@@ -7,10 +7,8 @@ from typing import Any
 
 from dunnock.graph import tree
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors
-from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import Samples
 from dunnock.model.inputs import Input, input_type
-from dunnock.network.apply import NAMED
 from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples
 from dunnock.nn.layer import Collector
 from dunnock.ops import scope, widening
@@ -35,13 +33,7 @@ def trace_network(
         returned = tree.map(
             lambda y: with_leading(y, Samples()) if isinstance(y, Tensor) else y, returned
         )
-        for outside in scope.current().closed_loops:  # Tensors from inside a cell become sequences.
-            for name, (kind, y) in collector.outputs.items():
-                if kind == NAMED:
-                    collector.outputs[name] = kind, Tensor(*substitute([y.node], outside))
-            for weight in collector.weights.values():
-                if weight.updated is not None:
-                    weight.updated = Tensor(*substitute([weight.updated.node], outside))
+        collector.leave_scans(scope.current().closed_loops)
         narrowed = tree.map(
             lambda y: widening.narrowed(y) if isinstance(y, Tensor) else y, returned
         )

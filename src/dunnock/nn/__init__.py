@@ -17,6 +17,7 @@ from dunnock.nn.basic import (
 )
 from dunnock.nn.cells import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, _Projection
 from dunnock.nn.convolutions import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from dunnock.nn.ensemble import Ensemble
 from dunnock.nn.layer import Layer
 from dunnock.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, Standardize
 from dunnock.nn.pooling import (
@@ -76,6 +77,7 @@ __all__ = [
     "Dense",
     "Dropout",
     "Embedding",
+    "Ensemble",
     "Final",
     "Flatten",
     "Frozen",

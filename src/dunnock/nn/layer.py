@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,7 +14,9 @@ from typing import Any, Self
 import numpy as np
 
 from dunnock.graph import tree
+from dunnock.graph.node import Node
 from dunnock.graph.printing import call_text, short
+from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import Array, ShapeError, Type, require
 from dunnock.network.apply import NAMED
 from dunnock.network.names import lookalikes, numbered
@@ -224,6 +226,15 @@ class Collector:
         if not weight.frozen:
             weight.updated = arithmetic.stop_gradient(new)
 
+    def leave_scans(self, loops: Sequence[Mapping[Node, Node]]) -> None:
+        """Make sequences of the tensors that were named, or made updates, inside some scans."""
+        for name, (kind, y) in self.outputs.items():
+            if kind == NAMED:
+                self.outputs[name] = kind, after_scans(y, loops)
+        for weight in self.weights.values():
+            if weight.updated is not None:
+                weight.updated = after_scans(weight.updated, loops)
+
     def path(self, layer: Layer) -> str:
         if id(layer) not in self._paths:
             paths = (_joined(self._stack[-1], str(number)) for number in itertools.count())
@@ -270,6 +281,12 @@ def collector_for(layer: Layer) -> Collector:
             "forward(), build a dn.Model from the network, and call that."
         )
     return collector
+
+
+def after_scans(x: Tensor, loops: Sequence[Mapping[Node, Node]]) -> Tensor:
+    for outside in loops:
+        x = Tensor(*substitute([x.node], outside))
+    return x
 
 
 def _joined(path: str, name: str) -> str:

@@ -48,7 +48,12 @@ def mix(key: Operand, number: Operand) -> Tensor:
 
 
 def site_key() -> Tensor:
-    """A key that no other place in the function being traced has."""
+    """A key that no other place in the function being traced has, nor another member there."""
+    member = scope.current().member
+    return mix(_next_site(), Tensor(member)) if member else _next_site()
+
+
+def _next_site() -> Tensor:
     active = scope.current()
     active.random_sites += 1
     return mix(_key(), active.random_sites)
@@ -71,9 +76,21 @@ def varying_with(number: Tensor) -> Iterator[None]:
         active.key = outer
 
 
+@contextlib.contextmanager
+def for_member(number: Tensor, count: int) -> Iterator[None]:
+    """Make each draw in here one of `count` parts of a wider row, which has one key for all."""
+    active = scope.current()
+    outer = active.member
+    active.member = (Tensor(outer) * count + number if outer else number).node
+    try:
+        yield
+    finally:
+        active.member = outer
+
+
 def bits(shape: Shape) -> Tensor:
     """32 random bits in each element."""
-    key = site_key()
+    key, member = _next_site(), scope.current().member
     if shape and isinstance(rows := shape[0], Rows):
         if isinstance(rows, Steps):
             key = sequences.Spread(rows)(mix(key, leaves.iota(rows.samples)))
@@ -82,7 +99,8 @@ def bits(shape: Shape) -> Tensor:
             key = mix(key, leaves.iota(rows))
         shape = shape[1:]
         key = key.reshape(rows, *(1,) * len(shape))
-    return mix(key, leaves.iota(math.prod(shape)).reshape(shape))
+    places = leaves.iota(size := math.prod(shape)).reshape(shape)
+    return mix(key, (places + Tensor(member) * size).astype("int32") if member else places)
 
 
 def uniform(shape: Any, *, low: Operand = 0.0, high: Operand = 1.0, dtype: Any = None) -> Tensor:

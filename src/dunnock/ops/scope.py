@@ -23,6 +23,7 @@ class Scope:
     samples: int | BatchSize | None = None
     random_sites: int = 0
     key: Node | None = None  # Inside a loop or `vmap`: the random key of one pass or member.
+    member: Node | None = None  # Inside `nn.Ensemble`: the number of one member.
     frozen: bool = False  # Inside `nn.Frozen`: in evaluation mode, with no weight trained.
     # For each scan: the nodes that were traced in its step, and their sequences outside it.
     closed_loops: list[dict[Node, Node]] = field(default_factory=list)

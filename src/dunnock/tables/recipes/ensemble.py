@@ -86,29 +86,30 @@ def fit(
     return model, history, _out_of_fold(trainer.model, held_out[0], folds[held], len(logits))
 
 
-def _body(schema: Schema, data: Dataset, settings: Settings) -> nn.Sequential:
+def _body(schema: Schema, data: Dataset, settings: Settings) -> nn.Ensemble:
     """From the features to each member's standardised outputs."""
     x, y = data
     encodings = {place.start: each for each, place in places(schema.inputs)}
     measured = [place for place, each in encodings.items() if each.measured]
     ids = {place: each for place, each in encodings.items() if isinstance(each, Identity)}
-    parts: list[nn.Layer] = [members.Scaled(x, measured, list(ids), MEMBERS, name="scaled")]
+    parts: list[nn.Layer] = [members.Scaled(x, measured, list(ids), name="scaled")]
     numbers = [place for place in measured if len(np.unique(x[:, place])) > 2]
     if numbers and (count := min(_MOST_COSINES // len(numbers), 8 if len(x) < 10_000 else 16)):
         highest = min(max(len(x) / _ROWS_FOR_A_RADIAN, 8), 256)
-        parts.append(members.Periodic(x, numbers, MEMBERS, count, highest, name="periodic"))
+        parts.append(members.Periodic(x, numbers, count, highest, name="periodic"))
     for place, each in ids.items():
         parts.append(members.Embedded(place, each.id_count, MEMBERS, name=f"embed{place}"))
 
     layers: list[Any] = [members.Features(parts, name="features")]
     fan_in = schema.width  # The periodic and id embeddings start too small to count.
     for number, width in enumerate(settings.layers, 1):
-        layers += [members.Dense(width, fan_in, name=f"hidden{number}"), relu]
+        init = nn.init.uniform(fan_in**-0.5)
+        layers += [nn.Dense(width, init=init, bias_init=init, name=f"hidden{number}"), relu]
         layers += [nn.Dropout(settings.dropout, name=f"dropout{number}")]
         fan_in = width
     priors = np.concatenate([t.prior(truth) for t, truth in zip(schema.targets, y.T, strict=True)])
-    head = members.Dense(len(priors), fan_in, bias=priors, name="head")
-    return nn.Sequential(*layers, head, name="members")
+    head = nn.Dense(len(priors), init=nn.init.uniform(fan_in**-0.5), bias_init=priors, name="head")
+    return nn.Ensemble(nn.Sequential(*layers, head, name="members"), MEMBERS)
 
 
 def _loss(schema: Schema, outputs: Mapping[str, Tensor], truth: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The layers of an ensemble, whose members lie side by side: (samples, members, features)."""
+"""The layers of one member of a table's ensemble."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from dunnock import nn
 from dunnock.graph.types import Array
 from dunnock.model.model import Model
 from dunnock.model.pretrained import Pretrained
+from dunnock.nn.ensemble import outside_ensemble
 from dunnock.ops.arithmetic import clip, cos, exp, sqrt
 from dunnock.ops.control import by_mode
 from dunnock.ops.indexing import take
-from dunnock.ops.products import einsum
 from dunnock.ops.shapes import concatenate, repeat
 from dunnock.ops.tensor import Tensor
 
@@ -33,20 +33,18 @@ class Features(nn.Layer):
         self.parts = parts
 
     def forward(self, x: Tensor) -> Tensor:
-        return concatenate([part(x) for part in self.parts], axis=2)
+        return concatenate([part(x) for part in self.parts], axis=1)
 
 
 class Scaled(nn.Layer):
-    """Each feature, robustly scaled and softly clipped, times a learned gain for each member.
+    """Each feature, robustly scaled and softly clipped, times a learned gain.
 
     `measured` features go by their median and quartiles. Indicators stay 0 or 1, and ids become 0.
     """
 
-    def __init__(
-        self, x: Array, measured: Sequence[int], ids: Sequence[int], members: int, *, name: str
-    ) -> None:
+    def __init__(self, x: Array, measured: Sequence[int], ids: Sequence[int], *, name: str) -> None:
         super().__init__(name=name)
-        self.members, self.centre, self.scale = members, np.zeros(x.shape[1]), np.ones(x.shape[1])
+        self.centre, self.scale = np.zeros(x.shape[1]), np.ones(x.shape[1])
         self.scale[list(ids)] = 0
         for place in measured:
             least, low, median, high, most = np.quantile(x[:, place], np.linspace(0, 1, 5))
@@ -57,7 +55,7 @@ class Scaled(nn.Layer):
         centre, scale = _fixed(self, centre=self.centre, scale=self.scale)
         z = clip((x - centre) * scale, -1e4, 1e4)  # Its square must not overflow.
         z = z / sqrt(1 + (z / _SOFT_LIMIT) ** 2)
-        return z[:, None] * self.weight("gain", (self.members, x.shape[1]), 1.0)
+        return z * self.weight("gain", x.shape[1], 1.0)
 
 
 class Periodic(nn.Layer):
@@ -68,10 +66,10 @@ class Periodic(nn.Layer):
     """
 
     def __init__(
-        self, x: Array, places: list[int], members: int, count: int, highest: float, *, name: str
+        self, x: Array, places: list[int], count: int, highest: float, *, name: str
     ) -> None:
         super().__init__(name=name)
-        self.places, self.members, self.count, self.highest = places, members, count, highest
+        self.places, self.count, self.highest = places, count, highest
         knots = np.array([_knots(x[:, place]) for place in places])
         self.starts, self.slopes = knots[:, :-1], 1 / np.maximum(np.diff(knots), 1 / _STEEPEST)
 
@@ -87,18 +85,18 @@ class Periodic(nn.Layer):
         def within_bands(rng: np.random.Generator, shape: Any) -> Array:
             return self._frequency(bands + rng.random(shape))
 
-        shape = self.members, len(bands)
+        shape = len(bands)
         frequency = self.weight("frequency", shape, within_bands)
         phase = self.weight("phase", shape, nn.init.uniform(math.pi))
         gain = self.weight("gain", shape, 0.1) * heights
-        return gain * cos(quantiles[:, None] * frequency + phase)
+        return gain * cos(quantiles * frequency + phase)
 
     def _frequency(self, band: Array) -> Array:
         return self.highest ** (band / self.count)
 
 
 class Embedded(nn.Layer):
-    """A learned vector for the id at `place`, for each member."""
+    """A learned vector for the id at `place`. One lookup in one table gives all the members'."""
 
     def __init__(self, place: int, count: int, members: int, *, name: str) -> None:
         super().__init__(name=name)
@@ -106,23 +104,9 @@ class Embedded(nn.Layer):
         self.table = nn.Embedding(count, members * _EMBEDDING_SIZE, init=nn.init.normal(0.02))
 
     def forward(self, x: Tensor) -> Tensor:
-        vectors = self.table(x[:, self.place].astype("int32"))
-        shape = x.shape[0], self.members, _EMBEDDING_SIZE
-        return vectors.reshape(shape) * self.weight("gain", (self.members, 1), 1.0)
-
-
-class Dense(nn.Layer):
-    """A dense layer for each member. Its weights start within `1 / sqrt(fan_in)` of zero."""
-
-    def __init__(self, units: int, fan_in: int, *, bias: Any = None, name: str) -> None:
-        super().__init__(name=name)
-        self.units, self.init, self.bias = units, nn.init.uniform(fan_in**-0.5), bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        members, inputs = x.shape[1:]
-        weight = self.weight("weight", (members, inputs, self.units), self.init)
-        start = self.init if self.bias is None else np.tile(self.bias, (members, 1))
-        return einsum("nmi,mio->nmo", x, weight) + self.weight("bias", (members, self.units), start)
+        with outside_ensemble(self) as own_part:
+            vectors = self.table(x[:, self.place].astype("int32"))
+        return own_part(vectors.reshape(x.shape[0], self.members, -1)) * self.weight("gain", 1, 1.0)
 
 
 class Calibration(nn.Layer):
@@ -175,4 +159,6 @@ def _knots(values: Array) -> Array:
 
 
 def _fixed(layer: nn.Layer, **arrays: Array) -> list[Tensor]:
-    return [layer.weight(name, x.shape, x, trainable=False) for name, x in arrays.items()]
+    """Facts about the table. The members share them, and so the work that is done with them."""
+    with outside_ensemble(layer):
+        return [layer.weight(name, x.shape, x, trainable=False) for name, x in arrays.items()]

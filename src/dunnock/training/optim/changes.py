@@ -21,10 +21,8 @@ def change_for(rules: Sequence[Rule], gradient: Tensor, step: Step) -> Tensor:
     for rule in rules:
         direction = rule(direction, step)
     change = step.rate * direction
-    for value in (*step._updates.values(), step.weight - change):
-        require(
-            value.shape == step.weight.shape, f"A rule for {step.name!r} gave shape {value.shape}."
-        )
+    shape = (step.weight - change).shape
+    require(shape == step.weight.shape, f"A rule for {step.name!r} gave shape {shape}.")
     return change
 
 

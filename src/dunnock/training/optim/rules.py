@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from dunnock.graph.types import require
 from dunnock.ops.arithmetic import expm1, log, maximum, sqrt, where
 from dunnock.ops.tensor import Operand, Tensor
 
@@ -32,6 +33,8 @@ class Step:
 
     def update(self, name: str, value: Tensor) -> Tensor:
         """Set a state for the next update, and give the value back."""
+        shape = value.shape
+        require(shape == self.weight.shape, f"A rule for {self.name!r} gave shape {shape}.")
         self._updates[name] = value
         return value
 
