@@ -12,10 +12,10 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dunnock.graph.node import Graph, Node, between, made_for
+from dunnock.graph.node import Graph, Node, Placeholder, ancestors, between, made_for
 from dunnock.graph.pairs import Pairs
-from dunnock.graph.rewrite import inline
-from dunnock.graph.types import Rows, ShapeError
+from dunnock.graph.rewrite import inline, nested_nodes, row_types, substitute, with_rows
+from dunnock.graph.types import Rows, Samples, ShapeError
 from dunnock.ops import attention, leaves, sequences, shapes, windows
 from dunnock.ops.arithmetic import where
 from dunnock.ops.control import ByMode, Check
@@ -36,6 +36,25 @@ def batched(outputs: Sequence[Tensor], mapped: Mapping[Node, Tensor], extent: An
     for node in between(mapped, roots):
         batcher.add(node)
     return [*map(batcher.every, roots)]
+
+
+def for_each_sample(outputs: Sequence[Tensor]) -> list[Tensor] | None:
+    """A row of each output for each sample: its value on a batch of that sample alone.
+
+    Gives `None` if there are rows of another kind, such as steps, since those can't be mapped.
+    """
+    nodes = ancestors(y.node for y in outputs)
+    if any(rows != Samples() for node in nested_nodes(nodes) for rows in row_types(node)):
+        return None
+    # The rows' numbers count as an input, so that each sample keeps its own draws.
+    given = [x for x in nodes if not x.inputs and (x.rows or isinstance(x.op, Placeholder))]
+    holes = {x: leaves.placeholder(x.type).node for x in given}
+    graph = Graph(tuple(holes.values()), tuple(substitute((y.node for y in outputs), holes)))
+    graph = with_rows(graph, {Samples(): 1})
+    pairs = list(zip(graph.inputs, given, strict=True))
+    alone = inline(graph, [hole if x.rows else x for hole, x in pairs])
+    mapped = {hole: Tensor(x)[:, None] for hole, x in pairs if x.rows}
+    return batched([*map(Tensor, alone)], mapped, Samples())
 
 
 class _Batcher:

@@ -1,25 +1,31 @@
-"""The gradient of `sum(dy * output)`, with respect to a model's inputs and its weights."""
+"""A model's derivatives: the gradient of `sum(dy * output)`, and the rows of its Jacobian."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from dunnock.autodiff.modes import gradients, independent
+from dunnock.autodiff.batching import batched
+from dunnock.autodiff.modes import gradients, independent, reverse
 from dunnock.data.fields import Field
 from dunnock.graph import tree
-from dunnock.graph.types import ShapeError
+from dunnock.graph.types import ShapeError, Steps, Type
 from dunnock.model.inference import Inference
 from dunnock.network.apply import apply_network
 from dunnock.network.scaling import ports
-from dunnock.ops import leaves, shapes
+from dunnock.ops import leaves, sequences, shapes
+from dunnock.ops.loop import stacked_shape
+from dunnock.ops.primitive import or_zeros
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.function import Function
 from dunnock.runtime.variant import Signature, Traced
 
+_MOST_ROWS = 16  # Of a Jacobian, in one call. Each takes the memory of a backward pass.
 
-def pullback(inference: Inference, *, with_weights: bool) -> Function:
-    """A function of `(x, dy)` that gives `dx`, or `(dx, the weights' flat gradient)`.
+
+def pullback(inference: Inference) -> Function:
+    """A function of `(x, dy)` that gives `(dx, the weights' flat gradient)`.
 
     An output whose `dy` is `None`, or left out of a dict, adds nothing.
     """
@@ -43,8 +49,41 @@ def pullback(inference: Inference, *, with_weights: bool) -> Function:
         found = gradients(leaves.asarray(total, blueprint.dtype), [*inputs, *weights.values()])
         dx = [gradient if gradient.is_float else None for gradient in found[:count]]
         named = dict(zip(blueprint.inputs, dx, strict=True)) if blueprint.inputs else dx[0]
-        results = (named, flattened(found[count:], blueprint.dtype)) if with_weights else named
+        results = named, flattened(found[count:], blueprint.dtype)
         return Traced(results, key=inference.draws.latest_key)
+
+    return inference.function(describe, body)
+
+
+def jacobian_rows(inference: Inference) -> Function:
+    """A function of `(x, an output's number, first)` that gives rows of each sample's Jacobian.
+
+    They are for that output's values from `first` on, and lie on axis 1 of an array for each float
+    input. Samples are independent, so one backward pass gives the same row for all of them.
+    """
+    fields = (*inference.fields, Field("the first row", Type("int32", ())))
+
+    def describe(x: Any, number: int, first: int) -> tuple[Signature, list[Any]]:
+        inference.blueprint.require_float("give gradients")
+        return Signature(fields, int(number)), [*inference.in_order(x), first]
+
+    def body(number: int, *tensors: Tensor) -> Traced:
+        inputs, first = [*map(independent, tensors[:-1])], tensors[-1]
+        y, floats = (
+            tree.leaves(inference.apply(inputs).output)[number],
+            [x for x in inputs if x.is_float],
+        )
+        size, places = y.type.row_size, leaves.iota(y.type.row_size)
+        count = math.ceil(size / math.ceil(size / _MOST_ROWS))
+        if isinstance(y.rows, Steps):
+            count, places = _MOST_ROWS, places + sequences.times(y)[:, None, None] * size
+        basis = shapes.broadcast_to(
+            places == (first + leaves.iota(count))[:, None], (y.rows, count, size)
+        )
+        seed = leaves.placeholder(y.type)
+        pulled = [*map(or_zeros, reverse([y], floats, [seed if y.is_float else None]), floats)]
+        seeds = basis.astype(y.dtype).reshape(stacked_shape(y, count))
+        return Traced(batched(pulled, {seed.node: seeds}, count), key=inference.draws.latest_key)
 
     return inference.function(describe, body)
 

@@ -30,21 +30,18 @@ def input_jacobian(model: Model, x: Any) -> Any:
         raise ValueError("A sample has no Jacobian of its own here: the network combines samples.")
     inputs = [f.read(each) for f, each in zip(inference.fields, inference.in_order(x), strict=True)]
     given = inputs[0] if names == [None] else dict(zip(names, inputs, strict=True))
-    nesting = inference.blueprint.outputs
 
-    def of_output(index: int, output: Data) -> Any:
-        rows = [
-            np.empty((_sizes(output).max(initial=0), *_values(inputs[n]).shape), model.dtype)
-            for n in floats
-        ]
-        # Samples are independent, so one pass gives the same row of every sample's Jacobian.
-        for element in range(len(rows[0])):
-            chosen = {index: _one_hot(output, element)}
-            dx = model.internals.input_gradient.whole(given, tree.map(chosen.get, nesting))
-            for found, gradient in zip(rows, tree.leaves(dx), strict=True):
-                found[element] = _values(gradient)
-        pairs = zip(floats, rows, strict=True)
-        named = {names[n]: _by_sample(found, output, inputs[n]) for n, found in pairs}
+    def of_output(number: int, output: Data) -> Any:
+        longest = output.lengths.max(initial=0) if isinstance(output, Ragged) else 1
+        size = longest * math.prod(_values(output).shape[1:])
+        blocks: list[list[Array]] = []
+        while not blocks or (first := len(blocks) * blocks[0][0].shape[1]) < size:
+            found = model.internals.jacobian_rows.whole(given, number, first if blocks else 0)
+            blocks.append([*map(_values, found)])
+        named = {
+            names[n]: _by_sample(np.concatenate(rows, 1)[:, :size], output, inputs[n])
+            for n, *rows in zip(floats, *blocks, strict=True)
+        }
         return named.get(None, named)
 
     with inference.lock:  # Every pass must see the same weights.
@@ -56,26 +53,14 @@ def _values(data: Data) -> Array:
     return data.values if isinstance(data, Ragged) else np.asarray(data)
 
 
-def _sizes(data: Data) -> Array:
-    """The number of values in each sample."""
-    rows = data.lengths if isinstance(data, Ragged) else np.ones(len(data), int)
-    return rows * math.prod(_values(data).shape[1:])
-
-
-def _one_hot(like: Data, element: int) -> Data:
-    """A one at `element` of each sample that is large enough, and zeros elsewhere."""
-    values, sizes = np.zeros_like(_values(like)), _sizes(like)
-    values.flat[(sizes.cumsum() - sizes)[sizes > element] + element] = 1
-    return Ragged.from_values(values, like.lengths) if isinstance(like, Ragged) else values
-
-
 def _by_sample(rows: Array, output: Data, x: Data) -> Array | list[Array]:
-    """From `(output element, the input's rows, ...)` to a Jacobian for each sample."""
+    """From `(the input's rows, the output's values, ...)` to a Jacobian for each sample."""
     if not isinstance(output, Ragged) and not isinstance(x, Ragged):
-        return rows.swapaxes(0, 1).reshape(output.shape + x.shape[1:]).copy()
-    sizes = _sizes(x)
-    flat = rows.reshape(len(rows), sizes.sum())
+        return rows.reshape(output.shape + x.shape[1:])
+    samples: Any = rows
+    if isinstance(x, Ragged):
+        samples = (each.swapaxes(0, 1) for each in Ragged.from_values(rows, x.lengths))
     return [
-        flat[: y.size, stop - each.size : stop].reshape(y.shape + each.shape).copy()
-        for y, each, stop in zip(output, x, sizes.cumsum(), strict=True)
+        found[: y.size].reshape(y.shape + each.shape).copy()
+        for found, y, each in zip(samples, output, x, strict=True)
     ]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from dunnock.model.applying import applied
-from dunnock.model.gradients import pullback
+from dunnock.model.gradients import jacobian_rows, pullback
 from dunnock.model.inference import Inference
 from dunnock.network import scaling
 from dunnock.network.blueprint import Blueprint, Record
@@ -42,8 +42,7 @@ class ModelState:
         blueprint.name_origins()
         self.blueprint = blueprint
         self.inference = Inference(blueprint, self.weights, self.draws, self.backend)
-        self.backward = pullback(self.inference, with_weights=True)
-        self.input_gradient = pullback(self.inference, with_weights=False)
+        self.backward, self.jacobian_rows = pullback(self.inference), jacobian_rows(self.inference)
         self._appliers: dict[bool, Callable[..., Any]] = {}
 
     def reseed(self, seed: int) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from dunnock.autodiff.batching import for_each_sample
 from dunnock.autodiff.modes import gradients, independent
 from dunnock.graph.types import Array
 from dunnock.model.gradients import flattened
@@ -26,8 +28,8 @@ class FlatLoss:
         self._problem, self._model = problem, problem.model.internals
         self.value = self._function(lambda examples, weights, outcome: [outcome.loss])
         self.gradient = self._function(self._value_and_gradient)
-        self.own_gradient = self._function(self._value_and_gradient, alone=True)
-        self.own_norm = self._function(self._gradient_norm, alone=True)
+        self.own_gradients = self._for_each_sample(partial(flattened, dtype=self._model.dtype))
+        self.own_norms = self._for_each_sample(lambda each: sqrt(sum((x * x).sum() for x in each)))
         self.hvp, self.hvp_alone = self._products(curvature.hessian)
         self.gauss_newton, self.gauss_newton_alone = self._products(curvature.gauss_newton)
 
@@ -36,8 +38,21 @@ class FlatLoss:
     ) -> list[Tensor]:
         return [outcome.loss, flattened(gradients(outcome.loss, weights), self._model.dtype)]
 
-    def _gradient_norm(self, _: Examples, weights: list[Tensor], outcome: Outcome) -> list[Tensor]:
-        return [sqrt(sum((each * each).sum() for each in gradients(outcome.loss, weights)))]
+    def _for_each_sample(self, of_gradient: Callable[[list[Tensor]], Tensor]) -> Function:
+        """A row for each sample or, where they can't be mapped, the result for a batch of one."""
+
+        def body(examples: Examples) -> Traced:
+            weights, outcome = self._outcome(examples)
+            found = [of_gradient(gradients(outcome.loss, weights)), outcome.loss]
+            return Traced(for_each_sample(found) or found, key=self._model.key)
+
+        return self._problem.function(body, "at", alone=True)
+
+    def _outcome(self, examples: Examples) -> tuple[list[Tensor], Outcome]:
+        store, names, at = self._model.weights, self._model.trainable, examples.vectors.get("at")
+        given = store.tensors if at is None else store.split(at, names)
+        weights = {name: independent(given[name]) for name in names}
+        return list(weights.values()), self._problem.outcome(examples, weights, training=False)
 
     def _products(self, product: curvature.Product) -> tuple[Function, Function]:
         """A function for `(gradient, product)`, and a cheaper one for the product alone."""
@@ -50,23 +65,17 @@ class FlatLoss:
         return self._function(both, "v"), self._function(lambda *given: both(*given)[1:], "v")
 
     def _function(
-        self,
-        results: Callable[[Examples, list[Tensor], Outcome], list[Tensor]],
-        *vectors: str,
-        alone: bool = False,
+        self, results: Callable[[Examples, list[Tensor], Outcome], list[Tensor]], *vectors: str
     ) -> Function:
         """`results`, which are means over the batch, preceded by the count that they are over."""
-        store, names = self._model.weights, self._model.trainable
 
         def body(examples: Examples) -> Traced:
-            at = examples.vectors.get("at")
-            given = store.tensors if at is None else store.split(at, names)
-            weights = {name: independent(given[name]) for name in names}
-            outcome = self._problem.outcome(examples, weights, training=False)
-            found = results(examples, list(weights.values()), outcome)
-            return Traced([outcome.count, *found], key=self._model.key)
+            weights, outcome = self._outcome(examples)
+            return Traced(
+                [outcome.count, *results(examples, weights, outcome)], key=self._model.key
+            )
 
-        return self._problem.function(body, "at", *vectors, alone=alone)
+        return self._problem.function(body, "at", *vectors)
 
     def mean(self, function: Function, *arguments: Any) -> list[Array]:
         """The mean over a data set, from the means over its parts."""

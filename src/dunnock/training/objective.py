@@ -80,14 +80,14 @@ class Objective:
     ) -> Array:
         """A row for each sample: the gradient of the objective on that sample alone."""
         row = np.dtype((self.model.dtype, (self.model.internals.size,)))
-        return self._per_sample(self._flat.own_gradient, row, (x, y, sample_weight), at)
+        return self._per_sample(self._flat.own_gradients, row, (x, y, sample_weight), at)
 
     def per_sample_gradient_norms(
         self, x: Any, y: Any = None, *, at: Any = None, sample_weight: Any = None
     ) -> Array:
         """The Euclidean norm of each of `per_sample_gradients`, which are not kept."""
         row = np.dtype(self.model.dtype)
-        return self._per_sample(self._flat.own_norm, row, (x, y, sample_weight), at)
+        return self._per_sample(self._flat.own_norms, row, (x, y, sample_weight), at)
 
     def hessian_operator(
         self, x: Any, y: Any = None, *, at: Any = None, sample_weight: Any = None
@@ -135,8 +135,11 @@ class Objective:
                 "samples of a batch. The loss must return a value for each sample, not their mean."
             )
         with self._problem.lock(*data):
+            graph = self._problem.graph(function, *data, at)
+            if graph and graph.outputs[0].rows:
+                return np.asarray(function.whole(*data, at)[0])
             parts = function.in_parts(*data, at, samples=1)
-            return np.fromiter((part[-1] for part in parts), row, size)
+            return np.fromiter((part[0] for part in parts), row, size)
 
     def _operator(self, function: Function, data: Arguments, at: Any) -> Any:
         at = self.model.get_flat() if at is None else np.array(at, self.model.dtype)
