@@ -8,6 +8,7 @@ makes `__all__` from them.
 # mypy: implicit-reexport
 
 import dunnock.nn as nn
+from dunnock.data.fields import Shared
 from dunnock.data.moments import Moments
 from dunnock.data.ragged import Ragged
 from dunnock.formats.datasets import read_hdf5, write_hdf5

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,15 @@ from dunnock.ops.control import SampleError
 from dunnock.system.resources import require_memory
 
 Data = Array | Ragged | LazyRows
+
+
+class Shared(NamedTuple):
+    """An input or a target that belongs to the whole batch, such as a PINN's boundary points.
+
+    It may have any number of rows, and `fit` gives all of them to every step.
+    """
+
+    array: Any
 
 
 @dataclass(frozen=True)

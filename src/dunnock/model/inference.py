@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.data.fields import Field
+from dunnock.data.fields import Field, Shared
 from dunnock.graph import tree
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph
-from dunnock.graph.types import Type
+from dunnock.graph.types import Samples, Type, require
 from dunnock.model.edits import ByLayer, Edits, taken_apart
 from dunnock.model.inputs import declared_inputs, in_order, input_type
 from dunnock.model.weights import blender
@@ -56,6 +56,22 @@ class Inference:
 
     def in_order(self, x: Any) -> list[Any]:
         return in_order(x, self.blueprint.input_names)
+
+    def described(self, x: Any) -> tuple[tuple[Field, ...], list[Any]]:
+        """The field and the value of each input. One that is `Shared` has a fixed shape."""
+        fields, values = list(self.fields), self.in_order(x)
+        for number, (field, value) in enumerate(zip(self.fields, values, strict=True)):
+            if isinstance(value, Shared):
+                require(
+                    field.type.rows == Samples(), f"Sequences, as in {field.name}, can't be shared."
+                )
+                shape, values[number] = (
+                    (len(field.read(value.array)), *field.type.row_shape),
+                    value.array,
+                )
+                fields[number] = Field(field.name, field.type.with_shape(shape))
+        require(any(each.type.rows for each in fields), "Some input must not be dn.Shared.")
+        return tuple(fields), values
 
     def apply(self, inputs: Sequence[Tensor], *, training: bool = False, **options: Any) -> Applied:
         return apply_network(
@@ -122,8 +138,8 @@ class Inference:
         self, x: Any, replace: ByLayer = None, noise: ByLayer = None
     ) -> tuple[Signature, list[Any]]:
         edits, values = taken_apart(replace, noise)
-        fields = self.fields + edits.fields(self.blueprint, values)
-        return Signature(fields, edits), [*self.in_order(x), *values]
+        fields, inputs = self.described(x)
+        return Signature(fields + edits.fields(self.blueprint, values), edits), [*inputs, *values]
 
     def _outputs(self, edits: Edits, *tensors: Tensor, training: bool = False) -> Traced:
         inputs, values = tensors[: len(self.fields)], tensors[len(self.fields) :]

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dunnock.graph import tree
-from dunnock.graph.node import Graph, ancestors
-from dunnock.graph.rewrite import rewrite, substitute, with_rows
-from dunnock.graph.types import BatchSize, Rows, Samples, ShapeError, Steps, require
+from dunnock.graph.node import Graph, Node, ancestors
+from dunnock.graph.rewrite import rebuild, rewrite, substitute, with_rows
+from dunnock.graph.types import BatchSize, Samples, ShapeError, Steps, require
 from dunnock.graph.verify import uses_batch_size
 from dunnock.network.blueprint import Blueprint, LayerOutput
+from dunnock.network.row_groups import row_groups
 from dunnock.network.scaling import normalised_outputs
 from dunnock.ops import control, random, scope, sequences, shapes
 from dunnock.ops.products import allow_bfloat16
@@ -83,36 +84,62 @@ def _match_rows(blueprint: Blueprint, given: Sequence[Tensor]) -> tuple[list[Ten
         else x
         for node, x in zip(blueprint.input_nodes, given, strict=True)
     ]
-    rows: dict[Any, Any] = {}
-    leading: list[Rows | int] = []
-    for node, x in zip(blueprint.input_nodes, given, strict=True):
+    pairs = dict(zip(blueprint.input_nodes, given, strict=True))
+    for node, x in pairs.items():
         if x.shape[1:] != node.shape[1:] or not x.shape:
             raise ShapeError(f"The model takes a tensor of shape {node.shape}, not {x.shape}.")
-        if isinstance(node.rows, Steps):
-            layout = sequences.layout_of(x, "The model")
-            leading.append(layout.samples)
-            if not node.rows.resizes:
-                rows.setdefault(node.rows, layout)
-        else:
-            leading.append(x.shape[0])
-    samples = shapes.common_extent(leading)
-    require(samples is not None, f"The model's inputs have different rows: {leading}.")
-    if blueprint.has_steps:
+    graph = blueprint.graph
+    if _samples(pairs) is None:
+        graph = _with_rows_by_group(graph, pairs)
+    else:
+        rows = _rows_for(graph, graph.nodes, pairs)
+        graph = graph if all(old == new for old, new in rows.items()) else with_rows(graph, rows)
+    inputs = []
+    for node, x in zip(graph.inputs, given, strict=False):
+        shapes.common_extent([node.shape[0], x.shape[0]])  # Raises if two layouts must be one.
+        inputs.append(shapes.with_leading(x, node.shape[0]).astype(node.dtype))
+    return inputs, graph
+
+
+def _samples(inputs: Mapping[Node, Tensor]) -> Any:
+    """What stands for the samples in all these inputs, or `None` if they disagree."""
+    return shapes.common_extent(
+        sequences.layout_of(x, "The model").samples if isinstance(node.rows, Steps) else x.shape[0]
+        for node, x in inputs.items()
+    )
+
+
+def _rows_for(graph: Graph, nodes: Iterable[Node], inputs: Mapping[Node, Tensor]) -> dict[Any, Any]:
+    """For each kind of rows among some nodes, the kind that it has when given these inputs."""
+    if (samples := _samples(inputs)) is None:
+        raise ShapeError(
+            f"The model's inputs have different rows: {[x.shape for x in inputs.values()]}. They "
+            "can only if the network neither combines them row by row nor counts its samples."
+        )
+    rows: dict[Any, Any] = {}
+    for node, x in inputs.items():
+        if isinstance(node.rows, Steps) and not node.rows.resizes:
+            rows.setdefault(node.rows, x.rows)
+    if any(isinstance(node.rows, Steps) for node in nodes):
         require(not isinstance(samples, Steps), "A model with sequences can't run on each step.")
         samples = Samples(samples) if isinstance(samples, int) else samples
     rows[Samples()] = samples
-    if uses_batch_size(blueprint.graph):
+    if uses_batch_size(graph):
         require(
             not isinstance(samples, Steps), "A model that mixes samples can't run on each step."
         )
         rows[BatchSize()] = (
             scope.current().batch_size(samples) if isinstance(samples, Samples) else samples
         )
+    return rows
 
-    unchanged = all(old == new for old, new in rows.items())
-    graph = blueprint.graph if unchanged else with_rows(blueprint.graph, rows)
-    inputs = []
-    for node, x in zip(graph.inputs, given, strict=False):
-        shapes.common_extent([node.shape[0], x.shape[0]])  # Raises if two layouts must be one.
-        inputs.append(shapes.with_leading(x, node.shape[0]).astype(node.dtype))
-    return inputs, graph
+
+def _with_rows_by_group(graph: Graph, inputs: Mapping[Node, Tensor]) -> Graph:
+    """The graph for inputs with different numbers of samples, such as a PINN's sets of points."""
+    rows_of: dict[Node, dict[Any, Any]] = {}
+    for group in row_groups(graph):
+        own = {node: x for node, x in inputs.items() if node in group}
+        rows_of |= dict.fromkeys(group, _rows_for(graph, group, own))
+    return rebuild(
+        graph, lambda node, operands: Node(with_rows(node.op, rows_of.get(node, {})), *operands)
+    )

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import enum
 import itertools
+import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from dunnock.data.fields import Data, Field, count_samples
+from dunnock.data.arrays import as_numbers
+from dunnock.data.fields import Data, Field, Shared, count_samples
 from dunnock.data.lazy_rows import as_rows
 from dunnock.data.ragged import Ragged, as_sequences, no_steps
-from dunnock.graph.types import INFERRED_DTYPES, Samples, ShapeError, Steps, Type
+from dunnock.graph.types import INFERRED_DTYPES, Array, Samples, ShapeError, Steps, Type, require
 from dunnock.model.state import ModelState
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.variant import Signature
@@ -53,6 +55,25 @@ def by_position(targets: Sequence[Any]) -> dict[str, Any]:
     return {str(number): each for number, each in enumerate(targets)}
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+
+
+def _shared_array(shared: Shared, name: str) -> Array:
+    """A Python integer is a float here, so that a coefficient that starts at 0 has one type."""
+    return as_numbers(float(shared.array) if type(shared.array) is int else shared.array, name)
+
+
+def _kind(data: Data | Shared) -> Hashable:
+    """All that the type of a target depends on."""
+    if isinstance(data, Shared):
+        array = _shared_array(data, "a shared target")
+        return Shared, array.dtype, array.shape
+    if isinstance(data, Ragged):
+        return Ragged, no_steps(data).dtype, no_steps(data).shape[1:]
+    return data.dtype, data.shape[1:], data.ndim
+
+
 class ExampleReader:
     """`suits(signature)` traces the loss, for the targets whose type their shape leaves open."""
 
@@ -63,8 +84,11 @@ class ExampleReader:
     def describe(
         self, x: Any, y: Any, sample_weight: Any, vectors: Mapping[str, Any]
     ) -> tuple[Signature, list[Any]]:
-        if in_tuple := self._has_a_target_for_each_output(x, y):
+        fields, inputs = self._model.inference.described(x)
+        if in_tuple := self._has_a_target_for_each_output(fields, inputs, y):
             y = by_position(y)
+        elif isinstance(y, Mapping):
+            y = {key: Shared(each) if _is_number(each) else each for key, each in y.items()}
         targets = dict(y) if isinstance(y, Mapping) else {} if y is None else {None: y}
         if self._sorts_targets and not in_tuple:  # The ranks' dicts may be in different orders.
             targets = {key: targets[key] for key in sorted(targets, key=str)}
@@ -72,42 +96,37 @@ class ExampleReader:
             "the target" if key is None else f"target {key!r}": each
             for key, each in targets.items()
         }
+        require(not isinstance(sample_weight, Shared), "The sample weights can't be shared.")
         if sample_weight is not None:
             named["the sample weights"] = sample_weight
         vectors = {name: vector for name, vector in vectors.items() if vector is not None}
         arrangement = Nesting(tuple(targets), sample_weight is not None, tuple(vectors), in_tuple)
 
         data = {name: self._as_data(value, name) for name, value in named.items()}
-        kinds = (
-            (True, no_steps(each).dtype, no_steps(each).shape[1:])
-            if isinstance(each, Ragged)
-            else (False, each.dtype, each.shape[1:], each.ndim)
-            for each in data.values()
-        )
-        key = arrangement, *kinds
+        key = arrangement, fields, *map(_kind, data.values())
         signature = self._signatures.get(key)
         if signature is None:
-            signature = self._signatures[key] = self._interpret(arrangement, data)
-        return signature, [
-            *self._model.inference.in_order(x),
-            *data.values(),
-            *vectors.values(),
-        ]
+            signature = self._signatures[key] = self._interpret(fields, arrangement, data)
+        given = (each.array if isinstance(each, Shared) else each for each in data.values())
+        return signature, [*inputs, *given, *vectors.values()]
 
-    def _has_a_target_for_each_output(self, x: Any, y: Any) -> bool:
+    def _has_a_target_for_each_output(
+        self, fields: Sequence[Field], inputs: Sequence[Any], y: Any
+    ) -> bool:
         """Whether `y` is like the model's tuple of outputs, as opposed to a list of samples."""
-        model = self._model
-        outputs = model.blueprint.outputs
+        outputs = self._model.blueprint.outputs
         if (
             not isinstance(outputs, tuple)
             or not isinstance(y, tuple | list)
+            or isinstance(y, Shared)
             or len(y) != len(outputs)
         ):
             return False
-        samples = len(model.inference.in_order(x)[0])
+        samples = next(len(x) for f, x in zip(fields, inputs, strict=True) if f.type.rows)
         if not all(
             isinstance(each, Sized) and getattr(each, "ndim", 1) and len(each) == samples
             for each in y
+            if not isinstance(each, Shared)
         ):
             return False
         return (
@@ -125,10 +144,10 @@ class ExampleReader:
 
     def arguments(self, signature: Signature, data: Sequence[Data]) -> tuple[Any, Any, Any]:
         """The `(x, y, sample_weight)` that `describe` would take apart into `data`."""
-        examples, names = (
-            self.examples(signature.arrangement, data),
-            self._model.blueprint.inputs,
-        )
+        given = [
+            x if f.type.rows else Shared(x) for f, x in zip(signature.fields, data, strict=True)
+        ]
+        examples, names = self.examples(signature.arrangement, given), self._model.blueprint.inputs
         x = dict(zip(names, examples.inputs, strict=True)) if names else examples.inputs[0]
         return x, examples.target, examples.sample_weight
 
@@ -143,8 +162,8 @@ class ExampleReader:
         )
         return Examples(inputs, target, sample_weight, vectors)
 
-    def _as_data(self, value: Any, name: str) -> Data:
-        if isinstance(value, Ragged):
+    def _as_data(self, value: Any, name: str) -> Data | Shared:
+        if isinstance(value, Ragged | Shared):
             return value
         if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1:
             value = list(value)
@@ -153,7 +172,9 @@ class ExampleReader:
             return as_sequences(value)
         return as_rows(value, name)
 
-    def _interpret(self, arrangement: Nesting, data: Mapping[str, Data]) -> Signature:
+    def _interpret(
+        self, inputs: Sequence[Field], arrangement: Nesting, data: Mapping[str, Data | Shared]
+    ) -> Signature:
         """Type the targets. An array with a second axis may be sequences, if the model has any.
 
         A target is read as its output is: the one of its name, or else any that is sequences. Only
@@ -166,24 +187,28 @@ class ExampleReader:
         guesses = []
         for x, key in itertools.zip_longest(data.values(), arrangement.targets):
             guess = steps.get(key, any(steps.values()))
-            doubtful = blueprint.has_steps and not isinstance(x, Ragged) and x.ndim > 1
+            doubtful = blueprint.has_steps and not isinstance(x, Ragged | Shared) and x.ndim > 1
             guesses.append([guess, not guess] if doubtful else [False])
         is_certain = all(len(each) == 1 for each in guesses)
         by_fit: dict[Fit, Signature] = {}
         for reading in itertools.product(*guesses):
             targets = map(self._field, data, data.values(), reading)
-            signature = Signature((*model.inference.fields, *targets, *vectors), arrangement)
+            signature = Signature((*inputs, *targets, *vectors), arrangement)
             if is_certain or (found := self._suits(signature)) is Fit.FITS:
                 return signature
             by_fit.setdefault(found, signature)
         return by_fit[max(by_fit)]
 
-    def _field(self, name: str, data: Data, sequence: bool) -> Field:
-        array = no_steps(data) if isinstance(data, Ragged) else data
-        if array.ndim == 0:
+    def _field(self, name: str, data: Data | Shared, sequence: bool) -> Field:
+        array: Data
+        if isinstance(data, Shared):
+            array = _shared_array(data, name)
+        elif (array := no_steps(data) if isinstance(data, Ragged) else data).ndim == 0:
             raise ShapeError(f"Expected a row for each sample in {name}, got one number.")
         dtype = array.dtype.name if array.dtype.name in INFERRED_DTYPES else "int64"
         if array.dtype.kind == "f" or name == "the sample weights":
             dtype = self._model.dtype
+        if isinstance(data, Shared):
+            return Field(name, Type(dtype, array.shape))
         rows = Steps(name) if sequence or isinstance(data, Ragged) else Samples()
         return Field(name, Type(dtype, (rows, *array.shape[1 + sequence :])))

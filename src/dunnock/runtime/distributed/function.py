@@ -63,7 +63,9 @@ class DistributedFunction(Function):
 
     def _agreed(self, signature: Signature, data: Sequence[Data]) -> Signature:
         """An empty list has no dtype, so a rank with data decides, and floats beat integers."""
-        rows = [int(x.lengths.sum()) if isinstance(x, Ragged) else len(x) for x in data]
+        rows = [
+            int(x.lengths.sum()) if isinstance(x, Ragged) else len(x) if x.ndim else 0 for x in data
+        ]
         pairs = zip(signature.fields, rows, strict=True)
         floats = sum(field.type.dtype in FLOATS for field, count in pairs if count)
         offers = self._group.all_gather_objects(

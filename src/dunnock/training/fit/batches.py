@@ -45,7 +45,11 @@ class Dataset:
         self.size = count_samples(self._signature.fields, self._data)
         self.lengths = next((x.lengths for x in self._data if isinstance(x, Ragged)), None)
         only_target = self._signature.arrangement == Nesting((None,), False, (), False)
-        self._plain = only_target and not problem.model.internals.blueprint.inputs
+        self._shared = [n for n, (field, _) in enumerate(self.columns) if not field.type.rows]
+        self._batched = [x for field, x in self.columns if field.type.rows]
+        self._plain = (
+            only_target and not self._shared and not problem.model.internals.blueprint.inputs
+        )
 
     @property
     def columns(self) -> list[tuple[Field, Data]]:
@@ -55,10 +59,13 @@ class Dataset:
         # `take` is the quicker, but first copies the whole of a strided or unaligned array.
         parts = [
             x.take(indices, 0) if type(x) is np.ndarray and is_usable(x) else x[indices]
-            for x in self._data
+            for x in self._batched
         ]
-        if self._plain:
-            return parts[0], parts[1], None
+        return (parts[0], parts[1], None) if self._plain else self._with_shared(parts)
+
+    def _with_shared(self, parts: list[Any]) -> Arguments:
+        for place in self._shared:
+            parts.insert(place, self._data[place])
         return self._problem.reader.arguments(self._signature, parts)
 
     def take_share(self, indices: Array) -> Arguments:
@@ -72,9 +79,10 @@ class Dataset:
     def view(self, indices: Array) -> Arguments:
         """Like `take`, but arrays aren't copied, since they may be larger than memory."""
         parts = [
-            x[indices] if isinstance(x, Ragged) else LazyRows(x, chosen=indices) for x in self._data
+            x[indices] if isinstance(x, Ragged) else LazyRows(x, chosen=indices)
+            for x in self._batched
         ]
-        return self._problem.reader.arguments(self._signature, parts)
+        return self._with_shared(parts)
 
     def split(self, fraction: float, rng: np.random.Generator) -> tuple[Array, Array]:
         """The indices to train on, and those to validate on."""

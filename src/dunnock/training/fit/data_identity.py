@@ -98,8 +98,8 @@ def _checksum(dataset: Dataset, samples: np.ndarray) -> int:
         dtype = "<f4" if field.type.dtype.startswith("float") else "<f8"
         steps = max(int(data.lengths.max(initial=1)), 1) if isinstance(data, Ragged) else 1
         step, checksum = max(_ELEMENTS_AT_ONCE // (steps * field.type.row_size or 1), 1), 0
-        for start in range(0, len(samples), step):
-            part = data[samples[start : start + step]]
+        parts = (data[samples[start : start + step]] for start in range(0, len(samples), step))
+        for part in parts if field.type.rows else [data]:
             values = np.ascontiguousarray(part.values if isinstance(part, Ragged) else part, dtype)
             checksum = zlib.crc32(values.data, checksum)
         lengths = data.lengths[samples] if isinstance(data, Ragged) else np.zeros(0)

@@ -98,7 +98,7 @@ def _starts_with_a_batch(problem: Problem, items: Sequence[Any]) -> bool:
 def _is_input(problem: Problem, x: Any) -> bool:
     inference = problem.model.internals.inference
     try:
-        for field, value in zip(inference.fields, inference.in_order(x), strict=True):
+        for field, value in zip(*inference.described(x), strict=True):
             field.read(value)
     except ValueError:
         return False

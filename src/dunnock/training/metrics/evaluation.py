@@ -90,6 +90,9 @@ class Evaluator:
         terms = metric_terms(outcome, examples, self._metrics)
         self._mixes_samples |= mixes_samples(Graph((), tuple(x.node for x in tree.leaves(terms))))
         arrays = outcome.network.output, examples.target, examples.sample_weight
+        # A shared array would reach a metric in Python once for each part.
+        shared = any(x.ndim and not x.rows for x in tree.leaves(arrays))
+        self._mixes_samples |= shared and bool(self._in_python)
         numbers = self._part.tensors["numbers"]
         return Traced(
             [
