@@ -14,7 +14,7 @@ from typing import Any
 
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors, between, made_for
 from dunnock.graph.pairs import Pairs
-from dunnock.graph.rewrite import inline, nested_nodes, row_types, substitute, with_rows
+from dunnock.graph.rewrite import inline, nested_nodes, row_types, substitute
 from dunnock.graph.types import Rows, Samples, ShapeError
 from dunnock.ops import attention, leaves, sequences, shapes, windows
 from dunnock.ops.arithmetic import where
@@ -23,6 +23,7 @@ from dunnock.ops.custom_gradient import CustomGradient
 from dunnock.ops.elementwise import Pointwise
 from dunnock.ops.indexing import ScatterAdd, Take
 from dunnock.ops.loop import Iterate, iterate, pass_axis, stacked_shape
+from dunnock.ops.loop_rewrites import graph_with_rows
 from dunnock.ops.primitive import Stacked
 from dunnock.ops.products import Contract
 from dunnock.ops.reductions import Reduce
@@ -50,7 +51,7 @@ def for_each_sample(outputs: Sequence[Tensor]) -> list[Tensor] | None:
     given = [x for x in nodes if not x.inputs and (x.rows or isinstance(x.op, Placeholder))]
     holes = {x: leaves.placeholder(x.type).node for x in given}
     graph = Graph(tuple(holes.values()), tuple(substitute((y.node for y in outputs), holes)))
-    graph = with_rows(graph, {Samples(): 1})
+    graph = graph_with_rows(graph, {Samples(): 1})
     pairs = list(zip(graph.inputs, given, strict=True))
     alone = inline(graph, [hole if x.rows else x for hole, x in pairs])
     mapped = {hole: Tensor(x)[:, None] for hole, x in pairs if x.rows}

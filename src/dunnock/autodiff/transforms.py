@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from dunnock.autodiff.batching import batched
 from dunnock.autodiff.modes import forward, gradients, independent, reverse
 from dunnock.graph import tree
@@ -90,8 +92,8 @@ def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, 
         pairs = zip(
             tree.leaves(result), tree.leaves(tree.map(_like, result, cotangent)), strict=True
         )
-        floats = {y: each for y, each in pairs if y.is_float}
-        found = reverse([*floats], inputs, [*floats.values()])
+        given = [each if y.is_float else None for y, each in pairs]
+        found = reverse(tree.leaves(result), inputs, given)
         return tree.refill(variables, map(or_zeros, found, inputs))
 
     return result, pullback, *[aux] * has_aux
@@ -160,9 +162,9 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
     return mapped
 
 
-def _for_each_leaf(axes: Any, values: Any, name: str) -> list[int | None]:
+def _for_each_leaf(axes: Any, values: Any, name: str) -> list[Any]:
     """An axis may stand for a whole subtree."""
-    if axes is None or isinstance(axes, int):
+    if axes is None or isinstance(axes, int | np.integer):
         return [axes] * len(tree.leaves(values))
     ours, theirs = tree.children(axes), tree.children(values)
     if ours is None or theirs is None or ours.keys() != theirs.keys():

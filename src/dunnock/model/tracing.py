@@ -7,7 +7,7 @@ from typing import Any
 
 from dunnock.graph import tree
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors
-from dunnock.graph.types import Samples
+from dunnock.graph.types import Samples, ShapeError
 from dunnock.model.inputs import Input, input_type
 from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples
 from dunnock.nn.layer import Collector
@@ -47,13 +47,21 @@ def trace_network(
 
     weights = collector.weights
     placeholders = [x.node for x in traced.inputs] + [w.tensor.node for w in weights.values()]
+    updates = {name: w.updated.node for name, w in weights.items() if w.updated is not None}
     # A layer that reads the state inside a scan has no output outside it.
-    inside = _depending_on_others(placeholders, [y.node for _, y in collector.outputs.values()])
+    listed = [y.node for _, y in collector.outputs.values()]
+    inside = _depending_on_others(placeholders, [*listed, *updates.values()])
+    for name, new in updates.items():
+        if new in inside:
+            raise ShapeError(
+                f"{name!r} is updated inside a loop or vmap, so it has no one new value. Use "
+                "nn.Ensemble, a Python loop, or a layer with no running statistics."
+            )
     layers = {name: each for name, each in collector.outputs.items() if each[1].node not in inside}
     graph = Graph(
         tuple(placeholders),
         tuple(y.node for y in [*outputs, *(y for _, y in layers.values())]),
-        tuple((w.tensor.node, w.updated.node) for w in weights.values() if w.updated is not None),
+        tuple((weights[name].tensor.node, new) for name, new in updates.items()),
     )
     blueprint = Blueprint(
         graph,

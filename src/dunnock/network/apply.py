@@ -8,13 +8,14 @@ from typing import Any
 
 from dunnock.graph import tree
 from dunnock.graph.node import Graph, Node, ancestors
-from dunnock.graph.rewrite import rebuild, rewrite, substitute, with_rows
+from dunnock.graph.rewrite import rebuild, rewrite, substitute
 from dunnock.graph.types import BatchSize, Samples, ShapeError, Steps, require
 from dunnock.graph.verify import uses_batch_size
 from dunnock.network.blueprint import Blueprint, LayerOutput
 from dunnock.network.row_groups import row_groups
 from dunnock.network.scaling import normalised_outputs
 from dunnock.ops import control, random, scope, sequences, shapes
+from dunnock.ops.loop_rewrites import graph_with_rows, node_with_rows
 from dunnock.ops.products import allow_bfloat16
 from dunnock.ops.tensor import Tensor
 
@@ -93,7 +94,7 @@ def _match_rows(blueprint: Blueprint, given: Sequence[Tensor]) -> tuple[list[Ten
         graph = _with_rows_by_group(graph, pairs)
     else:
         rows = _rows_for(graph, graph.nodes, pairs)
-        graph = graph if all(old == new for old, new in rows.items()) else with_rows(graph, rows)
+        graph = graph if all(a == b for a, b in rows.items()) else graph_with_rows(graph, rows)
     inputs = []
     for node, x in zip(graph.inputs, given, strict=False):
         shapes.common_extent([node.shape[0], x.shape[0]])  # Raises if two layouts must be one.
@@ -141,5 +142,5 @@ def _with_rows_by_group(graph: Graph, inputs: Mapping[Node, Tensor]) -> Graph:
         own = {node: x for node, x in inputs.items() if node in group}
         rows_of |= dict.fromkeys(group, _rows_for(graph, group, own))
     return rebuild(
-        graph, lambda node, operands: Node(with_rows(node.op, rows_of.get(node, {})), *operands)
+        graph, lambda node, operands: node_with_rows(node, operands, rows_of.get(node, {}))
     )

@@ -12,7 +12,7 @@ import numpy as np
 from dunnock.autodiff.batching import batched
 from dunnock.graph import tree
 from dunnock.graph.node import Node, between
-from dunnock.graph.types import Array, positive, require
+from dunnock.graph.types import Array, Samples, positive, require
 from dunnock.nn.init import initial_value
 from dunnock.nn.layer import Collector, Layer, Wrapper, after_scans, collector_for
 from dunnock.ops import arithmetic, control, leaves, random, scope, shapes
@@ -36,7 +36,9 @@ class Ensemble(Wrapper):
         member = _Member(collector_for(self), self.count)
         with member.collecting(), random.for_member(member.number, self.count):
             result = self.layer(*inputs, **options)
-        return member.for_every(tree.map(leaves.as_tensor, result))
+        # Work across the batch leaves a fixed first axis, which the members must still follow.
+        result = tree.map(lambda y: shapes.with_leading(leaves.as_tensor(y), Samples()), result)
+        return member.for_every(result)
 
 
 class _Member(Collector):

@@ -24,7 +24,7 @@ from dunnock.graph.types import (
     require,
 )
 from dunnock.graph.verify import fixed_samples
-from dunnock.ops import arithmetic, control, leaves, random, shapes
+from dunnock.ops import arithmetic, control, leaves, random, shapes, widening
 from dunnock.ops.primitive import Primitive
 from dunnock.ops.scan import Result, body_of
 from dunnock.ops.tensor import Tensor
@@ -171,12 +171,12 @@ def loop(
     nesting: list[Any] = []
 
     def flat(carries: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        number, before = slices[0], tree.refill(carry, carries)
-        with random.varying_with(number):
-            returned = step(before, tree.refill(xs, slices[1:]))
+        with random.varying_with(slices[0]):
+            returned = step(tree.refill(carry, carries), tree.refill(xs, slices[1:]))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise ShapeError(f"loop: the step must return (next carry, output), not {returned!r}.")
         nesting.append(tree.map(leaves.as_tensor, returned[1]))
+        before = tree.refill(carry, carries)  # Anew, since the step may have changed a dict.
         return _next_carries(before, returned[0], "loop"), tree.leaves(nesting[0])
 
     scanned = [leaves.Iota(int(count))(), *tree.leaves(xs)]
@@ -216,10 +216,8 @@ def while_loop(
         pairs = zip(present, previous, strict=True)
         source = [arithmetic.where(running, a, arithmetic.stop_gradient(b)) for a, b in pairs]
         with random.varying_with(number):
-            before = tree.refill(carry, source)
-            new = _unchecked_unless(
-                running, source, _next_carries(before, body(before), "while_loop")
-            )
+            after, before = body(tree.refill(carry, source)), tree.refill(carry, source)
+            new = _unchecked_unless(running, source, _next_carries(before, after, "while_loop"))
             new = [arithmetic.where(running, a, b) for a, b in zip(new, present, strict=True)]
             going = running & holds(new)
         if limit:
@@ -244,13 +242,17 @@ def _unchecked_unless(running: Tensor, given: list[Tensor], results: list[Tensor
 
 
 def _next_carries(before: Any, after: Any, name: str) -> list[Tensor]:
-    def matched(old: Tensor, new: Any) -> Tensor:
-        new = shapes.with_leading(leaves.as_tensor(new, old.dtype), old.rows)
-        if new.shape != old.shape or (new.is_float and not old.is_float):
+    def matched(old: Tensor, given: Any) -> Tensor:
+        new = shapes.with_leading(leaves.as_tensor(given, old.dtype), old.rows)
+        new = widening.narrowed(new) if old.dtype == "int32" else new
+        fits = old.is_float or np.can_cast(new.dtype, old.dtype) or type(given) is int
+        if new.shape != old.shape or not fits:
             raise ShapeError(
                 f"{name}: a carry enters a pass as {old.type} and leaves as {new.type}. Give the "
                 "initial value the shape and type that a pass returns."
             )
         return new.astype(old.dtype)
 
+    if sorted(tree.paths(before)) != sorted(tree.paths(after)):
+        raise ShapeError(f"{name}: the carry enters a pass as {before!r} and leaves as {after!r}.")
     return tree.leaves(tree.map(matched, before, after))

@@ -235,11 +235,23 @@ def scan(
 
     wanted = (after, tree.map(leaves.as_tensor, ys))
     if states := tree.leaves(before):
+        after, _ = wanted = _without_loops(states, wanted)
         flat = close_loop(
             states, tree.leaves(initial), tree.leaves(after), tree.leaves(wanted), reverse=reverse
         )
         after, ys = tree.refill(wanted, flat)
     return tree.map(lambda a, i: final_state(a, i, reverse=reverse), after, initial), ys
+
+
+def _without_loops(states: Sequence[Tensor], results: tuple[Any, Any]) -> Any:
+    """A step's `(next state, output)`. Its kernel can't hold a loop, so one is unrolled."""
+    from dunnock.ops.loop_rewrites import unrolling  # Loops are built on this file.
+
+    new = unrolling([x.node for x in states], [y.node for y in tree.leaves(results[0])])
+    scope.current().closed_loops.append(new)
+    return tree.refill(
+        results, map(Tensor, substitute((y.node for y in tree.leaves(results)), new))
+    )
 
 
 def _as_input(x: Any) -> Tensor:

@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from dunnock.autodiff import transforms
@@ -137,6 +138,12 @@ def scan(
     return jit(functools.partial(scans.scan, step, reverse=reverse))(state, xs)
 
 
+# A hand-written gradient may call its own function, which then has that gradient too, for the next
+# order of derivative. Tracing must end, so past this depth the function is differentiated as it is.
+_MOST_NESTED = 3
+_being_traced: ContextVar[tuple[custom_vjp, ...]] = ContextVar("custom_vjp", default=())
+
+
 class custom_vjp:
     """A function with a hand-written gradient, which `defvjp` gives.
 
@@ -145,7 +152,7 @@ class custom_vjp:
 
     def __init__(self, function: Function, nondiff_argnums: Sequence[int] = ()) -> None:
         functools.update_wrapper(self, function)
-        self._fixed = sorted(nondiff_argnums)
+        self._function, self._fixed = function, sorted(nondiff_argnums)
         self._signature = inspect.signature(function)
         self._passes: tuple[Function, Function] | None = None
 
@@ -162,6 +169,10 @@ class custom_vjp:
             raise TypeError("Call defvjp(forward, backward) before calling this function.")
         (forward, backward), bound = self._passes, self._signature.bind(*positional, **keywords)
         bound.apply_defaults()
+        if named := sorted(keywords.keys() & bound.kwargs.keys()):
+            raise TypeError(f"A hand-written gradient takes positional arguments, unlike {named}.")
+        if (outer := _being_traced.get()).count(self) == _MOST_NESTED:
+            return self._function(*bound.args)
         fixed = {n: bound.args[n] for n in self._fixed}
 
         def with_fixed(*others: Any) -> Any:
@@ -172,7 +183,11 @@ class custom_vjp:
 
         pulled = functools.partial(backward, *fixed.values())
         others = (x for n, x in enumerate(bound.args) if n not in fixed)
-        return jit(functools.partial(with_custom_gradient, with_fixed, pulled))(*others)
+        token = _being_traced.set((*outer, self))
+        try:
+            return jit(functools.partial(with_custom_gradient, with_fixed, pulled))(*others)
+        finally:
+            _being_traced.reset(token)
 
 
 def tree_map(function: Function, tree: Any, *others: Any, is_leaf: Function | None = None) -> Any:

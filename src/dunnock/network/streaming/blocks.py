@@ -33,6 +33,7 @@ from dunnock.network.streaming.windows import add_windows, read_windows
 from dunnock.ops import arithmetic, control, leaves, sequences, shapes
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.fused_attention import Attend
+from dunnock.ops.loop_rewrites import node_with_rows
 from dunnock.ops.scan import Result, Scan, results_of
 from dunnock.ops.tensor import Tensor
 
@@ -147,7 +148,7 @@ class _BlockBuilder:
                 return shapes.broadcast_to(Tensor(operands[0]), shape).node
             case sequences.TakeSteps() | sequences.ReduceSteps():
                 return self._summary(node, Tensor(operands[0]))[None].node
-        return Node(with_rows(op, self.rows), *operands)
+        return node_with_rows(node, operands, self.rows)
 
     @cached_property
     def _first_key(self) -> Tensor:
@@ -166,7 +167,8 @@ class _BlockBuilder:
 
         if not self._single:
             results = looped(layouts[scan.layout], captured)
-        elif any(x.rows for x in scan.keys):  # A cell that attends needs a loop to find its keys.
+        elif any(x.rows and scan.body.users[x] for x in scan.keys):
+            # A cell that attends needs a loop to find its keys.
             pairs = zip(scan.body.inputs[scan.carries :], map(Tensor, captured), strict=True)
             steps = (
                 shapes.broadcast_to(x, (Steps(1), *x.shape[1:])) if own.rows == scan.layout else x

@@ -10,6 +10,7 @@ import itertools
 
 from dunnock.autodiff.modes import reverse
 from dunnock.graph.node import Node, ancestors
+from dunnock.graph.rewrite import nested_nodes
 from dunnock.graph.types import Samples, Steps, Type
 from dunnock.network.logits import Probabilities
 from dunnock.ops import leaves, reductions, sequences, shapes
@@ -17,6 +18,7 @@ from dunnock.ops.arithmetic import where
 from dunnock.ops.control import ByMode, Check
 from dunnock.ops.elementwise import Mark, Pointwise
 from dunnock.ops.indexing import Take
+from dunnock.ops.loop import Iterate
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.scan import Result, Scan
@@ -77,6 +79,10 @@ def _needed_of(node: Node, position: int, needed: Tensor) -> Needed:
     op, operand = node.op, node.inputs[position]
     if isinstance(op, Pointwise | Check | ByMode | reductions.Reduce):
         return needed
+    loop = operand.op if isinstance(op, Result) else op
+    if isinstance(loop, Iterate):
+        follows = needed.rows and (operand.rows or operand.type.parts) and _is_rowwise(loop)
+        return _leading(needed, 1, max(len(operand.shape), 1)) if follows else None
     if isinstance(op, Result | Scan) or (
         Steps in {type(node.rows), type(operand.rows)}
         and (node.rows != operand.rows or getattr(op, "mixes_rows", True))
@@ -105,6 +111,13 @@ def _needed_of(node: Node, position: int, needed: Tensor) -> Needed:
         alike = map(str.__eq__, op.result, op.right if position else op.left)
         shared = sum(itertools.takewhile(bool, alike))
     return _leading(needed, shared, len(operand.shape)) if shared else None
+
+
+def _is_rowwise(loop: Iterate) -> bool:
+    """Whether each row runs alone. A while_loop doesn't count: from zeros, it might never end."""
+    nodes = [*nested_nodes(loop.body.nodes)]
+    mixes = any(x.is_partial or getattr(x.op, "mixes_rows", False) for x in nodes)
+    return not loop.stops and not mixes and len({x.rows for x in nodes if x.rows}) == 1
 
 
 def _by_sample(node: Node, operand: Node, needed: Tensor) -> Needed:
