@@ -85,7 +85,7 @@ def test_an_ensemble_with_a_loop_trains_beside_a_shared_input(rng):
             [
                 dict(history),
                 model.get_weights(),
-                model.apply({}, x | {"edge": x["edge"].array, "x": dn.Ragged(x["x"])}),
+                model.apply({}, x | {"x": dn.Ragged(x["x"])}),
             ]
         )
     assert_close(*results, 1e-8)

@@ -199,6 +199,7 @@ def test_ctrl_c_ends_a_loop_that_doesnt():
     assert run_python("-c", INTERRUPTED).stdout.split() == ["stopped", "3.0"] * 3
 
 
+@dn.custom_vjp
 def spike(x):
     return (x > 0).astype(x.dtype)
 

@@ -44,7 +44,7 @@ def test_inputs_have_their_own_numbers_of_rows(data):
     plain = {"inside": x["inside"], "edge": x["edge"].array}
     expected = by_hand(model.get_weights(), **plain)
     assert_close(model.predict(x), expected)
-    assert_close(model.apply({}, plain), expected)
+    assert_close(model.apply({}, x), expected)
     terms = loss(expected, y | {"edge": y["edge"].array})
     found = dn.Trainer(model, loss, dn.optim.adam()).evaluate(x, y, batch_size=5)
     means = {name: each.mean() for name, each in terms.items()}
@@ -127,5 +127,7 @@ def test_a_mismatch_is_still_an_error(data):
     (x, y), trainer = data, dn.Trainer(field(), loss, dn.optim.adam())
     with pytest.raises(dn.ShapeError, match="numbers of samples differ"):
         trainer.step(x | {"edge": x["edge"].array}, y | {"edge": y["edge"].array})
+    with pytest.raises(dn.ShapeError, match="Only predicting and training"):
+        dn.input_jacobian(trainer.model, x)
     with pytest.raises(dn.ShapeError, match="Some input must not be"):
         trainer.step(x | {"inside": x["edge"]}, y)

@@ -135,6 +135,14 @@ def test_apply_runs_sequences_as_arrays_or_as_rows(rng):
     assert_close(models[0].apply(models[1].get_weights(), ragged), models[1].predict(ragged))
 
 
+@pytest.mark.parametrize("bad", [2**32 + 1, 1.5])
+def test_apply_refuses_an_id_that_a_cast_would_change(bad):
+    model = dn.Model(nn.Embedding(5, 2), dn.Input((), dtype="int32"), backend="numpy")
+    assert_close(model.apply({}, np.array([3.0, 1.0])), model.predict([3, 1]))
+    with pytest.raises(ValueError, match=f"input {bad} is not a whole number"):
+        model.apply({}, np.array([3, bad]))
+
+
 def test_apply_draws_anew_for_each_pass_and_member():
     model = dn.Model(nn.Dropout(0.5), dn.Input(64), backend="numpy")
 

@@ -46,6 +46,8 @@ class Field:
     def read(self, value: Any) -> Data:
         """`value` as an array or as sequences, with its shape checked and its type as it came."""
         rows, expected = self.type.rows, self.type.row_shape
+        if isinstance(value, Shared):
+            raise ShapeError(f"Only predicting and training take dn.Shared, as {self.name} is.")
         if isinstance(rows, Steps):
             sequences = as_sequences(value)
             steps = no_steps(sequences)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from dunnock.data.fields import Shared
 from dunnock.graph import tree
 from dunnock.graph.types import Steps
 from dunnock.model.inputs import given_tensors, in_order
@@ -31,7 +32,8 @@ def applied(
         if weight.name in given and not weight.trainable:
             given[weight.name] = arithmetic.stop_gradient(given[weight.name])
 
-    inputs = given_tensors(blueprint, in_order(x, blueprint.input_names), {})
+    values = (v.array if isinstance(v, Shared) else v for v in in_order(x, blueprint.input_names))
+    inputs = given_tensors(blueprint, [*values], {})
     is_fixed, axes = not any(each.rows for each in inputs), _batch_axes(blueprint, inputs)
     if axes is not None:
         inputs = [each.reshape(math.prod(axes), *each.shape[len(axes) :]) for each in inputs]

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dunnock.graph import tree
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.rewrite import rebuild, rewrite, substitute
-from dunnock.graph.types import BatchSize, Samples, ShapeError, Steps, require
+from dunnock.graph.types import FLOATS, BatchSize, Samples, ShapeError, Steps, require
 from dunnock.graph.verify import uses_batch_size
 from dunnock.network.blueprint import Blueprint, LayerOutput
 from dunnock.network.row_groups import row_groups
@@ -98,8 +100,16 @@ def _match_rows(blueprint: Blueprint, given: Sequence[Tensor]) -> tuple[list[Ten
     inputs = []
     for node, x in zip(graph.inputs, given, strict=False):
         shapes.common_extent([node.shape[0], x.shape[0]])  # Raises if two layouts must be one.
-        inputs.append(shapes.with_leading(x, node.shape[0]).astype(node.dtype))
+        inputs.append(_as_declared(shapes.with_leading(x, node.shape[0]), node.dtype))
     return inputs, graph
+
+
+def _as_declared(x: Tensor, dtype: str) -> Tensor:
+    """An id that the cast would change is refused, as it is by `predict`."""
+    if dtype not in FLOATS and not np.can_cast(x.dtype, dtype):
+        message = f"The model's input {{}} is not a whole number that fits {dtype}"
+        x = control.check(x, x.astype(dtype) == x, message)
+    return x.astype(dtype)
 
 
 def _samples(inputs: Mapping[Node, Tensor]) -> Any:
