@@ -73,6 +73,14 @@ class Tensor:
         """The tensor with its last two axes exchanged."""
         return shapes.swapaxes(self, -1, -2)
 
+    @property
+    def at(self) -> assignment.At:
+        """`x.at[index].set(values)`, `.add` and `.max` give a copy with those elements changed.
+
+        Where an index repeats, every value is added or compared, and the last is set.
+        """
+        return assignment.At(self)
+
     def astype(self, dtype: Any) -> Tensor:
         """The values in another element type. `float` means the float type in use."""
         result = elementwise.cast(self, dtype)
@@ -121,6 +129,9 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tensor:
         return indexing.subscript(self, key)
+
+    def __setitem__(self, key: Any, values: Operand) -> NoReturn:
+        raise TypeError("A tensor can't be changed in place. Write x = x.at[index].set(values).")
 
     def __neg__(self) -> Tensor:
         return arithmetic.negative(self)
@@ -272,21 +283,24 @@ _FAMILIES = [
     f"dunnock.ops.{family}"
     for family in (
         *("arithmetic", "reductions", "shapes", "products", "indexing", "leaves", "elementary"),
-        *("bitwise", "ordering", "aggregates", "arranging"),
+        *("bitwise", "ordering", "aggregates", "arranging", "linalg"),
     )
 ]
 
 
 def _namesake(function: Any) -> Any:
-    name = "linalg_norm" if function is np.linalg.norm else function.__name__
-    for family in map(importlib.import_module, _FAMILIES):
-        if hasattr(family, name):
-            return getattr(family, name)
+    name = function.__name__
+    in_linalg = getattr(np.linalg, name, None) is function
+    for each in (f"linalg_{name}", name) if in_linalg else (name,):
+        for family in map(importlib.import_module, _FAMILIES):
+            if hasattr(family, each):
+                return getattr(family, each)
     raise TypeError(f"np.{name} can't be traced: dunnock has no function of that name.")
 
 
 from dunnock.ops import (  # noqa: E402
     arithmetic,
+    assignment,
     bitwise,
     elementwise,
     indexing,

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from dunnock.compiler.passes.iteration import as_native_loops, as_scans
+from dunnock.compiler.passes.matrices import lower_matrices
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph
 from dunnock.graph.printing import format_graph
@@ -20,6 +21,7 @@ class Backend(abc.ABC):
     queues_calls = False  # Whether its executables can `start` a call asynchronously.
     # Whether a step should bound its updates by interval arithmetic, not test each for NaN.
     proves_updates = False
+    factors_matrices = False  # Whether it has a kernel for matrices that are too large to unroll.
     has_native_loops = False  # Whether its code can hold any loop, and not only a scan.
 
     def allocate(self, values: Array) -> Array:
@@ -28,6 +30,7 @@ class Backend(abc.ABC):
 
     def lower(self, graph: Graph, *, distributed: bool = False) -> Graph:
         """The graph in the ops that this back end runs best. MPI ranks meet only in Python."""
+        graph = lower_matrices(graph, has_kernel=self.factors_matrices)
         return (as_native_loops if self.has_native_loops and not distributed else as_scans)(graph)
 
     def executable_for(self, graph: Graph, *, distributed: bool = False) -> Executable:
