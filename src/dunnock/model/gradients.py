@@ -69,17 +69,14 @@ def jacobian_rows(inference: Inference) -> Function:
 
     def body(number: int, *tensors: Tensor) -> Traced:
         inputs, first = [*map(independent, tensors[:-1])], tensors[-1]
-        y, floats = (
-            tree.leaves(inference.apply(inputs).output)[number],
-            [x for x in inputs if x.is_float],
-        )
+        y = tree.leaves(inference.apply(inputs).output)[number]
+        floats = [x for x in inputs if x.is_float]
         size, places = y.type.row_size, leaves.iota(y.type.row_size)
         count = math.ceil(size / math.ceil(size / _MOST_ROWS))
         if isinstance(y.rows, Steps):
             count, places = _MOST_ROWS, places + sequences.times(y)[:, None, None] * size
-        basis = shapes.broadcast_to(
-            places == (first + leaves.iota(count))[:, None], (y.rows, count, size)
-        )
+        chosen = first + leaves.iota(count)[:, None]
+        basis = shapes.broadcast_to(places == chosen, (y.rows, count, size))
         seed = leaves.placeholder(y.type)
         pulled = [*map(or_zeros, reverse([y], floats, [seed if y.is_float else None]), floats)]
         seeds = basis.astype(y.dtype).reshape(stacked_shape(y, count))

@@ -62,14 +62,10 @@ class Inference:
         fields, values = list(self.fields), self.in_order(x)
         for number, (field, value) in enumerate(zip(self.fields, values, strict=True)):
             if isinstance(value, Shared):
-                require(
-                    field.type.rows == Samples(), f"Sequences, as in {field.name}, can't be shared."
-                )
-                shape, values[number] = (
-                    (len(field.read(value.array)), *field.type.row_shape),
-                    value.array,
-                )
+                require(field.type.rows == Samples(), "Sequences can't be dn.Shared.")
+                shape = len(field.read(value.array)), *field.type.row_shape
                 fields[number] = Field(field.name, field.type.with_shape(shape))
+                values[number] = value.array
         require(any(each.type.rows for each in fields), "Some input must not be dn.Shared.")
         return tuple(fields), values
 

@@ -34,10 +34,13 @@ def input_jacobian(model: Model, x: Any) -> Any:
     def of_output(number: int, output: Data) -> Any:
         longest = output.lengths.max(initial=0) if isinstance(output, Ragged) else 1
         size = longest * math.prod(_values(output).shape[1:])
-        blocks: list[list[Array]] = []
-        while not blocks or (first := len(blocks) * blocks[0][0].shape[1]) < size:
-            found = model.internals.jacobian_rows.whole(given, number, first if blocks else 0)
-            blocks.append([*map(_values, found)])
+
+        def block(first: int) -> list[Array]:
+            return [*map(_values, model.internals.jacobian_rows.whole(given, number, first))]
+
+        blocks = [block(0)]
+        count = blocks[0][0].shape[1]
+        blocks += map(block, range(count, size, count))
         named = {
             names[n]: _by_sample(np.concatenate(rows, 1)[:, :size], output, inputs[n])
             for n, *rows in zip(floats, *blocks, strict=True)

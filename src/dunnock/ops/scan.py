@@ -256,9 +256,8 @@ def _without_loops(states: Sequence[Tensor], results: tuple[Any, Any]) -> Any:
 
     new = unrolling([x.node for x in states], [y.node for y in tree.leaves(results[0])])
     scope.current().closed_loops.append(new)
-    return tree.refill(
-        results, map(Tensor, substitute((y.node for y in tree.leaves(results)), new))
-    )
+    unrolled = substitute((y.node for y in tree.leaves(results)), new)
+    return tree.refill(results, map(Tensor, unrolled))
 
 
 def _as_input(x: Any) -> Tensor:
