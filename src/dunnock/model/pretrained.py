@@ -32,8 +32,9 @@ class Pretrained(Layer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if not isinstance(state["_blueprint"], Blueprint):  # 0.1.0 pickled the object itself.
-            self._blueprint = native.from_description(state["_blueprint"], self._values).blueprint
+        # 0.1.0 pickled the object itself. As a file's, its ops are then read as today's.
+        stored = self.__getstate__() if isinstance(self._blueprint, Blueprint) else state
+        self._blueprint = native.from_description(stored["_blueprint"], self._values).blueprint
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         blueprint, dtype = self._blueprint, scope.current().float_type
