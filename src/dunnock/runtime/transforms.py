@@ -171,6 +171,7 @@ class custom_vjp:
         self._passes = forward, backward
 
     def __call__(self, *positional: Any, **keywords: Any) -> Any:
+        """The result of `forward`, whose gradient is that of `backward`."""
         if self._passes is None:
             raise TypeError("Call defvjp(forward, backward) before calling this function.")
         (forward, backward), bound = self._passes, self._signature.bind(*positional, **keywords)
