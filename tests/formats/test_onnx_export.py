@@ -79,7 +79,10 @@ NETS = {
 }
 # These add values at computed places, which goes out as ScatterElements and doesn't come back.
 DERIVATIVES = {
-    "graph": (lambda: gradient_of(lambda x: dn.put_steps(x, dn.times(x) // 2, x, combine="max")), STEPS),
+    "graph": (
+        lambda: gradient_of(lambda x: dn.put_steps(x, dn.times(x) // 2, x, combine="max")),
+        STEPS,
+    ),
     "fold": (lambda: gradient_of(nn.Conv2d(2, 3, stride=2)), IMAGE),
     "scatter": (lambda: gradient_of(lambda x: x[:, [0, 2, 2]]), VECTOR),
     "fold steps": (

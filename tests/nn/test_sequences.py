@@ -334,7 +334,7 @@ def test_standardisation_is_fitted_to_the_steps(x):
         (lambda h, x: (h - h.mean(0), h), "Each sequence runs alone"),
         (lambda h, x: (dn.concatenate([h, x], -1), h), "enters the step as"),
         (lambda h, x: h, r"must return \(next state, output\)"),
-        (lambda h, x: (h + dn.last_step(x), h), "dn.spread"),
+        (lambda h, x: (h + np.ones((5, 3)), h), "can't be broadcast"),
     ],
 )
 def test_a_bad_step_is_named(step, message):

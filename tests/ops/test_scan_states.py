@@ -53,6 +53,11 @@ def test_a_step_reads_its_own_sequences_row_of_what_it_captures(rng):
     assert_close(model.predict({"decay": decay, "mixing": mixing, "xs": xs}), expected)
 
 
+def test_outside_a_step_a_samples_row_must_be_spread():
+    with pytest.raises(dn.ShapeError, match=r"dn\.spread"):
+        dn.Model(lambda x: x + dn.last_step(x), dn.Input(3, sequence=True))
+
+
 def test_the_gradient_of_several_results_asks_for_one_scalar():
     with pytest.raises((TypeError, ValueError), match="has_aux"):
         dn.value_and_grad(lambda w: (w.sum(), w))(np.ones((4, 4)))

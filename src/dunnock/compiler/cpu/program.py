@@ -18,12 +18,7 @@ from dunnock.compiler.cpu.low_precision.bfloat16_kernel import emit_bfloat16_mat
 from dunnock.compiler.cpu.low_precision.integer_kernel import emit_integer_matmul
 from dunnock.compiler.cpu.matmul.blocking import emit_matmul
 from dunnock.compiler.cpu.row_ranges import rounds_of
-from dunnock.compiler.cpu.schedule import (
-    THREAD_WORK,
-    Mode,
-    RangeCall,
-    Stage,
-)
+from dunnock.compiler.cpu.schedule import THREAD_WORK, Mode, RangeCall, Stage
 from dunnock.compiler.cpu.stage_writer import RowRangeWriter, StageWriter, clock
 from dunnock.compiler.kernels import Attention, Elimination, Kernel, Map, Matmul, Unique
 from dunnock.compiler.llvm.builder import (
