@@ -309,3 +309,17 @@ def test_a_check_in_a_nested_loop_names_its_value():
     assert total(table, np.array([[1, 2], [3, 3]])) == 9
     with pytest.raises((IndexError, ValueError), match="17"):
         total(table, np.array([[1, 2], [17, 3]]))
+
+
+@pytest.mark.parametrize("starts", [[0.0, 3.0, 0.0, 5.0], [0.0, 0.0]])
+def test_a_member_that_never_starts_adds_nothing_to_a_gradient(starts):
+    def shrunk(w, x):
+        return dn.while_loop(lambda x: x > 1, lambda x: w * x * (x / x), x, max_steps=4)
+
+    def mapped(w, xs):
+        return dn.vmap(shrunk, (None, 0))(w, xs).sum()
+
+    xs, passes = np.array(starts), np.array([{0: 0, 3: 2, 5: 3}[x] for x in starts])
+    expected = passes * 0.5 ** (passes - 1.0) * xs, 0.5**passes
+    assert_close(dn.jit(dn.grad(mapped, (0, 1)))(0.5, xs), (expected[0].sum(), expected[1]))
+    assert_close(dn.vmap(dn.grad(shrunk, (0, 1)), (None, 0))(0.5, xs), expected)

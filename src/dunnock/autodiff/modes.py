@@ -13,7 +13,8 @@ from collections.abc import Container, Sequence
 from dunnock.autodiff.accumulation import Accumulator
 from dunnock.graph.node import Node, between, made_for
 from dunnock.graph.rewrite import inline
-from dunnock.ops import leaves
+from dunnock.ops import leaves, reductions
+from dunnock.ops.arithmetic import where
 from dunnock.ops.custom_gradient import CustomGradient
 from dunnock.ops.elementwise import mark
 from dunnock.ops.loop import Iterate, iterate
@@ -240,4 +241,7 @@ def _loop_cotangents(
         step, initial, [*stored, *stacked.values()], length=loop.length, reverse=not loop.reverse
     )
     found = dict(zip(carried + summed + scanned, final + ys, strict=True))
+    if loop.stops:  # If it never started, its passes were on a state that it wasn't meant for.
+        started = reductions.any(carries[0])
+        found |= {n: where(started, found[n], 0) for n in summed}
     return [found.get(position) for position in range(len(operands))]

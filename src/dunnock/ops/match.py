@@ -54,7 +54,9 @@ def operands_of(node: Node, function: Callable[..., Tensor], *types: Type) -> li
             first = found.setdefault(pattern, actual)
             if not same_value(first, actual) or pattern.type != actual.type:
                 return None
-        elif _as_saved(pattern.op) != _as_saved(actual.op) or len(pattern.inputs) != len(actual.inputs):
+        elif _as_saved(pattern.op) != _as_saved(actual.op) or len(pattern.inputs) != len(
+            actual.inputs
+        ):
             return None
         else:
             pairs += zip(pattern.inputs, actual.inputs, strict=True)
