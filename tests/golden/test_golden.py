@@ -11,7 +11,7 @@ from support import assert_agrees
 
 import dunnock as dn
 from dunnock.formats import serialize
-from dunnock.ops.elementwise import DEFINITIONS, Elementwise
+from dunnock.ops.elementwise import DEFINITIONS, Elementwise, Mark
 
 FILES = sorted(cases.FOLDER.glob("version-*/*.safetensors"))
 MODELS = [path for path in FILES if path.stem.startswith("model-")]
@@ -36,7 +36,7 @@ def test_every_kind_of_file_and_every_op_is_stored():
     assert {path.stem.partition("-")[0] for path in FILES} == set(cases.RESULTS)
     graphs = [dn.load(path).internals.blueprint.graph for path in MODELS]
     ops = [node.op for graph in graphs for node in graph.nodes]
-    assert set(map(type, ops)) == set(serialize.OPS)
+    assert set(map(type, ops)) == {*serialize.OPS, Mark}
     assert {op.function for op in ops if isinstance(op, Elementwise)} == set(DEFINITIONS)
 
 

@@ -21,6 +21,7 @@ class Op:
     merged_by: ClassVar[str] = "add"  # The reduction that combines its results from several shards.
     sums_rows: ClassVar[bool] = True  # Whether it reduces the rows that its result lacks.
     runs_in_python: ClassVar[bool] = False  # Whether it has no kernel, and `evaluate` does it.
+    body_has_rows: ClassVar[bool] = True  # Whether the row types in its body mean anything.
 
     def infer(self, *operands: Any, **_: Any) -> Type:
         """The result's type, given the operands' types. Raises `ShapeError` if they don't fit.

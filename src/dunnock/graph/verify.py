@@ -51,8 +51,9 @@ def batch_nodes(graph: Graph) -> Iterator[Node]:
     """The nodes that share the graph's batch. A loop that Python runs may have its own."""
     for node in graph.nodes:
         yield node
-        for inner in () if node.op.runs_in_python else inner_graphs(node.op).values():
-            yield from batch_nodes(inner)
+        if node.op.body_has_rows and not node.op.runs_in_python:
+            for inner in inner_graphs(node.op).values():
+                yield from batch_nodes(inner)
 
 
 def fixed_samples(graph: Graph) -> int | None:

@@ -57,6 +57,7 @@ class Attend(Op):
     """
 
     name = "attend"
+    body_has_rows = False
     body: Graph
     results: tuple[Type, ...]
 
