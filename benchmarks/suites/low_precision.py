@@ -25,17 +25,17 @@ from benchmarks.workloads import BY_NAME, chosen
 
 INT8 = "ds-cnn-1", "mobilenet-1", "tcn-1", "resnet-18-1", "encoder-1"
 BFLOAT16 = "gpt-char", "autoencoder", "unet"
+BEST_FOR_X86 = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
 
 
-def quantized_by_runtime(path, batches):
-    """ONNX Runtime's own static int8 file, with uint8 activations, which suit x86."""
+def quantized_by_runtime(path, batches, options=BEST_FOR_X86):
+    """ONNX Runtime's own static int8 file."""
     folded, result = (Path(path).with_suffix(f".{step}.onnx") for step in ("folded", "int8"))
     quantization.quant_pre_process(path, folded, skip_symbolic_shape=True)
     name = onnx.load(folded, load_external_data=False).graph.input[0].name
     feeds = ({name: batch} for batch in batches)
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
-    unsigned = quantization.QuantType.QUInt8
-    quantization.quantize_static(folded, result, reader, per_channel=True, activation_type=unsigned)
+    quantization.quantize_static(folded, result, reader, **options)
     return result
 
 

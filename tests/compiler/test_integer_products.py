@@ -55,3 +55,20 @@ def test_a_product_of_bytes_is_exact(seed):
         with llvm.vector_bits(rng.choice([None, 128, 256, 512])):
             ours = dn.jit(product, backend=backend)(x.T.copy() if transposed else x, weights)
         assert_identical(np.asarray(ours), np.asarray(expected))
+
+
+@pytest.mark.parametrize(("low", "high"), [(-64, 64), (-65, 64), (-64, 65)])
+@pytest.mark.parametrize("bits", [128, 256, 512])
+def test_only_weights_within_64_are_summed_in_16_bits(low, high, bits):
+    """Two products of 255 and 65 would saturate."""
+    weights, x = np.tile([low, high, 1], (12, 7)), np.full((5, 12), 255, "uint8")
+
+    def product(x):
+        one, levels = dn.asarray(1, "float32"), dn.asarray(weights + 128, "uint8")
+        zeros = (dn.asarray(zero, "float32") for zero in (0, 128))
+        return Dequantize()(x, one, next(zeros)) @ Dequantize()(levels, one, next(zeros))
+
+    with llvm.vector_bits(bits):
+        model = dn.Model(product, dn.Input(12, dtype="uint8"))
+        assert_identical(model.predict(x), (x @ weights).astype("float32"))
+        assert ("7-bit" in model.explain()) == (high - low == 128)

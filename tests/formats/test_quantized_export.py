@@ -57,9 +57,9 @@ def outputs_in_c(model, x, folder, *flags, target, **board):
     ("target", "extension", "instruction"),
     [
         ("x86-64", "", "pmaddwd"),
-        ("x86-64-v3", "", "vpmaddwd"),
+        ("x86-64-v3", "", "vpmaddubsw"),
         ("x86-64-v3", ",+avxvnni", "vpdpbusd"),
-        ("x86-64-v4", "", "vpmaddwd"),
+        ("x86-64-v4", "", "vpmaddubsw"),
         ("x86-64-v4", ",+avx512vnni", "vpdpbusd"),
         ("aarch64", "", "mla"),
         ("aarch64", ",+dotprod", "sdot"),

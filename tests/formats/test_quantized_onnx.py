@@ -9,6 +9,7 @@ from support import assert_close, peer
 import dunnock as dn
 from dunnock import nn
 from dunnock.cli.main import main
+from dunnock.network.quantizing import qdq
 
 
 def network(x):
@@ -25,12 +26,12 @@ def case(rng):
     return model, rng.standard_normal((16, 8, 8, 3), "float32")
 
 
-def runtime_output(path, *inputs, level="ORT_ENABLE_ALL"):
+def runtime_output(path, *inputs, level="ORT_ENABLE_ALL", careful=False):
     runtime = peer("onnxruntime")
     options = runtime.SessionOptions()
     options.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, level)
-    # Otherwise its own sums saturate on an x86 processor without VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    # Otherwise the sums of its own files saturate on an x86 processor without VNNI.
+    options.add_session_config_entry("session.x64quantprecision", str(int(careful)))
     session = runtime.InferenceSession(path, options)
     return session.run(
         None, {x.name: v for x, v in zip(session.get_inputs(), inputs, strict=True)}
@@ -58,6 +59,48 @@ def test_onnx_runtime_agrees_with_our_export_and_it_comes_back(case, tmp_path):
     again = dn.load(path, backend="numpy")
     assert_close(again.predict(x), expected, 0.005)
     assert integer_products(again) == 4
+
+
+def first_layer(kind):
+    return nn.Conv2d(16, 1, name="a") if kind == "convolution" else nn.Dense(16, name="a")
+
+
+@pytest.mark.parametrize("kind", ["dense", "convolution"])
+@pytest.mark.parametrize("faint", [1, 1e-7, 0])
+@pytest.mark.parametrize("earlier", [False, True])
+def test_onnx_runtime_neither_saturates_nor_loses_a_bias(
+    kind, faint, earlier, rng, tmp_path, monkeypatch
+):
+    """Earlier releases gave weights their whole range, and took no account of the bias."""
+    if earlier:
+        monkeypatch.setattr(qdq, "SMALL_WEIGHT", 127)
+        monkeypatch.setattr(qdq, "_LARGEST_BIAS", 1e30)
+    shape = (2, 2, 8) if kind == "convolution" else (8,)
+    net = nn.Sequential(first_layer(kind), dn.relu, nn.Flatten(), nn.Dense(4))
+    model = dn.Model(net, dn.Input(shape), seed=0, backend="numpy")
+    weights = model.get_weights()
+    weights["a.weight"][..., 0] *= faint
+    weights["a.bias"][0] = 1.01
+    model.set_weights(weights)
+    quantized = model.quantize(x := rng.standard_normal((64, *shape), "float32"))
+    quantized.save(path := tmp_path / "int8.onnx")
+    expected = quantized.predict(x)
+    assert np.linalg.norm(runtime_output(path, x) - expected) < 0.003 * np.linalg.norm(expected)
+
+
+def test_dynamic_quantisation_needs_no_float64(tmp_path):
+    onnx = peer("onnx")
+    file = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+    g (float[N, 2] x) => (float[N, 2] y) <int8[2, 2] w = {127, -128, 3, 100}, int8 b = {5}> {
+        q, scale, zero = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(q, w, zero, b)
+        floats = Cast<to = 1>(sums)
+        y = Mul(floats, scale)
+    }""")
+    onnx.save(file, path := tmp_path / "dynamic.onnx")
+    model, x = dn.load(path, backend="numpy"), np.array([[-1, 2], [0.5, 0]], "float32")
+    assert "float64" not in {node.dtype for node in model.internals.inference.graph.nodes}
+    assert_close(model.predict(x), runtime_output(path, x, careful=True))
 
 
 def test_a_recurrent_model_exports(rng, tmp_path):
@@ -101,7 +144,7 @@ def test_onnx_runtimes_files_run_on_integers(
     # Its sums of unsigned by signed bytes saturate unless it may rewrite the graph.
     saturates = form == "QOperator" and activations != weights
     level = "ORT_ENABLE_EXTENDED" if saturates else "ORT_DISABLE_ALL"
-    assert_close(ours.predict(x), runtime_output(path, x, level=level), 0.02)
+    assert_close(ours.predict(x), runtime_output(path, x, level=level, careful=True), 0.02)
     assert integer_products(ours) == 4
 
 

@@ -14,11 +14,12 @@ from dunnock.formats import native
 from dunnock.formats.objects.report import ExportReport
 from dunnock.formats.suffixes import write_model
 from dunnock.graph.types import Array
+from dunnock.model.calibration import quantize
 from dunnock.model.edits import ByLayer
 from dunnock.model.exporting import export
 from dunnock.model.inputs import Input, declared_inputs, given_tensors
 from dunnock.model.pretrained import Pretrained
-from dunnock.model.quantizing import QuantizationReport, quantize, report
+from dunnock.model.quantizing import QuantizationReport, report
 from dunnock.model.state import ModelState
 from dunnock.model.stream import Stream
 from dunnock.model.summary import Text, summarise
@@ -223,11 +224,21 @@ class Model:
     def quantize(self, x: Any, *, keep: Iterable[str] = ()) -> Model:
         """A new model for inference, with int8 weights and activations, calibrated on `x`.
 
-        It takes and gives floats. `x` is a batch like those that it will see: a few hundred samples
-        are usually enough. The layers named in `keep`, and any inside them, stay in float.
+        It has the same inputs and outputs. `x` is a batch like those that it will see: a few
+        hundred samples are usually enough. The layers named in `keep`, and any inside them, stay in
+        float. So does any whose rounding would ruin the outputs for `x`.
         """
         record = self.internals.record(self.metadata)
         return from_record(quantize(self.internals.inference, record, x, keep), self.backend)
+
+    def with_byte_input(self, offset: Any = 0, scale: Any = 1, *, name: str | None = None) -> Model:
+        """A copy that takes uint8, and works on `(byte + offset) * scale` in place of its input.
+
+        Both numbers broadcast to one sample. `name` chooses among several inputs. The model may be
+        quantised already, or afterwards.
+        """
+        record = self.internals.record(self.metadata)
+        return from_record(scaling.with_byte_input(record, name, offset, scale), self.backend)
 
     def quantization_report(self, quantized: Model, x: Any) -> QuantizationReport:
         """How far each layer's output in `quantized` is from this model's, on the batch `x`."""

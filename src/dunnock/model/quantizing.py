@@ -1,23 +1,23 @@
-"""Calibrating a model's int8 form on data, and measuring what that form loses."""
+"""What a model's int8 form loses, layer by layer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dunnock.data.fields import count_samples
 from dunnock.graph import tree
-from dunnock.graph.node import Graph
-from dunnock.graph.types import FLOATS, Array
+from dunnock.graph.types import FLOATS
+from dunnock.model.calibration import calibration_data, in_parts
 from dunnock.model.inference import Inference
-from dunnock.network.apply import apply_network
-from dunnock.network.blueprint import Blueprint, Record
-from dunnock.network.quantizing import Quantizer
+from dunnock.network.blueprint import Blueprint
 from dunnock.ops import arithmetic
+from dunnock.ops.indexing import Take
+from dunnock.ops.primitive import View
+from dunnock.ops.products import Contract
+from dunnock.ops.scan_bodies import open_scans
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.variant import Signature, Traced
 
 
 class QuantizationReport(Mapping[str, float]):
@@ -25,10 +25,13 @@ class QuantizationReport(Mapping[str, float]):
 
     `output` is the same for the model's own outputs. A layer that was folded into the next, as a
     convolution is into its batch norm, has no output of its own and is listed in `folded`.
+    `in_float` names the weights whose products and lookups were left in float.
     """
 
-    def __init__(self, errors: Mapping[str, float | None], output: float) -> None:
-        self._rows, self.output = dict(errors), output
+    def __init__(
+        self, errors: Mapping[str, float | None], output: float, in_float: Sequence[str] = ()
+    ) -> None:
+        self._rows, self.output, self.in_float = dict(errors), output, list(in_float)
         self._errors = {name: error for name, error in errors.items() if error is not None}
         self.folded = [name for name in errors if name not in self._errors]
 
@@ -48,36 +51,8 @@ class QuantizationReport(Mapping[str, float]):
             *((n, "folded" if e is None else f"{e:.2%}") for n, e in errors),
         ]
         width = max(len(name) for name, _ in rows)
-        return "\n".join(f"{name:<{width}}  {error:>7}" for name, error in rows)
-
-
-def quantize(inference: Inference, record: Record, x: Any, keep: Iterable[str]) -> Record:
-    if record.blueprint.is_quantized:
-        raise ValueError("This model is already quantised. Quantise the float one instead.")
-    plan = Quantizer(record, keep)
-    blueprint = record.blueprint
-    floats = [node for node in plan.graph.inputs[: len(inference.fields)] if node.dtype[0] == "f"]
-    watched = (*floats, *plan.points) or plan.graph.outputs[:1]
-    probe = Blueprint(
-        Graph(plan.graph.inputs, watched),
-        blueprint.dtype,
-        blueprint.inputs,
-        tuple(range(len(watched))),
-        blueprint.weights,
-    )
-
-    def extremes(inputs: Sequence[Tensor]) -> list[Tensor]:
-        values = apply_network(probe, inputs, inference.weights.tensors, training=False).output
-        return [each for y in values for each in ((-y).max(), y.max())]
-
-    found = np.max(_in_parts(inference, x, extremes), 0).reshape(-1, 2) * [-1, 1]
-    for node, (low, high) in zip(watched, found, strict=True):
-        if low > high:
-            raise ValueError("The calibration data is empty, or its sequences are too short.")
-        if not np.isfinite([low, high]).all():
-            where = "holds" if node in floats else f"makes {node.origin!r} give"
-            raise ValueError(f"The calibration data {where} NaN or infinity.")
-    return plan.quantized(found[len(found) - len(plan.points) :].tolist())
+        table = "\n".join(f"{name:<{width}}  {error:>7}" for name, error in rows)
+        return f"{table}\nIn float: {', '.join(self.in_float)}" if self.in_float else table
 
 
 def report(original: Inference, quantized: Inference, x: Any) -> QuantizationReport:
@@ -96,22 +71,21 @@ def report(original: Inference, quantized: Inference, x: Any) -> QuantizationRep
         pairs = (arithmetic.promote(a, b, accepts=FLOATS) for a, b in zip(*sides, strict=True))
         return [(each * each).sum() for a, b in pairs for each in (b - a, a)]
 
-    totals = np.sum(_in_parts(original, x, squares), 0).reshape(-1, 2)
+    totals = np.sum(
+        [*in_parts(original, squares)(calibration_data(original, x))], 0, "float64"
+    ).reshape(-1, 2)
     rows = np.vstack([totals[: len(names)], totals[len(names) :].sum(0)])
     *errors, output = np.sqrt(rows[:, 0] / np.maximum(rows[:, 1], 1e-300)).tolist()
-    return QuantizationReport(dict.fromkeys(ours) | dict(zip(names, errors, strict=True)), output)
+    by_layer = dict.fromkeys(ours) | dict(zip(names, errors, strict=True))
+    return QuantizationReport(by_layer, output, _float_weights(quantized.blueprint))
 
 
-def _in_parts(
-    inference: Inference, x: Any, statistics: Callable[[Sequence[Tensor]], list[Tensor]]
-) -> Array:
-    """The statistics of each chunk of the data, in an array of shape (chunks, statistics)."""
-    signature = Signature(inference.fields)
-    data = signature.read(inference.in_order(x))
-    if not count_samples(inference.fields, data):
-        raise ValueError("The calibration data is empty. Give some samples like those it will see.")
-    function = inference.function(
-        lambda: (signature, data),
-        lambda _, *inputs: Traced(statistics(inputs), key=inference.draws.key(0)),
-    )
-    return np.array(list(function.in_parts()), "float64")
+def _float_weights(blueprint: Blueprint) -> list[str]:
+    """The float weights that a product or a lookup reads."""
+    read = set()
+    for node in open_scans(blueprint.graph).nodes:
+        for operand in node.inputs if isinstance(node.op, Contract | Take) else ():
+            while isinstance(operand.op, View):
+                operand = operand.inputs[0]
+            read.add(operand)
+    return [name for name, x in blueprint.weight_nodes.items() if x in read and x.dtype in FLOATS]

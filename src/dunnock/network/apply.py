@@ -14,6 +14,7 @@ from dunnock.graph.verify import uses_batch_size
 from dunnock.network.blueprint import Blueprint, LayerOutput
 from dunnock.network.scaling import normalised_outputs
 from dunnock.ops import control, random, scope, sequences, shapes
+from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.products import allow_bfloat16
 from dunnock.ops.tensor import Tensor
 
@@ -61,7 +62,16 @@ def apply_network(
             )
     for name, node in layers.items():
         if name in edits:
-            known[node] = edits[name](Tensor(*substitute([node], known))).node
+            edited = edits[name](Tensor(*substitute([node], known)))
+            known[node] = edited.node
+            if (
+                blueprint.is_quantized
+                and node.op == Elementwise("divide")
+                and not graph.users[node]
+            ):
+                # A balanced layer: the network goes on from the value with its factors still in.
+                balanced, factors = node.inputs
+                known[balanced] = (edited * Tensor(*substitute([factors], known))).node
     roots = [*graph.outputs, *(value for _, value in graph.updates)]
     results = iter(map(Tensor, substitute(roots, known)))
     weight_names = dict(zip(graph.inputs[len(inputs) :], blueprint.weight_nodes, strict=True))

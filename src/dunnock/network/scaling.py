@@ -101,6 +101,24 @@ def scaled(blueprint: Blueprint, input: Any, output: Any) -> tuple[Blueprint, di
     return blueprint, values
 
 
+def with_byte_input(record: Record, name: str | None, offset: Any, scale: Any) -> Record:
+    """The model with a float input replaced by `(bytes + offset) * scale`."""
+    blueprint, graph = record.blueprint, record.blueprint.graph
+    known = {port.name: port for port in ports(blueprint, "input")}
+    if name not in known and (name is not None or len(known) > 1):
+        names = "one, with no name" if None in known else list(known)
+        raise ValueError(f"Name the input that is to take bytes. The model has {names}.")
+    port = known.get(name) or next(iter(known.values()))
+    _checked(port, (offset, scale), blueprint.dtype)
+    raw = leaves.placeholder(Type("uint8", port.node.shape))
+    offset, scale = (leaves.constant(each, blueprint.dtype) for each in (offset, scale))
+    x = (raw.astype(blueprint.dtype) + offset) * scale
+    graph = graph.with_roots(substitute(graph.roots, {port.node: x.node}))
+    inputs = tuple(raw.node if node is port.node else node for node in graph.inputs)
+    blueprint = dataclasses.replace(blueprint, graph=dataclasses.replace(graph, inputs=inputs))
+    return dataclasses.replace(record, blueprint=blueprint)
+
+
 def scaling_of(record: Record) -> dict[str, Any]:
     """The arguments of `with_scaling` that give the model the scalings that it has."""
     found: dict[str, Any] = {}

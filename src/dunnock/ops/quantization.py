@@ -26,6 +26,8 @@ HIGHEST_LEVEL = 255
 SIGNED_ZERO = 128  # A signed byte is held as the level that is this much higher.
 # The most terms whose sum fits 32 bits, whatever they are.
 LONGEST_SUM = (2**31 - 1) // (HIGHEST_LEVEL * SIGNED_ZERO)
+# With weights no larger, two products fit 16 bits, so x86's `pmaddubsw` can't saturate.
+SMALL_WEIGHT = 64
 
 
 def _require_grid(x: Type, scale: Type, zero: Type) -> None:
@@ -108,12 +110,16 @@ class LargestByte(Max):
 
 @dataclass(frozen=True)
 class IntegerContract(Primitive):
-    """`einsum("left,right->result", x, weights - 128)` of two tensors of bytes, in int32."""
+    """`einsum("left,right->result", x, weights - 128)` of two tensors of bytes, in int32.
+
+    `small` promises that no weight is further than `SMALL_WEIGHT` from 128.
+    """
 
     name = "integer_contract"
     left: str
     right: str
     result: str
+    small: bool = False
 
     def infer(self, x: Type, weights: Type) -> Type:
         extents = dict(zip(self.left + self.right, x.shape + weights.shape, strict=True))
@@ -135,7 +141,15 @@ def grid_for(low: float, high: float) -> tuple[float, int]:
     low, high = min(low, 0.0), max(high, 0.0)
     scale = (high - low) / HIGHEST_LEVEL
     # Generated code takes a denormal number for zero, which can't be divided by.
-    return (scale, round(-low / scale)) if scale > np.finfo("float32").tiny else (1.0, 0)
+    return (
+        (scale, round(-low / scale)) if scale > np.finfo("float32").tiny else (1 / HIGHEST_LEVEL, 0)
+    )
+
+
+def are_small(levels: Array) -> bool:
+    """Whether the signed bytes that these levels hold are all within `SMALL_WEIGHT` of 0."""
+    low, high = SIGNED_ZERO - SMALL_WEIGHT, SIGNED_ZERO + SMALL_WEIGHT
+    return bool(low <= levels.min(initial=low) and levels.max(initial=high) <= high)
 
 
 def is_quantized(graph: Graph) -> bool:

@@ -85,9 +85,11 @@ class Variables:
         ]:
             raise ShapeError(f"Expected shape {'; '.join(wrong)}.")
         for name in checked:
-            if self.arrays[name].dtype == np.uint8 != checked[name].dtype:
+            # Code is also compiled for the bytes' range, so they must never change.
+            if self.arrays[name].dtype == np.uint8:
                 raise ValueError(
-                    f"{name!r} is quantised: it holds uint8, not {checked[name].dtype}."
+                    f"{name!r} is quantised: it holds uint8, which means nothing without this "
+                    "model's scales. Set the weights of the float model, and quantise that again."
                 )
         return checked
 

@@ -133,8 +133,9 @@ def _emitter(kernel: Kernel) -> Callable[[FunctionBuilder, Any, Value, Sequence[
         case Map():
             return emit_transpose if is_transpose(kernel) else emit_loop
         case Matmul():
-            narrow = {"int8": emit_integer_matmul, "bfloat16": emit_bfloat16_matmul}
-            return narrow.get(kernel.narrowed_to, emit_matmul)
+            if "int8" in kernel.narrowed_to:
+                return emit_integer_matmul
+            return emit_bfloat16_matmul if kernel.narrowed_to else emit_matmul
         case Attention():
             return emit_attention
         case Unique():

@@ -11,12 +11,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from dunnock.compiler.low_precision.qdq import Levels, levels_of, to_levels
-from dunnock.graph.node import Graph, Node, Placeholder, between
-from dunnock.graph.rewrite import rewrite
-from dunnock.ops import shapes
-from dunnock.ops.elementwise import Cast
+from dunnock.graph.batch import Batch
+from dunnock.graph.evaluate import evaluate
+from dunnock.graph.node import Graph, Node, Placeholder, ancestors, between
+from dunnock.graph.rewrite import nested_nodes, rewrite
+from dunnock.graph.types import FLOATS
+from dunnock.ops import leaves, shapes
+from dunnock.ops.control import check
+from dunnock.ops.elementwise import Cast, Elementwise
 from dunnock.ops.indexing import Take
+from dunnock.ops.leaves import Constant, Variable
 from dunnock.ops.match import scalar_value
+from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.quantization import (
     LONGEST_SUM,
@@ -24,12 +30,16 @@ from dunnock.ops.quantization import (
     Dequantize,
     IntegerContract,
     Quantize,
+    are_small,
     is_quantized,
 )
 from dunnock.ops.reductions import Max, Sum
 from dunnock.ops.scan_bodies import rebuild_through_scans
 from dunnock.ops.sequences import SumSteps
 from dunnock.ops.tensor import Tensor
+
+_NAN = "NaN reached a quantised layer, whose bytes can't hold it"
+_PARTIAL_FUNCTIONS = "log", "log1p", "sqrt", "fmod", "floor_divide"
 
 
 def integer_form(graph: Graph) -> Graph:
@@ -55,6 +65,7 @@ class _Rewriter:
         self._users = graph.users
         self._varying = set(between(graph.inputs, graph.roots))
         self._shared: set[Node] = set()
+        self._nans = {node: node.dtype in FLOATS for node in graph.inputs}
         self._whole_numbers: dict[Node, Tensor] = {}  # Products whose scale is 1, as int32.
 
     def build(self, old: Node, operands: list[Node]) -> Node:
@@ -65,11 +76,22 @@ class _Rewriter:
             self._shared.add(node)
         return node
 
+    def _may_be_nan(self, node: Node) -> bool:
+        """Whether it comes from a float input, or an op with a limited domain, by way of floats."""
+        for each in ancestors([node], stop=self._nans):
+            if each not in self._nans:
+                inherits = any(self._nans[operand] for operand in each.inputs)
+                makes = any(map(_can_make_nan, nested_nodes([each])))
+                holds_floats = each.dtype in FLOATS or bool(each.type.parts)
+                self._nans[each] = holds_floats and (inherits or makes)
+        return self._nans[node]
+
     def _on_integers(self, old: Node, node: Node) -> Tensor | None:
         match op := node.op:
             case Quantize():
                 x, scale, zero = map(Tensor, node.inputs)
-                return to_levels(x, scale, zero, self._shared)
+                levels = to_levels(x, scale, zero, self._shared)
+                return check(levels, x == x, _NAN) if self._may_be_nan(x.node) else levels
             case Contract():
                 first = old.inputs[0]
                 fixed = not (first in self._varying or isinstance(first.op, Placeholder))
@@ -99,12 +121,43 @@ class _Rewriter:
             return None
         # Without its axes of 1, a depthwise convolution has the shape of the work that follows.
         result = "".join(c for c in op.result if extents[c] != 1)
-        sums = _centred_sums(IntegerContract(left, right, result), x, weights, extents)
+        sums = _centred_sums(
+            IntegerContract(left, right, result, _is_small(weights.levels.node)),
+            x,
+            weights,
+            extents,
+        )
         scale = x.scale * aligned(weights.scale, right, result)
         y = (sums.astype(node.dtype) * scale).reshape(node.shape)
         if scalar_value(x.scale.node) == scalar_value(weights.scale.node) == 1:
             self._whole_numbers[y.node] = sums.reshape(node.shape)
         return y
+
+
+def _can_make_nan(node: Node) -> bool:
+    if node.op == Elementwise("divide"):
+        return not isinstance(shapes.unbroadcast(node.inputs[1]).op, Constant)
+    return isinstance(node.op, Elementwise) and node.op.function in _PARTIAL_FUNCTIONS
+
+
+def _is_small(levels: Node) -> bool:
+    """Whether weights are known to be small. A model's bytes are never written, so they stay so."""
+    for node in ancestors([levels]):
+        is_stored = isinstance(node.op, Variable) and node.dtype == "uint8"
+        if node.rows or not (node.inputs or is_stored or isinstance(node.op, Constant)):
+            return False
+    return are_small(evaluate(Graph((), (levels,)), Batch(0), ())[0])
+
+
+def _whole(zero: Tensor) -> Tensor:
+    """A zero point as int32, without the floats that held it, which a target may lack."""
+    op = zero.node.op
+    if isinstance(op, Constant):
+        return leaves.constant(op.array, "int32")
+    if isinstance(op, View):
+        return op(_whole(Tensor(zero.node.inputs[0])))
+    from_integers = isinstance(op, Cast) and zero.node.inputs[0].dtype not in FLOATS
+    return (Tensor(zero.node.inputs[0]) if from_integers else zero).astype("int32")
 
 
 def _centred_sums(
@@ -117,11 +170,11 @@ def _centred_sums(
         centred = levels.astype("int32") - zero
         return aligned(Sum(axes)(centred) if axes else centred, term, op.result)
 
-    sums, zero = op(x.levels, weights.levels), x.zero.astype("int32")
+    sums, zero = op(x.levels, weights.levels), _whole(x.zero)
     if scalar_value(x.zero.node) != 0:
         sums = sums - zero * total(weights.levels, SIGNED_ZERO, op.right)
     if scalar_value(weights.zero.node) != SIGNED_ZERO:
-        excess = aligned(weights.zero.astype("int32") - SIGNED_ZERO, op.right, op.result)
+        excess = aligned(_whole(weights.zero) - SIGNED_ZERO, op.right, op.result)
         sums = sums - excess * total(x.levels, zero, op.left)
     return sums
 

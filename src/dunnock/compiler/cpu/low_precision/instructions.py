@@ -28,6 +28,7 @@ class DotProduct:
     parts: Sequence[tuple[Unpack, Unpack]] = ((_whole, _whole),)
     # Whether it subtracts 128 from each left byte, for an instruction that takes only signed ones.
     biased: bool = False
+    temporaries: int = 0  # The registers that a step needs for itself.
 
     def add(
         self, sums: Sequence[Sequence[Pointer]], left: Sequence[Value], right: Sequence[Value]
@@ -64,7 +65,18 @@ def _in_pairs(name: str) -> DotProduct:
     halves = functools.partial(bits_as, element="i16")
     even = (lambda x: halves(x) & 0xFF), (lambda w: halves(w) << 8 >> 8)
     odd = (lambda x: halves(x).unsigned_shift(8)), (lambda w: halves(w) >> 8)
-    return DotProduct(step, (even, odd))
+    return DotProduct(step, (even, odd), temporaries=2)
+
+
+def _in_halves(bytes_name: str, pairs_name: str) -> DotProduct:
+    """`pmaddubsw` adds pairs of products in 16 bits, and `pmaddwd` by ones adds those pairs."""
+
+    def step(sums: Value, left: Value, right: Value) -> Value:
+        code, halves = sums.code, Kind("i16", 2 * sums.kind.lanes)
+        pairs = code.intrinsic(bytes_name, halves, bits_as(left, "i8"), bits_as(right, "i8"))
+        return sums + code.intrinsic(pairs_name, sums.kind, pairs, pairs.like(1))
+
+    return DotProduct(step, temporaries=2)
 
 
 def _dsp(name: str, *operands: Value) -> Value:
@@ -81,7 +93,9 @@ def _byte(shift: int) -> tuple[Unpack, Unpack]:
     return (lambda x: x.unsigned_shift(shift) & 0xFF), (lambda w: w << 24 - shift >> 24)
 
 
-PORTABLE_BYTES = DotProduct(lambda sums, x, w: sums + x * w, [_byte(n) for n in (0, 8, 16, 24)])
+PORTABLE_BYTES = DotProduct(
+    lambda sums, x, w: sums + x * w, [_byte(n) for n in (0, 8, 16, 24)], temporaries=2
+)
 _CORTEX_M = DotProduct(
     lambda sums, x, w: _dsp("smlad", x, w, sums),
     [(_widened("uxtb16", turn), _widened("sxtb16", turn)) for turn in (0, 8)],
@@ -91,19 +105,25 @@ _ARM_SIGNED = DotProduct(
     [(lambda x: x ^ 0x80808080, _whole)],
     biased=True,
 )
+# For each width of vector: a feature that implies `pmaddubsw`, and the two intrinsics.
+_X86 = {
+    128: ("avx", "x86.ssse3.pmadd.ub.sw.128", "x86.sse2.pmadd.wd"),
+    256: ("avx2", "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
+    512: ("avx512bw", "x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
+}
 
 
-def for_bytes(target: Target, lanes: int) -> DotProduct:
-    """The best way to multiply unsigned bytes on the left by signed ones on the right."""
+def for_bytes(target: Target, lanes: int, small: bool) -> DotProduct:
+    """The best way to multiply unsigned bytes on the left by signed ones, `small` or not."""
     bits, architecture = 32 * lanes, target.architecture
     if target.has("avx512vnni") or (target.has("avxvnni") and bits <= 256):
         return DotProduct(_accumulating(f"x86.avx512.vpdpbusd.{bits}", "i32"))
-    if target.has("avx512bw") and bits == 512:
-        return _in_pairs("x86.avx512.pmaddw.d.512")
-    if target.has("avx2") and bits == 256:
-        return _in_pairs("x86.avx2.pmadd.wd")
-    if architecture == "x86_64" and bits == 128:
-        return _in_pairs("x86.sse2.pmadd.wd")
+    if architecture == "x86_64" and bits in _X86:
+        feature, pmaddubsw, pmaddwd = _X86[bits]
+        if target.has(feature):
+            return _in_halves(pmaddubsw, pmaddwd) if small else _in_pairs(pmaddwd)
+        if bits == 128:
+            return _in_pairs(pmaddwd)
     if architecture == "aarch64" and target.has("i8mm") and bits == 128:
         return DotProduct(_accumulating("aarch64.neon.usdot.v4i32.v16i8", "i8"))
     if architecture == "aarch64" and target.has("dotprod") and bits == 128:

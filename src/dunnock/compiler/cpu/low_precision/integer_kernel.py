@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from dunnock.compiler.cpu.low_precision import instructions
+from dunnock.compiler.cpu.low_precision.packing import SmallByteProduct
 from dunnock.compiler.cpu.matmul.tiles import Sums, Tile, Tiles, read
 from dunnock.compiler.cpu.matmul.tiling import Tiling, choose_tiling
 from dunnock.compiler.kernels import LEFT, RIGHT, Axis, Matmul
@@ -20,7 +21,8 @@ def emit_integer_matmul(
 ) -> None:
     tiles = Tiles(code, nest, rows, addresses)
     if nest.accesses[RIGHT].dtype == "int32":  # Each lane holds four weights of one column.
-        dot = instructions.for_bytes(code.target, tiles.lanes)
+        small = nest.narrowed_to == SmallByteProduct.narrowed_to
+        dot = instructions.for_bytes(code.target, tiles.lanes, small)
         tiling, micro_kernel = _word_tiling(tiles, dot), functools.partial(_word_sums, tiles, dot)
     else:
         tiling = _depthwise_tiling(tiles)
@@ -35,9 +37,9 @@ def _word_tiling(tiles: Tiles, dot: instructions.DotProduct) -> Tiling:
     target, parts, vectors = tiles.code.target, len(dot.parts), tiles.vectors
     if not target.has_simd:
         return _scalar_tiling(tiles.row_axis, min(vectors, 2), 2)
-    width = tiles.nest.packed // tiles.lanes or (min(vectors, 2) if parts > 1 else 0)
+    width = tiles.nest.packed // tiles.lanes or (min(vectors, 2) if dot.temporaries else 0)
     # Unpacking the words takes registers, as does the extra row that measures the bias.
-    spare = (parts - 1) * width + 2 * (parts > 1) + 5 * dot.biased
+    spare = (parts - 1) * width + dot.temporaries + 5 * dot.biased
     return choose_tiling(tiles.row_axis, vectors, target.registers - spare, width)
 
 

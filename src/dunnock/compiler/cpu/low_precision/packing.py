@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,14 @@ class ByteProduct(Contract):
         return plain.evaluate(batch, left, right ^ SIGNED_ZERO)
 
 
+@dataclass(frozen=True)
+class SmallByteProduct(ByteProduct):
+    """One whose signed bytes are within `SMALL_WEIGHT` of 0."""
+
+    name = "small_byte_product"
+    narrowed_to = "7-bit int8"
+
+
 def pack_integers(graph: Graph) -> Graph:
     """Pack the weights of integer products into words. The prologue then does so only once.
 
@@ -81,7 +89,7 @@ def _product(op: IntegerContract, x: Tensor, weights: Tensor) -> Tensor:
     summed = "".join(c for c in left if c not in result and (c in right or extents[c] != 1))
     if columns and not result.endswith(columns):
         order = "".join(c for c in result if c not in columns) + columns
-        return aligned(_product(IntegerContract(left, right, order), x, weights), order, result)
+        return aligned(_product(replace(op, result=order), x, weights), order, result)
     if not columns:
         signed = copy(flip_bits(aligned(weights, right, summed + kept), SIGNED_ZERO).node)
         depthwise = ByteProduct(left, summed + kept, result)
@@ -96,7 +104,8 @@ def _product(op: IntegerContract, x: Tensor, weights: Tensor) -> Tensor:
     spare = x.shape[-2] * TERMS - weights.shape[-2]
     words = _words(shapes.pad_axis(weights, len(outer), 0, spare, SIGNED_ZERO))
     word, term = [c for c in string.ascii_letters if c not in left + right][:2]
-    return ByteProduct(others + word + term, outer + word + columns[-1], result)(x, words)
+    kind = SmallByteProduct if op.small else ByteProduct
+    return kind(others + word + term, outer + word + columns[-1], result)(x, words)
 
 
 def _words(weights: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.onnx.exports.builder import OnnxBuilder
-from dunnock.formats.onnx.exports.quantization import as_weights
+from dunnock.formats.onnx.exports.quantization import as_weights, loses_bias
 from dunnock.graph.node import Node
 from dunnock.ops import activations, products, reductions, sequences, shapes, windows
 from dunnock.ops.elementwise import Elementwise
@@ -30,7 +30,7 @@ def emit(b: OnnxBuilder, node: Node) -> str | None:
     if isinstance(node.op, products.Contract):
         return _convolution(b, node)
     if node.op == Elementwise("add"):
-        return _quantized_convolution(b, node)
+        return _quantized_bias(b, node)
     if node.op == Elementwise("multiply"):
         return _gelu(b, node)
     if isinstance(node.op, reductions.Reduce):
@@ -87,12 +87,14 @@ def _between_transposes(b: OnnxBuilder, kind: str, x: str, *others: str, **attri
     return b.transpose(y, [0, *range(2, count + 2), 1])
 
 
-def _quantized_convolution(b: OnnxBuilder, node: Node) -> str | None:
+def _quantized_bias(b: OnnxBuilder, node: Node) -> str | None:
     """A Conv with its bias as an input, which runtimes need to fuse it into QLinearConv."""
     y, bias = node.inputs[0], unbroadcast(node.inputs[1])
     product = y.inputs[0] if isinstance(y.op, shapes.Reshape) else y
     if not isinstance(product.op, products.Contract) or bias.shape != node.shape[-1:]:
         return None
+    if loses_bias(b, product, bias):  # Runtimes leave a subtraction in float.
+        return b.op("Sub", b.names[y], b.op("Neg", b.names[bias]))
     same_places = node.shape[:-1] == product.shape[: len(node.shape) - 1]
     quantized = isinstance(product.inputs[1].op, Dequantize)
     return _convolution(b, product, bias) if same_places and quantized else None
@@ -120,7 +122,8 @@ def _convolution(b: OnnxBuilder, node: Node, bias: Node | None = None) -> str | 
         stored = weight.inputs[0] if isinstance(weight.op, shapes.Reshape) else weight
         kernel = b.names[stored] if stored.shape == whole else b.reshape(kernel, 0, whole)
     order = [count + 1, count, *range(count)]
-    kernel = as_weights(b, weight, whole, order) or b.transpose(kernel, order)
+    depthwise = found.is_depthwise and groups > 1
+    kernel = as_weights(b, weight, whole, order, depthwise=depthwise) or b.transpose(kernel, order)
     operands = [kernel, b.names[bias]] if bias else [kernel]
     y = _between_transposes(b, "Conv", x, *operands, group=groups, **attributes)
     return b.reshape(y, count + 1, node.shape[-2:]) if group and not bias else y

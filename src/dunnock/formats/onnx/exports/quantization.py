@@ -10,7 +10,9 @@ from dunnock.formats.onnx.exports.builder import OnnxBuilder
 from dunnock.graph.node import Node
 from dunnock.graph.types import Array
 from dunnock.ops import leaves
-from dunnock.ops.quantization import HIGHEST_LEVEL, SIGNED_ZERO, Dequantize, Quantize
+from dunnock.ops.match import padded_operand, scalar_value
+from dunnock.ops.products import Contract
+from dunnock.ops.quantization import HIGHEST_LEVEL, SIGNED_ZERO, Dequantize, Quantize, are_small
 from dunnock.ops.shapes import Reshape, Transpose
 
 
@@ -38,7 +40,12 @@ def emit(b: OnnxBuilder, node: Node) -> str | None:
 
 
 def as_weights(
-    b: OnnxBuilder, node: Node, shape: Sequence[int], order: Sequence[int] | None = None
+    b: OnnxBuilder,
+    node: Node,
+    shape: Sequence[int],
+    order: Sequence[int] | None = None,
+    *,
+    depthwise: bool = False,
 ) -> str | None:
     """Stored weights, reshaped and transposed while they are still bytes, and then dequantised.
 
@@ -52,12 +59,40 @@ def as_weights(
     if len(varying) > 1:
         return None
     along = tuple(slice(None) if axis in varying else 0 for axis in range(levels.ndim))
-    levels, zero = ((x.astype("int16") - SIGNED_ZERO).astype("int8") for x in (levels, zero[along]))
+    # Without VNNI, ONNX Runtime's sums of signed weights saturate unless they are small. It has a
+    # slower kernel for unsigned ones, which is exact, as its depthwise one is.
+    offset, dtype = (SIGNED_ZERO, "int8") if depthwise or are_small(levels) else (0, "uint8")
+    levels, zero = ((x.astype("int16") - offset).astype(dtype) for x in (levels, zero[along]))
     attributes = {"axis": varying[0]} if varying else {}
     parts = {"int8": levels, "scale": scale[along], "zero_point": zero}
     stored = {b.fresh(f"{_name(b, node)}.{part}"): np.asarray(x) for part, x in parts.items()}
     b.stored |= stored
     return b.op("DequantizeLinear", *stored, **attributes)
+
+
+def loses_bias(b: OnnxBuilder, product: Node, bias: Node) -> bool:
+    """Whether 32 bits can't hold a product's bias in steps of its sums, as runtimes would have it.
+
+    Our quantiser sees to that, but a saved or an imported model may have a fainter channel.
+    """
+    x, weights = product.inputs
+    while x.inputs and not isinstance(x.op, Dequantize):
+        x = x.inputs[padded_operand(x, 0, -np.inf) or 0]
+    found, values = _arrays(b, weights), _stored(b, bias)
+    if not x.inputs or not found or values is None or not (step := scalar_value(x.inputs[1])):
+        return False
+    op = product.op
+    assert isinstance(op, Contract)
+    scales = found[1].min(tuple(axis for axis, c in enumerate(op.right) if c not in op.result))
+    if scales.size != values.size:
+        return False
+    scales, values = scales.ravel().astype("float64"), abs(values.ravel())
+    is_empty = scales == 1  # The scale of a channel of zeros, far too coarse for its bias.
+    return bool((values > np.where(is_empty, 0, 0.99 * 2**31 * step * scales)).any())
+
+
+def _stored(b: OnnxBuilder, node: Node) -> Array | None:
+    return node.op.array if isinstance(node.op, leaves.Constant) else b.stored.get(b.names[node])
 
 
 def _name(b: OnnxBuilder, node: Node) -> str:
@@ -73,9 +108,6 @@ def _arrays(b: OnnxBuilder, node: Node) -> list[Array] | None:
         ]
     if not isinstance(op, Dequantize) or node.rows or not node.type.row_size:
         return None
-    known = [
-        x.op.array if isinstance(x.op, leaves.Constant) else b.stored.get(b.names[x])
-        for x in node.inputs
-    ]
+    known = [_stored(b, x) for x in node.inputs]
     arrays = [np.broadcast_to(x, node.shape) for x in known if x is not None]
     return arrays if len(arrays) == len(known) else None

@@ -1,0 +1,175 @@
+"""Quantising a model: ranges and factors from data, and then a test of the result on that data."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dunnock.data.fields import Data, count_samples
+from dunnock.data.ragged import Ragged
+from dunnock.graph.node import Graph, Node
+from dunnock.graph.types import FLOATS, Array
+from dunnock.model.inference import Inference
+from dunnock.model.state import ModelState
+from dunnock.network.apply import apply_network
+from dunnock.network.blueprint import Blueprint, Record
+from dunnock.network.quantizing import qdq
+from dunnock.network.quantizing.balancing import choose_factors, find_regions
+from dunnock.network.quantizing.plan import Plan
+from dunnock.network.quantizing.ranges import Channels, ChannelSizes, Histogram, ordinary_rows
+from dunnock.ops.match import softmax_of, without_marks
+from dunnock.ops.quantization import grid_for
+from dunnock.ops.tensor import Tensor
+from dunnock.runtime.variant import Signature, Traced
+
+# Errors of the outputs, relative to their spread.
+_RUINOUS_ALONE = 0.08  # A unit that causes this much by itself stays in float.
+_RUINOUS_IN_ALL = 0.2  # So do the worst of the others, until all together cause less than this.
+_HARMLESS = 0.01  # What a fixed transform may cause. It is seldom where the size or time goes.
+_MOST_SAMPLES, _SAMPLES_FOR_EACH_UNIT = 128, 16
+
+Runner = Callable[[Sequence[Data]], Iterator[list[Array]]]
+
+
+def quantize(inference: Inference, record: Record, x: Any, keep: Iterable[str]) -> Record:
+    if record.blueprint.is_quantized:
+        raise ValueError("This model is already quantised. Quantise the float one instead.")
+    plan, data = Plan(record, keep), calibration_data(inference, x)
+    calibration = _calibrate(inference, plan, data)
+    floats = _ruinous_units(plan, calibration, data, inference.backend)
+    result = qdq.quantized(plan, calibration, floats)
+    if not any(value.dtype == np.uint8 for value in result.values.values()):
+        message = "int8 would ruin every layer on this calibration data, so all stay in float."
+        warnings.warn(message, stacklevel=3)
+    return result
+
+
+def calibration_data(inference: Inference, x: Any) -> list[Data]:
+    data = Signature(inference.fields).read(inference.in_order(x))
+    if not count_samples(inference.fields, data):
+        raise ValueError("The calibration data is empty. Give some samples like those it will see.")
+    return data
+
+
+def in_parts(inference: Inference, code: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Runner:
+    """A function from data to the results of `code` on each part of it, with the same draws."""
+    signature = Signature(inference.fields)
+    function = inference.function(
+        lambda data: (signature, data),
+        lambda _, *inputs: Traced(list(code(inputs)), key=inference.draws.key(0)),
+    )
+    return lambda data: (
+        [y.values if isinstance(y, Ragged) else y for y in part] for part in function.in_parts(data)
+    )
+
+
+def _calibrate(inference: Inference, plan: Plan, data: Sequence[Data]) -> qdq.Calibration:
+    """One pass over the data balances the channels, and a second chooses the ranges."""
+    blueprint, regions = plan.record.blueprint, find_regions(plan)
+    inputs = [node for node in plan.graph.inputs[: len(data)] if node.dtype in FLOATS]
+    watched = tuple(dict.fromkeys([*inputs, *plan.points])) or plan.graph.outputs[:1]
+    graph, numbers = Graph(plan.graph.inputs, watched), tuple(range(len(watched)))
+    probe = Blueprint(graph, blueprint.dtype, blueprint.inputs, numbers, blueprint.weights)
+    weights = inference.weights.tensors
+    run = in_parts(inference, lambda xs: apply_network(probe, xs, weights, training=False).output)
+
+    def activations() -> Iterator[tuple[Node, Array]]:
+        for part in run(data):
+            yield from ((node, x) for node, x in zip(watched, part, strict=True) if x.size)
+
+    channels = {node: each for region in regions for node, each in region.members.items()}
+    sizes = {point: ChannelSizes(channels.get(point, Channels())) for point in plan.points}
+    unseen = set(watched)
+    for node, x in activations():
+        unseen.discard(node)
+        if not np.isfinite([x.min(), x.max()]).all():
+            where = "holds" if node in inputs else f"makes {node.origin!r} give"
+            raise ValueError(f"The calibration data {where} NaN or infinity.")
+        if node in sizes:
+            sizes[node].add(x)
+    if unseen:
+        raise ValueError("The calibration data is empty, or its sequences are too short.")
+
+    factors = {r: each for r in regions if (each := choose_factors(plan, r, sizes)) is not None}
+    by_node = {node: each for region, each in factors.items() for node in region.members}
+    histograms = {
+        point: Histogram(each, by_node.get(point, np.ones(1)), point.dtype)
+        for point, each in sizes.items()
+    }
+    for node, x in activations():
+        if node in histograms:
+            histograms[node].add(x)
+    grids = {point: grid_for(*each.best_range()) for point, each in histograms.items()}
+    return qdq.Calibration(grids, factors)
+
+
+def _ruinous_units(
+    plan: Plan, calibration: qdq.Calibration, data: Sequence[Data], backend: str
+) -> set[Node]:
+    """The units to leave in float. Each is tried alone only if all together do harm."""
+    outputs = plan.graph.outputs[: len(plan.record.blueprint.output_nodes)]
+    state = ModelState(qdq.simulation(plan, calibration, _scores(outputs) or outputs), backend)
+    if qdq.SWITCHES not in state.weights.arrays:  # No output depends on a unit.
+        return set()
+    run = in_parts(state.inference, lambda inputs: state.inference.apply(inputs).output)
+
+    def trial(most: int) -> Callable[[Collection[Node]], float]:
+        step = -(-count_samples(state.inference.fields, data) // most)
+        some = [x[::step] for x in data]
+
+        def results(rounded: Collection[Node]) -> list[Array]:
+            state.weights.set({qdq.SWITCHES: [unit in rounded for unit in plan.units]})
+            return [
+                np.concatenate([*map(np.atleast_1d, ys)]) for ys in zip(*run(some), strict=True)
+            ]
+
+        exact = results(())
+        return lambda rounded: max(map(_error, results(rounded), exact))
+
+    error_of, rounded = trial(_MOST_SAMPLES), set(plan.units)
+    rounded -= {unit for unit in plan.fixed_transforms() if error_of([unit]) > _HARMLESS}
+    if (error := error_of(rounded)) > _RUINOUS_ALONE:
+        quick = trial(_SAMPLES_FOR_EACH_UNIT)
+        alone = {unit: quick([unit]) for unit in plan.units if unit in rounded}
+        if ruinous := {unit for unit in alone if alone[unit] > _RUINOUS_ALONE}:
+            error = error_of(rounded := rounded - ruinous)
+        worst_last = sorted((unit for unit in alone if unit in rounded), key=alone.__getitem__)
+        while error > _RUINOUS_IN_ALL and worst_last:
+            rounded.remove(worst_last.pop())
+            error = error_of(rounded)
+    return set(plan.units) - rounded
+
+
+def _scores(outputs: Iterable[Node]) -> list[Node]:
+    """The outputs, but for a class or a softmax the scores behind it, which change smoothly."""
+    pending, seen, scores = list(outputs), set(), []
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if node.dtype not in FLOATS:
+            pending += node.inputs
+        elif node.inputs:
+            found = softmax_of(without_marks(node))
+            scores.append(found[0] if found else node)
+    return scores
+
+
+def _error(actual: Array, exact: Array) -> float:
+    """The RMS error over the spread of the exact values, without the rows that err the most."""
+    if not exact.size:
+        return 0.0
+    finite = np.isfinite(exact)
+    actual, exact = (np.where(finite, y, 0.0).reshape(len(y), -1) for y in (actual, exact))
+    with np.errstate(over="ignore"):
+        errors = np.square(actual - exact, dtype="float64").mean(1)
+    ordinary = errors.argsort()[: ordinary_rows(len(errors))]
+    values = exact[ordinary].astype("float64")
+    # Outputs that barely vary are held to their size instead.
+    spread = max(values.var(), np.square(values).mean() * (0.01 if values.size > 1 else 1), 1e-300)
+    error = math.sqrt(errors[ordinary].mean() / spread)
+    return math.inf if math.isnan(error) else error

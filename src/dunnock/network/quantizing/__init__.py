@@ -1,0 +1,1 @@
+"""Post-training int8 quantisation: rewrites a float network in QDQ form."""
