@@ -169,8 +169,9 @@ def test_a_spectrogram_keeps_its_faint_bands(rng):
     front = nn.MelSpectrogram(8000, window=64, hop=32, bands=8, name="mel")
     model = model_of(front, nn.Dense(4), shape=(), sequence=True)
     x = [np.sin(np.arange(800) * step) + rng.normal(0, 1e-3, 800) for step in (0.2, 0.9, 2.1)]
-    report = model.quantization_report(model.quantize(x), x)
-    assert report["mel"] == 0 < report.output < 0.05
+    quantized, quiet = model.quantize(x), [0.3 * each for each in x]
+    assert list(quantized.get_weights()) == ["1.weight"]
+    assert error(quantized.predict(quiet), model.predict(quiet)) < 0.1
 
 
 def test_rounding_errors_cancel(rng):
@@ -209,6 +210,14 @@ def test_a_stream_refuses_nan_and_goes_on(rng):
     with pytest.raises(ValueError, match="NaN reached"):
         stream(np.full(16, np.nan))
     assert_close(np.array([*map(stream, x[1])]), quantized.predict(x)[1], 0.02)
+
+
+def test_a_stream_with_a_history_of_bytes_is_reset(rng):
+    model, x = model_of(nn.Conv1d(4, 3, padding="causal"), sequence=True), sequences(rng, [9], 16)
+    stream = model.quantize(x).stream()
+    first = [*map(stream, x[0])]
+    stream.reset()
+    assert_identical([*map(stream, x[0])], first)
 
 
 def test_bytes_cannot_leave_their_scales(rng):
