@@ -37,6 +37,14 @@ def test_spikes_do_not_set_the_range(spike, samples, spikes, rng):
     assert not in_float(quantized) and error(quantized.predict(x), model.predict(x)) < 0.05
 
 
+def test_spikes_of_every_size_at_once(rng):
+    model, x = model_of(nn.Dense(4)), rng.standard_normal((1000, 16))
+    for _ in range(5):
+        calibration = x.copy()
+        calibration[:12] *= 10 ** rng.uniform(0.3, 25, (12, 1))
+        assert error(model.quantize(calibration).predict(x), model.predict(x)) < 0.05
+
+
 def test_loud_samples_are_not_spikes_if_they_are_common(rng):
     model, x = perceptron(), rng.standard_normal((200, 16))
     x[20:] *= 1e-3
@@ -218,6 +226,36 @@ def test_a_stream_with_a_history_of_bytes_is_reset(rng):
     first = [*map(stream, x[0])]
     stream.reset()
     assert_identical([*map(stream, x[0])], first)
+
+
+def test_a_quantised_model_runs_in_a_loop_and_under_vmap(rng):
+    quantized = model_of(nn.Dense(16), backend="native").quantize(x := rng.normal(size=(8, 16)))
+
+    def both(x):
+        twice, _ = dn.loop(lambda y, _: (quantized(y), None), x, length=2)
+        return twice, dn.vmap(lambda row: quantized(row[None])[0])(x)
+
+    twice, once = dn.jit(both)(x := x.astype("float32"))
+    assert_close(once, quantized.predict(x), 1e-5)
+    assert_close(twice, quantized.predict(once), 0.02)
+
+
+def test_tied_weights_stay_one(rng):
+    class Tied(nn.Layer):
+        def forward(self, ids):
+            table = self.weight("table", (300, 16), rng.standard_normal((300, 16)))
+            return dn.tanh(table[ids]) @ table.T
+
+    model, ids = model_of(Tied(), shape=(), dtype="int32"), np.arange(300)
+    quantized = model.quantize(ids)
+    assert len(quantized.get_weights()) == 1
+    assert error(quantized.predict(ids), model.predict(ids)) < 0.03
+
+
+def test_attention_reads_balanced_inputs(rng):
+    model = model_of(nn.Dense(16), nn.TransformerBlock(2, 32), nn.Dense(3), sequence=True)
+    x = [each * np.geomspace(0.01, 10, 16) for each in sequences(rng, [20, 7], 16)]
+    assert error(model.quantize(x).predict(x), model.predict(x)) < 0.04
 
 
 def test_bytes_cannot_leave_their_scales(rng):

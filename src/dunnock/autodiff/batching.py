@@ -26,6 +26,7 @@ from dunnock.ops.loop import Iterate, iterate, pass_axis, stacked_shape
 from dunnock.ops.matrices import Solver
 from dunnock.ops.primitive import Stacked
 from dunnock.ops.products import Contract
+from dunnock.ops.quantization import Dequantize, Quantize
 from dunnock.ops.reductions import Reduce
 from dunnock.ops.scan import Result, Scan, body_of
 from dunnock.ops.tensor import Tensor
@@ -94,6 +95,8 @@ class _Batcher:
                 return on_every(op)
             case Check():
                 return on_every(replace(op, rows=self.every(first).rows))
+            case Quantize() | Dequantize() if not any(x.shape or x in self._mapped for x in node.inputs[1:]):
+                return op(self.every(first), *map(Tensor, node.inputs[1:]))
             case shapes.Reshape():
                 return on_every(shapes.Reshape(self._shape(node)))
             case shapes.Broadcast():

@@ -50,10 +50,14 @@ def integer_form(graph: Graph) -> Graph:
     """
     if not is_quantized(graph):
         return graph
-    return rewrite(rebuild_through_scans(graph, _Rewriter(graph).build), _dequantize)
+    return rewrite(rebuild_through_scans(graph, _Rewriter(graph).build), _in_floats)
 
 
-def _dequantize(node: Node) -> Node | None:
+def _in_floats(node: Node) -> Node | None:
+    """What no integer product took in, and everything in the body of a loop."""
+    if isinstance(node.op, Quantize):
+        x, scale, zero = map(Tensor, node.inputs)
+        return check(to_levels(x, scale, zero, {x.node}), x == x, _NAN).node
     if not isinstance(node.op, Dequantize):
         return None
     found = Levels(*map(Tensor, node.inputs))

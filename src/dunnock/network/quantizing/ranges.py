@@ -124,7 +124,9 @@ class Histogram:
         squares, counts = np.append(highs, lows) ** 2, np.append(high_counts, low_counts)
         order = squares.argsort()
         squares, counts = squares[order], counts[order]
-        at_squares = np.cumsum(counts * squares) + squares * (counts.sum() - counts.cumsum())
+        # Summed from the top, since a spike's square would magnify the error of a subtraction.
+        larger = np.append(counts[:0:-1].cumsum()[::-1], 0)
+        at_squares = np.cumsum(counts * squares) + squares * larger
         steps = (lows[:, None] + highs) / HIGHEST_LEVEL
         rounding = np.interp(steps**2 / 12, squares, at_squares)
         errors = rounding + _CLIPPING_COST * (below[:, None] + above)
