@@ -207,6 +207,7 @@ def test_nan_that_the_network_makes_raises_too(rng):
         quantized.predict(-x)
 
 
+@pytest.mark.slow
 def test_a_stream_refuses_nan_and_goes_on(rng):
     def cell(x):
         dense, norm = nn.Dense(16), nn.LayerNorm()

@@ -41,11 +41,11 @@ def quantize(inference: Inference, record: Record, x: Any, keep: Iterable[str]) 
     plan, data = Plan(record, keep), calibration_data(inference, x)
     calibration = _calibrate(inference, plan, data)
     floats = _ruinous_units(plan, calibration, data, inference.backend)
-    result = qdq.quantized(plan, calibration, floats)
-    if not any(value.dtype == np.uint8 for value in result.values.values()):
+    if floats.issuperset([*map(plan.point_of, plan.products.values()), *plan.tables]):
         message = "int8 would ruin every layer on this calibration data, so all stay in float."
         warnings.warn(message, stacklevel=3)
-    return result
+        return record
+    return qdq.quantized(plan, calibration, floats)
 
 
 def calibration_data(inference: Inference, x: Any) -> list[Data]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dunnock.graph import tree
-from dunnock.graph.node import Graph, ancestors
+from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.rewrite import rewrite, substitute, with_rows
 from dunnock.graph.types import BatchSize, Rows, Samples, ShapeError, Steps, require
 from dunnock.graph.verify import uses_batch_size
@@ -15,6 +15,7 @@ from dunnock.network.blueprint import Blueprint, LayerOutput
 from dunnock.network.scaling import normalised_outputs
 from dunnock.ops import control, random, scope, sequences, shapes
 from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.leaves import Constant
 from dunnock.ops.products import allow_bfloat16
 from dunnock.ops.tensor import Tensor
 
@@ -64,12 +65,7 @@ def apply_network(
         if name in edits:
             edited = edits[name](Tensor(*substitute([node], known)))
             known[node] = edited.node
-            if (
-                blueprint.is_quantized
-                and node.op == Elementwise("divide")
-                and not graph.users[node]
-            ):
-                # A balanced layer: the network goes on from the value with its factors still in.
+            if blueprint.is_quantized and _is_balanced(node, graph):
                 balanced, factors = node.inputs
                 known[balanced] = (edited * Tensor(*substitute([factors], known))).node
     roots = [*graph.outputs, *(value for _, value in graph.updates)]
@@ -83,6 +79,13 @@ def apply_network(
         activations,
         {weight_names[leaf]: next(results) for leaf, _ in graph.updates},
     )
+
+
+def _is_balanced(layer: Node, graph: Graph) -> bool:
+    """Whether the network goes on from this layer's value times the quantiser's channel factors."""
+    if layer.op != Elementwise("divide") or graph.users[layer]:
+        return False
+    return isinstance(shapes.unbroadcast(layer.inputs[1]).op, Constant)
 
 
 def _match_rows(blueprint: Blueprint, given: Sequence[Tensor]) -> tuple[list[Tensor], Graph]:
