@@ -308,3 +308,10 @@ def test_the_input_that_takes_bytes_must_be_a_known_float():
     ]:
         with pytest.raises(ValueError, match=message):
             model.with_byte_input(**options)
+
+
+def test_an_ensemble_is_quantised(rng):
+    model = model_of(nn.Ensemble(nn.Sequential(nn.Dense(8), dn.relu, nn.Dense(3)), 3))
+    quantized = model.quantize(x := rng.standard_normal((64, 16)) * np.geomspace(0.01, 10, 16))
+    assert error(quantized.predict(x), model.predict(x)) < 0.04
+    assert not model.quantization_report(quantized, x).in_float
