@@ -25,17 +25,17 @@ from benchmarks.workloads import BY_NAME, chosen
 
 INT8 = "ds-cnn-1", "mobilenet-1", "tcn-1", "resnet-18-1", "encoder-1"
 BFLOAT16 = "gpt-char", "autoencoder", "unet"
+BEST_FOR_X86 = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
 
 
-def quantized_by_runtime(path, batches):
-    """ONNX Runtime's own static int8 file, with uint8 activations, which suit x86."""
+def quantized_by_runtime(path, batches, options=BEST_FOR_X86):
+    """ONNX Runtime's own static int8 file."""
     folded, result = (Path(path).with_suffix(f".{step}.onnx") for step in ("folded", "int8"))
     quantization.quant_pre_process(path, folded, skip_symbolic_shape=True)
     name = onnx.load(folded, load_external_data=False).graph.input[0].name
     feeds = ({name: batch} for batch in batches)
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
-    unsigned = quantization.QuantType.QUInt8
-    quantization.quantize_static(folded, result, reader, per_channel=True, activation_type=unsigned)
+    quantization.quantize_static(folded, result, reader, **options)
     return result
 
 
@@ -49,7 +49,7 @@ def runtime_call(path, x, saturating=True):
 
 
 def int8_calls(path, batches):
-    """Our float32 and int8, and then ONNX Runtime's, from one file and one calibration."""
+    """Our float32 and int8, then ONNX Runtime's; and the weights that we left in float."""
     model, x = dn.load(path), batches[0]
     quantized = model.quantize(np.concatenate(batches))
     their_file, in_float = quantized_by_runtime(path, batches), runtime_call(path, x)
@@ -62,17 +62,18 @@ def int8_calls(path, batches):
     if ours > 0.05 and ours > 1.5 * error(runtime_call(their_file, x, saturating=False)()):
         raise SystemExit(f"On {path}, int8 is off by {ours:.1%}: far more than ONNX Runtime's.")
     their_int8 = runtime_call(their_file, x)
-    return lambda: model.predict(x), lambda: quantized.predict(x), in_float, their_int8
+    calls = lambda: model.predict(x), lambda: quantized.predict(x), in_float, their_int8
+    return calls, model.quantization_report(quantized, x).in_float
 
 
 def int8(folder):
     runtime = "ONNX Runtime's float32", "Its int8"
-    print_header("Model", "float32", "int8", *runtime, "Ratio")
+    print_header("Model", "float32", "int8", *runtime, "Ratio", "Products in float")
     for workload in map(BY_NAME.get, INT8):
-        calls = int8_calls(prepared(workload, folder).model_file, inputs_of(workload, 4))
+        calls, kept = int8_calls(prepared(workload, folder).model_file, inputs_of(workload, 4))
         times = medians(*calls)
         ratio = min(times[2:]) / times[1]
-        print_row(workload.name, *map(duration, times), f"{ratio:.2f}x")
+        print_row(workload.name, *map(duration, times), f"{ratio:.2f}x", len(kept))
         yield ratio
 
 

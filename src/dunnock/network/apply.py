@@ -17,6 +17,8 @@ from dunnock.network.blueprint import Blueprint, LayerOutput
 from dunnock.network.row_groups import row_groups
 from dunnock.network.scaling import normalised_outputs
 from dunnock.ops import control, random, scope, sequences, shapes
+from dunnock.ops.elementwise import Elementwise
+from dunnock.ops.leaves import Constant
 from dunnock.ops.loop_rewrites import graph_with_rows, node_with_rows
 from dunnock.ops.products import allow_bfloat16
 from dunnock.ops.tensor import Tensor
@@ -65,7 +67,11 @@ def apply_network(
             )
     for name, node in layers.items():
         if name in edits:
-            known[node] = edits[name](Tensor(*substitute([node], known))).node
+            edited = edits[name](Tensor(*substitute([node], known)))
+            known[node] = edited.node
+            if blueprint.is_quantized and _is_balanced(node, graph):
+                balanced, factors = node.inputs
+                known[balanced] = (edited * Tensor(*substitute([factors], known))).node
     roots = [*graph.outputs, *(value for _, value in graph.updates)]
     results = iter(map(Tensor, substitute(roots, known)))
     weight_names = dict(zip(graph.inputs[len(inputs) :], blueprint.weight_nodes, strict=True))
@@ -77,6 +83,13 @@ def apply_network(
         activations,
         {weight_names[leaf]: next(results) for leaf, _ in graph.updates},
     )
+
+
+def _is_balanced(layer: Node, graph: Graph) -> bool:
+    """Whether the network goes on from this layer's value times the quantiser's channel factors."""
+    if layer.op != Elementwise("divide") or graph.users[layer]:
+        return False
+    return isinstance(shapes.unbroadcast(layer.inputs[1]).op, Constant)
 
 
 def _match_rows(blueprint: Blueprint, given: Sequence[Tensor]) -> tuple[list[Tensor], Graph]:

@@ -89,9 +89,11 @@ class Variables:
         checked = {name: as_numbers(value, repr(name)) for name, value in values.items()}
         self.require_shapes(checked)
         for name in checked:
-            if self.arrays[name].dtype == np.uint8 != checked[name].dtype:
+            # Code is also compiled for the range of a model's bytes, so they must never change.
+            if self._version and self.arrays[name].dtype == np.uint8:
                 raise ValueError(
-                    f"{name!r} is quantised: it holds uint8, not {checked[name].dtype}."
+                    f"{name!r} is quantised: it holds uint8, which means nothing without this "
+                    "model's scales. Set the weights of the float model, and quantise that again."
                 )
         return checked
 
