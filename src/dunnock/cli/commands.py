@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import functools
 import io
 import sys
 import warnings
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +16,18 @@ import numpy as np
 
 from dunnock import tables
 from dunnock.formats import objects
+from dunnock.formats.table_models import KEY
 from dunnock.graph.printing import table as aligned
 from dunnock.graph.types import Array
 from dunnock.model.loading import load
 from dunnock.model.model import Model
 from dunnock.runtime.distributed.mpi import group_for, launched_world
 from dunnock.system.extras import optional
-from dunnock.tables.schema import KEY, Schema
+from dunnock.tables.reading.numbers import exact_value
+from dunnock.tables.reporting import report, scores
+from dunnock.tables.schema import Schema
 
 _ROWS_AT_ONCE = 2**14
-_METRICS = {
-    "accuracy": "accuracy {:.2%}",
-    "log_loss": "log loss {:.4f}",
-    "rmse": "RMSE {:.6g}",
-    "mae": "mean absolute error {:.6g}",
-    "r2": "R^2 {:.4f}",
-}
 
 
 def train(table: Any, output: str, quiet: bool, **options: Any) -> None:
@@ -72,7 +68,7 @@ def predict(model: str, table: str, **options: Any) -> None:
 
 
 def evaluate(model: str, table: str, **options: Any) -> None:
-    _print_metrics(tables.evaluate(model, table, **options))
+    print(*scores(tables.evaluate(model, table, **options)), sep="\n")
 
 
 def info(model: str, weights: str | None) -> None:
@@ -143,24 +139,18 @@ def _load(path: str, weights: str | None) -> Model:
 
 
 def _report(model: Model) -> None:
-    run = model.metadata[KEY]
-    scorer = " each by the member that held it out," if run.get("cross_validated") else ""
-    print(
-        f"On {run['validation_rows']:,} held-out rows,{scorer} "
-        f"after epoch {run['best_epoch']} of {run['epochs']}:"
-    )
-    _print_metrics(run["validation"])
-
-
-def _print_metrics(metrics: Mapping[str, Mapping[str, float]]) -> None:
-    for target, found in metrics.items():
-        print(f"{target}: {', '.join(_METRICS[name].format(x) for name, x in found.items())}")
+    print(*report(model.metadata[KEY]), sep="\n")
 
 
 def _cells(values: Array) -> list[str]:
-    return list(map(_as_text, values)) if values.dtype == object else values.astype(str).tolist()
+    if values.dtype == object:
+        return list(map(_as_text, values))
+    text = values.astype(str)
+    return (np.strings.lower(text) if values.dtype == bool else text).tolist()
 
 
+@functools.lru_cache(maxsize=2**14)
 def _as_text(label: str) -> str:
-    """An apostrophe keeps a spreadsheet from running a label as a formula."""
-    return f"'{label}" if label.startswith(("=", "+", "-", "@")) else label
+    """An apostrophe keeps a spreadsheet from running a label as a formula. A number isn't one."""
+    is_formula = label.startswith(("=", "+", "-", "@")) and exact_value(label) is None
+    return f"'{label}" if is_formula else label

@@ -48,7 +48,11 @@ def _parser() -> argparse.ArgumentParser:
     train("--task", choices=["classification", "regression"], help="(default: by the target)")
     train("--ignore", **columns, default=[], help="columns to leave out")
     train("--categorical", **columns, default=[], help="columns whose numbers are only labels")
+    train("--keep", **columns, default=[], help="columns to use as written, even row numbers")
     train("--group", metavar="COLUMN", help="an id, such as a patient's, whose rows stay together")
+    train("--time", metavar="COLUMN", help="a date or number by which to score on the latest rows")
+    splits = "random takes no account of repeated rows, groups or dates (default: auto)"
+    train("--split", choices=["auto", "random"], default="auto", help=splits)
     train("--plain", action="store_true", help="one small network, not an ensemble")
     train("--layers", type=_widths, metavar="N,N", help="a plain network's hidden widths, or none")
     train("--epochs", type=int, metavar="N", help="the most to train for (default: by size)")
@@ -67,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         option(
             "--decimal", choices=[".", ","], metavar="MARK", help="'.' or ',', if 1,234 is unclear"
         )
-        option("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 or utf-16")
+        option("--encoding", default="utf-8", metavar="NAME", help="such as cp1252")
         option("--missing", **columns | {"metavar": "TEXT"}, help="what a cell with no value says")
         option("--header", action=argparse.BooleanOptionalAction, help="whether a row has names")
         option("--sheet", metavar="NAME", help="a workbook's sheet, if several have the columns")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dunnock.formats.table_models import require_exportable
 from dunnock.graph.verify import require_any_batch
 from dunnock.network.blueprint import Record
 from dunnock.ops.custom_gradient import without_custom_gradients
@@ -43,6 +44,7 @@ def read_model(path: PathLike, **options: Any) -> Record:
 
 def write_model(path: PathLike, record: Record) -> None:
     if Path(path).suffix.lower() != ".safetensors":
+        require_exportable(record.metadata)
         require_any_batch(record.blueprint.graph, "file in this format")
         require_kernels(record.blueprint.graph, "saved in this format")
         graph = without_custom_gradients(record.blueprint.graph)

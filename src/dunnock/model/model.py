@@ -13,6 +13,7 @@ from dunnock.data.arrays import as_numbers
 from dunnock.formats import native
 from dunnock.formats.objects.report import ExportReport
 from dunnock.formats.suffixes import write_model
+from dunnock.formats.table_models import require_exportable
 from dunnock.graph.types import Array
 from dunnock.model.edits import ByLayer
 from dunnock.model.exporting import export
@@ -273,6 +274,7 @@ class Model:
         "linux" (any that uses ELF), "windows" or "macos". With neither, the code is for this very
         machine. The report says how much memory the code needs.
         """
+        require_exportable(self.metadata)
         with self.internals.inference.lock:
             return export(self.internals.inference, path, name, target, system)
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -36,11 +39,24 @@ def register_converters() -> None:
         values = shapes.calculate_linear_regressor_output_shapes
         for estimator, shape, converter, options in [
             (MLPClassifier, labels, theirs.convert_sklearn_mlp_classifier, _CLASSIFIER_OPTIONS),
-            (MLPRegressor, values, theirs.convert_sklearn_mlp_regressor, None),
+            (MLPRegressor, values, partial(_convert_regressor, theirs), None),
             (TableClassifier, _table_shapes, _convert_table, _CLASSIFIER_OPTIONS),
             (TableRegressor, _table_shapes, _convert_table, None),
         ]:
             register(estimator, f"Dunnock{estimator.__name__}", shape, converter, options=options)
+
+
+def _convert_regressor(theirs: Any, scope: Any, operator: Any, container: Any) -> None:
+    """skl2onnx's converter lacks the exponential that ends a Poisson regression."""
+    linear, logarithm = copy.copy(operator.raw_operator), scope.get_unique_variable_name("linear")
+    last, linear.out_activation_ = linear.out_activation_, "identity"
+    inner = SimpleNamespace(
+        raw_operator=linear, inputs=operator.inputs, output_full_names=[logarithm]
+    )
+    theirs.convert_sklearn_mlp_regressor(scope, inner, container)
+    kind = "Exp" if last == "exp" else "Identity"
+    name = scope.get_unique_operator_name(kind)
+    container.add_node(kind, [logarithm], operator.output_full_names, name=name)
 
 
 def _table_shapes(operator: Any) -> None:
@@ -101,7 +117,9 @@ class _OnnxBuilder:
     def network(self, model: Any, features: str) -> str:
         """Inline the model's own ONNX export under fresh names, and give its output's name."""
         with tempfile.TemporaryDirectory() as folder:
-            model.save(path := Path(folder, "model.onnx"))
+            bare = model.copy()
+            bare.metadata = {}  # This graph applies the columns' origins itself.
+            bare.save(path := Path(folder, "model.onnx"))
             graph = self._onnx.load(path).graph
         names = {"": "", graph.input[0].name: features}
         for tensor in graph.initializer:

@@ -26,12 +26,18 @@ Columns = str | int | Sequence[str | int]
 
 
 class _TableEstimator(BaseEstimator):  # type: ignore[misc]
+    # For the pickles of a release that lacked these parameters.
+    keep: Columns = ()
+    split = "auto"
+
     def __init__(
         self,
         *,
         categorical: Columns = (),
         ignore: Columns = (),
+        keep: Columns = (),
         group: str | int | None = None,
+        split: str = "auto",
         plain: bool = False,
         epochs: int | None = None,
         rate: float | None = None,
@@ -40,6 +46,7 @@ class _TableEstimator(BaseEstimator):  # type: ignore[misc]
         verbose: bool = False,
     ) -> None:
         self.categorical, self.ignore, self.group = categorical, ignore, group
+        self.keep, self.split = keep, split
         self.plain, self.epochs, self.rate, self.batch_size = plain, epochs, rate, batch_size
         self.random_state, self.verbose = random_state, verbose
 
@@ -71,6 +78,8 @@ class _TableEstimator(BaseEstimator):  # type: ignore[misc]
             task=task,
             ignore=self._named(self.ignore),
             categorical=self._named(self.categorical),
+            keep=self._named(self.keep) + targets,
+            split=self.split,
             group=group if groups is None else _added(frame, "groups", np.asarray(groups)),
             plain=self.plain,
             epochs=self.epochs,
@@ -83,7 +92,7 @@ class _TableEstimator(BaseEstimator):  # type: ignore[misc]
     def _outputs(self, X: Any) -> tuple[Schema, Array]:
         check_is_fitted(self, "model_")
         schema, frame = Schema.of(self.model_), self._frame(X, reset=False)
-        with opened(frame, (), Options(), schema.conventions) as table:
+        with opened(frame, (), Options(), schema.conventions, every_row=True) as table:
             return schema, self.model_.predict(schema.features(table)).astype(float)
 
     def _frame(self, X: Any, *, reset: bool) -> Any:
@@ -125,7 +134,7 @@ class TableClassifier(ClassifierMixin, _TableEstimator):  # type: ignore[misc]
         self._train(X, y[:, None], name, groups, "classification")
         schema = Schema.of(self.model_)
         frame = optional("pandas", extra="sklearn").DataFrame({names(schema.targets)[0]: classes})
-        with opened(frame, (), Options()) as table:
+        with opened(frame, (), Options(), every_row=True) as table:
             places = schema.truth(table)[:, 0]
         if set(places) != set(range(len(classes))):
             raise ValueError("Some labels in y are blank, or differ only in spacing or spelling.")

@@ -8,18 +8,20 @@ from typing import ClassVar
 import numpy as np
 
 from dunnock.graph.types import Array
-from dunnock.tables.matching import label_key
 from dunnock.tables.reading.columns import Column
+from dunnock.tables.reading.conventions import Edition
 from dunnock.tables.wording import counted, listed, warn
 
 _MOST_ONE_HOT = 32
 _MOST_CATEGORIES = 10_000
+_FEWEST_UNIQUE = 10
 _PERIODS = (365.2425, 7.0, 1.0)  # In days.
 
 
-def origin_of(values: Array) -> float:
+def origin_of(column: Column, values: Array) -> float:
     """What to subtract from values so far from zero that float32 would lose their digits."""
-    return float(values.mean()) if abs(values.mean()) > 1000 * values.std() else 0.0
+    farthest = 100_000 if column.edition == Edition.CURRENT else 1000
+    return float(values.mean()) if abs(values.mean()) > farthest * values.std() else 0.0
 
 
 @dataclass(frozen=True)
@@ -38,16 +40,15 @@ class Number:
         return column.numbers()
 
     @classmethod
-    def learn(cls, column: Column, rows: Array) -> Number | None:
+    def learn(cls, column: Column, rows: Array) -> Number | str:
         values = cls.values(column)[rows]
         known = values[~np.isnan(values)]
         if not known.size:
-            _leave_out(column, "has no values")
-            return None
+            return "has no values"
         if known.size == values.size and known.min() == known.max():
-            _leave_out(column, "has the same value throughout")
-            return None
-        return cls(column.name, float(np.median(known)), known.size < values.size, origin_of(known))
+            return "has the same value throughout"
+        fill, origin = float(np.median(known)), origin_of(column, known)
+        return cls(column.name, fill, known.size < values.size, origin)
 
     @property
     def width(self) -> int:
@@ -100,22 +101,18 @@ class Category:
     measured: ClassVar[bool] = False
 
     @staticmethod
-    def learn(column: Column, rows: Array) -> Category | Identity | None:
+    def learn(column: Column, rows: Array) -> Category | Identity | str:
         names, counts = column.labels.names, column.labels.counts(rows)
-        warn_of_near_duplicates(column)
         seen, missing = np.flatnonzero(counts), len(rows) - counts.sum()
         if len(seen) + bool(missing) < 2:
-            problem = "has the same value throughout" if len(seen) else "has no values"
-            _leave_out(column, problem)
-            return None
+            return "has the same value throughout" if len(seen) else "has no values"
         if len(seen) <= _MOST_ONE_HOT:
             shares = np.append(counts[seen], [missing] if missing else []) / len(rows)
             return Category(column.name, [names[n] for n in seen], shares.tolist())
         # Labels that occur once share the unknown id, which trains it for unseen labels.
         common = np.argsort(-counts, kind="stable")[: min((counts > 1).sum(), _MOST_CATEGORIES)]
-        if 10 * counts[common].sum() < counts.sum():
-            _leave_out(column, "has other text in nearly every row")
-            return None
+        if 10 * counts[common].sum() < counts.sum() and not column.verbatim:
+            return "has other text in nearly every row"
         return Identity(column.name, [names[n] for n in np.sort(common)])
 
     @property
@@ -159,20 +156,25 @@ class Identity:
 Encoding = Number | Category | Identity
 
 
-def learn_input(column: Column, rows: Array, *, categorical: bool) -> Encoding | None:
-    """The encoding for a column, or `None` if there is nothing to learn from it."""
+def learn_input(column: Column, rows: Array, *, categorical: bool) -> Encoding | str:
+    """The encoding for a column, or else why there is nothing to learn from it."""
     if categorical or column.kind == "category":
         return Category.learn(column, rows)
     return (Date if column.kind == "date" else Number).learn(column, rows)
 
 
-def warn_of_near_duplicates(column: Column) -> None:
-    """Letter case may be a slip or may matter, as in a genotype, so it is kept and pointed out."""
-    first: dict[str, str] = {}
-    for label in column.labels.names:
-        if (twin := first.setdefault(label_key(label).rstrip("."), label)) != label:
-            warn(f"Column {column.name!r} has both {listed([twin, label])}. They are kept apart.")
-            return
+def is_near_unique(column: Column) -> bool:
+    """Whether it is text whose labels have two rows or fewer on average, as names and emails do."""
+    if column.kind != "category":
+        return False
+    counts = column.labels.counts()
+    return len(counts) > _FEWEST_UNIQUE and bool(counts.mean() <= 2)
+
+
+def warn_of_twins(column: Column) -> None:
+    if not column.verbatim and (twins := column.labels.twins()):
+        names = sorted(column.labels.names[n] for n in twins[0])
+        warn(f"Column {column.name!r} has {listed(names)}. They are kept apart.")
 
 
 def _codes(column: Column, labels: list[str], missing: int, quiet: bool) -> Array:
@@ -190,7 +192,3 @@ def _warn_of_new_gaps(name: str, missing: Array, remedy: str) -> None:
     if missing.any():
         rows = counted(missing.sum(), "row")
         warn(f"Column {name!r} has no value in {rows}, unlike in training. {remedy} there.")
-
-
-def _leave_out(column: Column, reason: str) -> None:
-    warn(f"Column {column.name!r} {reason}, so it is left out.")

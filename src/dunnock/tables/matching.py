@@ -23,6 +23,16 @@ def label_key(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold()
 
 
+def spelling_key(label: str) -> str:
+    """What two spellings of one label have in common. One may also end in a period."""
+    return label_key(label).rstrip(".") or label
+
+
+def words_in(name: str) -> str:
+    """The words of a column's name, in lower case: "PatientID" gives "patient id"."""
+    return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
+
+
 def name_key(name: str) -> str:
     return re.sub(r"[\s_]+", "", label_key(name))
 

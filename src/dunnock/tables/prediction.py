@@ -12,7 +12,6 @@ from dunnock.tables.matching import Names
 from dunnock.tables.reading.conventions import Options
 from dunnock.tables.reading.table import opened
 from dunnock.tables.schema import Schema, names
-from dunnock.tables.wording import numbered, warn
 
 
 def predict(
@@ -28,8 +27,7 @@ def predict(
 ) -> dict[str, Array]:
     """Columns with a value for each row: each target, then its probabilities as "target=label".
 
-    row_numbers: start with a column "row", which counts from 1 below the header. It counts the
-        empty rows of a file too, which get no prediction.
+    row_numbers: start with a column "row", which counts from 1 below the header, blank lines too.
 
     The other options are those of `train`. The model remembers `decimal`, `missing` and `header`.
     """
@@ -38,14 +36,9 @@ def predict(
     if row_numbers and "row" in names(schema.targets):
         raise ValueError("The target is named 'row', so the row numbers can't be.")
     options = Options.of(missing, decimal=decimal, encoding=encoding, header=header, sheet=sheet)
-    with opened(table, names(schema.inputs), options, schema.conventions) as read:
-        x, numbers, skipped = schema.features(read), read.row_numbers, read.skipped
+    with opened(table, names(schema.inputs), options, schema.conventions, every_row=True) as read:
+        x, numbers = schema.features(read), read.row_numbers
     del read
-    if skipped and not row_numbers:
-        warn(
-            f"There is no prediction for {numbered(skipped)}, whose cells are all empty, so the "
-            "later ones move up. To line them up, use `row_numbers=True` or --row-numbers."
-        )
     return ({"row": numbers} if row_numbers else {}) | schema.predictions(model.predict(x))
 
 
@@ -59,7 +52,12 @@ def evaluate(
     header: bool | None = None,
     sheet: str | None = None,
 ) -> dict[str, dict[str, float]]:
-    """For each target, "accuracy" and "log_loss", or "rmse", "mae" and "r2"."""
+    """For each target, its metrics by name.
+
+    Those of classes are "accuracy", "balanced_accuracy", "log_loss" and, for two, "roc_auc". Those
+    of numbers are "rmse", "mae" and "r2". With "baseline_" before it, each is the score of always
+    guessing training's commonest class, or its mean.
+    """
     model = model if isinstance(model, Model) else load(model)
     schema = Schema.of(model)
     options = Options.of(missing, decimal=decimal, encoding=encoding, header=header, sheet=sheet)

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.formats.table_models import KEY
 from dunnock.graph.printing import table as aligned
 from dunnock.graph.types import Array
 from dunnock.model.model import Model
 from dunnock.ops.tensor import Tensor
 from dunnock.tables.inputs import Category, Date, Encoding, Identity, Number
-from dunnock.tables.reading.conventions import Conventions
+from dunnock.tables.reading.conventions import Conventions, Edition
 from dunnock.tables.reading.table import Table
 from dunnock.tables.targets import Classes, Quantity, Target
 from dunnock.tables.wording import counted, warn
 
-KEY = "table"
-_VERSION = 1
+_VERSION = 2
 _PARTS = ("inputs", "targets")
 _KINDS: Sequence[Any] = (Number, Date, Category, Identity, Quantity, Classes)
 
@@ -43,12 +43,12 @@ class Schema:
             return kinds[kind](**fields)
 
         try:
-            if saved["version"] != _VERSION:
+            if saved["version"] not in range(1, _VERSION + 1):
                 raise ValueError("This model's columns were saved by a newer release of dunnock.")
             inputs, targets = ([rebuilt(**each) for each in saved[part]] for part in _PARTS)
             # 0.1.0 saved nothing of how its table was written.
             reading = Conventions.from_json(saved["reading"]) if "reading" in saved else None
-            return cls(inputs, targets, reading or Conventions())
+            return cls(inputs, targets, reading or Conventions(edition=Edition.SECOND))
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"The model's record of its columns is damaged: {error!r}.") from None
 

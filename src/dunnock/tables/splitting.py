@@ -18,7 +18,7 @@ _MOST_HELD_OUT = 50_000
 
 @dataclass(frozen=True)
 class RowSet:
-    """Some rows of a table. A unit is what stays together: a group, or else a single row."""
+    """Rows of a table. A unit is what stays together: a group, or else a row and its repeats."""
 
     rows: Array
     units: Array  # For each of the rows, numbered from 0.
@@ -47,6 +47,12 @@ class RowSet:
         classes = [column.labels.codes[rows] for column in labelled]
         return cls(rows, units, classes, f"There are too few {what}{each} to hold some out.")
 
+    def only(self, chosen: Array) -> RowSet:
+        if not chosen.any():
+            raise ValueError(self.too_few)
+        classes = [codes[chosen] for codes in self.classes]
+        return RowSet(self.rows[chosen], _from_zero(self.units[chosen]), classes, self.too_few)
+
     def split(self, share: float | None, rng: np.random.Generator) -> tuple[RowSet, Array]:
         """What to train on, and the rows to hold out: by default a fifth, up to a limit."""
         order = self._shuffled(rng)
@@ -54,12 +60,9 @@ class RowSet:
         held = np.zeros(len(order), bool)
         held[_evenly(order, max(count, 1))] = True
         held = self._without_whole_classes(held[self.units])
-        if held.all() or not held.any():
+        if not held.any():
             raise ValueError(self.too_few)
-        kept = ~held
-        classes = [codes[kept] for codes in self.classes]
-        rest = RowSet(self.rows[kept], _from_zero(self.units[kept]), classes, self.too_few)
-        return rest, self.rows[held]
+        return self.only(~held), self.rows[held]
 
     def folds(self, count: int, rng: np.random.Generator) -> Array:
         """For each row, which of `count` networks holds it out, or -1 if none does."""
@@ -94,6 +97,37 @@ class RowSet:
             untrained = ~np.isin(codes, codes[~held])
             held = held & ~np.isin(self.units, self.units[untrained])
         return held
+
+
+def latest_and_new(
+    times: Array | None, groups: Array | None, share: float | None, rng: np.random.Generator
+) -> tuple[Array, list[Array]]:
+    """Masks of the rows to train on, and of those to test on: the latest, of new groups.
+
+    With both times and groups, a second test has the latest rows of the other groups.
+    """
+    share = share or 0.2
+    if groups is None:
+        assert times is not None
+        return ~(late := _latest(times, share)), [late]
+    groups = _from_zero(groups)
+    tested = np.ones(len(groups), bool) if times is None else _latest(times, share)
+    candidates = rng.permutation(np.unique(groups[tested]))
+    new = np.isin(groups, candidates[: max(round(share * len(candidates)), 1)])
+    if times is None:
+        return ~new, [new]
+    trained = ~(new | tested)
+    seen = tested & np.isin(groups, groups[trained])
+    return trained, [tested & ~seen, seen] if seen.any() else [tested]
+
+
+def _latest(times: Array, share: float) -> Array:
+    """The rows of one time stay together, and those with no time are never the latest."""
+    known = np.sort(times[~np.isnan(times)])
+    if len(known) == 0 or known[0] == known[-1]:
+        raise ValueError("The time is the same in every row, so none is the latest.")
+    first = known[min(int((1 - share) * len(known)), len(known) - 1)]
+    return times > first if first == known[0] else times >= first
 
 
 def _evenly(order: Array, count: int) -> Array:

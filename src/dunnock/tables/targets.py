@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -14,11 +14,14 @@ from dunnock.ops.arithmetic import where
 from dunnock.ops.leaves import arange
 from dunnock.ops.reductions import logsumexp
 from dunnock.ops.tensor import Tensor
-from dunnock.tables.inputs import origin_of, warn_of_near_duplicates
+from dunnock.tables.inputs import origin_of
 from dunnock.tables.reading.columns import Column
+from dunnock.tables.reading.conventions import Edition
+from dunnock.tables.reading.numbers import exact_value
 from dunnock.tables.wording import listed, warn
 
 TASKS = ("classification", "regression")
+BASELINE = "baseline_"  # Before the name of a metric of the best constant guess.
 _MOST_NUMBERED_CLASSES = 30
 _MOST_CLASSES = 10_000
 
@@ -39,8 +42,12 @@ class Quantity:
         values = column.numbers()[rows]
         if values.min() == values.max():
             raise ValueError(f"The target {column.name!r} is always {values[0]:g}.")
-        origin = origin_of(values)
+        origin = origin_of(column, values)
         return cls(column.name, origin, float(values.mean() - origin), float(values.std()))
+
+    def fitted_to(self, column: Column, rows: Array) -> Quantity:
+        """This target for a run on fewer rows."""
+        return self.learn(column, rows) if np.ptp(column.numbers()[rows]) else self
 
     def truth(self, column: Column) -> Array:
         return column.numbers() - self.origin
@@ -61,10 +68,7 @@ class Quantity:
         }
 
     def metrics(self, output: Array, truth: Array) -> dict[str, float]:
-        errors = output[:, 0].astype(float) - truth
-        squared, variance = float(np.mean(errors**2)), float(truth.var(dtype=float))
-        found = {"rmse": math.sqrt(squared), "mae": float(np.abs(errors).mean())}
-        return found | ({"r2": 1 - squared / variance} if variance else {})
+        return _with_baseline(*(_errors(x, truth) for x in (output[:, 0].astype(float), self.mean)))
 
     def __str__(self) -> str:
         return self.kind
@@ -76,19 +80,27 @@ class Classes:
 
     name: str
     labels: list[str]
+    shares: list[float] | None = None  # Of training's rows. Earlier releases didn't save them.
+    boolean: bool = False
     kind: ClassVar[str] = "classification"
     mean: ClassVar[float] = 0.0
     spread: ClassVar[float] = 1.0
 
     @classmethod
     def learn(cls, column: Column, rows: Array) -> Classes:
-        warn_of_near_duplicates(column)
+        if column.edition == Edition.CURRENT and not column.verbatim:
+            _refuse_twins(column, column.labels.twins())
         labels = [column.labels.names[n] for n in np.flatnonzero(column.labels.counts(rows))]
         if len(labels) < 2:
             raise ValueError(f"The target {column.name!r} is always {listed(labels)}.")
         if lone := [column.labels.names[n] for n in np.flatnonzero(column.labels.counts() == 1)]:
             warn(f"The target {column.name!r} is {listed(lone, 'or')} in only one row.")
-        return cls(column.name, sorted(labels, key=int) if _whole(labels) else labels)
+        labels = sorted(labels, key=int) if _whole(labels) else labels
+        return cls(column.name, labels, boolean=column.boolean).fitted_to(column, rows)
+
+    def fitted_to(self, column: Column, rows: Array) -> Classes:
+        """This target for a run on these rows, which may lack a class."""
+        return replace(self, shares=self._shares(self.truth(column)[rows]).tolist())
 
     @property
     def width(self) -> int:
@@ -104,28 +116,30 @@ class Classes:
         return -where(chosen, log_softmax(output), 0).sum(-1)
 
     def prior(self, truth: Array) -> Array:
-        return np.log(np.bincount(truth.astype(int), minlength=self.width) / len(truth))
+        return np.log(self._shares(truth))
+
+    def _shares(self, truth: Array) -> Array:
+        counts = np.maximum(np.bincount(truth[truth >= 0].astype(int), minlength=self.width), 0.5)
+        return counts / counts.sum()
 
     def average(self, outputs: Tensor) -> Tensor:
         """The logarithm of the members' mean probabilities: (samples, members, labels)."""
         return logsumexp(log_softmax(outputs), axis=1) - math.log(outputs.shape[1])
 
     def predictions(self, output: Array) -> dict[str, Array]:
-        labels = np.array(
-            list(map(int, self.labels)) if _whole(self.labels) else self.labels, object
-        )
-        chosen = labels[output.argmax(1)]
+        labels = np.array(self.labels, object)
+        if self.boolean or _whole(self.labels):
+            labels = labels == "true" if self.boolean else labels.astype(int)
         names = (f"{self.name}={label}" for label in self.labels)
         probabilities = dict(zip(names, np.exp(_log_softmax(output)).T, strict=True))
-        return {self.name: chosen.astype(int) if _whole(self.labels) else chosen} | probabilities
+        return {self.name: labels[output.argmax(1)]} | probabilities
 
     def metrics(self, output: Array, truth: Array) -> dict[str, float]:
-        found = {"accuracy": float(np.mean(output.argmax(1) == truth))}
         if (truth < 0).any():
             warn(f"{self.name!r} has labels that the model has not learned. They count as wrong.")
-            return found
-        chances = _log_softmax(output)[np.arange(len(truth)), truth.astype(int)]
-        return found | {"log_loss": -float(chances.mean(dtype=float))}
+        guess = np.log([self.shares or self._shares(truth)])
+        outputs = (np.broadcast_to(_log_softmax(each), output.shape) for each in (output, guess))
+        return _with_baseline(*(_class_scores(each, truth.astype(int)) for each in outputs))
 
     def __str__(self) -> str:
         return f"{self.kind}: {listed(self.labels, 'or')}"
@@ -137,6 +151,10 @@ Target = Quantity | Classes
 def task_for(column: Column, asked: str | None) -> str:
     task = asked or _likely_task(column)
     if task == Classes.kind:
+        if not asked and column.kind == "number" and not column.verbatim:
+            # It was judged by its values, so nothing says that 0.5 and 0.50 are two labels.
+            twins = column.labels.twins(_value_or_text)
+            _refuse_twins(column, twins if column.edition == Edition.CURRENT else [])
         labels, rows = len(column.labels.names), len(column.labels.codes)
         if labels > min(max(rows / 2, _MOST_NUMBERED_CLASSES), _MOST_CLASSES):
             raise ValueError(
@@ -159,6 +177,48 @@ def _likely_task(column: Column) -> str:
     numbered = values[0] in (0, 1) and (np.diff(values) == 1).all() and counts.mean() >= 3
     even = len(values) <= 5 or 20 * counts.min() >= counts.max()
     return "classification" if numbered and even else "regression"
+
+
+def _refuse_twins(column: Column, twins: list[list[int]]) -> None:
+    for first, second, *_ in twins:
+        column.refuse(
+            column.labels.codes == second,
+            f"may be the class {column.labels.names[first]!r}. If so, spell it that way. If not, "
+            "name the column with the `keep` option",
+        )
+
+
+def _value_or_text(label: str) -> object:
+    return label if (value := exact_value(label)) is None else value
+
+
+def _with_baseline(found: dict[str, float], baseline: dict[str, float]) -> dict[str, float]:
+    return found | {BASELINE + name: value for name, value in baseline.items()}
+
+
+def _errors(predicted: Array | float, truth: Array) -> dict[str, float]:
+    errors = predicted - truth
+    squared, variance = float(np.mean(errors**2)), float(truth.var(dtype=float))
+    found = {"rmse": math.sqrt(squared), "mae": float(np.abs(errors).mean())}
+    return found | ({"r2": 1 - squared / variance} if variance else {})
+
+
+def _class_scores(log_chances: Array, truth: Array) -> dict[str, float]:
+    right, classes = log_chances.argmax(1) == truth, np.unique(truth, return_inverse=True)[1]
+    recalls = np.bincount(classes, right) / np.bincount(classes)
+    found = {"accuracy": float(right.mean()), "balanced_accuracy": float(recalls.mean())}
+    if (truth < 0).any():
+        return found
+    if log_chances.shape[1] == len(recalls) == 2:
+        found["roc_auc"] = _roc_auc(log_chances[:, 1] - log_chances[:, 0], truth == 1)
+    return found | {"log_loss": -float(log_chances[np.arange(len(truth)), truth].mean(dtype=float))}
+
+
+def _roc_auc(scores: Array, positive: Array) -> float:
+    """The chance that a positive row scores above a negative one. A tie counts half."""
+    negatives = np.sort(scores[~positive])
+    below = [np.searchsorted(negatives, scores[positive], side) for side in ("left", "right")]
+    return float(np.mean(below) / len(negatives))
 
 
 def _whole(labels: list[str]) -> bool:

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dunnock.graph.types import Array, positive
+from dunnock.formats.table_models import KEY
+from dunnock.graph.types import positive
 from dunnock.model.model import Model
 from dunnock.ops.random import random_seed
 from dunnock.runtime.distributed.mpi import group_for
 from dunnock.system.extras import optional
 from dunnock.system.files import PathLike
-from dunnock.tables.inputs import learn_input
-from dunnock.tables.leakage import warn_of_groups
 from dunnock.tables.matching import Names, as_names
-from dunnock.tables.reading.conventions import Options
-from dunnock.tables.reading.table import Table, opened
+from dunnock.tables.planning import SPLITS, Choices, Job, Plan, plan_for
+from dunnock.tables.reading.conventions import Conventions, Edition, Options
+from dunnock.tables.reading.table import opened
 from dunnock.tables.recipes import ensemble, perceptron
-from dunnock.tables.recipes.fitting import Dataset, RunOptions
-from dunnock.tables.schema import KEY, Schema
-from dunnock.tables.splitting import RowSet
-from dunnock.tables.targets import TASKS, Classes, Quantity, task_for
+from dunnock.tables.recipes.fitting import Dataset, RunOptions, Settings, earlier_run
+from dunnock.tables.targets import TASKS
 from dunnock.tables.wording import counted, listed
+from dunnock.training.fit.history import History
 
 
 def train(
@@ -36,7 +36,10 @@ def train(
     task: str | None = None,
     ignore: Names = (),
     categorical: Names = (),
+    keep: Names = (),
     group: str | None = None,
+    time: str | None = None,
+    split: str = "auto",
     plain: bool = False,
     layers: Sequence[int] | None = None,
     epochs: int | None = None,
@@ -58,8 +61,13 @@ def train(
 
     task: "classification" or "regression", if the target's values shouldn't decide.
     ignore, categorical: columns to leave out, and columns whose numbers are only labels.
+    keep: columns to use as they are written, even if they seem only to tell the rows apart, or
+        have labels that differ only in case.
     group: a column that names each row's recording, patient or customer. The rows of one are held
         out together, and the column is not an input.
+    time: a column of dates or numbers. The score is from the latest rows by it.
+    split: "auto" keeps repeated rows together, and looks for a group and a time to score by.
+        "random" does neither.
     plain: train one small perceptron, not an ensemble. `layers`, its hidden widths, imply this, and
         so does a checkpoint of one.
     epochs, rate, batch_size: by default they follow the number of rows. `epochs` is a limit.
@@ -74,10 +82,13 @@ def train(
     sheet: a workbook's sheet, if several have the target.
     comm: an MPI communicator. Every rank reads the table, and gets the same model.
 
-    The metrics on the held-out rows are in `model.metadata["table"]["validation"]`.
+    `model.metadata["table"]` has the held-out rows' metrics as "validation", and how those rows
+    were chosen as "split". If they are of new groups, "seen_groups" has the metrics for known ones.
     """
     if task not in (None, *TASKS):
         raise ValueError(f"The task is {listed(TASKS, 'or')}, not {task!r}.")
+    if split not in SPLITS:
+        raise ValueError(f"The split is {listed(SPLITS, 'or')}, not {split!r}.")
     if validation is not None and not 0 < validation < 1:
         raise ValueError(f"The share to hold out is between 0 and 1, not {validation}.")
     if not as_names(target):
@@ -94,88 +105,97 @@ def train(
     run = RunOptions(
         ranks.broadcast(lambda: random_seed(seed)), checkpoint, progress and not ranks.rank, comm
     )
-    plain = (
-        plain
-        or layers is not None
-        or ranks.broadcast(lambda: perceptron.is_own_checkpoint(checkpoint))
+    was_plain, tag = ranks.broadcast(lambda: earlier_run(checkpoint))
+    plain = plain or layers is not None or was_plain
+    named = (
+        () if each is None else each for each in (target, ignore, categorical, keep, group, time)
     )
-
-    roles = _Roles(*map(as_names, (target, ignore, categorical, () if group is None else group)))
+    targets, ignored, labelled, kept, groups, times = map(as_names, named)
+    choices = Choices(
+        targets, ignored, labelled, kept, groups, times, task, split, validation, plain, run.seed
+    )
     options = Options.of(missing, decimal=decimal, encoding=encoding, header=header, sheet=sheet)
-    with opened(table, roles.targets, options) as read:
-        schema, rows, folds, held_out = _plan(read, roles, task, validation, plain, run.seed)
-        x, y = schema.features(read, quiet=True), schema.truth(read)
-    del read  # It holds every column a second time.
-    (x, y), held = ((x[part], y[part]) for part in (rows, held_out))
 
-    settings = (perceptron if plain else ensemble).settings_for(len(x)).but(chosen)
-    if run.progress:
-        print(schema, _sizes(len(x), len(held_out), plain), sep="\n", file=sys.stderr)
-    if folds is None:
-        model, history = perceptron.fit(schema, (x, y), held, settings, run)
+    def settings_for(job: Job) -> Settings:
+        return (perceptron if plain else ensemble).settings_for(len(job.data[0])).but(chosen)
+
+    def plan_by(edition: Edition) -> Plan:
+        with opened(table, targets, options, Conventions(edition=edition)) as read:
+            return plan_for(read, choices)
+
+    def is_resumed(job: Job) -> bool:
+        x, y = job.data
+        return tag == run.tag(job.schema, settings_for(job), (x, y.astype(np.float32)))
+
+    if tag is None or ":" in tag:
+        plan = plan_by(Edition.CURRENT)
     else:
-        model, history, outputs = ensemble.fit(schema, (x, y), folds, settings, run)
-    scored: Dataset = (
-        (model.predict(held[0]), held[1]) if len(held_out) else (outputs, y[folds >= 0])
-    )
+        plan = _earlier_plan(plan_by, is_resumed) if plain else plan_by(Edition.SECOND)
+
+    final, trial = plan.final, plan.trial
+    settings = settings_for(final)
+    if run.progress:
+        print(final.schema, _sizes(final), sep="\n", file=sys.stderr)
+    model, history, scored = _fit(final, settings, run)
+    schema, tests = final.schema, [(final.schema, scored)]
+    if trial:
+        if run.progress:
+            print(_purpose(trial, plan.split), file=sys.stderr)
+        tried = _fit(trial, settings_for(trial), dataclasses.replace(run, checkpoint=None))[0]
+        scores = [(trial.schema, (tried.predict(x), y)) for x, y in trial.tests]
+        tests = scores if plan.split["time"] else scores + tests
+    metrics = [each.metrics(*results) for each, results in tests]
     model.metadata[KEY] = schema.as_json() | {
         "members": 1 if plain else ensemble.MEMBERS,
-        "cross_validated": not len(held_out),
-        "training_rows": len(x),
-        "validation_rows": len(scored[1]),
+        "cross_validated": not (trial or len(final.held_out[0])),
+        "training_rows": len(final.data[0]),
+        "validation_rows": len(tests[0][1][1]),
         "epochs": history.epochs,
         "best_epoch": history.best_epoch,
-        "validation": schema.metrics(*scored),
+        "split": plan.split,
+        **dict(zip(("validation", "seen_groups"), metrics, strict=False)),
     }
     if plot is not None and ranks.rank == 0:
         history.plot(plot)
     return model
 
 
-@dataclass(frozen=True)
-class _Roles:
-    """The columns that the caller named."""
-
-    targets: list[str]
-    ignored: list[str]
-    categorical: list[str]
-    group: list[str]
+def _earlier_plan(plan_by: Callable[[Edition], Plan], is_resumed: Callable[[Job], bool]) -> Plan:
+    """The plan for a checkpoint of 0.2.0 or of 0.1.0, which doesn't say which wrote it."""
+    with contextlib.suppress(ValueError):
+        if is_resumed((plan := plan_by(Edition.SECOND)).final):
+            return plan
+    return plan_by(Edition.FIRST)
 
 
-def _plan(
-    table: Table, roles: _Roles, task: str | None, share: float | None, plain: bool, seed: int
-) -> tuple[Schema, Array, Any, Array]:
-    """The schema, the rows to train on, their folds if there is an ensemble, and the other rows."""
-    targets, ignored = table.require(roles.targets), table.require(roles.ignored)
-    categorical, group = table.require(roles.categorical), table.require(roles.group)
-    if len(group) > 1 or set(group) & set(targets):
-        raise ValueError("The group is one column, and not a target.")
-    table.warn_if_header_is_data()
-    tasks = {c: task_for(c, Classes.kind if c in categorical else task) for c in targets}
-    sample, rng = RowSet.of(tasks, *group), np.random.default_rng(seed)
-    others = [column for column in table.columns.values() if column not in targets + group]
-    if not group:
-        warn_of_groups(others, tasks, sample.rows)
-    sample, held_out = sample.split(share, rng) if plain or share else (sample, sample.rows[:0])
-    folds = None if plain else sample.folds(ensemble.MEMBERS, rng)
-
-    rows, used = sample.rows, [column for column in others if column not in ignored]
-    inputs = [learn_input(column, rows, categorical=column in categorical) for column in used]
-    if not any(inputs):
-        raise ValueError("The table has no column to predict from.")
-    schema = Schema(
-        # Sorted, so that the order of the columns makes no difference.
-        sorted(filter(None, inputs), key=lambda each: each.name.casefold()),
-        [(Classes if tasks[c] == Classes.kind else Quantity).learn(c, rows) for c in targets],
-        table.conventions(used + targets, targets),
+def _fit(job: Job, settings: Settings, run: RunOptions) -> tuple[Model, History, Dataset]:
+    """The model, its history, and its outputs for the held-out rows beside their truth."""
+    x, y = job.held_out
+    if job.folds is None:
+        model, history = perceptron.fit(job.schema, job.data, job.held_out, settings, run)
+    else:
+        model, history, outputs = ensemble.fit(job.schema, job.data, job.folds, settings, run)
+    return (
+        model,
+        history,
+        (model.predict(x), y) if len(y) else (outputs, job.data[1][job.folds >= 0]),
     )
-    return schema, rows, folds, held_out
 
 
-def _sizes(rows: int, held_out: int, plain: bool) -> str:
-    what = "one network" if plain else f"an ensemble of {ensemble.MEMBERS}"
+def _sizes(job: Job) -> str:
+    what = "one network" if job.folds is None else f"an ensemble of {ensemble.MEMBERS}"
+    held_out = len(job.held_out[0])
     rest = f", with {held_out:,} held out" if held_out else ". Each member holds out its own"
-    return f"Training {what} on {counted(rows, 'row')}{rest}."
+    return f"Training {what} on {counted(len(job.data[0]), 'row')}{rest}."
+
+
+def _purpose(trial: Job, split: dict[str, Any]) -> str:
+    parts = {"time": "the latest rows by {!r}", "group": "some groups in {!r}"}
+    without = " and ".join(text.format(split[role]) for role, text in parts.items() if split[role])
+    return (
+        f"For the score, training again on {counted(len(trial.data[0]), 'row')}, without "
+        f"{without}. The `group`, `time` and `split` options choose otherwise."
+    )
 
 
 def _check_plot(path: Path) -> None:

@@ -6,7 +6,7 @@ import datetime
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -28,13 +28,24 @@ class Cells:
 
     text: Array | None
     typed: Array | None = None
+    categorical: bool = False  # Whether the source says that they are labels.
+    boolean: bool = False
 
     @classmethod
     def of(cls, values: Sequence[Any]) -> Cells:
         """From Python objects of any type, with `None` for a missing one."""
         text = np.array(list(map(spelled, values)), TEXT)
         typed = np.fromiter(map(_typed, values), float, len(values))
-        return cls(text, None if np.isnan(typed).all() else typed)
+        boolean = all(isinstance(x, bool | np.bool_) or not spelled(x) for x in values)
+        return cls(text, None if np.isnan(typed).all() else typed, boolean=boolean)
+
+    def taken(self, rows: Array) -> Cells:
+        """The cells at these positions, with an empty one for -1."""
+        text = None if self.text is None else np.where(rows < 0, "", self.text[rows])
+        typed = None if self.typed is None else self.typed[rows]
+        if typed is not None and (rows < 0).any():
+            typed = np.where(rows < 0, np.nan, typed)
+        return replace(self, text=text, typed=typed)
 
     def __len__(self) -> int:
         return len(self._source)
@@ -60,8 +71,29 @@ class Grid:
     names: list[str]
     columns: list[Cells]
     row_numbers: Array  # From 1 below the header, counting the rows that were skipped.
-    skipped: Sequence[int] = ()  # Rows of empty cells with rows of data below them.
+    skipped: Sequence[int] = ()  # The numbers of the rows that have cells, but no data.
     marks_gaps: bool = False  # Whether the source itself says which cells have no value.
+    separator: str | None = None
+
+    def without(self, rows: Array) -> Grid:
+        """With the rows at these positions skipped."""
+        kept = np.delete(np.arange(len(self.row_numbers)), rows)
+        return replace(
+            self,
+            columns=[cells.taken(kept) for cells in self.columns],
+            row_numbers=self.row_numbers[kept],
+            skipped=[*self.skipped, *self.row_numbers[rows].tolist()],
+        )
+
+    def with_skipped(self) -> Grid:
+        """With a row of empty cells for each skipped one that has data below it."""
+        last = self.row_numbers.max(initial=0)
+        if not (gaps := [number for number in self.skipped if number < last]):
+            return self
+        numbers = np.union1d(self.row_numbers, gaps)
+        rows = np.where(np.isin(numbers, gaps), -1, np.searchsorted(self.row_numbers, numbers))
+        columns = [cells.taken(rows) for cells in self.columns]
+        return replace(self, columns=columns, row_numbers=numbers, skipped=())
 
 
 def spelled(value: Any) -> str:

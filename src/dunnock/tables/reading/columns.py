@@ -3,70 +3,35 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import Array
-from dunnock.tables.matching import find, label_key, tidied
-from dunnock.tables.reading.cells import Cells
-from dunnock.tables.reading.conventions import Notation, Options
-from dunnock.tables.reading.dates import days_in
-from dunnock.tables.reading.numbers import OTHER_MARK, exact_value, values_in
+from dunnock.tables.matching import find, label_key, spelling_key, tidied, words_in
+from dunnock.tables.reading.cells import TEXT, Cells, Grid
+from dunnock.tables.reading.conventions import Edition, Notation, Options
+from dunnock.tables.reading.dates import Moments, moments_in
+from dunnock.tables.reading.labels import Labels, as_meant, by_value
+from dunnock.tables.reading.numbers import OTHER_MARK, amount_and_unit, exact_value, values_in
 from dunnock.tables.wording import counted, warn
 
 _GAPS = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"))
 _GAPS_IN_NUMBERS = _GAPS | {"none", "-", "nat"}  # As labels, these can mean something.
-_AMOUNT = r"\d+([.,' ]\d{3}|,\d\d)*([.,]\d*)?"
-_FORMATTED_NUMBER = re.compile(rf"[-+\u2212($€£¥ ]*{_AMOUNT}[%$€£¥) ]*")
-_MEASUREMENT = re.compile(rf"[-+<>=~≈ ]*{_AMOUNT}( [^\d]+|[a-z°µ/²³+*]*)")
+_ERRORS = frozenset(("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!"))
+_ABBREVIATION = re.compile(r"(?!YES$|TRUE$|FALSE$)[A-Z]{2,5}")
 _WHOLE_WITH_POINT = re.compile(r"^(-?\d+)[.,]0$")
+_DATE_NAME = re.compile(r"\b(date|datum)\b|^day$")
+_SERIAL_OF_1970 = 25_569  # Spreadsheets count days from the end of 1899.
+_LIKELY_SERIALS = 30_000, 55_000  # From 1982 to 2050.
 _FEWEST_CODES = 3  # Fewer codes than this among numbers are taken for typos.
+_MOST_UNITS, _FEWEST_AMOUNTS = 3, 10
 _LARGEST = 1e30  # Leaves room for sums in float32.
 _SAMPLE = 1000
-
-
-@dataclass(frozen=True)
-class Labels:
-    """A column's distinct labels, and an integer code for each row."""
-
-    names: list[str]  # Sorted.
-    codes: Array  # For each row, its place in `names`, or -1 if it has no label.
-
-    @classmethod
-    def of(cls, texts: Iterable[str]) -> Labels:
-        places: dict[str, int] = {}
-        codes = np.fromiter((places.setdefault(text, len(places)) for text in texts), np.int32)
-        return cls(list(places), codes).renamed(list(places))
-
-    def renamed(self, new_names: Sequence[str]) -> Labels:
-        """Labels that get the same name become one, and those that get an empty name none."""
-        names = sorted(set(new_names) - {""})
-        places = {name: number for number, name in enumerate(names)}
-        return Labels(names, self.translated([places.get(name, -1) for name in new_names]))
-
-    def counts(self, rows: Any = slice(None)) -> Array:
-        return np.bincount(self.codes[rows] + 1, minlength=len(self.names) + 1)[1:]
-
-    def translated(self, new_codes: Any) -> Array:
-        """For each row, what `new_codes` holds for its label, or -1 if it has none."""
-        return np.array([*new_codes, -1], np.int32)[self.codes]
-
-
-def by_value(names: Sequence[str], mark: str) -> Sequence[str]:
-    """If the names that aren't empty are all numbers, each one's shortest spelling among them."""
-    if any(exact_value(name) is None for name in names if name):
-        return names
-    values = {name: exact_value(name, mark) for name in sorted(names, key=len) if name}
-    shortest = {value: name for name, value in reversed(values.items())}
-    # A saved label is matched by its value with a decimal point.
-    shortest |= {
-        value: str(value) for value, name in shortest.items() if exact_value(name) != value
-    }
-    return [name and shortest[values[name]] for name in names]
 
 
 @dataclass(eq=False)
@@ -74,8 +39,8 @@ class TableContext:
     """What the columns of one table have in common."""
 
     options: Options
-    marks_gaps: bool
-    row_numbers: Array
+    grid: Grid
+    edition: int
     columns: list[Column] = field(default_factory=list)
 
     @cached_property
@@ -89,40 +54,47 @@ class Column:
     def __init__(
         self, name: str, cells: Cells, context: TableContext, trained: Notation | None
     ) -> None:
-        self.name, self.trained = name, trained or Notation()
+        self.name, self.trained, self._is_trained = name, trained or Notation(), bool(trained)
+        self.boolean, self.edition = cells.boolean, context.edition
+        self.verbatim = False  # Whether the caller said that each spelling is a label of its own.
         self._cells, self._context, self._options = cells, context, context.options
+        self._current = context.edition == Edition.CURRENT
         self._day_first: bool | None = None
+        self._zoned: bool | None = None
 
     @cached_property
     def kind(self) -> str:
         """What most of the cells are: "number", "date" or "category"."""
-        if self._cells.text is None:
-            return "number"
+        if self._cells.categorical and self._current:
+            return "category"
         is_number = ~np.isnan(np.fmax(*self._readings.values()))
-        if is_number.any() and 2 * is_number.sum() >= self._filled.sum():
-            return "category" if self._holds_codes(is_number) else "number"
-        texts = [label_key(text) for text in self._sample(self._filled)]
-        if 2 * max(np.isfinite(days).sum() for days in days_in(texts).values()) > len(texts):
+        if self._cells.text is None or (
+            not self._unit and is_number.any() and 2 * is_number.sum() >= self._filled.sum()
+        ):
+            if self._holds_codes(is_number):
+                return "category"
+            return "date" if self._current and self._holds_serial_dates else "number"
+        texts = self._sample(self._filled)
+        moments = moments_in(list(map(label_key, texts)), short_years=self._current)
+        if 2 * max(np.isfinite(days).sum() for days in moments[:3]) > len(texts):
             return "date"
-        # Money and percentages count as numbers, so that reading them raises an error.
-        formatted = sum(bool(_FORMATTED_NUMBER.fullmatch(text)) for text in texts)
-        return "number" if 2 * formatted > len(texts) else "category"
+        return "number" if self._current and _are_amounts(texts) else "category"
 
     @property
     def notation(self) -> Notation:
         """The decimal mark or the date order that reading this column determined."""
         if self.kind != "number":
-            return Notation(day_first=self._day_first)
+            return Notation(day_first=self._day_first, zoned=self._zoned)
         given, shown = self._options.decimal, {mark for _, mark in self._context.evidence}
         mark = given or self.evident_mark or (shown.pop() if len(shown) == 1 else None)
         if mark is None and self._ambiguous.any():
             mark = "."
-        return Notation(mark, bool(given or (mark and self._grouped(mark).any())))
+        return Notation(mark, bool(given or (mark and self._grouped(mark).any())), unit=self._unit)
 
     def holds(self, text: str) -> bool:
         """Whether `text` is one of the labels, or a date among dates."""
         if self.kind == "date":
-            return any(np.isfinite(days[0]) for days in days_in([text]).values())
+            return bool(np.isfinite(moments_in([text])[:2]).any())
         return text in self.spellings.names
 
     # Labels.
@@ -136,10 +108,15 @@ class Column:
 
     @cached_property
     def labels(self) -> Labels:
-        """The labels to learn. In a column of numbers, equal ones go by their shortest spelling."""
-        gaps = self._gaps(frozenset() if self._context.marks_gaps else _GAPS)
-        names = ["" if name.lower() in gaps else name for name in self.spellings.names]
-        return self.spellings.renamed(by_value(names, self._label_mark))
+        """The labels to learn: without the gaps, and with one spelling for each."""
+        marked = self._context.grid.marks_gaps and self.edition > Edition.FIRST
+        gaps, names = self._gaps(frozenset() if marked else _GAPS), self.spellings.names
+        if self._current and self._options.missing is None and _has_region_na(names):
+            gaps -= {"na"}
+        labels = self.spellings.renamed(["" if name.lower() in gaps else name for name in names])
+        if self.edition == Edition.SECOND:
+            return by_value(labels, self._label_mark)
+        return as_meant(labels) if self._current and not self.verbatim else labels
 
     def matched(self, learned: Sequence[str]) -> tuple[Array, list[str]]:
         """Each row's place in `learned`, or -1 for no label or -2 for a new one; and the new ones.
@@ -147,7 +124,7 @@ class Column:
         Training has decided whether NA is a label, whatever kind of table this is.
         """
         names, gaps = self.spellings.names, self._gaps(_GAPS)
-        places, known = find(names, learned, label_key), set(learned)
+        places, known = find(names, learned, spelling_key), set(learned)
         numbered = {exact_value(label): place for place, label in enumerate(learned)}
         numbered.pop(None, None)
         for number, name in enumerate(names):
@@ -156,6 +133,13 @@ class Column:
             elif places[number] < 0:
                 value = exact_value(name, self._label_mark) if numbered else None
                 places[number] = numbered.get(value, -2)
+        if self._current and (
+            errors := [n for n, x in enumerate(names) if x.lower() in _ERRORS - gaps]
+        ):
+            self.refuse(
+                np.isin(self.spellings.codes, errors),
+                "is a spreadsheet's error. Correct the cell, or name it with the `missing` option",
+            )
         new = [name for name, place in zip(names, places, strict=True) if place == -2]
         return self.spellings.translated(places), new
 
@@ -173,7 +157,7 @@ class Column:
         others = set(self._sample(self._filled & ~is_number))
         codes = sum(
             any(map(str.isdigit, text))
-            and not (_FORMATTED_NUMBER.fullmatch(text) or _MEASUREMENT.fullmatch(text))
+            and not (amount_and_unit(text.lstrip("<>=~≈ ")) or text.lower() in _ERRORS)
             for text in others
         )
         enough = codes >= _FEWEST_CODES and 2 * codes > len(others)
@@ -184,13 +168,18 @@ class Column:
     def numbers(self) -> Array:
         """The values in float64, with NaN for the missing ones."""
         values = self._readings[self._decimal_mark]
-        self._require(np.abs(values) < _LARGEST, "a number")
-        return values
+        self._require(np.abs(values) < _LARGEST, "a number" + (self._unit and f" in {self._unit}"))
+        if self._is_trained and self._unit != (unit := self.trained.unit):
+            if self._unit:
+                self.refuse(self._filled, f"has another unit than training's: {unit or 'none'}")
+            if unit == "%" and self._cells.typed is None and (large := np.abs(values) > 1).any():
+                self.refuse(large, "may be a percentage, as in training. If so, add the % sign")
+        return values / 100 if self._unit == "%" else values
 
-    def whole_numbers(self) -> Array | None:
-        """The cells that are numbers, if all are whole. Any other cell is NaN, and no error."""
-        values = np.fmax(*self._readings.values())
-        return None if (np.abs(values - np.rint(values)) > 0).any() else values
+    def rough_numbers(self) -> Array:
+        """The values by the likelier decimal mark. Any other cell is NaN, and no error."""
+        values = self._readings[self._options.decimal or self.evident_mark or "."]
+        return np.where(np.abs(values) < _LARGEST, values, np.nan)
 
     @cached_property
     def evident_mark(self) -> str | None:
@@ -223,17 +212,28 @@ class Column:
         return [float(value) for value in values if value is not None]
 
     @cached_property
+    def _unit(self) -> str:
+        """What most of the cells have beside their number, such as % or kg."""
+        texts = [] if self._cells.text is None else self._sample(self._filled)
+        units = Counter((amount_and_unit(text) or ("", ""))[1] for text in texts)
+        return max(sorted(units), key=units.__getitem__, default="")
+
+    @cached_property
     def _readings(self) -> dict[str, Array]:
-        """The values for each decimal mark."""
+        """The values for each decimal mark. A cell in another unit than the column's has none."""
         text, typed = self._cells.text, self._cells.typed
         if text is None:
             return dict.fromkeys(".,", np.where(self._filled, np.asarray(typed, float), np.nan))
         if not self._filled.all():
             text = np.where(self._filled, text, "")
-        marked = any((np.strings.find(text, mark) >= 0).any() for mark in ".,")
-        readings = {".": values_in(text, ".")}
-        readings[","] = values_in(text, ",") if marked else readings["."]
-        if typed is not None:
+        readings = _readings_of(text)
+        rest = self._filled & (np.isnan(np.fmax(*readings.values())) | bool(self._unit))
+        if any(map(amount_and_unit, self._sample(rest))):
+            parts = map(amount_and_unit, text[rest].tolist())
+            amounts = [each[0] if each and each[1] == self._unit else "" for each in parts]
+            for mark, values in _readings_of(np.array(amounts, TEXT)).items():
+                readings[mark][rest] = values
+        if typed is not None and not self._unit:
             for values in readings.values():
                 np.copyto(values, typed, where=self._filled & ~np.isnan(typed))
         return readings
@@ -265,7 +265,7 @@ class Column:
         }
         if len(shown) == 1:
             return shown.pop()
-        if shown or (not trained and self._grouped(".").any()):
+        if shown or (not trained and self._grouped(".").any()) or self._may_group_by_points:
             self._refuse_ambiguous(self._ambiguous)
         if trained and not self.trained.thousands and self._grouped(trained).any():
             warn(
@@ -274,8 +274,19 @@ class Column:
             )
         return trained or "."
 
+    @property
+    def _may_group_by_points(self) -> bool:
+        """Whether 1.200 may be German: if it stands beside 950, or in a file with semicolons."""
+        if not self._current or self.trained.thousands or self.trained.decimal == ",":
+            return False
+        if self._context.grid.separator == ";" and not self.trained.decimal:
+            return True
+        # Whatever writes the decimal 950.000 as 950 would write 1.200 as 1.2.
+        padded = any(text.endswith("0") for text in self._sample(self._ambiguous))
+        return padded and bool((self._readings["."][~self._ambiguous] > 0).any())
+
     def _refuse_ambiguous(self, cells: Array) -> NoReturn:
-        self._refuse(cells, "may have decimals or thousands. Say which with the `decimal` option")
+        self.refuse(cells, "may have decimals or thousands. Say which with the `decimal` option")
 
     # Dates.
 
@@ -284,20 +295,51 @@ class Column:
         return self._days
 
     @cached_property
+    def _holds_serial_dates(self) -> bool:
+        """Whether its name says dates, and its numbers are a spreadsheet's count of days."""
+        if not _DATE_NAME.search(words_in(self.name)):
+            return False
+        values, (least, most) = self.rough_numbers()[self._filled], _LIKELY_SERIALS
+        return bool(len(values) and ((least < values) & (values < most)).all())
+
+    @cached_property
     def _days(self) -> Array:
-        """01/02/2024 is settled by its column, or else by training's."""
+        if self._holds_serial_dates:
+            return self.numbers() - _SERIAL_OF_1970
         texts = self.spellings
-        readings = {
-            order: np.where(self._filled, np.append(days, np.nan)[texts.codes], np.nan)
-            for order, days in days_in(texts.names).items()
-        }
-        with_day, with_month = (np.isfinite(readings[order]).sum() for order in (True, False))
+        codes = np.where(self._filled, texts.codes, -1)
+        moments = Moments(*(np.append(each, np.nan)[codes] for each in moments_in(texts.names)))
+        days = self._by_the_clock(moments)
+        return days - self._offsets(moments.offset) if self._current else days
+
+    def _by_the_clock(self, moments: Moments) -> Array:
+        """01/02/2024 is settled by its column, or else by training's."""
+        remedy = "Write it as 2024-01-31"
+        with_day, with_month = (np.isfinite(days).sum() for days in moments[:2])
         order = bool(with_day > with_month) if with_day != with_month else self.trained.day_first
-        if order is None and (differ := _differ(*readings.values())).any():
-            self._refuse(differ, "may have the day or the month first. Write it as 2024-01-31")
+        if order is None and (differ := _differ(*moments[:2])).any():
+            self.refuse(differ, f"may have the day or the month first. {remedy}")
         self._day_first = order
-        self._require(np.isfinite(readings[bool(order)]), "a date")
-        return readings[bool(order)]
+        days = moments.day_first if order else moments.month_first
+        self._require(np.isfinite(days), "a date")
+        if (unclear := moments.century_unclear == 1).any():
+            self.refuse(unclear, f"may be in either century. {remedy}")
+        # Days that are taken for years spread the dates over decades.
+        filled = self._filled
+        if filled.any() and np.ptp(moments.year_first[filled]) < np.ptp(days[filled]) - 3650:
+            self.refuse(filled, f"may have the year first. {remedy}")
+        return days
+
+    def _offsets(self, offsets: Array) -> Array:
+        """What gives UTC. A time with no zone can't be compared with one that has a zone."""
+        zoned, bare = ~np.isnan(offsets), self._filled & np.isnan(offsets)
+        self._zoned = bool(zoned.any())
+        if bare.any() and (self.trained.zoned or np.nan_to_num(offsets).any()):
+            others = "training's times" if self.trained.zoned else "others in its column"
+            self.refuse(bare, f"has no time zone, unlike {others}. Add one, such as +01:00")
+        if self._zoned and self.trained.zoned is False:
+            self.refuse(zoned, "has a time zone, unlike training's times. Give the local time")
+        return np.nan_to_num(offsets)
 
     # Messages.
 
@@ -306,19 +348,39 @@ class Column:
 
     def _require(self, read: Array, what: str) -> None:
         if (wrong := self._filled & ~read).any():
-            self._refuse(
+            self.refuse(
                 wrong,
                 f"is not {what} that can be used. Correct or empty the cell, name it with the "
                 "`missing` option, or train with the column ignored or categorical",
             )
 
-    def _refuse(self, wrong: Array, problem: str) -> NoReturn:
+    def refuse(self, wrong: Array, problem: str) -> NoReturn:
         raise ValueError(f"{self._where(wrong)} {problem}.")
 
     def _where(self, cells: Array) -> str:
-        row, others = self._context.row_numbers[cells.argmax()], int(cells.sum()) - 1
+        row, others = self._context.grid.row_numbers[cells.argmax()], int(cells.sum()) - 1
         more = f" (and {counted(others, 'other')})" if others else ""
         return f"Column {self.name!r}, row {row}{more}: {self._sample(cells)[0][:60]!r}"
+
+
+def _readings_of(text: Array) -> dict[str, Array]:
+    marked = any((np.strings.find(text, mark) >= 0).any() for mark in ".,")
+    with_point = values_in(text, ".")
+    return {".": with_point, ",": values_in(text, ",") if marked else with_point.copy()}
+
+
+def _are_amounts(texts: Sequence[str]) -> bool:
+    """Whether most are numbers with units. A few, such as 1st, 2nd and 3rd, are labels."""
+    amounts = list(filter(None, map(amount_and_unit, texts)))
+    words = {unit for _, unit in amounts if any(map(str.isalpha, unit))}
+    measured = len(words) <= _MOST_UNITS and len(set(amounts)) >= _FEWEST_AMOUNTS
+    return 2 * len(amounts) > len(texts) and (measured or not words)
+
+
+def _has_region_na(names: Sequence[str]) -> bool:
+    """Whether NA is one abbreviation among others, such as EU and APAC."""
+    others = [name for name in names if name.lower() not in _GAPS]
+    return "NA" in names and bool(others) and all(map(_ABBREVIATION.fullmatch, others))
 
 
 def _differ(a: Array, b: Array) -> Array:

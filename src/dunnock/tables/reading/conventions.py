@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from dunnock.tables.matching import Names, as_names
+
+
+class Edition(enum.IntEnum):
+    """The rules by which a table becomes features. A model or a checkpoint keeps its own."""
+
+    FIRST = 1  # Release 0.1.0.
+    SECOND = 2  # Release 0.2.0.
+    CURRENT = 3
 
 
 @dataclass(frozen=True)
@@ -17,6 +26,8 @@ class Notation:
     decimal: str | None = None
     thousands: bool = False  # Whether the other mark is known to stand between thousands.
     day_first: bool | None = None
+    unit: str = ""
+    zoned: bool | None = None  # Whether its times name their time zone.
 
 
 @dataclass(frozen=True)
@@ -46,11 +57,13 @@ class Conventions:
     # The names that a table with no header may have: all the columns, or those but the targets.
     layouts: list[list[str]] = field(default_factory=list)
     notations: dict[str, Notation] = field(default_factory=dict)
+    edition: int = Edition.CURRENT
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Conventions:
         notations = {name: Notation(**each) for name, each in saved["notations"].items()}
-        return cls(Options(**saved["options"]), saved["layouts"], notations)
+        edition = saved.get("edition", Edition.SECOND)
+        return cls(Options(**saved["options"]), saved["layouts"], notations, edition)
 
     def completed(self, given: Options) -> Options:
         """`given`, with training's options for what it leaves open.

@@ -1,4 +1,4 @@
-"""Dates in text, as days since 1970. A time zone is dropped, leaving the time on the clock."""
+"""Dates in text, as days since 1970."""
 
 from __future__ import annotations
 
@@ -7,42 +7,61 @@ import math
 import re
 from collections.abc import Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 import numpy as np
 
 from dunnock.graph.types import Array
 
 _MOMENT = re.compile(
-    r"(?P<day>.{8,20}?)"
+    r"(?P<day>.{6,20}?)"
     r"(,?[ T](?P<hour>\d\d?):(?P<minute>[0-5]\d)(:(?P<second>[0-5]\d(\.\d+)?))? ?(?P<half>[AP]M)?"
-    r" ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)?)?",
+    r" ?(?P<zone>Z|UTC|GMT|(UTC|GMT)?(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?",
     re.IGNORECASE,
 )
-# The year is always in full: 01/02/03 could be read in too many ways.
 _CLEAR = (
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y %m %d", "%d.%m.%Y"),
     *("%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"),
 )
-_BY_ORDER = {True: ("%d/%m/%Y", "%d-%m-%Y"), False: ("%m/%d/%Y", "%m-%d-%Y")}
-_YEAR = re.compile(r"\b\d{4}\b")
+_DAY_FIRST, _MONTH_FIRST = ("%d/%m/%Y", "%d-%m-%Y"), ("%m/%d/%Y", "%m-%d-%Y")
+_YEAR_FIRST = ("%y/%m/%d", "%y-%m-%d", "%y.%m.%d")
+_FULL_YEAR = re.compile(r"\b\d{4}\b")
+# With points the day and the month need two digits each, or 1.2.10 would be a date.
+_SHORT_YEAR = re.compile(r"(\d\d?[/ -]\w{1,9}[/ -]|\d\d\.\d\d\.|\w{3,9} \d\d?, )(\d\d)")
+_EITHER_CENTURY = range(40, 69)
 _EPOCH = datetime(1970, 1, 1)
 
 
-def days_in(texts: Sequence[str]) -> dict[bool, Array]:
-    """Each text's date, or NaN: if the day comes before the month (`True`), and if it doesn't."""
+class Moments(NamedTuple):
+    """For each text, in days. NaN is for what it doesn't say, or can't mean."""
+
+    day_first: Array  # The time on the clock, if the day comes before the month.
+    month_first: Array
+    year_first: Array  # The third way to read 01/02/03.
+    offset: Array  # Of its time zone from UTC.
+    century_unclear: Array  # 1 or 0.
+
+
+def moments_in(texts: Sequence[str], *, short_years: bool = True) -> Moments:
     day_of = functools.cache(_day)
-    days = np.full((len(texts), 2), np.nan)
+    found = np.full((len(texts), len(Moments._fields)), np.nan)
     for row, text in enumerate(texts):
         if moment := _MOMENT.fullmatch(text):
-            (one, other), time = day_of(moment["day"]), _time(moment)
-            days[row] = one + time, other + time
-    return {True: days[:, 0], False: days[:, 1]}
+            (*days, unclear), time = day_of(moment["day"], short_years), _time(moment)
+            found[row] = *(day + time for day in days), _offset(moment), unclear
+    return Moments(*found.T)
 
 
-def _day(text: str) -> tuple[float, float]:
-    if not _YEAR.search(text):
-        return math.nan, math.nan
-    return _parsed(text, _CLEAR + _BY_ORDER[True]), _parsed(text, _CLEAR + _BY_ORDER[False])
+def _day(text: str, short_years: bool) -> tuple[float, float, float, bool]:
+    year_first, unclear = math.nan, False
+    if short_years and (short := _SHORT_YEAR.fullmatch(text)):
+        year, year_first = int(short[2]), _parsed(text, _YEAR_FIRST)
+        unclear = year in _EITHER_CENTURY
+        text = f"{short[1]}{year + (2000 if year < _EITHER_CENTURY.stop else 1900)}"
+    if not _FULL_YEAR.search(text):
+        return math.nan, math.nan, math.nan, False
+    day_first, month_first = (_parsed(text, _CLEAR + each) for each in (_DAY_FIRST, _MONTH_FIRST))
+    return day_first, month_first, year_first, unclear
 
 
 def _parsed(text: str, formats: Sequence[str]) -> float:
@@ -62,3 +81,10 @@ def _time(moment: re.Match[str]) -> float:
     if moment["half"]:
         hour = hour % 12 + 12 * (moment["half"].upper() == "PM")
     return (3600 * hour + 60 * minute + second) / 86400
+
+
+def _offset(moment: re.Match[str]) -> float:
+    if not moment["zone"]:
+        return math.nan
+    minutes = 60 * int(moment["hours"] or 0) + int(moment["minutes"] or 0)
+    return (-minutes if moment["sign"] == "-" else minutes) / 1440

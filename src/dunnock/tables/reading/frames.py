@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,6 @@ def _cells(series: Any) -> Cells:
         values = series.to_numpy(na_value=np.nan) if kind == "f" else series.to_numpy()
         if values.dtype.kind == kind:
             return Cells(None, values)
-    if getattr(series.dtype, "tz", None):  # The time on the clock, as text gives it.
-        series = series.dt.tz_localize(None)
     pairs = zip(series.astype(object).tolist(), series.isna().tolist(), strict=True)
-    return Cells.of([None if missing else value for value, missing in pairs])
+    cells = Cells.of([None if missing else value for value, missing in pairs])
+    return replace(cells, categorical=series.dtype.name == "category")

@@ -17,6 +17,24 @@ _GROUPED = {
     ",": re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
 }
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
+_CURRENCY = "[$€£¥₹]"
+_AMOUNT = re.compile(
+    rf"(?P<sign>[+-]?)(?P<before>{_CURRENCY}?) ?(?P<late_sign>-?)"
+    r"(?P<digits>\d{1,3}([ '\u2019]\d{3})+([.,]\d+)?|[.,]?\d[\d.,]*)"
+    # A capital with no space before it makes a code, such as the seat 12A.
+    rf"(?P<after> ?(%|{_CURRENCY})| ?[a-z°µ][^\d\s]{{0,7}}| [^\W\d][^\d\s]{{0,7}})?"
+)
+
+
+def amount_and_unit(text: str) -> tuple[str, str] | None:
+    """A number as a spreadsheet shows it, in two parts: "($1 234,5)" gives ("-1234,5", "$")."""
+    text = " ".join(text.replace("\u2212", "-").split())
+    if text.startswith("(") and text.endswith(")"):
+        text = f"-{text[1:-1]}"
+    if not (found := _AMOUNT.fullmatch(text)):
+        return None
+    amount = found["sign"] + found["late_sign"] + re.sub(r"[^\d.,]", "", found["digits"])
+    return amount, found["before"] + (found["after"] or "").strip()
 
 
 def values_in(text: Array, mark: str) -> Array:

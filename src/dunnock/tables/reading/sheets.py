@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import csv
 import gzip
+import io
 import itertools
+import json
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +24,8 @@ from dunnock.graph.types import Array
 from dunnock.system.extras import optional
 from dunnock.tables.matching import find, name_key
 from dunnock.tables.reading.cells import TEXT, Cells, Grid, joined, spelled
-from dunnock.tables.reading.conventions import Conventions, Options
+from dunnock.tables.reading.conventions import Conventions, Edition, Options
+from dunnock.tables.reading.numbers import exact_value
 from dunnock.tables.wording import counted, listed, warn
 
 NO_HEADER = "If the file has no header, say so with `header=False` or --no-header."
@@ -29,6 +33,8 @@ NO_HEADER = "If the file has no header, say so with `header=False` or --no-heade
 _HEADER_WITHIN = 50  # Rows with text, from the top.
 _SEPARATORS = ",;\t|"
 _CELLS_AT_ONCE = 2**17
+_LONGEST_CELL = 2**31 - 1
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 
 Row = list[Any]
 
@@ -45,15 +51,18 @@ class Request:
 def from_text(path: Path, request: Request) -> Grid:
     encoding, trained = request.options.encoding, request.trained.options.encoding
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    limit = csv.field_size_limit(_LONGEST_CELL)
     try:
-        with opener(path, "rt", encoding=encoding, newline="") as file:
-            first = file.readline().removeprefix("\ufeff")
-            lines, ahead = itertools.tee(itertools.chain([first], file))
-            top = list(itertools.islice(filter(str.strip, ahead), _HEADER_WITHIN))
-            del ahead  # It would keep every line.
-            separator = _separator_of(top, request)
-            body = _DataRows(csv.reader(lines, delimiter=separator, skipinitialspace=True), request)
-            columns = _stored(body)
+        with opener(path, "rb") as raw:
+            marked = json.detect_encoding(raw.peek(4))  # Python's reader of byte-order marks.
+            encoding = marked if marked in _MARKED_ENCODINGS else encoding
+            with io.TextIOWrapper(raw, encoding, newline="") as file:
+                lines, ahead = itertools.tee(file)
+                top = list(itertools.islice(filter(str.strip, ahead), _HEADER_WITHIN))
+                del ahead  # It would keep every line.
+                separator = _separator_of(top, request)
+                body = _DataRows(_records(lines, separator), request)
+                columns = _stored(body)
     except UnicodeError as error:
         hint = f" The model was trained on {trained} text." if trained != encoding else ""
         raise ValueError(
@@ -62,9 +71,41 @@ def from_text(path: Path, request: Request) -> Grid:
         ) from None
     except (LookupError, csv.Error, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"Can't read {path} as a table: {error}.") from None
-    grid = body.grid([Cells(text) for text in columns])
-    _warn_of_open_quotes(columns, grid, separator)
-    return grid
+    finally:
+        csv.field_size_limit(limit)
+    return body.grid([Cells(text) for text in columns], separator)
+
+
+def _records(lines: Iterable[str], separator: str) -> Iterator[Row]:
+    """The rows of a text. A quote that is left open would silently swallow those after it."""
+    end: list[str] = []
+
+    def noting_the_end() -> Iterator[str]:
+        yield from lines
+        end.append("")
+
+    reader = csv.reader(noting_the_end(), delimiter=separator, skipinitialspace=True)
+    line, above = 1, list[str]()
+    for row in reader:
+        if end or (reader.line_num > line and _holds_rows(row, above, separator)):
+            raise ValueError(
+                f"A quote on line {line} of the file is left open, so its cell takes in what "
+                "follows. Close the quote, or remove it."
+            )
+        yield row
+        line, above = reader.line_num + 1, row or above
+
+
+def _holds_rows(row: Row, above: Row, separator: str) -> bool:
+    """Whether a cell has a line that is like a row: as wide, with numbers in the same places."""
+
+    def numbers(cells: Row) -> list[bool]:
+        return [exact_value(cell.strip()) is not None for cell in cells]
+
+    patterns = numbers(row), numbers(above)
+    lines = [numbers(line.split(separator)) for cell in row for line in cell.splitlines()[1:]]
+    alike = [line for line in lines if line in patterns and len(line) > 1]
+    return any(map(any, alike)) or len(alike) == len(lines) > 2
 
 
 def from_workbook(path: Path, request: Request) -> Grid:
@@ -72,16 +113,39 @@ def from_workbook(path: Path, request: Request) -> Grid:
     try:
         with calamine.CalamineWorkbook.from_path(path) as book:
             sheets = {
-                each.name: book.get_sheet_by_name(each.name).to_python()
+                each.name: book.get_sheet_by_name(each.name)
                 for each in book.sheets_metadata
                 if each.typ == calamine.SheetTypeEnum.WorkSheet
             }
     except calamine.CalamineError as error:
         raise ValueError(f"Can't read {path} as a workbook: {error}.") from None
-    rows = ([_as_typed(cell) for cell in row] for row in sheets[_sheet_of(sheets, request)])
-    body = _DataRows(rows, request)
+    tops = {name: sheet.to_python(nrows=_HEADER_WITHIN) for name, sheet in sheets.items()}
+    sheet = sheets[_sheet_of(tops, request)]
+    rows = sheet.to_python()
+    if request.trained.edition == Edition.CURRENT and any("" in row for row in rows):
+        _fill_false_gaps(rows, sheet, path)
+    body = _DataRows(([_as_typed(cell) for cell in row] for row in rows), request)
     columns = list(zip(*body, strict=True)) or [()] * len(body.names)
     return body.grid([Cells.of(values) for values in columns])
+
+
+def _fill_false_gaps(rows: list[Row], sheet: Any, path: Path) -> None:
+    """Calamine gives an error such as #DIV/0! as an empty cell, and so the rest of a merged one."""
+    top, left = sheet.start
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        openpyxl = optional("openpyxl", extra="tables")
+        # It warns of every feature of a workbook that it couldn't save again.
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            area = top + 1, top + len(rows), left + 1, left + len(rows[0])
+            for row, cells in zip(rows, book[sheet.name].iter_rows(*area), strict=False):
+                for place, cell in enumerate(cells):
+                    if cell.data_type == "e":
+                        row[place] = cell.value
+    for (first, column), (last, last_column) in sheet.merged_cell_ranges or ():
+        if column == last_column and first > top and 0 <= column - left < len(rows[0]):
+            for row in rows[first - top + 1 : last - top + 1]:
+                row[column - left] = rows[first - top][column - left]
 
 
 class _DataRows:
@@ -118,11 +182,10 @@ class _DataRows:
             else:
                 raise ValueError(self._irregular(row))
 
-    def grid(self, columns: list[Cells]) -> Grid:
+    def grid(self, columns: list[Cells], separator: str | None = None) -> Grid:
         numbers = np.delete(np.arange(self._count), np.array(list(self._gaps), int) - 1) + 1
-        last = numbers.max(initial=0)
-        skipped = [number for number, sample in self._gaps.items() if sample and number < last]
-        return Grid(self.names, columns, numbers, skipped)
+        skipped = [number for number, has_cells in self._gaps.items() if has_cells]
+        return Grid(self.names, columns, numbers, skipped, separator=separator)
 
     def _irregular(self, row: Row) -> str:
         """The error for a row of the wrong width, whose cells may be under the wrong names."""
@@ -187,7 +250,7 @@ def _sheet_of(sheets: dict[str, list[Row]], request: Request) -> str:
         if (number := find([asked], names, name_key)[0]) < 0:
             raise ValueError(f"The workbook has no sheet {asked!r}. It has {listed(names)}.")
         return names[number]
-    tops = {name: rows[:_HEADER_WITHIN] for name, rows in sheets.items() if rows}
+    tops = {name: rows for name, rows in sheets.items() if rows}
     if not tops:
         raise ValueError("The table is empty.")
     found = {name: _header_among(rows, request.wanted)[1] for name, rows in tops.items()}
@@ -215,12 +278,3 @@ def _warn_of_rows_above(rows: Sequence[Row], names: Sequence[str]) -> None:
             f"The header is taken to be {listed(names)}, which leaves out {counted(full, 'row')} "
             f"above it with as many cells. {NO_HEADER}"
         )
-
-
-def _warn_of_open_quotes(columns: Sequence[Array], grid: Grid, separator: str) -> None:
-    for text in columns:
-        for row in np.flatnonzero(np.strings.find(text, "\n") >= 0):
-            if any(line.count(separator) >= len(columns) - 1 for line in text[row].split("\n")[1:]):
-                number = grid.row_numbers[row]
-                warn(f"A cell in row {number} seems to hold further rows. Is a quote left open?")
-                return

@@ -14,9 +14,10 @@ from dunnock.tables.matching import find, name_key, tidied
 from dunnock.tables.reading import frames, sheets
 from dunnock.tables.reading.cells import Grid
 from dunnock.tables.reading.columns import Column, TableContext
-from dunnock.tables.reading.conventions import Conventions, Options
+from dunnock.tables.reading.conventions import Conventions, Edition, Options
 from dunnock.tables.reading.numbers import exact_value
-from dunnock.tables.wording import listed, warn
+from dunnock.tables.reading.summaries import summary_rows
+from dunnock.tables.wording import listed, numbered, warn
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
@@ -25,12 +26,12 @@ class Table:
     """The columns that have names."""
 
     def __init__(self, grid: Grid, options: Options, trained: Conventions) -> None:
-        self.row_numbers, self.skipped = grid.row_numbers, grid.skipped
+        self.row_numbers, self.edition = grid.row_numbers, trained.edition
         self.rows = len(grid.row_numbers)
         self._names, self._options = list(map(tidied, grid.names)), options
         self._may_lack_header = not grid.marks_gaps and options.header is None
         self.columns: dict[str, Column] = {}
-        context = TableContext(options, grid.marks_gaps, grid.row_numbers)
+        context = TableContext(options, grid, trained.edition)
         learned = list(trained.notations)
         matches = find(self._names, learned, name_key)
         for number, (name, cells) in enumerate(zip(self._names, grid.columns, strict=True)):
@@ -70,7 +71,8 @@ class Table:
         """What a model of the `used` columns must remember, to read another table as this one."""
         predicted = {column.name for column in targets}
         layouts = [self._names, [name for name in self._names if name not in predicted]]
-        return Conventions(self._options, layouts, {each.name: each.notation for each in used})
+        notations = {each.name: each.notation for each in used}
+        return Conventions(self._options, layouts, notations, int(self.edition))
 
     def warn_if_header_is_data(self) -> None:
         """A name is like a cell if it is a number above numbers, or a label in its own column."""
@@ -93,16 +95,34 @@ class Table:
 
 
 def opened(
-    source: Any, wanted: Sequence[str], options: Options, trained: Conventions | None = None
+    source: Any,
+    wanted: Sequence[str],
+    options: Options,
+    trained: Conventions | None = None,
+    *,
+    every_row: bool = False,
 ) -> Table:
-    """The table at a path or in a DataFrame. In a file, the `wanted` names point out the header."""
+    """The table at a path or in a DataFrame. In a file, the `wanted` names point out the header.
+
+    With `every_row`, a row that holds no data keeps its place, so that results line up.
+    """
     trained = trained or Conventions()
     options = trained.completed(options)
     if isinstance(source, str | os.PathLike):
         grid = _from_file(Path(source), sheets.Request(wanted, options, trained))
     else:
         grid = frames.from_frame(source)
-    return Table(grid, options, trained)
+    must_stay_whole = every_row and grid.marks_gaps
+    if trained.edition == Edition.CURRENT and not must_stay_whole:
+        grid = _without_summaries(grid)
+    return Table(grid.with_skipped() if every_row else grid, options, trained)
+
+
+def _without_summaries(grid: Grid) -> Grid:
+    if not len(rows := summary_rows(grid)):
+        return grid
+    warn(f"Leaving out the totals or averages in {numbered(grid.row_numbers[rows].tolist())}.")
+    return grid.without(rows)
 
 
 def _from_file(path: Path, request: sheets.Request) -> Grid:

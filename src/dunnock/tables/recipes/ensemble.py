@@ -25,6 +25,7 @@ from dunnock.ops.leaves import arange
 from dunnock.ops.shapes import concatenate
 from dunnock.ops.tensor import Tensor
 from dunnock.tables.inputs import Identity
+from dunnock.tables.reading.conventions import Edition
 from dunnock.tables.recipes import members
 from dunnock.tables.recipes.fitting import Dataset, RunOptions, Settings, default_settings, in_units
 from dunnock.tables.schema import Schema, places
@@ -80,7 +81,7 @@ def fit(
     )
     truth, held = np.column_stack([y, folds]).astype(np.float32), folds >= 0
     held_out = (x, truth) if held.all() else (x[held], truth[held])
-    history = run.fit(trainer, settings, (x, truth), held_out)
+    history = run.fit(trainer, schema, settings, (x, truth), held_out)
     model = Model(together, inputs, seed=run.seed)
     model.set_weights(members.Averaged.means(trainer.model))
     return model, history, _out_of_fold(trainer.model, held_out[0], folds[held], len(logits))
@@ -97,6 +98,10 @@ def _body(schema: Schema, data: Dataset, settings: Settings) -> nn.Ensemble:
     if numbers and (count := min(_MOST_COSINES // len(numbers), 8 if len(x) < 10_000 else 16)):
         highest = min(max(len(x) / _ROWS_FOR_A_RADIAN, 8), 256)
         parts.append(members.Periodic(x, numbers, count, highest, name="periodic"))
+    if schema.conventions.edition == Edition.CURRENT:
+        for place in numbers:
+            if len(values := members.recurring_values(x[:, place])):
+                parts.append(members.Recurring(place, values, MEMBERS, name=f"values{place}"))
     for place, each in ids.items():
         parts.append(members.Embedded(place, each.id_count, MEMBERS, name=f"embed{place}"))
 

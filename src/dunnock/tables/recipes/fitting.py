@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from dunnock import nn
+from dunnock.formats.archive import read_archive
 from dunnock.graph.types import Array
 from dunnock.runtime.distributed.mpi import group_for
 from dunnock.system.files import PathLike
+from dunnock.tables.reading.conventions import Edition
 from dunnock.tables.schema import Schema
 from dunnock.training.fit.history import History
 from dunnock.training.trainer import Trainer
@@ -50,9 +52,16 @@ class RunOptions:
     progress: bool
     comm: Any
 
+    def tag(self, schema: Schema, settings: Settings, data: Dataset) -> str:
+        """What a checkpoint of this run is marked with."""
+        digest = _fingerprint([self.seed, settings.layers, settings.batch_size], data)
+        edition = schema.conventions.edition
+        return f"{edition}:{digest}" if edition > Edition.SECOND else digest
+
     def fit(
         self,
         trainer: Trainer,
+        schema: Schema,
         settings: Settings,
         data: Dataset,
         held_out: Dataset,
@@ -63,7 +72,7 @@ class RunOptions:
 
         tag = None
         if self.checkpoint is not None:
-            tag = _fingerprint([self.seed, settings.layers, settings.batch_size], data)
+            tag = self.tag(schema, settings, data)
             if group_for(self.comm).broadcast(Path(self.checkpoint).exists):
                 trainer.restore(self.checkpoint)
                 if trainer.history.tag != tag:
@@ -98,6 +107,15 @@ class RunOptions:
                 raise FloatingPointError(f"Training diverged. Try a lower rate. {error}") from None
             bar.total = bar.n  # Stopping early is finishing.
         return history
+
+
+def earlier_run(checkpoint: PathLike | None) -> tuple[bool, str | None]:
+    """Whether the checkpoint, if it exists, is of a plain network; and its tag."""
+    if checkpoint is None or not Path(checkpoint).exists():
+        return False, None
+    with read_archive(checkpoint, "checkpoint") as (description, arrays):
+        tag = description["run"] and description["run"]["history"]["tag"]
+        return "weights/standardize.offset" in arrays, tag or None
 
 
 def default_settings(

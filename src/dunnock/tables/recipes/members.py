@@ -13,7 +13,7 @@ from dunnock.graph.types import Array
 from dunnock.model.model import Model
 from dunnock.model.pretrained import Pretrained
 from dunnock.nn.ensemble import outside_ensemble
-from dunnock.ops.arithmetic import clip, cos, exp, sqrt
+from dunnock.ops.arithmetic import clip, cos, exp, sqrt, where
 from dunnock.ops.control import by_mode
 from dunnock.ops.indexing import take
 from dunnock.ops.shapes import concatenate, repeat
@@ -22,6 +22,7 @@ from dunnock.ops.tensor import Tensor
 _RAMPS = 16
 _SOFT_LIMIT = 3.0
 _EMBEDDING_SIZE = 8
+_MOST_VALUES, _ROWS_FOR_A_VALUE, _ROWS_FOR_VALUES = 128, 3, 10_000
 _STEEPEST = 1e30  # Of a ramp or a scale, which float32 must hold.
 
 
@@ -105,8 +106,36 @@ class Embedded(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         with outside_ensemble(self) as own_part:
-            vectors = self.table(x[:, self.place].astype("int32"))
+            vectors = self.table(self._ids(x[:, self.place]).astype("int32"))
         return own_part(vectors.reshape(x.shape[0], self.members, -1)) * self.weight("gain", 1, 1.0)
+
+    def _ids(self, feature: Tensor) -> Tensor:
+        return feature
+
+
+class Recurring(Embedded):
+    """A learned vector for each of a number's common `values`, and one for all the others.
+
+    Such a value often has a meaning of its own, as a tax code's amounts do, which a smooth function
+    of the number can't give it. Trees can, by splitting on both sides of it.
+    """
+
+    def __init__(self, place: int, values: Array, members: int, *, name: str) -> None:
+        super().__init__(place, len(values) + 1, members, name=name)
+        self.values = values
+
+    def _ids(self, feature: Tensor) -> Tensor:
+        values = self.weight("values", self.values.shape, self.values, trainable=False)
+        return where(feature[:, None] == values, np.arange(len(self.values)) + 1.0, 0).sum(1)
+
+
+def recurring_values(feature: Array) -> Array:
+    """The commonest values, if there are rows enough to learn each, and they cover nearly all."""
+    values, counts = np.unique(feature, return_counts=True)
+    common = np.argsort(-counts, kind="stable")[:_MOST_VALUES]
+    common = np.sort(common[counts[common] >= _ROWS_FOR_A_VALUE])
+    covered = counts[common].sum() >= 0.98 * len(feature) >= 0.98 * _ROWS_FOR_VALUES
+    return values[common] if covered and len(common) > 32 else values[:0]
 
 
 class Calibration(nn.Layer):

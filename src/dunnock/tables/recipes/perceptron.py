@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dunnock import nn
 from dunnock.data.moments import Moments
-from dunnock.formats.archive import read_archive
 from dunnock.graph.types import Array
 from dunnock.model.inputs import Input
 from dunnock.model.model import Model
 from dunnock.ops.activations import relu
 from dunnock.ops.shapes import concatenate
 from dunnock.ops.tensor import Tensor
-from dunnock.system.files import PathLike
 from dunnock.tables.inputs import Identity
 from dunnock.tables.recipes.fitting import Dataset, RunOptions, Settings, default_settings, in_units
 from dunnock.tables.schema import Schema, places
@@ -44,16 +41,9 @@ def fit(
     model, schedule = _model(schema, x, settings, run.seed), Plateaus(settings, len(x))
     optimizer = optim.adamw(schedule, weight_decay=_WEIGHT_DECAY)
     trainer = Trainer(model, schema.loss, optimizer, comm=run.comm)
-    history = run.fit(trainer, settings, (x, y.astype(np.float32)), held_out, schedule.record)
+    data = x, y.astype(np.float32)
+    history = run.fit(trainer, schema, settings, data, held_out, schedule.record)
     return model, history
-
-
-def is_own_checkpoint(checkpoint: PathLike | None) -> bool:
-    """Whether there is such a checkpoint, and it is of a plain network."""
-    if checkpoint is None or not Path(checkpoint).exists():
-        return False
-    with read_archive(checkpoint, "checkpoint") as (_, arrays):
-        return "weights/standardize.offset" in arrays
 
 
 class Plateaus:

@@ -17,6 +17,7 @@ from dunnock.formats.onnx.metadata import (
     describe_original,
     in_evaluation,
 )
+from dunnock.formats.table_models import without_columns
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Array, Samples, Steps, Type, require
@@ -42,7 +43,7 @@ def _model(record: Record) -> Any:
         named_inputs=blueprint.inputs is not None,
         outputs=blueprint.outputs,
         shortest=max(_shortest(node) for node in ancestors(graph.outputs)),
-        metadata=dict(record.metadata),
+        metadata=without_columns(record.metadata),
     )
     # These take their names first, so that only a clash among them changes one.
     prefix = "output." if isinstance(blueprint.outputs, tuple) else ""
