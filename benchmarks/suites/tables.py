@@ -21,6 +21,8 @@ TABLES = {
     "white-wine": ("winequality-white.csv", "quality", False),
     "diamonds": ("diamonds.csv", "price", False),
     "phoneme": ("phoneme.csv", "oral", True),
+    "adult": ("adult.csv", "income", True),
+    "bank": ("bank-additional-full.csv", "y", True),
     "red-wine": ("winequality-red.csv", "quality", False),
     "penguins": ("penguins.csv", "species", True),
     "diabetes": (datasets.load_diabetes, "target", False),
@@ -39,12 +41,13 @@ def read(folder, source):
 
 
 def errors(table, target, classes, seed):
-    """Our RMSE or log loss on a fifth of the rows, then boosting's at its two settings."""
+    """The RMSE or log loss that `train` gives, then ours and boosting's two on a test fifth."""
     strata = table[target] if classes else None
     train, test = train_test_split(table, test_size=0.2, random_state=seed, stratify=strata)
     task = "classification" if classes else "regression"
     model = tables.train(train, target, task=task, seed=seed, progress=False)
-    found = [tables.evaluate(model, test)[target]["log_loss" if classes else "rmse"]]
+    scores = model.metadata["table"]["validation"], tables.evaluate(model, test)
+    found = [each[target]["log_loss" if classes else "rmse"] for each in scores]
     booster = getattr(ensemble, f"HistGradientBoosting{'Classifier' if classes else 'Regressor'}")
     (y, x), (y_test, x_test) = ((each.pop(target), each) for each in (train, test))
     for settings in ({}, SLOW):
@@ -58,15 +61,15 @@ def errors(table, target, classes, seed):
 
 @threadpool_limits.wrap(1)
 def main(*names, data=DATA, splits=1):
-    """The default is the first four tables."""
+    """The default is the six large tables."""
     warnings.simplefilter("ignore", tables.TableWarning)
     dn.set_threads(1)
-    print_header("Table", "dunnock", "Boosting", "Slow boosting", "Ratio")
+    print_header("Table", "Printed by train", "dunnock", "Boosting", "Slow boosting", "Ratio")
     ratios = []
-    for name in chosen(names or list(TABLES)[:4], TABLES):
+    for name in chosen(names or list(TABLES)[:6], TABLES):
         source, target, classes = TABLES[name]
         table = read(data, source)
         found = np.mean([errors(table, target, classes, n) for n in range(splits)], 0)
-        ratios.append(found[0] / found[1:].min())
+        ratios.append(found[1] / found[2:].min())
         print_row(name, *(f"{each:.5g}" for each in found), f"{ratios[-1]:.3f}")
-    print_row("Geometric mean", "", "", "", f"{np.exp(np.log(ratios).mean()):.3f}")
+    print_row("Geometric mean", "", "", "", "", f"{np.exp(np.log(ratios).mean()):.3f}")

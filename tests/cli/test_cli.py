@@ -52,7 +52,8 @@ def test_train_reports_on_standard_error_and_gives_its_result_on_standard_output
         "--layers 8 --epochs 3 --rate 0.01 --seed 1 --ignore group --plot p.svg --checkpoint run"
     )
     out, err = dunnock(f"train t.csv --target x --output x.safetensors {flags}")
-    assert re.fullmatch(r"On 30 held-out rows, after epoch 3 of 3:\nx: RMSE .*R\^2 .*\n", out)
+    lines = r"On 30 held-out rows, after epoch 3 of 3:\nx: RMSE .*R\^2 .*\n.* the mean: RMSE .*\n"
+    assert re.fullmatch(lines, out)
     assert "regression" in err and "3/3" in err and "group" not in err
     assert "<svg" in (folder / "p.svg").read_text()
     assert dn.load("x.safetensors").get_weights()["hidden1.weight"].shape == (3, 8)
@@ -74,10 +75,18 @@ def test_options_for_reading_and_grouping(dunnock, folder):
     (folder / "bare.csv").write_text("\n".join(rows))
     flags = "--no-header --missing ? --group column2 --plain --epochs 1 --quiet"
     out, err = dunnock(f"train bare.csv --target column3 --output b.safetensors {flags}")
-    assert out.startswith("On 10 held-out rows, after") and not err
+    assert out.startswith("On 10 held-out rows, of new groups in 'column2'") and not err
     (folder / "gap.csv").write_text("1;a\n;\n2;b\n")
     out, err = dunnock("predict b.safetensors gap.csv --row-numbers")
-    assert re.fullmatch(r"row,column3,column3=EU,column3=NA\n1,.*\n3,.*\n", out) and not err
+    assert re.fullmatch(r"row,column3,column3=EU,column3=NA\n1,.*\n2,.*\n3,.*\n", out)
+    assert "no value in 1 row" in err
+
+
+def test_a_label_that_is_a_number_is_written_as_it_was(dunnock, folder):
+    (folder / "signs.csv").write_text("x,y\n" + "0,-1\n1,+1\n" * 20)
+    dunnock("train signs.csv --target y --output s.safetensors --layers none --rate 0.1")
+    lines = dunnock("predict s.safetensors signs.csv").out.splitlines()
+    assert [line.split(",")[0] for line in lines[1:3]] == ["-1", "+1"]
 
 
 def test_evaluate_and_info(dunnock):

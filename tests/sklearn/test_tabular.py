@@ -107,6 +107,12 @@ def test_a_frame_with_text_and_gaps_converts_to_onnx(classifier):
     np.testing.assert_allclose(shares, classifier.predict_proba(new), atol=1e-5)
 
 
+def test_a_poisson_regression_converts_to_onnx(rng):
+    x = rng.random((60, 3), "float32")
+    fitted = MLPRegressor(loss="poisson", hidden_layer_sizes=4, max_iter=3).fit(x, x[:, 0])
+    assert_close(through_onnx(fitted, x[:1], {"X": x})[0].ravel(), fitted.predict(x), 1e-5)
+
+
 def test_a_numpy_seed_is_a_seed_and_a_mask_is_refused(rng):
     x, y = rng.standard_normal((40, 2)), rng.standard_normal(40)
     fitted = (TableRegressor(epochs=1, random_state=n).fit(x, y) for n in (3, np.int64(3)))

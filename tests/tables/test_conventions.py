@@ -12,7 +12,9 @@ from support import assert_close, assert_identical
 
 import dunnock as dn
 from dunnock import tables
-from dunnock.tables import TableWarning
+from dunnock.tables import TableWarning, training
+from dunnock.tables.reading.conventions import Conventions, Edition, Options
+from dunnock.tables.reading.table import opened
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -83,14 +85,56 @@ def test_a_number_may_stand_for_a_gap(file):
     assert_read_as(model, pd.DataFrame({"a": [-999]}), a=[np.nan])
 
 
-def test_empty_rows_are_reported_and_can_be_lined_up(file, frame):
+@pytest.mark.filterwarnings("ignore:.*unlike in training")
+def test_every_row_gets_a_prediction(file, frame):
     model, path = train(frame), file("Title", "size,plan", "1,café", ",", "", "2,café", ",")
-    with pytest.warns(TableWarning, match="no prediction for row 2, whose"):
-        assert_read_as(model, path, size=[1, 2], plan="café")
-    assert tables.predict(model, path, row_numbers=True)["row"].tolist() == [1, 4]
+    assert_read_as(model, path, size=[1, None, 2], plan=["café", None, "café"])
+    assert tables.predict(model, path, row_numbers=True)["row"].tolist() == [1, 2, 4]
     assert tables.predict(model, frame[5:8], row_numbers=True)["row"].tolist() == [1, 2, 3]
-    with pytest.warns(TableWarning, match="no prediction for rows 2, 3,"):
-        tables.predict(train(frame[["size", "y"]]), file("size", "1", "", '""', "2"))
+    path = file("size", "1", "", '""', "2")
+    assert_read_as(train(frame[["size", "y"]]), path, size=[1, None, None, 2])
+
+
+@pytest.mark.parametrize(
+    ("last", "rows"),
+    [
+        ("Total,66,132", 11),
+        ("Average,6.0001,", 11),
+        (",66,132", 11),
+        ("TOTAL:,1,2", 11),
+        ("Total Energies,6,12", 12),
+    ],
+)
+def test_a_row_of_totals_is_left_out(file, last, rows):
+    path = file("shop,x,y", *(f"{'ab'[n % 2]},{n},{2 * n}" for n in range(1, 12)), last)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert opened(path, ["y"], Options()).rows == rows
+    assert ["in row 12" in str(each.message) for each in caught] == [True] * (12 - rows)
+
+
+def test_subtotals_keep_their_place_among_the_predictions(file):
+    path = file("a,x", "p,1", "p,2", "p Total,3", "q,4", "q,6", "q Total,10", "Grand Total,13")
+    with (
+        pytest.warns(TableWarning, match="in rows 3, 6, 7"),
+        opened(path, ["x"], Options(), every_row=True) as table,
+    ):
+        np.testing.assert_array_equal(table.columns["x"].numbers(), [1, 2, np.nan, 4, 6])
+
+
+def test_the_unit_is_remembered(file):
+    model = train(file("a,y", *(f"{n}%,{n}" for n in range(10, 30))))
+    assert_read_as(model, file("a", "50 %"), a=[0.5])
+    for cell, message in {"$50": "another unit than training's: %", "50": "add the % sign"}.items():
+        with pytest.raises(ValueError, match=message):
+            tables.predict(model, file("a", cell))
+
+
+def test_times_with_and_without_a_zone_are_not_compared(frame):
+    times = pd.Series(pd.date_range("2024-01-01", periods=30, freq="h", tz="Asia/Tokyo"))
+    model = train(frame.assign(t=times), split="random")
+    assert_read_as(model, frame.assign(t=times), **frame, t=times.dt.tz_convert("Europe/Oslo"))
+    with pytest.raises(ValueError, match="no time zone, unlike training's"):
+        tables.predict(model, frame.assign(t=times.dt.tz_localize(None)))
 
 
 def test_a_file_may_have_no_header(file, frame):
@@ -125,8 +169,10 @@ def test_a_label_may_be_spelled_like_a_gap(file):
     for model in (train(frame), train(path, missing="")):
         assert labels(model) == ["EU", "NA", "null"]
         assert tables.evaluate(model, path) == tables.evaluate(model, frame)
-    with pytest.warns(TableWarning, match="If 'NA' or 'null' is a label"):
-        assert labels(train(file(frame.to_csv(index=False), "1,AS", "2,AS"))) == ["AS", "EU"]
+    with pytest.warns(TableWarning, match="If 'null' is a label"):
+        assert labels(train(file(frame.to_csv(index=False)))) == ["EU", "NA"]
+    with pytest.warns(TableWarning, match="If 'NA' is a label"):
+        assert labels(train(file("x,y", *["1,YES", "2,NO", "3,NA"] * 9))) == ["NO", "YES"]
 
 
 def test_what_was_a_gap_in_training_stays_one(file):
@@ -137,20 +183,63 @@ def test_what_was_a_gap_in_training_stays_one(file):
 @pytest.mark.parametrize(
     ("spellings", "expected"),
     [
-        (["1", "1.00", "+1", "1e0", "2", "02"], ["1", "2"]),
-        (["0.5", "0.50", ".25", "0.250"], [".25", "0.5"]),
+        (["1", "1.00", "+1", "2", "2.0"], ["1", "2"]),
+        (["sold", "sold", "SOLD", "Sold.", "no", "no", "No"], ["no", "sold"]),
+        (["m"] * 10 + ["M", "f"], ["f", "m"]),
         (["007", "008"], ["007", "008"]),
         (["9007199254740992", "9007199254740993"], ["9007199254740992", "9007199254740993"]),
     ],
 )
-def test_equal_numbers_are_one_class(file, spellings, expected):
+def test_spellings_of_one_label_are_one_class(file, spellings, expected):
     path = file("x,y", *(f"{n}.5,{label}" for n, label in enumerate(spellings * 6)))
     model = train(path, task="classification")
     assert labels(model) == expected
     assert "log_loss" in tables.evaluate(model, path)["y"]  # Every spelling is a known label.
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-32", "gb18030", "mac_roman"])
+@pytest.mark.parametrize("spellings", [["1.1", "1.10", "2"], ["007", "7", "8"], ["AA", "Aa", "aa"]])
+def test_classes_that_may_be_one_are_refused_until_they_are_kept(file, spellings):
+    path = file("x,y", *(f"{n}.5,{label}" for n, label in enumerate(spellings * 6)))
+    with pytest.raises(ValueError, match=r"Column 'y', row \d .*may be the class.*`keep`"):
+        train(path, task="classification")
+    assert labels(train(path, task="classification", keep="y")) == spellings
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_decides_the_encoding(frame, tmp_path, encoding):
+    frame.to_csv(path := tmp_path / "t.csv", index=False, encoding=encoding)
+    for options in ({}, {"encoding": "cp1252"}):
+        assert_identical(train(path, **options).get_weights(), train(frame).get_weights())
+
+
+def test_a_workbooks_errors_and_merged_cells_are_not_gaps(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in [[], [None, "a", "b"], [None, "p", 1], [None, None, "#DIV/0!"], [None, "q", 3]]:
+        book.active.append(row)
+    book.active.merge_cells("B3:B4")
+    book.save(path := tmp_path / "t.xlsx")
+    with opened(path, ["a"], Options()) as table:
+        assert table.columns["a"].labels.codes.tolist() == [0, 0, 1]
+        for read in (table.columns["b"].numbers, lambda: table.columns["b"].matched(["1"])):
+            with pytest.raises(ValueError, match="row 2: '#DIV/0!'"):
+                read()
+
+
+@pytest.mark.parametrize(("edition", "count"), [(Edition.FIRST, 5), (Edition.SECOND, 4)])
+@pytest.mark.filterwarnings("ignore::dunnock.tables.TableWarning")
+def test_a_checkpoint_keeps_the_rules_of_its_release(file, tmp_path, monkeypatch, edition, count):
+    versions = ["1.1", "1.10", "1.2", "3", "4"] * 8
+    path = file("id,v,y", *(f"{n},{v},{n % 7}.5" for n, v in enumerate(versions)))
+    options = {"categorical": "v", "checkpoint": tmp_path / "run"}
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "Conventions", lambda **_: Conventions(edition=edition))
+        train(path, **options)
+    saved = train(path, **options, epochs=2).metadata["table"]
+    assert [each["name"] for each in saved["inputs"]] == ["id", "v"] and saved["epochs"] == 2
+    assert len(saved["inputs"][1]["labels"]) == count
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "gb18030", "mac_roman"])
 def test_any_encoding(frame, tmp_path, encoding):
     path = tmp_path / "t.csv.gz"
     path.write_bytes(gzip.compress(frame.to_csv(index=False).encode(encoding)))
@@ -183,7 +272,7 @@ COUNTS = np.arange(30) % 3
     ("values", "kind"),
     [
         (pd.cut(COUNTS, 3), "category"),
-        (pd.Categorical(COUNTS), "number"),
+        (pd.Categorical(COUNTS), "category"),
         (pd.PeriodIndex.from_ordinals(COUNTS, freq="M"), "category"),
         (pd.to_timedelta(COUNTS, "h"), "number"),
         (pd.array([1, None, 3] * 10, "Int64"), "number"),
@@ -235,29 +324,10 @@ def recordings(rng):
 @pytest.mark.parametrize("options", [{"layers": [64, 64]}, {"layers": None}])
 def test_a_group_stays_on_one_side(rng, options):
     frame, options = recordings(rng), options | {"epochs": 15, "rate": 0.02}
-    with pytest.warns(TableWarning, match="'take' looks like an id, with 40 values"):
-        leaky = train(frame, ignore="take", **options).metadata["table"]
+    leaky = train(frame, ignore="take", split="random", **options).metadata["table"]
     honest = train(frame, group="take", **options).metadata["table"]
     assert leaky["validation"]["y"]["accuracy"] > 0.9
     assert honest["validation"]["y"]["accuracy"] < 0.8
     assert [each["name"] for each in honest["inputs"]] == list("uvw")
     with pytest.raises(ValueError, match="too few groups in 'take'"):
         train(frame.assign(take=1), group="take", **options)
-
-
-@pytest.mark.parametrize(
-    ("name", "column", "suspect"),
-    [
-        ("PatientID", lambda frame: frame.index % 50, True),
-        ("take", lambda frame: frame["take"], True),
-        ("file", lambda frame: "f" + frame["take"].astype(str), True),
-        ("age", lambda frame: frame.index % 25 + 25 * (frame.y == "a"), False),
-        ("town", lambda frame: "t" + (frame.index % 50).astype(str), False),
-        ("row_id", lambda frame: frame.index, False),
-    ],
-)
-def test_what_looks_like_an_id(rng, name, column, suspect):
-    frame = recordings(rng).sample(frac=1, random_state=0).reset_index(drop=True)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        train(frame[["u", "y"]].assign(**{name: column(frame)}), ignore=name)
-    assert any("looks like an id" in str(each.message) for each in caught) == suspect

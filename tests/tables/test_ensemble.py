@@ -97,6 +97,41 @@ def test_onnx_runtime_agrees(model, features, tmp_path):
     assert_close(found, model.predict(features), 1e-4)
 
 
+def test_an_export_has_the_targets_units_and_no_labels(model, features, tmp_path):
+    pytest.importorskip("onnx")
+    model.save(path := tmp_path / "m.onnx")
+    assert b'"s17' not in path.read_bytes()
+    expected = tables.predict(model, homes(50, 1))["price"]
+    np.testing.assert_allclose(dn.load(path).predict(features)[:, 0], expected, atol=0.5)
+
+
+def test_an_export_that_float32_would_blur_is_refused(tmp_path):
+    far = train(
+        homes(50, 0).assign(noise=np.arange(50) / 7 + 1e9), layers=[], ignore="shop", epochs=1
+    )
+    for write in (
+        lambda: far.save(tmp_path / "m.kan"),
+        lambda: far.export(tmp_path / "m.o", name="m"),
+    ):
+        with pytest.raises(ValueError, match="'noise' varies too little"):
+            write()
+
+
+@pytest.mark.slow
+def test_each_common_value_of_a_number_can_mean_something(rng, tmp_path):
+    amounts, effects = rng.uniform(1, 9000, 100).round(), rng.standard_normal(100)
+    which = rng.integers(0, 100, 12_000)
+    given = rng.random(12_000) < 0.1
+    frame = pd.DataFrame({"gain": amounts[which] * given, "y": effects[which] * given})
+    frame["u"] = rng.random(12_000)
+    found = tables.train(frame, "y", epochs=8, progress=False)
+    assert tables.evaluate(found, frame)["y"]["r2"] > 0.9
+    pytest.importorskip("onnx")
+    found.save(tmp_path / "m.onnx")
+    x = frame[["gain", "u"]].to_numpy()[:200]
+    assert_close(dn.load(tmp_path / "m.onnx").predict(x), found.predict(x), 1e-4)
+
+
 def test_a_format_that_cannot_take_it_names_the_option(model, tmp_path):
     with pytest.raises(ValueError, match="--plain"):
         model.save(tmp_path / "m.kan")

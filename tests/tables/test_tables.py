@@ -155,6 +155,15 @@ def test_every_kind_of_source_gives_the_same_result(frame, tmp_path):
         ("a\n1,5\n2,5\n", [1.5, 2.5]),
         ("a,b\n10.0.0.1,1\n10.0.0.2,1\n", ["10.0.0.1", "10.0.0.2"]),
         ("a,b\n7,1\n8,1\n9,1\nC1,1\nQX 2,1\n85A,1\n", ["7", "8", "9", "C1", "QX 2", "85A"]),
+        ("a;b\n1\xa0234,5;x\n\u22127;x\n", [1234.5, -7]),
+        ("a,b\n12%,x\n-0.5 %,x\n", [0.12, -0.005]),
+        ('a,b\n"$1,200.50",x\n($6),x\n', [1200.5, -6]),
+        ("a,b\n" + "".join(f"{n} kg,x\n" for n in range(10)), range(10)),
+        ("a,b\n1st,x\n3rd,x\n3rd,x\n", ["1st", "3rd", "3rd"]),
+        ("a,b\n1/2/70,x\n1/31/70,x\n1/1/00,x\n", [1, 30, 10957]),
+        ("a,b\n1.2.10,x\n1.2.11,x\n", ["1.2.10", "1.2.11"]),
+        ('a,b\n"to me\nand, you",1\n', ["to me and, you"]),
+        pytest.param(f"a,b\n1,{'x' * 140_000}\n", [1], id="a long cell"),
         ("a,b\n1_2,1\n1_3,1\n", ["1_2", "1_3"]),
     ],
 )
@@ -169,7 +178,12 @@ def test_cells(tmp_path, text, expected):
         ("a,b\n1,x\n2,x\n3,x\n4 kg,x\n5kg,x\n<6,x\n", "row 4 (and 2 others): '4 kg' is not"),
         ("a,b\n1,x\n\n,\n2O,x\n3,x\n", "row 4: '2O'"),
         ("a,b\n1,x\ninf,x\n", "'inf' is not a number"),
-        ("a,b\n$5,x\n$6,x\n", "row 1 (and 1 other): '$5' is not a number"),
+        ("a,b\n$5,x\n$6,x\n7%,x\n", "row 3: '7%' is not a number in $"),
+        ("a,b\n950,x\n1.200,x\n", "'1.200' may have decimals or thousands"),
+        ("a;b\n1.234;x\n", "'1.234' may have decimals or thousands"),
+        ("a,b\n1/31/55,x\n", "may be in either century"),
+        ("a,b\n24/01/31,x\n24/02/01,x\n", "may have the year first"),
+        ("a,b\n2024-01-01 10:00+01:00,x\n2024-01-01 10:00,x\n", "row 2: '2024-01-01 10:00' has no"),
         ("a;b\n1,5;x\n2,5;x\n3.5;x\n", "row 3: '3.5' is not a number"),
         ("a;b\n1,234;x\n2,500;x\n", "'1,234' may have decimals or thousands"),
         ("a;b\n0.99;x\n1,001;x\n", "'1,001' may have decimals or thousands"),
@@ -191,15 +205,15 @@ def test_what_is_unclear_is_refused_with_its_cause(tmp_path, text, message):
 
 @pytest.mark.parametrize("end", ["", '6,w"\n7,v\n'])
 def test_an_open_quote_does_not_swallow_rows_silently(tmp_path, end):
-    with pytest.warns(tables.TableWarning, match="row 2 seems to hold further rows"):
+    with pytest.raises(ValueError, match="quote on line 3 of the file is left open"):
         column(tmp_path, 'a,b\n1,2\n3,"x\n4,y\n5,z\n' + end)
 
 
-def test_times_are_those_on_the_clock(tmp_path):
+def test_times_with_a_zone_are_in_utc(tmp_path):
     frame = pd.DataFrame({"a": pd.date_range("1970-01-02", periods=2, tz="Asia/Tokyo"), "b": 0})
     with opened(frame, [], Options()) as table:
-        assert table.columns["a"].days().tolist() == [1, 2]
-    assert column(tmp_path, frame.to_csv(index=False)).tolist() == [1, 2]
+        assert table.columns["a"].days().tolist() == [0.625, 1.625]
+    assert column(tmp_path, frame.to_csv(index=False)).tolist() == [0.625, 1.625]
     assert frame.a.dt.tz is not None
 
 
@@ -236,7 +250,7 @@ def test_several_targets_in_their_own_units(frame, tmp_path):
     found = tables.predict(tmp_path / "model.safetensors", frame[["colour", "size"]])
     assert list(found) == ["price", "large", "large=false", "large=true"]
     assert np.abs(found["price"] - frame.price).mean() < 0.25 * frame.price.std()
-    assert np.mean((found["large"] == "true") == frame.large) > 0.9
+    assert np.mean(found["large"] == frame.large) > 0.9
     assert_close(found["large=false"] + found["large=true"], np.ones(200))
 
 
@@ -265,7 +279,7 @@ def test_what_is_left_out_is_reported(frame):
         "'nothing' has no",
     ):
         assert phrase in said
-    assert "both 'Red' and 'red'" in said
+    assert saved["inputs"][0]["labels"] == ["blue", "green", "red"]
     assert [each["name"] for each in saved["inputs"]] == ["colour", "size"]
     assert saved["training_rows"] + saved["validation_rows"] == 197
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -28,17 +27,19 @@ _MANY_TEXTS = 20
 _MANY_DISTINCT_ROWS = 50
 
 
-class Outcome(NamedTuple):
+class Outcome:
     """A target's value in each row."""
 
-    values: Array
-    classes: bool
+    def __init__(self, values: Array, classes: bool) -> None:
+        self.values, self.classes = values, classes
+        shuffled = np.random.default_rng(0).permutation(len(values))
+        self._by_chance = self._difference(shuffled, np.roll(shuffled, 1))
 
     def spread(self, first: Array, second: Array) -> float:
         """How much it differs within these pairs of rows, over how much it does at random."""
-        shuffled = np.random.default_rng(0).permutation(len(self.values))
-        by_chance = self._difference(shuffled, np.roll(shuffled, 1))
-        return self._difference(first, second) / by_chance if by_chance and len(first) else 1.0
+        if not (self._by_chance and len(first)):
+            return 1.0
+        return self._difference(first, second) / self._by_chance
 
     def _difference(self, first: Array, second: Array) -> float:
         steps = self.values[first] - self.values[second]
@@ -91,7 +92,7 @@ def likely_group(
     """Of the columns that look like groups, the one within which a target varies least."""
     # In repeated rows, any column would seem to be a group.
     once = np.sort(np.unique(repeats, return_index=True)[1])
-    outcomes = [y._replace(values=y.values[once]) for y in outcomes]
+    outcomes = [Outcome(y.values[once], y.classes) for y in outcomes]
     spreads = {column: _spread_in_groups(column, rows[once], outcomes) for column in columns}
     return min((c for c in spreads if spreads[c] < math.inf), key=spreads.__getitem__, default=None)
 
@@ -126,9 +127,11 @@ def times_of(column: Column) -> Array:
 
 def _spread_in_groups(column: Column, rows: Array, outcomes: Sequence[Outcome]) -> float:
     """The targets' least spread within its values; infinite unless its name or two signs say id."""
+    if column.kind == "date":
+        return math.inf
     keys = keys_of(column)[rows]
     known = np.flatnonzero(~np.isnan(keys))
-    if column.kind == "date" or (keys[known] % 1).any():
+    if (keys[known] % 1).any():
         return math.inf
     _, first, groups, sizes = np.unique(
         keys[known], return_index=True, return_inverse=True, return_counts=True

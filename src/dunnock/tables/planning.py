@@ -94,7 +94,8 @@ class _Planner:
         choices, sample = self._choices, RowSet.of(self._tasks, *self._group)
         ignored, rows = self._table.require(choices.ignored), sample.rows
         inputs = self._informative([column for column in self._others if column not in ignored])
-        group, time, repeats = *(next(iter(each), None) for each in (self._group, self._time)), rows
+        group, time = (next(iter(each), None) for each in (self._group, self._time))
+        repeats = np.arange(len(rows))
         if choices.split == "auto" and self._current:
             outcomes = [self._outcome(column, rows) for column in self._targets]
             repeats = leakage.repeats_in(inputs, outcomes, rows)

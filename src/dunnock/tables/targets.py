@@ -151,10 +151,10 @@ Target = Quantity | Classes
 def task_for(column: Column, asked: str | None) -> str:
     task = asked or _likely_task(column)
     if task == Classes.kind:
-        if not asked and column.kind == "number" and not column.verbatim:
-            # It was judged by its values, so nothing says that 0.5 and 0.50 are two labels.
-            twins = column.labels.twins(_value_or_text)
-            _refuse_twins(column, twins if column.edition == Edition.CURRENT else [])
+        # In a file, nothing says whether 1.1 and 1.10 are one number or two versions.
+        is_text = asked and column.has_types
+        if column.edition == Edition.CURRENT and not (is_text or column.verbatim):
+            _refuse_twins(column, column.labels.twins(_value_or_text))
         labels, rows = len(column.labels.names), len(column.labels.codes)
         if labels > min(max(rows / 2, _MOST_NUMBERED_CLASSES), _MOST_CLASSES):
             raise ValueError(

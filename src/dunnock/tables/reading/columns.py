@@ -56,6 +56,7 @@ class Column:
     ) -> None:
         self.name, self.trained, self._is_trained = name, trained or Notation(), bool(trained)
         self.boolean, self.edition = cells.boolean, context.edition
+        self.has_types = context.grid.marks_gaps  # Whether its source tells text from numbers.
         self.verbatim = False  # Whether the caller said that each spelling is a label of its own.
         self._cells, self._context, self._options = cells, context, context.options
         self._current = context.edition == Edition.CURRENT
@@ -109,7 +110,7 @@ class Column:
     @cached_property
     def labels(self) -> Labels:
         """The labels to learn: without the gaps, and with one spelling for each."""
-        marked = self._context.grid.marks_gaps and self.edition > Edition.FIRST
+        marked = self.has_types and self.edition > Edition.FIRST
         gaps, names = self._gaps(frozenset() if marked else _GAPS), self.spellings.names
         if self._current and self._options.missing is None and _has_region_na(names):
             gaps -= {"na"}
@@ -169,7 +170,7 @@ class Column:
         """The values in float64, with NaN for the missing ones."""
         values = self._readings[self._decimal_mark]
         self._require(np.abs(values) < _LARGEST, "a number" + (self._unit and f" in {self._unit}"))
-        if self._is_trained and self._unit != (unit := self.trained.unit):
+        if (self._is_trained or not self._current) and self._unit != (unit := self.trained.unit):
             if self._unit:
                 self.refuse(self._filled, f"has another unit than training's: {unit or 'none'}")
             if unit == "%" and self._cells.typed is None and (large := np.abs(values) > 1).any():
@@ -214,7 +215,7 @@ class Column:
     @cached_property
     def _unit(self) -> str:
         """What most of the cells have beside their number, such as % or kg."""
-        texts = [] if self._cells.text is None else self._sample(self._filled)
+        texts = [] if self._cells.text is None else self._sample(self._filled)[:100]
         units = Counter((amount_and_unit(text) or ("", ""))[1] for text in texts)
         return max(sorted(units), key=units.__getitem__, default="")
 

@@ -46,9 +46,9 @@ class Labels:
         return np.array([*new_codes, -1], np.int32)[self.codes]
 
     def twins(self, key: Callable[[str], object] = spelling_key) -> list[list[int]]:
-        """Each set of labels that share a key, with the commonest first."""
+        """Each set of labels that share a key, with the commonest first, and then the shortest."""
         found: dict[object, list[int]] = {}
-        for place in np.argsort(-self.counts(), kind="stable").tolist():
+        for place in np.lexsort((list(map(len, self.names)), -self.counts())).tolist():
             found.setdefault(key(self.names[place]), []).append(place)
         return [places for places in found.values() if len(places) > 1]
 

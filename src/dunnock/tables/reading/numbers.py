@@ -20,7 +20,7 @@ _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
 _CURRENCY = "[$€£¥₹]"
 _AMOUNT = re.compile(
     rf"(?P<sign>[+-]?)(?P<before>{_CURRENCY}?) ?(?P<late_sign>-?)"
-    r"(?P<digits>\d{1,3}([ '\u2019]\d{3})+([.,]\d+)?|[.,]?\d[\d.,]*)"
+    r"(?P<digits>\d{1,3}([ '\u2019]\d{3})+([.,]\d+)?|\d+([.,]\d{3}|,\d\d)*([.,]\d*)?|[.,]\d+)"
     # A capital with no space before it makes a code, such as the seat 12A.
     rf"(?P<after> ?(%|{_CURRENCY})| ?[a-z°µ][^\d\s]{{0,7}}| [^\W\d][^\d\s]{{0,7}})?"
 )

@@ -99,8 +99,10 @@ def _body(schema: Schema, data: Dataset, settings: Settings) -> nn.Ensemble:
         highest = min(max(len(x) / _ROWS_FOR_A_RADIAN, 8), 256)
         parts.append(members.Periodic(x, numbers, count, highest, name="periodic"))
     if schema.conventions.edition == Edition.CURRENT:
+        pairs = zip(schema.targets, y.T, strict=True)
+        outcomes = [v == np.argmax(t.prior(v)) if isinstance(t, Classes) else v for t, v in pairs]
         for place in numbers:
-            if len(values := members.recurring_values(x[:, place])):
+            if len(values := members.recurring_values(x[:, place], outcomes)):
                 parts.append(members.Recurring(place, values, MEMBERS, name=f"values{place}"))
     for place, each in ids.items():
         parts.append(members.Embedded(place, each.id_count, MEMBERS, name=f"embed{place}"))

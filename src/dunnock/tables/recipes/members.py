@@ -22,7 +22,7 @@ from dunnock.ops.tensor import Tensor
 _RAMPS = 16
 _SOFT_LIMIT = 3.0
 _EMBEDDING_SIZE = 8
-_MOST_VALUES, _ROWS_FOR_A_VALUE, _ROWS_FOR_VALUES = 128, 3, 10_000
+_FEWEST_VALUES, _MOST_VALUES, _ROWS_FOR_A_VALUE = 32, 128, 3
 _STEEPEST = 1e30  # Of a ramp or a scale, which float32 must hold.
 
 
@@ -129,13 +129,21 @@ class Recurring(Embedded):
         return where(feature[:, None] == values, np.arange(len(self.values)) + 1.0, 0).sum(1)
 
 
-def recurring_values(feature: Array) -> Array:
-    """The commonest values, if there are rows enough to learn each, and they cover nearly all."""
-    values, counts = np.unique(feature, return_counts=True)
+def recurring_values(feature: Array, outcomes: Sequence[Array]) -> Array:
+    """The commonest values, if an outcome jumps from each to the next. Otherwise none.
+
+    Where it follows the number smoothly, a vector for each value would only learn noise.
+    """
+    values, places, counts = np.unique(feature, return_inverse=True, return_counts=True)
     common = np.argsort(-counts, kind="stable")[:_MOST_VALUES]
     common = np.sort(common[counts[common] >= _ROWS_FOR_A_VALUE])
-    covered = counts[common].sum() >= 0.98 * len(feature) >= 0.98 * _ROWS_FOR_VALUES
-    return values[common] if covered and len(common) > 32 else values[:0]
+    for y in outcomes if len(common) >= _FEWEST_VALUES else ():
+        means, noise = (np.bincount(places, y) / counts)[common], y.var() / counts[common]
+        # Second differences, squared, are about half their variance at the median if it is smooth.
+        jumps, by_chance = np.diff(means, 2) ** 2, np.convolve(noise, [1, 4, 1], "valid")
+        if np.mean(jumps > 2 * by_chance) > 0.5:
+            return values[common]
+    return values[:0]
 
 
 class Calibration(nn.Layer):
