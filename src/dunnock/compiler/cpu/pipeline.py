@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 
 from dunnock.compiler.buffers import Buffer, Home
+from dunnock.compiler.cpu.frame import Program
 from dunnock.compiler.cpu.low_precision import instructions
 from dunnock.compiler.cpu.low_precision.packing import pack_integers
 from dunnock.compiler.cpu.matmul.tiling import UNBLOCKED_DEPTH
 from dunnock.compiler.cpu.memory import plan_memory
 from dunnock.compiler.cpu.passes import packing
 from dunnock.compiler.cpu.passes.convolutions import plan_convolutions
-from dunnock.compiler.cpu.program import Program
 from dunnock.compiler.cpu.row_blocks import block_rows
 from dunnock.compiler.cpu.schedule import make_schedule
 from dunnock.compiler.llvm.target import CACHE_LINE, Target
@@ -21,8 +21,8 @@ from dunnock.compiler.pipeline import lower
 from dunnock.compiler.planner import make_plan
 from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node
-from dunnock.graph.types import ITEM_BYTES, Type, samples_of
-from dunnock.graph.verify import require_any_batch
+from dunnock.graph.types import ITEM_BYTES, Samples, Steps, Type, samples_of
+from dunnock.graph.verify import batch_nodes, require_any_batch
 from dunnock.ops.control import Check
 from dunnock.ops.products import Contract
 
@@ -86,6 +86,7 @@ def compile_graph(
     prologue, main = split_prologue(graph)
     stages = make_schedule(make_plan(main, prologue, policy))
     stages = block_rows(stages, target.cache_bytes) if target else stages
-    used = [node.rows for node in graph.nodes if node.rows]
+    used = [node.rows for node in batch_nodes(graph) if isinstance(node.rows, Samples | Steps)]
     row_types = list(dict.fromkeys([*map(samples_of, used), *used]))
-    return Compiled(graph, checks, Program(stages, plan_memory(stages), row_types, timed))
+    program = Program(stages, plan_memory(stages), row_types, timed, is_hosted=bool(target))
+    return Compiled(graph, checks, program)

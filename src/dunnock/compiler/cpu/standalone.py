@@ -14,7 +14,8 @@ from typing import Any
 
 from dunnock.compiler.buffers import Home
 from dunnock.compiler.cpu.batching import fill_table, length_in, rows_of, whole_lines
-from dunnock.compiler.cpu.program import Program, Word, emit_program
+from dunnock.compiler.cpu.frame import Program, Word
+from dunnock.compiler.cpu.program import emit_program
 from dunnock.compiler.kernels import Kernel
 from dunnock.compiler.llvm.builder import (
     BYTE,
@@ -98,7 +99,7 @@ class Standalone:
     ) -> Value:
         """Run the program on the inputs and then the outputs, and give its fault code.
 
-        `counts` are the lengths of any layouts that don't follow from `rows`.
+        `counts` has the lengths that `rows` doesn't give, such as a stream's after a stride.
         """
 
         def count(extent: Rows | int) -> Value:

@@ -72,7 +72,7 @@ class Grid:
     columns: list[Cells]
     row_numbers: Array  # From 1 below the header, counting the rows that were skipped.
     skipped: Sequence[int] = ()  # The numbers of the rows that have cells, but no data.
-    marks_gaps: bool = False  # Whether the source itself says which cells have no value.
+    marks_gaps: bool = False  # Whether the source has real nulls, so that "NA" is only text.
     separator: str | None = None
 
     def without(self, rows: Array) -> Grid:

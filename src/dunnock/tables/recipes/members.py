@@ -139,9 +139,9 @@ def recurring_values(feature: Array, outcomes: Sequence[Array]) -> Array:
     common = np.sort(common[counts[common] >= _ROWS_FOR_A_VALUE])
     for y in outcomes if len(common) >= _FEWEST_VALUES else ():
         means, noise = (np.bincount(places, y) / counts)[common], y.var() / counts[common]
-        # Second differences, squared, are about half their variance at the median if it is smooth.
+        # If it is smooth, hardly any second difference is over three standard errors.
         jumps, by_chance = np.diff(means, 2) ** 2, np.convolve(noise, [1, 4, 1], "valid")
-        if np.mean(jumps > 2 * by_chance) > 0.5:
+        if np.mean(jumps > 3**2 * by_chance) > 1 / 6:
             return values[common]
     return values[:0]
 
