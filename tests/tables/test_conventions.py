@@ -85,8 +85,8 @@ def test_a_number_may_stand_for_a_gap(file):
     assert_read_as(model, pd.DataFrame({"a": [-999]}), a=[np.nan])
 
 
-@pytest.mark.filterwarnings("ignore:.*unlike in training")
 def test_every_row_gets_a_prediction(file, frame):
+    warnings.filterwarnings("ignore", ".*unlike in training")
     model, path = train(frame), file("Title", "size,plan", "1,café", ",", "", "2,café", ",")
     assert_read_as(model, path, size=[1, None, 2], plan=["café", None, "café"])
     assert tables.predict(model, path, row_numbers=True)["row"].tolist() == [1, 2, 4]

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::dunnock.tables.TableWarning")
 
 def noise(rng, rows):
     frame = pd.DataFrame(rng.standard_normal((rows, 3)), columns=list("uvw"))
-    return frame.assign(y=rng.choice(["a", "b"], rows))
+    return frame.assign(y=rng.permutation(["a", "b"] * (rows // 2)))
 
 
 def numbered(rng):

@@ -107,12 +107,18 @@ def train(
     )
     was_plain, tag = ranks.broadcast(lambda: earlier_run(checkpoint))
     plain = plain or layers is not None or was_plain
-    named = (
-        () if each is None else each for each in (target, ignore, categorical, keep, group, time)
-    )
-    targets, ignored, labelled, kept, groups, times = map(as_names, named)
     choices = Choices(
-        targets, ignored, labelled, kept, groups, times, task, split, validation, plain, run.seed
+        targets=as_names(target),
+        ignored=as_names(ignore),
+        categorical=as_names(categorical),
+        kept=as_names(keep),
+        group=[] if group is None else as_names(group),
+        time=[] if time is None else as_names(time),
+        task=task,
+        split=split,
+        share=validation,
+        plain=plain,
+        seed=run.seed,
     )
     options = Options.of(missing, decimal=decimal, encoding=encoding, header=header, sheet=sheet)
 
@@ -120,14 +126,14 @@ def train(
         return (perceptron if plain else ensemble).settings_for(len(job.data[0])).but(chosen)
 
     def plan_by(edition: Edition) -> Plan:
-        with opened(table, targets, options, Conventions(edition=edition)) as read:
+        with opened(table, choices.targets, options, Conventions(edition=edition)) as read:
             return plan_for(read, choices)
 
     def is_resumed(job: Job) -> bool:
         x, y = job.data
         return tag == run.tag(job.schema, settings_for(job), (x, y.astype(np.float32)))
 
-    if tag is None or ":" in tag:
+    if tag is None or ":" in tag:  # Earlier releases put no edition in the tag.
         plan = plan_by(Edition.CURRENT)
     else:
         plan = _earlier_plan(plan_by, is_resumed) if plain else plan_by(Edition.SECOND)
@@ -137,19 +143,20 @@ def train(
     if run.progress:
         print(final.schema, _sizes(final), sep="\n", file=sys.stderr)
     model, history, scored = _fit(final, settings, run)
-    schema, tests = final.schema, [(final.schema, scored)]
+    tests = [(final.schema, scored)]
     if trial:
         if run.progress:
             print(_purpose(trial, plan.split), file=sys.stderr)
         tried = _fit(trial, settings_for(trial), dataclasses.replace(run, checkpoint=None))[0]
-        scores = [(trial.schema, (tried.predict(x), y)) for x, y in trial.tests]
-        tests = scores if plan.split["time"] else scores + tests
-    metrics = [each.metrics(*results) for each, results in tests]
-    model.metadata[KEY] = schema.as_json() | {
+        unseen = [(trial.schema, (tried.predict(x), y)) for x, y in trial.tests]
+        # The final run's own rows stand for seen groups, unless time would flatter them.
+        tests = unseen if plan.split["time"] else unseen + tests
+    metrics = [schema.metrics(*results) for schema, results in tests]
+    model.metadata[KEY] = final.schema.as_json() | {
         "members": 1 if plain else ensemble.MEMBERS,
         "cross_validated": not (trial or len(final.held_out[0])),
         "training_rows": len(final.data[0]),
-        "validation_rows": len(tests[0][1][1]),
+        "validation_rows": len(trial.tests[0][1] if trial else scored[1]),
         "epochs": history.epochs,
         "best_epoch": history.best_epoch,
         "split": plan.split,
@@ -175,11 +182,8 @@ def _fit(job: Job, settings: Settings, run: RunOptions) -> tuple[Model, History,
         model, history = perceptron.fit(job.schema, job.data, job.held_out, settings, run)
     else:
         model, history, outputs = ensemble.fit(job.schema, job.data, job.folds, settings, run)
-    return (
-        model,
-        history,
-        (model.predict(x), y) if len(y) else (outputs, job.data[1][job.folds >= 0]),
-    )
+    scored = (model.predict(x), y) if len(y) else (outputs, job.data[1][job.folds >= 0])
+    return model, history, scored
 
 
 def _sizes(job: Job) -> str:

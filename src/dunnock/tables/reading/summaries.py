@@ -27,16 +27,12 @@ def summary_rows(grid: Grid) -> Array:
         if not headings:
             continue
         rows = np.flatnonzero([cell in headings for cell in text.tolist()])
+        figures = (values for cells in grid.columns for values in _readings(cells, slice(None)))
         alone = rows[0] == last >= _ENOUGH_ROWS and _HEADING.fullmatch(text[last])
-        if alone or any(_are_summaries(values, rows) for values in _figures(grid)):
+        if alone or any(_are_summaries(values, rows) for values in figures):
             return rows
     unheaded = last >= _ENOUGH_ROWS and any(map(_ends_in_its_sum, grid.columns))
     return np.array([last] if unheaded else [], int)
-
-
-def _figures(grid: Grid) -> Iterator[Array]:
-    for cells in grid.columns:
-        yield from _readings(cells, slice(None))
 
 
 def _readings(cells: Cells, rows: slice) -> list[Array]:
