@@ -137,7 +137,7 @@ class Classes:
     def metrics(self, output: Array, truth: Array) -> dict[str, float]:
         if (truth < 0).any():
             warn(f"{self.name!r} has labels that the model has not learned. They count as wrong.")
-        guess = np.log([self.shares or self._shares(truth)])
+        guess = np.log(self.shares or self._shares(truth))[None]
         outputs = (np.broadcast_to(_log_softmax(each), output.shape) for each in (output, guess))
         return _with_baseline(*(_class_scores(each, truth.astype(int)) for each in outputs))
 

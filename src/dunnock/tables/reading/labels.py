@@ -48,7 +48,7 @@ class Labels:
     def twins(self, key: Callable[[str], object] = spelling_key) -> list[list[int]]:
         """Each set of labels that share a key, with the commonest first, and then the shortest."""
         found: dict[object, list[int]] = {}
-        for place in np.lexsort((list(map(len, self.names)), -self.counts())).tolist():
+        for place in np.lexsort((np.array(list(map(len, self.names))), -self.counts())).tolist():
             found.setdefault(key(self.names[place]), []).append(place)
         return [places for places in found.values() if len(places) > 1]
 
