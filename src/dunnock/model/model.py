@@ -13,6 +13,7 @@ from dunnock.data.arrays import as_numbers
 from dunnock.formats import native
 from dunnock.formats.objects.report import ExportReport
 from dunnock.formats.suffixes import write_model
+from dunnock.formats.table_models import require_exportable
 from dunnock.graph.types import Array
 from dunnock.model.calibration import quantize
 from dunnock.model.edits import ByLayer
@@ -285,6 +286,7 @@ class Model:
         ELF), "windows" or "macos". With neither, the code is for this very machine. The report
         says how much memory the code needs.
         """
+        require_exportable(self.metadata)
         with self.internals.inference.lock:
             return export(self.internals.inference, path, name, target, system)
 

@@ -13,7 +13,7 @@ from dunnock.graph.types import Array
 from dunnock.model.model import Model
 from dunnock.model.pretrained import Pretrained
 from dunnock.nn.ensemble import outside_ensemble
-from dunnock.ops.arithmetic import clip, cos, exp, sqrt
+from dunnock.ops.arithmetic import clip, cos, exp, sqrt, where
 from dunnock.ops.control import by_mode
 from dunnock.ops.indexing import take
 from dunnock.ops.shapes import concatenate, repeat
@@ -22,6 +22,7 @@ from dunnock.ops.tensor import Tensor
 _RAMPS = 16
 _SOFT_LIMIT = 3.0
 _EMBEDDING_SIZE = 8
+_FEWEST_VALUES, _MOST_VALUES, _ROWS_FOR_A_VALUE = 32, 128, 3
 _STEEPEST = 1e30  # Of a ramp or a scale, which float32 must hold.
 
 
@@ -105,8 +106,44 @@ class Embedded(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         with outside_ensemble(self) as own_part:
-            vectors = self.table(x[:, self.place].astype("int32"))
+            vectors = self.table(self._ids(x[:, self.place]).astype("int32"))
         return own_part(vectors.reshape(x.shape[0], self.members, -1)) * self.weight("gain", 1, 1.0)
+
+    def _ids(self, feature: Tensor) -> Tensor:
+        return feature
+
+
+class Recurring(Embedded):
+    """A learned vector for each of a number's common `values`, and one for all the others.
+
+    Such a value often has a meaning of its own, as a tax code's amounts do, which a smooth function
+    of the number can't give it. Trees can, by splitting on both sides of it.
+    """
+
+    def __init__(self, place: int, values: Array, members: int, *, name: str) -> None:
+        super().__init__(place, len(values) + 1, members, name=name)
+        self.values = values
+
+    def _ids(self, feature: Tensor) -> Tensor:
+        values = self.weight("values", self.values.shape, self.values, trainable=False)
+        return where(feature[:, None] == values, np.arange(len(self.values)) + 1.0, 0).sum(1)
+
+
+def recurring_values(feature: Array, outcomes: Sequence[Array]) -> Array:
+    """The commonest values, if an outcome jumps from each to the next. Otherwise none.
+
+    Where it follows the number smoothly, a vector for each value would only learn noise.
+    """
+    values, places, counts = np.unique(feature, return_inverse=True, return_counts=True)
+    common = np.argsort(-counts, kind="stable")[:_MOST_VALUES]
+    common = np.sort(common[counts[common] >= _ROWS_FOR_A_VALUE])
+    for y in outcomes if len(common) >= _FEWEST_VALUES else ():
+        means, noise = (np.bincount(places, y) / counts)[common], y.var() / counts[common]
+        # If it is smooth, hardly any second difference is over three standard errors.
+        jumps, by_chance = np.diff(means, 2) ** 2, np.convolve(noise, [1, 4, 1], "valid")
+        if np.mean(jumps > 3**2 * by_chance) > 1 / 6:
+            return values[common]
+    return values[:0]
 
 
 class Calibration(nn.Layer):
