@@ -68,6 +68,9 @@ def main(*names, data=DATA, splits=1):
     ratios = []
     for name in chosen(names or list(TABLES)[:6], TABLES):
         source, target, classes = TABLES[name]
+        if not names and not (data / source).exists():
+            print_row(name, f"{source} isn't in {data}")
+            continue
         table = read(data, source)
         found = np.mean([errors(table, target, classes, n) for n in range(splits)], 0)
         ratios.append(found[1] / found[2:].min())
