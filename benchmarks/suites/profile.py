@@ -15,7 +15,7 @@ def profile_of(workload):
     if workload.task == "run_file":
         session, feed = InferenceSession(workload.model_file), dict(np.load(workload.data_file))
         session.run(None, feed)
-        return session._function.profile(None, feed, session._values_of(feed) or None, seconds=1)
+        return session._engine.profile(feed, seconds=1)
     model, (x, y) = model_of(workload), data_of(workload)[0]
     if workload.task == "hvp":
         return dn.Objective(model, loss_of(workload)).profile(x, y, model.get_flat())

@@ -1,0 +1,1 @@
+"""How a session imports, compiles and runs a file."""
