@@ -14,6 +14,7 @@ import numpy as np
 from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.element_types import name_of
 from dunnock.formats.importing.values import Value, elementwise
+from dunnock.formats.operators.ranges import dequantized_by_row, quantized_by_range
 from dunnock.graph.node import Node
 from dunnock.graph.types import require
 from dunnock.ops import arithmetic, leaves, shapes
@@ -81,6 +82,8 @@ def _dequantized(
     x: Value, scale: Value, zero: Value | None, axis: int, *, only_bytes: bool = True
 ) -> Value:
     require(not x.tensor.is_float, "Only integers can be dequantised.")
+    if scale.tensor.rows or (zero and zero.tensor.rows):
+        return dequantized_by_row(x, scale, zero or Value.constant(0, x.dtype))
     levels = _levels(x.tensor) if x.dtype in ("uint8", "int32") else None
     if levels is None and only_bytes and x.dtype == "int32":
         levels = (x.tensor + SIGNED_ZERO).astype("uint8")
@@ -110,7 +113,10 @@ def _operand(call: OpCall, index: int, axis: int = 1) -> Value:
 
 
 def _result(call: OpCall, y: Value, index: int) -> Value:
-    return _quantized(y, call.setting(index), _optional(call, index + 1))
+    """Without a zero point, the result has the type of the first operand that is quantised."""
+    first = call.value(2 if index == 0 else 0)
+    zero = _optional(call, index + 1) or Value.constant(0, first.dtype)
+    return _quantized(y, call.setting(index), zero)
 
 
 def _passed_on(call: OpCall, *names: str) -> dict[str, Any]:
@@ -136,7 +142,10 @@ def _dequantize_linear(call: OpCall) -> Value:
 
 def _dynamic_quantize(call: OpCall) -> Sequence[Value]:
     """The range is that of the whole batch, as ONNX defines it."""
-    x = call.x.tensor
+    x, context = call.x.tensor, call.context
+    # Rows that the file doesn't see are a model's samples or a loop's steps. A session has one.
+    if x.rows and call.x.batch is None and (context.looping or not context.hold):
+        return quantized_by_range(call.x)
     low, high = arithmetic.minimum(x.min(), 0), arithmetic.maximum(x.max(), 0)
     scale = arithmetic.where(high > low, (high - low) / HIGHEST_LEVEL, 1)
     zero = arithmetic.apply("rint", -low / scale).astype("uint8")

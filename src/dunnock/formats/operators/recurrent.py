@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dunnock.formats.importing.calls import Context, Converter, OpCall
 from dunnock.formats.importing.values import Value, aligned
 from dunnock.formats.operators.arithmetic import UNARY
+from dunnock.formats.operators.ranges import dequantized_by_row, quantized_by_range
 from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.types import Samples, Steps, require
 from dunnock.ops import arithmetic, leaves, products, scan, sequences, shapes
@@ -50,6 +51,7 @@ class Direction:
     variant: bool = False  # A GRU's linear_before_reset, or an LSTM's input_forget.
     peepholes: Tensor | None = None
     projection: Tensor | None = None  # Of an LSTM's output.
+    rounding: Activation | None = None  # Of an LSTM's state, before its product.
 
     def _gates(self, x: Tensor, count: int) -> list[Tensor]:
         parts = shapes.split(x, count, -1)
@@ -77,6 +79,7 @@ class Direction:
 
     def lstm(self, state: State, x: Tensor) -> State:
         (h, c), (f, g, squash) = state, self.activations
+        h = self.rounding(h) if self.rounding else h
         gates = x + _beside(x, self.bias) + _times(h, self.weight)
         admit, reveal, keep, candidate = self._gates(gates, 4)
         peep = None if self.peepholes is None else shapes.split(_beside(c, self.peepholes), 3, -1)
@@ -132,8 +135,8 @@ def _parameter(call: OpCall, index: int, shape: tuple[int, ...]) -> list[Tensor]
     return [tensor[:, d] if tensor.rows else tensor[d] for d in range(shape[0])]
 
 
-def _recurrent(call: OpCall) -> list[Value]:
-    kind, batch_first = _KINDS[call.node.op_type], call.choice("layout", 0, 1)
+def _recurrent(call: OpCall, op_type: str, rounding: Activation | None = None) -> list[Value]:
+    kind, batch_first = _KINDS[op_type], call.choice("layout", 0, 1)
     reverses = _REVERSED[call.choice("direction", *_REVERSED)]
     require(call.x.ndim == 3, f"Its input must have three axes, not shape {call.x.shape}.")
     x = call.x.transposed((1, 0, 2) if batch_first else (0, 1, 2))
@@ -150,15 +153,37 @@ def _recurrent(call: OpCall) -> list[Value]:
     for d, reverse in enumerate(reverses):
         input_bias, bias = shapes.split(biases[d], 2, -1)
         weights = inputs[d], input_bias, recurrent[d], bias
+        plain = Direction(*weights, activations[d], reverse)
         directions.append(
-            Direction(*weights, activations[d], reverse, variant=variant, peepholes=peepholes[d])
+            replace(plain, variant=variant, peepholes=peepholes[d], rounding=rounding)
         )
     initials = [_initial(call, 5 + n, count, batch_first) for n in range(kind.states)]
     lengths = call.value(4) if call.has(4) else None
-    outputs = recur(call.context, call.node.op_type, x, directions, initials, lengths)
+    outputs = recur(call.context, op_type, x, directions, initials, lengths)
     if batch_first:
         return outputs
     return [outputs[0].transposed((1, 2, 0, 3)), *(v.transposed((1, 0, 2)) for v in outputs[1:])]
+
+
+def _quantized_lstm(call: OpCall) -> list[Value]:
+    """ONNX Runtime's LSTM on 8-bit weights, which rounds its input and each state to bytes."""
+    x, context = call.x, call.context
+    require(x.batch is None or context.batch_size == 1, "Its range is that of a fixed batch.")
+
+    def weights(index: int, grid: int) -> Value:
+        levels, scale, zero = (call.constant(each) for each in (index, grid, grid + 1))
+        if levels is None or scale is None or zero is None or levels.ndim != 3:
+            raise ValueError("Its weights must be stored, with their scales and zero points.")
+        scale, zero = (each.reshape(len(levels), 1, -1) for each in (scale, zero))
+        floats = (levels.astype("int32") - zero) * scale
+        return Value.constant(floats, x.dtype).transposed((0, 2, 1))
+
+    def rounded(v: Value) -> Tensor:
+        return dequantized_by_row(*quantized_by_range(v)).axes_last(*v.fixed).tensor
+
+    x = x.with_tensor(rounded(x if x.batch is None else x.without(x.batch)))
+    call.operands = [x, weights(1, 8), weights(2, 10), *call.operands[3:8]]
+    return _recurrent(call, "LSTM", lambda h: rounded(Value.of(h)))
 
 
 def recur(
@@ -253,4 +278,7 @@ def _run(
     return y, *final
 
 
-CONVERTERS: dict[str, Converter] = dict.fromkeys(_KINDS, _recurrent)
+CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(_KINDS, lambda call: _recurrent(call, call.node.op_type)),
+    "DynamicQuantizeLSTM": _quantized_lstm,
+}

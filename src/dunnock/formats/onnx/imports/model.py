@@ -34,7 +34,7 @@ from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import trace
 from dunnock.system.files import PathLike
 
-_RECURRENT = {"RNN", "GRU", "LSTM", "Scan"}
+_RECURRENT = {"RNN", "GRU", "LSTM", "DynamicQuantizeLSTM", "Scan"}
 
 
 def read(

@@ -178,7 +178,7 @@ class OnnxNode:
     def has_converter(self) -> bool:
         op_type = self.operator.op_type
         if self._domain == _RUNTIME:  # Some share a standard op's name, and not its meaning.
-            return op_type in CONVERTERS and not onnx.defs.has(op_type)
+            return op_type in CONVERTERS and (op_type == "Gelu" or not onnx.defs.has(op_type))
         return self._domain in _DOMAINS and op_type in CONVERTERS
 
     @property
@@ -198,7 +198,9 @@ class OnnxNode:
     @cached_property
     def attributes(self) -> dict[str, Any]:
         """Those that aren't graphs, with strings decoded and tensors as arrays."""
-        if self._domain != _RUNTIME:
+        # ONNX Runtime's optimiser writes LayerNormalization in opsets from before ONNX had it.
+        early = self.operator.op_type == "LayerNormalization" and not self._schema
+        if self._domain != _RUNTIME and not early:
             self._require_schema()
         return {a.name: self._decoded(a) for a in self._proto.attribute if not a.HasField("g")}
 
