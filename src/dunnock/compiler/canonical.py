@@ -146,6 +146,20 @@ def same_values(first: Node, second: Node) -> bool:
     return same_work(Graph(inputs, (first,)), Graph(inputs, (second,)))
 
 
+def fingerprint(node: Node) -> tuple[str, tuple[int, ...]]:
+    """A digest of the work that gives a node of a canonical graph, and the parameters that it reads.
+
+    The digest is the same in any graph, whatever numbers that gives its parameters.
+    """
+    numbers = {each: number for number, each in enumerate(ancestors([node]))}
+    work = [
+        (_spelled(x.type if isinstance(x.op, Parameter) else x.op), [*map(numbers.get, x.inputs)])
+        for x in numbers
+    ]
+    parameters = tuple(x.op.index for x in numbers if isinstance(x.op, Parameter))
+    return hashlib.sha256(repr(work).encode()).hexdigest(), parameters
+
+
 def _is_data(type: Type) -> bool:
     """Small tables of integers stay in the graph, where lowering can compute with them."""
     return type.dtype.startswith("float") or type.row_size > _LARGEST_INTEGER_TABLE

@@ -28,6 +28,7 @@ class Window:
     """A window over the axes just before the channels, with an entry in each field for each axis.
 
     If `time` is the number of one of these, that one slides along the steps of sequences instead.
+    A `delay` has a number for each sequence: so much of its margin after goes before it instead.
     """
 
     sizes: Sequence[int]
@@ -35,6 +36,7 @@ class Window:
     dilations: Sequence[int]
     margins: Margins
     time: int | None = None
+    delay: Tensor | None = None
 
     @property
     def spans(self) -> list[int]:
@@ -62,13 +64,21 @@ class Window:
             x = Windows(first, *map(self.fixed, (self.sizes, self.strides, self.dilations)))(x)
         if (time := self.time) is None:
             return x
-        geometry = self.sizes[time], self.strides[time], self.dilations[time], *self.margins[time]
-        slide = sequences.StepWindows(sequences.layout_of(x), *geometry)
-        windows = slide(x)
+        windows = self._slide(x, time)
         if fill and any(self.margins[time]):  # `StepWindows` pads only with zeros.
-            real = slide(leaves.ones((x.shape[0], *(1,) * (x.ndim - 1)), x.dtype)) > 0
+            real = self._slide(leaves.ones((x.shape[0], *(1,) * (x.ndim - 1)), x.dtype), time) > 0
             windows = arithmetic.where(real, windows, fill)
         return shapes.moveaxis(windows, 1, self.taps[time] - (groups > 1))
+
+    def _slide(self, x: Tensor, time: int) -> Tensor:
+        layout, (before, after) = sequences.layout_of(x), self.margins[time]
+        if self.delay is not None:
+            layout = layout.resized(1, before + after, 1)
+            times = leaves.Times(layout)()
+            x = sequences.take_steps(x, times - sequences.spread(self.delay + before, times))
+            before = after = 0
+        geometry = self.sizes[time], self.strides[time], self.dilations[time], before, after
+        return sequences.StepWindows(layout, *geometry)(x)
 
 
 def convolve(x: Tensor, weight: Tensor, window: Window, groups: int = 1) -> Tensor:

@@ -16,7 +16,7 @@ from dunnock.system.bounded_cache import BoundedCache
 from dunnock.system.version import VERSION
 
 Code = TypeVar("Code")
-_SOURCES = "graph", "ops", "autodiff", "compiler", "runtime/native"
+_COMPILER = "graph", "ops", "autodiff", "compiler", "runtime/native"
 
 # Code lives while a model uses it. The most recent is kept longer, for hyperparameter sweeps.
 _loaded: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
@@ -31,7 +31,7 @@ def cached(
     place: Hashable = None,
 ) -> Code:
     """`load(*build())`, cached on disk and in memory. `place` is the device that it loads on."""
-    key = llvm.cache_key(target, _compiler_digest() + description)
+    key = llvm.cache_key(target, source_digest() + description)
     code = _loaded.get((key, place))
     if code is None:
         entry = cache.read(key)
@@ -44,10 +44,10 @@ def cached(
 
 
 @functools.cache
-def _compiler_digest() -> str:
-    """Changes with the compiler's source, since an install from git keeps its version number."""
+def source_digest(folders: tuple[str, ...] = _COMPILER) -> str:
+    """Changes with the folders' source, since an install from git keeps its version number."""
     digest, package = hashlib.sha256(VERSION.encode()), Path(__file__).parents[1]
-    for folder in _SOURCES:
+    for folder in folders:
         for path in sorted((package / folder).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -14,6 +14,7 @@ from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph
 from dunnock.graph.types import Array
 from dunnock.ops.tracing import trace
+from dunnock.runtime.backend import Backend
 from dunnock.runtime.backends import backend_named
 from dunnock.runtime.executable import Executable
 from dunnock.runtime.native.call_plan import plan_for, plan_key
@@ -63,10 +64,11 @@ class Function:
         describe: Callable[..., tuple[Signature, Sequence[Any]]],
         body: Callable[..., Traced],
         float_type: Callable[[Signature], str] | str,
-        backend: str,
+        backend: str | Backend,
     ) -> None:
         self.describe, self._body = describe, body
-        self._float_type, self._backend = float_type, backend_named(backend)
+        self._float_type = float_type
+        self._backend = backend if isinstance(backend, Backend) else backend_named(backend)
         self._compile: Callable[[Graph], Executable] = self._backend.executable_for
         self._variants: BoundedCache[Signature, list[Variant]] = BoundedCache()
         self._plans: BoundedCache[Hashable, Packed] = BoundedCache(_MOST_PLANS)

@@ -43,12 +43,13 @@ class BatchWords:
     """The words that follow the external buffers in a frame.
 
     A row type has three: its rows in this batch, those that other MPI ranks have, and the number
-    of its first row. A source has the address of its sequences' lengths, as int64.
+    of its first row. A source has the address of its sequences' lengths, as int64. The
+    last word is the most threads that a call may use.
     """
 
     rows: dict[Rows, int]
     sources: dict[str, int]
-    end: int
+    most_threads: int
 
     @classmethod
     def of(cls, program: Program) -> BatchWords:
@@ -65,6 +66,10 @@ class BatchWords:
             {source: after + number for number, source in enumerate(sources)},
             after + len(sources),
         )
+
+    @property
+    def end(self) -> int:
+        return self.most_threads + 1
 
 
 def _tables(program: Program) -> dict[Measure, list[Buffer]]:
@@ -113,7 +118,7 @@ class _Batching:
     def measure(self) -> None:
         code, frame = self.code, self.frame
         pool = Pointer(frame.to(POINTER)[Word.POOL], INT64)
-        threads = pool[Shared.WANTED]
+        threads = pool[Shared.WANTED].at_most(frame[self.words.most_threads])
         ready = threads > 0
         for rows, word in self.words.rows.items():
             frame[word] = count = self._count(rows, 0, self.samples)

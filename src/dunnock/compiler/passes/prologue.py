@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from dunnock.compiler.canonical import Parameter
+from dunnock.compiler.canonical import Parameter, fingerprint
 from dunnock.compiler.passes.lowered import copy
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
@@ -21,11 +21,13 @@ _SMALL, _MOST_GROWTH = 2**16, 8
 
 @dataclass(frozen=True)
 class Prepared(Op):
-    """An output of the prologue. All the calls of one executable share its memory."""
+    """An output of the prologue. Executables that do the same `work` on the same arrays share it."""
 
     name = "prepared"
     index: int
     type: Type
+    work: str = field(repr=False)
+    parameters: tuple[int, ...]
 
     def infer(self) -> Type:
         return self.type
@@ -53,7 +55,7 @@ def split_prologue(graph: Graph) -> tuple[Graph, Graph]:
     kept = _worth_keeping(graph)
     if any(isinstance(node.op, Parameter) for node in ancestors(kept)):
         prologue = Graph((), tuple(map(_written_once, kept)))
-        new = [Node(Prepared(number, node.type)) for number, node in enumerate(kept)]
+        new = [Node(Prepared(n, node.type, *fingerprint(node))) for n, node in enumerate(kept)]
     else:
         prologue, values = Graph((), ()), evaluate(Graph((), tuple(kept)), Batch(0), ())
         new = [leaves.constant(x, node.dtype).node for node, x in zip(kept, values, strict=True)]

@@ -110,6 +110,7 @@ class Context:
     allowance: float = MAXIMUM_GENERATED
 
     def __post_init__(self) -> None:
+        self.speculates = True  # Whether a branch or a trip may run, and its result be discarded.
         self.looping = False
         self.layouts = {x.rows: None for x in self.inputs if isinstance(x.rows, Steps)}
         self.weights: dict[str, ImportedWeight] = {}

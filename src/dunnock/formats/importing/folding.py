@@ -12,7 +12,7 @@ from dunnock.formats.importing.extents import product
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors
-from dunnock.graph.types import FLOATS, Array, Samples, Steps, require
+from dunnock.graph.types import FLOATS, Array, Samples, ShapeError, Steps
 from dunnock.ops.control import Key
 from dunnock.ops.leaves import Constant, Count
 from dunnock.ops.primitive import View
@@ -25,6 +25,10 @@ _WORK_OF_A_NODE = 2**10
 
 class UnknownExtentError(ValueError):
     """A size that matches no layout so far. A later node may make the layout that it matches."""
+
+
+class DataDependentError(ShapeError):
+    """A shape, an axis or a branch that is known only once some values have been computed."""
 
 
 def _foldable(tensor: Tensor, *, of_shapes: bool) -> bool:
@@ -90,7 +94,8 @@ def extents(tensor: Tensor, layouts: Collection[Steps], shortest: int) -> list[A
     """The entries of a shape: each a number, the samples, a layout's length, or a product."""
     if (array := constant_value(tensor)) is not None:
         return array.ravel().tolist()
-    require(is_known(tensor), "It must be known at import, but is computed at run time.")
+    if not is_known(tensor):
+        raise DataDependentError("It must be known at import, but is computed at run time.")
     entries = symbolic.evaluate(tensor.node, shortest).ravel().tolist()
     found = [_as_extent(symbolic.number(n), layouts, tensor.is_float) for n in entries]
     for layout in layouts:

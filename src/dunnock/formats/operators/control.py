@@ -21,7 +21,8 @@ _MAXIMUM_TRIPS = 2048  # The loop is unrolled.
 
 def _if(call: OpCall) -> list[Entry]:
     otherwise, then, condition = call.get("else_branch"), call.get("then_branch"), call.x
-    if folding.is_known(condition.tensor) or not folding.depends_on_floats(condition.tensor):
+    speculates = call.context.speculates and folding.depends_on_floats(condition.tensor)
+    if folding.is_known(condition.tensor) or not speculates:
         [chosen] = call.numbers(0)
         return (then if chosen else otherwise)([])
     # It depends on the data, so both branches run.
@@ -44,12 +45,15 @@ def _loop(call: OpCall) -> list[Entry]:
         return _loop_over_time(call, body, count, going, [*map(context.value, carried)])
     require(count is None or isinstance(count, int), "It can't run once for each sample.")
     emitted: list[list[Value]] = [[] for _ in body.outputs[1 + len(carried) :]]
+    speculates = context.speculates and not emitted and count is not None and count <= _MAXIMUM_TRIPS
     for trip in itertools.count() if count is None else range(count):
         known = folding.constant_value(going.tensor)
         if known is not None and not known.all():
             break
-        if known is None and (emitted or count is None or count > _MAXIMUM_TRIPS):
-            raise ValueError("Its number of trips must be known at import, but depends on data.")
+        if known is None and not speculates:
+            raise folding.DataDependentError(
+                "Its number of trips must be known at import, but depends on data."
+            )
         require(trip < _MAXIMUM_TRIPS, f"It makes more than {_MAXIMUM_TRIPS:,} trips.")
         again, *results = body([Value.constant(trip, "int64"), going, *carried])
         for parts, y in zip(emitted, results[len(carried) :], strict=True):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.formats.operators.padding import without_padding
 from dunnock.graph.types import Shape, require
-from dunnock.ops import arithmetic, convolution
+from dunnock.ops import arithmetic, convolution, sequences
 from dunnock.ops.convolution import Window
 from dunnock.ops.tensor import Tensor
 
@@ -33,7 +34,7 @@ def _auto_pad(call: OpCall) -> str:
     return call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _split_padding(padding: int, mode: str) -> tuple[int, int]:
+def _split_padding(padding: Any, mode: str) -> tuple[Any, Any]:
     before = padding // 2 if mode == "SAME_UPPER" else padding - padding // 2
     return before, padding - before
 
@@ -43,7 +44,13 @@ def _auto_padded(call: OpCall, sizes: Shape) -> Window:
     if not mode.startswith("SAME"):
         return window
     for axis, (stride, span) in enumerate(zip(window.strides, window.spans, strict=True), 2):
-        last = (call.x.extent(axis) - 1) % stride if stride > 1 else 0
+        if axis == call.x.time and stride > 1 and span > 1:  # Each length has its own padding.
+            last = (sequences.lengths(call.x.tensor) - 1) % stride
+            delay, _ = _split_padding(arithmetic.maximum(span - 1 - last, 0), mode)
+            window = replace(window, delay=delay)
+            margins.append((0, span - 1))
+            continue
+        last = (call.x.extent(axis) - 1) % stride if min(stride, span) > 1 else 0
         margins.append(_split_padding(max(span - 1 - last, 0), mode))
     return replace(window, margins=margins)
 
@@ -63,7 +70,7 @@ def _with_ceil_mode(call: OpCall, window: Window) -> Window:
 
 def _absorb_padding(x: Tensor, window: Window) -> tuple[Tensor, Window]:
     """Move an earlier Pad along time into the window, so that the result can be streamed."""
-    if window.time is None:
+    if window.time is None or window.delay is not None:
         return x, window
     x, before, after = without_padding(x)
     margins = list(window.margins)
@@ -108,16 +115,16 @@ def _convolve_transposed(call: OpCall) -> Value:
     pairs = zip(window.margins, extras, strict=True)
     margins = [(before, after - extra) for (before, after), extra in pairs]
 
-    along_time = x.time == 2 and x.ndim == 3 and x.tensor.ndim == 2 and mode == "NOTSET"
-    if not along_time:
-        wanted = call.get("output_shape", None)
-        for index, extra in enumerate(extras):
-            extent, stride = x.extent(2 + index), window.strides[index]  # This refuses time.
-            if wanted or mode.startswith("SAME"):
-                size = wanted[index - len(extras)] if wanted else extent * stride
-                excess = (extent - 1) * stride + window.spans[index] - size
-                before, _ = _split_padding(max(excess + extra, 0), mode)
-                margins[index] = before, excess - before
+    wanted = call.get("output_shape", None)
+    along_time = x.time == 2 and x.ndim == 3 and x.tensor.ndim == 2 and not wanted
+    for index, extra in enumerate(extras):
+        # SAME's padding is the same at any length. Other uses of the time axis are refused here.
+        extent, stride = 1 if along_time else x.extent(2 + index), window.strides[index]
+        if wanted or mode.startswith("SAME"):
+            size = wanted[index - len(extras)] if wanted else extent * stride
+            excess = (extent - 1) * stride + window.spans[index] - size
+            before, _ = _split_padding(max(excess + extra, 0), mode)
+            margins[index] = before, excess - before
     window = replace(window, margins=margins)
     y = convolution.convolve_transposed(x.tensor, weight, window, groups, inputs_first=True)
     return _add_bias(call, x.with_tensor(y))

@@ -1,9 +1,12 @@
-"""TopK, ReverseSequence and NonZero."""
+"""TopK and ReverseSequence, and the ops that select by value, which only a session can run."""
 
 from __future__ import annotations
 
+from typing import NoReturn
+
 import numpy as np
 
+from dunnock.formats.importing.folding import DataDependentError
 from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.formats.operators.indexing import take
@@ -33,12 +36,15 @@ def _reverse_each(call: OpCall) -> Value:
 def _non_zero(call: OpCall) -> Value:
     """Only of a constant. Older exporters write `arange(n)` as `nonzero(ones(n))`."""
     known = call.constant(0)
-    if known is None:
-        raise ValueError("The shape of its result would depend on the data.")
-    return Value.constant(np.argwhere(known).T, "int64")
+    return _select(call) if known is None else Value.constant(np.argwhere(known).T, "int64")
+
+
+def _select(call: OpCall) -> NoReturn:
+    raise DataDependentError("The shape of its result would depend on the data.")
 
 
 CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(("Compress", "NonMaxSuppression", "Unique"), _select),
     "NonZero": _non_zero,
     "ReverseSequence": _reverse_each,
     "TopK": _top_k,

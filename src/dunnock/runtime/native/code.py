@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
 
 from dunnock.compiler.buffers import Home
 from dunnock.compiler.canonical import Canonical, Parameter
@@ -13,9 +15,9 @@ from dunnock.compiler.cpu.program import Program, emit_program
 from dunnock.compiler.cpu.schedule import Mode, Stage
 from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.passes.prologue import Prepared
-from dunnock.graph.types import Rows, Type
+from dunnock.graph.types import Rows
 from dunnock.ops.control import Check
-from dunnock.ops.leaves import Constant
+from dunnock.ops.leaves import Constant, Variable
 from dunnock.runtime.code_cache import cached
 from dunnock.runtime.native import llvm
 
@@ -32,7 +34,7 @@ class Manifest:
     words: BatchWords
     parameters: dict[int, int]
     constants: dict[int, Constant]
-    prepared: dict[int, Type]
+    prepared: dict[int, Prepared]
     checks: list[Check]
     scratch_bytes: int
     row_bytes: int
@@ -50,7 +52,7 @@ class Manifest:
             BatchWords.of(program),
             {word: op.index for word, op in leaves.items() if isinstance(op, Parameter)},
             {word: op for word, op in leaves.items() if isinstance(op, Constant)},
-            {word: op.type for word, op in leaves.items() if isinstance(op, Prepared)},
+            {word: op for word, op in leaves.items() if isinstance(op, Prepared)},
             compiled.checks,
             sizes.get(Home.SCRATCH, 0),
             sum(size for region, size in sizes.items() if isinstance(region, Rows)),
@@ -87,12 +89,30 @@ def emit(program: Program) -> Module:
     return module
 
 
+class LinkedCode(NamedTuple):
+    """Code, the key that finds it in the cache, and what each of its parameters stands for."""
+
+    code: Code
+    key: str
+    parameters: Sequence[Variable | Constant]
+
+
 def code_for(canonical: Canonical) -> Code:
     def build() -> tuple[Manifest, bytes]:
         compiled = compile_graph(canonical.graph(), target=llvm.host())
         return Manifest.of(compiled), llvm.machine_code(str(emit(compiled.program)), llvm.host())
 
-    def load(manifest: Manifest, machine_code: bytes) -> Code:
-        return Code(manifest, llvm.Library(machine_code, FUNCTIONS))
+    return cached(llvm.host(), canonical.key, build, _loaded)
 
-    return cached(llvm.host(), canonical.key, build, load)
+
+def cached_code(key: str) -> Code:
+    """The code of a graph that some process has compiled. Raises `KeyError` if it is gone."""
+
+    def missing() -> NoReturn:
+        raise KeyError(key)
+
+    return cached(llvm.host(), key, missing, _loaded)
+
+
+def _loaded(manifest: Manifest, machine_code: bytes) -> Code:
+    return Code(manifest, llvm.Library(machine_code, FUNCTIONS))

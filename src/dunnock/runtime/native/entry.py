@@ -8,6 +8,8 @@ lock is taken, memory must grow, a check fails), it hands the call back to Pytho
 from __future__ import annotations
 
 import functools
+import operator
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ import numpy as np
 from dunnock.compiler.cpu.program import Word
 from dunnock.compiler.cpu.schedule import THREAD_WORK
 from dunnock.compiler.llvm.builder import (
+    BYTE,
     INT32,
     INT64,
     POINTER,
@@ -88,6 +91,18 @@ class LockUse(NamedTuple):
     writes: bool
 
 
+class Lender(NamedTuple):
+    """A deque of things that one call at a time may use, and its methods."""
+
+    idle: Object
+    borrow: Object
+    give_back: Object
+
+    @classmethod
+    def of(cls, idle: deque[Any]) -> Lender:
+        return cls(Object(idle), Object(idle.pop), Object(idle.append))
+
+
 class CallPlan(NamedTuple):
     """How to make one kind of call. `samples` is -1 if the arguments decide it.
 
@@ -100,9 +115,9 @@ class CallPlan(NamedTuple):
     bindings: list[Binding]
     outputs: list[Output]
     holds: list[LockUse]
-    idle: Object
-    borrow: Object
-    give_back: Object
+    workspaces: Lender
+    scratch: Lender
+    scratch_bytes: int
     measure: int
     prepare: int
     run: int
@@ -191,24 +206,30 @@ class _Record:
 
 
 def _write_entry(code: FunctionBuilder, words: Value, arguments: Value, count: Value) -> None:
-    """A tuple owns a call's objects: those fetched, the workspace, and the outputs."""
+    """A tuple owns a call's objects: those fetched, the workspace, the outputs and the scratch."""
     own = _Record(_Entry, data_of(words))
     python = Python(code, own["api"])
     for _, plan in own.each("plans", CallPlan):
         with code.when(plan.number("arguments").equals(count)):
             fetched, outputs = plan.length("fetches"), plan.length("outputs")
-            owner = python("PyTuple_New", fetched + 1 + outputs)
+            owner = python("PyTuple_New", fetched + outputs + 2)
             with code.when(owner.equals(python.null)):
                 code.finish(python.null)
             objects, result = python.items(owner), code.variable(python.null)
             context = own["api"], plan.address, objects.address
             samples = code.call("fetch", INT64, *context, arguments)
-            with code.when((samples >= 0) & (python("PyObject_Size", plan["idle"]) > 0)):
-                objects[fetched] = idle = python.call(plan["borrow"])
+            workspaces, scratch = (_Record(Lender, plan[x]) for x in ("workspaces", "scratch"))
+            available = (python("PyObject_Size", x["idle"]) > 0 for x in (workspaces, scratch))
+            with code.when(functools.reduce(operator.and_, available, samples >= 0)):
+                objects[fetched] = idle = python.call(workspaces["borrow"])
+                block = objects + (fetched + outputs + 1)
+                block.store(python.call(scratch["borrow"]))
                 frame = data_of(_Record(IdleWorkspace, python.items(idle).address)["frame"])
                 Pointer(frame, INT64)[Word.SAMPLES] = samples
+                _point_at_scratch(python, frame, block.load(), plan.number("scratch_bytes"))
                 made = code.call("make", INT64, *context, frame) > 0
-                python("Py_DecRef", python.call(plan["give_back"], objects + fetched, 1))
+                python("Py_DecRef", python.call(workspaces["give_back"], objects + fetched, 1))
+                python("Py_DecRef", python.call(scratch["give_back"], block, 1))
                 first = objects + (fetched + 1)
                 with code.when(made & plan.has("pack")):
                     result.store(python.call(plan["pack"], first, outputs))
@@ -221,6 +242,13 @@ def _write_entry(code: FunctionBuilder, words: Value, arguments: Value, count: V
             with code.when(~python("PyErr_Occurred").equals(python.null)):
                 code.finish(python.null)
     code.finish(python.call(own["otherwise"], Pointer(arguments, POINTER), count))
+
+
+def _point_at_scratch(python: Python, frame: Value, block: Value, fixed: Value) -> None:
+    """If the block is too small, the arena's size is negative, and `measure` refuses the call."""
+    addresses, start = Pointer(frame, POINTER), Pointer(data_of(block), BYTE)
+    addresses[Word.SCRATCH], addresses[Word.ARENA] = start.address, (start + fixed).address
+    Pointer(frame, INT64)[Word.ARENA_BYTES] = python.shape(block).load() - fixed
 
 
 class _CallEmitter:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,29 +18,51 @@ from dunnock.graph.node import Graph
 from dunnock.graph.types import Array, require
 from dunnock.ops.leaves import Constant, Variable
 from dunnock.runtime.executable import Executable, row_elements
-from dunnock.runtime.native.code import Code, code_for
-from dunnock.runtime.native.workspace import IdleWorkspace, Workspace
+from dunnock.runtime.native.code import Code, LinkedCode, code_for
+from dunnock.runtime.native import llvm
+from dunnock.compiler.cpu.threads import MAXIMUM_THREADS
+from dunnock.runtime.native.workspace import IdleWorkspace, Scratch, Workspace
 from dunnock.runtime.process_group import DistributedBatch
 from dunnock.runtime.variables import versions_of
 from dunnock.system.resources import require_memory
 
 
-class NativeExecutable(Executable):
-    """Each call borrows one of the `idle` workspaces, or makes another."""
+# Arrays that several executables read, and scratch. Each lives while some executable has it.
+_shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
-    def __init__(self, graph: Graph) -> None:
+
+class NativeExecutable(Executable):
+    """Each call borrows one of the `idle` workspaces and a block of `scratch`, or makes another.
+
+    By default all that read one model's weights share their scratch. If the code is given as
+    `linked`, the graph need only have the right inputs and outputs.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        linked: LinkedCode | None = None,
+        scratch: Scratch | None = None,
+        threads: int | None = None,
+    ) -> None:
         super().__init__(graph)
-        canonical = Canonical(_advancing_versions(graph))
-        self.code = self._compile(canonical)
-        manifest = self.code.manifest
-        leaves = {word: canonical.parameters[n] for word, n in manifest.parameters.items()}
+        if linked is None:
+            canonical = Canonical(_advancing_versions(graph))
+            linked = LinkedCode(self._compile(canonical), canonical.key, canonical.parameters)
+        self.linked, self.code, self._threads = linked, linked.code, threads or MAXIMUM_THREADS
+        manifest, parameters, host = self.code.manifest, linked.parameters, llvm.host()
+        leaves = {word: parameters[n] for word, n in manifest.parameters.items()}
         self.bound = {word: _array(op) for word, op in (leaves | manifest.constants).items()}
-        self.bound |= {
-            word: aligned_zeros(t.shape, t.dtype) for word, t in manifest.prepared.items()
-        }
-        versions = [version.array.ctypes.data for version in versions_of(graph.nodes)]
-        self.bound[Word.VERSIONS] = np.array([-1, len(versions), *versions], "int64")
+        for word, op in manifest.prepared.items():
+            key = host, op.work, *(parameters[n] for n in op.parameters)
+            self.bound[word] = _one_of(key, aligned_zeros, op.type.shape, op.type.dtype)
+        versions = versions_of(graph.nodes)
+        addresses = [version.array.ctypes.data for version in versions]
+        self.bound[Word.VERSIONS] = np.array([-1, len(addresses), *addresses], "int64")
         self.idle: deque[IdleWorkspace] = deque()
+        if scratch is None:
+            scratch = _one_of(versions[0], deque) if versions else deque()
+        self.scratch = scratch
         self.elements_per_row = manifest.row_bytes // 4 + row_elements(graph.inputs + graph.outputs)
 
     def _compile(self, canonical: Canonical) -> Code:
@@ -55,9 +79,10 @@ class NativeExecutable(Executable):
             idle = self.idle.pop()
         except IndexError:
             addresses = {word: array.ctypes.data for word, array in self.bound.items()}
-            idle = IdleWorkspace.of(Workspace(self.code, addresses))
-        idle.workspace.prepare(batch, [*arguments, *outputs], size)
-        fault = self._start(idle.workspace, batch)
+            idle = IdleWorkspace.of(Workspace(self.code, addresses, self._threads))
+        with idle.workspace.borrowing(self.scratch):
+            idle.workspace.prepare(batch, [*arguments, *outputs], size)
+            fault = self._start(idle.workspace, batch)
         self.idle.append(idle)
         if fault:
             self.explain_failure(self.code.manifest.checks[-fault], batch, arguments)
@@ -76,9 +101,17 @@ def _advancing_versions(graph: Graph) -> Graph:
     return Graph(graph.inputs, graph.outputs, graph.updates + counts) if counts else graph
 
 
+def _one_of(key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
+    """What another executable made under this key, or else a new one."""
+    found = _shared.get(key)
+    return _shared.setdefault(key, make(*arguments)) if found is None else found
+
+
 def _array(op: Variable | Constant) -> Array:
     if isinstance(op, Constant):
-        return op.array.copy() if op.type.row_size == 1 else aligned_copy(op.array, op.type.dtype)
+        if op.type.row_size == 1:
+            return op.array.copy()
+        return _one_of(op, aligned_copy, op.array, op.type.dtype)
     if not isinstance(op.storage.array, np.ndarray):
         raise ValueError(
             "Code for the CPU can't read a model whose weights are on the GPU. Give both the same "

@@ -1,9 +1,11 @@
-"""The memory that one call at a time borrows: a frame, and the scratch that it points to."""
+"""The memory that one call at a time borrows: a frame, and a block of scratch to point it at."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,23 +23,45 @@ from dunnock.system.resources import LARGE_BYTES, require_memory
 
 # The cost, in units of work, of adding one element of another core's partial result.
 _MERGE_WORK = 24
+_NO_BYTES = aligned_zeros((0,), "uint8")
 _OfFrame = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 
 
+# Blocks of bytes that no call is using. Any executable can use any block that is large enough: its
+# fixed scratch comes first, and the rest is the arena.
+Scratch = deque[Array]
+
+
 class Workspace:
-    def __init__(self, code: Code, addresses: Mapping[int, int]) -> None:
+    def __init__(self, code: Code, addresses: Mapping[int, int], threads: int) -> None:
         """`addresses` are those of the variables and constants, by their words in the frame."""
         self._manifest = manifest = code.manifest
         self._measure, self._prepare, self._run = (_OfFrame(code.library[f]) for f in FUNCTIONS)
         self.frame = frame = aligned_zeros((manifest.words.end,), "int64")
         self._address = frame.ctypes.data
-        self._scratch = aligned_zeros((manifest.scratch_bytes,), "uint8")
-        self._arena = aligned_zeros((0,), "uint8")
+        self._block = _NO_BYTES
         frame[list(addresses)] = list(addresses.values())
-        frame[Word.SCRATCH], frame[Word.POOL] = self._scratch.ctypes.data, pool.address
+        frame[Word.POOL], frame[manifest.words.most_threads] = pool.address, threads
         frame[Word.SHARD_WORK] = (
             THREAD_WORK * manifest.sharded_stages + _MERGE_WORK * manifest.merged_elements
         )
+
+    @contextlib.contextmanager
+    def borrowing(self, scratch: Scratch) -> Iterator[None]:
+        try:
+            self._use(scratch.pop())
+        except IndexError:
+            self._use(_NO_BYTES)
+        try:
+            yield
+        finally:
+            scratch.append(self._block)
+            self._block = _NO_BYTES
+
+    def _use(self, block: Array) -> None:
+        frame, fixed, address = self.frame, self._manifest.scratch_bytes, block.ctypes.data
+        self._block, frame[Word.SCRATCH] = block, address
+        frame[Word.ARENA], frame[Word.ARENA_BYTES] = address + fixed, block.size - fixed
 
     def prepare(self, batch: Batch, arrays: Sequence[Array], unwritten_bytes: int) -> None:
         """Point the frame at a call's inputs and outputs, and make room for its batch."""
@@ -54,9 +78,9 @@ class Workspace:
             frame[word + 1] = batch.whole.size(rows) - batch.size(rows)
             frame[word + 2] = batch.first_row(rows)
         while not self._measure(self._address):
-            if (needed := int(frame[Word.NEEDED_BYTES])) > self._arena.size:
+            if (needed := int(frame[Word.NEEDED_BYTES])) > frame[Word.ARENA_BYTES]:
                 self._grow(needed, unwritten_bytes)
-            elif pool.threads == frame[Word.THREADS]:
+            elif min(pool.threads, frame[words.most_threads]) == frame[Word.THREADS]:
                 pool.start()
         self._prepare(self._address)
         for word in words.rows.values():  # A call from a plan is always on a whole batch.
@@ -64,12 +88,10 @@ class Workspace:
 
     def _grow(self, needed: int, unwritten_bytes: int) -> None:
         # Some room to spare, since the next batch of sequences may be a little longer.
-        size = needed + min(needed // 4, LARGE_BYTES)
-        self.frame[Word.ARENA_BYTES] = 0
-        self._arena = aligned_zeros((0,), "uint8")  # Free the old arena first, to make room.
+        size = self._manifest.scratch_bytes + needed + min(needed // 4, LARGE_BYTES)
+        self._use(_NO_BYTES)  # Free the old block first, to make room.
         require_memory(size + unwritten_bytes)
-        self._arena = aligned_zeros((size,), "uint8")
-        self.frame[[Word.ARENA, Word.ARENA_BYTES]] = self._arena.ctypes.data, size
+        self._use(aligned_zeros((size,), "uint8"))
 
     def run(self) -> int:
         """Run the prepared call, and give its fault code."""
@@ -77,12 +99,13 @@ class Workspace:
 
     def run_in_segments(self, group: ProcessGroup) -> int:
         """As `run`, with an MPI all-reduce of the partial results after each segment."""
+        arena = self._block[self._manifest.scratch_bytes :]
         for number, partials in enumerate(self._manifest.segments, 1):
             self.frame[Word.SEGMENT] = number
             if fault := self.run():
                 break
             for (dtype, function), spans in partials.items():
-                group.all_reduce([self._arena[span].view(dtype) for span in spans], function)
+                group.all_reduce([arena[span].view(dtype) for span in spans], function)
         self.frame[Word.SEGMENT] = 0
         return fault
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -120,6 +121,7 @@ class OnnxGraph:
         self.file, self.opset = file, opsets.get("", OLDEST_OPSET)
         self.inputs = [str(x.name) for x in proto.input]
         self.outputs = [str(y.name) for y in proto.output]
+        self.output_ports = [*map(Port.of, proto.output)]
         self.nodes = [OnnxNode(node, file, opsets) for node in proto.node]
         self.stored: dict[str, Any] = {}
         for tensor in proto.initializer:
@@ -133,6 +135,15 @@ class OnnxGraph:
         if name not in self._read:
             self._read[name] = Initializer(str(name), self.file.arrays.read(self.stored[name]))
         return self._read[name]
+
+    def part(self, nodes: Sequence[OnnxNode], outer: OnnxGraph | None = None) -> OnnxGraph:
+        """A graph of `nodes`, with the tensors that they read from this one or from an `outer` one."""
+        part, reads = copy.copy(self), set[str]().union(*(node.reads for node in nodes))
+        owners = {name: x for x in (outer, self) if x for name in x.stored.keys() & reads}
+        part.nodes, part._read = list(nodes), {n: x.tensor(n) for n, x in owners.items()}
+        part.stored = {name: owner.stored[name] for name, owner in owners.items()}
+        part.element_types = {name: tensor.data_type for name, tensor in part.stored.items()}
+        return part
 
     def all_nodes(self) -> Iterator[OnnxNode]:
         """Its nodes, and those of the graphs inside them."""

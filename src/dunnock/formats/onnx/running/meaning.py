@@ -1,0 +1,72 @@
+"""The converters, held to the file's own meaning at every size of the open axes.
+
+A model may take liberties that a session may not, since it gives each sample its own run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from dunnock.formats.importing.calls import Entry, OpCall, Pairwise
+from dunnock.formats.importing.extents import varies
+from dunnock.formats.importing.values import Value, as_number, elementwise
+from dunnock.formats.operators import arithmetic
+from dunnock.formats.operators.signals import DRAWS
+from dunnock.formats.operators.table import convert
+from dunnock.formats.rows import with_common_rows
+from dunnock.graph.types import Steps, require
+from dunnock.ops import control, shapes
+from dunnock.ops.tensor import Tensor
+
+
+class LiteralConverter:
+    """Refuses what would differ at some size. `longest` has the lengths that the rest allows."""
+
+    def __init__(self, has_batch: bool) -> None:
+        self._has_batch = has_batch
+        self.longest: dict[Steps, int] = {}
+
+    def __call__(self, call: OpCall) -> Entry | Sequence[Entry]:
+        op_type = call.node.op_type
+        if op_type == "Squeeze" and not call.has(1) and "axes" not in call.unread:
+            require(not any(map(varies, call.x.shape)), "It would drop an open axis of size 1.")
+        if op_type in ("Gather", "GatherND"):
+            _check_times(call)
+        y = convert(call)
+        if not isinstance(y, Value | Pairwise):
+            return y
+        if op_type in arithmetic.CONVERTERS or op_type == "Expand":
+            for x in call.operands[: 1 if op_type in ("Expand", "CastLike") else None]:
+                pairs = zip(_shape(x)[::-1], y.shape[::-1], strict=False)
+                stretched = any(varies(new) and not varies(old) and old != 1 for old, new in pairs)
+                require(not stretched, "A fixed axis meets an open one.")
+        if op_type == "Slice":  # `table[:time]` stops at the table's end.
+            for old, new in zip(_shape(call.entry(0)), y.shape, strict=True):
+                if isinstance(new, Steps) and not varies(old):
+                    self.longest[new] = min(self.longest.get(new, old), old)
+        if op_type in DRAWS and self._has_batch and isinstance(y, Value):
+            require(y.batch is not None, "All the samples must share its draws.")
+        return y
+
+
+def _shape(x: Entry | None) -> tuple[Any, ...]:
+    return x.shape if isinstance(x, Value | Pairwise) else ()
+
+
+def _check_times(call: OpCall) -> None:
+    """An index past the end of a sequence is an error, where our own op would read zeros."""
+    x, is_plain = call.entry(0), call.node.op_type == "Gather"
+    if not isinstance(x, Value) or x.time is None:
+        return
+    known = call.constant(1)
+    if known is not None and ((known == 0) | (known == -1)).all():
+        return
+    require(is_plain, "Its indices into an open axis can't be checked.")
+    if x.axis(call.get("axis", 0)) == x.time:
+        call.operands = [x, elementwise(_within, call.value(1), as_number(x.shape[x.time]))]
+
+
+def _within(ids: Tensor, count: Tensor) -> Tensor:
+    ids, count = shapes.broadcast_arrays(*with_common_rows(ids, count))
+    return control.check(ids, (ids >= -count) & (ids < count), "The index {} is out of range")
