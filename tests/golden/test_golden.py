@@ -11,7 +11,7 @@ from support import assert_agrees
 
 import dunnock as dn
 from dunnock.formats import serialize
-from dunnock.ops.elementwise import DEFINITIONS, Elementwise, Mark
+from dunnock.ops.elementwise import DEFINITIONS, Elementwise
 
 FILES = sorted(cases.FOLDER.glob("version-*/*.safetensors"))
 MODELS = [path for path in FILES if path.stem.startswith("model-")]

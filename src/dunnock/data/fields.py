@@ -81,6 +81,41 @@ class OneSequence(Field):
         return Ragged.from_values(steps, [len(steps)])
 
 
+class _InOrder(np.ndarray):
+    """An array whose axes are known to be in the model's order. Its batches keep the class."""
+
+
+@dataclass(frozen=True)
+class Reordered(Field):
+    """An input whose axes came from a file in another order. An array that fits both is refused."""
+
+    order: tuple[int, ...]  # The file's axis for each of ours.
+    declared: tuple[int, ...]  # The file's extents, with 0 for an open one.
+
+    def read(self, value: Any) -> Data:
+        data = super().read(value)
+        shape = () if isinstance(value, _InOrder | LazyRows) else getattr(value, "shape", ())
+        if len(shape) == len(self.order):
+            fits = all(extent in (0, n) for extent, n in zip(self.declared, shape, strict=True))
+            if fits and any(shape[a] > 1 for a, source in enumerate(self.order) if a != source):
+                raise ShapeError(
+                    f"The shape {tuple(shape)} of {self.name} fits both the model's order of axes "
+                    f"and that of the file that it came from. Pass a list of samples: `list(x)`, "
+                    f"or `list(x.transpose{self.order})` if x is as the file takes it."
+                )
+        return data.view(_InOrder) if isinstance(data, np.ndarray) else data
+
+    @classmethod
+    def of(cls, field: Field, order: tuple[int, ...], declared: tuple[int, ...]) -> Field:
+        """`field` itself, if no array of its shape could fit the file's."""
+        rows = (0, 0) if isinstance(field.type.rows, Steps) else (0,)
+        own = (*rows, *field.type.row_shape)
+        pairs = zip(own, declared, strict=False)
+        if len(own) == len(declared) and all(a == b or 0 in (a, b) for a, b in pairs):
+            return cls(field.name, field.type, order, declared)
+        return field
+
+
 def _format_shape(*extents: object) -> str:
     return f"({extents[0]},)" if len(extents) == 1 else f"({', '.join(map(str, extents))})"
 

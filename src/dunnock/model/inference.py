@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dunnock.data.fields import Field
+from dunnock.data.fields import Field, Reordered
+from dunnock.formats.serialize import decode
 from dunnock.graph import tree
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph
@@ -33,14 +34,16 @@ from dunnock.system.locks import all_of
 
 class Inference:
     def __init__(
-        self, blueprint: Blueprint, weights: Variables, draws: Draws, backend: str
+        self,
+        blueprint: Blueprint,
+        weights: Variables,
+        draws: Draws,
+        backend: str,
+        file_axes: Mapping[str, Any] | None = None,
     ) -> None:
         self.blueprint, self.weights, self.draws, self.backend = blueprint, weights, draws, backend
         self.fields = tuple(
-            Field(
-                "the input" if name is None else f"input {name!r}",
-                input_type(declared, name, blueprint.dtype),
-            )
+            _field(name, input_type(declared, name, blueprint.dtype), file_axes or {})
             for name, declared in declared_inputs(blueprint).items()
         )
         # The graph may read other models' weights too.
@@ -137,6 +140,13 @@ class Inference:
 
     def _activations(self, _: Edits, *inputs: Tensor) -> Traced:
         return self.draws.traced(self.apply(inputs).layers)
+
+
+def _field(name: str | None, type: Type, file_axes: Mapping[str, Any]) -> Field:
+    field = Field("the input" if name is None else f"input {name!r}", type)
+    if moved := file_axes.get(name or ""):
+        return Reordered.of(field, *decode(moved, tuple[tuple[int, ...], tuple[int, ...]]))
+    return field
 
 
 def one_row(field: Field) -> Field:

@@ -36,7 +36,8 @@ def load(
 
     For an ONNX file, `example` is a feed as ONNX Runtime takes it, which fixes the sizes and the
     settings that can't stay open. `outputs` names the values to keep, inner ones too.
-    `train_constants=True` makes weights of the float tensors in its `Constant` nodes.
+    A stored tensor is trained if the graph uses it as a weight; with `train_constants=True`, every
+    float tensor but a scalar is.
     """
     for_onnx = {"example": example, "outputs": outputs, "train_constants": train_constants or None}
     record = read_model(path, weights=weights, scale=scale, seed=seed, **for_onnx)

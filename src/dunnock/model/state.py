@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from dunnock.graph.types import require
 from dunnock.model.gradients import pullback
 from dunnock.model.inference import Inference
 from dunnock.network import scaling
-from dunnock.network.blueprint import Blueprint, Record
+from dunnock.network.blueprint import FILE_AXES, Blueprint, Record
 from dunnock.ops.random import key_from, mix, random_seed
 from dunnock.runtime.backends import backend_named
 from dunnock.runtime.draws import Draws
@@ -33,12 +34,16 @@ class ModelState:
         self.draws = Draws(mix(self.key, 0), self.runner.allocate)
         self.reseed(random_seed(record.seed))
         self.seed_was_given = self._blueprint_is_fixed = False
+        self._file_axes = record.metadata.get(FILE_AXES, {})
+        require(isinstance(self._file_axes, dict), f"Its metadata {FILE_AXES!r} isn't a dict.")
         self._use(record.blueprint)
 
     def _use(self, blueprint: Blueprint) -> None:
         blueprint.name_origins()
         self.blueprint = blueprint
-        self.inference = Inference(blueprint, self.weights, self.draws, self.backend)
+        self.inference = Inference(
+            blueprint, self.weights, self.draws, self.backend, self._file_axes
+        )
         self.backward = pullback(self.inference, with_weights=True)
         self.input_gradient = pullback(self.inference, with_weights=False)
 

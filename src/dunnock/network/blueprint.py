@@ -18,6 +18,9 @@ from dunnock.network.float_types import in_float_type
 from dunnock.ops import leaves
 from dunnock.ops.quantization import is_quantized
 
+# In a model's metadata: for each input whose axes an import moved, their order and extents before.
+FILE_AXES = "file_axes"
+
 
 @dataclass(frozen=True)
 class Weight:

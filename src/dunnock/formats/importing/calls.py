@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -18,12 +18,23 @@ from dunnock.ops.tensor import Tensor
 # A limit on the elements that an import allocates for ranges and tables, beyond twice those that
 # the file stores. Without it, a tiny file could exhaust memory.
 MAXIMUM_GENERATED = 2**24
+# A limit on the nodes that one trace converts, where a loop or a function repeats its own.
+MAXIMUM_CONVERSIONS = 100_000
 REQUIRED: Any = object()
 ONLY_ATTENTION = (
     "It would pair the time axis with itself, which only attention with causal and padding masks "
     "can do. Give the length a fixed size."
 )
 _RESHAPING = {"Reshape", "Flatten", "If", "Loop", "Scan"}
+
+
+class TooLargeError(ValueError):
+    """A graph that would take too long to import, whichever way its axes are read."""
+
+
+def require_few(conversions: int) -> None:
+    if conversions > MAXIMUM_CONVERSIONS:
+        raise TooLargeError(f"Unrolled, it has too many nodes: over {MAXIMUM_CONVERSIONS:,}.")
 
 
 @dataclass(eq=False)
@@ -84,6 +95,9 @@ class Subgraph(Protocol):
     @property
     def outputs(self) -> Sequence[str]: ...
 
+    def condition_only(self) -> Subgraph:
+        """A Loop's body without what its condition doesn't need. Other states pass unchanged."""
+
     def __call__(self, inputs: Sequence[Entry]) -> list[Entry]: ...
 
 
@@ -104,13 +118,13 @@ class Context:
     inputs: Sequence[Tensor] = ()
     batch_size: int | None = None  # The file's, where it is fixed and we let it vary.
     shortest: int = 1  # The fewest steps that the graph is meant for.
-    frozen: Sequence[str] = ()
+    frozen: Collection[str] = ()
     # Gives the tensor of a weight that is stored elsewhere, with its axes in some order.
     hold: Callable[[Initializer, tuple[int, ...]], Tensor] | None = None
     allowance: float = MAXIMUM_GENERATED
 
     def __post_init__(self) -> None:
-        self.looping = False
+        self.looping, self.conversions = False, 0
         self.layouts = {x.rows: None for x in self.inputs if isinstance(x.rows, Steps)}
         self.weights: dict[str, ImportedWeight] = {}
         self.layers: dict[str, tuple[str, Tensor]] = {}
@@ -120,6 +134,10 @@ class Context:
         """Count an array against the import's budget, before making it at a declared size."""
         self.allowance -= max(elements, 0)
         require(self.allowance >= 0, f"It asks for {elements:,} values that the file doesn't hold.")
+
+    def count(self, conversions: int = 1) -> None:
+        self.conversions += conversions
+        require_few(self.conversions)
 
     def along_time(self, x: Value, axis: int) -> Value:
         """`x` as sequences. Making them from a fixed axis takes a table of its positions."""

@@ -35,7 +35,9 @@ class Placement(NamedTuple):
     name: str
     batch: int | None
     time: int | None
-    merged: bool = False  # The two are one axis, the first.
+    # In the file, the axis `first_merged` and the `merged` that follow it are one.
+    merged: int = 0
+    first_merged: int = 0
 
     def order(self, rank: int) -> list[int]:
         """The file's axis for each of the model's `rank`, but for a batch that the file lacks."""

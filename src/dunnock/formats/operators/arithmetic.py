@@ -146,6 +146,19 @@ def _mod(call: OpCall) -> Value:
     return _variadic(call, ops.fmod if call.get("fmod", 0) else ops.remainder)
 
 
+def _shift(call: OpCall) -> Value:
+    """A shift by a negative amount, or by the type's width or more, leaves only the sign."""
+    left, width = call.choice("direction", "LEFT", "RIGHT") == "LEFT", np.iinfo(call.x.dtype).bits
+    shift = bitwise.bitwise_left_shift if left else bitwise.bitwise_right_shift
+
+    def shifted(x: Tensor, places: Tensor) -> Tensor:
+        inside = (places >= 0) & (places < width)
+        sign = 0 if left else ops.where(x < 0, -1, 0)
+        return ops.where(inside, shift(x, ops.where(inside, places, 0)), sign).astype(x.dtype)
+
+    return elementwise(shifted, *call.values)
+
+
 def _power(call: OpCall) -> Value:
     x, exponent = call.x, call.constant(1)
     if exponent is not None and exponent.size == 1:
@@ -236,6 +249,7 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(UNARY, _unary),
     **dict.fromkeys(_ARITHMETIC, lambda call: _variadic(call, _ARITHMETIC[call.node.op_type])),
     **dict.fromkeys(_LOGIC, lambda call: elementwise(_LOGIC[call.node.op_type], *call.values)),
+    "BitShift": _shift,
     "Cast": _cast,
     "CastLike": _cast,
     "Clip": _clip,

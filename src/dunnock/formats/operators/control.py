@@ -8,7 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from dunnock.formats.importing import folding
-from dunnock.formats.importing.calls import Context, Converter, Entry, OpCall, Subgraph
+from dunnock.formats.importing.calls import (
+    MAXIMUM_CONVERSIONS,
+    Context,
+    Converter,
+    Entry,
+    OpCall,
+    Subgraph,
+    TooLargeError,
+)
 from dunnock.formats.importing.values import Value, elementwise, joined
 from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.types import Steps, require
@@ -44,13 +52,15 @@ def _loop(call: OpCall) -> list[Entry]:
         return _loop_over_time(call, body, count, going, [*map(context.value, carried)])
     require(count is None or isinstance(count, int), "It can't run once for each sample.")
     emitted: list[list[Value]] = [[] for _ in body.outputs[1 + len(carried) :]]
+    start = context.conversions
     for trip in itertools.count() if count is None else range(count):
         known = folding.constant_value(going.tensor)
         if known is not None and not known.all():
             break
         if known is None and (emitted or count is None or count > _MAXIMUM_TRIPS):
             raise ValueError("Its number of trips must be known at import, but depends on data.")
-        require(trip < _MAXIMUM_TRIPS, f"It makes more than {_MAXIMUM_TRIPS:,} trips.")
+        if trip == 1:
+            _require_few_trips(call, count, going, carried, context.conversions - start)
         again, *results = body([Value.constant(trip, "int64"), going, *carried])
         for parts, y in zip(emitted, results[len(carried) :], strict=True):
             parts.append(context.value(y).unsqueezed(0))
@@ -61,6 +71,27 @@ def _loop(call: OpCall) -> list[Entry]:
         carried = results[: len(carried)]
     require(all(emitted), "It makes no trips, so the shape of what it collects is unknown.")
     return [*carried, *(joined(parts, 0) for parts in emitted)]
+
+
+def _require_few_trips(
+    call: OpCall, count: int | None, going: Value, carried: list[Entry], cost: int
+) -> None:
+    """After one trip, which took `cost` conversions: refuse now what would be refused later."""
+    context, spent = call.context, call.context.conversions
+    most = min(1 + (MAXIMUM_CONVERSIONS - spent) // cost, _MAXIMUM_TRIPS)
+    if count is not None and count <= most:
+        return
+    body = call.get("body").condition_only()
+    for trip in range(1, most + 1) if call.has(1) else ():
+        known = folding.constant_value(going.tensor)
+        if known is None:
+            break
+        if not known.all():
+            context.conversions = spent
+            return
+        again, *carried = body([Value.constant(trip, "int64"), going, *carried])
+        going = context.value(again)
+    raise TooLargeError(f"It makes more than {most:,} trips, which are too many to unroll.")
 
 
 def _loop_over_time(

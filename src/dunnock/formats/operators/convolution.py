@@ -7,6 +7,7 @@ from dataclasses import replace
 from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.formats.operators.padding import without_padding
+from dunnock.formats.operators.reductions import total
 from dunnock.graph.types import Shape, require
 from dunnock.ops import arithmetic, convolution
 from dunnock.ops.convolution import Window
@@ -58,6 +59,20 @@ def _with_ceil_mode(call: OpCall, window: Window) -> Window:
         overhang = (span - before - call.x.extent(2 + index) - after) % stride if stride > 1 else 0
         if after + overhang < span:
             margins[index] = before, after + overhang
+    return replace(window, margins=margins)
+
+
+def _pool_window(call: OpCall) -> Window:
+    """ONNX Runtime gives one window to an input that falls short of it by less than a stride."""
+    window = _auto_padded(call, call.get("kernel_shape"))
+    if call.get("ceil_mode", 0):
+        return window
+    margins = list(window.margins)
+    for index, (before, after) in enumerate(window.margins):
+        if isinstance(extent := call.x.shape[2 + index], int):
+            lacking = window.spans[index] - before - extent - after
+            if 0 < lacking < window.strides[index]:
+                margins[index] = before, after + lacking
     return replace(window, margins=margins)
 
 
@@ -126,13 +141,13 @@ def _convolve_transposed(call: OpCall) -> Value:
 def _max_pool(call: OpCall) -> Value:
     call.get("storage_order", 0)  # It concerns only the indices, which are refused if used.
     x = _channels_last(call.x)
-    window = _with_ceil_mode(call, _auto_padded(call, call.get("kernel_shape")))
+    window = _with_ceil_mode(call, _pool_window(call))
     floats = x.tensor if x.tensor.is_float else x.tensor.astype(call.context.dtype)
     return x.with_tensor(convolution.max_pool(floats, window).astype(x.dtype))
 
 
 def _average_pool(call: OpCall) -> Value:
-    x, padded = _channels_last(call.x), _auto_padded(call, call.get("kernel_shape"))
+    x, padded = _channels_last(call.x), _pool_window(call)
     window, counted = _with_ceil_mode(call, padded), [(0, 0)] * len(padded.sizes)
     if call.get("count_include_pad", 0):
         counted = list(padded.margins)  # What `ceil_mode` adds is never counted.
@@ -145,9 +160,23 @@ def _average_pool(call: OpCall) -> Value:
     return x.with_tensor(sums / convolution.pool_divisor(x.tensor, window, counted))
 
 
+def _norm_pool(call: OpCall) -> Value:
+    x, p = _channels_last(call.x), call.get("p", 2)
+    require(p > 0, f"It can't take a norm of order {p}.")
+    powers = x.with_tensor(abs(x.tensor) ** p)
+    if call.node.op_type == "GlobalLpPool":
+        sums = total(powers, range(2, x.ndim))
+    else:
+        window = _with_ceil_mode(call, _pool_window(call))
+        sums = x.with_tensor(convolution.sum_pool(powers.tensor, window))
+    return sums.with_tensor(sums.tensor ** (1 / p))
+
+
 CONVERTERS: dict[str, Converter] = {
     "AveragePool": _average_pool,
     "Conv": _convolve,
     "ConvTranspose": _convolve_transposed,
+    "GlobalLpPool": _norm_pool,
+    "LpPool": _norm_pool,
     "MaxPool": _max_pool,
 }

@@ -81,7 +81,21 @@ def _at(table: Tensor, ids: Tensor, axis: int) -> Tensor:
     return indexing.Take(axis)(table, from_start(ids, table.shape[axis]))
 
 
+def require_index_for_each_row(call: OpCall) -> None:
+    """The indices of GatherElements and ScatterElements don't broadcast: fewer mean fewer rows."""
+    x, ids = call.x, call.value(1)
+    require(x.ndim == ids.ndim, "Its inputs differ in rank.")
+    for axis in {x.batch, x.time} - {None}:
+        assert axis is not None
+        spelled = axis == x.batch and not x.is_merged and ids.shape[axis] == call.context.batch_size
+        require(
+            spelled or ids.shape[axis] == x.shape[axis],
+            f"Its indices {ids.shape} cover only a part of the batch or time axis of {x.shape}.",
+        )
+
+
 def _gather_elements(call: OpCall) -> Value:
+    require_index_for_each_row(call)
     x, indices = aligned(*call.values)
     table, ids = with_common_rows(x.tensor, indices.tensor)
     position = x.with_tensor(table).position(call.get("axis", 0))

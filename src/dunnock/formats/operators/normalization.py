@@ -28,8 +28,8 @@ def _standardised(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value,
     return elementwise(arithmetic.multiply, deviations, gain), centre, gain
 
 
-def _scaled_by_channel(call: OpCall, x: Value) -> Value:
-    weight, bias = (_per_channel(x, call.value(index)) for index in (1, 2))
+def _scaled_by_channel(x: Value, weight: Value, bias: Value) -> Value:
+    weight, bias = _per_channel(x, weight), _per_channel(x, bias)
     return elementwise(lambda x, weight, bias: x * weight + bias, x, weight, bias)
 
 
@@ -88,6 +88,13 @@ def _group_norm(call: OpCall) -> Value:
     groups = call.get("num_groups") if call.node.op_type == "GroupNormalization" else x.extent(1)
     weight, bias = call.value(1), call.value(2)
     require(groups > 0 and x.extent(1) % groups == 0, f"It can't have {groups} groups.")
+    if call.context.opset < 21 and weight.shape == bias.shape == (groups,) != x.shape[1:2]:
+        # Until opset 21, GroupNormalization had a scale and a bias for each group.
+        size = x.extent(1) // groups
+        weight, bias = (
+            each.with_tensor(shapes.repeat(each.tensor, size, each.position(0)))
+            for each in (weight, bias)
+        )
     # The usual case: the tensor's first axis is the samples, or their steps.
     leading = (0 in x.fixed) + bool(x.tensor.rows) == 1 and x.time != 0
     leading &= x.time is not None or not isinstance(x.tensor.rows, Steps)
@@ -102,7 +109,7 @@ def _group_norm(call: OpCall) -> Value:
         )
     grouped = reshaped(x, shapes.replaced(x.shape, 1, groups, fixed_size(x.shape[1:2]) // groups))
     y, _, _ = _standardised(grouped, range(2, grouped.ndim), epsilon)
-    return _scaled_by_channel(call, reshaped(y, x.shape))
+    return _scaled_by_channel(reshaped(y, x.shape), weight, bias)
 
 
 def _unit_norm(call: OpCall) -> Value:

@@ -67,8 +67,12 @@ def _matmul(call: OpCall) -> Value:
 
 def _gemm(call: OpCall) -> Value:
     flipped, alpha, beta = call.get("transB", 0), call.get("alpha", 1.0), call.get("beta", 1.0)
-    terms = ["km" if call.get("transA", 0) else "mk", "nk" if flipped else "kn"]
-    y = _contract(terms, "mn", [call.x, call.value(1, (1, 0) if flipped else None)])
+    require(call.x.ndim, "It takes no scalars.")
+    stacked = _STACKED[: max(call.x.ndim - 2, 0)]
+    rows = "m" if call.x.ndim > 1 else ""
+    left = stacked + (f"k{rows}" if call.get("transA", 0) else f"{rows}k")
+    operands = [call.x, call.value(1, (1, 0) if flipped else None)]
+    y = _contract([left, "nk" if flipped else "kn"], f"{stacked}{rows}n", operands)
     y = _scaled(y, alpha)
     if not call.has(2):
         return y

@@ -118,13 +118,18 @@ def _extreme_position(call: OpCall) -> Value:
     return y if call.get("keepdims", 1) else y.squeezed(axis)
 
 
-def _softmax(call: OpCall) -> Value:
-    x, in_logs = call.x, call.node.op_type == "LogSoftmax"
-    old = call.context.opset < 13  # These flatten all the axes from theirs on.
+def _along_one_axis(call: OpCall) -> tuple[Value, int]:
+    """The operand of a softmax or a hardmax, and its axis."""
+    x, old = call.x, call.context.opset < 13  # These flatten all the axes from theirs on.
     axis = x.axis(call.get("axis", 1 if old else -1))
     if old and axis < x.ndim - 1:
         require(set(range(axis, x.ndim)) <= set(x.fixed), "It flattens the batch or time axis.")
         x = reshaped(x, (*x.shape[:axis], fixed_size(x.shape[axis:])))
+    return x, axis
+
+
+def _softmax(call: OpCall) -> Value:
+    (x, axis), in_logs = _along_one_axis(call), call.node.op_type == "LogSoftmax"
     if axis in x.fixed and not in_logs:
         y = x.with_tensor(activations.softmax(x.tensor, x.position(axis)))
     else:
@@ -136,11 +141,12 @@ def _softmax(call: OpCall) -> Value:
 
 
 def _hardmax(call: OpCall) -> Value:
-    require(call.context.opset >= 13, "It needs opset 13 or later.")
-    x = call.x.axes_last(call.get("axis", -1))
+    x, axis = _along_one_axis(call)
+    x = x.axes_last(axis)
     call.context.spend(count := x.tensor.shape[-1])
     chosen = x.tensor.argmax(-1, keepdims=True) == leaves.iota(count)
-    return x.with_tensor(chosen.astype(x.dtype))
+    y = x.with_tensor(chosen.astype(x.dtype))
+    return y if y.ndim == call.x.ndim else reshaped(y, call.x.shape)
 
 
 def _running(call: OpCall) -> Value:

@@ -19,7 +19,7 @@ from dunnock.formats.importing.values import (
     part,
     reshaped,
 )
-from dunnock.formats.operators.indexing import from_start, take
+from dunnock.formats.operators.indexing import from_start, require_index_for_each_row, take
 from dunnock.formats.rows import with_common_rows
 from dunnock.graph.types import NUMBERS, require
 from dunnock.ops import aggregates, arithmetic, indexing, leaves, reductions, shapes
@@ -68,7 +68,8 @@ def _scattered(table: Tensor, ids: Tensor, updates: Tensor, reduction: str) -> T
 def _scatter_elements(call: OpCall) -> Value:
     (x, ids, updates), reduction = call.values, call.choice("reduction", *_COMBINE)
     axis = x.axis(call.get("axis", 0))
-    require(x.ndim == ids.ndim == updates.ndim, "Its inputs differ in rank.")
+    require(ids.ndim == updates.ndim, "Its inputs differ in rank.")
+    require_index_for_each_row(call)
     block = x
     for other in set(x.fixed) & set(ids.fixed) - {axis, x.batch}:
         block = part(block, other, 0, ids.extent(other))

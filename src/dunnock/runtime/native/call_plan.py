@@ -179,7 +179,7 @@ class _Planner:
         [place], rows = self._places[id(value)], field.type.rows
         if isinstance(field, OneSequence):
             return self._read_steps(field, place, value)
-        if type(data) not in (np.ndarray, Ragged):
+        if not isinstance(data, np.ndarray) and type(data) is not Ragged:
             raise _UnplannableError
         if type(value) is np.ndarray:
             self._test(place, value, rows, counts=bool(rows))

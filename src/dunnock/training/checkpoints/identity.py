@@ -15,6 +15,7 @@ from dunnock.system.version import VERSION
 from dunnock.training.checkpoints.probe import LONGEST_PROBE, SHORTEST_PROBE, probe_length, response
 
 _TOLERANCE = 1e-6
+WEIGHTS_BY_USE = "weights by use"  # The checkpoints that lack this key may need `upgraded`.
 
 
 def identity(blueprint: Blueprint, *, probed: bool) -> dict[str, Any]:
@@ -27,6 +28,7 @@ def identity(blueprint: Blueprint, *, probed: bool) -> dict[str, Any]:
         "layer names": list(blueprint.layer_nodes),
         "made": places(blueprint.weight_nodes),
         "release": VERSION,
+        WEIGHTS_BY_USE: True,
         "steps": steps,
         "response": response(blueprint, steps) if probed else [],
     }

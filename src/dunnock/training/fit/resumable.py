@@ -17,6 +17,7 @@ from dunnock.system.files import PathLike
 from dunnock.training.checkpoints import contents
 from dunnock.training.checkpoints.contents import Saved
 from dunnock.training.checkpoints.identity import constants_of
+from dunnock.training.checkpoints.upgrading import upgraded
 from dunnock.training.fit.data_identity import SAMPLES, DataIdentity
 from dunnock.training.fit.epochs import Fitting
 from dunnock.training.fit.history import History
@@ -96,9 +97,10 @@ class Resumable(abc.ABC):
         """A checkpoint that is known to fit."""
 
         def read() -> Any:
-            with read_archive(path, self._checkpoint_kind) as saved:
-                self._checked(Saved(*saved))
-            return saved
+            with read_archive(path, self._checkpoint_kind) as stored:
+                saved = upgraded(Saved(*stored), self.model.internals, self._own_state)
+                self._checked(saved)
+            return tuple(saved)
 
         return Saved(*self._problem.group.broadcast(read))
 

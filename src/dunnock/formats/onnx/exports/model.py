@@ -98,9 +98,10 @@ def _as_in_file(b: OnnxBuilder, port: Placement, node: Node) -> tuple[Any, list[
     extents = [copy.copy(n) for n in axes[port.batch is None and bool(node.rows) :]]
     order = port.order(len(extents))
     del axes[:]
-    axes.extend(extents[order.index(axis)] for axis in range(port.merged, len(order)))
+    axes.extend(extents[order.index(axis)] for axis in range(len(order)))
     if port.merged:
-        axes[0].Clear()
+        del axes[port.first_merged : port.first_merged + port.merged]
+        axes[port.first_merged].Clear()
     return declared, order
 
 
@@ -115,7 +116,10 @@ def _to_file(b: OnnxBuilder, port: Placement, name: str, node: Node) -> Any:
     declared, order = _as_in_file(b, port, node)
     y = b.op("Squeeze", name, [0]) if port.batch is None and node.rows else name
     y = b.transpose(y, [order.index(axis) for axis in range(len(order))])
-    b.named(b.op("Reshape", y, [-1, *node.type.row_shape]) if port.merged else y, port.name)
+    if port.merged:
+        rest = b.op("Shape", y, start=port.first_merged + port.merged + 1)
+        y = b.op("Reshape", y, b.op("Concat", [0] * port.first_merged + [-1], rest, axis=0))
+    b.named(y, port.name)
     return declared
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import ChainMap
 from collections.abc import Callable, Collection, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,12 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.importing.calls import Context, Entry, Initializer, OpCall, unused_name
+from dunnock.formats.importing.calls import (
+    Context,
+    Entry,
+    Initializer,
+    OpCall,
+    TooLargeError,
+    unused_name,
+)
 from dunnock.formats.importing.element_types import cast_to, code_of, is_narrow
 from dunnock.formats.importing.folding import UnknownExtentError
 from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value
 from dunnock.formats.onnx.files import onnx
-from dunnock.formats.onnx.imports.parsing import MAXIMUM_CONVERSIONS, OnnxGraph, OnnxNode
+from dunnock.formats.onnx.imports.parsing import OnnxGraph, OnnxNode
 from dunnock.graph.types import LayoutError, require
 
 Names = MutableMapping[str, Entry | None]
@@ -22,7 +30,7 @@ Names = MutableMapping[str, Entry | None]
 _OVERFLOWING = {
     *("Abs", "Add", "BitwiseNot", "CumProd", "CumSum", "Div", "Einsum", "Gemm", "MatMul", "Mul"),
     *("Neg", "Pow", "PRelu", "ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare"),
-    *("ScatterElements", "ScatterND", "Shrink", "Sub"),
+    *("BitShift", "ScatterElements", "ScatterND", "Shrink", "Sub"),
 }
 
 
@@ -32,7 +40,6 @@ class Runner:
 
     context: Context
     is_weight: Callable[[Initializer, bool], bool]
-    _conversions: int = 0
     _entries: dict[Initializer, Entry] = field(default_factory=dict)
 
     def run(self, graph: OnnxGraph, given: Names, outputs: Sequence[str]) -> list[Entry]:
@@ -68,7 +75,8 @@ class Runner:
                 raise  # The tracer ties the two inputs together, and tries again.
             except (ValueError, TypeError, LookupError, ArithmeticError) as error:
                 label = node.name or "".join(map(str, node.operator.output[:1]))
-                located = ValueError(f"{node.operator.op_type} node {label!r}: {error}")
+                kind = TooLargeError if isinstance(error, TooLargeError) else ValueError
+                located = kind(f"{node.operator.op_type} node {label!r}: {error}")
                 if not isinstance(error, UnknownExtentError):
                     raise located from error
                 first_error = first_error or located
@@ -87,8 +95,7 @@ class Runner:
         return self._entries[tensor]
 
     def _convert(self, node: OnnxNode, names: ChainMap[str, Any], needed: Collection[str]) -> None:
-        self._conversions += 1
-        require(self._conversions <= MAXIMUM_CONVERSIONS, "Unrolled, it has too many nodes.")
+        self.context.count()
         operator = node.operator
         operands = [_named(names, name) if name else None for name in operator.input]
         results = self._results(node, operands, names, needed)
@@ -145,8 +152,19 @@ class _Subgraph:
     def outputs(self) -> Sequence[str]:
         return self.graph.outputs
 
+    def condition_only(self) -> _Subgraph:
+        graph, kept = copy.copy(self.graph), self.graph.outputs[:1]
+        states = list(zip(graph.inputs[2:], graph.outputs[1:], strict=False))
+        while True:
+            graph.nodes, needed = self.graph.needed(kept)
+            graph.outputs = [kept[0], *(new if old in needed else old for old, new in states)]
+            if not (more := [new for old, new in states if old in needed and new not in kept]):
+                return replace(self, graph=graph)
+            kept += more
+
     def __call__(self, inputs: Sequence[Entry]) -> list[Entry]:
         graph, context = self.graph, self.runner.context
+        context.count()
         require(len(graph.inputs) == len(inputs), f"Its graph must have {len(inputs)} inputs.")
         layers = dict(context.layers)
         own: Names = dict(zip(graph.inputs, inputs, strict=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,20 +14,22 @@ import numpy as np
 from dunnock.formats.archive import MALFORMED
 from dunnock.formats.errors import inside, reading
 from dunnock.formats.importing.blueprints import record_of
-from dunnock.formats.importing.calls import Context, Entry, Initializer
+from dunnock.formats.importing.calls import Context, Entry, Initializer, TooLargeError
 from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value, reshaped
 from dunnock.formats.onnx import files
 from dunnock.formats.onnx.imports.axis_inference import Axes, Guess, guesses
+from dunnock.formats.onnx.imports.checking import MismatchError, Reference, require_same_results
 from dunnock.formats.onnx.imports.graphs import Names, Runner
 from dunnock.formats.onnx.imports.parsing import File, Port
 from dunnock.formats.onnx.imports.static_inputs import StaticSources
+from dunnock.formats.onnx.imports.uses import Uses
 from dunnock.formats.onnx.metadata import Interface, Notes, Placement, restore_original
 from dunnock.formats.operators.attention import is_causal_mask
 from dunnock.formats.operators.table import convert
 from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import FLOATS, Array, Samples, Shape, Steps, Type, require
-from dunnock.network.blueprint import Record, as_tuples
+from dunnock.network.blueprint import FILE_AXES, Record, as_tuples
 from dunnock.ops import control, leaves, sequences
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.tensor import Tensor
@@ -91,7 +93,7 @@ class _Importer:
         ports = [x for x in file.inputs if x.name not in self.notes.lengths]
         self.ports = [x for x in ports if x.name in needed or not self.chosen]
         self.example = None if example is None else _checked_example(file, self.ports, example)
-        self.static = StaticSources(graph, self.outputs, self._is_trainable)
+        self.static = StaticSources(graph, self.outputs, self._may_be_weight)
         given = self.example or {}
         self.constants = self.static.fixable(
             lambda name: (
@@ -103,6 +105,7 @@ class _Importer:
         doubles = any(t.data_type == t.DOUBLE and t.dims for t in stored)
         wide = doubles or any(x.dtype == "float64" for x in self.ports)
         self.dtype = "float64" if wide else "float32"
+        self.uses = None if self.ours or train_constants else Uses(graph, self.outputs)
         self.recurrent = any(n.operator.op_type in _RECURRENT for n in graph.all_nodes())
 
     def record(self) -> Record:
@@ -112,11 +115,14 @@ class _Importer:
         errors = []
         for guess in guesses(ports, self.example, self.recurrent):
             try:
-                record = self._traced(ports, guess)
-                if record is None and guess.batch_size == 1:
-                    record = self._traced(ports, replace(guess, apart=True))
-                if record:
-                    return record
+                try:
+                    return self._imported(ports, guess)
+                except MismatchError:
+                    if guess.batch_size != 1:
+                        raise
+                    return self._imported(ports, replace(guess, apart=True))
+            except TooLargeError:
+                raise
             except ValueError as error:
                 errors.append(error)
         if guess.is_literal and guess.is_exact:  # It assumed nothing, so the fault is the graph's.
@@ -126,26 +132,42 @@ class _Importer:
             message += " Pass an example=, to fix the inputs that decide shapes or branches."
         raise ValueError(message) from errors[0]
 
-    def _is_trainable(self, shape: Shape, in_node: bool) -> bool:
+    def _may_be_weight(self, shape: Shape, in_node: bool) -> bool:
         if in_node:
-            return self.train_constants and math.prod(shape) > 1
+            return math.prod(shape) > 1 and (self.train_constants or not self.ours)
         return len(shape) > 0 or self.ours  # PyTorch stores 0.5 and the like as scalars.
 
-    def _traced(self, ports: Sequence[Port], guess: Guess) -> Record | None:
-        """The model, or `None` if a fixed batch can't grow because its samples interact."""
+    def _imported(self, ports: Sequence[Port], guess: Guess) -> Record:
+        uses = self.uses
+        try:
+            return self._traced(ports, guess, uses.weights if uses else ())
+        except (TooLargeError, MismatchError):
+            raise
+        except ValueError:
+            if not uses or not uses.doubtful:
+                raise
+        # Such a tensor may be a mask or a table whose values a converter has to know.
+        return self._traced(ports, guess, uses.weights - uses.doubtful)
+
+    def _traced(self, ports: Sequence[Port], guess: Guess, trained: Collection[str]) -> Record:
         named = len(ports) > 1 or self.notes.named_inputs
         size, notes = None if guess.apart else guess.batch_size, self.notes
+        frozen = self.uses.names - set(trained) if self.uses else notes.frozen
         has_time = any(axes.time is not None for axes in guess.inputs)
 
         def is_weight(tensor: Initializer, in_node: bool) -> bool:
-            if tensor.name in self.constants or not self._is_trainable(tensor.array.shape, in_node):
+            if tensor.name in self.constants:
                 return False
-            return not (has_time and tensor.name in self.static.sliced and _is_mask(tensor.array))
+            if has_time and tensor.name in self.static.sliced and _is_mask(tensor.array):
+                return False
+            if in_node and self.uses:
+                return tensor.name in trained
+            return self._may_be_weight(tensor.array.shape, in_node)
 
         def run(*tensors: Tensor) -> tuple[Context, list[Entry]]:
             graph = self.file.graph
             context = Context(
-                convert, graph.opset, self.dtype, tensors, size, notes.shortest, notes.frozen
+                convert, graph.opset, self.dtype, tensors, size, notes.shortest, frozen
             )
             given: Names = {name: Value.constant(x) for name, x in self.pinned.items()}
             for port, axes, x in zip(ports, guess.inputs, tensors, strict=True):
@@ -164,16 +186,18 @@ class _Importer:
             with inside(f"The output {name!r}"):
                 values[name] = context.value(entry)
         if size and self._mixes_samples(values):
-            return None
+            raise MismatchError("Its samples interact, so its batch can't grow.")
         results = {name: _output(y, guess, context) for name, y in values.items()}
         numbers = {name: number for number, name in enumerate(results)}
         nesting = numbers if len(numbers) > 1 else 0
         placed = zip(ports, guess.inputs, strict=True)
         interface = Interface(
             [Placement(x.name, axes.batch, axes.time) for x, axes in placed],
-            [Placement(n, y.batch, y.time, _has_merged(values[n], y)) for n, y in results.items()],
+            [_placement(name, values[name], y) for name, y in results.items()],
         )
         metadata = _metadata(self.file, self.notes) | ({} if self.ours else interface.as_metadata())
+        if not self.ours:
+            metadata |= _file_axes(ports, guess.inputs, named)
         record = record_of(
             context,
             traced.inputs,
@@ -182,6 +206,9 @@ class _Importer:
             as_tuples(self.notes.outputs) if self.ours and not self.chosen else nesting,
             metadata,
         )
+        if not notes.lengths:  # Our own export's padding has no counterpart in its import.
+            reference = Reference(self.file, self.pinned, self.dtype, is_weight)
+            require_same_results(record, interface, guess.batch_size, reference)
         self._warn_of_unused()
         return record
 
@@ -250,8 +277,21 @@ def _output(y: Value, guess: Guess, context: Context) -> Value:
     return y.in_order()
 
 
-def _has_merged(in_file: Value, given: Value) -> bool:
-    return in_file.is_merged and (given.batch, given.time) == (0, 1)
+def _placement(name: str, in_file: Value, given: Value) -> Placement:
+    if not in_file.is_merged or in_file.batch is None:
+        return Placement(name, given.batch, given.time)
+    return Placement(name, given.batch, given.time, given.ndim - in_file.ndim, in_file.batch)
+
+
+def _file_axes(ports: Sequence[Port], inputs: Sequence[Axes], named: bool) -> dict[str, Any]:
+    """The metadata that lets a model refuse an array that may be in the file's order."""
+    moved = {}
+    for x, axes in zip(ports, inputs, strict=True):
+        order = Placement(x.name, axes.batch, axes.time).order(len(axes.extents))
+        if axes.batch is not None and order != sorted(order):
+            extents = [n if isinstance(n, int) else 0 for n in axes.extents]
+            moved[x.name if named else ""] = [order, extents]
+    return {FILE_AXES: moved} if moved else {}
 
 
 def _checked_outputs(file: File, outputs: Sequence[str]) -> list[str]:

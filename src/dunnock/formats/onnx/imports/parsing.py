@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dunnock.formats.importing.calls import Initializer, Operator
+import numpy as np
+
+from dunnock.formats.importing.calls import Initializer, Operator, require_few
 from dunnock.formats.importing.element_types import dtype_of
 from dunnock.formats.onnx import files
 from dunnock.formats.onnx.files import onnx
@@ -19,7 +21,7 @@ from dunnock.graph.types import MAXIMUM_RANK, require
 
 OLDEST_OPSET = 7
 MAXIMUM_NODES = 20_000
-MAXIMUM_CONVERSIONS = 5 * MAXIMUM_NODES  # A loop or a function converts its nodes many times.
+_DEEPEST = 48  # Graphs and functions within each other. Importing one takes Python's stack.
 _LARGE = 2**16  # Elements.
 _DOMAINS = "", "ai.onnx.ml"
 _RUNTIME = "com.microsoft"  # ONNX Runtime's own ops, for which the onnx package has no schemas.
@@ -75,9 +77,23 @@ class File:
             f"Opset {opset} is not supported, only {OLDEST_OPSET} to {newest}.",
         )
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        require_few(self._inlined_size(model.graph.node, 0, {}))
         self.graph = OnnxGraph(model.graph, self, self.opsets, large)
         count = sum(1 for _ in self.graph.all_nodes())
         require(count <= MAXIMUM_NODES, f"It has more than {MAXIMUM_NODES:,} nodes.")
+
+    def _inlined_size(self, nodes: Sequence[Any], depth: int, known: dict[Any, int]) -> int:
+        """The count of nodes, were every call replaced by its function."""
+        require(depth <= _DEEPEST, "Its functions call themselves, or are nested too deeply.")
+        size = len(nodes)
+        for node in nodes:
+            bodies = (each.g.node for each in node.attribute if each.HasField("g"))
+            size += sum(self._inlined_size(body, depth + 1, known) for body in bodies)
+            if function := self.functions.get(key := (node.domain, node.op_type, node.overload)):
+                if (key, depth) not in known:
+                    known[key, depth] = self._inlined_size(function.node, depth + 1, known)
+                size += known[key, depth]
+        return size
 
     def _taken_out(self, tensors: Sequence[Any]) -> Iterator[tuple[str, Initializer]]:
         """Large tensors are read now, and cleared, so that the message holds no second copy."""
@@ -95,7 +111,7 @@ class File:
     def require_supported(self, outputs: Sequence[str]) -> None:
         """Raise for the ops that `outputs` need and we lack, and say which outputs need none."""
         if unknown := self.graph.unsupported(outputs):
-            others = [name for name in self.graph.outputs if not self.graph.unsupported([name])]
+            others = self.graph.supported_outputs
             hint = f" The outputs {others} need none of them: ask for only those." if others else ""
             raise ValueError(f"These ops are not supported: {', '.join(unknown)}.{hint}")
 
@@ -150,6 +166,16 @@ class OnnxGraph:
                 wanted |= node.reads
         return kept[::-1], wanted
 
+    @cached_property
+    def supported_outputs(self) -> list[str]:
+        """Those that need no op that we lack."""
+        spoilt = set[str]()
+        for node in self.nodes:
+            whole = all(body.supported_outputs == body.outputs for body in node.bodies.values())
+            if not (whole and node.is_supported and spoilt.isdisjoint(node.reads)):
+                spoilt.update(node.operator.output)
+        return [name for name in self.outputs if name not in spoilt]
+
     def unsupported(self, outputs: Collection[str]) -> list[str]:
         found = set()
         for node in self.needed(outputs)[0]:
@@ -171,8 +197,7 @@ class OnnxNode:
         inner = (body.needed(body.outputs)[1] for body in self.bodies.values())
         self.reads: set[str] = set(proto.input).union(*inner) - {""}
         self._function = file.functions.get((proto.domain, proto.op_type, proto.overload))
-        tensors = (a.t for a in proto.attribute if a.name == "value" and a.HasField("t"))
-        self.tensor = next(tensors, None) if proto.op_type == "Constant" else None
+        self.tensor = _tensor_in(proto) if proto.op_type == "Constant" else None
 
     @property
     def has_converter(self) -> bool:
@@ -207,8 +232,11 @@ class OnnxNode:
     @cached_property
     def constant(self) -> Initializer | None:
         """The tensor that it gives, if it is a Constant."""
-        plain = self.operator.op_type == "Constant" and set(self.attributes) == {"value"}
-        return Initializer(self.operator.output[0], self.attributes["value"]) if plain else None
+        if self.tensor is None or len(self.attributes) != 1:
+            return None
+        [array] = self.attributes.values()
+        array = np.array(array, "float32") if isinstance(array, list) else array
+        return Initializer(self.operator.output[0], array)
 
     def element_type(self, index: int, operands: Sequence[int | None]) -> int | None:
         """That of a result, where an attribute gives it or the schema ties it to an operand's."""
@@ -280,6 +308,15 @@ class OnnxNode:
             data = schema.get_function_with_opset_version(version)
         require(data, "ONNX doesn't define it for these inputs.")
         return onnx.FunctionProto.FromString(data)
+
+
+def _tensor_in(constant: Any) -> Any:
+    for each in constant.attribute:
+        if each.name == "value" and each.HasField("t"):
+            return each.t
+        if each.name == "value_floats":
+            return onnx.numpy_helper.from_array(np.array(each.floats, "float32"))
+    return None
 
 
 def _bind_attributes(graph: Any, given: Mapping[str, Any]) -> None:

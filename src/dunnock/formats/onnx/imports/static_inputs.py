@@ -6,9 +6,10 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dunnock.formats.importing.calls import require_few
 from dunnock.formats.importing.element_types import name_of
-from dunnock.formats.onnx.imports.parsing import MAXIMUM_CONVERSIONS, OnnxGraph, OnnxNode
-from dunnock.graph.types import Shape, require
+from dunnock.formats.onnx.imports.parsing import OnnxGraph, OnnxNode
+from dunnock.graph.types import Shape
 
 # The operands that converters read with `extents` or `numbers`. Every Reduce op's axes are one too.
 _STATIC_OPERANDS = {
@@ -55,10 +56,7 @@ class StaticSources:
             inputs[name] = frozenset([Source(name, True, False)]) | self._stored(
                 name, graph.stored[name], False
             )
-        try:
-            self._run(graph, {}, inputs, outputs)
-        except RecursionError:
-            raise ValueError("Its functions call themselves, or are nested too deeply.") from None
+        self._run(graph, {}, inputs, outputs)
 
     @property
     def inputs(self) -> set[str]:
@@ -76,7 +74,7 @@ class StaticSources:
         scope = ChainMap({**stored, **inputs}, outer)
         for node in graph.needed(outputs)[0]:
             self._visits += 1
-            require(self._visits <= MAXIMUM_CONVERSIONS, "Unrolled, it has too many nodes.")
+            require_few(self._visits // 2)  # A loop is visited again until nothing changes.
             operands = [scope.get(name, _NONE) for name in node.operator.input]
             results = self._results(node, operands, scope)
             scope.update(zip(node.operator.output, results, strict=False))

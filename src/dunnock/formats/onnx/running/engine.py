@@ -50,7 +50,7 @@ class Engine:
 
     def __init__(self, file: File, backend: str = "native", threads: int | None = None) -> None:
         self._file, self._threads = file, threads
-        if all(file.graph.unsupported([name]) for name in file.graph.outputs):
+        if not file.graph.supported_outputs:
             file.require_supported(file.graph.outputs)
         self._static = functools.cache(lambda ys: StaticSources(file.graph, ys, _is_weight))
         self._static_inputs = sorted(self._static(tuple(file.graph.outputs)).inputs)
