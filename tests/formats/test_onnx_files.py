@@ -82,7 +82,7 @@ def test_silero_as_a_model_trains_and_exports_to_c(rng, draw, tmp_path):
     with pytest.raises(ValueError, match="Pass an example="):
         dn.load(path)
     feed = example_for("silero_vad", None, rng, draw)
-    assert dn.load(path, example=feed, train_constants=True).get_flat().size > 300_000
+    assert dn.load(path, example=feed).get_flat().size > 300_000
     dn.load(path, example=feed).export(tmp_path / "vad.o", name="vad")
     subprocess.run([program("cc"), "-shared", "-o", "vad.so", "vad.o"], cwd=tmp_path, check=True)
     library, outputs = ctypes.CDLL(tmp_path / "vad.so"), [draw(1, 1), draw(2, 1, 128)]
@@ -248,6 +248,10 @@ INTERFACES = {
     "(float[3, 4] a) => (float[4, 3] b) { b = Transpose(a) }": (3, 4),
     "(float[n, 4, t] a) => (float[n, 4, t] b) { b = Softmax<axis = 2>(a) }": (2, 4, 3),
     "(float[n, 3, 4] a) => (float[m, 4] b) { b = Flatten<axis = 2>(a) }": (2, 3, 4),
+    "(float[n, t, 3, 4] a) => (float[m, 4] b) { b = Flatten<axis = 3>(a) }": (2, 5, 3, 4),
+    "(float[n, t, 4] a) => (float[4, m] b) { c = Transpose(a) b = Flatten(c) }": (2, 5, 4),
+    "(float[n, 3, 4] a) => (float[m, 3] b) { c = Transpose<perm = [2, 0, 1]>(a) "
+    "b = Flatten<axis = 2>(c) }": (2, 3, 4),
     "(float[t, n, 4] a) => (float[1, n, 2] b) { y, b = RNN<hidden_size = 2>(a, w, r) }": (5, 3, 4),
 }
 

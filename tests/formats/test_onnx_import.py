@@ -116,7 +116,7 @@ def test_two_bidirectional_lstm_layers(nn, rng, draw, tmp_path, dynamo):
 def test_time_major_input_gets_its_samples_first(nn, draw, tmp_path, dynamic):
     net = module(lambda s, x: s.gru(x)[1].transpose(0, 1), gru=nn.GRU(5, 6, 2, bidirectional=True))
     model, x = imported(net, draw(7, 1, 5), tmp_path, dynamic=dynamic), draw(7, 3, 5)
-    assert_close(model.predict(x.swapaxes(0, 1)), in_torch(net, x))
+    assert_close(model.predict(list(x.swapaxes(0, 1))), in_torch(net, x))
 
 
 def test_a_text_model_works_along_dynamic_time(nn, rng, tmp_path):
@@ -220,7 +220,7 @@ def test_unequal_lengths_match_onnx_runtime(kind, direction, time, draw, tmp_pat
     x = {"x": draw(5, 4, 4), "lengths": np.int32([3, 5, 0, 1]), "h": draw(count, 4, 3)}
     y, *states = peer("onnxruntime").InferenceSession(tmp_path / "m.onnx").run(None, x)
     model = dn.load(tmp_path / "m.onnx", backend="native" if count == 2 and time != 5 else "numpy")
-    ours = model.predict(x | {name: x[name].swapaxes(0, 1) for name in "xh"})
+    ours = model.predict(x | {name: list(x[name].swapaxes(0, 1)) for name in "xh"})
     y = y.transpose(2, 0, 1, 3)
     assert_close(ours["y"], y if time == 5 else y.reshape(20, count, 3))
     assert_close([ours[name] for name in outputs[1:]], [h.swapaxes(0, 1) for h in states])

@@ -59,6 +59,8 @@ def as_a_model(case, path, backend):
         name: each.astype("float32") if each.dtype.name == "bfloat16" else each
         for name, each in x.items()
     }
+    if "file_axes" in model.metadata:
+        x = {name: list(each) for name, each in x.items()}
     result = model.predict(x if len(x) > 1 else next(iter(x.values())))
     results = result.values() if len(outputs) > 1 else [result]
     literal = all(batch is None for _, batch, *_ in inputs)
@@ -111,7 +113,7 @@ def names_the_cause(case, message):
 def test_each_case_passes_or_is_refused_by_name(cases):
     passed = run_all(in_a_session, cases, None, "numpy")
     print(f"Of {len(cases)} cases, {len(passed)} pass on the evaluator.", flush=True)
-    assert len(passed) >= 1750
+    assert len(passed) >= 1850
     everything = os.environ.get("ONNX_ALL_NATIVE")
     chosen = passed if everything else random.Random(0).sample(passed, 40)
     assert len(run_all(in_a_session, chosen, None, "native")) == len(chosen)

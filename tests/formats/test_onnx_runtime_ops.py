@@ -66,6 +66,21 @@ def test_a_fused_op(node, draw):
     assert_as_onnx_runtime(f"y = com.microsoft.{node}", feed, **stored)
 
 
+@pytest.mark.parametrize(
+    "pool", ["MaxPool<", "LpPool<p = 3,", "AveragePool<", "AveragePool<count_include_pad = 1,"]
+)
+def test_a_pool_that_is_larger_than_its_input(pool, draw):
+    body = f"y = {pool} kernel_shape = [3, 2], strides = [3, 2]>(x)"
+    assert_as_onnx_runtime(body, {"x": draw(1, 2, 2, 6)})
+
+
+@pytest.mark.parametrize(
+    ("opset", "node"), [(18, "GroupNormalization<num_groups = 2>(x, s, b)"), (11, "Hardmax(x)")]
+)
+def test_an_op_means_what_it_did_in_its_opset(opset, node, draw):
+    assert_as_onnx_runtime(f"y = {node}", {"x": draw(2, 4, 3)}, opset=opset, s=draw(2), b=draw(2))
+
+
 def test_layer_norms_from_the_optimiser(draw):
     body = """n, , , z = com.microsoft.SkipLayerNormalization<epsilon = 0.1>(x, skip, g, b, c)
         y = LayerNormalization(n, b, g)"""

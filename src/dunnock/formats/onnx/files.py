@@ -20,6 +20,10 @@ MAXIMUM_FILE_BYTES = 2**31 - 1  # The limit of a protobuf message.
 NOTES = "dunnock"
 
 
+class NotOnnxError(ValueError):
+    """Data that isn't an ONNX model's message."""
+
+
 def parse(source: Path | bytes) -> Any:
     size = len(source) if isinstance(source, bytes) else source.stat().st_size
     require(size <= MAXIMUM_FILE_BYTES, "It is over ONNX's limit of 2 GiB.")
@@ -27,8 +31,9 @@ def parse(source: Path | bytes) -> Any:
         data = source if isinstance(source, bytes) else source.read_bytes()
         model = onnx.ModelProto.FromString(data)
     except optional("google.protobuf.message", extra="onnx").DecodeError:
-        raise ValueError("It is truncated, damaged or not an ONNX file.") from None
-    require(model.graph.output, "It has no graph with outputs, so it may be truncated.")
+        raise NotOnnxError("It is truncated, damaged or not an ONNX file.") from None
+    if not model.graph.output:
+        raise NotOnnxError("It has no graph with outputs, so it may be truncated.")
     return model
 
 

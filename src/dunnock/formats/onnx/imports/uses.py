@@ -145,7 +145,8 @@ class Uses:
             return _Data(has_one_unit=any([*each] == [1] for each in units))
         if op_type in _ARITHMETIC and stored:
             return self._arithmetic(op_type, operands, data[0], stored)
-        if op_type in _DISTANCES:  # As from the centres of radial basis functions.
+        is_square = op_type == "Mul" and len({*node.operator.input}) == 1
+        if op_type in _DISTANCES or is_square:  # As from the centres of radial basis functions.
             self._note(Use.TERM, (x.centre for x in data))
         elif op_type in _FILLING or not node.has_converter:
             self._note(Use.FILL, stored)
