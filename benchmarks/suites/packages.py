@@ -18,7 +18,7 @@ from benchmarks import ROOT
 from benchmarks.timing import duration, in_own_process, print_header, print_row, timed
 
 SPEECH = ROOT.parent / "shared/data/fsdd/recordings.zip"
-WORDS = ["small", "networks", "run", "faster", "when", "the", "whole", "step", "is", "compiled", "into", "one", "function"]
+TEXT = "small networks run faster when the whole step is compiled into one function"
 
 
 def pages(count):
@@ -28,7 +28,7 @@ def pages(count):
     for n in range(count):
         page = Image.new("RGB", (480 + 40 * n, 360 - 12 * n), "white")
         for line in range(2 + n % 4):
-            text = " ".join(np.roll(WORDS, n + 3 * line)[: 2 + (n + line) % 3])
+            text = " ".join(np.roll(TEXT.split(), n + 3 * line)[: 2 + (n + line) % 3])
             font = ImageFont.load_default(28)
             ImageDraw.Draw(page).text((20, 20 + 45 * line), text, "black", font)
         yield np.array(page)

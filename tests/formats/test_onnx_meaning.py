@@ -144,7 +144,8 @@ def loop(depth, count, condition):
     if not depth:
         return "o0 = Neg(s0)"
     n = depth - 1
-    return f"""o{depth} = Loop({count}, yes, s{depth}) <body = b (i{n}, c{n}, s{n}) => (g{n}, o{n}) {{
+    return f"""o{depth} = Loop({count}, yes, s{depth})
+        <body = b (i{n}, c{n}, s{n}) => (g{n}, o{n}) {{
         g{n} = {condition.format(n)} {loop(n, count, condition)} }}>"""
 
 

@@ -176,5 +176,5 @@ def _array_at(address: int, device_type: str, element_type: Any, shape: Sequence
     dtype, count = _dtype(element_type), math.prod(shape)
     if min(shape, default=0) < 0 or (count and not address):
         raise errors.InvalidArgument(f"There is no array of shape {shape} at address {address}.")
-    memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address or 0)
+    memory: Any = (ctypes.c_char * (count * dtype.itemsize)).from_address(address or 0)
     return np.frombuffer(memory, dtype).reshape(shape) if count else np.zeros(shape, dtype)

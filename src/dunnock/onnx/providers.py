@@ -36,7 +36,7 @@ def _obstacle(backend: str) -> str | None:
 
 
 def backend_for(providers: Any, options: Sequence[Mapping[str, Any]] | None) -> str:
-    """The first provider's back end that can run here. Like ONNX Runtime, it warns of the others."""
+    """The back end of the first provider that can run here. Each one before it gets a warning."""
     if isinstance(providers, str) or (options and len(options) != len(providers or ())):
         raise InvalidArgument("`providers` is a list, and `provider_options` has a dict for each.")
     for number, provider in enumerate(providers or ()):

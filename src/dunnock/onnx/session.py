@@ -47,7 +47,7 @@ class InferenceSession:
         threads = getattr(self._options, "intra_op_num_threads", 0)
         if not isinstance(threads, numbers.Integral):
             raise errors.InvalidArgument(f"intra_op_num_threads can't be {threads!r}.")
-        self._threads = int(threads) if threads > 0 else None
+        self._threads = max(int(threads), 0) or None
         with self._opening():
             self._file = File(source)
         self._start(backend_for(providers, provider_options) if backend == "native" else backend)

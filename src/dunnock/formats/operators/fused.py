@@ -18,7 +18,8 @@ def _activated(call: OpCall, y: Value, parameters: Sequence[float]) -> Any:
     others = {"Clip": ("min", "max"), "Identity": ()}
     require(name in UNARY or name in others, f"The activation {name} is not supported.")
     names = UNARY[name][1] if name in UNARY else others[name]
-    return call.context.apply(name, y, **dict(zip(names, parameters, strict=False)))
+    attributes: dict[str, Any] = dict(zip(names, parameters, strict=False))
+    return call.context.apply(name, y, **attributes)
 
 
 def _convolution(call: OpCall) -> Any:

@@ -56,7 +56,7 @@ class Reference:
         def run(*tensors: Tensor) -> tuple[Context, list[Tensor]]:
             context = Context(convert, graph.opset, self.dtype)
             given: Names = {name: Value.constant(x) for name, x in self.pinned.items()}
-            given |= {port.name: Value.of(x) for port, x in zip(ports, tensors, strict=True)}
+            given.update((x.name, Value.of(each)) for x, each in zip(ports, tensors, strict=True))
             entries = Runner(context, self.is_weight).run(graph, given, outputs)
             return context, [context.value(y).in_order().tensor for y in entries]
 
@@ -99,7 +99,7 @@ def require_same_results(
         feeds = [{name: each[n] for name, each in split.items()} for n in range(parts)]
         try:
             expected = reference.results(feeds, [y.name for y in interface.outputs])
-            outputs = evaluate(graph, batch, [*inputs, *map(record.values.get, weights)])
+            outputs = evaluate(graph, batch, [*inputs, *weights])
         except ValueError:
             return None
         found = zip(interface.outputs, graph.outputs, outputs, *expected, strict=True)
@@ -109,7 +109,7 @@ def require_same_results(
             if not _agree(_as_in_file(port, node, y, batch, parts), wanted, tolerance)
         ]
 
-    weights = list(blueprint.weight_nodes)
+    weights = [record.values[name] for name in blueprint.weight_nodes]
     tolerance = _QUANTISED_TOLERANCE if is_quantized(graph) else _TOLERANCE
     # An odd length shows the most, but strides and skip connections may need a round one.
     for steps in [(shortest + 4) | 1, -(-shortest // 32) * 32][: 1 + bool(given)]:

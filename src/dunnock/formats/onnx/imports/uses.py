@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -96,7 +96,7 @@ class Uses:
             scope.update(zip(node.operator.output, results, strict=False))
         return [scope.get(name) for name in outputs]
 
-    def _results(self, node: OnnxNode, operands: list[Any], scope: Mapping[str, Any]) -> list[Any]:
+    def _results(self, node: OnnxNode, operands: list[Any], scope: Any) -> list[Any]:
         op_type, outputs = node.operator.op_type, node.operator.output
         if not node.has_converter and (function := node.own_function):
             given = dict(zip(function.inputs, operands, strict=False))
