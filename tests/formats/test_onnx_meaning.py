@@ -178,3 +178,21 @@ def test_functions_are_refused_before_they_are_inlined(last, message, write):
     for opening in (dn.load, lambda p: peer("dunnock.onnx").InferenceSession(p.read_bytes())):
         with pytest.raises(dn.FileFormatError, match=message):
             opening(path)
+
+
+def test_a_chain_of_shapes_is_evaluated_once(write, draw, monkeypatch):
+    symbolic, counted = peer("dunnock.formats.importing.symbolic"), []
+    evaluate = symbolic._evaluate
+    monkeypatch.setattr(symbolic, "_evaluate", lambda *a: counted.append(0) or evaluate(*a))
+    links = (f"s{n + 1} = Add(s{n}, zero) x{n + 1} = Reshape(x{n}, s{n + 1})" for n in range(50))
+    body = f"s0 = Shape(x) x0 = Neg(x) {' '.join(links)} y = Neg(x50)"
+    model = dn.load(write("float[n, t, 2]", body, zero=[0, 0, 0]), backend="numpy")
+    assert_close(model.predict([x := draw(3, 2)]), x)
+    assert len(counted) < 500
+
+
+def test_many_lengths_to_match_are_refused(write):
+    inputs = "".join(f"float[n, t{n}, 2] x{n}, " for n in range(40))
+    path = write(f"{inputs} float[n, t, 2]", f"y = Sum({', '.join(f'x{n}' for n in range(40))}, x)")
+    with pytest.raises(dn.FileFormatError, match="Give them one name"):
+        dn.load(path)

@@ -128,6 +128,7 @@ class Context:
         self.layouts = {x.rows: None for x in self.inputs if isinstance(x.rows, Steps)}
         self.weights: dict[str, ImportedWeight] = {}
         self.layers: dict[str, tuple[str, Tensor]] = {}
+        self.formulas = folding.Formulas(dict)
         self._values: dict[Initializer, Value] = {}
 
     def spend(self, elements: int) -> None:
@@ -298,7 +299,8 @@ class OpCall:
         try:
             require(value.batch is None and value.time is None, "It has an entry for each sample.")
             require(value.tensor.type.row_size <= 2**12, "It is too long.")
-            return folding.extents(value.tensor, self.context.layouts, self.context.shortest)
+            context = self.context
+            return folding.extents(value.tensor, context.layouts, context.shortest, context.formulas)
         except ValueError as error:
             raise type(error)(f"Input {self.node.input[index]!r} is a setting. {error}") from None
 

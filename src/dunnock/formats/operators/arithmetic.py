@@ -213,7 +213,8 @@ def _cast(call: OpCall) -> Value:
     for name in ("saturate", "round_mode"):
         call.get(name, None)
     code = call.setting(1).element_type if call.has(1) else call.get("to")
-    return call.x.with_tensor(cast_to(call.x.tensor, code))
+    # Like ONNX Runtime, skip a cast that changes no type, rather than round the extra digits.
+    return call.x if code == call.x.narrow else call.x.with_tensor(cast_to(call.x.tensor, code))
 
 
 def _identity(call: OpCall) -> Entry:

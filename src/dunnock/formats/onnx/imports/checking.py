@@ -6,6 +6,7 @@ them. At fixed shapes, as in a session, there is nothing to reason about.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -25,12 +26,14 @@ from dunnock.graph.types import FLOATS, Array, Steps, Type
 from dunnock.network.blueprint import Record
 from dunnock.ops import control
 from dunnock.ops.primitive import View
+from dunnock.ops.products import Contract
 from dunnock.ops.quantization import is_quantized
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import trace
 
 Feed = dict[str, Array]
-_MOST_ELEMENTS = 2**28  # That the check may compute, which takes the evaluator a few seconds.
+_MOST_WORK = 2**29  # In elements. The evaluator takes a few seconds, and more is left unchecked.
+_PRODUCTS_PER_ELEMENT = 64  # A multiply-add in BLAS is this much cheaper than an element in NumPy.
 _TOLERANCE = 1e-3  # Of the error's norm, relative to the output's.
 _QUANTISED_TOLERANCE = 5e-2  # Sums in another order may round to the next level.
 
@@ -90,8 +93,8 @@ def require_same_results(
 
     def differing(steps: int, seed: int) -> list[str] | None:
         batch = Batch(samples, {name: np.full(samples, steps) for name in given})
-        sizes = (batch.size(n.rows or 1) * n.type.row_size for n in graph.nodes if _computes(n))
-        if sum(sizes) > _MOST_ELEMENTS:
+        work = [_work(node, batch) for node in graph.nodes]
+        if sum(work) > _MOST_WORK or max(work) > _MOST_WORK // 8:
             return None
         inputs = [_random(x, batch, seed, n) for n, x in enumerate(blueprint.input_nodes)]
         placed = zip(interface.inputs, blueprint.input_nodes, inputs, strict=True)
@@ -100,7 +103,7 @@ def require_same_results(
         try:
             expected = reference.results(feeds, [y.name for y in interface.outputs])
             outputs = evaluate(graph, batch, [*inputs, *weights])
-        except ValueError:
+        except (ValueError, MemoryError):
             return None
         found = zip(interface.outputs, graph.outputs, outputs, *expected, strict=True)
         return [
@@ -125,8 +128,16 @@ def _in_evaluation(inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
     return control.bind(Graph(tuple(inputs), tuple(outputs)), training=False, key=control.Key()())
 
 
-def _computes(node: Node) -> bool:
-    return not isinstance(node.op, View) and bool(node.inputs) and not node.type.parts
+def _work(node: Node, batch: Batch) -> int:
+    """A view is free, but whatever reads one may copy it."""
+    if isinstance(node.op, View) or not (node.inputs or node.rows):
+        return 0
+    tensors = (x for x in (node, *node.inputs) if x.rows or x is node)
+    sizes = [math.prod(batch.shape(x.shape)) for x in tensors if not x.type.parts]
+    if isinstance(node.op, Contract):
+        products = math.prod(map(batch.size, node.op.extents(*node.inputs).values()))
+        sizes.append(products // _PRODUCTS_PER_ELEMENT)
+    return max(sizes, default=0)
 
 
 def _random(node: Node, batch: Batch, seed: int, number: int) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -37,6 +38,7 @@ from dunnock.ops.tracing import trace
 from dunnock.system.files import PathLike
 
 _RECURRENT = {"RNN", "GRU", "LSTM", "DynamicQuantizeLSTM", "Scan"}
+_MOST_TIES = 32  # Each pair of lengths that turn out to be equal costs one more trace.
 
 
 def read(
@@ -164,7 +166,14 @@ class _Importer:
                 return tensor.name in trained
             return self._may_be_weight(tensor.array.shape, in_node)
 
+        attempts = itertools.count()
+
         def run(*tensors: Tensor) -> tuple[Context, list[Entry]]:
+            if next(attempts) > _MOST_TIES:
+                raise TooLargeError(
+                    f"Over {_MOST_TIES} of its inputs' lengths must be equal and have different "
+                    "names. Give them one name."
+                )
             graph = self.file.graph
             context = Context(
                 convert, graph.opset, self.dtype, tensors, size, notes.shortest, frozen
