@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from dunnock.compiler.canonical import Parameter, fingerprint
 from dunnock.compiler.passes.lowered import copy
@@ -26,7 +26,7 @@ class Prepared(Op):
     name = "prepared"
     index: int
     type: Type
-    work: str = field(repr=False)
+    work: str
     parameters: tuple[int, ...]
 
     def infer(self) -> Type:

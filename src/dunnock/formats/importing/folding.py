@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
@@ -21,6 +22,8 @@ from dunnock.ops.tensor import Tensor
 FOLDED_SIZE = 256  # Ops on constants of up to this many elements are folded.
 _MAXIMUM_WORK = 2**22  # Elements computed, over all the nodes that one folded value needs.
 _WORK_OF_A_NODE = 2**10
+# The shape arithmetic that has been evaluated, by the fewest steps that it assumed.
+Formulas = defaultdict[int, dict[Node, Array]]
 
 
 class UnknownExtentError(ValueError):
@@ -31,7 +34,7 @@ class DataDependentError(ShapeError):
     """A shape, an axis or a branch that is known only once some values have been computed."""
 
 
-def _foldable(tensor: Tensor, *, of_shapes: bool) -> bool:
+def _foldable(tensor: Tensor, *, of_shapes: bool, known: Collection[Node] = ()) -> bool:
     """Whether it is cheap to compute from constants, and if `of_shapes` from dynamic sizes."""
     seen, waiting, work = {tensor.node}, [tensor.node], 0
     while waiting:
@@ -43,7 +46,7 @@ def _foldable(tensor: Tensor, *, of_shapes: bool) -> bool:
         steps = isinstance(getattr(node.op, "rows", node.rows), Steps)
         if steps or (varies and not of_shapes):
             return False
-        waiting += set(node.inputs) - seen
+        waiting += [x for x in set(node.inputs) - seen if x not in known]
         seen.update(node.inputs)
     return True
 
@@ -90,18 +93,23 @@ def depends_on_floats(tensor: Tensor) -> bool:
     return any(node.dtype in FLOATS for node in sources(tensor))
 
 
-def extents(tensor: Tensor, layouts: Collection[Steps], shortest: int) -> list[Any]:
+def extents(
+    tensor: Tensor, layouts: Collection[Steps], shortest: int, formulas: Formulas
+) -> list[Any]:
     """The entries of a shape: each a number, the samples, a layout's length, or a product."""
-    if (array := constant_value(tensor)) is not None:
-        return array.ravel().tolist()
-    if not is_known(tensor):
+    if isinstance(tensor.node.op, Constant):
+        return tensor.node.op.array.ravel().tolist()
+    if not _foldable(tensor, of_shapes=True, known=formulas[shortest]):
         raise DataDependentError("It must be known at import, but is computed at run time.")
-    entries = symbolic.evaluate(tensor.node, shortest).ravel().tolist()
+    array = symbolic.evaluate(tensor.node, shortest, formulas[shortest])
+    entries: list[Any] = array.ravel().tolist()
+    if array.dtype != object:
+        return entries
     found = [_as_extent(symbolic.number(n), layouts, tensor.is_float) for n in entries]
     for layout in layouts:
         # A formula for a layout's length needn't hold where the input is shorter than a window.
         if None in found and (fits := _shortest_input(layout)) > shortest:
-            entries = symbolic.evaluate(tensor.node, fits).ravel().tolist()
+            entries = symbolic.evaluate(tensor.node, fits, formulas[fits]).ravel().tolist()
             length = symbolic.length(layout, fits)
             pairs = zip(found, entries, strict=True)
             found = [layout if old is None and n == length else old for old, n in pairs]

@@ -13,6 +13,8 @@ from dunnock.formats.operators.indexing import take
 from dunnock.graph.types import require
 from dunnock.ops import arithmetic, ordering
 
+SELECTIONS = "Compress", "NonMaxSuppression", "NonZero", "Unique"
+
 
 def _top_k(call: OpCall) -> list[Value]:
     x, [k] = call.x.axes_last(call.get("axis", -1)), call.numbers(1, "k")
@@ -44,7 +46,7 @@ def _select(call: OpCall) -> NoReturn:
 
 
 CONVERTERS: dict[str, Converter] = {
-    **dict.fromkeys(("Compress", "NonMaxSuppression", "Unique"), _select),
+    **dict.fromkeys(SELECTIONS, _select),
     "NonZero": _non_zero,
     "ReverseSequence": _reverse_each,
     "TopK": _top_k,

@@ -95,13 +95,12 @@ def _multinomial(call: OpCall) -> Value:
     return logits.with_tensor(random.categorical(logits.tensor).astype(dtype)).without(2)
 
 
-CONVERTERS: dict[str, Converter] = {
+DRAWS: dict[str, Converter] = {
     "Bernoulli": _bernoulli,
-    "DFT": _dft,
     "Multinomial": _multinomial,
     "RandomNormal": _normal,
     "RandomNormalLike": _normal,
     "RandomUniform": _uniform,
     "RandomUniformLike": _uniform,
-    "STFT": _stft,
 }
+CONVERTERS: dict[str, Converter] = {"DFT": _dft, "STFT": _stft, **DRAWS}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.compiler.canonical import Canonical
-from dunnock.compiler.cpu.program import Word
+from dunnock.compiler.cpu.program import INTERRUPTED, Word
 from dunnock.data.arrays import aligned_copy, aligned_zeros
 from dunnock.data.fields import bytes_of
 from dunnock.graph.batch import Batch
@@ -22,6 +22,7 @@ from dunnock.runtime.native.code import Code, LinkedCode, code_for
 from dunnock.runtime.native import llvm
 from dunnock.compiler.cpu.threads import MAXIMUM_THREADS
 from dunnock.runtime.native.workspace import IdleWorkspace, Scratch, Workspace
+from dunnock.runtime.native.signals import INTERRUPT_TABLE
 from dunnock.runtime.process_group import DistributedBatch
 from dunnock.runtime.variables import versions_of
 from dunnock.system.resources import require_memory
@@ -59,6 +60,7 @@ class NativeExecutable(Executable):
         versions = versions_of(graph.nodes)
         addresses = [version.array.ctypes.data for version in versions]
         self.bound[Word.VERSIONS] = np.array([-1, len(addresses), *addresses], "int64")
+        self.bound[Word.INTERRUPTS] = INTERRUPT_TABLE
         self.idle: deque[IdleWorkspace] = deque()
         if scratch is None:
             scratch = _one_of(versions[0], deque) if versions else deque()
@@ -84,6 +86,8 @@ class NativeExecutable(Executable):
             idle.workspace.prepare(batch, [*arguments, *outputs], size)
             fault = self._start(idle.workspace, batch)
         self.idle.append(idle)
+        if fault == INTERRUPTED:  # The signal's handler didn't raise, and nothing has changed.
+            return self._run(batch, arguments)
         if fault:
             self.explain_failure(self.code.manifest.checks[-fault], batch, arguments)
         return outputs

@@ -4,166 +4,116 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dunnock.data.arrays import as_numbers, cast
-from dunnock.data.fields import Field
-from dunnock.formats.importing.blueprints import require_small
-from dunnock.formats.importing.calls import Context, Entry, Initializer, TensorList
-from dunnock.formats.importing.folding import FOLDED_SIZE
-from dunnock.formats.importing.values import Value
 from dunnock.formats.onnx import files
-from dunnock.formats.onnx.imports.graphs import Names, Runner
 from dunnock.formats.onnx.imports.parsing import File, Port
-from dunnock.formats.onnx.imports.static_inputs import StaticSources
-from dunnock.formats.operators.table import convert
-from dunnock.graph import tree
-from dunnock.graph.node import Graph, Placeholder
-from dunnock.graph.rewrite import substitute, with_rows
-from dunnock.graph.types import Array, Samples, Shape, Type, require
-from dunnock.ops import scope
-from dunnock.ops.tensor import Tensor
-from dunnock.runtime.backends import backend_named
-from dunnock.runtime.draws import Draws
-from dunnock.runtime.function import Function
-from dunnock.runtime.variables import Variables
-from dunnock.runtime.variant import Signature, Traced
+from dunnock.formats.onnx.running.executor import Executor
+from dunnock.formats.onnx.running.flow import Flow
+from dunnock.formats.onnx.running.library import Library
+from dunnock.formats.onnx.running.patterns import Values
+from dunnock.graph.types import Array, ShapeError, require
+from dunnock.runtime.profile import Profile
 from dunnock.system.locks import new_lock
 
-
-@dataclass(frozen=True)
-class _Request:
-    """What a trace depends on, besides the inputs' shapes."""
-
-    outputs: tuple[str, ...]
-    inputs: tuple[str, ...]
-    pinned: tuple[tuple[str, bytes], ...]
+_MOST_SHORTCUTS = 16
+_Names = tuple[str, ...]
 
 
 class Engine:
     """Imports, compiles and runs a file. A call uses at most `threads`, if that is given."""
 
     def __init__(self, file: File, backend: str = "native", threads: int | None = None) -> None:
-        self._file, self._threads = file, threads
-        if all(file.graph.unsupported([name]) for name in file.graph.outputs):
+        if not file.graph.supported_outputs:
             file.require_supported(file.graph.outputs)
-        self._static = functools.cache(lambda ys: StaticSources(file.graph, ys, _is_weight))
-        self._static_inputs = sorted(self._static(tuple(file.graph.outputs)).inputs)
+        self._file, self._library = file, Library(file, backend, threads)
         self._ports = {x.name: Port.of(x) for x in file.model.graph.input}
-        self._weights = Variables(new_lock(), backend_named(backend).allocate, versioned=True)
-        self._numbers: dict[Initializer, int] = {}
-        self._draws = Draws.from_seed(None, self._weights.allocate)
-        self._finishers = _finishers(file)
-        self._function = Function(self._describe, self._trace, _float_type, backend)
+        self._finishers, self._lock = _finishers(file), new_lock()
+        self._executors: dict[tuple[_Names | None, frozenset[str]], Executor] = {}
+        self._shortcuts: dict[_Names | None, list[Callable[[Any], Any]]] = {}
 
     def run(self, feed: Mapping[str, Any], output_names: Sequence[str] | None = None) -> list[Any]:
         """The outputs named, or all of them, for a dict with an array for each input."""
-        pinned = self._values_of(feed) if self._static_inputs else None
-        outputs = self._function.call(output_names, feed, pinned)
+        wanted = None
+        if output_names:
+            if isinstance(output_names, str):
+                raise ShapeError(f"The outputs are a list of names, not {output_names!r}.")
+            wanted = tuple(output_names)
+        for attempt in self._shortcuts.get(wanted, ()):
+            if (outputs := attempt(feed)) is not None:
+                break
+        else:
+            executor = self._executor(feed, wanted)
+            outputs = executor(self._checked(feed))
+            self._shortcuts[wanted] = executor.shortcuts()[:_MOST_SHORTCUTS]
         if not self._finishers:
             return outputs
-        pairs = zip(output_names or self._file.graph.outputs, outputs, strict=True)
+        pairs = zip(wanted or self._file.graph.outputs, outputs, strict=True)
         return [self._finishers[name](y) if name in self._finishers else y for name, y in pairs]
 
-    def _values_of(self, feed: Mapping[str, Any]) -> bytes | None:
-        """The static inputs as one argument, so that a call plan notices when they change."""
-        if not isinstance(feed, Mapping):
-            return None
-        return b"".join([np.asarray(feed.get(name, b"")).tobytes() for name in self._static_inputs])
+    def profile(self, feed: Mapping[str, Any], *, seconds: float) -> Profile:
+        """Of the first program of a call, at exactly this feed's shapes."""
+        values = self._checked(feed)
+        program = self._library.imported(self._executor(feed, None).exact_request(values))
+        if program is None:
+            raise ValueError("The file starts with an op that isn't compiled.")
+        return program.function.profile(program.arguments(values, 1), seconds=seconds)
 
-    def _describe(
-        self, outputs: Sequence[str] | None, feed: Mapping[str, Any], _: bytes | None
-    ) -> tuple[Signature, list[Any]]:
+    def _executor(self, feed: Mapping[str, Any], wanted: _Names | None) -> Executor:
+        key = wanted, frozenset(feed if isinstance(feed, Mapping) else [""])
+        if key not in self._executors:
+            with self._lock:
+                self._executors.setdefault(key, self._new_executor(feed, wanted))
+        return self._executors[key]
+
+    def _new_executor(self, feed: Mapping[str, Any], wanted: _Names | None) -> Executor:
         graph, needed = self._file.graph, [x.name for x in self._file.inputs]
-        require(not isinstance(outputs, str), f"The outputs are a list of names, not {outputs!r}.")
-        for name in outputs or ():
+        for name in wanted or ():
             require(name in graph.outputs, f"There is no output {name!r}, only {graph.outputs}.")
         require(
             isinstance(feed, Mapping) and set(needed) <= set(feed) <= set(self._ports),
             f"Expected a dict with the inputs {needed}, got "
             + (f"{list(feed)}." if isinstance(feed, Mapping) else f"a {type(feed).__name__}."),
         )
-        names, wanted = (
-            tuple(name for name in self._ports if name in feed),
-            outputs or graph.outputs,
-        )
-        values = {name: _widened(feed[name]) for name in names}
-        fields = {}
-        for name in names:
-            port, label = self._ports[name], f"input {name!r}"
-            shape = as_numbers(values[name], label).shape
-            port.require_fits(shape)
-            fields[name] = Field(label, Type(port.dtype, shape))
-        static = self._static(tuple(wanted)).fixable(
-            lambda name: name not in fields or files.can_be_pinned(fields[name].type)
-        )
-        pinned = []
-        for name in sorted(static & fields.keys()):
-            label, dtype = f"input {name!r}", self._ports[name].dtype
-            pinned.append((name, cast(as_numbers(values[name], label), dtype, label).tobytes()))
-        request = _Request(tuple(wanted), names, tuple(pinned))
-        return Signature(tuple(fields.values()), request), [*values.values()]
+        self._file.require_supported(outputs := wanted or tuple(graph.outputs))
+        flow = Flow(graph, inputs := sorted(feed), outputs)
+        convolves = any("Conv" in node.label for node in flow.nodes)
+        images = convolves and any(_is_open_image(self._ports[name]) for name in inputs)
+        return Executor(flow, self._library, repr((inputs, outputs)), images=images)
 
-    def _trace(self, request: _Request, *tensors: Tensor) -> Traced:
-        self._file.require_supported(request.outputs)
-        inputs = dict(zip(request.inputs, tensors, strict=True))
-        given: Names = {name: Value.of(x) for name, x in inputs.items()}
-        for name, data in request.pinned:
-            x = inputs[name]
-            given[name] = Value.constant(np.frombuffer(data, x.dtype).reshape(x.shape))
-        opset, dtype = self._file.graph.opset, scope.current().float_type
-        context = Context(convert, opset, dtype, hold=self._hold)
-        runner = Runner(context, lambda tensor, in_node: _is_weight(tensor.array.shape, in_node))
-        entries = runner.run(self._file.graph, given, request.outputs)
-        return self._traced([_tensors(entry, context) for entry in entries])
-
-    def _hold(self, stored: Initializer, order: tuple[int, ...]) -> Tensor:
-        """A weight that every trace shares."""
-        name = f"{self._numbers.setdefault(stored, len(self._numbers))} {order}"
-        tensor = self._weights.add(name, stored.array.transpose(order), stored.array.dtype.name)
-        if isinstance(held := self._weights.arrays[name], np.ndarray):  # One copy is enough.
-            stored.array = held.transpose(np.argsort(order))
-        return tensor
-
-    def _traced(self, results: list[Any]) -> Traced:
-        graph = Graph((), tuple(y.node for y in tree.leaves(results)))
-        require_small(graph)
-        if any(node.rows for node in graph.nodes):  # A scan needs a batch, so give it one of 1.
-            inputs = tuple(node for node in graph.nodes if isinstance(node.op, Placeholder))
-            single = with_rows(Graph(inputs, graph.outputs), {Samples(): Samples(1)})
-            outputs = substitute(single.outputs, dict(zip(single.inputs, inputs, strict=True)))
-            results = tree.refill(results, (_only_row(Tensor(node)) for node in outputs))
-        return self._draws.traced(results)
+    def _checked(self, feed: Mapping[str, Any]) -> Values:
+        values = {}
+        for name, given in feed.items():
+            port = self._ports[name]
+            is_ready = type(given) is np.ndarray and given.dtype == _file_type(port.element_type)
+            values[name] = x = given if is_ready else _as_array(given, port)
+            if x.shape != port.extents:
+                port.require_fits(x.shape)
+        return values
 
 
-def _is_weight(shape: Shape, in_node: bool) -> bool:
-    return math.prod(shape) > FOLDED_SIZE
+@functools.cache
+def _file_type(code: int) -> np.dtype[Any] | str:
+    """The NumPy type of an element type. One that we lack gets a type that no input has."""
+    with contextlib.suppress(ValueError):
+        return files.numpy_type(code)
+    return "V"
 
 
-def _widened(x: Any) -> Any:
-    """NumPy has no bfloat16 of its own, and doesn't count the onnx package's among its floats."""
-    return x.astype("float32") if isinstance(x, np.ndarray) and x.dtype.name == "bfloat16" else x
+def _as_array(x: Any, port: Port) -> Array:
+    label, held = f"input {port.name!r}", port.dtype
+    # NumPy has no bfloat16 of its own, and doesn't count the onnx package's among its floats.
+    x = x.astype("float32") if isinstance(x, np.ndarray) and x.dtype.name == "bfloat16" else x
+    return cast(as_numbers(x, label), held, label).astype(files.numpy_type(port.element_type))
 
 
-def _float_type(signature: Signature) -> str:
-    return (
-        "float64" if any(each.type.dtype == "float64" for each in signature.fields) else "float32"
-    )
-
-
-def _tensors(entry: Entry, context: Context) -> Any:
-    if isinstance(entry, TensorList):
-        return [item.in_order().tensor for item in entry.items]
-    return context.value(entry).in_order().tensor
-
-
-def _only_row(y: Tensor) -> Tensor:
-    return y.sum(0).astype(y.dtype) if y.rows else y
+def _is_open_image(port: Port) -> bool:
+    extents = port.extents or ()
+    return len(extents) >= 4 and sum(isinstance(n, str) for n in extents[1:]) >= 2
 
 
 def _finishers(file: File) -> dict[str, Callable[[Any], Any]]:

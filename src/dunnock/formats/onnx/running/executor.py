@@ -17,7 +17,7 @@ import numpy as np
 
 from dunnock.formats.importing.element_types import code_of
 from dunnock.formats.onnx import files
-from dunnock.formats.onnx.imports.parsing import OnnxGraph, OnnxNode
+from dunnock.formats.onnx.imports.parsing import OnnxNode
 from dunnock.formats.onnx.imports.static_inputs import StaticSources
 from dunnock.formats.onnx.running import control, numpy_ops
 from dunnock.formats.onnx.running.flow import Flow, Numbers
@@ -82,14 +82,14 @@ class Executor:
         fresh = step.run.segment.outputs if step and isinstance(step.run, Program) else ()
         return [_owned(values[name], name in fresh) for name in self._flow.outputs]
 
-    @property
-    def whole_programs(self) -> list[Program]:
-        """Those that give exactly the outputs."""
-        programs = (step.run for step in self._first.steps if isinstance(step.run, Program))
-        whole = (each for each in programs if each.segment.nodes == self._first.nodes)
-        return [each for each in whole if [*each.segment.outputs] == [*self._flow.outputs]]
+    def shortcuts(self) -> list[Callable[[Any], Any]]:
+        """Native calls that each do all of this one's work on some feeds, or else give `None`."""
+        runs = (step.run for step in self._first.steps if not step.after.nodes)
+        whole = (x for x in runs if isinstance(x, Program) and x.outputs == self._flow.outputs)
+        return [shortcut for program in whole if (shortcut := program.shortcut())]
 
     def exact_request(self, values: Values) -> Request:
+        self._note(values)
         return self._request(self._first, [self._patterns(self._first, values)])
 
     def _stage(self, nodes: Numbers) -> _Stage:
@@ -249,14 +249,8 @@ class Executor:
             return _mapped(executor("", inner), dict(zip(inner.inputs, inputs, strict=False)), outputs)
         used = set(flow.outputs).union(*flow.reads)
         results = [name for name in outputs if name in used]
-        inner = Flow(_only(flow.graph, node), read, results, flow)
+        inner = Flow(flow.graph.part([node], ()), read, results, flow)
         return _mapped(executor("", inner, True), {name: name for name in read}, results)
-
-
-def _only(graph: OnnxGraph, node: OnnxNode) -> OnnxGraph:
-    part = graph.part([node], ())
-    part.inputs = []
-    return part
 
 
 def _mapped(

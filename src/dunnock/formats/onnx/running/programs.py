@@ -29,7 +29,7 @@ class Program:
     def __init__(
         self, segment: Segment, body: Callable[..., Sequence[Tensor]], backend: Backend
     ) -> None:
-        self.segment = segment
+        self.segment, self.outputs = segment, tuple(segment.outputs)
         types = {name: input_type(x) for name, x in segment.inputs.items()}
         types |= {_KEY: Type("int32", ())} if segment.draws else {}
         signature = Signature(tuple(Field(f"input {name!r}", x) for name, x in types.items()))
@@ -41,6 +41,13 @@ class Program:
             backend,
         )
         self._packers = {name: _packer(x) for name, x in segment.inputs.items()}
+        self._pinned = {
+            name: (np.dtype(x.dtype), np.array(x.contents, x.dtype).tobytes())
+            for name, x in segment.inputs.items()
+            if x.contents is not None
+        }
+        moves = segment.draws or any(x.times or x.batch for x in segment.inputs.values())
+        self._is_plain = not moves and all(y == Arrangement() for y in segment.outputs.values())
 
     def sizes(self, values: Values) -> Sizes | None:
         """The sizes of the open axes, if the program is right for these values."""
@@ -67,27 +74,18 @@ class Program:
 
         It gives `None` for a dict that doesn't fit.
         """
-        inputs, attempt = self.segment.inputs, self.function.attempt
-        if any(x.times or x.batch for x in inputs.values()) or self.segment.draws:
+        if not self._is_plain:
             return None
-        if any(y != Arrangement() for y in self.segment.outputs.values()):
-            return None
-        pinned = {
-            name: np.array(x.contents, x.dtype).tobytes()
-            for name, x in inputs.items()
-            if x.contents is not None
-        }
+        return self._attempt_if_pinned if self._pinned else self.function.attempt
 
-        def attempt_if_pinned(feed: Any) -> Any:
-            if not isinstance(feed, dict):
+    def _attempt_if_pinned(self, feed: Any) -> Any:
+        if type(feed) is not dict:
+            return None
+        for name, (dtype, data) in self._pinned.items():
+            x = np.asarray(feed.get(name))
+            if x.dtype != dtype or x.tobytes() != data:
                 return None
-            for name, data in pinned.items():
-                x = np.asarray(feed.get(name))
-                if x.dtype != inputs[name].dtype or x.tobytes() != data:
-                    return None
-            return attempt(feed)
-
-        return attempt_if_pinned if pinned else attempt
+        return self.function.attempt(feed)
 
 
 def _packer(pattern: Pattern) -> Callable[[Array, int], Any]:
