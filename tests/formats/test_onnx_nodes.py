@@ -119,6 +119,46 @@ def test_each_case_passes_or_is_refused_by_name(cases):
     assert len(run_all(in_a_session, chosen, None, "native")) == len(chosen)
 
 
+def test_numpy_gives_what_each_op_means_between_programs(cases):
+    parsing, ops = (peer(f"dunnock.formats.onnx.{x}") for x in ("imports.parsing", "running.numpy_ops"))
+
+    def in_numpy(case, *_):
+        graph = parsing.File(case.model.SerializeToString()).graph
+        [node], feed = graph.nodes, feed_of(case)
+        function = ops.function_for(node, graph.opset)
+        if function is None or not all(isinstance(x, np.ndarray | np.generic) for x in feed.values()):
+            raise ValueError("These ops are not supported: in NumPy")
+        for value in (*case.model.graph.input, *case.model.graph.output):
+            parsing.dtype_of(value.type.tensor_type.elem_type or 1)
+        with np.errstate(all="ignore"):
+            y = function(*(np.asarray(feed[x]) if x else None for x in node.operator.input))
+        return [x if isinstance(x, list) else np.asarray(x) for x in (y if type(y) is tuple else [y])]
+
+    single = [case for case in cases if len(case.model.graph.node) == 1]
+    assert len(run_all(in_numpy, single, None, None)) >= 600
+
+
+@pytest.mark.parametrize("axes", [(0,), (1,), (0, -1)])
+def test_an_open_axis_changes_no_result(cases, axes, monkeypatch):
+    """Every axis as long as these of the first input is taken to have varied."""
+    history, extents = peer("dunnock.formats.onnx.running.patterns").History, set()
+
+    def varying(_, name, pattern):
+        settled = pattern.contents is not None
+        return [a for a, n in enumerate(pattern.extents) if n and n in extents and not settled]
+
+    def with_open_axes(case, *rest):
+        first = next(iter(feed_of(case).values()), None)
+        extents.clear()
+        extents.update(np.take(first.shape, axes, mode="wrap") if getattr(first, "ndim", 0) else ())
+        return in_a_session(case, *rest)
+
+    monkeypatch.setattr(history, "varying", varying)
+    single = [case for case in cases if "expanded" not in case.name]
+    chosen = single if os.environ.get("ONNX_ALL_NATIVE") else single[sum(axes) + len(axes) - 1 :: 3]
+    assert len(run_all(with_open_axes, chosen, None, "numpy")) >= 0.7 * len(chosen)
+
+
 def test_a_model_with_any_batch_means_what_its_file_does(cases, tmp_path):
     everything = os.environ.get("ONNX_ALL_NATIVE")
     chosen = cases if everything else random.Random(0).sample(cases, 300)

@@ -122,6 +122,8 @@ class Executor:
         options = [] if self._is_exact else opened(exact, self._history)
         program = self._program(stage, exact, options, values)
         if program:
+            for inner in program.segment.seen:
+                self._history.note(*inner)
             return _Step(program.sizes, program, self._after(stage, program.segment.nodes))
         first = stage.nodes[0]
         described = self._flow.nodes[first].description
