@@ -73,7 +73,7 @@ def signatures():
         return (getattr(value, "__module__", None) or "").startswith("dunnock")
 
     def arguments(value):
-        if isinstance(value, property) or not ours(value):
+        if not callable(value) or not ours(value):
             return []
         return [
             [each.name, each.kind.name, None if each.default is each.empty else text(each.default)]

@@ -28,7 +28,10 @@ def test_a_checkpoint_of_an_import_resumes(name, tmp_path):
     assert_close(losses[:same], np.array(stored["losses"][:same]), 1e-5)
     assert len(losses) == 4
     changed = {each.removeprefix("base.") for each in trainer.model.compare(restored.model)}
-    assert name == "plain" or ({"kernel", "shift"} <= changed and "mean" not in changed)
+    if name == "hessian_free":  # Its best epoch is the first, whose weights come back.
+        assert changed == {"mean", "deviation", "head", "bias"}
+    elif name != "plain":
+        assert {"kernel", "shift"} <= changed and "mean" not in changed
     imports.TRAINERS[name]().restore(path)
 
 

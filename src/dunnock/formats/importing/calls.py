@@ -300,7 +300,9 @@ class OpCall:
             require(value.batch is None and value.time is None, "It has an entry for each sample.")
             require(value.tensor.type.row_size <= 2**12, "It is too long.")
             context = self.context
-            return folding.extents(value.tensor, context.layouts, context.shortest, context.formulas)
+            return folding.extents(
+                value.tensor, context.layouts, context.shortest, context.formulas
+            )
         except ValueError as error:
             raise type(error)(f"Input {self.node.input[index]!r} is a setting. {error}") from None
 

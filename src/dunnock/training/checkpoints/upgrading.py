@@ -31,7 +31,7 @@ def upgraded(saved: Saved, model: ModelState, own_state: Callable[[], Saved]) ->
     if WEIGHTS_BY_USE in identity or not identity.get("response"):
         return saved
     held, fixed = saved.group("weights"), _fixed_weights(blueprint)
-    added = {name: np.asarray(x) for name, x in model.weights.arrays.items() if name not in held}
+    added = {name: np.array(x) for name, x in model.weights.arrays.items() if name not in held}
     if not added and not fixed:
         return saved
     # Layers are named after their weights, so only the outputs can be compared.
@@ -51,7 +51,7 @@ def upgraded(saved: Saved, model: ModelState, own_state: Callable[[], Saved]) ->
         arrays |= grouped(run=grouped(best=added))
     for key, x in own_state().arrays.items():
         if is_state_of(added, key):
-            arrays[key] = np.asarray(x)
+            arrays[key] = np.array(x)
         elif key == "solution":  # Hessian-free's warm start, a flat vector of the trained weights.
             arrays[key] = np.zeros_like(x)
     return Saved({**saved.description, "model": unprobed}, arrays)
