@@ -13,7 +13,7 @@ from dunnock.formats.importing.extents import product
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors
-from dunnock.graph.types import FLOATS, Array, Samples, Steps, require
+from dunnock.graph.types import FLOATS, Array, Samples, ShapeError, Steps
 from dunnock.ops.control import Key
 from dunnock.ops.leaves import Constant, Count
 from dunnock.ops.primitive import View
@@ -28,6 +28,10 @@ Formulas = defaultdict[int, dict[Node, Array]]
 
 class UnknownExtentError(ValueError):
     """A size that matches no layout so far. A later node may make the layout that it matches."""
+
+
+class DataDependentError(ShapeError):
+    """A shape, an axis or a branch that is known only once some values have been computed."""
 
 
 def _foldable(tensor: Tensor, *, of_shapes: bool, known: Collection[Node] = ()) -> bool:
@@ -95,8 +99,8 @@ def extents(
     """The entries of a shape: each a number, the samples, a layout's length, or a product."""
     if isinstance(tensor.node.op, Constant):
         return tensor.node.op.array.ravel().tolist()
-    known = _foldable(tensor, of_shapes=True, known=formulas[shortest])
-    require(known, "It must be known at import, but is computed at run time.")
+    if not _foldable(tensor, of_shapes=True, known=formulas[shortest]):
+        raise DataDependentError("It must be known at import, but is computed at run time.")
     array = symbolic.evaluate(tensor.node, shortest, formulas[shortest])
     entries: list[Any] = array.ravel().tolist()
     if array.dtype != object:

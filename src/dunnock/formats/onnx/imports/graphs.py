@@ -74,9 +74,8 @@ class Runner:
             except LayoutError:
                 raise  # The tracer ties the two inputs together, and tries again.
             except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-                label = node.name or "".join(map(str, node.operator.output[:1]))
                 kind = TooLargeError if isinstance(error, TooLargeError) else ValueError
-                located = kind(f"{node.operator.op_type} node {label!r}: {error}")
+                located = kind(f"{node.description}: {error}")
                 if not isinstance(error, UnknownExtentError):
                     raise located from error
                 first_error = first_error or located

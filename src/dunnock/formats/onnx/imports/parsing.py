@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -136,6 +137,7 @@ class OnnxGraph:
         self.file, self.opset = file, opsets.get("", OLDEST_OPSET)
         self.inputs = [str(x.name) for x in proto.input]
         self.outputs = [str(y.name) for y in proto.output]
+        self.output_ports = [*map(Port.of, proto.output)]
         self.nodes = [OnnxNode(node, file, opsets) for node in proto.node]
         self.stored: dict[str, Any] = {}
         for tensor in proto.initializer:
@@ -149,6 +151,18 @@ class OnnxGraph:
         if name not in self._read:
             self._read[name] = Initializer(str(name), self.file.arrays.read(self.stored[name]))
         return self._read[name]
+
+    def part(
+        self, nodes: Sequence[OnnxNode], tensors: Collection[str], outer: OnnxGraph | None = None
+    ) -> OnnxGraph:
+        """A graph of `nodes`, which stores those of `tensors` that this one or an `outer` one does."""
+        owners = {name: x for x in (outer, self) if x for name in tensors if name in x.stored}
+        part = copy.copy(self)
+        part.inputs, part.nodes = [], list(nodes)
+        part._read = {name: owner.tensor(name) for name, owner in owners.items()}  # noqa: SLF001
+        part.stored = {name: owner.stored[name] for name, owner in owners.items()}
+        part.element_types = {name: tensor.data_type for name, tensor in part.stored.items()}
+        return part
 
     def all_nodes(self) -> Iterator[OnnxNode]:
         """Its nodes, and those of the graphs inside them."""
@@ -198,6 +212,12 @@ class OnnxNode:
         self.reads: set[str] = set(proto.input).union(*inner) - {""}
         self._function = file.functions.get((proto.domain, proto.op_type, proto.overload))
         self.tensor = _tensor_in(proto) if proto.op_type == "Constant" else None
+
+    @property
+    def description(self) -> str:
+        """What a message calls it."""
+        name = self.name or "".join(map(str, self.operator.output[:1]))
+        return f"{self.operator.op_type} node {name!r}"
 
     @property
     def has_converter(self) -> bool:
