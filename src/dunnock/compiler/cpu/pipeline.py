@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 
 from dunnock.compiler.buffers import Buffer, Home
+from dunnock.compiler.cpu.frame import Program
 from dunnock.compiler.cpu.low_precision import instructions
 from dunnock.compiler.cpu.low_precision.packing import pack_integers
 from dunnock.compiler.cpu.matmul.tiling import UNBLOCKED_DEPTH
 from dunnock.compiler.cpu.memory import plan_memory
 from dunnock.compiler.cpu.passes import packing
 from dunnock.compiler.cpu.passes.convolutions import plan_convolutions
-from dunnock.compiler.cpu.program import Program
 from dunnock.compiler.cpu.row_blocks import block_rows
 from dunnock.compiler.cpu.schedule import make_schedule
 from dunnock.compiler.llvm.target import CACHE_LINE, Target
