@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 from support import assert_close, peer, run_python
 
+import dunnock as dn
+from dunnock.compiler.cpu.frame import Word
+
 X = np.float32([[1, -2], [3, 4]])
 
 
@@ -98,6 +101,15 @@ def test_a_run_on_another_thread():
         session.run_async(["y"], feed, lambda *given: results.put(given), "mine")
         outputs, data, problem = results.get(timeout=60)
         assert (len(outputs), data, bool(problem)) == (len(feed), "mine", not feed)
+
+
+def test_a_session_keeps_to_its_threads(always_shard, executables):
+    ort, x = peer("dunnock.onnx"), np.tile(X, (64, 1))
+    dn.set_threads(3)
+    for threads, used in ((1, 1), (2, 2), (0, 3)):
+        session = ort.InferenceSession(model(), ort.SessionOptions(intra_op_num_threads=threads))
+        assert_close(session.run(["y"], {"x": x}), [x.clip(0)])
+        assert executables[-1].idle[-1].workspace.frame[Word.SHARDS] == used
 
 
 def test_options_that_would_change_the_results_are_refused():

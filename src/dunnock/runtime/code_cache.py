@@ -6,10 +6,11 @@ import functools
 import hashlib
 import pickle
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.llvm.target import Target
 from dunnock.runtime.native import cache, llvm
 from dunnock.system.bounded_cache import BoundedCache
@@ -41,6 +42,15 @@ def cached(
     _recent.pop((key, place), None)
     _recent[key, place] = code
     return code
+
+
+def cached_library(name: str, emit: Callable[[], Module], symbols: Sequence[str]) -> llvm.Library:
+    """Code that no graph decides, found by its name, since writing its IR is slower than a call."""
+    target = llvm.host()
+    key = llvm.cache_key(target, source_digest() + name)
+    if (code := cache.read(key)) is None:
+        cache.write(key, code := llvm.machine_code(str(emit()), target))
+    return llvm.Library(code, symbols)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from dunnock.compiler.llvm.builder import (
     Value,
 )
 from dunnock.compiler.llvm.module import Module
+from dunnock.runtime.code_cache import cached_library
 from dunnock.runtime.native import cpython, llvm
 from dunnock.runtime.native.cpython import Python, data_of
 from dunnock.runtime.native.workspace import IdleWorkspace
@@ -161,6 +163,11 @@ def entry(plans: Sequence[Packed], otherwise: Callable[..., Any]) -> Callable[..
 
 @functools.cache
 def _builtins() -> cpython.Builtins:
+    # The code holds the offsets in this interpreter's structs.
+    return cpython.Builtins("call", cached_library(f"entry {sys.version}", _emit_entry, ["call"]))
+
+
+def _emit_entry() -> Module:
     module = Module(llvm.host())
     for name, write in {
         "fetch": _CallEmitter.fetch,
@@ -171,7 +178,7 @@ def _builtins() -> cpython.Builtins:
             write(_CallEmitter(code), Pointer(code.parameters[3], POINTER))
     with module.function("call", POINTER, POINTER, POINTER, INT64, public=True) as code:
         _write_entry(code, *code.parameters)
-    return cpython.Builtins("call", llvm.load(module, ["call"]))
+    return module
 
 
 class _Record:

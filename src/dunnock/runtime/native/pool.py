@@ -13,6 +13,7 @@ from typing import Any
 
 from dunnock.compiler.cpu.threads import MAXIMUM_THREADS, POOL_WORDS, Own, Shared, emit_pool
 from dunnock.data.arrays import aligned_zeros
+from dunnock.runtime.code_cache import cached_library
 from dunnock.runtime.native import llvm
 from dunnock.system.cores import available_cores
 from dunnock.system.interrupts import uninterrupted
@@ -66,7 +67,8 @@ class Pool:
             self._words[Shared.STARTED] = len(self._workers) + 1
 
     def _prepare(self) -> None:
-        self._library = llvm.load(emit_pool(llvm.host()), ["dispatch", "work", "stop"])
+        symbols = "dispatch", "work", "stop"
+        self._library = cached_library("pool", lambda: emit_pool(llvm.host()), symbols)
         self._words[Shared.DISPATCH] = self._library["dispatch"]
         if sys.platform == "win32":
             yield_ = ctypes.windll.kernel32.SwitchToThread
