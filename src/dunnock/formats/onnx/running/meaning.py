@@ -5,6 +5,7 @@ A model may take liberties that a session may not, since it gives each sample it
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ from dunnock.formats.operators.signals import DRAWS
 from dunnock.formats.operators.table import convert
 from dunnock.formats.rows import with_common_rows
 from dunnock.graph.types import Steps, require
-from dunnock.ops import control, shapes
+from dunnock.ops import control
+from dunnock.ops.shapes import broadcast_arrays
 from dunnock.ops.tensor import Tensor
 
 
@@ -33,14 +35,13 @@ class LiteralConverter:
             require(not any(map(varies, call.x.shape)), "It would drop an open axis of size 1.")
         if op_type in ("Gather", "GatherND"):
             _check_times(call)
+        # An open axis of size 1 would stretch to meet a fixed one, which rows can't do.
+        for extents in itertools.zip_longest(*map(reversed, _broadcast_shapes(call)), fillvalue=1):
+            kinds = {varies(extent) for extent in extents if extent != 1}
+            require(len(kinds) < 2, "A fixed axis meets an open one.")
         y = convert(call)
         if not isinstance(y, Value | Pairwise):
             return y
-        if op_type in arithmetic.CONVERTERS or op_type == "Expand":
-            for x in call.operands[: 1 if op_type in ("Expand", "CastLike") else None]:
-                pairs = zip(_shape(x)[::-1], y.shape[::-1], strict=False)
-                stretched = any(varies(new) and not varies(old) and old != 1 for old, new in pairs)
-                require(not stretched, "A fixed axis meets an open one.")
         if op_type == "Slice":  # `table[:time]` stops at the table's end.
             for old, new in zip(_shape(call.entry(0)), y.shape, strict=True):
                 if isinstance(new, Steps) and not varies(old):
@@ -52,6 +53,15 @@ class LiteralConverter:
 
 def _shape(x: Entry | None) -> tuple[Any, ...]:
     return x.shape if isinstance(x, Value | Pairwise) else ()
+
+
+def _broadcast_shapes(call: OpCall) -> list[tuple[Any, ...]]:
+    op_type, shapes = call.node.op_type, [*map(_shape, call.operands)]
+    if op_type == "Expand":
+        return [shapes[0], tuple(call.extents(1))]
+    if op_type == "MatMul":
+        return [shape[:-2] for shape in shapes]
+    return shapes if op_type in arithmetic.CONVERTERS and op_type != "CastLike" else []
 
 
 def _check_times(call: OpCall) -> None:
@@ -68,5 +78,5 @@ def _check_times(call: OpCall) -> None:
 
 
 def _within(ids: Tensor, count: Tensor) -> Tensor:
-    ids, count = shapes.broadcast_arrays(*with_common_rows(ids, count))
+    ids, count = broadcast_arrays(*with_common_rows(ids, count))
     return control.check(ids, (ids >= -count) & (ids < count), "The index {} is out of range")

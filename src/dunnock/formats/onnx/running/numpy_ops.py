@@ -124,8 +124,11 @@ def _pad(x: Array, pads: Any, value: Any = None, axes: Any = None, *, mode: str 
     pads, margins = _numbers(pads), [(0, 0)] * x.ndim
     axes = range(x.ndim) if axes is None else _numbers(axes)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        if min(before, after) < 0:
+        if min(before, after) < 0:  # A cut that passes the far end takes from the padding there.
+            size = before + x.shape[axis] + after
+            require(size >= 0, f"The pads {pads} leave less than nothing.")
             x = _slice(x, [max(-before, 0)], [max(x.shape[axis] + min(after, 0), 0)], [axis])
+            before, after = min(before, size), min(after, size)
         margins[axis] = max(before, 0), max(after, 0)
     shape = _bounded([a + n + b for n, (a, b) in zip(x.shape, margins, strict=True)])
     if mode != "constant":
