@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from dunnock.compiler.costs import cost, function_name, is_cheap, wide_operands
 from dunnock.compiler.passes.lowered import Loop, PutRows, Repeat, TakeRows
+from dunnock.compiler.passes.matrices import Eliminate
 from dunnock.compiler.passes.simplify import column_letter, own_letters
 from dunnock.compiler.plan import Time
 from dunnock.compiler.policy import Policy
@@ -19,7 +20,7 @@ from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import Shape
 from dunnock.ops.elementwise import Cast, Pointwise
 from dunnock.ops.fused_attention import Attend
-from dunnock.ops.indexing import ScatterAdd, Take
+from dunnock.ops.indexing import Scatter, Take
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.quantization import RoundToByte
@@ -33,7 +34,7 @@ from dunnock.ops.windows import Fold
 # These compute each element independently, so they can be inlined into their users.
 Producer = Pointwise | Take | TakeRows
 # These read each element of their first operand once, so producers can be inlined into them.
-Consumer = Reduce | Fold | ScatterAdd | PutRows | SetRows
+Consumer = Reduce | Fold | Scatter | PutRows | SetRows
 
 # LLVM's time grows faster than a kernel's length, so a longer chain of operations is cut.
 _LONGEST_CHAIN = 48
@@ -72,7 +73,7 @@ def fuse(graph: Graph, last: list[Node], policy: Policy) -> list[Group]:
     alike: dict[tuple[Time, Shape], list[Node]] = defaultdict(list)
     groups = []
     for node in graph.nodes:
-        if isinstance(node.op, Contract | Loop | Repeat | Attend | FirstPlaces):
+        if isinstance(node.op, Contract | Loop | Repeat | Attend | FirstPlaces | Eliminate):
             looked_up = {x for x in node.inputs if _fuses(node, x)}
             groups.append(Group(times[node], [node], {node, *looked_up}, node))
         elif node in stored:
