@@ -120,19 +120,25 @@ def test_each_case_passes_or_is_refused_by_name(cases):
 
 
 def test_numpy_gives_what_each_op_means_between_programs(cases):
-    parsing, ops = (peer(f"dunnock.formats.onnx.{x}") for x in ("imports.parsing", "running.numpy_ops"))
+    parsing, ops = (
+        peer(f"dunnock.formats.onnx.{x}") for x in ("imports.parsing", "running.numpy_ops")
+    )
 
     def in_numpy(case, *_):
         graph = parsing.File(case.model.SerializeToString()).graph
         [node], feed = graph.nodes, feed_of(case)
         function = ops.function_for(node, graph.opset)
-        if function is None or not all(isinstance(x, np.ndarray | np.generic) for x in feed.values()):
+        if function is None or not all(
+            isinstance(x, np.ndarray | np.generic) for x in feed.values()
+        ):
             raise ValueError("These ops are not supported: in NumPy")
         for value in (*case.model.graph.input, *case.model.graph.output):
             parsing.dtype_of(value.type.tensor_type.elem_type or 1)
         with np.errstate(all="ignore"):
             y = function(*(np.asarray(feed[x]) if x else None for x in node.operator.input))
-        return [x if isinstance(x, list) else np.asarray(x) for x in (y if type(y) is tuple else [y])]
+        return [
+            x if isinstance(x, list) else np.asarray(x) for x in (y if type(y) is tuple else [y])
+        ]
 
     single = [case for case in cases if len(case.model.graph.node) == 1]
     assert len(run_all(in_numpy, single, None, None)) >= 600
