@@ -132,7 +132,8 @@ def test_numpy_gives_what_each_op_means_between_programs(cases):
             parsing.dtype_of(value.type.tensor_type.elem_type or 1)
         with np.errstate(all="ignore"):
             y = function(*(np.asarray(feed[x]) if x else None for x in node.operator.input))
-        return [x if isinstance(x, list) else np.asarray(x) for x in (y if type(y) is tuple else [y])]
+        results = y[: len(graph.outputs)] if type(y) is tuple else [y]
+        return [x if isinstance(x, list) else np.asarray(x) for x in results]
 
     single = [case for case in cases if len(case.model.graph.node) == 1]
     assert len(run_all(in_numpy, single, None, None)) >= 600

@@ -81,6 +81,15 @@ def test_new_batches_and_lengths_import_nothing(kind, draw, imports):
     assert not imports
 
 
+@pytest.mark.parametrize("groups", [1, 8])
+def test_an_image_of_open_width(groups, draw):
+    body = f"a = Conv<pads = [1, 2, 1, 2], strides = [2, 1], group = {groups}>(x, k) y = Conv(a, p)"
+    data = file_of("float[N, 8, 7, W] x", body, k=draw(8, 8 // groups, 3, 5), p=draw(5, 8, 1, 1))
+    run = checked(data, "native")
+    for batch, width in ((1, 4), (2, 9), (3, 1)):
+        run(x=draw(batch, 8, 7, width))
+
+
 def test_a_growing_cache_of_keys_imports_nothing(draw, imports):
     body = """k = MatMul(x, w) z = Concat<axis = 1>(old, k) t = Transpose<perm = [0, 2, 1]>(z)
         s = MatMul(x, t) p = Softmax(s) v = MatMul(p, z) y = MatMul(v, w)"""

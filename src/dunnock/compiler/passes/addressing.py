@@ -9,6 +9,7 @@ from dunnock.graph.types import Steps
 from dunnock.ops import arithmetic, sequences
 from dunnock.ops.leaves import Lengths, Times
 from dunnock.ops.tensor import Tensor
+from dunnock.ops.windows import Windows
 
 
 def address_steps(graph: Graph) -> Graph:
@@ -32,6 +33,8 @@ def _address(node: Node) -> Node | None:
         case sequences.ScatterSteps(layout) | sequences.ScatterMaxSteps(layout):
             put = PutRows(layout, node.op.merged_by, sparse=True)
             return Node(put, node.inputs[0], rows_at(layout, node.inputs[1]))
+        case sequences.StepWindows(size=1, stride=1, before=0, after=0):
+            return Tensor(node.inputs[0]).reshape(node.shape).node
         case sequences.StepWindows() as op:
             padded, firsts = _window_rows(op)
             x = _shifted(node.inputs[0], op.layout, padded, -op.before)
@@ -52,6 +55,8 @@ def _window_rows(op: sequences.SlidingSteps) -> tuple[Steps, Node]:
 def _shifted(x: Node, source: Steps, target: Steps, offset: int) -> Node:
     if source == target:
         return x
+    if isinstance(x.op, Windows):  # Copy the image, which is smaller than its windows.
+        return Node(x.op, _shifted(x.inputs[0], source, target, offset))
     return Node(TakeRows(sparse=True), x, rows_at(source, (Times(target)() + offset).node))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from dunnock.compiler.passes.lowered import PutRows, Repeat
+from dunnock.compiler.passes.lowered import PutRows, Repeat, TakeRows
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
 from dunnock.graph.node import Graph, Node, Op, Placeholder
@@ -156,6 +156,19 @@ def _fold_each_matmul(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     return Tensor(first) + Tensor(second)
 
 
+def _read_windows_in_place(x: Tensor, operands: list[Tensor]) -> Tensor | None:
+    """transpose(windows along time) @ w -> one contraction, which needn't store the windows"""
+    op = x.node.op
+    if type(op) is not Contract or not x.is_float:
+        return None
+    view = operands[0].node
+    if not isinstance(view.op, Transpose) or not isinstance(take := view.inputs[0].op, TakeRows):
+        return None
+    letters = "".join(letter for _, letter in sorted(zip(view.op.axes, op.left, strict=True)))
+    plain = Contract(letters, op.right, op.result)
+    return plain(_operand(operands[0]), operands[1]) if take.window else None
+
+
 def adds_matmuls(node: Node) -> bool:
     adds = node.op == Elementwise("add") and all(map(adds_matmuls, node.inputs))
     return adds or isinstance(node.op, Contract)
@@ -217,6 +230,7 @@ _RULES: tuple[Rule, ...] = (
     _slice_of_piece,
     _pad_before_reshape,
     _fold_each_matmul,
+    _read_windows_in_place,
     _drop_single_filter,
     _multiply_and_sum,
 )

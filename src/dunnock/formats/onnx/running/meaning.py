@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from dunnock.formats.importing.calls import Entry, OpCall, Pairwise
+from dunnock.formats.importing.calls import Entry, Initializer, OpCall, Pairwise
 from dunnock.formats.importing.extents import varies
 from dunnock.formats.importing.values import Value, as_number, elementwise
 from dunnock.formats.operators import arithmetic
@@ -52,6 +52,8 @@ class LiteralConverter:
 
 
 def _shape(x: Entry | None) -> tuple[Any, ...]:
+    if isinstance(x, Initializer):
+        return x.array.shape
     return x.shape if isinstance(x, Value | Pairwise) else ()
 
 
