@@ -103,13 +103,13 @@ def test_a_run_on_another_thread():
         assert (len(outputs), data, bool(problem)) == (len(feed), "mine", not feed)
 
 
-def test_a_session_keeps_to_its_threads(always_shard, executables):
+def test_a_session_keeps_to_its_threads(executables):
     ort, x = peer("dunnock.onnx"), np.tile(X, (64, 1))
     dn.set_threads(3)
     for threads, used in ((1, 1), (2, 2), (0, 3)):
         session = ort.InferenceSession(model(), ort.SessionOptions(intra_op_num_threads=threads))
         assert_close(session.run(["y"], {"x": x}), [x.clip(0)])
-        assert executables[-1].idle[-1].workspace.frame[Word.SHARDS] == used
+        assert executables[-1].idle[-1].workspace.frame[Word.THREADS] == used
 
 
 def test_options_that_would_change_the_results_are_refused():

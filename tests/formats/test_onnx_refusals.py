@@ -36,7 +36,7 @@ def ints(name, *values):
 
 PRODUCT = "y = MatMul(x, w)"
 BAD_GRAPHS = {
-    "ops are not supported: Det, Unique": "a = Det(w) y = Unique(a)",
+    "ops are not supported: Det, MaxUnpool": "a = Det(w) y = MaxUnpool(a, a)",
     "not supported: other.Relu": "y = other.Relu(w)",
     "attribute gain is unknown": "y = MatMul<gain = 1>(x, w)",
     "attribute alpha is unknown in opset 18, or of the wrong type": 'y = Gemm<alpha = "a">(x, w)',
