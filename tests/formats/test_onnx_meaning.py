@@ -75,11 +75,11 @@ def test_every_tensor_but_a_scalar_can_be_trained(write, draw):
 
 
 def test_a_constant_that_spells_out_the_batch_stays_fixed(write, draw):
-    stored = {"w": draw(4, 4), "rows": np.tile(draw(4), (2, 1))}
-    path = write("float[2, 4]", "h = MatMul(x, w) y = Add(h, rows)", True, **stored)
+    stored = {"w": draw(4, 4), "b": draw(4), "rows": np.tile(draw(4), (2, 1))}
+    path = write("float[2, 4]", "h = MatMul(x, w) y = Sum(h, b, rows)", True, **stored)
     model, x = dn.load(path, backend="numpy"), draw(3, 4)
-    assert list(model.get_weights()) == ["w"]
-    assert_close(model.predict(x), x @ stored["w"] + stored["rows"][0])
+    assert list(model.get_weights()) == ["w", "b"]
+    assert_close(model.predict(x), x @ stored["w"] + stored["b"] + stored["rows"][0])
 
 
 @pytest.mark.parametrize("shape", ["1, 4", "2, 4", "n, 4"])

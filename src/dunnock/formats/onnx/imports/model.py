@@ -140,16 +140,15 @@ class _Importer:
         return len(shape) > 0 or self.ours  # PyTorch stores 0.5 and the like as scalars.
 
     def _imported(self, ports: Sequence[Port], guess: Guess) -> Record:
-        uses = self.uses
-        try:
-            return self._traced(ports, guess, uses.weights if uses else ())
-        except (TooLargeError, MismatchError):
-            raise
-        except ValueError:
-            if not uses or not uses.doubtful:
+        *likelier, last = self.uses.choices if self.uses else [frozenset[str]()]
+        for trained in likelier:
+            try:
+                return self._traced(ports, guess, trained)
+            except (TooLargeError, MismatchError):
                 raise
-        # Such a tensor may be a mask or a table whose values a converter has to know.
-        return self._traced(ports, guess, uses.weights - uses.doubtful)
+            except ValueError:
+                continue
+        return self._traced(ports, guess, last)
 
     def _traced(self, ports: Sequence[Port], guess: Guess, trained: Collection[str]) -> Record:
         named = len(ports) > 1 or self.notes.named_inputs
@@ -204,9 +203,9 @@ class _Importer:
             [Placement(x.name, axes.batch, axes.time) for x, axes in placed],
             [_placement(name, values[name], y) for name, y in results.items()],
         )
-        metadata = _metadata(self.file, self.notes) | ({} if self.ours else interface.as_metadata())
+        metadata = _metadata(self.file, self.notes)
         if not self.ours:
-            metadata |= _file_axes(ports, guess.inputs, named)
+            metadata |= interface.as_metadata() | _file_axes(ports, guess.inputs, named)
         record = record_of(
             context,
             traced.inputs,

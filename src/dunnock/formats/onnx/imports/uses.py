@@ -59,9 +59,10 @@ class _Data:
 
 
 class Uses:
-    """`weights` has those of the stored `names` that are trained.
+    """The first of `choices` has those of the stored `names` that are trained.
 
-    The `doubtful` ones among them are in Constant nodes, and no layer takes them.
+    A converter may have to know the values in a Constant node, as of a mask. So the other choices
+    leave out more and more of those that no layer takes.
     """
 
     def __init__(self, graph: OnnxGraph, outputs: Sequence[str]) -> None:
@@ -79,8 +80,10 @@ class Uses:
             # A statistic has a value for each channel, and prepares the data for some weight.
             if _may_be_learned(x, uniform=True) and (_long_axes(x) > 1 or not layers):
                 others.add(x)
-        self.weights = {x.name for x in layers | others}
-        self.doubtful = {x.name for x in others - layers if x.in_node}
+        doubtful = {x for x in others - layers if x.in_node}
+        omissions = set(), {x for x in doubtful if _long_axes(x) > 1}, doubtful
+        choices = (frozenset(x.name for x in (layers | others) - each) for each in omissions)
+        self.choices = list(dict.fromkeys(choices))
 
     def _note(self, use: Use, values: Iterable[Any]) -> None:
         self._uses[use].update(x for x in values if isinstance(x, _Stored))
