@@ -122,7 +122,8 @@ class Executor:
         options = [] if self._is_exact else opened(exact, self._history)
         program = self._program(stage, exact, options, values)
         if program:
-            for inner in program.segment.seen:
+            # Any of these may become a later stage's input, which then shows if it has changed.
+            for inner in () if stage.steps else program.segment.seen:
                 self._history.note(*inner)
             return _Step(program.sizes, program, self._after(stage, program.segment.nodes))
         first = stage.nodes[0]
