@@ -20,16 +20,20 @@ def from_torch(
     seed: int | None = None,
     backend: str = "native",
     precision: str | None = None,
+    verify: bool = True,
 ) -> Model:
     """A model that computes and trains as a `torch.nn.Module` does, at any batch size.
 
     `example` is a batch that the module takes: a tensor, a tuple of them, or a dict of keywords.
     With `time_axis`, the inputs are sequences of any lengths; a tuple gives each input's axis, or
     `None`. Weights go by their names in the `state_dict`. The module is left as it was.
+
+    The import is tested against the module, on outputs, gradients and buffers, and raises
+    `ValueError` if they differ. `verify=False` skips that.
     """
     from dunnock.formats.pytorch.model import read  # It imports PyTorch.
 
-    record = read(module, example, time_axis).with_precision(precision)
+    record = read(module, example, time_axis, verify).with_precision(precision)
     return from_record(dataclasses.replace(record, seed=random_seed(seed)), backend)
 
 

@@ -25,9 +25,13 @@ class _AsWideAsGiven(Dense):
 class Attention(Layer):
     """Multi-head attention of `x` to itself, or to a `memory`. The output is as wide as `x`.
 
-    Each is sequences of vectors, or `(samples, time, features)`. `causal`, `window` and `dropout`
-    are as in `dn.attention`. With `rotary`, queries and keys are turned by their positions.
+    Each is sequences of vectors, or `(samples, time, features)`. `causal`, `window`, `mask`,
+    `bias`, `dropout` and the call's `key_mask` are as in `dn.attention`. With `rotary`, queries and
+    keys are turned by their positions.
     """
+
+    mask: attention.OfPositions | None = None
+    bias: attention.OfPositions | None = None
 
     def __init__(
         self,
@@ -35,6 +39,8 @@ class Attention(Layer):
         *,
         causal: bool = False,
         window: int | None = None,
+        mask: attention.OfPositions | None = None,
+        bias: attention.OfPositions | None = None,
         rotary: bool = False,
         dropout: float = 0,
         name: str | None = None,
@@ -44,9 +50,12 @@ class Attention(Layer):
         self.heads = positive(heads, "The number of heads")
         self.window = None if window is None else positive(window, "A window")
         self.causal, self.rotary, self.dropout = causal, rotary, dropout
+        self.mask, self.bias = mask, bias
         self.query, self.key, self.value, self.output = (_AsWideAsGiven() for _ in range(4))
 
-    def forward(self, x: Tensor, memory: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, memory: Tensor | None = None, key_mask: Tensor | None = None
+    ) -> Tensor:
         memory = x if memory is None else memory
         for each in (x, memory):
             require(
@@ -62,7 +71,7 @@ class Attention(Layer):
         if self.rotary:
             q, k = attention.rotary(q), attention.rotary(k)
         y = attention.attention(
-            q, k, v, causal=self.causal, window=self.window, dropout=self.dropout
+            q, k, v, causal=self.causal, window=self.window, mask=self.mask, bias=self.bias, key_mask=key_mask, dropout=self.dropout
         )
         mixed: Tensor = self.output(y.reshape(*y.shape[:-2], width), width)
         return mixed
@@ -81,6 +90,8 @@ class TransformerBlock(Layer):
         *,
         causal: bool = False,
         window: int | None = None,
+        mask: attention.OfPositions | None = None,
+        bias: attention.OfPositions | None = None,
         rotary: bool = False,
         dropout: float = 0,
         name: str | None = None,
@@ -88,13 +99,13 @@ class TransformerBlock(Layer):
         super().__init__(name=name)
         self.attention_norm, self.feed_forward_norm = LayerNorm(), LayerNorm()
         self.attention = Attention(
-            heads, causal=causal, window=window, rotary=rotary, dropout=dropout
+            heads, causal=causal, window=window, mask=mask, bias=bias, rotary=rotary, dropout=dropout
         )
         self.up, self.down = Dense(hidden), _AsWideAsGiven()
         self.dropout = Dropout(dropout)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x)))
+    def forward(self, x: Tensor, key_mask: Tensor | None = None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), key_mask=key_mask))
         hidden = gelu(self.up(self.feed_forward_norm(x)))
         y: Tensor = x + self.dropout(self.down(hidden, x.shape[-1]))
         return y

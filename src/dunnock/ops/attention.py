@@ -7,14 +7,16 @@ the other's transpose, so derivatives of any order follow. Compiled code never s
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
 from dunnock.graph.batch import Batch
+from dunnock.graph.node import Node, between
 from dunnock.graph.pairs import LONGEST_WINDOW, Pairs
-from dunnock.graph.types import FLOATS, Array, Shape, Steps, Type, positive, require
+from dunnock.graph.types import FLOATS, INTEGERS, Array, Shape, Steps, Type, positive, require
 from dunnock.ops import arithmetic, control, elementwise, leaves, random, sequences, shapes
 from dunnock.ops.primitive import Linear, Primitive
 from dunnock.ops.tensor import Operand, Tensor
@@ -22,6 +24,9 @@ from dunnock.ops.tensor import Operand, Tensor
 LARGEST_HEAD = 4096  # The kernel keeps a few keys on the stack.
 _ELEMENTS_AT_ONCE = 2**22  # In the evaluator, which gathers a vector for each pair.
 _ROTARY_BASE, _ROTARY_BLOCK = 10_000, 4096
+_EXACT = 2**24  # float32 holds every integer up to this.
+
+OfPositions = Callable[[Tensor, Tensor], Operand]
 
 
 @dataclass(frozen=True)
@@ -221,50 +226,161 @@ def attention(
     *,
     causal: bool = False,
     window: int | None = None,
+    mask: OfPositions | None = None,
+    bias: OfPositions | None = None,
+    key_mask: Operand | None = None,
     scale: Operand | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """`softmax(scale * q . k) @ v` for each head, over the keys of each query's own sample.
+    """`softmax(scale * q . k + bias) @ v` for each head, over the keys of each query's own sample.
 
     Operands are sequences with steps `(heads, size)`, or `(samples, time, heads, size)`. If
     `causal`, the query at step t sees the keys up to step t; with a `window`, the last `window` of
-    those. A query with no keys gives zeros. `scale` is `size ** -0.5` by default. In training,
-    `dropout` is the share of the softmax's weights that are zeroed.
+    those. `mask(i, j)` says whether the query at step i sees the key at step j, and `bias(i, j)` is
+    added to their score: each is elementwise code that gives one value, or one for each head.
+    `key_mask` has a boolean for each key, which is false for padding. A query with no keys gives
+    zeros. `scale` is `size ** -0.5` by default. In training, `dropout` is the share of the
+    softmax's weights that are zeroed.
     """
     random.require_dropout(dropout)
     q, k, v = arithmetic.promote(q, k, v, accepts=FLOATS)
     window = None if window is None else min(positive(window, "A window"), LONGEST_WINDOW)
-    pairs, (q, k, v) = _paired(q, k, v, bool(causal) or window is not None, window)
+    keys = k.shape[:-2]
+    pairs, (q, k, v) = paired(q, k, v, bool(causal) or window is not None, window)
     factor = leaves.as_tensor(max(q.shape[-1], 1) ** -0.5 if scale is None else scale, q.dtype)
     require(not factor.ndim, f"The scale of attention is one number, not {factor.shape}.")
     if isinstance(scale, Tensor):  # Fold it into q: the kernel can't sum its gradient.
         q, factor = q * factor.astype(q.dtype), leaves.as_tensor(1, q.dtype)
-    return softmax_sums(pairs, q, k, v, factor, dropout)
+    if mask is None and bias is None and key_mask is None:
+        return softmax_sums(pairs, q, k, v, factor, dropout)
+
+    grid, (k, v) = PairGrid(pairs, q.shape[-2], q.dtype), without_future_nans(pairs, k, v)
+    scores = PairDots(pairs)(q, k) * factor
+    if bias is not None:
+        scores = scores + grid.of_positions(bias, "bias").astype(q.dtype)
+    if mask is not None:
+        allowed = grid.of_positions(mask, "mask")
+        require(allowed.dtype == "bool", "Attention's mask gives booleans. For numbers, use bias.")
+        scores = arithmetic.where(allowed, scores, -math.inf)
+    if key_mask is not None:
+        real = leaves.as_tensor(key_mask)
+        require(
+            not real.is_float and real.ndim == len(keys),
+            f"key_mask needs a boolean for each key, in shape {keys}, and not a {real.type}.",
+        )
+        real = shapes.broadcast_to(real.astype("bool"), keys)
+        real = sequences.as_sequences(real) if real.ndim > k.ndim - 2 else real
+        scores = arithmetic.where(grid.of_keys(real[..., None]), scores, -math.inf)
+    return masked_sums(pairs, scores, v, dropout)
 
 
 def softmax_sums(
     pairs: Pairs, q: Tensor, k: Tensor, v: Tensor, scale: Tensor, dropout: float = 0.0
 ) -> Tensor:
+    k, v = without_future_nans(pairs, k, v)
+    scores = PairDots(pairs)(q, k) * scale
+    return _weighted_means(pairs, _below_peak(pairs, scores), v, dropout)
+
+
+def masked_sums(pairs: Pairs, scores: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
+    """`softmax(scores) @ v`, where all of a query's scores may be -inf."""
+    shifted = arithmetic.where(scores == -math.inf, -math.inf, _below_peak(pairs, scores))
+    return _weighted_means(pairs, shifted, v, dropout)
+
+
+def without_future_nans(pairs: Pairs, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """A future value has weight 0, but 0 * NaN is NaN. So move its NaN into its key, whose score is
+    masked by a select. In training, such a value fails the step either way."""
     if pairs.causal:
-        # A future value has weight 0, but 0 * NaN is NaN. So move its NaN into its key, whose
-        # score is masked by a select. In training, such a value fails the step either way.
         spoiled = k + (v - v).sum(-1, keepdims=True)
         k, v = control.by_mode((k, v), (spoiled, arithmetic.where(arithmetic.isfinite(v), v, 0)))
-    scores = PairDots(pairs)(q, k) * scale
-    weights = arithmetic.exp(scores - SpreadPairs(pairs)(PeakScores(pairs)(scores)))
+    return k, v
+
+
+def _below_peak(pairs: Pairs, scores: Tensor) -> Tensor:
+    return scores - SpreadPairs(pairs)(PeakScores(pairs)(scores))
+
+
+def _weighted_means(pairs: Pairs, logits: Tensor, v: Tensor, dropout: float) -> Tensor:
+    weights = arithmetic.exp(logits)
     total = SumPairs(pairs)(weights)
     # Normalise the output, as flash attention does, so the gradient needs one pass over the pairs.
     factor = 1 / arithmetic.where(total == 0, 1, total)
     if dropout:
         own = SpreadPairs(pairs)(random.bits(total.shape))
         bits = random.mix(own, KeyTimes(pairs, total.shape[-1])())
-        dropped = bits.astype(q.dtype) < (dropout - 0.5) * 2**32
+        dropped = bits.astype(v.dtype) < (dropout - 0.5) * 2**32
         weights = control.by_mode(arithmetic.where(dropped, 0, weights), weights)
         factor = control.by_mode(factor * (1 / (1 - dropout)), factor)
     return WeightedSums(pairs, False)(weights, v) * factor[..., None]
 
 
-def _paired(
+@dataclass(frozen=True)
+class PairGrid:
+    """Makes masks and biases, as tensors of pairs, so that they are computed inside the kernel."""
+
+    pairs: Pairs
+    heads: int
+    dtype: str  # Of the scores.
+
+    def of_queries(self, x: Tensor) -> Tensor:
+        """`x`, which broadcasts to (queries, heads), for each pair."""
+        shape = (*self.pairs.leading(self.pairs.queries), self.heads)
+        return SpreadPairs(self.pairs)(shapes.broadcast_to(x, shape))
+
+    def of_keys(self, x: Tensor) -> Tensor:
+        """`x`, which broadcasts to (keys, heads), for each pair. As a dot product with 1, it needs
+        no op of its own, and a stream caches it with the keys."""
+
+        def dots(part: Tensor) -> Tensor:
+            ones = leaves.ones((*self.pairs.leading(self.pairs.queries), self.heads, 1), self.dtype)
+            shape = (*self.pairs.leading(self.pairs.keys), self.heads, 1)
+            keys = shapes.broadcast_to(part.astype(self.dtype)[..., None], shape)
+            return PairDots(self.pairs)(ones, keys).astype(x.dtype)
+
+        if x.dtype not in INTEGERS:
+            return dots(x)
+        return dots(x // _EXACT) * _EXACT + dots(x % _EXACT)
+
+    def replay(self, formula: Tensor, given: Mapping[Node, Tensor]) -> Tensor:
+        """Elementwise code, on tensors of pairs in place of the `given` nodes."""
+        known = dict(given)
+
+        def operand(node: Node) -> Tensor:
+            if node not in known:
+                plain = shapes.unbroadcast(node)
+                is_number = isinstance(plain.op, leaves.Constant) and not plain.shape
+                spread = shapes.Broadcast((self.pairs, self.heads))
+                known[node] = spread(Tensor(plain)) if is_number else self.of_queries(Tensor(node))
+            return known[node]
+
+        for node in between(given, [formula.node]):
+            if isinstance(node.op, shapes.Broadcast):
+                known[node] = known[node.inputs[0]]
+                continue
+            require(
+                isinstance(node.op, elementwise.Pointwise),
+                f"A mask or bias of attention must be elementwise, but it uses {node.op.name!r}.",
+            )
+            known[node] = Tensor(Node(node.op, *(operand(x).node for x in node.inputs)))
+        return operand(formula.node)
+
+    def of_positions(self, function: OfPositions, name: str) -> Tensor:
+        require(callable(function), f"Attention's {name} is a function of two positions.")
+        i, j = (leaves.placeholder(Type("int32", ())) for _ in range(2))
+        formula = leaves.as_tensor(function(i, j))
+        require(
+            formula.shape in ((), (1,), (self.heads,)),
+            f"Attention's {name} gives one value, or one for each head, not {formula.shape}.",
+        )
+        queries, keys = (
+            (leaves.Times(side)() if isinstance(side, Steps) else leaves.iota(side))[:, None]
+            for side in (self.pairs.queries, self.pairs.keys)
+        )
+        return self.replay(formula, {i.node: self.of_queries(queries), j.node: self.of_keys(keys)})
+
+
+def paired(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None
 ) -> tuple[Pairs, list[Tensor]]:
     """The operands' pairs, and the operands with the rows that those expect."""

@@ -131,7 +131,7 @@ def pool_divisor(x: Tensor, window: Window, counted: Margins) -> Tensor | int:
     for axis, pair in enumerate(reversed(window.fixed(counted)), 2):
         shape[-axis] = x.shape[-axis] + sum(pair)
     if window.time is not None:
-        shape[0] = x.shape[0]
+        shape[0] = x.shape[0].resized(1, sum(counted[window.time]), 1)
     return sum_pool(leaves.ones(tuple(shape), x.dtype), replace(window, margins=margins))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from dunnock.formats.importing import folding
 from dunnock.formats.importing.extents import varies
 from dunnock.formats.importing.values import Value, common_factors, vector
+from dunnock.graph.node import Node
 from dunnock.graph.types import Array, Shape, Steps, Type, require
 from dunnock.ops import leaves
 from dunnock.ops.tensor import Tensor
@@ -20,8 +21,8 @@ from dunnock.ops.tensor import Tensor
 MAXIMUM_GENERATED = 2**24
 REQUIRED: Any = object()
 ONLY_ATTENTION = (
-    "It would pair the time axis with itself, which only attention with causal and padding masks "
-    "can do. Give the length a fixed size."
+    "It would pair the time axis with itself, which only attention's scores and masks can do, in "
+    "elementwise arithmetic. Give the length a fixed size."
 )
 _RESHAPING = {"Reshape", "Flatten", "If", "Loop", "Scan"}
 
@@ -51,20 +52,26 @@ class TensorList:
 
 
 @dataclass(frozen=True)
+class Dots:
+    """`q @ k.T`, for operands (..., time, size)."""
+
+    q: Value
+    k: Value
+
+
+@dataclass(frozen=True, eq=False)
 class Pairwise:
     """Attention scores or a mask, of shape (..., time, time), kept as a formula and never built.
 
-    Entry (i, j) is `q[i] @ k[j] + (past if j <= i else future)`, where `dots` is any `(q, k)`,
-    shaped (..., time, size). `past` and `future` may vary with the key, but not with the query.
+    `formula` gives one element from scalar placeholders. Each stands for an element of one of the
+    `terms`: dot products, or a value that varies with at most one of the query and the key.
     """
 
     shape: Shape
-    past: Value
-    future: Value
-    dots: tuple[Value, Value] | None = None
+    formula: Tensor
+    terms: Mapping[Node, Value | Dots]
     is_softmax: bool = False  # Whether a softmax over the keys has been applied.
     dropout: float = 0.0
-    window: int | None = None  # Keys that are this many steps back, or more, are `future` too.
 
     @property
     def ndim(self) -> int:
@@ -72,7 +79,7 @@ class Pairwise:
 
     @property
     def dtype(self) -> str:
-        return self.past.dtype
+        return self.formula.dtype
 
 
 Entry = Value | Initializer | TensorList | Pairwise
@@ -108,6 +115,7 @@ class Context:
     # Gives the tensor of a weight that is stored elsewhere, with its axes in some order.
     hold: Callable[[Initializer, tuple[int, ...]], Tensor] | None = None
     allowance: float = MAXIMUM_GENERATED
+    always_drops: bool = False  # Whether dropout is on in evaluation too.
 
     def __post_init__(self) -> None:
         self.looping = False

@@ -228,7 +228,8 @@ def _dropout(call: OpCall) -> list[Value]:
     require(0 <= rate < 1, f"The ratio can't be {rate}.")
     # The generator stores an index for each element, which counts against the import's size limit.
     call.context.spend(x.tensor.type.row_size * bool(rate))
-    y = control.by_mode(dropped(x.tensor, rate), x.tensor) if rate else x.tensor
+    y = dropped(x.tensor, rate) if rate else x.tensor
+    y = control.by_mode(y, x.tensor) if rate and not call.context.always_drops else y
     return [x.with_tensor(y), x.with_tensor(leaves.ones_like(y, "bool"))]
 
 

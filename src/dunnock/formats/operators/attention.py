@@ -1,7 +1,7 @@
-"""Attention over a dynamic length, where a value has the time axis twice.
+"""Attention over a dynamic length: the ops that make and take a `Pairwise`.
 
-No tensor can have that shape, so a `Pairwise` records how the scores are scaled, masked and put
-through a softmax. Their product with the values then becomes one fused `attention`.
+It records how the scores are scaled, masked and put through a softmax. Their product with the
+values then becomes one fused attention.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from dunnock.formats.importing.calls import (
     ONLY_ATTENTION,
     Context,
     Converter,
+    Dots,
     Entry,
     OpCall,
     Pairwise,
@@ -28,89 +29,142 @@ from dunnock.formats.importing.values import (
     common_factors,
     elementwise,
     expanded,
-    joined,
     reshaped,
     vector,
 )
+from dunnock.formats.operators.arithmetic import CONVERTERS as ARITHMETIC
+from dunnock.formats.operators.pairwise import (
+    KEY,
+    QUERY,
+    Gaps,
+    are_paired,
+    as_pairwise,
+    broadcast,
+    of_term,
+    pointwise,
+    positions,
+    side_of,
+    with_terms,
+)
 from dunnock.formats.rows import broadcast_rows
+from dunnock.graph.node import Node, ancestors
 from dunnock.graph.types import Array, Shape, Steps, require
-from dunnock.ops import arithmetic, control, indexing, shapes
-from dunnock.ops.attention import attention
+from dunnock.ops import arithmetic, attention, control, indexing, leaves, shapes
 from dunnock.ops.tensor import Tensor
 
-_MASKED = -1e4  # A score this far below the others has no weight in float32.
 _LOWEST = -1e30  # It stands for -inf in a product, where 0 * -inf would be NaN.
-_COMPARISONS = {
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-}
-_ELEMENTWISE = {
-    *("Abs", "Add", "And", "Cast", "CastLike", "Div", "Equal", "Identity", "Max", "Min", "Mul"),
-    *("Neg", "Not", "Or", "Sub", "Where", "Xor", *_COMPARISONS),
-}
-_UNMASKED = "A mask over a dynamic length must hide later steps, but adds {} to their scores"
+_ELEMENTWISE = ARITHMETIC.keys() - {"Dropout"}
+_MOST_BANDS = 8
 
 
-def attend(
-    q: Value,
-    k: Value,
-    v: Value,
-    *,
-    causal: bool,
-    dropout: float,
-    key_bias: Value | None = None,
-    window: int | None = None,
-) -> Value:
-    """`softmax(q @ k.T + key_bias) @ v`, for operands (..., time, size)."""
-    if key_bias is not None:  # Append it to the keys, and a 1 to the queries.
-        bias = key_bias.with_rank(k.ndim)
-        bias = bias.with_tensor(arithmetic.maximum(bias.tensor.astype(k.dtype), _LOWEST))
-        lead = _broadcast(k.shape[:-2], bias.shape[:-2])
-        pieces = k, _swapped(bias)
-        k = joined([expanded(x, (*lead, k.shape[-2], x.shape[-1])) for x in pieces], -1)
-        q = joined([q, expanded(Value.constant(1, q.dtype), (*q.shape[:-1], 1))], -1)
-    lead, factors = _broadcast(*(x.shape[:-2] for x in (q, k, v))), common_factors([q, k, v])
-    held = []
-    for x in (expanded(x, (*lead, *x.shape[-2:])) for x in (q, k, v)):
+def attend(q: Value, k: Value, v: Value, *, causal: bool, dropout: float, window: int | None = None) -> Value:
+    """`softmax(q @ k.T) @ v`, for operands (..., time, size)."""
+    return _attend(replace(_scores(q, k), dropout=dropout), v, causal, window)
+
+
+def _attend(scores: Pairwise, v: Value, causal: bool, window: int | None) -> Value:
+    needed = set(ancestors([scores.formula.node]))
+    terms = {node: term for node, term in scores.terms.items() if node in needed}
+    products = {node: term for node, term in terms.items() if isinstance(term, Dots)}
+    require(products, ONLY_ATTENTION)
+    first, dots = next(iter(products.items()))
+    lead = broadcast(scores.shape[:-2], v.shape[:-2])
+
+    def held(x: Value) -> Value:
+        x = expanded(x, (*lead, *x.shape[-2:]))
         require(x.time in (None, x.ndim - 2), "Its time axis must be the last but one.")
         heads = sorted(axis for axis in x.fixed if axis < x.ndim - 2)
-        positions = [x.ndim - 2] if x.time is None else []
-        x = x.axes_last(*positions, *heads, x.ndim - 1)
-        held.append(x.with_tensor(broadcast_rows(x.tensor)))
-    tensors = [
-        x.tensor.reshape(*x.tensor.shape[: 1 + (x.time is None)], -1, x.shape[-1]) for x in held
-    ]
-    y = attention(*tensors, causal=causal, window=window, scale=1.0, dropout=dropout)
-    return replace(held[0], tensor=y.reshape(*held[0].tensor.shape[:-1], -1), factors=factors)
+        x = x.axes_last(*([x.ndim - 2] if x.time is None else []), *heads, x.ndim - 1)
+        return x.with_tensor(broadcast_rows(x.tensor))
+
+    def by_heads(x: Value) -> Tensor:
+        x = held(x)
+        return x.tensor.reshape(*x.tensor.shape[: 1 + (x.time is None)], -1, x.shape[-1])
+
+    def along(x: Value, side: int) -> Tensor:
+        x = _swapped(x.with_rank(2)) if side == KEY else x
+        return by_heads(expanded(x, (scores.shape[side], 1)))[..., 0]
+
+    pairs, (q, k, values) = attention.paired(*map(by_heads, (dots.q, dots.k, v)), causal, window)
+    if scores.formula.node is first:
+        one = leaves.as_tensor(1.0, q.dtype)
+        y = attention.softmax_sums(pairs, q, k, values, one, scores.dropout)
+    else:
+        grid = attention.PairGrid(pairs, q.shape[-2], q.dtype)
+        k, values = attention.without_future_nans(pairs, k, values)
+        given = {first: attention.PairDots(pairs)(q, k)}
+        for node, term in terms.items():
+            if isinstance(term, Value):
+                of_keys = side_of(term) == KEY
+                x = along(term, KEY if of_keys else QUERY)
+                given[node] = grid.of_keys(x) if of_keys else grid.of_queries(x)
+            elif node is not first:
+                given[node] = attention.PairDots(pairs)(by_heads(term.q), by_heads(term.k))
+        logits = grid.replay(scores.formula, given).astype(q.dtype)
+        y = attention.masked_sums(pairs, logits, values, scores.dropout)
+    like, factors = held(dots.q), common_factors([dots.q, dots.k, v])
+    return replace(like, tensor=y.reshape(*like.tensor.shape[:-1], -1), factors=factors)
+
+
+def _dropping(context: Context, y: Value, dropout: float, operands: Sequence[Any]) -> Value:
+    """Attention's result, with its dropout on in both modes if the context asks for that."""
+    if not dropout or not context.always_drops:
+        return y
+    values = [each for x in operands for each in ((x.q, x.k) if isinstance(x, Dots) else (x,))]
+    before = set(ancestors(x.tensor.node for x in values))
+    new: dict[Node, Node] = {}
+    for node in ancestors([y.tensor.node], stop=before):
+        inputs = [new.get(x, x) for x in node.inputs]
+        if node not in before:
+            new[node] = inputs[0] if node.op == control.ByMode() else node.with_inputs(inputs)
+    return y.with_tensor(Tensor(new[y.tensor.node]))
 
 
 def _swapped(x: Value) -> Value:
     return x.transposed([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
-def _broadcast(*given: Shape) -> Shape:
-    rank = max(map(len, given))
-    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in given), strict=True)
-    return tuple(next((n for n in column if n != 1), 1) for column in columns)
-
-
-def triangle(shape: Shape, past: Any, future: Any, dtype: Any) -> Pairwise:
-    return Pairwise(shape, Value.constant(past, dtype), Value.constant(future, dtype))
+def _by_gap(x: Pairwise, function: Callable[[Tensor, Tensor], Tensor]) -> Pairwise:
+    """`function(x, key's position - query's position)`."""
+    require(all(isinstance(n, Steps) for n in x.shape[-2:]), ONLY_ATTENTION)
+    places = (positions(x.shape[side], side) for side in (QUERY, KEY))
+    y: Pairwise = pointwise(lambda x, i, j: function(x, j - i), x, *places)
+    return y
 
 
 def from_table(rows: Value, layout: Steps) -> Pairwise:
-    """`table[..., :time, :time]`, given `table[..., :time, :]`, for a stored causal mask."""
-    node = rows.tensor.node
+    """`table[..., :time, :time]`, given `table[..., :time, :]`, for a stored mask or bias."""
+    require(side_of(rows) == QUERY, ONLY_ATTENTION)
+    node, shape, width = rows.tensor.node, (*rows.shape[:-1], layout), rows.extent(-1)
     table = None
-    if isinstance(node.op, indexing.Take) and rows.tensor.type.row_size == rows.shape[-1]:
+    if isinstance(node.op, indexing.Take) and rows.tensor.type.row_size == width:
         table = folding.constant_value(Tensor(node.inputs[0]))
-    if table is None or rows.time != rows.ndim - 2 or min(len(table), rows.shape[-1]) < 2:
-        raise ValueError(ONLY_ATTENTION)
-    table = table.reshape(len(table), -1)
-    require(is_causal_mask(table), ONLY_ATTENTION)
-    return triangle((*rows.shape[:-1], layout), table[0, 0], table[0, 1], table.dtype)
+    if table is not None and (bands := _bands(table.reshape(len(table), -1))):
+
+        def banded(y: Tensor, gap: Tensor) -> Tensor:
+            for start, value in bands[1:]:
+                y = arithmetic.where(gap >= start, leaves.constant(value, y.dtype), y)
+            return y
+
+        return _by_gap(Pairwise(shape, leaves.constant(bands[0][1], rows.dtype), {}), banded)
+    # Any other table: each key picks its column, as a one-hot vector.
+    dtype = rows.dtype if rows.tensor.is_float else "float32"
+    times = indexing.as_ids(leaves.Times(layout)(), width, "position")
+    columns = Value(indexing.one_hot(times, width, dtype), (1,), time=0)
+    finite = rows.with_tensor(arithmetic.maximum(rows.tensor.astype(dtype), _LOWEST))
+    picked = of_term(Dots(finite, columns), shape, dtype)
+    entry = arithmetic.where(picked.formula <= _LOWEST, -math.inf, picked.formula)
+    return replace(picked, formula=entry.astype(rows.dtype))
+
+
+def _bands(table: Array) -> list[tuple[int, Any]]:
+    """The first diagonal and the value of each band, if a matrix is a few constant bands."""
+    if (table[1:, 1:] != table[:-1, :-1]).any():
+        return []
+    diagonals = np.concatenate([table[:0:-1, 0], table[0]])
+    starts = [0, *np.flatnonzero(diagonals[1:] != diagonals[:-1]) + 1]
+    bands = [(int(n) + 1 - len(table), diagonals[n]) for n in starts]
+    return bands if len(bands) <= _MOST_BANDS else []
 
 
 def is_causal_mask(table: Array) -> bool:
@@ -121,24 +175,21 @@ def is_causal_mask(table: Array) -> bool:
 def convert_pairwise(call: OpCall) -> Entry | Sequence[Entry] | None:
     """The result of an op that makes or takes a `Pairwise`, and `None` for any other."""
     op_type = call.node.op_type
+    if op_type in _ELEMENTWISE and are_paired(call.operands):
+        return _elementwise(call)
     if any(isinstance(x, Pairwise) for x in call.operands):
         require(op_type in _RULES, ONLY_ATTENTION)
         return _RULES[op_type](call)
     return _MAKERS[op_type](call) if op_type in _MAKERS and call.context.layouts else None
 
 
-def _time_from_the_end(x: Entry | None) -> int | None:
-    return x.time - x.ndim if isinstance(x, Value) and x.time is not None else None
-
-
 def _scores(q: Value, k: Value) -> Pairwise:
-    shape = (*_broadcast(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2])
-    zero = Value.constant(0, q.dtype)
-    return Pairwise(shape, zero, zero, (q, k))
+    shape = (*broadcast(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2])
+    return of_term(Dots(q, k), shape, q.dtype)
 
 
 def _dots(call: OpCall) -> Pairwise | None:
-    paired = [*map(_time_from_the_end, call.operands)] == [-2, -1]
+    paired = [*map(side_of, call.operands)] == [QUERY, KEY]
     return _scores(call.x, _swapped(call.value(1))) if paired else None
 
 
@@ -173,29 +224,11 @@ def _as_matmul(call: OpCall) -> Entry | None:
 def _filled(call: OpCall) -> Pairwise | None:
     """An Expand or ConstantOfShape to a shape that ends with two time axes."""
     expands = call.node.op_type == "Expand"
-    shape = _broadcast(tuple(call.extents(1)), call.x.shape) if expands else tuple(call.extents(0))
+    shape = broadcast(tuple(call.extents(1)), call.x.shape) if expands else tuple(call.extents(0))
     if len(shape) < 2 or not all(isinstance(extent, Steps) for extent in shape[-2:]):
         return None
     x = call.x if expands else Value.constant(call.get("value", np.float32(0)).reshape(()))
-    require(_time_from_the_end(x) in (None, -1), ONLY_ATTENTION)
-    return Pairwise(shape, x, x)
-
-
-def _compared(call: OpCall) -> Pairwise | None:
-    """A comparison of the queries' positions with the keys'."""
-    places = [*map(_time_from_the_end, call.operands)]
-    if places not in ([-2, -1], [-1, -2]):
-        return None
-    # Each operand is its position plus an offset, so the result depends only on key - query.
-    gaps, sides = np.array([0, 1]), []
-    for x, place in zip(call.values, places, strict=True):
-        steps = folding.along_steps(x.tensor) if x.tensor.type.row_size == 1 else None
-        if steps is None or (np.diff(steps.ravel()) != 1).any():
-            raise ValueError(ONLY_ATTENTION)
-        sides.append(steps.ravel()[0] + gaps * (place == -1))
-    past, future = _COMPARISONS[call.node.op_type](*sides)
-    require(past != future, ONLY_ATTENTION)
-    return triangle(_broadcast(*(x.shape for x in call.values)), past, future, "bool")
+    return replace(as_pairwise(x), shape=shape)
 
 
 def _pairwise(call: OpCall) -> Pairwise:
@@ -205,85 +238,73 @@ def _pairwise(call: OpCall) -> Pairwise:
     return entry
 
 
-def _as_pairwise(call: OpCall, index: int) -> Pairwise:
-    entry = call.entry(index)
-    if isinstance(entry, Pairwise):
-        return entry
-    x = call.value(index)
-    same_for_queries = _time_from_the_end(x) in (None, -1) and x.shape[-2:-1] in ((), (1,))
-    require(same_for_queries, ONLY_ATTENTION)
-    return Pairwise(x.shape, x, x)
-
-
-def _everywhere(x: Pairwise) -> Any:
-    """The one value of a constant, or `None`."""
-    halves = [folding.constant_value(half.tensor) for half in (x.past, x.future)]
-    if x.dots or halves[0] is None or halves[1] is None:
-        return None
-    values = {*halves[0].ravel().tolist(), *halves[1].ravel().tolist()}
-    return values.pop() if len(values) == 1 else None
-
-
 def _elementwise(call: OpCall) -> Pairwise:
+    """The op's usual converter, on the formulas of its operands."""
     op_type, context = call.node.op_type, call.context
-    operands = [_as_pairwise(call, index) for index in range(len(call.operands))]
     attributes = {name: call.get(name) for name in list(call.unread)}
-    shape = _broadcast(*(x.shape for x in operands))
-    if op_type == "Where" and (chosen := _everywhere(operands[0])) is not None:
-        return replace(operands[1 if chosen else 2], shape=shape)
-    past = context.apply(op_type, *(x.past for x in operands), **attributes)
-    future = past
-    if any(x.future is not x.past for x in operands):
-        future = context.apply(op_type, *(x.future for x in operands), **attributes)
-    window, *different = {x.window for x in operands if x.future is not x.past} or {None}
-    require(not different, ONLY_ATTENTION)
-    scores = [x for x in operands if x.dots]
-    if not scores:
-        return Pairwise(shape, past, future, window=window)
+    present = [index for index in range(len(call.operands)) if call.has(index)]
+    read = call.setting if op_type in ("Clip", "Pow") else call.value
+    x: list[Any] = [call.entry(n) if isinstance(call.entry(n), Pairwise) else read(n) for n in present]
+    if isinstance(x[-1], Pairwise) and x[-1].is_softmax and op_type == "Where":
+        require(folding.constant_value(as_pairwise(x[0]).formula) == 0, ONLY_ATTENTION)
+        return x[-1]
+    if isinstance(x[0], Pairwise) and x[0].is_softmax:
+        if op_type == "IsNaN":  # Exporters test for a fully masked query, to which we give zeros.
+            return Pairwise(x[0].shape, leaves.as_tensor(False), {})
+        require(op_type in ("Identity", "Cast", "CastLike"), ONLY_ATTENTION)
+        return x[0]
+    if op_type in ("Mul", "Div") and (scaled := _scaled(context, op_type, *x)):
+        return scaled
 
-    [first, *_], others = scores, [x for x in operands if not x.dots]
-    if op_type in ("Identity", "Cast", "CastLike") and past.tensor.is_float:
-        return first
-    if len(scores) > 1 or first.is_softmax or first.dots is None:
-        raise ValueError(ONLY_ATTENTION)
-    q, k = first.dots
-    if op_type == "Mul" or (op_type == "Div" and operands[0] is first):
-        [factor] = others
-        require(factor.past is factor.future and factor.shape[-1:] in ((), (1,)), ONLY_ATTENTION)
-        q = context.apply(op_type, q, factor.past)
-    elif op_type == "Where":  # masked_fill with a very low score acts as an additive mask.
-        fill = _everywhere(others[-1])
-        require(fill is not None and fill <= _MASKED, ONLY_ATTENTION)
-    else:
-        require(op_type == "Add" or (op_type == "Sub" and operands[0] is first), ONLY_ATTENTION)
-    return Pairwise(shape, past, future, (q, k), window=window)
+    def formula(*entries: Tensor) -> Tensor:
+        given = dict(zip(present, map(Value.of, entries), strict=True))
+        y: Value = context.apply(op_type, *map(given.get, range(len(call.operands))), **attributes)
+        return y.tensor
+
+    y: Pairwise = pointwise(formula, *x)
+    return y
+
+
+def _scaled(context: Context, op_type: str, a: Any, b: Any) -> Pairwise | None:
+    """Bare dot products times a factor, which goes into the queries: there are fewer of those."""
+    a, b = (b, a) if op_type == "Mul" and isinstance(a, Value) else (a, b)
+    dots = a.terms.get(a.formula.node) if isinstance(a, Pairwise) else None
+    if not isinstance(dots, Dots) or not isinstance(b, Value) or b.shape[-1:] not in ((), (1,)):
+        return None
+    return _scores(context.apply(op_type, dots.q, b), dots.k)
 
 
 def _triangular(call: OpCall) -> Pairwise:
     x, upper, [diagonal] = _pairwise(call), call.get("upper", 1), call.numbers(1, default=0)
-    require(not x.dots and x.window is None, ONLY_ATTENTION)
-    if upper and diagonal <= 0:  # Sliding-window attention.
-        future = folding.constant_value(x.future.tensor)
-        require(future is not None and not future.any(), ONLY_ATTENTION)
-        return replace(x, window=1 - diagonal)
-    require(diagonal == upper, ONLY_ATTENTION)
-    zero = Value.constant(0, x.dtype)
-    return replace(x, past=zero) if upper else replace(x, future=zero)
+    zero = leaves.zeros((), x.dtype)
+    return _by_gap(x, lambda x, gap: arithmetic.where(gap >= diagonal if upper else gap <= diagonal, x, zero))
+
+
+def _moved(x: Pairwise, lead: Shape, move: Callable[[Value], Value]) -> Pairwise:
+    """`x` with the axes before its last two rearranged, into the shape `lead`."""
+
+    def changed(term: Any) -> Any:
+        if isinstance(term, Dots):
+            return Dots(changed(term.q), changed(term.k))
+        return move(expanded(term, (*x.shape[:-2], 1, 1)))
+
+    return with_terms(x, (*lead, *x.shape[-2:]), changed)
 
 
 def _with_lead(x: Pairwise, lead: Shape) -> Pairwise:
-    """`x` reshaped before its last two axes."""
+    return _moved(x, lead, lambda term: reshaped(term, (*lead, *term.shape[-2:])))
 
-    def moved(part: Value) -> Value:
-        if not part.ndim:
-            return part
-        part = expanded(part, (*x.shape[:-2], 1, 1))
-        return reshaped(part, (*lead, *part.shape[-2:]))
 
-    past = moved(x.past)
-    future = past if x.future is x.past else moved(x.future)
-    dots = x.dots and (moved(x.dots[0]), moved(x.dots[1]))
-    return replace(x, shape=(*lead, *x.shape[-2:]), past=past, future=future, dots=dots)
+def _transpose(call: OpCall) -> Pairwise:
+    x = _pairwise(call)
+    *order, before, last = call.get("perm", range(x.ndim)[::-1])
+    require(min(before, last) == x.ndim - 2 and (before < last or not x.is_softmax), ONLY_ATTENTION)
+    lead = tuple(x.shape[axis] for axis in order)
+    x = _moved(x, lead, lambda term: term.transposed([*order, x.ndim - 2, x.ndim - 1]))
+    if before < last:
+        return x
+    shape = (*lead, x.shape[KEY], x.shape[QUERY])
+    return with_terms(x, shape, lambda t: Dots(t.k, t.q) if isinstance(t, Dots) else _swapped(t))
 
 
 def _reshape(call: OpCall) -> Pairwise:
@@ -306,7 +327,7 @@ def _unsqueeze(call: OpCall) -> Pairwise:
 
 def _expand(call: OpCall) -> Pairwise:
     x = _pairwise(call)
-    return replace(x, shape=_broadcast(x.shape, tuple(call.extents(1))))
+    return replace(x, shape=broadcast(x.shape, tuple(call.extents(1))))
 
 
 def _whole_slice(call: OpCall) -> Pairwise:
@@ -322,7 +343,7 @@ def _whole_slice(call: OpCall) -> Pairwise:
 
 def _softmax(call: OpCall) -> Pairwise:
     x, axis = _pairwise(call), call.get("axis", -1 if call.context.opset >= 13 else 1)
-    require(x.dots and not x.is_softmax and axis in (-1, x.ndim - 1), ONLY_ATTENTION)
+    require(not x.is_softmax and axis in (-1, x.ndim - 1), ONLY_ATTENTION)
     return replace(x, is_softmax=True)
 
 
@@ -333,28 +354,12 @@ def _dropout(call: OpCall) -> Pairwise:
     return replace(x, dropout=1 - (1 - x.dropout) * (1 - rate))
 
 
-def _is_nan(call: OpCall) -> Pairwise:
-    """Exporters test for the NaN of a fully masked query. Our softmax never gives one."""
-    x = _pairwise(call)
-    require(x.is_softmax, ONLY_ATTENTION)
-    return triangle(x.shape, False, False, "bool")
-
-
 def _weighted_sums(call: OpCall) -> Value:
     x, v = _pairwise(call), call.value(1)
-    if x.dots is None or not x.is_softmax:
-        raise ValueError(ONLY_ATTENTION)
-    causal, (q, k) = x.future is not x.past, x.dots
-    bias = x.past if x.past.time is not None else None  # Softmax ignores a constant bias.
-    if causal:
-        known = folding.constant_value(x.future.tensor)
-        if known is None:  # It also depends on a padding mask.
-            checked = control.check(x.future.tensor, x.future.tensor <= _MASKED, _UNMASKED)
-            bias = elementwise(
-                lambda p, f: p + 0 * arithmetic.sign(f), x.past, x.future.with_tensor(checked)
-            )
-        require(known is None or (known <= _MASKED).all(), ONLY_ATTENTION)
-    return attend(q, k, v, causal=causal, dropout=x.dropout, key_bias=bias, window=x.window)
+    require(x.is_softmax, ONLY_ATTENTION)
+    causal, window = (gaps := Gaps(x)).visible()
+    y = _attend(replace(x, formula=gaps.simplified(causal, window)), v, causal, window)
+    return _dropping(call.context, y, x.dropout, [*x.terms.values(), v])
 
 
 def _einsum(call: OpCall) -> Entry:
@@ -369,36 +374,35 @@ def scaled_dot_product(
 ) -> Value:
     """Attention for scaled queries, under an additive mask. A query with no keys gives zeros."""
     if mask is None and (q.tensor.rows or k.tensor.rows):
-        return attend(q, k, v, causal=causal, dropout=dropout)
+        y = attend(q, k, v, causal=causal, dropout=dropout)
+        return _dropping(context, y, dropout, [q, k, v])
     scores = context.apply("MatMul", q, _swapped(k))
     if causal:
         barrier = context.apply("Expand", Value.constant(-math.inf, q.dtype), scores.shape[-2:])
         scores = context.apply("Add", scores, context.apply("Trilu", barrier, 1))
-    if isinstance(mask, Value):
-        seen = context.apply("ReduceMax", mask, [-1])
-        mask = mask.with_tensor(arithmetic.maximum(mask.tensor, _LOWEST))
     if mask is not None:
         scores = context.apply("Add", scores, mask)
+    is_stored = mask is not None and isinstance(scores, Value)
+    if is_stored:
+        seen = context.apply("ReduceMax", scores, [-1])
+        scores = scores.with_tensor(arithmetic.maximum(scores.tensor, _LOWEST))
     weights = context.apply("Dropout", context.apply("Softmax", scores, axis=-1), dropout)
     y = context.apply("MatMul", weights, v)
-    if not isinstance(mask, Value):
+    if not is_stored:
         return y
-    return elementwise(lambda y, seen: arithmetic.where(seen > -math.inf, y, 0), y, seen)
+    return elementwise(lambda y, seen: arithmetic.where(seen == -math.inf, 0, y), y, seen)
 
 
 _MAKERS: dict[str, Callable[[OpCall], Entry | None]] = {
-    **dict.fromkeys(_COMPARISONS, _compared),
     "ConstantOfShape": _filled,
     "Einsum": _as_matmul,
     "Expand": _filled,
     "MatMul": _dots,
 }
 _RULES: dict[str, Converter] = {
-    **dict.fromkeys(_ELEMENTWISE, _elementwise),
     "Dropout": _dropout,
     "Einsum": _einsum,
     "Expand": _expand,
-    "IsNaN": _is_nan,
     "MatMul": _weighted_sums,
     "Reshape": _reshape,
     "Shape": lambda call: vector(
@@ -406,6 +410,7 @@ _RULES: dict[str, Converter] = {
     ),
     "Slice": _whole_slice,
     "Softmax": _softmax,
+    "Transpose": _transpose,
     "Trilu": _triangular,
     "Unsqueeze": _unsqueeze,
 }

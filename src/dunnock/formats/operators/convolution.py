@@ -55,6 +55,9 @@ def _with_ceil_mode(call: OpCall, window: Window) -> Window:
     margins = list(window.margins)
     for index, (before, after) in enumerate(window.margins):
         stride, span = window.strides[index], window.spans[index]
+        if index == window.time:  # The most padding that fits no window outside, at any length.
+            margins[index] = before, max(min(after + stride, span) - 1, after)
+            continue
         overhang = (span - before - call.x.extent(2 + index) - after) % stride if stride > 1 else 0
         if after + overhang < span:
             margins[index] = before, after + overhang

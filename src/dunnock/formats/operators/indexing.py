@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from dunnock.formats.importing import folding
+from dunnock.formats.importing.bounds import Bounds, bounds_of
 from dunnock.formats.importing.calls import Converter, OpCall, Pairwise
 from dunnock.formats.importing.values import (
     Value,
@@ -44,6 +45,11 @@ def take(table: Value, ids: Value, axis: int, shared: int = 0) -> Value:
     if axis == table.time:
         require(not common, "It can't share a fixed axis while it indexes the time axis.")
         times = broadcast_rows(placed.tensor)
+        if times.rows == source.tensor.rows and bounds_of(times) == Bounds(0, 0, 1):
+            # Each step reads itself, which a stream can do too.
+            own = shapes.expand_dims(source.tensor, range(1, times.ndim))
+            steps = shapes.broadcast_to(own, times.shape + source.tensor.type.row_shape)
+            return Value(steps, chosen + before + after, batch, placed.time)
         counts = broadcast_rows(sequences.lengths(source.tensor), times.rows)
         times = arithmetic.where(times < 0, times + sequences.per_row(counts, times), times)
         steps = sequences.take_steps(source.tensor, times)
@@ -82,9 +88,17 @@ def _at(table: Tensor, ids: Tensor, axis: int) -> Tensor:
 
 
 def _gather_elements(call: OpCall) -> Value:
-    x, indices = aligned(*call.values)
+    (x, indices), axis = call.values, call.x.axis(call.get("axis", 0))
+    if axis == indices.time != x.time:  # Each step picks one element of a fixed axis.
+        y = _along_axis(x.unsqueezed(axis), indices.unsqueezed(axis + 1), axis + 1)
+        return y.squeezed(axis + 1)
+    return _along_axis(x, indices, axis)
+
+
+def _along_axis(x: Value, indices: Value, axis: int) -> Value:
+    x, indices = aligned(x, indices)
     table, ids = with_common_rows(x.tensor, indices.tensor)
-    position = x.with_tensor(table).position(call.get("axis", 0))
+    position = x.with_tensor(table).position(axis)
     for other in range(bool(table.rows), table.ndim):
         if other != position:
             table = shapes.Slice(other, 0, ids.shape[other])(table)

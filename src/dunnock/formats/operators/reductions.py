@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from dunnock.formats.importing.bounds import bounds_of
 from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.extents import fixed_size, product
 from dunnock.formats.importing.values import Value, as_number, elementwise, reshaped
@@ -159,6 +160,9 @@ def _running(call: OpCall) -> Value:
 
 def _running_over_steps(call: OpCall, combine: Callable[[Tensor, Tensor], Tensor]) -> Value:
     x, exclusive = call.x.tensor, call.get("exclusive", 0)
+    if combine is arithmetic.add and bounds_of(x).number == 0:
+        call.get("reverse", 0)
+        return call.x  # With no scan, a mask that is made of this is seen to be constant.
 
     def step(before: Tensor, each: Tensor) -> tuple[Tensor, Tensor]:
         after = combine(before, each).astype(x.dtype)

@@ -1,4 +1,4 @@
-"""PyTorch's elementwise functions, and its random draws."""
+"""PyTorch's elementwise functions, and dropout."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.formats.operators.arithmetic import dropped
+from dunnock.formats.operators.pairwise import pointwise
 from dunnock.formats.pytorch.steps import Converter, Step
 from dunnock.graph.types import require
 from dunnock.ops import activations, elementary
@@ -115,12 +116,13 @@ def _unary(op_type: str, t: Step, x: Value) -> Value:
 def _function(
     function: Callable[..., Tensor], t: Step, x: Value, *others: Any, **named: Any
 ) -> Value:
-    x = t.context.value(t.value(x, t.dtype))  # This refuses a `Pairwise`.
-    return x.with_tensor(function(x.tensor, *others, **named))
+    y: Value = pointwise(lambda x: function(x, *others, **named), t.value(x, t.dtype))
+    return y
 
 
 def _combination(function: Callable[..., Tensor], t: Step, *operands: Any) -> Value:
-    return elementwise(function, *t.like_result(*operands))
+    y: Value = pointwise(function, *t.like_result(*operands))
+    return y
 
 
 def _on_sizes(function: Callable[..., Any], t: Step, *operands: Any) -> Value:
@@ -149,7 +151,7 @@ def _divide(t: Step, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return _combination(ops.floor_divide, t, a, b)
     y = _binary("Div", t, a, b)
-    return y.with_tensor(elementary.trunc(y.tensor)) if rounding_mode else y
+    return _combination(elementary.trunc, t, y) if rounding_mode else y
 
 
 def _clamp(t: Step, x: Value, min: Any = None, max: Any = None) -> Value:
@@ -182,33 +184,6 @@ def _channel_dropout(t: Step, x: Value, p: float, train: bool) -> Value:
     return t("Mul", x, _dropout(t, ones, p, train))
 
 
-def _draws(op_type: str, t: Step, like: Any, *_: Any, **attributes: float) -> Value:
-    shaped = t("Expand", t.value(0), like) if isinstance(like, list) else like
-    return t(op_type, t.value(shaped, t.dtype), **attributes)
-
-
-def _bernoulli(t: Step, x: Value, p: Any = None) -> Value:
-    chances = x if p is None else t("Expand", t.value(p, t.context.dtype), x.shape)
-    return t("Bernoulli", chances)
-
-
-def _normal(t: Step, *given: Any) -> Value:
-    """`normal(mean, std)`, or `x.normal_(mean=0, std=1)`."""
-    if t.in_place:
-        x, mean, std = given + (None, 0.0, 1.0)[len(given) :]
-        return t("RandomNormalLike", x, mean=mean, scale=std)
-    mean, std = (*given, 1.0)[:2]
-    require(len(given) < 3, "With a size, write it as mean + std * torch.randn(size).")
-    mean, std = t.like_result(mean, std)
-    noise = t("RandomNormalLike", t("Add", mean, std))
-    return t("Add", mean, t("Mul", std, noise))
-
-
-def _multinomial(t: Step, x: Value, num_samples: int, replacement: bool = False) -> Value:
-    require(replacement or num_samples == 1, "It can draw only with replacement.")
-    return t("Multinomial", t("Log", x), sample_size=num_samples)
-
-
 def _add_product(op_type: str, t: Step, x: Value, a: Value, b: Value, value: float = 1) -> Value:
     return _binary("Add", t, x, _binary(op_type, t, a, b), value)
 
@@ -233,9 +208,6 @@ CONVERTERS: dict[str, Converter] = {
     **_partials(_bitwise, _LOGIC, "logical_"),
     **_partials(_bitwise, {"__and__": "And", "__iand__": "And", "__ior__": "Or", "__or__": "Or"}),
     **_partials(_add_product, {"addcdiv": "Div", "addcmul": "Mul"}),
-    **_partials(_draws, dict.fromkeys(("rand", "rand_like"), "RandomUniformLike")),
-    **_partials(_draws, dict.fromkeys(("randn", "randn_like"), "RandomNormalLike")),
-    "bernoulli": _bernoulli,
     "clamp": _clamp,
     "clamp_max": lambda t, x, max: _clamp(t, x, None, max),
     "clamp_min": _clamp,
@@ -248,13 +220,10 @@ CONVERTERS: dict[str, Converter] = {
     "isinf": lambda t, x: t("IsInf", x),
     "isnan": lambda t, x: t("IsNaN", x),
     "masked_fill": lambda t, x, mask, value: _where(t, mask, value, x),
-    "multinomial": _multinomial,
     "ne": lambda t, a, b: t("Not", _compare("Equal", t, a, b)),
-    "normal": _normal,
     "pow": lambda t, x, exponent: t("Pow", *t.like_result(x, exponent)),
     "prelu": _prelu,
     "rsub": lambda t, a, b, alpha=1: _binary("Sub", t, b, a, alpha),
     "true_divide": _divide,
-    "uniform": lambda t, x, low=0.0, high=1.0: t("RandomUniformLike", x, low=low, high=high),
     "where": _where,
 }

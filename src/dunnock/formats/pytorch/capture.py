@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from dunnock.formats.pytorch.conditions import BATCH, Condition, conditions_of
+from dunnock.formats.pytorch.interception import intercepted
+from dunnock.formats.pytorch.state import in_mode, preserved, torch
 from dunnock.graph.types import require
-from dunnock.system.extras import optional
-
-torch = optional("torch", extra="torch")
-
-_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
 @dataclass(frozen=True)
@@ -39,8 +35,59 @@ class Argument:
         counts = [1 + (a in self.open_axes and n == 1) for a, n in enumerate(self.example.shape)]
         return self.example.repeat(counts)
 
+    def as_rows(self, x: Any) -> Any:
+        """A tensor of this input's shape, with a row for each sample or step."""
+        count = len(self.open_axes)
+        return x.movedim(self.open_axes, [*range(count)]).flatten(0, count - 1)
 
-def arguments_of(module: Any, example: Any, time_axis: Any) -> list[Argument]:
+
+@dataclass(frozen=True)
+class Call:
+    """A module, and how to call it on tensors."""
+
+    module: Any
+    arguments: Sequence[Argument]
+    by_keyword: bool
+    settings: Mapping[str, Any]  # Keywords that aren't tensors.
+    lengths: Sequence[str | None]  # The name of each input's length. Equal lengths share one.
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Those that it was traced with."""
+        first, pairs = self.arguments[0], zip(self.lengths, self.arguments, strict=True)
+        lengths = {name: each.tiled.shape[each.time] for name, each in pairs if name}
+        return {BATCH: first.tiled.shape[first.batch], **lengths}
+
+    def __call__(self, tensors: Sequence[Any]) -> Any:
+        if not self.by_keyword:
+            return _plain(self.module(*tensors))
+        named = {each.name: x for each, x in zip(self.arguments, tensors, strict=True)}
+        return _plain(self.module(**named, **self.settings))
+
+
+def _plain(returned: Any) -> Any:
+    """Outputs in tuples and dicts. An object beside them, such as a cache, is left out."""
+    if isinstance(returned, Mapping):
+        items = {key: _plain(item) for key, item in returned.items()}
+        return {key: y for key, y in items.items() if y is not None or returned[key] is None}
+    if isinstance(returned, tuple | list):
+        return tuple(map(_plain, returned))
+    numbers = int | float | str | torch.SymInt | torch.SymFloat
+    require(not isinstance(returned, numbers), "It must return only tensors.")
+    return returned if isinstance(returned, torch.Tensor) else None
+
+
+def call_of(module: Any, example: Any, time_axis: Any) -> Call:
+    settings = {}
+    if by_keyword := isinstance(example, Mapping):
+        settings = {key: x for key, x in example.items() if isinstance(x, int | float | str | None)}
+        example = {key: x for key, x in example.items() if key not in settings}
+    arguments = _arguments_of(module, example, time_axis)
+    lengths = [None if x.time is None else f"the length of {x.name!r}" for x in arguments]
+    return Call(module, arguments, by_keyword, settings, lengths)
+
+
+def _arguments_of(module: Any, example: Any, time_axis: Any) -> list[Argument]:
     given = example if isinstance(example, tuple | Mapping) else (example,)
     names = list(given) if isinstance(given, Mapping) else _parameter_names(module, len(given))
     tensors = [*map(_as_tensor, names, given.values() if isinstance(given, Mapping) else given)]
@@ -88,78 +135,88 @@ def _parameter_names(module: Any, count: int) -> list[str]:
     return (names + [f"input{number}" for number in range(len(names), count)])[:count]
 
 
-def exported(module: Any, arguments: Sequence[Argument], named: bool, *, training: bool) -> Any:
-    tensors = [each.tiled for each in arguments]
-    shapes = torch.export.ShapesCollection()
-    for each, x in zip(arguments, tensors, strict=True):
-        shapes[x] = dict.fromkeys(each.open_axes, torch.export.Dim.AUTO)
-    keywords = {each.name: x for each, x in zip(arguments, tensors, strict=True) if named}
+@dataclass(frozen=True)
+class Capture:
+    """`exported` gives (the outputs, the buffers that were assigned by their names)."""
+
+    exported: Any
+    training: bool
+    branches: Sequence[Any]
+    extents: Sequence[Sequence[Any]]  # Of each input's open axes.
+
+    def conditions(self, call: Call) -> list[Condition]:
+        names = {
+            extent.node._expr: name
+            for extents, length in zip(self.extents, call.lengths, strict=True)
+            for extent, name in zip(extents, (BATCH, str(length)), strict=False)
+        }
+        guards = [guard.expr for guard in self.extents[0][0].node.shape_env.guards]
+        return conditions_of(self.branches, guards, names, self.training)
+
+    def with_shared_lengths(self, call: Call) -> Call:
+        """The call, with one name for the lengths that the module needs to be equal."""
+        first: dict[Any, str | None] = {}
+        pairs = zip(self.extents, call.lengths, strict=True)
+        lengths = [name and first.setdefault(each[1].node.expr, name) for each, name in pairs]
+        return replace(call, lengths=lengths)
+
+
+class _Traced(torch.nn.Module):  # type: ignore[name-defined,misc]
+    def __init__(self, call: Call, branches: list[Any]) -> None:
+        super().__init__()
+        self.module = call.module
+        hooks = {name: x._backward_hooks or {} for name, x in call.module.named_parameters()}
+
+        def run(tensors: Sequence[Any]) -> Any:
+            before = dict(call.module.named_buffers(remove_duplicate=False))
+            with intercepted(call.module, branches):
+                for name, x in call.module.named_parameters(remove_duplicate=False):
+                    # The hook that is registered last is nearest the loss, and so would run first.
+                    for hook in reversed(hooks.get(name, {}).values()):
+                        x.register_hook(hook)
+                outputs = call([x.clone() for x in tensors])
+            assigned = {}
+            for name, old in before.items():
+                path, _, attribute = name.rpartition(".")
+                buffers = call.module.get_submodule(path)._buffers
+                if (new := buffers.get(attribute)) is not old and new is not None:
+                    assigned[name], buffers[attribute] = new, old
+            return outputs, assigned
+
+        self.run = run
+
+    def forward(self, tensors: Sequence[Any]) -> Any:
+        return self.run(tensors)
+
+
+def captured(call: Call, *, training: bool) -> Capture:
+    for name, x in call.module.named_parameters():
+        require(not x._post_accumulate_grad_hooks, f"{name!r} has a hook that follows its gradient.")
+    branches: list[Any] = []
     try:
-        with _in_mode(module, training), torch.enable_grad(), warnings.catch_warnings():
-            # They are about tracing, which the user didn't ask for.
-            warnings.simplefilter("ignore")
-            with _WholeRecurrences(), _sizes_left_open(module), _distributions_unchecked():
-                positional = () if named else tuple(tensors)
-                program = torch.export.export(module, positional, keywords, dynamic_shapes=shapes)
+        with preserved(call.module), in_mode(call.module, training), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are about tracing, which the user didn't ask for.
+            tensors = [each.tiled for each in call.arguments]
+            shapes = torch.export.ShapesCollection()
+            for each, x in zip(call.arguments, tensors, strict=True):
+                shapes[x] = dict.fromkeys(each.open_axes, torch.export.Dim.AUTO)
+                x.requires_grad_(x.is_floating_point())
+            program = torch.export.export(_Traced(call, branches), (tensors,), dynamic_shapes=shapes)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"torch.export can't trace it: {type(error).__name__}: {cause}") from error
-    _require_open(program, arguments)
-    return program
+    return Capture(program, training, branches, _open_extents(program, call.arguments))
 
 
-@contextlib.contextmanager
-def _in_mode(module: Any, training: bool) -> Iterator[None]:
-    """A module that is in training mode trains as it is, with any parts that were put in eval."""
-    modes = [(part, part.training) for part in module.modules()]
-    try:
-        if not (training and module.training):
-            module.train(training)
-        yield
-    finally:
-        for part, mode in modes:
-            part.training = mode
-
-
-@contextlib.contextmanager
-def _sizes_left_open(module: Any) -> Iterator[None]:
-    """Shadow `len` in the user's modules: the built-in returns an int, which fixes the batch."""
-
-    def length(x: Any) -> Any:
-        return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else len(x)
-
-    found = (getattr(inspect.unwrap(part.forward), "__globals__", {}) for part in module.modules())
-    scopes = [each for each in found if not each.get("__name__", "torch.").startswith("torch.")]
-    scopes = [each for each in scopes if "len" not in each]
-    try:
-        for scope in scopes:
-            scope["len"] = length
-        yield
-    finally:
-        for scope in scopes:
-            scope.pop("len", None)
-
-
-@contextlib.contextmanager
-def _distributions_unchecked() -> Iterator[None]:
-    """A distribution checks its arguments by branching on their values, which can't be traced."""
-    kind = torch.distributions.Distribution
-    checked = vars(kind)["_validate_args"]  # PyTorch has a setter for it, and no getter.
-    kind.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        kind.set_default_validate_args(checked)
-
-
-def _require_open(program: Any, arguments: Sequence[Argument]) -> None:
+def _open_extents(program: Any, arguments: Sequence[Argument]) -> list[list[Any]]:
     inputs = program.graph_signature.user_inputs
     nodes = [
         node for node in program.graph.nodes if node.op == "placeholder" and node.name in inputs
     ]
+    found = []
     for each, node in zip(arguments, nodes, strict=True):
-        for axis, kind in zip(each.open_axes, ("batch size", "length"), strict=False):
-            extent = node.meta["val"].shape[axis]
+        found.append([node.meta["val"].shape[axis] for axis in each.open_axes])
+        for axis, extent, kind in zip(each.open_axes, found[-1], ("batch size", "length"), strict=False):
             require(
                 isinstance(extent, torch.SymInt) and extent.node.expr.free_symbols,
                 f"Its code works only for a {kind} of {extent}, on axis {axis} of {each.name!r}. "
@@ -169,32 +226,4 @@ def _require_open(program: Any, arguments: Sequence[Argument]) -> None:
                     else "Take sizes from the input's shape; if that axis is time, pass time_axis."
                 ),
             )
-
-
-class _WholeRecurrences(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined,misc]
-    """Traces a recurrent layer as one op. PyTorch's own is unrolled, which fixes its length."""
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function not in _RECURRENT or not isinstance(args[3], bool):
-            return function(*args, **(kwargs or {}))
-        x, state, weights, biased, layers, dropout, training, both_ways, batch_first = args
-        states = list(state) if isinstance(state, tuple | list) else [state]
-        options = biased, layers, dropout * training, both_ways, batch_first
-        return tuple(_recurrence()(function.__name__, x, states, list(weights), *options))
-
-
-@functools.cache
-def _recurrence() -> Any:
-    name = "dunnock::recurrence"
-    torch.library.define(
-        name,
-        "(str kind, Tensor x, Tensor[] states, Tensor[] weights, bool biased, int layers, "
-        "float dropout, bool both_ways, bool batch_first) -> Tensor[]",
-    )
-
-    def results(kind: str, x: Any, states: Any, weights: Any, *options: Any) -> list[Any]:
-        y = x.new_empty(*x.shape[:2], states[0].shape[-1] * (1 + options[-2]))
-        return [y, *(state.new_empty(state.shape) for state in states)]
-
-    torch.library.register_fake(name, results)
-    return torch.ops.dunnock.recurrence
+    return found

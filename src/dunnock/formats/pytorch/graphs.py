@@ -7,10 +7,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from dunnock.formats.importing import folding
-from dunnock.formats.importing.calls import Context, Entry, Initializer, unused_name
+from dunnock.formats.importing.calls import Context, Entry, Initializer, Pairwise, unused_name
 from dunnock.formats.importing.values import Value, aligned
-from dunnock.formats.pytorch import arithmetic, layers, reductions, shapes
-from dunnock.formats.pytorch.capture import torch
+from dunnock.formats.operators.pairwise import pointwise
+from dunnock.formats.pytorch import arithmetic, draws, gradients, layers, reductions, shapes, signals
+from dunnock.formats.pytorch.state import torch
 from dunnock.formats.pytorch.programs import (
     WITHOUT_GRADIENT,
     Program,
@@ -29,9 +30,12 @@ from dunnock.ops.arithmetic import stop_gradient
 
 CONVERTERS: dict[str, Converter] = {
     **arithmetic.CONVERTERS,
+    **draws.CONVERTERS,
+    **gradients.CONVERTERS,
     **layers.CONVERTERS,
     **reductions.CONVERTERS,
     **shapes.CONVERTERS,
+    **signals.CONVERTERS,
     "python.getitem": shapes.one_result,
 }
 # Keywords about storage. A result's element type is read from its node instead.
@@ -50,7 +54,7 @@ _IGNORED = {
 def require_supported(program: Program) -> None:
     unknown: dict[str, str] = {}
     for node in program.nodes:
-        if op_name(node) not in CONVERTERS:
+        if op_name(node) not in CONVERTERS and op_name(node) not in signals.OF_COMPLEX:
             unknown.setdefault(op_name(node).removeprefix("python."), place_of(node))
     listed = "; ".join(f"{name}, {place}" for name, place in unknown.items())
     require(not unknown, f"These functions are not supported: {listed}.")
@@ -78,9 +82,11 @@ class Run:
             self._done.add(node := self._waiting.popleft())
             try:
                 value = self._converted(node)
+                untracked = is_in_place(node) and node.meta.get(WITHOUT_GRADIENT, False)
                 if is_in_place(node):
-                    self._write(base_of(node), value)
-                self[node] = value
+                    self._write(base_of(node), value, untracked)
+                if not untracked:
+                    self[node] = value
             except LayoutError:
                 raise  # The tracer ties the two inputs together, and tries again.
             except (ValueError, TypeError, LookupError, AttributeError) as error:
@@ -96,16 +102,22 @@ class Run:
     def __setitem__(self, node: Any, value: Any) -> None:
         self._values[node] = value
 
-    def _write(self, node: Any, value: Value) -> None:
-        """Give a tensor a new value, and so every tensor that shares its memory."""
+    def _write(self, node: Any, value: Value, untracked: bool) -> None:
+        """Give a tensor a new value, and so every tensor that shares its memory.
+
+        If autograd doesn't see the write, the gradient still goes to what the tensor was before.
+        """
         while base := base_of(node):
             if not is_in_place(node):
                 name = op_name(node)
+                untracked = untracked or name == "detach"
                 require(name in shapes.WRITE_BACK, f"Writing through {name} is not supported.")
                 old, *arguments = self._arguments(node)[0]
                 step = Step(self._context, base.meta["val"])
                 value = shapes.WRITE_BACK[name](step, step.value(old), value, *arguments)
             node = base
+        if untracked and node.name not in self.program.stored and isinstance(value, Value):
+            value = gradients.straight_through(Step(self._context, node.meta["val"]), self[node], value)
         for sharer in sharers(node):
             self._values.pop(sharer, None)
         self[node] = value
@@ -126,13 +138,24 @@ class Run:
                 arguments, keywords = tree.map(
                     lambda x: step.value(x) if isinstance(x, Initializer) else x, given
                 )
-            result = _checked(step, CONVERTERS[name](step, *arguments, **keywords), expected)
+            result = _checked(step, _converter(name, given)(step, *arguments, **keywords), expected)
             result = tree.map(_without_gradient, result) if frozen else result
             self._shared[key] = result, given  # Keep the arguments alive: the key has ids.
         return self._shared[key][0]
 
 
+def _converter(name: str, arguments: Any) -> Converter:
+    if name in signals.CONVERTERS or not any(isinstance(x, signals.Complex) for x in tree.leaves(arguments)):
+        return CONVERTERS[name]
+    require(name in signals.OF_COMPLEX, "It is not supported for complex numbers.")
+    return signals.OF_COMPLEX[name]
+
+
 def _without_gradient(y: Any) -> Any:
+    if isinstance(y, signals.Complex):
+        return signals.Complex(_without_gradient(y.real), _without_gradient(y.imaginary))
+    if isinstance(y, Pairwise) and y.formula.is_float and not y.is_softmax:
+        return pointwise(stop_gradient, y)
     has_one = isinstance(y, Value) and y.tensor.is_float and folding.sources(y.tensor)
     return y.with_tensor(stop_gradient(y.tensor)) if has_one else y
 
@@ -154,7 +177,7 @@ def _checked(step: Step, y: Any, expected: Any) -> Any:
     """`y` in the element type that PyTorch gives, after making sure of its shape."""
     if isinstance(y, list):
         return [_checked(step, *pair) for pair in zip(y, expected, strict=False)]
-    if not isinstance(expected, torch.Tensor):
+    if not isinstance(expected, torch.Tensor) or isinstance(y, signals.Complex):
         return y
     extents = zip(y.shape, expected.shape, strict=False)
     require(
@@ -167,8 +190,9 @@ def _checked(step: Step, y: Any, expected: Any) -> Any:
     return step.narrowed(y, expected.dtype)
 
 
-def in_both_modes(training: Run, evaluation: Run, context: Context) -> list[Value | None]:
-    """The outputs. The modes are merged after each submodule, whose result becomes a layer's."""
+def in_both_modes(training: Run, evaluation: Run, context: Context) -> tuple[list[Value], dict[str, Value]]:
+    """The outputs, and the layers. The modes are merged after each submodule, which is a layer."""
+    found: dict[str, Value] = {}
     for call, (node, path, kind) in evaluation.program.module_outputs.items():
         twin = training.program.module_outputs.get(call)
         if twin is None:
@@ -178,19 +202,17 @@ def in_both_modes(training: Run, evaluation: Run, context: Context) -> list[Valu
         a, b = training[twin[0]], evaluation[node]
         if isinstance(a, Value) and isinstance(b, Value) and b.tensor.rows and a.shape == b.shape:
             training[twin[0]] = evaluation[node] = y = _by_mode(a, b)
-            context.layers[unused_name(path, context.layers)] = kind, y.tensor
+            found[name := unused_name(path, found)] = y
+            context.layers[name] = kind, y.tensor
     evaluation.until()
     training.until()
-    outputs: list[Value | None] = []
+    outputs = []
     for pair in zip(training.program.outputs, evaluation.program.outputs, strict=True):
-        if pair == (None, None):
-            outputs.append(None)
-            continue
-        require(all(isinstance(y, torch.fx.Node) for y in pair), "It must return only tensors.")
+        require(not pair[1].meta["val"].is_complex(), "It can't return complex numbers.")
         a, b = context.value(training[pair[0]]), context.value(evaluation[pair[1]])
         require(a.shape == b.shape, f"It returns {a.shape} in training and {b.shape} otherwise.")
         outputs.append(_by_mode(a, b))
-    return outputs
+    return outputs, found
 
 
 def _by_mode(training: Value, evaluation: Value) -> Value:

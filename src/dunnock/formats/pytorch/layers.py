@@ -16,6 +16,7 @@ from dunnock.formats.operators.arithmetic import dropped
 from dunnock.formats.operators.attention import scaled_dot_product
 from dunnock.formats.operators.normalization import move_towards
 from dunnock.formats.operators.recurrent import Direction, recur
+from dunnock.formats.pytorch.state import torch
 from dunnock.formats.pytorch.steps import Converter, Step, each_axis
 from dunnock.graph.types import require
 from dunnock.ops import activations, arithmetic, images, indexing, leaves, normalization, shapes
@@ -133,9 +134,10 @@ def _adaptive_max(count: int, t: Step, x: Value, size: Any) -> list[Value]:
     return [x]
 
 
-def _upsample(mode: str, t: Step, x: Value, _: Any, *options: Any) -> Value:
+def _upsample(mode: str, t: Step, x: Value, size: Any, *options: Any) -> Value:
     """The arguments after the size are `align_corners`, unless it is nearest, and the scales."""
     corners, scales = (options[0] if len(options) > 1 else False), options[-1]
+    shape = [1, 1, *(n if isinstance(n, int) else 1 for n in x.shape[2:])]
     for number, axis in enumerate(range(2, x.ndim)):
         if axis == x.time:
             require(scales and "nearest" in mode, "Along time it needs nearest and a scale_factor.")
@@ -143,17 +145,25 @@ def _upsample(mode: str, t: Step, x: Value, _: Any, *options: Any) -> Value:
             continue
         old, new = x.extent(axis), t.result.shape[axis]
         require(isinstance(new, int), "It resizes a fixed axis to the batch size or length.")
+        if "nearest" in mode:
+            places = _nearest_places(mode, shape, axis, size, scales)
+            x = x if np.array_equal(places, range(old)) else resize.nearest(x, axis, places)
+            continue
         if old == new:
             continue
         step = np.float32(1 / scales[number] if scales else old / new)
         places = np.arange(new, dtype="float32")
-        if "nearest" in mode:
-            x = resize.nearest(x, axis, np.floor((places + 0.5 * ("exact" in mode)) * step))
-            continue
         places = np.linspace(0, old - 1, new) if corners else (places + 0.5) * float(step) - 0.5
         kernel = images.cubic if "cubic" in mode else images.linear
         x = x.with_tensor(images.resample(x.tensor, x.position(axis), places, kernel))
     return x
+
+
+def _nearest_places(mode: str, shape: Sequence[int], axis: int, size: Any, scales: Any) -> Any:
+    """Where each result along `axis` comes from. PyTorch is asked: its kernels round differently."""
+    places = torch.from_numpy(np.indices(shape, "float32")[axis])
+    taken = getattr(torch.ops.aten, mode).vec(places, size, scales).numpy()
+    return np.moveaxis(taken, axis, -1).reshape(-1, taken.shape[axis])[0]
 
 
 def _or_constant(t: Step, x: Value | None, value: float, shape: Sequence[int]) -> Value:

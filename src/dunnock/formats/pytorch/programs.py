@@ -6,7 +6,8 @@ import operator
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from dunnock.formats.pytorch.capture import torch
+from dunnock.formats.pytorch.state import torch
+from dunnock.graph import tree
 
 WITHOUT_GRADIENT = "dunnock_without_gradient"  # In the `meta` of a node.
 # The ops that hold a block of code, and how many settings come before it.
@@ -27,12 +28,19 @@ def place_of(node: Any) -> str:
 
 
 def _modules(node: Any) -> dict[Hashable, tuple[str, str]]:
-    return node.meta.get("nn_module_stack", {})
+    stack = node.meta.get("nn_module_stack", {})
+    return {call: (_own(path), kind) for call, (path, kind) in stack.items()}
+
+
+def _own(path: str) -> str:
+    """A path in the user's module, from one in the wrapper that was traced."""
+    return "" if path == "module" else path.removeprefix("module.")
 
 
 def is_in_place(node: Any) -> bool:
+    """Whether it writes to memory. `transpose_` and `detach_` change only their own view of it."""
     schema = getattr(node.target, "_schema", None)
-    return bool(schema and schema.is_mutable)
+    return bool(schema and schema.is_mutable and torch.Tag.inplace_view not in node.target.tags)
 
 
 def base_of(node: Any) -> Any:
@@ -69,24 +77,28 @@ class Program:
     def __init__(self, exported: Any) -> None:
         self.exported, signature = exported, exported.graph_signature
         _inline_blocks(exported.graph_module)
+        _apply_hooks(exported.graph)
         nodes = list(exported.graph.nodes)
         self.inputs = [node for node in nodes if node.op == "placeholder"]
-        self.outputs = list(nodes[-1].args[0])
-        self.stored = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
+        returned, assigned = exported.call_spec.out_spec.unflatten(nodes[-1].args[0])
+        self.outputs = tree.leaves(returned)
+        self.nesting = tree.refill(returned, range(len(self.outputs)))
+        self.stored = {x.arg.name: _own(x.target) for x in signature.input_specs if x.target}
+        self.constants = {_own(name): x for name, x in exported.constants.items()}
         calls = [node for node in nodes if node.op == "call_function"]
         writes = {node: root_of(node) for node in calls if is_in_place(node)}
-        # The stored tensors that it changes: in place, or as batch normalisation's statistics.
-        self.written = [
-            node
-            for node in self.inputs
-            if node in writes.values()
-            and node.name in self.stored
-            and node.meta["val"].is_floating_point()
-        ]
         norms = [node for node in calls if op_name(node) == "batch_norm"]
         self.statistics = [x for node in norms for x in node.args[3:5] if x in self.inputs]
+        # The node with the last value of each stored tensor that it changes, but for statistics.
+        self.written = {
+            name: node
+            for node in self.inputs
+            if (name := self.stored.get(node.name))
+            and node in writes.values()
+            and not name.endswith("num_batches_tracked")
+        } | assigned
 
-        needed, waiting = set(), [nodes[-1], *self.written]
+        needed, waiting = set(), [*self.outputs, *self.written.values()]
         while waiting:
             if (node := waiting.pop()) not in needed:
                 needed.add(node)
@@ -95,6 +107,14 @@ class Program:
                     *(w for w, root in writes.items() if root is node),
                 ]
         self.nodes = [node for node in calls if node in needed]
+        self.written |= {
+            self.stored[node.name]: node
+            for node in needed.intersection(writes.values())
+            if node.name in self.stored and self.stored[node.name] not in self.written
+        }
+        needed.add(nodes[-1])
+        dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in nodes}
+        self.has_half_precision = not dtypes.isdisjoint((torch.float16, torch.bfloat16))
         self.module_outputs = self._module_outputs(needed)
 
     def _module_outputs(self, needed: set[Any]) -> dict[Hashable, tuple[Any, str, str]]:
@@ -108,6 +128,14 @@ class Program:
                 if path and any(call not in modules for modules in users):
                     found.setdefault(call, (node, path, kind.rpartition(".")[2]))
         return found
+
+
+def _apply_hooks(graph: Any) -> None:
+    """Make the later users of a tensor that has a gradient hook use it through that hook."""
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and op_name(node) == "hooked":
+            x = node.args[0]
+            x.replace_all_uses_with(node, lambda user, node=node: user > node)
 
 
 def _inline_blocks(module: Any) -> None:

@@ -61,7 +61,7 @@ def _variance(
     return elementwise(lambda s, n: s / (n.astype(s.dtype) - lost), squares, count)
 
 
-def _root(squares: Value, order: float = 2) -> Value:
+def root(squares: Value, order: float = 2) -> Value:
     """A root whose gradient at zero is zero, as that of PyTorch's norms is."""
     x = squares.tensor
     return squares.with_tensor(
@@ -75,7 +75,7 @@ def _norm(t: Step, x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = Fals
         return _reduce("ReduceMax" if order > 0 else "ReduceMin", t, t("Abs", x), dim, keepdim)
     powers = x.with_tensor(abs(x.tensor) ** order if order else x.tensor != 0)
     total = _reduce("ReduceSum", t, powers, dim, keepdim)
-    return _root(total, order) if order not in (0, 1) else total
+    return root(total, order) if order not in (0, 1) else total
 
 
 def _cosine(t: Step, a: Value, b: Value, dim: int = 1, eps: float = 1e-8) -> Value:
@@ -147,7 +147,7 @@ CONVERTERS: dict[str, Converter] = {
     "min": functools.partial(_extreme, "Min"),
     "outer": lambda t, a, b: t("Mul", a.unsqueezed(1), b),
     "sort": _sort,
-    "std": lambda *given, **named: _root(_variance(*given, **named)),
+    "std": lambda *given, **named: root(_variance(*given, **named)),
     "topk": _top_k,
     "var": _variance,
 }

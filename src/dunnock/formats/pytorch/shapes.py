@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.formats.importing.bounds import bounds_of
 from dunnock.formats.importing.extents import product, varies
 from dunnock.formats.importing.values import Value, as_number, expanded, joined, reshaped
 from dunnock.formats.operators.indexing import take
@@ -16,7 +17,7 @@ from dunnock.formats.operators.resize import repeated_steps
 from dunnock.formats.operators.scatter import counts_samples, flat_ids, overwritten
 from dunnock.formats.pytorch.steps import Converter, Step, each_axis
 from dunnock.graph.types import require
-from dunnock.ops import indexing, shapes
+from dunnock.ops import arithmetic, indexing, leaves, sequences, shapes
 from dunnock.ops.windows import Windows
 
 _END = 2**63 - 1
@@ -118,7 +119,9 @@ def _split(t: Step, x: Value, _: Any, dim: int = 0) -> list[Value]:
 
 
 def _concatenate(t: Step, pieces: Sequence[Value], dim: int = 0) -> Value:
-    return joined(t.like_result(*(x for x in pieces if x.shape != (0,))), dim)
+    first, *others = t.like_result(*([x for x in pieces if 0 not in x.shape] or pieces[:1]))
+    y: Value = joined([first, *others], dim) if others else first
+    return y
 
 
 def _stack(t: Step, pieces: Sequence[Value], dim: int = 0) -> Value:
@@ -155,10 +158,51 @@ def _roll(t: Step, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) ->
 def _pad(t: Step, x: Value, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Value:
     mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
     axes = [x.ndim - 1 - number for number in range(len(pad) // 2)]
-    return t("Pad", x, [*pad[::2], *pad[1::2]], value or 0, axes, mode=mode)
+    for axis, before, after in zip(axes, pad[::2], pad[1::2], strict=True):
+        if axis == x.time and mode in ("edge", "reflect") and (before or after):
+            x = _mirrored_steps(x, before, after, mode)
+        elif mode in ("edge", "reflect") and min(before, after) < 0:  # It pads, and then crops.
+            x = t("Pad", x, [max(before, 0), max(after, 0)], 0, [axis], mode=mode)
+            x = t("Pad", x, [min(before, 0), min(after, 0)], 0, [axis])
+        else:
+            x = t("Pad", x, [before, after], value or 0, [axis], mode=mode)
+    return x
+
+
+def _mirrored_steps(x: Value, before: int, after: int, mode: str) -> Value:
+    longer = sequences.layout_of(x.tensor).resized(1, before + after, 1)
+    times, last = leaves.Times(longer)() - before, sequences.Spread(longer)(sequences.lengths(x.tensor) - 1)
+    if mode == "reflect":
+        times = last - abs(last - abs(times))
+    return x.with_tensor(sequences.take_steps(x.tensor, arithmetic.clip(times, 0, last)))
+
+
+def _diff(t: Step, x: Value, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Value:
+    op_type = "Xor" if t.dtype == "bool" else "Sub"
+    if x.axis(dim) == x.time and prepend is not None:
+        one_step = prepend.shape[dim] == 1 and append is None
+        require(one_step, "Along time, it can prepend only one step, and append none.")
+        own, first = bounds_of(x.tensor), bounds_of(prepend.tensor).number
+        if own.is_ramp and first == own.low - own.slope:  # Of positions, as in a test for packing.
+            x = _full(t, x.shape, own.slope)
+        else:
+            times = sequences.times(x.tensor)
+            earlier = x.with_tensor(sequences.take_steps(x.tensor, times - 1))
+            is_first = Value(times == 0, (), time=0)
+            is_first = functools.reduce(Value.unsqueezed, [1] * (x.ndim - 1 - x.axis(dim)), is_first)
+            x = t(op_type, *t.like_result(x), t("Where", is_first, *t.like_result(prepend, earlier)))
+        n -= 1
+    else:
+        x = _concatenate(t, [each for each in (prepend, x, append) if each is not None], dim)
+    for _ in range(n):
+        x = t(op_type, _slice(t, x, dim, 1), _slice(t, x, dim, 0, -1))
+    return x
 
 
 def _unfold(t: Step, x: Value, dimension: int, size: int, step: int) -> Value:
+    if x.axis(dimension) == x.time:
+        slide = sequences.StepWindows(sequences.layout_of(x.tensor), size, step, 1, 0, 0)
+        return replace(x, tensor=slide(x.tensor), fixed=(x.ndim, *x.fixed))
     x = x.axes_last(dimension)
     tensor = Windows(x.position(dimension), (size,), (step,), (1,))(x.tensor)
     return replace(x, tensor=tensor, fixed=(*x.fixed, x.ndim))
@@ -191,12 +235,24 @@ def _index_put(
     return t("Where", mask, *t.like_result(values, x))
 
 
-def _scatter(reduction: str, t: Step, x: Value, dim: int, index: Value, source: Any) -> Value:
+def _scatter(reduction: str, t: Step, x: Value, dim: int, index: Value, source: Any, cut: bool = True) -> Value:
     [source] = t.like_result(source)
-    if source.ndim:
+    if source.ndim and cut:
         source = t("Slice", source, [0] * source.ndim, index.shape)
     new = t("Expand", source, index.shape)
     return t("ScatterElements", x, index, new, axis=dim, reduction=reduction)
+
+
+def _index_add(t: Step, x: Value, dim: int, index: Value, source: Value, alpha: float = 1) -> Value:
+    source = source if alpha == 1 else t("Mul", source, *t.like_result(alpha))
+    index = functools.reduce(Value.unsqueezed, [1] * (x.ndim - 1 - x.axis(dim)), index.with_rank(1))
+    if x.axis(dim) != x.time:
+        return _scatter("add", t, x, dim, t("Expand", index, source.shape), source, cut=False)
+    require(source.time == x.time, "Along time, it needs a source that has steps too.")
+    times = index.tensor.reshape(index.tensor.shape[0])
+    sums = sequences.put_steps(source.tensor, times, x.tensor)
+    y: Value = t("Add", x, source.with_tensor(sums))
+    return y
 
 
 def _one_hot(t: Step, x: Value, num_classes: int = -1) -> Value:
@@ -261,6 +317,7 @@ CONVERTERS: dict[str, Converter] = {
     "broadcast_to": _expand,
     "channel_shuffle": _channel_shuffle,
     "constant_pad_nd": lambda t, x, pad, value=0: _pad(t, x, pad, "constant", value),
+    "diff": _diff,
     "expand": _expand,
     "expand_as": lambda t, x, like: _expand(t, x, like.shape),
     "eye": lambda t, *sizes: Value.constant(np.eye(*sizes)),
@@ -268,6 +325,7 @@ CONVERTERS: dict[str, Converter] = {
     "flip": _flip,
     "gather": lambda t, x, dim, index: t("GatherElements", x, index, axis=dim),
     "index": _index,
+    "index_add": _index_add,
     "index_put": _index_put,
     "index_select": lambda t, x, dim, index: take(x, index.with_rank(1), dim),
     "linspace": lambda t, *arguments: Value.constant(np.linspace(*arguments)),

@@ -43,7 +43,7 @@ class Step:
     def dtype(self) -> str:
         """The element type of the result, or of the first."""
         listed = isinstance(self.result, tuple | list)
-        return dtype_of((self.result[0] if listed else self.result).dtype)
+        return dtype_of((self.result[0] if listed else self.result).dtype.to_real())
 
     def value(self, x: Any, dtype: str | None = None) -> Any:
         """A tensor or a number to compute with, in `dtype` if that is given."""

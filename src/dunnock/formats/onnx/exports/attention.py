@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from dunnock.formats.onnx.exports.builder import OnnxBuilder
 from dunnock.graph.node import Node
@@ -59,6 +60,14 @@ def _whole_attention(b: OnnxBuilder, node: Node) -> str | None:
     while dots.inputs and not isinstance(dots.op, attention.PairDots):
         dots = dots.inputs[0]
     pairs, values = sums.op.pairs, sums.inputs[1].type
+    masked = functools.partial(attention.masked_sums, pairs)
+    if not sums.op.for_keys and (found := operands_of(node, masked, sums.inputs[0].type, values)):
+        hidden = b.constant(-math.inf, node.dtype)
+        scores = _masked_scores(b, b.names[found[0]], _masks(b, pairs), hidden)
+        weights = b.op("Softmax", scores, axis=-1)
+        # A query that sees no key has NaN weights.
+        weights = b.op("Where", b.op("IsNaN", weights), b.constant(0, node.dtype), weights)
+        return _weighted(b, weights, found[1])
     if dots.op != attention.PairDots(pairs) or sums.op.for_keys:
         return None
     types = *(x.type for x in dots.inputs), values, values.with_shape(())
