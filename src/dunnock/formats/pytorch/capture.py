@@ -171,8 +171,7 @@ class _Traced(torch.nn.Module):  # type: ignore[name-defined,misc]
             before = dict(call.module.named_buffers(remove_duplicate=False))
             with intercepted(call.module, branches):
                 for name, x in call.module.named_parameters(remove_duplicate=False):
-                    # The hook that is registered last is nearest the loss, and so would run first.
-                    for hook in reversed(hooks.get(name, {}).values()):
+                    for hook in hooks.get(name, {}).values():
                         x.register_hook(hook)
                 outputs = call([x.clone() for x in tensors])
             assigned = {}

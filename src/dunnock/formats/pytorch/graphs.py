@@ -10,7 +10,7 @@ from dunnock.formats.importing import folding
 from dunnock.formats.importing.calls import Context, Entry, Initializer, Pairwise, unused_name
 from dunnock.formats.importing.values import Value, aligned
 from dunnock.formats.operators.pairwise import pointwise
-from dunnock.formats.pytorch import arithmetic, draws, gradients, layers, reductions, shapes, signals
+from dunnock.formats.pytorch import arithmetic, draws, gradients, layers, linalg, reductions, shapes, signals
 from dunnock.formats.pytorch.state import torch
 from dunnock.formats.pytorch.programs import (
     WITHOUT_GRADIENT,
@@ -33,6 +33,7 @@ CONVERTERS: dict[str, Converter] = {
     **draws.CONVERTERS,
     **gradients.CONVERTERS,
     **layers.CONVERTERS,
+    **linalg.CONVERTERS,
     **reductions.CONVERTERS,
     **shapes.CONVERTERS,
     **signals.CONVERTERS,

@@ -168,8 +168,14 @@ def _with_backward(kind: Any, given: Sequence[Any]) -> Any:
 
 
 def _register_hook(x: Any, hook: Callable[[Any], Any]) -> Any:
-    cotangent = _cotangent(x)
-    if (share := hook(cotangent.clone())) is not None:
+    """Each `hooked` op runs all the tensor's hooks so far, and takes the place of the one before."""
+    x.dunnock_hooks = [*getattr(x, "dunnock_hooks", ()), hook]
+    share = (cotangent := _cotangent(x)).clone()
+    changes = False
+    for each in x.dunnock_hooks:
+        if (returned := each(share)) is not None:
+            share, changes = returned, True
+    if changes:
         _hooked(x, cotangent, share)
     return torch.utils.hooks.RemovableHandle(collections.OrderedDict())
 

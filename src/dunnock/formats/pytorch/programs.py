@@ -134,8 +134,9 @@ def _apply_hooks(graph: Any) -> None:
     """Make the later users of a tensor that has a gradient hook use it through that hook."""
     for node in reversed(graph.nodes):
         if node.op == "call_function" and op_name(node) == "hooked":
-            x = node.args[0]
-            x.replace_all_uses_with(node, lambda user, node=node: user > node)
+            for user in [*node.args[0].users]:
+                if user > node and not (user.op == "call_function" and user.target is node.target):
+                    user.replace_input_with(node.args[0], node)
 
 
 def _inline_blocks(module: Any) -> None:
