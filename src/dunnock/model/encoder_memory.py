@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
 from dunnock.data.ragged import Ragged
-from dunnock.graph.rewrite import inline
+from dunnock.graph.node import Graph
+from dunnock.ops import leaves
+from dunnock.graph.rewrite import inline, substitute
 from dunnock.graph.types import Array, Steps
 from dunnock.model.inference import Inference
 from dunnock.network.streaming.caches import split_context
@@ -25,7 +28,15 @@ class EncoderMemory:
     def __init__(self, inference: Inference, fixed: Mapping[Any, Any]) -> None:
         whole, names = inference.graph, inference.blueprint.input_names
         inputs = dict(zip(names, whole.inputs, strict=True))
-        given = [name for name in names if name in fixed]
+        steady = {
+            x: leaves.full(x.shape, fixed[name], x.dtype).node
+            for name, x in inputs.items()
+            if isinstance(x.rows, Steps) and isinstance(fixed.get(name), numbers.Real)
+        }
+        if steady:
+            rest = tuple(x for x in whole.inputs if x not in steady)
+            whole = Graph(rest, tuple(substitute(whole.outputs, steady)))
+        given = [name for name in names if name in fixed and inputs[name] not in steady]
         self._first, self.graph = split_context(whole, [inputs[name] for name in given])
         self.names = [name for name in names if inputs[name] in self.graph.inputs]
         for name in given:

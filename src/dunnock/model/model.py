@@ -133,6 +133,7 @@ class Model:
 
         Keywords give, for one sample, the inputs that aren't sequences, and any sequence that is
         known whole, such as an encoder's input. The work on that is done now, and at each reset.
+        A number for a sequence, as in `attention_mask=1`, is its value at every step.
         """
         self.internals.fixed_blueprint()
         return Stream(self.internals.inference, fixed)

@@ -37,6 +37,19 @@ def without_gradient(torch, x):
     return x / scale
 
 
+def linear_algebra(torch, x):
+    linalg, square = torch.linalg, x[..., :4] + 3 * torch.eye(4)
+    positive = x @ x.mT + torch.eye(4)
+    factor = linalg.cholesky(positive)
+    return (
+        linalg.solve(square, x) + torch.cholesky_solve(x, factor) + linalg.qr(x)[1],
+        linalg.solve_triangular(square, x.mT, upper=True, left=False),
+        linalg.inv(square) + torch.diag_embed(x[:, 0, :3], 1) + linalg.eigh(positive)[1].abs(),
+        linalg.solve(square, x[..., 0]) + linalg.eigvalsh(positive) + factor.diagonal(0, 1, 2),
+        linalg.det(square) + linalg.slogdet(square)[1] + positive.logdet(),
+    )
+
+
 def functions(torch):
     """Of a tensor of shape (batch, 4, 6)."""
     F, stack = torch.nn.functional, torch.stack
@@ -87,6 +100,16 @@ def functions(torch):
         "distributions": lambda x: (
             torch.distributions.Normal(x, x.exp()).log_prob(2 * x).view(len(x), -1),
             torch.distributions.Categorical(logits=x).entropy(),
+        ),
+        "matrices": lambda x: linear_algebra(torch, x),
+        "spectra": lambda x: (
+            torch.fft.irfft(torch.fft.rfft(x, norm="ortho") * torch.polar(x[..., :4], x[..., 2:])),
+            torch.view_as_real(torch.fft.ifft(torch.fft.fft(x, 5, 1).conj() + 1j, dim=2)),
+            torch.stft(x.flatten(1), 8, 3, 6, torch.hamming_window(6), return_complex=True).abs(),
+        ),
+        "edges": lambda x: (
+            F.pad(x, (-4, 3), "reflect") + x.diff(2, append=x[..., :1]),
+            F.interpolate(x[:, None], scale_factor=2.1),
         ),
         "ranges": lambda x: x + torch.arange(0, 1.5, 0.25),
         "writes": lambda x: (assigned(x), without_gradient(torch, x)),
@@ -162,8 +185,8 @@ def test_spectral_normalisation_advances_in_training(torch):
 
 def test_refusals_name_the_cause(torch):
     nn, x = torch.nn, torch.ones(2, 3, 3)
-    inner = module(lambda self, x: torch.linalg.inv(x))
-    with pytest.raises(ValueError, match=r"not supported: linalg_inv, in '1' \(Net\)"):
+    inner = module(lambda self, x: torch.linalg.pinv(x))
+    with pytest.raises(ValueError, match=r"not supported: linalg_pinv, in '1' \(Net\)"):
         dn.from_torch(nn.Sequential(nn.ReLU(), inner), x)
     with pytest.raises(ValueError, match="only for a batch size of 2"):
         dn.from_torch(module(lambda self, x: x.view(2, 9)), x)

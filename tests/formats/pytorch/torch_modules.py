@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from fuzz.modules import Reversal, Spike
+
 
 class Block(nn.Module):
     def __init__(self, width, heads, fused):
@@ -148,3 +150,30 @@ class Autoencoder(nn.Sequential):
     def __init__(self):
         encoder = nn.Flatten(), nn.Linear(16, 8), nn.BatchNorm1d(8), nn.ELU(), nn.RMSNorm(8)
         super().__init__(*encoder, nn.Unflatten(1, (2, 2, 2)), nn.ConvTranspose2d(2, 1, 3, 2, 1, 1))
+
+
+class Spiking(nn.Module):
+    """Leaky integrate-and-fire neurons, for five steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.current, self.readout = nn.Linear(8, 16), nn.Linear(16, 3)
+
+    def forward(self, x):
+        potential = count = 0
+        for _ in range(5):
+            potential = 0.8 * potential + self.current(x)
+            spikes = Spike.apply(potential - 1)
+            potential, count = potential - spikes.detach(), count + spikes
+        return {"label": self.readout(count / 2)}
+
+
+class DomainAdversarial(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(nn.Linear(8, 16), nn.ReLU())
+        self.label, self.domain = nn.Linear(16, 3), nn.Linear(16, 2)
+
+    def forward(self, x):
+        features = self.features(x)
+        return {"label": self.label(features), "domain": self.domain(Reversal.apply(features, 0.5))}

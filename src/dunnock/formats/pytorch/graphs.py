@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from dunnock.formats.importing import folding
-from dunnock.formats.importing.calls import Context, Entry, Initializer, Pairwise, unused_name
+from dunnock.formats.importing.calls import ONLY_ATTENTION, Context, Entry, Initializer, Pairwise, unused_name
 from dunnock.formats.importing.values import Value, aligned
 from dunnock.formats.operators.pairwise import pointwise
 from dunnock.formats.pytorch import arithmetic, draws, gradients, layers, linalg, reductions, shapes, signals
@@ -21,7 +21,7 @@ from dunnock.formats.pytorch.programs import (
     place_of,
     sharers,
 )
-from dunnock.formats.pytorch.steps import Converter, Step, dtype_of
+from dunnock.formats.pytorch.steps import Converter, PairEmbedding, Step, dtype_of
 from dunnock.formats.rows import with_common_rows
 from dunnock.graph import tree
 from dunnock.graph.types import LayoutError, require
@@ -92,7 +92,9 @@ class Run:
                 raise  # The tracer ties the two inputs together, and tries again.
             except (ValueError, TypeError, LookupError, AttributeError) as error:
                 name = op_name(node).removeprefix("python.")
-                raise ValueError(f"{name}, {place_of(node)}: {error}") from error
+                is_paired = isinstance(getattr(error, "obj", None), Pairwise | PairEmbedding)
+                cause = ONLY_ATTENTION if is_paired else error
+                raise ValueError(f"{name}, {place_of(node)}: {cause}") from error
 
     def __getitem__(self, node: Any) -> Any:
         """What a node's tensor now holds. A view is made again if its memory has been written."""
@@ -178,7 +180,7 @@ def _checked(step: Step, y: Any, expected: Any) -> Any:
     """`y` in the element type that PyTorch gives, after making sure of its shape."""
     if isinstance(y, list):
         return [_checked(step, *pair) for pair in zip(y, expected, strict=False)]
-    if not isinstance(expected, torch.Tensor) or isinstance(y, signals.Complex):
+    if not isinstance(expected, torch.Tensor) or isinstance(y, signals.Complex | PairEmbedding):
         return y
     extents = zip(y.shape, expected.shape, strict=False)
     require(

@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.formats.importing.calls import Pairwise
+from dunnock.formats.operators.pairwise import pointwise
+from dunnock.ops.tensor import Tensor
 from dunnock.formats.importing.values import Value, joined, part, reshaped
 from dunnock.formats.operators import resize
 from dunnock.formats.operators.arithmetic import dropped
@@ -17,12 +20,13 @@ from dunnock.formats.operators.attention import scaled_dot_product
 from dunnock.formats.operators.normalization import move_towards
 from dunnock.formats.operators.recurrent import Direction, recur
 from dunnock.formats.pytorch.state import torch
-from dunnock.formats.pytorch.steps import Converter, Step, each_axis
+from dunnock.formats.pytorch.steps import Converter, PairEmbedding, Step, each_axis
 from dunnock.graph.types import require
 from dunnock.ops import activations, arithmetic, images, indexing, leaves, normalization, shapes
 from dunnock.ops.reductions import Max
 from dunnock.ops.sparse import SparseTake
 
+_MOST_BUCKETS = 64
 _TIME_FIRST = (
     "It runs along the batch. If the input is (time, batch, ...), as it is without batch_first, "
     "pass time_axis=0."
@@ -234,17 +238,35 @@ def _rms_norm(t: Step, x: Value, shape: Any, weight: Any = None, eps: Any = None
 def _embedding(
     t: Step,
     table: Value,
-    ids: Value,
+    ids: Value | Pairwise,
     padding_idx: int = -1,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Value:
+) -> Value | PairEmbedding:
     require(not scale_grad_by_freq, "scale_grad_by_freq is not supported.")
+    if isinstance(ids, Pairwise):
+        require(padding_idx < 0, "padding_idx is not supported for pairs of steps.")
+        return _pair_embedding(t, table, ids)
     rows = indexing.as_ids(ids.tensor, table.extent(0), "id")
     y = (SparseTake if sparse else indexing.Take)(0)(table.in_order().tensor, rows)
     if padding_idx >= 0:
         y = arithmetic.where((rows == padding_idx)[..., None], arithmetic.stop_gradient(y), y)
     return replace(ids, tensor=y, fixed=(*ids.fixed, ids.ndim))
+
+
+def _pair_embedding(t: Step, table: Value, ids: Pairwise) -> PairEmbedding:
+    """Attention's kernel has no gather, so each pair selects its row."""
+    count, heads = table.shape
+    require(count <= _MOST_BUCKETS, f"A table of relative positions has at most {_MOST_BUCKETS} rows.")
+
+    def chosen(ids: Tensor, *rows: Tensor) -> Tensor:
+        y = leaves.constant(math.nan, table.dtype)
+        for number, row in enumerate(rows):
+            y = arithmetic.where(ids == number, row, y)
+        return y
+
+    rows = (reshaped(part(table, 0, n, n + 1), (heads, *[1] * ids.ndim)) for n in range(count))
+    return PairEmbedding(pointwise(chosen, ids, *rows))
 
 
 def _attention(

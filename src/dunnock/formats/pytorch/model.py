@@ -80,7 +80,7 @@ def _converted(call: Call, captures: Sequence[Capture]) -> tuple[Record, Importe
         return context, [*map(_as_given, outputs)], layers
 
     sources = [each if each.time is None else arguments[call.lengths.index(length)] for each, length in zip(arguments, call.lengths, strict=True)]
-    names = tuple(each.name for each in arguments) if len(arguments) > 1 else None
+    names = tuple(each.name for each in arguments) if len(arguments) > 1 or call.by_keyword else None
     types = [_type(each, dtype, f"input {source.name}" if names else "input") for each, source in zip(arguments, sources, strict=True)]
     traced = trace(run, types, dtype)
     context, outputs, layers = traced.returned

@@ -40,6 +40,7 @@ from dunnock.runtime.native import cache
 # which changes a gradient far more than a value.
 _VALUE_TOLERANCE, _GRADIENT_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 1e-2, 0.2
 _NOISE = 1e-5  # A gradient that should be zero may be this share of the largest.
+_MASKING = 1e9
 _ADVICE = "Pass verify=False to import it as it was traced."
 
 
@@ -192,8 +193,10 @@ class _Comparison:
             if len(tree.leaves(returned)) != len(self._names) or any(y is None for y in outputs):
                 raise MismatchError("The import gives outputs of other shapes than the module.")
             results.outputs = dict(zip(self._names, map(_array, outputs), strict=True))
-            cotangents = [torch.empty(y.shape, dtype=self._dtype) for y in outputs]
-            cotangents = [x.normal_(generator=self._generator) for x in cotangents]
+        cotangents = [  # Scaled, so that a large output can't hide a small one's gradient.
+            torch.randn(y.shape, generator=self._generator, dtype=self._dtype) / (_largest(y) or 1)
+            for y in results.outputs.values()
+        ]
         moving = [n for n, y in enumerate(outputs) if y.requires_grad]
         try:
             with FixedDraws():
@@ -298,6 +301,7 @@ class _Comparison:
                     return f"the first result to differ is that of {self._place(path)}"
             return f"its own forward gives another {wrong[0]}"
         noise = _NOISE * max(map(_largest, theirs.gradients.values()), default=0)
+        noise += torch.finfo(self._dtype).eps
         wrong = [
             name
             for name, gradient in theirs.gradients.items()
@@ -324,8 +328,8 @@ class _Comparison:
             ours, theirs = ours[finite], theirs[finite]
         loose = _HALF_PRECISION_TOLERANCE * self._imported.has_half_precision
         if noise is None:
-            error = np.abs(ours - theirs).max(initial=0)
-            return bool(error <= max(_VALUE_TOLERANCE, loose) * _largest(theirs) + _NOISE / 10)
+            tolerance = max(_VALUE_TOLERANCE, loose)
+            return np.allclose(ours, theirs, tolerance, tolerance * _largest(theirs) + _NOISE / 10)
         allowed = max(_GRADIENT_TOLERANCE, loose) * np.linalg.norm(theirs)
         return bool(np.linalg.norm(ours - theirs) <= allowed + noise * theirs.size**0.5)
 
@@ -342,7 +346,9 @@ def _array(x: Any) -> Array:
 
 
 def _largest(x: Array) -> float:
-    return float(np.abs(x).max(initial=0, where=np.isfinite(x)))
+    """The largest magnitude, leaving out NaN and the huge values that stand for a mask."""
+    sizes = np.abs(x if x.dtype.kind == "f" else x.astype(float))
+    return float(sizes.max(initial=0, where=sizes < _MASKING))
 
 
 def _as_ours(x: Any, like: Value, samples: int) -> Any:

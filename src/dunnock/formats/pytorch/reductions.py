@@ -6,6 +6,7 @@ import functools
 import math
 from typing import Any
 
+from dunnock.formats.importing.calls import Pairwise
 from dunnock.formats.importing.extents import product
 from dunnock.formats.importing.values import Value, as_number, elementwise, reshaped
 from dunnock.formats.pytorch.steps import Converter, Step, each_axis
@@ -33,7 +34,7 @@ def _position(op_type: str, t: Step, x: Value, dim: Any = None, keepdim: bool = 
 
 def _extreme(kind: str, t: Step, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
     """`max` and `min`: of everything, of two tensors, or along an axis and with positions."""
-    if isinstance(dim, Value):
+    if isinstance(dim, Value | Pairwise):
         return t(kind, *t.like_result(x, dim))
     if dim is None:
         return _reduce(f"Reduce{kind}", t, x)

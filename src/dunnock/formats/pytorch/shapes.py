@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.importing.bounds import bounds_of
+from dunnock.formats.importing.bounds import Bounds, bounds_of
 from dunnock.formats.importing.extents import product, varies
 from dunnock.formats.importing.values import Value, as_number, expanded, joined, reshaped
 from dunnock.formats.operators.indexing import take
 from dunnock.formats.operators.resize import repeated_steps
 from dunnock.formats.operators.scatter import counts_samples, flat_ids, overwritten
-from dunnock.formats.pytorch.steps import Converter, Step, each_axis
-from dunnock.graph.types import require
+from dunnock.formats.pytorch.steps import Converter, PairEmbedding, Step, each_axis
+from dunnock.graph.types import Steps, require
 from dunnock.ops import arithmetic, indexing, leaves, sequences, shapes
 from dunnock.ops.windows import Windows
 
@@ -75,6 +75,13 @@ def _transpose(t: Step, x: Value, first: int = 0, second: int = -1) -> Value:
     return t("Transpose", x, perm=order)
 
 
+def _permute(t: Step, x: Any, dims: Sequence[int]) -> Value:
+    order = [dim % x.ndim for dim in dims]
+    if isinstance(x, PairEmbedding):
+        x, order = x.heads_first, [(axis + 1) % x.ndim for axis in order]
+    return t("Transpose", x, perm=order)
+
+
 def _move_axes(t: Step, x: Value, source: Any, destination: Any) -> Value:
     moved, places = ([*map(x.axis, each_axis(axes, 1))] for axes in (source, destination))
     order = [axis for axis in range(x.ndim) if axis not in moved]
@@ -129,7 +136,11 @@ def _stack(t: Step, pieces: Sequence[Value], dim: int = 0) -> Value:
 
 
 def _repeat(t: Step, x: Value, repeats: Sequence[Any]) -> Value:
-    return t("Tile", x.with_rank(len(repeats)), [*[1] * (x.ndim - len(repeats)), *repeats])
+    x, counts = x.with_rank(len(repeats)), [*[1] * (x.ndim - len(repeats)), *repeats]
+    if isinstance(counts[0], Value) and x.shape[0] != 1:  # Into (batch * heads, ...).
+        x = _flatten(t, t("Expand", x.unsqueezed(0), [counts[0], *[1] * x.ndim]), 0, 1)
+        counts[0] = 1
+    return t("Tile", x, counts)
 
 
 def _repeat_each(
@@ -218,6 +229,10 @@ def _index(t: Step, x: Value, indices: Sequence[Value | None]) -> Value:
         given = [expanded(ids, given[0].shape) for ids in given[1:]]
         first = shared = 1
     if len(given) == 1:
+        layouts = [each.tensor.rows for each in (x, given[0]) if each.time is not None]
+        is_input = all(isinstance(each, Steps) and not each.resizes for each in layouts)
+        if first == x.time and is_input and bounds_of(given[0].tensor) == Bounds(0, 0, 1):
+            shapes.common_extent(layouts)  # An input read at each step of another is as long.
         return take(x, given[0], first, shared)
     extents = [x.extent(first + number) for number in range(len(given))]
     table = _flatten(t, x, first, first + len(given) - 1)
@@ -334,7 +349,7 @@ CONVERTERS: dict[str, Converter] = {
     "numpy_T": lambda t, x: t("Transpose", x),
     "one_hot": _one_hot,
     "pad": _pad,
-    "permute": lambda t, x, dims: t("Transpose", x, perm=[dim % x.ndim for dim in dims]),
+    "permute": _permute,
     "pixel_shuffle": lambda t, x, factor: t("DepthToSpace", x, blocksize=factor, mode="CRD"),
     "pixel_unshuffle": lambda t, x, factor: t("SpaceToDepth", x, blocksize=factor, mode="CRD"),
     "repeat": _repeat,

@@ -63,6 +63,17 @@ class Step:
         return [self.value(x, self.dtype) for x in operands]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class PairEmbedding:
+    """An embedding of relative positions, (..., time, time, heads), which awaits a `permute`."""
+
+    heads_first: Pairwise
+
+    @property
+    def ndim(self) -> int:
+        return self.heads_first.ndim
+
+
 def each_axis(value: Any, count: int) -> list[Any]:
     """An argument that may be one number for all the axes."""
     values = list(value) if isinstance(value, list | tuple) else [value]
