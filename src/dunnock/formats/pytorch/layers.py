@@ -10,18 +10,23 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.formats.importing.calls import Pairwise
+from dunnock.formats.operators.pairwise import pointwise
+from dunnock.ops.tensor import Tensor
 from dunnock.formats.importing.values import Value, joined, part, reshaped
 from dunnock.formats.operators import resize
 from dunnock.formats.operators.arithmetic import dropped
 from dunnock.formats.operators.attention import scaled_dot_product
 from dunnock.formats.operators.normalization import move_towards
 from dunnock.formats.operators.recurrent import Direction, recur
-from dunnock.formats.pytorch.steps import Converter, Step, each_axis
+from dunnock.formats.pytorch.state import torch
+from dunnock.formats.pytorch.steps import Converter, PairEmbedding, Step, each_axis
 from dunnock.graph.types import require
 from dunnock.ops import activations, arithmetic, images, indexing, leaves, normalization, shapes
 from dunnock.ops.reductions import Max
 from dunnock.ops.sparse import SparseTake
 
+_MOST_BUCKETS = 64
 _TIME_FIRST = (
     "It runs along the batch. If the input is (time, batch, ...), as it is without batch_first, "
     "pass time_axis=0."
@@ -133,9 +138,10 @@ def _adaptive_max(count: int, t: Step, x: Value, size: Any) -> list[Value]:
     return [x]
 
 
-def _upsample(mode: str, t: Step, x: Value, _: Any, *options: Any) -> Value:
+def _upsample(mode: str, t: Step, x: Value, size: Any, *options: Any) -> Value:
     """The arguments after the size are `align_corners`, unless it is nearest, and the scales."""
     corners, scales = (options[0] if len(options) > 1 else False), options[-1]
+    shape = [1, 1, *(n if isinstance(n, int) else 1 for n in x.shape[2:])]
     for number, axis in enumerate(range(2, x.ndim)):
         if axis == x.time:
             require(scales and "nearest" in mode, "Along time it needs nearest and a scale_factor.")
@@ -143,17 +149,25 @@ def _upsample(mode: str, t: Step, x: Value, _: Any, *options: Any) -> Value:
             continue
         old, new = x.extent(axis), t.result.shape[axis]
         require(isinstance(new, int), "It resizes a fixed axis to the batch size or length.")
+        if "nearest" in mode:
+            places = _nearest_places(mode, shape, axis, size, scales)
+            x = x if np.array_equal(places, range(old)) else resize.nearest(x, axis, places)
+            continue
         if old == new:
             continue
         step = np.float32(1 / scales[number] if scales else old / new)
         places = np.arange(new, dtype="float32")
-        if "nearest" in mode:
-            x = resize.nearest(x, axis, np.floor((places + 0.5 * ("exact" in mode)) * step))
-            continue
         places = np.linspace(0, old - 1, new) if corners else (places + 0.5) * float(step) - 0.5
         kernel = images.cubic if "cubic" in mode else images.linear
         x = x.with_tensor(images.resample(x.tensor, x.position(axis), places, kernel))
     return x
+
+
+def _nearest_places(mode: str, shape: Sequence[int], axis: int, size: Any, scales: Any) -> Any:
+    """Where each result along `axis` comes from. PyTorch is asked: its kernels round differently."""
+    places = torch.from_numpy(np.indices(shape, "float32")[axis])
+    taken = getattr(torch.ops.aten, mode).vec(places, size, scales).numpy()
+    return np.moveaxis(taken, axis, -1).reshape(-1, taken.shape[axis])[0]
 
 
 def _or_constant(t: Step, x: Value | None, value: float, shape: Sequence[int]) -> Value:
@@ -224,17 +238,35 @@ def _rms_norm(t: Step, x: Value, shape: Any, weight: Any = None, eps: Any = None
 def _embedding(
     t: Step,
     table: Value,
-    ids: Value,
+    ids: Value | Pairwise,
     padding_idx: int = -1,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Value:
+) -> Value | PairEmbedding:
     require(not scale_grad_by_freq, "scale_grad_by_freq is not supported.")
+    if isinstance(ids, Pairwise):
+        require(padding_idx < 0, "padding_idx is not supported for pairs of steps.")
+        return _pair_embedding(t, table, ids)
     rows = indexing.as_ids(ids.tensor, table.extent(0), "id")
     y = (SparseTake if sparse else indexing.Take)(0)(table.in_order().tensor, rows)
     if padding_idx >= 0:
         y = arithmetic.where((rows == padding_idx)[..., None], arithmetic.stop_gradient(y), y)
     return replace(ids, tensor=y, fixed=(*ids.fixed, ids.ndim))
+
+
+def _pair_embedding(t: Step, table: Value, ids: Pairwise) -> PairEmbedding:
+    """Attention's kernel has no gather, so each pair selects its row."""
+    count, heads = table.shape
+    require(count <= _MOST_BUCKETS, f"A table of relative positions has at most {_MOST_BUCKETS} rows.")
+
+    def chosen(ids: Tensor, *rows: Tensor) -> Tensor:
+        y = leaves.constant(math.nan, table.dtype)
+        for number, row in enumerate(rows):
+            y = arithmetic.where(ids == number, row, y)
+        return y
+
+    rows = (reshaped(part(table, 0, n, n + 1), (heads, *[1] * ids.ndim)) for n in range(count))
+    return PairEmbedding(pointwise(chosen, ids, *rows))
 
 
 def _attention(
