@@ -114,9 +114,8 @@ def _one_of(key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
 
 def _array(op: Variable | Constant) -> Array:
     if isinstance(op, Constant):
-        if op.type.row_size == 1:
-            return op.array.copy()
-        return _one_of(op, aligned_copy, op.array, op.type.dtype)
+        # Only the address is used, so equal bytes can be shared whatever their type.
+        return _one_of(op.data, lambda: aligned_copy(op.array, op.type.dtype))
     if not isinstance(op.storage.array, np.ndarray):
         raise ValueError(
             "Code for the CPU can't read a model whose weights are on the GPU. Give both the same "

@@ -31,10 +31,13 @@ class Engine:
         if not file.graph.supported_outputs:
             file.require_supported(file.graph.outputs)
         self._file, self._library = file, Library(file, backend, threads)
+        self._outputs = tuple(file.graph.outputs)
         self._ports = {x.name: Port.of(x) for x in file.model.graph.input}
         self._finishers, self._lock = _finishers(file), new_lock()
-        self._executors: dict[tuple[_Names | None, frozenset[str]], Executor] = {}
+        self._executors: dict[tuple[_Names, frozenset[str]], Executor] = {}
         self._shortcuts: dict[_Names | None, list[Callable[[Any], Any]]] = {}
+        with contextlib.suppress(ValueError):  # A call may ask for other outputs, or else raises it.
+            self._executor({x.name: None for x in file.inputs}, None)
 
     def run(self, feed: Mapping[str, Any], output_names: Sequence[str] | None = None) -> list[Any]:
         """The outputs named, or all of them, for a dict with an array for each input."""
@@ -52,7 +55,7 @@ class Engine:
             self._shortcuts[wanted] = executor.shortcuts()[:_MOST_SHORTCUTS]
         if not self._finishers:
             return outputs
-        pairs = zip(wanted or self._file.graph.outputs, outputs, strict=True)
+        pairs = zip(wanted or self._outputs, outputs, strict=True)
         return [self._finishers[name](y) if name in self._finishers else y for name, y in pairs]
 
     def profile(self, feed: Mapping[str, Any], *, seconds: float) -> Profile:
@@ -64,22 +67,23 @@ class Engine:
         return program.function.profile(program.arguments(values, 1), seconds=seconds)
 
     def _executor(self, feed: Mapping[str, Any], wanted: _Names | None) -> Executor:
-        key = wanted, frozenset(feed if isinstance(feed, Mapping) else [""])
+        outputs = wanted or self._outputs
+        key = outputs, frozenset(feed if isinstance(feed, Mapping) else [""])
         if key not in self._executors:
             with self._lock:
-                self._executors.setdefault(key, self._new_executor(feed, wanted))
+                self._executors.setdefault(key, self._new_executor(feed, outputs))
         return self._executors[key]
 
-    def _new_executor(self, feed: Mapping[str, Any], wanted: _Names | None) -> Executor:
+    def _new_executor(self, feed: Mapping[str, Any], outputs: _Names) -> Executor:
         graph, needed = self._file.graph, [x.name for x in self._file.inputs]
-        for name in wanted or ():
+        for name in outputs:
             require(name in graph.outputs, f"There is no output {name!r}, only {graph.outputs}.")
         require(
             isinstance(feed, Mapping) and set(needed) <= set(feed) <= set(self._ports),
             f"Expected a dict with the inputs {needed}, got "
             + (f"{list(feed)}." if isinstance(feed, Mapping) else f"a {type(feed).__name__}."),
         )
-        self._file.require_supported(outputs := wanted or tuple(graph.outputs))
+        self._file.require_supported(outputs)
         flow = Flow(graph, inputs := sorted(feed), outputs)
         convolves = any("Conv" in node.label for node in flow.nodes)
         images = convolves and any(_is_open_image(self._ports[name]) for name in inputs)

@@ -26,7 +26,6 @@ from dunnock.formats.onnx.running.programs import Program
 from dunnock.formats.onnx.running.segments import Segment, import_segment
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
-from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph, Op
 from dunnock.graph.rewrite import inline
 from dunnock.graph.types import Array, Samples, Type
@@ -94,7 +93,7 @@ class _Output(Primitive):
 
 class Library:
     def __init__(self, file: File, backend: str, threads: int | None) -> None:
-        self._file, self._backend = file, backend_named(backend)
+        self._backend = backend_named(backend)
         self._weights = Variables(new_lock(), self._backend.allocate, versioned=True)
         self._numbers: dict[Initializer, int] = {}
         self._sources: dict[Op, tuple[Initializer, tuple[int, ...]]] = {}
@@ -103,7 +102,8 @@ class Library:
         self._is_native = getattr(self._backend, "executable", None) is NativeExecutable
         if self._is_native:
             self._backend = self._native_backend(None)
-            self._origin = llvm.cache_key(llvm.host(), source_digest() + source_digest(("formats",)))
+            sources = source_digest() + source_digest(("formats",))
+            self._origin = llvm.cache_key(llvm.host(), sources + _digest(file))
 
     def program(self, request: Request) -> Program | None:
         """From the disk, or else imported and compiled. There is none if no node converts."""
@@ -214,19 +214,19 @@ class Library:
         return replace(self._backend, executable=functools.partial(self._native, linked=linked))
 
     def _key(self, request: Request) -> str:
-        described = repr((self._origin, self._digest, *request[1:]))
+        described = repr((self._origin, *request[1:]))
         return hashlib.sha256(described.encode()).hexdigest()
 
-    @cached_property
-    def _digest(self) -> str:
-        """Of the file's message, and of the tensors whose bytes are not in that."""
-        main, digest = self._file.graph, hashlib.sha256(self._file.model.SerializeToString())
-        nodes = list(main.all_nodes())
-        for graph in (main, *(body for node in nodes for body in node.bodies.values())):
-            for name in (name for name, x in graph.stored.items() if not x.HasField("raw_data")):
-                with contextlib.suppress(ValueError):  # It is an error only if something needs it.
-                    digest.update(np.ascontiguousarray(graph.tensor(name).array).data)
-        for node in nodes:
-            if node.tensor is not None and node.tensor.external_data and node.constant:
-                digest.update(np.ascontiguousarray(node.constant.array).data)
-        return digest.hexdigest()
+
+def _digest(file: File) -> str:
+    """Of the file's message, and of the tensors whose bytes are not in that."""
+    main, digest = file.graph, hashlib.sha256(file.model.SerializeToString())
+    nodes = list(main.all_nodes())
+    for graph in (main, *(body for node in nodes for body in node.bodies.values())):
+        for name in (name for name, x in graph.stored.items() if not x.HasField("raw_data")):
+            with contextlib.suppress(ValueError):  # It is an error only if something needs it.
+                digest.update(np.ascontiguousarray(graph.tensor(name).array).data)
+    for node in nodes:
+        if node.tensor is not None and node.tensor.external_data and node.constant:
+            digest.update(np.ascontiguousarray(node.constant.array).data)
+    return digest.hexdigest()
