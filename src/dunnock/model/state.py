@@ -8,7 +8,7 @@ from typing import Any
 
 from dunnock.graph.types import require
 from dunnock.model.applying import applied
-from dunnock.model.gradients import pullback
+from dunnock.model.gradients import jacobian_rows, pullback
 from dunnock.model.inference import Inference
 from dunnock.network import scaling
 from dunnock.network.blueprint import FILE_AXES, Blueprint, Record
@@ -47,8 +47,7 @@ class ModelState:
         self.inference = Inference(
             blueprint, self.weights, self.draws, self.backend, self._file_axes
         )
-        self.backward = pullback(self.inference, with_weights=True)
-        self.input_gradient = pullback(self.inference, with_weights=False)
+        self.backward, self.jacobian_rows = pullback(self.inference), jacobian_rows(self.inference)
         self._appliers: dict[bool, Callable[..., Any]] = {}
 
     def reseed(self, seed: int) -> None:
