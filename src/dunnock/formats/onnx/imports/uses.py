@@ -81,7 +81,7 @@ class Uses:
             if _may_be_learned(x, uniform=True) and (_long_axes(x) > 1 or not layers):
                 others.add(x)
         doubtful = {x for x in others - layers if x.in_node}
-        omissions = set(), {x for x in doubtful if _long_axes(x) > 1}, doubtful
+        omissions = set[_Stored](), {x for x in doubtful if _long_axes(x) > 1}, doubtful
         choices = (frozenset(x.name for x in (layers | others) - each) for each in omissions)
         self.choices = list(dict.fromkeys(choices))
 
