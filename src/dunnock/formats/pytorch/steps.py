@@ -43,7 +43,7 @@ class Step:
     def dtype(self) -> str:
         """The element type of the result, or of the first."""
         listed = isinstance(self.result, tuple | list)
-        return dtype_of((self.result[0] if listed else self.result).dtype)
+        return dtype_of((self.result[0] if listed else self.result).dtype.to_real())
 
     def value(self, x: Any, dtype: str | None = None) -> Any:
         """A tensor or a number to compute with, in `dtype` if that is given."""
@@ -61,6 +61,17 @@ class Step:
 
     def like_result(self, *operands: Any) -> list[Any]:
         return [self.value(x, self.dtype) for x in operands]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PairEmbedding:
+    """An embedding of relative positions, (..., time, time, heads), which awaits a `permute`."""
+
+    heads_first: Pairwise
+
+    @property
+    def ndim(self) -> int:
+        return self.heads_first.ndim
 
 
 def each_axis(value: Any, count: int) -> list[Any]:

@@ -29,6 +29,7 @@ from dunnock.runtime.native.entry import (
     Binding,
     CallPlan,
     Fetch,
+    Lender,
     LockUse,
     Object,
     Output,
@@ -147,9 +148,9 @@ class _Planner:
             bindings,
             outputs,
             holds,
-            Object(executable.idle),
-            Object(executable.idle.pop),
-            Object(executable.idle.append),
+            Lender.of(executable.idle),
+            Lender.of(executable.scratch),
+            executable.code.manifest.scratch_bytes,
             measure,
             prepare,
             run,
@@ -179,7 +180,7 @@ class _Planner:
         [place], rows = self._places[id(value)], field.type.rows
         if isinstance(field, OneSequence):
             return self._read_steps(field, place, value)
-        if type(data) not in (np.ndarray, Ragged):
+        if not isinstance(data, np.ndarray) and type(data) is not Ragged:
             raise _UnplannableError
         if type(value) is np.ndarray:
             self._test(place, value, rows, counts=bool(rows))
