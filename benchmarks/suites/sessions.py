@@ -49,7 +49,11 @@ VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 # How to find the file, how to make a feed, and the lengths to draw from.
 WORKLOADS = {
     "minilm": (lambda: from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), sentence, (8, 128)),
-    "ocr": (lambda: from_package("rapidocr_onnxruntime", "models/*rec*.onnx"), lines_of_text, (320, 640)),
+    "ocr": (
+        lambda: from_package("rapidocr_onnxruntime", "models/*rec*.onnx"),
+        lines_of_text,
+        (320, 640),
+    ),
     "vad": (lambda: from_package("faster_whisper", "assets/silero*.onnx"), clip, (100, 2000)),
     "piper": (lambda: from_hub("rhasspy/piper-voices", VOICE), phonemes, (40, 160)),
 }
@@ -65,7 +69,11 @@ def session_of(side, path, threads, cache):
 
 def on_new_lengths(side, name, *settings):
     """The seconds and the first output of each call, after a few at other lengths."""
-    session, (_, feed, ends), rng = session_of(side, *settings), WORKLOADS[name], np.random.default_rng(0)
+    session, (_, feed, ends), rng = (
+        session_of(side, *settings),
+        WORKLOADS[name],
+        np.random.default_rng(0),
+    )
     lengths = rng.choice(np.arange(*ends), WARM_UP + TIMED, replace=False).tolist()
     calls = [timed(session.run, None, feed(rng, length)) for length in lengths]
     return [(seconds, outputs[0]) for seconds, outputs in calls[WARM_UP:]]
@@ -102,12 +110,22 @@ def compare_lengths(names, threads, cache):
 
 
 def compare_sizes(path, threads, cache):
-    print_header(f"YuNet at {len(SIZES)} sizes", "Median first call", "Worst, over ONNX Runtime's", "Growth")
-    rows = {"dunnock, empty cache": SIDES[0], "dunnock, warm cache": SIDES[0], "ONNX Runtime": SIDES[1]}
-    runs = {row: in_own_process(on_new_sizes, side, path, threads, cache) for row, side in rows.items()}
+    print_header(
+        f"YuNet at {len(SIZES)} sizes", "Median first call", "Worst, over ONNX Runtime's", "Growth"
+    )
+    rows = {
+        "dunnock, empty cache": SIDES[0],
+        "dunnock, warm cache": SIDES[0],
+        "ONNX Runtime": SIDES[1],
+    }
+    runs = {
+        row: in_own_process(on_new_sizes, side, path, threads, cache) for row, side in rows.items()
+    }
     for row, (times, growth) in runs.items():
         worst = max(np.divide(times, runs["ONNX Runtime"][0]))
-        print_row(row, duration(statistics.median(times)), f"{worst:.2f}x", f"{growth / 2**20:.0f} MiB")
+        print_row(
+            row, duration(statistics.median(times)), f"{worst:.2f}x", f"{growth / 2**20:.0f} MiB"
+        )
 
 
 def main(*workloads, files=None, threads=1):

@@ -23,13 +23,17 @@ def imports(monkeypatch):
     """An entry for each time that a session imports some nodes."""
     library, calls = peer("dunnock.formats.onnx.running.library"), []
     original = library.import_segment
-    monkeypatch.setattr(library, "import_segment", lambda *a, **k: calls.append(a) or original(*a, **k))
+    monkeypatch.setattr(
+        library, "import_segment", lambda *a, **k: calls.append(a) or original(*a, **k)
+    )
     return calls
 
 
 def file_of(inputs, body, outputs="y", **stored):
     onnx = peer("onnx")
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 18]> g ({inputs}) => () {{ {body} }}')
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["": 18]> g ({inputs}) => () {{ {body} }}'
+    )
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     stored |= {"zero": 0, "one": 1, "ones": [1]}
     for name, array in stored.items():
@@ -47,7 +51,11 @@ def checked(data, backend="numpy"):
     def run(**feed):
         outputs = ours.run(None, feed)
         for y, expected in zip(outputs, theirs.run(None, feed), strict=True):
-            assert (y.shape, y.dtype, y.flags.c_contiguous) == (expected.shape, expected.dtype, True)
+            assert (y.shape, y.dtype, y.flags.c_contiguous) == (
+                expected.shape,
+                expected.dtype,
+                True,
+            )
             assert not any(np.shares_memory(y, x) for x in feed.values())
             np.testing.assert_allclose(y, expected, rtol=1e-4, atol=1e-4)
         return outputs
@@ -59,7 +67,8 @@ ALONG_TIME = {
     "convolution": "a = Conv<pads = [1, 1]>(x, k) y = Softmax(a)",
     "same padding": 'y = Conv<auto_pad = "SAME_LOWER", strides = [2]>(x, k)',
     "mixed batch": "m = ReduceMean(x) y = Sub(x, m)",
-    "attention": "q = Transpose<perm = [0, 2, 1]>(x) s = MatMul(q, x) p = Softmax(s) y = MatMul(p, q)",
+    "attention": """q = Transpose<perm = [0, 2, 1]>(x) s = MatMul(q, x) p = Softmax(s)
+        y = MatMul(p, q)""",
     "scores": "q = Transpose<perm = [0, 2, 1]>(x) y = MatMul(q, x)",
     "flattened": "a = Conv<pads = [1, 1]>(x, k) f = Flatten(a) y = Erf(f)",
     "merged batch": "q = Transpose<perm = [0, 2, 1]>(x) y = Flatten<axis = 2>(q)",
@@ -110,6 +119,9 @@ def test_sizes_that_an_open_program_would_get_wrong(draw):
     run = checked(file_of("float[T] x", "y = Add(x, c)", c=np.ones(5, "float32")))
     for length in (5, 1, 5):
         run(x=draw(length))
+    run = checked(file_of("float[T] x", "y = Expand(x, wide)", wide=[2, 5]))
+    for length in (5, 1, 5):
+        run(x=draw(length))
     run = checked(file_of("float[T] x, float[S] z", "y = Add(x, z)"))
     for first, second in ((3, 3), (4, 4), (1, 6), (6, 1), (0, 0), (0, 1)):
         run(x=draw(first), z=draw(second))
@@ -122,12 +134,16 @@ def test_sizes_that_an_open_program_would_get_wrong(draw):
 
 SELECTING = {
     "NonZero": "p = Greater(x, half) i = NonZero(p) t = Transpose(i) g = GatherND(x, t) y = Erf(g)",
-    "Compress": "m = ReduceMax<keepdims = 0>(x, ones) p = Greater(m, half) c = Compress<axis = 0>(x, p) y = MatMul(c, w)",
+    "Compress": """m = ReduceMax<keepdims = 0>(x, ones) p = Greater(m, half)
+        c = Compress<axis = 0>(x, p) y = MatMul(c, w)""",
     "Unique": "r = Round(x) u, i, j, y = Unique<sorted = 0>(r)",
-    "Range": "a = Abs(x) s = ReduceSum<keepdims = 0>(a) n = Cast<to = 7>(s) y = Range(zero, n, one)",
-    "TopK": "p = Greater(x, half) c = Cast<to = 7>(p) s = ReduceSum<keepdims = 0>(c) k = Unsqueeze(s, origin) f = Flatten<axis = 0>(x) y, i = TopK(f, k)",
-    "Resize": "a = Abs(x) s = ReduceMax<keepdims = 0>(a, origin) t = Slice(s, origin, two) u = Add(t, half) y = Resize(x, , u)",
-}  # fmt: skip
+    "Range": """a = Abs(x) s = ReduceSum<keepdims = 0>(a) n = Cast<to = 7>(s)
+        y = Range(zero, n, one)""",
+    "TopK": """p = Greater(x, half) c = Cast<to = 7>(p) s = ReduceSum<keepdims = 0>(c)
+        k = Unsqueeze(s, origin) f = Flatten<axis = 0>(x) y, i = TopK(f, k)""",
+    "Resize": """a = Abs(x) s = ReduceMax<keepdims = 0>(a, origin) t = Slice(s, origin, two)
+        u = Add(t, half) y = Resize(x, , u)""",
+}
 
 
 @pytest.mark.parametrize("op", SELECTING)
@@ -141,7 +157,9 @@ def test_shapes_that_depend_on_data(op, draw):
 
 @pytest.mark.parametrize("centred", [0, 1])
 def test_non_max_suppression(centred, rng):
-    body = f"y = NonMaxSuppression<center_point_box = {centred}>(boxes, scores, most, overlap, least)"
+    body = (
+        f"y = NonMaxSuppression<center_point_box = {centred}>(boxes, scores, most, overlap, least)"
+    )
     stored = {"most": [9], "overlap": np.float32([0.3]), "least": np.float32([0.2])}
     run = checked(file_of("float[2, N, 4] boxes, float[2, 3, N] scores", body, **stored))
     for count in (60, 1, 25):
@@ -203,7 +221,8 @@ def growth_of(*calls):
 
 @pytest.mark.slow
 def test_sizes_share_scratch_and_packed_weights(draw):
-    body = "a = Conv(x, up) r = Relu(a) b = Conv<pads = [1, 1, 1, 1]>(r, down) m = GlobalAveragePool(b) f = Flatten(m) y = MatMul(f, w)"  # fmt: skip
+    body = """a = Conv(x, up) r = Relu(a) b = Conv<pads = [1, 1, 1, 1]>(r, down)
+        m = GlobalAveragePool(b) f = Flatten(m) y = MatMul(f, w)"""
     stored = {"up": draw(32, 1, 1, 1), "down": draw(256, 32, 3, 3) / 99, "w": draw(256, 1024)}
     run = checked(file_of("float[3, 1, H, W] x", body, **stored), "native")
     run(x=draw(3, 1, 48, 48))
@@ -224,11 +243,19 @@ def test_streams_share_packed_weights_and_see_new_ones(draw):
 
 @pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
 @pytest.mark.parametrize(
-    "op", ["Conv<{}>(x, k)", "ConvTranspose<{}>(x, k)", "MaxPool<kernel_shape = [4], {}>(x)", "AveragePool<kernel_shape = [4], {}>(x)"]
+    "op",
+    [
+        "Conv<{}>(x, k)",
+        "ConvTranspose<{}>(x, k)",
+        "MaxPool<kernel_shape = [4], {}>(x)",
+        "AveragePool<kernel_shape = [4], {}>(x)",
+    ],
 )
 def test_a_model_pads_each_sequence_for_its_own_length(op, mode, draw, tmp_path):
     body = "y = " + op.format(f'auto_pad = "{mode}", strides = [3]')
-    (path := tmp_path / "net.onnx").write_bytes(data := file_of("float[N, 2, T] x", body, k=draw(2, 2, 4)))
+    (path := tmp_path / "net.onnx").write_bytes(
+        data := file_of("float[N, 2, T] x", body, k=draw(2, 2, 4))
+    )
     run, x = checked(data), [draw(length, 2) for length in LENGTHS]
     for y, each in zip(dn.load(path, backend="numpy").predict(x), x, strict=True):
         assert_close(y, run(x=each.T[None].copy())[0][0].T)

@@ -147,7 +147,7 @@ def same_values(first: Node, second: Node) -> bool:
 
 
 def fingerprint(node: Node) -> tuple[str, tuple[int, ...]]:
-    """A digest of the work that gives a node of a canonical graph, and the parameters that it reads.
+    """A digest of the work behind a node of a canonical graph, and the parameters that it reads.
 
     The digest is the same in any graph, whatever numbers that gives its parameters.
     """

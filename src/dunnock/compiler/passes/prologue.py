@@ -21,7 +21,7 @@ _SMALL, _MOST_GROWTH = 2**16, 8
 
 @dataclass(frozen=True)
 class Prepared(Op):
-    """An output of the prologue. Executables that do the same `work` on the same arrays share it."""
+    """An output of the prologue. Executables with the same `work` and arrays share it."""
 
     name = "prepared"
     index: int

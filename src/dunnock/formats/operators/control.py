@@ -54,7 +54,9 @@ def _loop(call: OpCall) -> list[Entry]:
         return _loop_over_time(call, body, count, going, [*map(context.value, carried)])
     require(count is None or isinstance(count, int), "It can't run once for each sample.")
     emitted: list[list[Value]] = [[] for _ in body.outputs[1 + len(carried) :]]
-    speculates = context.speculates and not emitted and count is not None and count <= _MAXIMUM_TRIPS
+    speculates = (
+        context.speculates and not emitted and count is not None and count <= _MAXIMUM_TRIPS
+    )
     start = context.conversions
     for trip in itertools.count() if count is None else range(count):
         known = folding.constant_value(going.tensor)

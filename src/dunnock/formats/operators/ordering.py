@@ -6,8 +6,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from dunnock.formats.importing.folding import DataDependentError
 from dunnock.formats.importing.calls import Converter, OpCall
+from dunnock.formats.importing.folding import DataDependentError
 from dunnock.formats.importing.values import Value, elementwise
 from dunnock.formats.operators.indexing import take
 from dunnock.graph.types import require

@@ -12,6 +12,7 @@ import numpy as np
 from dunnock.compiler.canonical import Canonical
 from dunnock.compiler.cpu.frame import Word
 from dunnock.compiler.cpu.program import INTERRUPTED
+from dunnock.compiler.cpu.threads import MAXIMUM_THREADS
 from dunnock.data.arrays import aligned_copy, aligned_zeros
 from dunnock.data.fields import bytes_of
 from dunnock.graph.batch import Batch
@@ -19,15 +20,13 @@ from dunnock.graph.node import Graph
 from dunnock.graph.types import Array, require
 from dunnock.ops.leaves import Constant, Variable
 from dunnock.runtime.executable import Executable, row_elements
-from dunnock.runtime.native.code import Code, LinkedCode, code_for
 from dunnock.runtime.native import llvm
-from dunnock.compiler.cpu.threads import MAXIMUM_THREADS
-from dunnock.runtime.native.workspace import IdleWorkspace, Scratch, Workspace
+from dunnock.runtime.native.code import Code, LinkedCode, code_for
 from dunnock.runtime.native.signals import INTERRUPT_TABLE
+from dunnock.runtime.native.workspace import IdleWorkspace, Scratch, Workspace
 from dunnock.runtime.process_group import DistributedBatch
 from dunnock.runtime.variables import versions_of
 from dunnock.system.resources import require_memory
-
 
 # Arrays that several executables read, and scratch. Each lives while some executable has it.
 _shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()

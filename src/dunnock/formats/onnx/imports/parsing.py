@@ -155,7 +155,7 @@ class OnnxGraph:
     def part(
         self, nodes: Sequence[OnnxNode], tensors: Collection[str], outer: OnnxGraph | None = None
     ) -> OnnxGraph:
-        """A graph of `nodes`, which stores those of `tensors` that this one or an `outer` one does."""
+        """A graph of `nodes`, with those of `tensors` that this one or an `outer` one stores."""
         owners = {name: x for x in (outer, self) if x for name in tensors if name in x.stored}
         part = copy.copy(self)
         part.inputs, part.nodes = [], list(nodes)

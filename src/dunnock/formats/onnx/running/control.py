@@ -24,7 +24,7 @@ class Body(NamedTuple):
         return self.run(around | dict(zip(names, inputs, strict=True)))
 
     def stacked(self, trips: Sequence[Sequence[Array]], first: int) -> list[Array]:
-        """What each trip gave for the outputs from `first` on. With none, the file says the type."""
+        """The trips' outputs from `first` on. With no trips, the file gives their types."""
         if trips:
             return [np.stack(each) for each in zip(*trips, strict=True)]
         return [
@@ -85,8 +85,10 @@ def _scan(
 OPS: dict[str, Callable[..., list[Any]]] = {"If": _if, "Loop": _loop, "Scan": _scan}
 
 
-def bound(node: OnnxNode, bodies: Mapping[str, Body], read: Sequence[str]) -> Callable[[Values], None]:
-    """The node as a function that adds its results to the values. Its bodies may use those `read`."""
+def bound(
+    node: OnnxNode, bodies: Mapping[str, Body], read: Sequence[str]
+) -> Callable[[Values], None]:
+    """A function that adds the node's results to the values. Its bodies may use those `read`."""
 
     def call(values: Values) -> None:
         operands = [values[name] if name else None for name in node.operator.input]

@@ -36,7 +36,9 @@ class Engine:
         self._finishers, self._lock = _finishers(file), new_lock()
         self._executors: dict[tuple[_Names, frozenset[str]], Executor] = {}
         self._shortcuts: dict[_Names | None, list[Callable[[Any], Any]]] = {}
-        with contextlib.suppress(ValueError):  # A call may ask for other outputs, or else raises it.
+        with contextlib.suppress(
+            ValueError
+        ):  # A call may ask for other outputs, or else raises it.
             self._executor({x.name: None for x in file.inputs}, None)
 
     def run(self, feed: Mapping[str, Any], output_names: Sequence[str] | None = None) -> list[Any]:

@@ -1,8 +1,8 @@
 """Runs a graph in steps: programs where it can, and NumPy for the ops between them.
 
 Most graphs are one program. One ends at an op whose result's shape depends on data, or that can't
-take an open axis. That op runs in NumPy, with the cheap ops after it, and the next program starts at
-the first op that is worth compiling. Each step is chosen when a call first needs it.
+take an open axis. That op runs in NumPy, with the cheap ops after it, and the next program starts
+at the first op that is worth compiling. Each step is chosen when a call first needs it.
 """
 
 from __future__ import annotations
@@ -128,7 +128,9 @@ class Executor:
             return _Step(program.sizes, program, self._after(stage, program.segment.nodes))
         first = stage.nodes[0]
         described = self._flow.nodes[first].description
-        require(not self._is_exact, f"{described}: It can't take a sequence that is made at run time.")
+        require(
+            not self._is_exact, f"{described}: It can't take a sequence that is made at run time."
+        )
         read = self._flow.reads[first]
         guard = {name: x for option in options[:1] for name, x in option.items() if name in read}
         return self._one_by_one(stage, [first], guard)
@@ -159,17 +161,19 @@ class Executor:
     def _note(self, values: Mapping[str, Any]) -> None:
         for name, x in values.items():
             if isinstance(x, np.ndarray):
-                self._history.note(name, x.shape, contents_of(x) if files.can_be_pinned(x) else None)
+                self._history.note(
+                    name, x.shape, contents_of(x) if files.can_be_pinned(x) else None
+                )
 
     def _patterns(self, stage: _Stage, values: Values) -> Patterns:
-        """The values' own shapes, and the contents of those that decide shapes and have held still."""
+        """The values' shapes, and the contents of those that decide shapes and haven't changed."""
         names = self._flow.inputs if stage is self._first else stage.live
         arrays = {name: x for name in sorted(names) if isinstance(x := values[name], np.ndarray)}
 
         def can_pin(name: str) -> bool:
             if name not in arrays or not files.can_be_pinned(x := arrays[name]):
                 return False
-            return bool((x == x).all()) and (self._is_exact or self._history.is_steady(name))  # noqa: PLR0124
+            return bool((x == x).all()) and (self._is_exact or self._history.is_steady(name))
 
         if stage.settings is None:
             stage.settings = self._settings(stage, arrays) if any(map(can_pin, arrays)) else []
@@ -249,7 +253,9 @@ class Executor:
             return control.bound(node, bodies, read)
         if (graph := node.own_function) and not node.has_converter and all(inputs):
             inner = Flow(graph, graph.inputs[: len(inputs)], graph.outputs[: len(outputs)])
-            return _mapped(executor("", inner), dict(zip(inner.inputs, inputs, strict=False)), outputs)
+            return _mapped(
+                executor("", inner), dict(zip(inner.inputs, inputs, strict=False)), outputs
+            )
         used = set(flow.outputs).union(*flow.reads)
         results = [name for name in outputs if name in used]
         inner = Flow(flow.graph.part([node], ()), read, results, flow)

@@ -67,9 +67,10 @@ def _filled(shape: Array, *, node: OnnxNode, value: Array | None = None) -> Arra
 
 def _range(start: Array, limit: Array, delta: Array) -> Array:
     first, last, step = start.item(), limit.item(), delta.item()
-    [count] = _bounded([max(-int((first - last) // step), 0)])
-    if start.dtype.kind == "f":
-        count = max(math.ceil((last - first) / step), 0)
+    count = (
+        math.ceil((last - first) / step) if start.dtype.kind == "f" else -((first - last) // step)
+    )
+    _bounded([count])
     return (first + np.arange(count) * step).astype(start.dtype)
 
 
@@ -120,7 +121,9 @@ def _split(
     return tuple(np.split(x, np.cumsum(sizes[:-1], dtype=int), axis))
 
 
-def _pad(x: Array, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Array:
+def _pad(
+    x: Array, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant"
+) -> Array:
     pads, margins = _numbers(pads), [(0, 0)] * x.ndim
     axes = range(x.ndim) if axes is None else _numbers(axes)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
@@ -178,7 +181,9 @@ def _clip(x: Array, min: Any = None, max: Any = None) -> Array:
 
 
 def _reduction(function: Function, initial: Callable[[Array], Any] | None = None) -> Function:
-    def reduce(x: Array, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+    def reduce(
+        x: Array, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Any:
         axes = () if axes is None else tuple(_numbers(axes))
         if not axes and noop_with_empty_axes:
             return x
@@ -237,7 +242,9 @@ def _erase(items: list[Array], position: Array | None = None) -> list[Array]:
     return items[:place] + items[place + 1 :]
 
 
-def _to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Array]:
+def _to_sequence(
+    x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int = 1
+) -> list[Array]:
     if split is not None and split.ndim:
         require(split.sum() == x.shape[axis], f"{split} don't add up to {x.shape[axis]}.")
         return np.split(x, split.cumsum()[:-1], axis)
@@ -247,7 +254,7 @@ def _to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, keepdim
 
 
 def _unary(function: Function) -> Function:
-    return lambda x: function(x)  # noqa: PLW0108  A ufunc has no signature to check.
+    return lambda x: function(x)
 
 
 def _variadic(function: Function) -> Function:
@@ -276,7 +283,9 @@ _FUNCTIONS: dict[str, Function] = {
     "Clip": _clip,
     "Compress": selection.compress,
     "Concat": lambda *operands, axis: np.concatenate(operands, axis),
-    "ConcatFromSequence": lambda items, *, axis, new_axis=0: (np.stack if new_axis else np.concatenate)(items, axis),
+    "ConcatFromSequence": lambda items, *, axis, new_axis=0: (
+        np.stack if new_axis else np.concatenate
+    )(items, axis),
     "Constant": _constant,
     "ConstantOfShape": _filled,
     "CumSum": _cumsum,
@@ -318,8 +327,10 @@ _FUNCTIONS: dict[str, Function] = {
     "Tile": _tile,
     "TopK": _top_k,
     "Transpose": lambda x, *, perm=None: x.transpose(perm),
-    "Trilu": lambda x, k=None, *, upper=1: (np.triu if upper else np.tril)(x, 0 if k is None else k.item()),
+    "Trilu": lambda x, k=None, *, upper=1: (np.triu if upper else np.tril)(
+        x, 0 if k is None else k.item()
+    ),
     "Unique": selection.unique,
     "Unsqueeze": _unsqueeze,
-    "Where": lambda condition, a, b: np.where(condition, a, b),  # noqa: PLW0108
+    "Where": lambda condition, a, b: np.where(condition, a, b),
 }

@@ -138,7 +138,9 @@ class _Importer:
         for name in dict.fromkeys(name for name in (*flow.outputs, *made) if name in live):
             arrays = self._arrays(entry := self._names[name]) or []
             tensors += [tensor for tensor, _ in arrays]
-            outputs[name] = [x for _, x in arrays] if isinstance(entry, TensorList) else arrays[0][1]
+            outputs[name] = (
+                [x for _, x in arrays] if isinstance(entry, TensorList) else arrays[0][1]
+            )
 
         # A program for the whole graph takes the whole feed, so that its call plans check it.
         read = set(flow.inputs if taken == flow.work else ()).union(*(flow.reads[n] for n in taken))
@@ -169,9 +171,10 @@ class _Importer:
     def _seen(self, names: Sequence[str]) -> Iterator[tuple[str, Shape, Contents | None]]:
         for name in names:
             if isinstance(y := self._names.get(name), Value):
-                op = y.tensor.node.op
-                known = isinstance(op, leaves.Constant) and op.type.row_size <= FOLDED_SIZE
-                yield name, y.shape, contents_of(op.array) if known else None  # type: ignore[attr-defined]
+                op, contents = y.tensor.node.op, None
+                if isinstance(op, leaves.Constant) and op.type.row_size <= FOLDED_SIZE:
+                    contents = contents_of(op.array)
+                yield name, y.shape, contents
 
 
 def input_type(x: Pattern) -> Type:
@@ -218,6 +221,8 @@ def _for_one_sample(graph: Graph) -> Graph:
     if not any(node.rows for node in graph.nodes):
         return graph
     single = with_rows(graph, {Samples(): Samples(1)})
-    outputs = map(Tensor, substitute(single.outputs, dict(zip(single.inputs, graph.inputs, strict=True))))
+    outputs = map(
+        Tensor, substitute(single.outputs, dict(zip(single.inputs, graph.inputs, strict=True)))
+    )
     rowless = (y.sum(0).astype(y.dtype) if y.rows else y for y in outputs)
     return Graph(graph.inputs, tuple(y.node for y in rowless))

@@ -36,7 +36,7 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Array:
-    """(sample, class, box) for the best boxes that overlap no better one of their class too much."""
+    """(sample, class, box) for the best boxes that no better one of their class suppresses."""
     require(
         scores.ndim == 3 and boxes.shape == (len(scores), scores.shape[2], 4),
         f"Boxes of shape {boxes.shape} don't fit scores of shape {scores.shape}.",
