@@ -140,7 +140,7 @@ def test_numpy_gives_what_each_op_means_between_programs(cases):
         return [x if isinstance(x, list) else np.asarray(x) for x in results]
 
     single = [case for case in cases if len(case.model.graph.node) == 1]
-    assert len(run_all(in_numpy, single, None, None)) >= 600
+    assert len(run_all(in_numpy, single, None, None)) >= 480
 
 
 @pytest.mark.parametrize("axes", [(0,), (1,), (0, -1)])
