@@ -174,6 +174,19 @@ SEARCH = """true = Constant<value = bool {1}>() y, z = Loop<
         row = Gather(x, at) next = Add(at, one) again = Less(next, three) }>(most, true, i)"""
 
 
+RUNNING = """y, z = Scan<num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1],
+    body = b (float[2] total, float[2] row) => (float[2] next, float[2] each) {
+        top = ReduceMax<keepdims = 0>(row) rises = Greater(top, half) each = Neg(total)
+        next = If<then_branch = t () => (float[2] p) { p = Add(total, row) },
+            else_branch = e () => (float[2] q) { q = Identity(total) }>(rises) }>(start, x)"""
+
+
+def test_a_scan_may_branch_on_its_data(draw):
+    run = checked(file_of("float[T, 2] x", RUNNING, "yz", half=np.float32(0.5), start=draw(2)))
+    for length in LENGTHS:
+        run(x=draw(length, 2))
+
+
 def test_only_what_the_data_chooses_runs(draw):
     stored = {"three": 3, "most": 10, "w": draw(20, 20)}
     branch = checked(file_of("float[3, 20] x, int64 i", BRANCH, **stored), "native")

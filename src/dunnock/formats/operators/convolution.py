@@ -46,8 +46,8 @@ def _auto_padded(call: OpCall, sizes: Shape) -> Window:
         return window
     for axis, (stride, span) in enumerate(zip(window.strides, window.spans, strict=True), 2):
         if axis == call.x.time and stride > 1 and span > 1:  # Each length has its own padding.
-            last = (sequences.lengths(call.x.tensor) - 1) % stride
-            delay, _ = _split_padding(arithmetic.maximum(span - 1 - last, 0), mode)
+            lasts = (sequences.lengths(call.x.tensor) - 1) % stride
+            delay, _ = _split_padding(arithmetic.maximum(span - 1 - lasts, 0), mode)
             window = replace(window, delay=delay)
             margins.append((0, span - 1))
             continue

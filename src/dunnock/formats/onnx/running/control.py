@@ -67,7 +67,7 @@ def _scan(
     scan_output_directions: Iterable[int] = (),
 ) -> list[Any]:
     states, trips = list(operands[:-num_scan_inputs]), []
-    inputs = itertools.zip_longest(
+    inputs: Any = itertools.zip_longest(
         operands[len(states) :], scan_input_axes, scan_input_directions, fillvalue=0
     )
     scanned = [np.moveaxis(x, axis, 0)[:: -1 if back else 1] for x, axis, back in inputs]

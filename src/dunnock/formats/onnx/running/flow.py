@@ -34,7 +34,7 @@ class Flow:
             self.nodes = [*(outer.nodes[number] for number in borrowed), *self.nodes]
         self.reads = [*map(names_read, self.nodes)]
         read = set(outputs).union(*self.reads) - set(inputs)
-        self.graph = graph.part(self.nodes, read, outer and outer.graph)
+        self.graph: OnnxGraph = graph.part(self.nodes, read, outer.graph if outer else None)
         self._constants: dict[str, int] = {}  # The node that gives each.
         self.work = tuple(self._find_work())
 

@@ -135,7 +135,7 @@ def _pad(
         margins[axis] = max(before, 0), max(after, 0)
     shape = _bounded([a + n + b for n, (a, b) in zip(x.shape, margins, strict=True)])
     if mode != "constant":
-        return np.pad(x, margins, mode)  # type: ignore[call-overload,no-any-return]
+        return np.pad(x, margins, mode)  # type: ignore[call-overload]
     y = np.full(shape, 0 if value is None else np.asarray(value).item(), x.dtype)
     y[tuple(slice(a, a + n) for n, (a, _) in zip(x.shape, margins, strict=True))] = x
     return y
@@ -146,7 +146,7 @@ def _gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
 
 
 def _gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[axis] = indices
     return x[tuple(index)]
 
