@@ -28,7 +28,7 @@ def rounding(request, monkeypatch):
         pytest.skip("needs a processor with AVX-512 BF16")
     if request.param:
         monkeypatch.setattr(instructions, "for_bfloat16", lambda _: instructions.PORTABLE_BFLOAT16)
-        monkeypatch.setattr(code_cache, "_compiler_digest", lambda: "portable bfloat16")
+        monkeypatch.setattr(code_cache, "source_digest", lambda: "portable bfloat16")
     with llvm.vector_bits(request.param):
         yield
 

@@ -90,11 +90,12 @@ def test_new_batches_and_lengths_import_nothing(kind, draw, imports):
     assert not imports
 
 
+@pytest.mark.parametrize("backend", ["native", "cuda"])
 @pytest.mark.parametrize("groups", [1, 8])
-def test_an_image_of_open_width(groups, draw):
+def test_an_image_of_open_width(groups, backend, draw):
     body = f"a = Conv<pads = [1, 2, 1, 2], strides = [2, 1], group = {groups}>(x, k) y = Conv(a, p)"
     data = file_of("float[N, 8, 7, W] x", body, k=draw(8, 8 // groups, 3, 5), p=draw(5, 8, 1, 1))
-    run = checked(data, "native")
+    run = checked(data, backend)
     for batch, width in ((1, 4), (2, 9), (3, 1)):
         run(x=draw(batch, 8, 7, width))
 
