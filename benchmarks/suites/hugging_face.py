@@ -10,6 +10,8 @@ from benchmarks.timing import duration, medians, print_header, print_row
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DECODERS = {"distilgpt2": "distilbert/distilgpt2", "llama": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+# PyTorch runs its own kernels: those on the Hub are code that would be downloaded and run.
+LOADING = {"dtype": torch.float32, "use_kernels": False}
 PROMPT, TOKENS = "The dunnock is a small brown bird that", 48
 WORDS = "a small brown bird sings in the hedge while rain falls on our quiet garden all day".split()
 
@@ -23,7 +25,7 @@ def fine_tuning():
     torch.manual_seed(0)
     rng, tokenizer = np.random.default_rng(0), transformers.AutoTokenizer.from_pretrained(ENCODER)
     module = transformers.AutoModelForSequenceClassification.from_pretrained(
-        ENCODER, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
+        ENCODER, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **LOADING
     ).train()
     batches = []
     for _ in range(4):
@@ -55,7 +57,7 @@ def fine_tuning():
 
 
 def generation(name):
-    module = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    module = transformers.AutoModelForCausalLM.from_pretrained(name, **LOADING)
     example = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt")
     prompt = example["input_ids"]
     stream = dn.from_torch(module, {"input_ids": prompt}, time_axis=1).stream()

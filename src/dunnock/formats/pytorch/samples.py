@@ -21,7 +21,7 @@ from dunnock.ops.leaves import Constant
 from dunnock.system.version import VERSION
 
 _KNOWN = "builtins", "collections", "torch"  # Their versions stand for their code.
-_LONGEST = 48  # A longer example is cut to this, if the module takes that.
+_LONGEST = 20  # A longer example is cut to this, if the module takes that.
 
 
 def trial_sizes(call: Call, conditions: Sequence[Condition]) -> list[dict[str, int]]:
