@@ -5,6 +5,7 @@ import os
 import numpy as np
 
 import dunnock as dn
+from benchmarks import functions
 from benchmarks.workloads import SQUARED_ERROR
 from dunnock import nn
 from dunnock.runtime.native import llvm
@@ -111,3 +112,10 @@ def run_file(workload):
 
     run, feed = InferenceSession(workload.model_file).run, dict(np.load(workload.data_file))
     return {"session": lambda n: run(None, feed)}
+
+
+def call(workload):
+    xp = functions.Library(dn, solve_triangular=dn.linalg.solve_triangular)
+    function, arguments = functions.build(workload, xp)
+    compiled = dn.jit(function)
+    return {"jit": lambda _: compiled(*arguments)}

@@ -11,21 +11,21 @@ from dunnock import nn
 
 STRAY = """
 import sys, numpy as np, dunnock as dn, guarded
-from dunnock.compiler.cpu import program
+from dunnock.compiler.cpu.stage_writer import StageWriter
 from dunnock.compiler.llvm.builder import BYTE
 from dunnock.runtime.backends import BACKENDS
 from dunnock.runtime.native.backend import HostBackend
 
 BACKENDS["guarded"] = HostBackend(guarded.GuardedExecutable)
 home, shift = sys.argv[1], int(sys.argv[2])
-exact = program._StageWriter._buffer
+exact = StageWriter._buffer
 
 def stray(self, buffer):
     pointer = exact(self, buffer)
     wrong = buffer.home.value == home and buffer.type.row_size == 35
     return (pointer.to(BYTE) + shift * wrong).to(pointer.element)
 
-program._StageWriter._buffer = stray
+StageWriter._buffer = stray
 dn.jit(lambda x: (x @ x.T @ x).sum(), backend="guarded")(np.ones((5, 7), np.float32))
 """
 

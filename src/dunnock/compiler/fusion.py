@@ -11,7 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from dunnock.compiler.costs import cost, function_name, is_cheap, wide_operands
-from dunnock.compiler.passes.lowered import Loop, PutRows, TakeRows
+from dunnock.compiler.passes.lowered import Loop, PutRows, Repeat, TakeRows
 from dunnock.compiler.passes.matrices import Eliminate
 from dunnock.compiler.passes.simplify import column_letter, own_letters
 from dunnock.compiler.plan import Time
@@ -20,7 +20,7 @@ from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import Shape
 from dunnock.ops.elementwise import Cast, Pointwise
 from dunnock.ops.fused_attention import Attend
-from dunnock.ops.indexing import ScatterAdd, Take
+from dunnock.ops.indexing import Scatter, Take
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.quantization import RoundToByte
@@ -34,7 +34,7 @@ from dunnock.ops.windows import Fold
 # These compute each element independently, so they can be inlined into their users.
 Producer = Pointwise | Take | TakeRows
 # These read each element of their first operand once, so producers can be inlined into them.
-Consumer = Reduce | Fold | ScatterAdd | PutRows | SetRows
+Consumer = Reduce | Fold | Scatter | PutRows | SetRows
 
 # LLVM's time grows faster than a kernel's length, so a longer chain of operations is cut.
 _LONGEST_CHAIN = 48
@@ -73,7 +73,7 @@ def fuse(graph: Graph, last: list[Node], policy: Policy) -> list[Group]:
     alike: dict[tuple[Time, Shape], list[Node]] = defaultdict(list)
     groups = []
     for node in graph.nodes:
-        if isinstance(node.op, Contract | Loop | Attend | FirstPlaces | Eliminate):
+        if isinstance(node.op, Contract | Loop | Repeat | Attend | FirstPlaces | Eliminate):
             looked_up = {x for x in node.inputs if _fuses(node, x)}
             groups.append(Group(times[node], [node], {node, *looked_up}, node))
         elif node in stored:
@@ -121,7 +121,9 @@ def _earliest_times(
         if not node.inputs or isinstance(node.op, View | Concatenate | Result):
             times[node] = ready[node] = time  # No kernel: it is ready when its memory is.
             continue
-        if time.stage % 2 != any(each.rows for each in node.inputs):
+        # A repeat has stages of its own, so all the threads meet before it.
+        on_rows = any(each.rows for each in node.inputs) and not isinstance(node.op, Repeat)
+        if time.stage % 2 != on_rows:
             time = Time(time.stage + 1, 0)
         if isinstance(node.op, Reduce):  # One kernel reduces along one set of axes.
             while reduced_axes.setdefault((time, domain(node)), node.op.axes) != node.op.axes:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dunnock.compiler.buffers import Buffer, Home
+from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.cpu import row_ranges
 from dunnock.compiler.cpu.memory import MemoryPlan, region_of
 from dunnock.compiler.cpu.schedule import (
@@ -27,7 +27,7 @@ from dunnock.compiler.llvm.builder import (
     Value,
 )
 from dunnock.graph.lazy import cached_property
-from dunnock.graph.types import Rows
+from dunnock.graph.types import Rows, Steps
 
 
 class Word(enum.IntEnum):
@@ -48,9 +48,10 @@ class Word(enum.IntEnum):
     SHARD_WORK = 12  # What another shard costs, in units of work.
     WORK = 13  # The estimated work of this call.
     VERSIONS = 14  # Of the weights: their sum at the last prologue, their count, their addresses.
-    BY_ROWS = 15  # Whether the threads share one shard, as `row_ranges.py` describes.
-    ROUND = 16  # If so: which round of a stage's tasks they are in.
-    EXTERNAL = 17
+    INTERRUPTS = 15  # Two functions: one takes a pending Ctrl-C, and one puts it back.
+    BY_ROWS = 16  # Whether the threads share one shard, as `row_ranges.py` describes.
+    ROUND = 17  # If so: which round of a stage's tasks they are in.
+    EXTERNAL = 18
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Program:
     memory: MemoryPlan
     row_types: Sequence[Rows]
     timed: bool = False
-    shares_rows: bool = False  # Whether a call may set `Word.BY_ROWS`.
+    is_hosted: bool = False  # Whether it runs under Python, and not as exported code.
 
     @cached_property
     def slots(self) -> dict[Buffer, int]:
@@ -70,6 +71,11 @@ class Program:
     @property
     def shard_words(self) -> int:
         return 1 + 3 * len(self.row_types)
+
+    @cached_property
+    def shares_rows(self) -> bool:
+        """Whether a call may set `Word.BY_ROWS`."""
+        return self.is_hosted and any(isinstance(rows, Steps) for rows in self.row_types)
 
     def shares_rows_in(self, stage: Stage) -> bool:
         return self.shares_rows and stage.mode is Mode.SHARDED
@@ -138,3 +144,9 @@ class Frame:
             base = self.shard(shard).to(POINTER)[0] if partial else self.address(Word.SCRATCH)
             offset = self.program.memory.offsets[buffer]
         return (Pointer(base, BYTE) + offset).to(STORED[buffer.type.dtype])
+
+    def moved(self, start: Pointer, view: StridedView) -> Pointer:
+        """A view's first element, given that of its buffer."""
+        for counter, stride in view.moves:
+            start += self.buffer(counter, 0).load().convert(self.code.word.element) * stride
+        return start + view.offset

@@ -68,7 +68,7 @@ class StageWriter:
         return self.frame.count(self.part, call.rows) if call.rows else 1
 
     def _pointer(self, view: StridedView) -> Pointer:
-        return self._buffer(view.buffer) + view.offset
+        return self.frame.moved(self._buffer(view.buffer), view)
 
     def _buffer(self, buffer: Buffer) -> Pointer:
         total = buffer.home is Home.PARTIAL and buffer not in self.written
@@ -79,7 +79,7 @@ class StageWriter:
         self, call: Call, find: Callable[[Buffer], Pointer] | None = None
     ) -> list[Pointer]:
         found = functools.cache(find or self._buffer)
-        return [found(view.buffer) + view.offset for view in call.views]
+        return [self.frame.moved(found(view.buffer), view) for view in call.views]
 
     def _call(
         self, call: Call, rows: Index, pointers: Sequence[Pointer], heads: Sequence[Index] = ()
@@ -224,9 +224,10 @@ class RowRangeWriter(StageWriter):
         code, scatter, pointers = self.code, row_ranges.scatter_of(call), self._pointers(call)
         assert scatter and isinstance(call.kernel, Nest)
         count, ranges = code.index(self._count(call)), self.team * rounds_of(call)
-        with code.when(~self.by_rows):
+        divided = self.by_rows & (self.team * call.kernel.work >= row_ranges.LEAST_SCATTERED_WORK)
+        with code.when(~self.by_rows | (~divided & (self.member + round_).equals(0))):
             self._call(call, count, pointers)
-        with code.when(self.by_rows):
+        with code.when(divided):
             height = (self.frame.count(self.part, scatter.rows) + ranges - 1) // ranges
             height = height.at_least(scatter.reach)
             first = (self.member * rounds_of(call) + round_) * height

@@ -23,6 +23,7 @@ from dunnock.compiler.llvm.builder import (
 from dunnock.compiler.llvm.functions import FUNCTIONS
 from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.llvm.target import Target
+from dunnock.compiler.passes.iteration import as_native_loops
 from dunnock.formats.objects import arrays, targets
 from dunnock.formats.objects.arrays import ArrayParameter, row_bytes
 from dunnock.graph.node import Graph, Node
@@ -43,7 +44,7 @@ class Library:
     def __init__(
         self, name: str, target: Target, inputs: Sequence[str | None], outputs: Sequence[str | None]
     ) -> None:
-        self.name, self.module = name, Module(target)
+        self.name, self.module = name, Module(target, exported=True)
         self.parameters: list[ArrayParameter] = []
         self.scratch = self.process_scratch = ScratchSize(0, 0)
         self.state_bytes, self.draws = 0, False
@@ -75,7 +76,7 @@ class Library:
                 "A model whose sequence inputs may differ in length can't be exported."
             )
         if not self.module.target.has_float64 and any(x.dtype == "float64" for x in graph.nodes):
-            raise ValueError("A cortex-m4f has no float64. Load the model with dtype='float32'.")
+            raise ValueError("This target has no float64. Load the model with dtype='float32'.")
         self.draws = control.has_draws(graph.nodes)
         program = self._standalone(graph, "predict.")
         self.parameters = arrays.parameters(
@@ -196,6 +197,7 @@ class Library:
             seed = leaves.placeholder(Type("int32", ()))
             graph = control.bind(graph, training=False, key=seed)
             graph = Graph((seed.node, *graph.inputs), graph.outputs, graph.updates)
+        graph = as_native_loops(graph)
         compiled = compile_graph(graph, has_float64=self.module.target.has_float64)
         return Standalone(self.module, compiled.program, prefix, self._kernels)
 
