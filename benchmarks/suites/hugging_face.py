@@ -1,6 +1,5 @@
 """Unmodified Hugging Face models through `from_torch`, beside themselves in PyTorch."""
 
-
 import numpy as np
 import torch
 import transformers
@@ -13,7 +12,7 @@ DECODERS = {"distilgpt2": "distilbert/distilgpt2", "llama": "HuggingFaceTB/SmolL
 # PyTorch runs its own kernels: those on the Hub are code that would be downloaded and run.
 LOADING = {"dtype": torch.float32, "use_kernels": False}
 PROMPT, TOKENS = "The dunnock is a small brown bird that", 48
-WORDS = "a small brown bird sings in the hedge while rain falls on our quiet garden all day".split()
+WORDS = ["a", "small", "brown", "bird", "sings", "in", "the", "hedge", "while", "rain", "falls", "on", "our", "quiet", "garden", "all", "day"]
 
 
 def row(work, ours, theirs):
@@ -53,7 +52,9 @@ def fine_tuning():
         return [their_step(padded, labels) for padded, _, labels in batches]
 
     np.testing.assert_allclose(ours() + ours(), theirs() + theirs(), rtol=1e-4)
-    row("A step of fine-tuning all-MiniLM-L6-v2", *(x / len(batches) for x in medians(ours, theirs)))
+    row(
+        "A step of fine-tuning all-MiniLM-L6-v2", *(x / len(batches) for x in medians(ours, theirs))
+    )
 
 
 def generation(name):
@@ -61,7 +62,12 @@ def generation(name):
     example = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt")
     prompt = example["input_ids"]
     stream = dn.from_torch(module, {"input_ids": prompt}, time_axis=1).stream()
-    options = {"max_new_tokens": TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    options = {
+        "max_new_tokens": TOKENS,
+        "do_sample": False,
+        "eos_token_id": None,
+        "pad_token_id": 0,
+    }
 
     def ours():
         stream.reset()

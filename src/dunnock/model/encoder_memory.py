@@ -9,11 +9,11 @@ from typing import Any
 
 from dunnock.data.ragged import Ragged
 from dunnock.graph.node import Graph
-from dunnock.ops import leaves
 from dunnock.graph.rewrite import inline, substitute
 from dunnock.graph.types import Array, Steps
 from dunnock.model.inference import Inference
 from dunnock.network.streaming.caches import split_context
+from dunnock.ops import leaves
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.variant import Signature, Traced
 

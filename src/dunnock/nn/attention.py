@@ -71,7 +71,15 @@ class Attention(Layer):
         if self.rotary:
             q, k = attention.rotary(q), attention.rotary(k)
         y = attention.attention(
-            q, k, v, causal=self.causal, window=self.window, mask=self.mask, bias=self.bias, key_mask=key_mask, dropout=self.dropout
+            q,
+            k,
+            v,
+            causal=self.causal,
+            window=self.window,
+            mask=self.mask,
+            bias=self.bias,
+            key_mask=key_mask,
+            dropout=self.dropout,
         )
         mixed: Tensor = self.output(y.reshape(*y.shape[:-2], width), width)
         return mixed
@@ -99,7 +107,13 @@ class TransformerBlock(Layer):
         super().__init__(name=name)
         self.attention_norm, self.feed_forward_norm = LayerNorm(), LayerNorm()
         self.attention = Attention(
-            heads, causal=causal, window=window, mask=mask, bias=bias, rotary=rotary, dropout=dropout
+            heads,
+            causal=causal,
+            window=window,
+            mask=mask,
+            bias=bias,
+            rotary=rotary,
+            dropout=dropout,
         )
         self.up, self.down = Dense(hidden), _AsWideAsGiven()
         self.dropout = Dropout(dropout)

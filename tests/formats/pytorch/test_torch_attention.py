@@ -85,8 +85,12 @@ def test_an_encoder_trains_without_its_padding(torch, kind):
     mask = (torch.arange(12) < torch.tensor(lengths)[:, None]).long()
     padded = {"input_ids": ids, "attention_mask": mask}
     ragged = {key: [x[n, :k].numpy() for n, k in enumerate(lengths)] for key, x in padded.items()}
-    model = dn.from_torch(module, padded, time_axis=1, backend="numpy" if kind == "LoRA" else "native")
-    trainer = dn.Trainer(model, lambda y, labels: dn.losses.cross_entropy(y["logits"], labels), dn.optim.sgd(1.0))
+    model = dn.from_torch(
+        module, padded, time_axis=1, backend="numpy" if kind == "LoRA" else "native"
+    )
+    trainer = dn.Trainer(
+        model, lambda y, labels: dn.losses.cross_entropy(y["logits"], labels), dn.optim.sgd(1.0)
+    )
     optimizer = torch.optim.SGD(module.parameters(), 1.0)
     for batch in (ragged, padded, ragged):
         optimizer.zero_grad()
@@ -100,7 +104,9 @@ def test_a_decoder_generates_the_same_tokens(torch, kind):
     transformers, prompt = peer("transformers"), torch.tensor([[3, 4, 5]])
     example, fixed = {"input_ids": prompt}, {}
     if kind == "GPT2":
-        config = transformers.GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2, use_cache=False, initializer_range=1.0)
+        config = transformers.GPT2Config(
+            vocab_size=20, n_embd=16, n_layer=1, n_head=2, use_cache=False, initializer_range=1.0
+        )
     else:
         options = {"num_key_value_heads": 2, "sliding_window": 6, "initializer_range": 1.0}
         config, fixed = transformers.MistralConfig(**SIZES, **options), {"attention_mask": 1}
@@ -112,4 +118,6 @@ def test_a_decoder_generates_the_same_tokens(torch, kind):
     assert found.tolist() == expected[0, 3:].tolist()
     if fixed:
         example["attention_mask"][0, 0] = 0
-    assert_close(model.predict(example)["logits"][0], module(**example).logits[0].detach().numpy(), 1e-4)
+    assert_close(
+        model.predict(example)["logits"][0], module(**example).logits[0].detach().numpy(), 1e-4
+    )

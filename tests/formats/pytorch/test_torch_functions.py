@@ -103,7 +103,9 @@ def functions(torch):
         ),
         "matrices": lambda x: linear_algebra(torch, x),
         "spectra": lambda x: (
-            torch.fft.irfft(torch.fft.rfft(x, norm="ortho") * torch.polar(x[..., :4].abs(), x[..., 2:])),
+            torch.fft.irfft(
+                torch.fft.rfft(x, norm="ortho") * torch.polar(x[..., :4].abs(), x[..., 2:])
+            ),
             torch.view_as_real(torch.fft.ifft(torch.fft.fft(x, 5, 1).conj() + 1j, dim=2)),
             torch.stft(x.flatten(1), 8, 3, 6, torch.hamming_window(6), return_complex=True).abs(),
         ),

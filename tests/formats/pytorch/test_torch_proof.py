@@ -83,7 +83,9 @@ def test_hidden_state_is_refused(habits):
         (lambda x: x + dn.stop_gradient(dn.tanh(x) - x), r"gradients first differ in '1' \(Part\)"),
     ],
 )
-def test_a_broken_converter_is_caught_despite_an_earlier_proof(habits, monkeypatch, broken, message):
+def test_a_broken_converter_is_caught_despite_an_earlier_proof(
+    habits, monkeypatch, broken, message
+):
     from dunnock.formats.pytorch.graphs import CONVERTERS
 
     module, x = around(habits, lambda self, x: x.tanh()), np.ones((2, 5, 6), "float32")

@@ -57,7 +57,9 @@ _ELEMENTWISE = ARITHMETIC.keys() - {"Dropout"}
 _MOST_BANDS = 8
 
 
-def attend(q: Value, k: Value, v: Value, *, causal: bool, dropout: float, window: int | None = None) -> Value:
+def attend(
+    q: Value, k: Value, v: Value, *, causal: bool, dropout: float, window: int | None = None
+) -> Value:
     """`softmax(q @ k.T) @ v`, for operands (..., time, size)."""
     return _attend(replace(_scores(q, k), dropout=dropout), v, causal, window)
 
@@ -244,7 +246,9 @@ def _elementwise(call: OpCall) -> Pairwise:
     attributes = {name: call.get(name) for name in list(call.unread)}
     present = [index for index in range(len(call.operands)) if call.has(index)]
     read = call.setting if op_type in ("Clip", "Pow") else call.value
-    x: list[Any] = [call.entry(n) if isinstance(call.entry(n), Pairwise) else read(n) for n in present]
+    x: list[Any] = [
+        call.entry(n) if isinstance(call.entry(n), Pairwise) else read(n) for n in present
+    ]
     if isinstance(x[-1], Pairwise) and x[-1].is_softmax and op_type == "Where":
         require(folding.constant_value(as_pairwise(x[0]).formula) == 0, ONLY_ATTENTION)
         return x[-1]
@@ -277,7 +281,9 @@ def _scaled(context: Context, op_type: str, a: Any, b: Any) -> Pairwise | None:
 def _triangular(call: OpCall) -> Pairwise:
     x, upper, [diagonal] = _pairwise(call), call.get("upper", 1), call.numbers(1, default=0)
     zero = leaves.zeros((), x.dtype)
-    return _by_gap(x, lambda x, gap: arithmetic.where(gap >= diagonal if upper else gap <= diagonal, x, zero))
+    return _by_gap(
+        x, lambda x, gap: arithmetic.where(gap >= diagonal if upper else gap <= diagonal, x, zero)
+    )
 
 
 def _moved(x: Pairwise, lead: Shape, move: Callable[[Value], Value]) -> Pairwise:

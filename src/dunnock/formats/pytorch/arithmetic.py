@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.formats.importing.values import Value, elementwise
+from dunnock.formats.importing.values import Value
 from dunnock.formats.operators.arithmetic import dropped
 from dunnock.formats.operators.pairwise import pointwise
 from dunnock.formats.pytorch.steps import Converter, Step
-from dunnock.graph.types import require
 from dunnock.ops import activations, elementary
 from dunnock.ops import arithmetic as ops
 from dunnock.ops.tensor import Tensor

@@ -190,17 +190,23 @@ class _Traced(torch.nn.Module):  # type: ignore[name-defined,misc]
 
 def captured(call: Call, *, training: bool) -> Capture:
     for name, x in call.module.named_parameters():
-        require(not x._post_accumulate_grad_hooks, f"{name!r} has a hook that follows its gradient.")
+        require(
+            not x._post_accumulate_grad_hooks, f"{name!r} has a hook that follows its gradient."
+        )
     branches: list[Any] = []
     try:
         with preserved(call.module), in_mode(call.module, training), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They are about tracing, which the user didn't ask for.
+            warnings.simplefilter(
+                "ignore"
+            )  # They are about tracing, which the user didn't ask for.
             tensors = [each.tiled for each in call.arguments]
             shapes = torch.export.ShapesCollection()
             for each, x in zip(call.arguments, tensors, strict=True):
                 shapes[x] = dict.fromkeys(each.open_axes, torch.export.Dim.AUTO)
                 x.requires_grad_(x.is_floating_point())
-            program = torch.export.export(_Traced(call, branches), (tensors,), dynamic_shapes=shapes)
+            program = torch.export.export(
+                _Traced(call, branches), (tensors,), dynamic_shapes=shapes
+            )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"torch.export can't trace it: {type(error).__name__}: {cause}") from error
@@ -215,7 +221,9 @@ def _open_extents(program: Any, arguments: Sequence[Argument]) -> list[list[Any]
     found = []
     for each, node in zip(arguments, nodes, strict=True):
         found.append([node.meta["val"].shape[axis] for axis in each.open_axes])
-        for axis, extent, kind in zip(each.open_axes, found[-1], ("batch size", "length"), strict=False):
+        for axis, extent, kind in zip(
+            each.open_axes, found[-1], ("batch size", "length"), strict=False
+        ):
             require(
                 isinstance(extent, torch.SymInt) and extent.node.expr.free_symbols,
                 f"Its code works only for a {kind} of {extent}, on axis {axis} of {each.name!r}. "

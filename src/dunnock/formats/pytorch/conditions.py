@@ -74,7 +74,9 @@ class Condition:
         return sorted(symbol.name for symbol in self.formula.free_symbols)
 
     def holds(self, sizes: Mapping[str, int | Array]) -> bool:
-        y = _computed(self.formula, {name: leaves.constant(n, "int64") for name, n in sizes.items()})
+        y = _computed(
+            self.formula, {name: leaves.constant(n, "int64") for name, n in sizes.items()}
+        )
         return bool(evaluate(Graph((), (y.node,)), Batch(0), ())[0].all())
 
     @property
@@ -138,7 +140,9 @@ def with_checks(
             else:
                 valid = _computed(formula, sizes)
                 valid = functools.reduce(operator.or_, (sizes[n] == 1 for n in excused), valid)
-                valid = broadcast_rows(broadcast_rows(valid), x.rows if isinstance(x.rows, Steps) else None)
+                valid = broadcast_rows(
+                    broadcast_rows(valid), x.rows if isinstance(x.rows, Steps) else None
+                )
             if len(modes) == 1:
                 valid = control.by_mode(*((valid, True) if modes[0] else (True, valid)))
             inputs[number] = control.check(x, sequences.per_row(valid, x), message)

@@ -68,7 +68,9 @@ CONVERTERS: dict[str, Converter] = {
 
 def with_fixed_draws(graph: Graph) -> Graph:
     def fixed(node: Node) -> Node | None:
-        return leaves.full(node.shape, _BITS, "int32").node if node.op == Elementwise("mix") else None
+        return (
+            leaves.full(node.shape, _BITS, "int32").node if node.op == Elementwise("mix") else None
+        )
 
     return rewrite(graph, fixed)
 

@@ -48,7 +48,9 @@ def _with_gradient(
 
     results = [stop_gradient(y.tensor) for y in ys]
     if xs:
-        results = with_custom_gradient(lambda *_: (results, None), backward, *(x.tensor for x in xs))
+        results = with_custom_gradient(
+            lambda *_: (results, None), backward, *(x.tensor for x in xs)
+        )
     return [y.with_tensor(result) for y, result in zip(ys, results, strict=True)]
 
 

@@ -7,11 +7,26 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from dunnock.formats.importing import folding
-from dunnock.formats.importing.calls import ONLY_ATTENTION, Context, Entry, Initializer, Pairwise, unused_name
+from dunnock.formats.importing.calls import (
+    ONLY_ATTENTION,
+    Context,
+    Entry,
+    Initializer,
+    Pairwise,
+    unused_name,
+)
 from dunnock.formats.importing.values import Value, aligned
 from dunnock.formats.operators.pairwise import pointwise
-from dunnock.formats.pytorch import arithmetic, draws, gradients, layers, linalg, reductions, shapes, signals
-from dunnock.formats.pytorch.state import torch
+from dunnock.formats.pytorch import (
+    arithmetic,
+    draws,
+    gradients,
+    layers,
+    linalg,
+    reductions,
+    shapes,
+    signals,
+)
 from dunnock.formats.pytorch.programs import (
     WITHOUT_GRADIENT,
     Program,
@@ -21,6 +36,7 @@ from dunnock.formats.pytorch.programs import (
     place_of,
     sharers,
 )
+from dunnock.formats.pytorch.state import torch
 from dunnock.formats.pytorch.steps import Converter, PairEmbedding, Step, dtype_of
 from dunnock.formats.rows import with_common_rows
 from dunnock.graph import tree
@@ -120,7 +136,9 @@ class Run:
                 value = shapes.WRITE_BACK[name](step, step.value(old), value, *arguments)
             node = base
         if untracked and node.name not in self.program.stored and isinstance(value, Value):
-            value = gradients.straight_through(Step(self._context, node.meta["val"]), self[node], value)
+            value = gradients.straight_through(
+                Step(self._context, node.meta["val"]), self[node], value
+            )
         for sharer in sharers(node):
             self._values.pop(sharer, None)
         self[node] = value
@@ -148,7 +166,9 @@ class Run:
 
 
 def _converter(name: str, arguments: Any) -> Converter:
-    if name in signals.CONVERTERS or not any(isinstance(x, signals.Complex) for x in tree.leaves(arguments)):
+    if name in signals.CONVERTERS or not any(
+        isinstance(x, signals.Complex) for x in tree.leaves(arguments)
+    ):
         return CONVERTERS[name]
     require(name in signals.OF_COMPLEX, "It is not supported for complex numbers.")
     return signals.OF_COMPLEX[name]
@@ -193,7 +213,9 @@ def _checked(step: Step, y: Any, expected: Any) -> Any:
     return step.narrowed(y, expected.dtype)
 
 
-def in_both_modes(training: Run, evaluation: Run, context: Context) -> tuple[list[Value], dict[str, Value]]:
+def in_both_modes(
+    training: Run, evaluation: Run, context: Context
+) -> tuple[list[Value], dict[str, Value]]:
     """The outputs, and the layers. The modes are merged after each submodule, which is a layer."""
     found: dict[str, Value] = {}
     for call, (node, path, kind) in evaluation.program.module_outputs.items():

@@ -93,7 +93,9 @@ def _cotangent(y: Any) -> Any:
     return torch.empty_like(y)
 
 
-@_opaque("with_gradient(Tensor[] ys, Tensor[] cotangents, Tensor[] xs, Tensor[] shares) -> Tensor[]")
+@_opaque(
+    "with_gradient(Tensor[] ys, Tensor[] cotangents, Tensor[] xs, Tensor[] shares) -> Tensor[]"
+)
 def _with_gradient(ys: Any, *_: Any) -> Any:
     return [*map(torch.empty_like, ys)]
 
@@ -158,7 +160,9 @@ def _with_backward(kind: Any, given: Sequence[Any]) -> Any:
         pairs = zip(before, shares if isinstance(shares, tuple) else [shares], strict=False)
         kept = [(x, share) for x, share in pairs if _is_float(x) and share is not None]
         xs, shares = [x for x, _ in kept], [share for _, share in kept]
-        joined = _with_gradient([ys[n] for n in moving], [cotangents[n] for n in moving], xs, shares)
+        joined = _with_gradient(
+            [ys[n] for n in moving], [cotangents[n] for n in moving], xs, shares
+        )
     else:
         moving, joined = [], []
     ys = [y.detach() if _is_float(y) else y for y in ys]

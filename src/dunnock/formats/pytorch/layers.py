@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.importing.calls import Pairwise
-from dunnock.formats.operators.pairwise import pointwise
-from dunnock.ops.tensor import Tensor
 from dunnock.formats.importing.values import Value, joined, part, reshaped
 from dunnock.formats.operators import resize
 from dunnock.formats.operators.arithmetic import dropped
 from dunnock.formats.operators.attention import scaled_dot_product
 from dunnock.formats.operators.normalization import move_towards
+from dunnock.formats.operators.pairwise import pointwise
 from dunnock.formats.operators.recurrent import Direction, recur
 from dunnock.formats.pytorch.state import torch
 from dunnock.formats.pytorch.steps import Converter, PairEmbedding, Step, each_axis
@@ -25,6 +24,7 @@ from dunnock.graph.types import require
 from dunnock.ops import activations, arithmetic, images, indexing, leaves, normalization, shapes
 from dunnock.ops.reductions import Max
 from dunnock.ops.sparse import SparseTake
+from dunnock.ops.tensor import Tensor
 
 _MOST_BUCKETS = 64
 _TIME_FIRST = (
@@ -257,7 +257,9 @@ def _embedding(
 def _pair_embedding(t: Step, table: Value, ids: Pairwise) -> PairEmbedding:
     """Attention's kernel has no gather, so each pair selects its row."""
     count, heads = table.shape
-    require(count <= _MOST_BUCKETS, f"A table of relative positions has at most {_MOST_BUCKETS} rows.")
+    require(
+        count <= _MOST_BUCKETS, f"A table of relative positions has at most {_MOST_BUCKETS} rows."
+    )
 
     def chosen(ids: Tensor, *rows: Tensor) -> Tensor:
         y = leaves.constant(math.nan, table.dtype)

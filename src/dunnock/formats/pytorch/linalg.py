@@ -25,7 +25,9 @@ def _of_matrices(function: Callable[..., Any], t: Step, a: Value, *given: Any, *
     return placed(y) if isinstance(y, Tensor) else [*map(placed, y)]
 
 
-def _solved(function: Callable[..., Tensor], t: Step, a: Value, b: Value, left: bool = True) -> Value:
+def _solved(
+    function: Callable[..., Tensor], t: Step, a: Value, b: Value, left: bool = True
+) -> Value:
     if b.ndim == 1 or b.shape == a.shape[:-1]:
         return _solved(function, t, a, b.unsqueezed(b.ndim)).squeezed(-1)
     lead = broadcast(a.shape[:-2], b.shape[:-2])
@@ -34,8 +36,12 @@ def _solved(function: Callable[..., Tensor], t: Step, a: Value, b: Value, left: 
     return b.with_tensor(function(matrices, sides) if left else function(matrices.mT, sides.mT).mT)
 
 
-def _solve_triangular(t: Step, a: Value, b: Value, upper: bool, left: bool = True, unitriangular: bool = False) -> Value:
-    solve = functools.partial(linalg.solve_triangular, lower=upper != left, unit_diagonal=unitriangular)
+def _solve_triangular(
+    t: Step, a: Value, b: Value, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Value:
+    solve = functools.partial(
+        linalg.solve_triangular, lower=upper != left, unit_diagonal=unitriangular
+    )
     return _solved(solve, t, a, b.with_rank(a.ndim), left)
 
 
@@ -53,7 +59,9 @@ def _cholesky_solve(t: Step, b: Value, factor: Value, upper: bool = False) -> Va
 def _from_triangle(a: Tensor, upper: bool) -> Tensor:
     """PyTorch reads one triangle, and gives the gradient of a symmetric matrix."""
     lower, mean = a.mT if upper else a, (a + a.mT) / 2
-    return mean + arithmetic.stop_gradient(arranging.tril(lower) + arranging.tril(lower, -1).mT - mean)
+    return mean + arithmetic.stop_gradient(
+        arranging.tril(lower) + arranging.tril(lower, -1).mT - mean
+    )
 
 
 def _cholesky(a: Tensor, upper: bool = False, check_errors: bool = False) -> Tensor:
@@ -74,7 +82,9 @@ def _diagonal(t: Step, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) 
 
 def _diag_embed(t: Step, x: Value, offset: int = 0) -> Value:
     x = t("Pad", x, [max(offset, 0), max(-offset, 0)], 0, [-1]).unsqueezed(x.ndim - 1)
-    y: Value = t("Where", Value.of(leaves.eye(x.extent(-1), "bool", k=offset)), x, *t.like_result(0))
+    y: Value = t(
+        "Where", Value.of(leaves.eye(x.extent(-1), "bool", k=offset)), x, *t.like_result(0)
+    )
     return y
 
 

@@ -15,17 +15,16 @@ from dunnock.formats.importing.values import Value, reshaped
 from dunnock.formats.operators.table import convert
 from dunnock.formats.pytorch.capture import Argument, Call, Capture, call_of, captured
 from dunnock.formats.pytorch.conditions import with_checks
+from dunnock.formats.pytorch.graphs import Run, in_both_modes, require_supported
+from dunnock.formats.pytorch.programs import Program
 from dunnock.formats.pytorch.proof import Imported, prove
 from dunnock.formats.pytorch.signals import Complex
 from dunnock.formats.pytorch.state import named_tensors, torch
-from dunnock.ops import control
-from dunnock.formats.pytorch.graphs import Run, in_both_modes, require_supported
-from dunnock.formats.pytorch.programs import Program
 from dunnock.formats.pytorch.steps import dtype_of
 from dunnock.formats.rows import broadcast_rows
-from dunnock.graph import tree
 from dunnock.graph.types import FLOATS, INTEGERS, Array, Samples, ShapeError, Steps, Type, require
-from dunnock.network.blueprint import Record, as_tuples
+from dunnock.network.blueprint import Record
+from dunnock.ops import control
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import trace
 
@@ -65,7 +64,15 @@ def _converted(call: Call, captures: Sequence[Capture]) -> tuple[Record, Importe
 
     def run(*tensors: Tensor) -> tuple[Context, list[Value], dict[str, Value]]:
         # The module is already in memory, so it needs no limit as a file does.
-        context = Context(convert, _OPSET, dtype, tensors, frozen=stored.frozen, allowance=math.inf, always_drops=True)
+        context = Context(
+            convert,
+            _OPSET,
+            dtype,
+            tensors,
+            frozen=stored.frozen,
+            allowance=math.inf,
+            always_drops=True,
+        )
         inputs = [*map(_as_value, arguments, tensors)]
         shared: dict[Hashable, tuple[Any, Any]] = {}
         runs = []
@@ -79,17 +86,29 @@ def _converted(call: Call, captures: Sequence[Capture]) -> tuple[Record, Importe
             _update(context, name, stored.entry(programs[0], name), context.value(runs[0][node]))
         return context, [*map(_as_given, outputs)], layers
 
-    sources = [each if each.time is None else arguments[call.lengths.index(length)] for each, length in zip(arguments, call.lengths, strict=True)]
-    names = tuple(each.name for each in arguments) if len(arguments) > 1 or call.by_keyword else None
-    types = [_type(each, dtype, f"input {source.name}" if names else "input") for each, source in zip(arguments, sources, strict=True)]
+    sources = [
+        each if each.time is None else arguments[call.lengths.index(length)]
+        for each, length in zip(arguments, call.lengths, strict=True)
+    ]
+    names = (
+        tuple(each.name for each in arguments) if len(arguments) > 1 or call.by_keyword else None
+    )
+    types = [
+        _type(each, dtype, f"input {source.name}" if names else "input")
+        for each, source in zip(arguments, sources, strict=True)
+    ]
     traced = trace(run, types, dtype)
     context, outputs, layers = traced.returned
     context.weights = {n: context.weights[n] for n in stored.names if n in context.weights}
     for weight in context.weights.values():
         weight.array = weight.array.astype(dtype, copy=False)
     weights = {name: each.value for name, each in context.weights.items()}
-    orders = {name: list(y.fixed) for name, y in weights.items() if list(y.fixed) != sorted(y.fixed)}
-    record = record_of(context, traced.inputs, names, [y.tensor for y in outputs], evaluation, {ORDERS: orders})
+    orders = {
+        name: list(y.fixed) for name, y in weights.items() if list(y.fixed) != sorted(y.fixed)
+    }
+    record = record_of(
+        context, traced.inputs, names, [y.tensor for y in outputs], evaluation, {ORDERS: orders}
+    )
     conditions = [condition for each in captures for condition in each.conditions(call)]
     has_halves = any(program.has_half_precision for program in programs)
     return record, Imported(record.blueprint, outputs, layers, weights, conditions, has_halves)
@@ -122,7 +141,9 @@ class _Stored:
         self.names, self.frozen = [], []
         for name in dict.fromkeys([*module.state_dict(keep_vars=True), *self._tensors]):
             x = self._tensors.get(name)
-            is_weight = id(x) in changing or (isinstance(x, torch.nn.Parameter) and x.is_floating_point())
+            is_weight = id(x) in changing or (
+                isinstance(x, torch.nn.Parameter) and x.is_floating_point()
+            )
             if x is not None and is_weight and id(x) not in self._entries:
                 self._entries[id(x)] = Initializer(name, _as_array(x))
                 self.names.append(name)
@@ -133,7 +154,9 @@ class _Stored:
         x = self._tensors[name] if name in self._tensors else program.constants[name]
         if id(x) not in self._entries:
             if x.is_complex() and not x.requires_grad:
-                self._entries[id(x)] = Complex(*(Value.constant(_as_array(y)) for y in (x.real, x.imag)))
+                self._entries[id(x)] = Complex(
+                    *(Value.constant(_as_array(y)) for y in (x.real, x.imag))
+                )
             else:
                 self._entries[id(x)] = Value.constant(_as_array(x))
         return self._entries[id(x)]

@@ -170,7 +170,9 @@ class _Comparison:
             self._call([x.clone() for x in inputs])
             again = _python_state(self._module)
         for name in [name for name in after if again.get(name) != after[name]]:
-            require(name, f"It draws from the generator of Python or NumPy. Use PyTorch's. {_ADVICE}")
+            require(
+                name, f"It draws from the generator of Python or NumPy. Use PyTorch's. {_ADVICE}"
+            )
             raise ValueError(
                 f"Each call of {self._place(name.rpartition('.')[0])} changes {name!r}, which a "
                 f"trace takes for a constant. Keep it in a buffer. {_ADVICE}"
@@ -229,7 +231,9 @@ class _Comparison:
 
         with contextlib.ExitStack() as stack:
             for path in self._layers:
-                stack.enter_context(self._parts[path].register_forward_hook(functools.partial(note, path)))
+                stack.enter_context(
+                    self._parts[path].register_forward_hook(functools.partial(note, path))
+                )
             yield
 
     def _differentiated(self, training: bool) -> Graph:
@@ -257,7 +261,11 @@ class _Comparison:
         gradients = [leaves.zeros_like(x) if each is None else each for x, each in pairs]
         return Graph(
             (*graph.inputs, *(x.node for x in (*cotangents, *zeros.values()))),
-            (*graph.outputs[:count], *(graph.outputs[n] for n in watched), *(x.node for x in gradients)),
+            (
+                *graph.outputs[:count],
+                *(graph.outputs[n] for n in watched),
+                *(x.node for x in gradients),
+            ),
             graph.updates if training else (),
         )
 
@@ -282,7 +290,9 @@ class _Comparison:
                 raise MismatchError("The import gives outputs of other shapes than the module.")
         arrays += [*self._weights.values(), *map(_array, cotangents)]
         arrays += [np.zeros(batch.shape(node.shape)) for node in graph.inputs[len(arrays) :]]
-        typed = [x.astype(node.dtype, copy=False) for x, node in zip(arrays, graph.inputs, strict=True)]
+        typed = [
+            x.astype(node.dtype, copy=False) for x, node in zip(arrays, graph.inputs, strict=True)
+        ]
         values = iter(evaluate(graph, batch, typed))
         sources = [*(f"input {each.name}" for each in self._call.arguments), *self._weights]
         outputs, layers, gradients, layer_gradients = (
@@ -353,7 +363,9 @@ def _largest(x: Array) -> float:
 
 def _as_ours(x: Any, like: Value, samples: int) -> Any:
     """One of the module's tensors, laid out as `like` is; or `None` if it has another shape."""
-    shape = [samples if isinstance(n, Samples) else -1 if isinstance(n, Steps) else n for n in like.shape]
+    shape = [
+        samples if isinstance(n, Samples) else -1 if isinstance(n, Steps) else n for n in like.shape
+    ]
     axes = [axis for axis in (like.batch, like.time, *like.fixed) if axis is not None]
     try:
         x = x.reshape(shape).permute(axes)
@@ -367,7 +379,7 @@ def _python_state(module: Any) -> dict[str, Any]:
     """The module's numbers, and any counters in tensors that aren't buffers, by their paths. The
     path "" has the random generators of Python and NumPy."""
     stored = {*map(id, named_tensors(module).values())}
-    state: dict[str, Any] = {"": pickle.dumps((random.getstate(), np.random.get_state()))}  # noqa: NPY002
+    state: dict[str, Any] = {"": pickle.dumps((random.getstate(), np.random.get_state()))}
     for path, x in attributes(module):
         is_plain_tensor = isinstance(x, torch.Tensor) and id(x) not in stored
         if isinstance(x, int | float | np.number) or (is_plain_tensor and x.numel() == 1):

@@ -182,13 +182,18 @@ def _pad(t: Step, x: Value, pad: Sequence[int], mode: str = "constant", value: A
 
 def _mirrored_steps(x: Value, before: int, after: int, mode: str) -> Value:
     longer = sequences.layout_of(x.tensor).resized(1, before + after, 1)
-    times, last = leaves.Times(longer)() - before, sequences.Spread(longer)(sequences.lengths(x.tensor) - 1)
+    times, last = (
+        leaves.Times(longer)() - before,
+        sequences.Spread(longer)(sequences.lengths(x.tensor) - 1),
+    )
     if mode == "reflect":
         times = last - abs(last - abs(times))
     return x.with_tensor(sequences.take_steps(x.tensor, arithmetic.clip(times, 0, last)))
 
 
-def _diff(t: Step, x: Value, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Value:
+def _diff(
+    t: Step, x: Value, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None
+) -> Value:
     op_type = "Xor" if t.dtype == "bool" else "Sub"
     if x.axis(dim) == x.time and prepend is not None:
         one_step = prepend.shape[dim] == 1 and append is None
@@ -200,8 +205,12 @@ def _diff(t: Step, x: Value, n: int = 1, dim: int = -1, prepend: Any = None, app
             times = sequences.times(x.tensor)
             earlier = x.with_tensor(sequences.take_steps(x.tensor, times - 1))
             is_first = Value(times == 0, (), time=0)
-            is_first = functools.reduce(Value.unsqueezed, [1] * (x.ndim - 1 - x.axis(dim)), is_first)
-            x = t(op_type, *t.like_result(x), t("Where", is_first, *t.like_result(prepend, earlier)))
+            is_first = functools.reduce(
+                Value.unsqueezed, [1] * (x.ndim - 1 - x.axis(dim)), is_first
+            )
+            x = t(
+                op_type, *t.like_result(x), t("Where", is_first, *t.like_result(prepend, earlier))
+            )
         n -= 1
     else:
         x = _concatenate(t, [each for each in (prepend, x, append) if each is not None], dim)
@@ -250,7 +259,9 @@ def _index_put(
     return t("Where", mask, *t.like_result(values, x))
 
 
-def _scatter(reduction: str, t: Step, x: Value, dim: int, index: Value, source: Any, cut: bool = True) -> Value:
+def _scatter(
+    reduction: str, t: Step, x: Value, dim: int, index: Value, source: Any, cut: bool = True
+) -> Value:
     [source] = t.like_result(source)
     if source.ndim and cut:
         source = t("Slice", source, [0] * source.ndim, index.shape)

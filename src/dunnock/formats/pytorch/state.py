@@ -65,7 +65,7 @@ def preserved(module: Any, dtype: Any = None) -> Iterator[None]:
     tensors = [(x, x.data) for x in held if isinstance(x, torch.Tensor) and x.is_leaf]
     generators = [(x, x.get_state()) for x in held if isinstance(x, torch.Generator)]
     generators.append((torch.default_generator, torch.get_rng_state()))
-    states = random.getstate(), np.random.get_state()  # noqa: NPY002
+    states = random.getstate(), np.random.get_state()
     try:
         for x, data in tensors:
             wanted = dtype if dtype and x.is_floating_point() else x.dtype
@@ -79,7 +79,7 @@ def preserved(module: Any, dtype: Any = None) -> Iterator[None]:
         for generator, state in generators:
             generator.set_state(state)
         random.setstate(states[0])
-        np.random.set_state(states[1])  # noqa: NPY002
+        np.random.set_state(states[1])
 
 
 def _is_mutable(x: Any) -> bool:
