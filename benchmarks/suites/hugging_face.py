@@ -12,7 +12,7 @@ DECODERS = {"distilgpt2": "distilbert/distilgpt2", "llama": "HuggingFaceTB/SmolL
 # PyTorch runs its own kernels: those on the Hub are code that would be downloaded and run.
 LOADING = {"dtype": torch.float32, "use_kernels": False}
 PROMPT, TOKENS = "The dunnock is a small brown bird that", 48
-WORDS = ["a", "small", "brown", "bird", "sings", "in", "the", "hedge", "while", "rain", "falls", "on", "our", "quiet", "garden", "all", "day"]
+TEXT = "a small brown bird sings in the hedge while rain falls on our quiet garden all day"
 
 
 def row(work, ours, theirs):
@@ -28,7 +28,7 @@ def fine_tuning():
     ).train()
     batches = []
     for _ in range(4):
-        texts = [" ".join(rng.choice(WORDS, n)) for n in rng.integers(4, 61, 16)]
+        texts = [" ".join(rng.choice(TEXT.split(), n)) for n in rng.integers(4, 61, 16)]
         padded = tokenizer(texts, padding=True, return_tensors="pt")
         ragged = {name: dn.Ragged([*map(np.array, x)]) for name, x in tokenizer(texts).items()}
         batches.append((padded, ragged, rng.integers(0, 2, 16)))

@@ -87,7 +87,8 @@ def _attend(scores: Pairwise, v: Value, causal: bool, window: int | None) -> Val
         x = _swapped(x.with_rank(2)) if side == KEY else x
         return by_heads(expanded(x, (scores.shape[side], 1)))[..., 0]
 
-    pairs, (q, k, values) = attention.paired(*map(by_heads, (dots.q, dots.k, v)), causal, window)
+    q, k, values = map(by_heads, (dots.q, dots.k, v))
+    pairs, (q, k, values) = attention.paired(q, k, values, causal, window)
     if scores.formula.node is first:
         one = leaves.as_tensor(1.0, q.dtype)
         y = attention.softmax_sums(pairs, q, k, values, one, scores.dropout)

@@ -9,9 +9,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import sympy  # PyTorch requires it.
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.batch import Batch
@@ -22,6 +19,10 @@ from dunnock.graph.types import Array, Samples, Steps, require
 from dunnock.network.blueprint import Blueprint
 from dunnock.ops import arithmetic, control, elementary, leaves, sequences
 from dunnock.ops.tensor import Tensor
+from dunnock.system.extras import optional
+
+_ranges = optional("torch.utils._sympy.value_ranges", extra="torch")
+sympy = optional("sympy", extra="torch")  # PyTorch requires it.
 
 BATCH = "the batch size"
 _FOLDS: dict[str, Callable[..., Tensor]] = {
@@ -83,14 +84,15 @@ class Condition:
     def holds_above_one(self) -> bool:
         if isinstance(self.formula, sympy.Eq):  # Intervals can't show an identity.
             return self.holds({name: np.roll(_TRIED, 7 * n) for n, name in enumerate(self.sizes)})
-        ranges = dict.fromkeys(self.formula.free_symbols, ValueRanges(2, int_oo))
-        return bool(bound_sympy(self.formula, ranges).lower == sympy.true)
+        ranges = dict.fromkeys(self.formula.free_symbols, _ranges.ValueRanges(2, _ranges.int_oo))
+        return bool(_ranges.bound_sympy(self.formula, ranges).lower == sympy.true)
 
     @property
     def is_upper_limit(self) -> bool:
-        formula = self.formula.canonical if self.formula.is_Relational else None
-        is_less = isinstance(formula, sympy.Le | sympy.Lt)
-        return is_less and formula.lhs.is_Symbol and formula.rhs.is_Number  # type: ignore[union-attr]
+        if not self.formula.is_Relational:
+            return False
+        test = self.formula.canonical
+        return bool(test.rel_op in ("<", "<=") and test.lhs.is_Symbol and test.rhs.is_Number)
 
 
 def conditions_of(

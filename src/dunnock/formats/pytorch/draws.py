@@ -7,8 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
-
 from dunnock.formats.importing.values import Value
 from dunnock.formats.pytorch.state import torch
 from dunnock.formats.pytorch.steps import Converter, Step
@@ -87,7 +85,7 @@ _FIXED: dict[str, Callable[..., Any]] = {
 }
 
 
-class FixedDraws(TorchDispatchMode):
+class FixedDraws(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[name-defined,misc]
     """PyTorch draws what a graph `with_fixed_draws` does."""
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -150,7 +150,7 @@ def _with_backward(kind: Any, given: Sequence[Any]) -> Any:
     fixed = {*map(id, context.non_differentiable)}
     moving = [n for n, y in enumerate(ys) if _is_float(y) and id(y) not in fixed]
     if moving and torch.is_grad_enabled() and any(context.needs_input_grad):
-        cotangents = [torch.zeros_like(y) if isinstance(y, torch.Tensor) else None for y in ys]
+        cotangents: list[Any] = [torch.zeros_like(y) if isinstance(y, torch.Tensor) else None for y in ys]
         for n in moving:
             cotangents[n] = _cotangent(ys[n])
         try:
@@ -172,7 +172,7 @@ def _with_backward(kind: Any, given: Sequence[Any]) -> Any:
 
 
 def _register_hook(x: Any, hook: Callable[[Any], Any]) -> Any:
-    """Each `hooked` op runs all the tensor's hooks so far, and takes the place of the one before."""
+    """Each `hooked` op runs all the tensor's hooks so far, and replaces the one before."""
     x.dunnock_hooks = [*getattr(x, "dunnock_hooks", ()), hook]
     share = (cotangent := _cotangent(x)).clone()
     changes = False

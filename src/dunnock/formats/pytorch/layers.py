@@ -164,7 +164,7 @@ def _upsample(mode: str, t: Step, x: Value, size: Any, *options: Any) -> Value:
 
 
 def _nearest_places(mode: str, shape: Sequence[int], axis: int, size: Any, scales: Any) -> Any:
-    """Where each result along `axis` comes from. PyTorch is asked: its kernels round differently."""
+    """Where each result along `axis` comes from. Ask PyTorch, whose kernels vary in rounding."""
     places = torch.from_numpy(np.indices(shape, "float32")[axis])
     taken = getattr(torch.ops.aten, mode).vec(places, size, scales).numpy()
     return np.moveaxis(taken, axis, -1).reshape(-1, taken.shape[axis])[0]

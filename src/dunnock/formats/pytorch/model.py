@@ -38,7 +38,7 @@ def read(module: Any, example: Any, time_axis: Any, verify: bool) -> Record:
         call = call_of(module, example, time_axis)
         captures = [captured(call, training=mode) for mode in (True, False)]
         call = captures[1].with_shared_lengths(call)
-        record, imported = _converted(call, captures)
+        call, record, imported = _converted(call, captures)
         exempt = prove(call, imported) if verify else list(call.sizes)
         checked = with_checks(record.blueprint, imported.conditions, call.lengths, exempt)
         return replace(record, blueprint=checked)
@@ -51,7 +51,8 @@ def _require_module(module: Any) -> None:
         raise TypeError(f"Expected a torch.nn.Module, not a {type(module).__name__}.")
 
 
-def _converted(call: Call, captures: Sequence[Capture]) -> tuple[Record, Imported]:
+def _converted(call: Call, captures: Sequence[Capture]) -> tuple[Call, Record, Imported]:
+    """The call comes back with one name for any more lengths that the conversion made equal."""
     programs, arguments = [Program(each.exported) for each in captures], call.arguments
     for program in programs:
         require_supported(program)
@@ -109,9 +110,11 @@ def _converted(call: Call, captures: Sequence[Capture]) -> tuple[Record, Importe
     record = record_of(
         context, traced.inputs, names, [y.tensor for y in outputs], evaluation, {ORDERS: orders}
     )
+    layouts = [x.rows for x in traced.inputs]
+    call = replace(call, lengths=[call.lengths[layouts.index(rows)] for rows in layouts])
     conditions = [condition for each in captures for condition in each.conditions(call)]
     has_halves = any(program.has_half_precision for program in programs)
-    return record, Imported(record.blueprint, outputs, layers, weights, conditions, has_halves)
+    return call, record, Imported(record.blueprint, outputs, layers, weights, conditions, has_halves)
 
 
 def _update(context: Context, name: str, entry: Any, new: Value) -> None:

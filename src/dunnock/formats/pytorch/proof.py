@@ -324,7 +324,8 @@ class _Comparison:
             if not any(self._is_close(y, x, noise) for x in theirs.layer_gradients.get(path, [y])):
                 return f"the gradients first differ in {self._place(last)}, or just before it"
             last = path
-        return f"the gradient of {wrong[-1]!r} differs, in {self._place(wrong[-1].rpartition('.')[0] or last)}"
+        owner = wrong[-1].rpartition(".")[0] or last
+        return f"the gradient of {wrong[-1]!r} differs, in {self._place(owner)}"
 
     def _is_close(self, ours: Array, theirs: Array, noise: float | None = None) -> bool:
         """Gradients come with their `noise`. A NaN of PyTorch's may be anything in ours."""

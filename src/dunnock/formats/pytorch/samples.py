@@ -74,7 +74,7 @@ def fingerprint(call: Call, blueprint: Blueprint, conditions: Sequence[Condition
     for node in blueprint.graph.nodes:
         digest.update(node.op.data if isinstance(node.op, Constant) else b"")
     given = [(each.name, each.example) for each in call.arguments]
-    class_code = functools.cache(_class_code)
+    class_code: Any = functools.cache(_class_code)
     for path, x in (*given, *call.settings.items(), *attributes(call.module)):
         # Hooks are keyed by a counter, which is not the same in every process.
         text = f"{path.partition('_hooks')[0]} {class_code(type(x))} {[*_described(x)]}"
