@@ -22,6 +22,7 @@ from dunnock.compiler.planner import make_plan
 from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import ITEM_BYTES, Samples, Steps, Type, samples_of
+from dunnock.ops.fused_attention import Attend
 from dunnock.graph.verify import batch_nodes, require_any_batch
 from dunnock.ops.control import Check
 from dunnock.ops.products import Contract
@@ -86,7 +87,10 @@ def compile_graph(
     prologue, main = split_prologue(graph)
     stages = make_schedule(make_plan(main, prologue, policy))
     stages = block_rows(stages, target.cache_bytes) if target else stages
-    used = [node.rows for node in batch_nodes(graph) if isinstance(node.rows, Samples | Steps)]
+    nodes = list(batch_nodes(graph))
+    # The body of a fused attention keeps the row types that a stream has replaced.
+    stale = {x for node in nodes if isinstance(node.op, Attend) for x in node.op.body.nodes}
+    used = [x.rows for x in nodes if x not in stale and isinstance(x.rows, Samples | Steps)]
     row_types = list(dict.fromkeys([*map(samples_of, used), *used]))
     program = Program(stages, plan_memory(stages), row_types, timed, is_hosted=bool(target))
     return Compiled(graph, checks, program)
