@@ -22,9 +22,9 @@ from dunnock.compiler.planner import make_plan
 from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import ITEM_BYTES, Samples, Steps, Type, samples_of
-from dunnock.ops.fused_attention import Attend
 from dunnock.graph.verify import batch_nodes, require_any_batch
 from dunnock.ops.control import Check
+from dunnock.ops.fused_attention import Attend
 from dunnock.ops.products import Contract
 
 _LONGEST_EPILOGUE, _LONGEST_INTEGER_EPILOGUE = 8, 24

@@ -150,7 +150,9 @@ def _with_backward(kind: Any, given: Sequence[Any]) -> Any:
     fixed = {*map(id, context.non_differentiable)}
     moving = [n for n, y in enumerate(ys) if _is_float(y) and id(y) not in fixed]
     if moving and torch.is_grad_enabled() and any(context.needs_input_grad):
-        cotangents: list[Any] = [torch.zeros_like(y) if isinstance(y, torch.Tensor) else None for y in ys]
+        cotangents: list[Any] = [
+            torch.zeros_like(y) if isinstance(y, torch.Tensor) else None for y in ys
+        ]
         for n in moving:
             cotangents[n] = _cotangent(ys[n])
         try:

@@ -114,7 +114,11 @@ def _converted(call: Call, captures: Sequence[Capture]) -> tuple[Call, Record, I
     call = replace(call, lengths=[call.lengths[layouts.index(rows)] for rows in layouts])
     conditions = [condition for each in captures for condition in each.conditions(call)]
     has_halves = any(program.has_half_precision for program in programs)
-    return call, record, Imported(record.blueprint, outputs, layers, weights, conditions, has_halves)
+    return (
+        call,
+        record,
+        Imported(record.blueprint, outputs, layers, weights, conditions, has_halves),
+    )
 
 
 def _update(context: Context, name: str, entry: Any, new: Value) -> None:
