@@ -161,7 +161,7 @@ class Capture:
         return replace(call, lengths=lengths)
 
 
-class _Traced(torch.nn.Module):  # type: ignore[name-defined,misc]
+class _Traced(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, call: Call, branches: list[Any]) -> None:
         super().__init__()
         self.module = call.module

@@ -85,7 +85,7 @@ _FIXED: dict[str, Callable[..., Any]] = {
 }
 
 
-class FixedDraws(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[name-defined,misc]
+class FixedDraws(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[misc]
     """PyTorch draws what a graph `with_fixed_draws` does."""
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

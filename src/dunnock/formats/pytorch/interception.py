@@ -127,7 +127,7 @@ def _is_float(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.is_floating_point()
 
 
-class _Context(torch.autograd.function.FunctionCtx):  # type: ignore[name-defined,misc]
+class _Context(torch.autograd.function.FunctionCtx):  # type: ignore[misc]
     to_save: Sequence[Any] = ()
     non_differentiable: Sequence[Any] = ()
 
@@ -248,6 +248,6 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
 }
 
 
-class _Rewrites(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined,misc]
+class _Rewrites(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _REWRITES.get(function, function)(*args, **(kwargs or {}))
