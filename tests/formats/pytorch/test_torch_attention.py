@@ -121,3 +121,12 @@ def test_a_decoder_generates_the_same_tokens(torch, kind):
     assert_close(
         model.predict(example)["logits"][0], module(**example).logits[0].detach().numpy(), 1e-4
     )
+
+
+def test_index_add_along_time(torch):
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            return x.index_add(1, torch.arange(x.shape[1]) // 2, x.tanh(), alpha=2)
+
+    model = dn.from_torch(Net(), torch.randn(2, 5, 3), time_axis=1, backend="numpy")
+    assert_alone(model, Net(), [torch.randn(n, 3) for n in (8, 1, 3)])
