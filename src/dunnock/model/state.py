@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from dunnock.graph.types import require
 from dunnock.model.applying import applied
 from dunnock.model.gradients import jacobian_rows, pullback
 from dunnock.model.inference import Inference
 from dunnock.network import scaling
-from dunnock.network.blueprint import Blueprint, Record
+from dunnock.network.blueprint import FILE_AXES, Blueprint, Record
 from dunnock.ops.random import key_from, mix, random_seed
 from dunnock.runtime.backends import backend_named
 from dunnock.runtime.draws import Draws
@@ -36,12 +37,16 @@ class ModelState:
         self.draws = Draws(mix(self.key, 0), self.runner.allocate)
         self.reseed(random_seed(record.seed))
         self.seed_was_given = self._blueprint_is_fixed = False
+        self._file_axes = record.metadata.get(FILE_AXES, {})
+        require(isinstance(self._file_axes, dict), f"Its metadata {FILE_AXES!r} isn't a dict.")
         self._use(record.blueprint)
 
     def _use(self, blueprint: Blueprint) -> None:
         blueprint.name_origins()
         self.blueprint = blueprint
-        self.inference = Inference(blueprint, self.weights, self.draws, self.backend)
+        self.inference = Inference(
+            blueprint, self.weights, self.draws, self.backend, self._file_axes
+        )
         self.backward, self.jacobian_rows = pullback(self.inference), jacobian_rows(self.inference)
         self._appliers: dict[bool, Callable[..., Any]] = {}
 

@@ -18,12 +18,7 @@ from dunnock.compiler.cpu.low_precision.bfloat16_kernel import emit_bfloat16_mat
 from dunnock.compiler.cpu.low_precision.integer_kernel import emit_integer_matmul
 from dunnock.compiler.cpu.matmul.blocking import emit_matmul
 from dunnock.compiler.cpu.row_ranges import rounds_of
-from dunnock.compiler.cpu.schedule import (
-    THREAD_WORK,
-    Mode,
-    RangeCall,
-    Stage,
-)
+from dunnock.compiler.cpu.schedule import THREAD_WORK, Mode, RangeCall, Stage
 from dunnock.compiler.cpu.stage_writer import RowRangeWriter, StageWriter, clock
 from dunnock.compiler.kernels import Attention, Elimination, Kernel, Map, Matmul, Unique
 from dunnock.compiler.llvm.builder import (
@@ -96,8 +91,9 @@ def _emitter(kernel: Kernel) -> Callable[[FunctionBuilder, Any, Value, Sequence[
         case Map():
             return emit_transpose if is_transpose(kernel) else emit_loop
         case Matmul():
-            narrow = {"int8": emit_integer_matmul, "bfloat16": emit_bfloat16_matmul}
-            return narrow.get(kernel.narrowed_to, emit_matmul)
+            if "int8" in kernel.narrowed_to:
+                return emit_integer_matmul
+            return emit_bfloat16_matmul if kernel.narrowed_to else emit_matmul
         case Elimination():
             return emit_elimination
         case Attention():

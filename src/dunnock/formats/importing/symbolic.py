@@ -19,7 +19,7 @@ import numpy as np
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Node, ancestors
-from dunnock.graph.types import FLOATS, MAXIMUM_LENGTH, Array, Samples, Steps
+from dunnock.graph.types import FLOATS, MAXIMUM_LENGTH, MAXIMUM_RANK, Array, Samples, Steps
 from dunnock.ops import indexing, leaves, shapes
 from dunnock.ops.elementwise import Cast, Elementwise, Pointwise, Where
 from dunnock.ops.primitive import View
@@ -199,13 +199,20 @@ _RULES: dict[Any, Callable[..., Polynomial]] = {
 }
 
 
-def evaluate(root: Node, shortest: int = 1) -> Array:
-    """One row of a node that depends only on constants and sizes, in numbers and polynomials."""
-    values: dict[Node, Array] = {}
+def evaluate(root: Node, shortest: int = 1, known: dict[Node, Array] | None = None) -> Array:
+    """One row of a node that depends only on constants and sizes, in numbers and polynomials.
+
+    `known` keeps the small values, so that a chain of formulas is evaluated only once.
+    """
+    known, values = {} if known is None else known, dict[Node, Array]()
     with np.errstate(all="ignore"):
-        for node in ancestors([root]):
+        for node in ancestors([root], stop=known):
+            if node in known:
+                values[node] = known[node]
+                continue
             y = np.asarray(_evaluate(node, [values[x] for x in node.inputs], shortest))
             values[node] = _as_numbers(y, node.dtype)
+    known.update((node, y) for node, y in values.items() if y.size <= MAXIMUM_RANK)
     return values[root]
 
 

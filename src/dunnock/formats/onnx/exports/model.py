@@ -17,6 +17,7 @@ from dunnock.formats.onnx.metadata import (
     describe_original,
     in_evaluation,
 )
+from dunnock.formats.table_models import without_columns
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Array, Samples, Steps, Type, require
@@ -42,7 +43,7 @@ def _model(record: Record) -> Any:
         named_inputs=blueprint.inputs is not None,
         outputs=blueprint.outputs,
         shortest=max(_shortest(node) for node in ancestors(graph.outputs)),
-        metadata=dict(record.metadata),
+        metadata=without_columns(record.metadata),
     )
     # These take their names first, so that only a clash among them changes one.
     prefix = "output." if isinstance(blueprint.outputs, tuple) else ""
@@ -98,9 +99,10 @@ def _as_in_file(b: OnnxBuilder, port: Placement, node: Node) -> tuple[Any, list[
     extents = [copy.copy(n) for n in axes[port.batch is None and bool(node.rows) :]]
     order = port.order(len(extents))
     del axes[:]
-    axes.extend(extents[order.index(axis)] for axis in range(port.merged, len(order)))
+    axes.extend(extents[order.index(axis)] for axis in range(len(order)))
     if port.merged:
-        axes[0].Clear()
+        del axes[port.first_merged : port.first_merged + port.merged]
+        axes[port.first_merged].Clear()
     return declared, order
 
 
@@ -115,7 +117,10 @@ def _to_file(b: OnnxBuilder, port: Placement, name: str, node: Node) -> Any:
     declared, order = _as_in_file(b, port, node)
     y = b.op("Squeeze", name, [0]) if port.batch is None and node.rows else name
     y = b.transpose(y, [order.index(axis) for axis in range(len(order))])
-    b.named(b.op("Reshape", y, [-1, *node.type.row_shape]) if port.merged else y, port.name)
+    if port.merged:
+        rest = b.op("Shape", y, start=port.first_merged + port.merged + 1)
+        y = b.op("Reshape", y, b.op("Concat", [0] * port.first_merged + [-1], rest, axis=0))
+    b.named(y, port.name)
     return declared
 
 
