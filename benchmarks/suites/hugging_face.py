@@ -1,6 +1,5 @@
 """Unmodified Hugging Face models through `from_torch`, beside themselves in PyTorch."""
 
-
 import numpy as np
 import torch
 import transformers
@@ -10,8 +9,10 @@ from benchmarks.timing import duration, medians, print_header, print_row
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DECODERS = {"distilgpt2": "distilbert/distilgpt2", "llama": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+# PyTorch runs its own kernels: those on the Hub are code that would be downloaded and run.
+LOADING = {"dtype": torch.float32, "use_kernels": False}
 PROMPT, TOKENS = "The dunnock is a small brown bird that", 48
-WORDS = "a small brown bird sings in the hedge while rain falls on our quiet garden all day".split()
+TEXT = "a small brown bird sings in the hedge while rain falls on our quiet garden all day"
 
 
 def row(work, ours, theirs):
@@ -23,11 +24,11 @@ def fine_tuning():
     torch.manual_seed(0)
     rng, tokenizer = np.random.default_rng(0), transformers.AutoTokenizer.from_pretrained(ENCODER)
     module = transformers.AutoModelForSequenceClassification.from_pretrained(
-        ENCODER, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
+        ENCODER, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **LOADING
     ).train()
     batches = []
     for _ in range(4):
-        texts = [" ".join(rng.choice(WORDS, n)) for n in rng.integers(4, 61, 16)]
+        texts = [" ".join(rng.choice(TEXT.split(), n)) for n in rng.integers(4, 61, 16)]
         padded = tokenizer(texts, padding=True, return_tensors="pt")
         ragged = {name: dn.Ragged([*map(np.array, x)]) for name, x in tokenizer(texts).items()}
         batches.append((padded, ragged, rng.integers(0, 2, 16)))
@@ -51,15 +52,22 @@ def fine_tuning():
         return [their_step(padded, labels) for padded, _, labels in batches]
 
     np.testing.assert_allclose(ours() + ours(), theirs() + theirs(), rtol=1e-4)
-    row("A step of fine-tuning all-MiniLM-L6-v2", *(x / len(batches) for x in medians(ours, theirs)))
+    row(
+        "A step of fine-tuning all-MiniLM-L6-v2", *(x / len(batches) for x in medians(ours, theirs))
+    )
 
 
 def generation(name):
-    module = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    module = transformers.AutoModelForCausalLM.from_pretrained(name, **LOADING)
     example = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt")
     prompt = example["input_ids"]
     stream = dn.from_torch(module, {"input_ids": prompt}, time_axis=1).stream()
-    options = {"max_new_tokens": TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    options = {
+        "max_new_tokens": TOKENS,
+        "do_sample": False,
+        "eos_token_id": None,
+        "pad_token_id": 0,
+    }
 
     def ours():
         stream.reset()

@@ -93,7 +93,9 @@ def _cotangent(y: Any) -> Any:
     return torch.empty_like(y)
 
 
-@_opaque("with_gradient(Tensor[] ys, Tensor[] cotangents, Tensor[] xs, Tensor[] shares) -> Tensor[]")
+@_opaque(
+    "with_gradient(Tensor[] ys, Tensor[] cotangents, Tensor[] xs, Tensor[] shares) -> Tensor[]"
+)
 def _with_gradient(ys: Any, *_: Any) -> Any:
     return [*map(torch.empty_like, ys)]
 
@@ -125,7 +127,7 @@ def _is_float(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.is_floating_point()
 
 
-class _Context(torch.autograd.function.FunctionCtx):  # type: ignore[name-defined,misc]
+class _Context(torch.autograd.function.FunctionCtx):  # type: ignore[misc]
     to_save: Sequence[Any] = ()
     non_differentiable: Sequence[Any] = ()
 
@@ -148,7 +150,9 @@ def _with_backward(kind: Any, given: Sequence[Any]) -> Any:
     fixed = {*map(id, context.non_differentiable)}
     moving = [n for n, y in enumerate(ys) if _is_float(y) and id(y) not in fixed]
     if moving and torch.is_grad_enabled() and any(context.needs_input_grad):
-        cotangents = [torch.zeros_like(y) if isinstance(y, torch.Tensor) else None for y in ys]
+        cotangents: list[Any] = [
+            torch.zeros_like(y) if isinstance(y, torch.Tensor) else None for y in ys
+        ]
         for n in moving:
             cotangents[n] = _cotangent(ys[n])
         try:
@@ -158,7 +162,9 @@ def _with_backward(kind: Any, given: Sequence[Any]) -> Any:
         pairs = zip(before, shares if isinstance(shares, tuple) else [shares], strict=False)
         kept = [(x, share) for x, share in pairs if _is_float(x) and share is not None]
         xs, shares = [x for x, _ in kept], [share for _, share in kept]
-        joined = _with_gradient([ys[n] for n in moving], [cotangents[n] for n in moving], xs, shares)
+        joined = _with_gradient(
+            [ys[n] for n in moving], [cotangents[n] for n in moving], xs, shares
+        )
     else:
         moving, joined = [], []
     ys = [y.detach() if _is_float(y) else y for y in ys]
@@ -168,7 +174,7 @@ def _with_backward(kind: Any, given: Sequence[Any]) -> Any:
 
 
 def _register_hook(x: Any, hook: Callable[[Any], Any]) -> Any:
-    """Each `hooked` op runs all the tensor's hooks so far, and takes the place of the one before."""
+    """Each `hooked` op runs all the tensor's hooks so far, and replaces the one before."""
     x.dunnock_hooks = [*getattr(x, "dunnock_hooks", ()), hook]
     share = (cotangent := _cotangent(x)).clone()
     changes = False
@@ -242,6 +248,6 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
 }
 
 
-class _Rewrites(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined,misc]
+class _Rewrites(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _REWRITES.get(function, function)(*args, **(kwargs or {}))
