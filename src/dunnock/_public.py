@@ -217,7 +217,7 @@ from dunnock.ops.shapes import (
     transpose,
 )
 from dunnock.ops.tensor import Tensor
-from dunnock.runtime.jit import jit
+from dunnock.runtime.jitting import jit
 from dunnock.runtime.native.pool import get_threads, set_threads
 from dunnock.runtime.transforms import (
     custom_vjp,

@@ -15,7 +15,7 @@ from dunnock.network.blueprint import FILE_AXES, Blueprint, Record
 from dunnock.ops.random import key_from, mix, random_seed
 from dunnock.runtime.backends import backend_named
 from dunnock.runtime.draws import Draws
-from dunnock.runtime.jit import jit
+from dunnock.runtime.jitting import jit
 from dunnock.runtime.variables import Variables
 from dunnock.system.locks import new_lock
 

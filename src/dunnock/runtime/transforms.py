@@ -18,7 +18,7 @@ from dunnock.ops import loop as loops
 from dunnock.ops import scan as scans
 from dunnock.ops import scope
 from dunnock.ops.random import random_seed
-from dunnock.runtime.jit import jit
+from dunnock.runtime.jitting import jit
 
 
 def value_and_grad(function: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:

@@ -36,6 +36,7 @@ ALIASES = {
     "nn.pretrained": "model.pretrained",
     "nn.stream": "model.stream",
     "nn.summary": "model.summary",
+    "runtime.jit": "runtime.transforms",
     "runtime.pool": "runtime.native.pool",
     "runtime.ragged": "data.ragged",
     "runtime.stored": "data.lazy_rows",

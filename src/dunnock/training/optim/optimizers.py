@@ -14,7 +14,7 @@ from dunnock.graph.printing import call_text, short
 from dunnock.graph.types import require
 from dunnock.ops import control, leaves
 from dunnock.ops.tensor import Operand, Tensor
-from dunnock.runtime.jit import jit
+from dunnock.runtime.jitting import jit
 from dunnock.training.optim.changes import axes_of, change_for, factor_for
 from dunnock.training.optim.rules import (
     Rule,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -130,10 +129,3 @@ def jit(
                 raise error from None
 
     return call
-
-
-def __getattr__(name: str) -> Any:
-    """The pickles of 0.1.0 look for these transforms here."""
-    if name not in ("grad", "jvp", "scan", "value_and_grad"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("dunnock"), name)
