@@ -23,6 +23,7 @@ from fuzz.choices import Choices
     [(saved.model, "compared"), (saved.checkpoint, "resumed"), (kann.model, "compared")],
     ids=["model", "checkpoint", "kann"],
 )
+@pytest.mark.slow
 def test_edited_files(target, works, tmp_path):
     outcomes = set()
 

@@ -265,6 +265,7 @@ def test_an_export_keeps_the_imported_files_interface(text, write, draw, tmp_pat
     assert_close(theirs(again).run(["b"], feed), theirs(path).run(["b"], feed))
 
 
+@pytest.mark.slow
 def test_minilm_at_three_lengths(rng):
     path = peer("huggingface_hub").try_to_load_from_cache(
         "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"

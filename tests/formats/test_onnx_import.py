@@ -104,6 +104,7 @@ def test_batch_norm_trains_as_in_torch(nn, draw, tmp_path):
 
 
 @both_exporters
+@pytest.mark.slow
 def test_two_bidirectional_lstm_layers(nn, rng, draw, tmp_path, dynamo):
     lstm = nn.LSTM(5, 6, 2, bidirectional=True, batch_first=True)
     net = module(lambda s, x: s.head(s.lstm(x)[0]), lstm=lstm, head=nn.Linear(12, 3))

@@ -101,6 +101,7 @@ def test_a_new_pickle_names_only_public_modules(name):
     }
 
 
+@pytest.mark.slow
 def test_old_and_new_pickles_open_in_a_process_that_has_imported_nothing(tmp_path):
     (tmp_path / "new").write_bytes(pickle.dumps(programs.public_names()))
     script = "import pickle, sys; print(len(pickle.load(open(sys.argv[1], 'rb'))))"

@@ -64,6 +64,7 @@ def test_sequences_match_pytorch(limits, rng):
 
 
 @pytest.mark.parametrize("limits", [{}, {"causal": True}, {"window": 40}, {"window": 270}], ids=str)
+@pytest.mark.slow
 def test_long_sequences_match_pytorch(limits, rng):
     """Their keys take several chunks, and their queries several runs."""
     operands = [ragged(rng, [1100, 257], 1, 16) for _ in range(3)]
@@ -232,6 +233,7 @@ def test_each_sequence_equals_itself_alone(batch):
     assert_close(list(model.predict(batch)), alone)
 
 
+@pytest.mark.slow
 def test_training_with_dropout_is_the_same_on_threads_and_every_back_end(batch, always_shard):
     def trained(backend, threads=1):
         dn.set_threads(threads)

@@ -200,6 +200,7 @@ def test_batch_norm_costs_no_pass_of_its_own_in_inference():
     assert only.flops
 
 
+@pytest.mark.slow
 def test_resnet_20_takes_pytorchs_first_steps(rng):
     torch = peer("torch")
     from benchmarks.published.modules import resnet20

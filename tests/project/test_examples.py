@@ -28,6 +28,7 @@ def figure(result, label):
     return float(re.search(label + r"[^:]*: ([\d.]+)", result.stdout)[1])
 
 
+@pytest.mark.slow
 def test_mnist(tmp_path):
     assert figure(run_python(*example("mnist", tmp_path)), "Test accuracy") >= 97.2
     assert dn.load(tmp_path / "mnist.safetensors").predict(np.zeros((1, 28, 28))).shape == (1, 10)
@@ -39,10 +40,12 @@ def test_mnist_with_convolutions(tmp_path):
     assert figure(result, "Test accuracy") >= 88
 
 
+@pytest.mark.slow
 def test_vowels(tmp_path):
     assert figure(run_python(*example("vowels", tmp_path)), "Test accuracy") >= 94
 
 
+@pytest.mark.slow
 def test_vowels_with_a_transformer(tmp_path):
     result = run_python(*example("vowels", tmp_path, "--transformer", "--epochs", 10))
     assert figure(result, "Test accuracy") >= 92
@@ -73,6 +76,7 @@ def test_finetune(tmp_path):
         np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_addition():
     assert figure(run_python(ROOT / "examples/addition.py"), "Sums") >= 99
 

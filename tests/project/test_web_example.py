@@ -28,6 +28,7 @@ def address(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_the_page_reads_what_is_drawn(address, tmp_path):
     offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with peer("playwright.sync_api").sync_playwright() as driver:

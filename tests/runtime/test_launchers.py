@@ -37,7 +37,7 @@ def assert_trains_one_model(launcher, table, folder):
     command = [*map(str, launcher), sys.executable, "-m", "dunnock", *training(table, folder)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=250)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("RMSE") == 1
+    assert result.stdout.count("held-out rows") == 1
     ours, alone = (dn.load(each / "model.safetensors") for each in (folder, table.parent))
     assert_close(ours.get_flat(), alone.get_flat(), 1e-3)
 

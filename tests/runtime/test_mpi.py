@@ -35,6 +35,7 @@ def test_each_rank_takes_its_own_gpu():
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_fit_evaluate_and_curvature_equal_one_process(ranks):
     jobs = "fit_and_evaluate", "accumulation", "curvature", "targets_as_they_come"
     result = run(ranks, *jobs, "interrupt_everywhere")
@@ -80,7 +81,9 @@ def test_the_command_trains_on_two_ranks(tmp_path, rng):
     for ranks in (1, 2):
         result = mpiexec(ranks, *command, tmp_path / f"{ranks}.safetensors", "--target", "c")
         assert result.returncode == 0, result.stderr
-        assert result.stdout.count("RMSE") == result.stderr.count("Training an ensemble") == 1
+        assert (
+            result.stdout.count("held-out rows") == result.stderr.count("Training an ensemble") == 1
+        )
     assert_close(*(dn.load(tmp_path / f"{n}.safetensors").get_flat() for n in (1, 2)), 1e-3)
     result = mpiexec(2, *command, tmp_path / "3.safetensors", "--target", "d")
     assert result.returncode and result.stderr.count("dunnock: error:") == 1

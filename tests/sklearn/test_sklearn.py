@@ -112,10 +112,12 @@ def test_partial_fit_carries_on_through_a_pickle():
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("estimator", [MLPClassifier, MLPRegressor])
+@pytest.mark.slow
 def test_check_estimator(estimator):
     check_estimator(estimator(hidden_layer_sizes=8, learning_rate_init=0.03, max_iter=30))
 
 
+@pytest.mark.slow
 def test_grid_search_in_two_processes():
     x, y = datasets.load_iris(return_X_y=True)
     pipeline = make_pipeline(StandardScaler(), MLPClassifier(**SETTINGS))
@@ -161,6 +163,7 @@ def test_divergence_is_a_value_error():
         MLPRegressor(**SETTINGS).fit(X * 1e200, TARGETS["number"])
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs():
     table = shared("data/tables/california-housing.csv")
     arguments = "estimators", "regressor", "--epochs", 1, "--rounds", 1, "--table", table

@@ -33,6 +33,7 @@ def data(rng):
     return rng.standard_normal((12, 4), np.float32), np.arange(12) % 3
 
 
+@pytest.mark.slow
 def test_fit_resumes_bit_for_bit_wherever_ctrl_c_falls(data, tmp_path):
     trainer, start, path = make(), tmp_path / "start", tmp_path / "run"
     trainer.checkpoint(start)

@@ -9,15 +9,15 @@ from __future__ import annotations
 
 import dataclasses
 import string
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dunnock.graph.node import Graph, Node, Placeholder, ancestors, between, made_for
 from dunnock.graph.pairs import Pairs
 from dunnock.graph.rewrite import inline, nested_nodes, row_types, substitute
 from dunnock.graph.types import Rows, Samples, ShapeError
-from dunnock.ops import attention, leaves, reductions, sequences, shapes, windows
-from dunnock.ops.arithmetic import stop_gradient, where
+from dunnock.ops import attention, leaves, sequences, shapes, windows
+from dunnock.ops.arithmetic import where
 from dunnock.ops.control import ByMode, Check
 from dunnock.ops.custom_gradient import CustomGradient
 from dunnock.ops.elementwise import Pointwise
@@ -35,20 +35,10 @@ from dunnock.ops.tensor import Tensor
 
 def batched(outputs: Sequence[Tensor], mapped: Mapping[Node, Tensor], extent: Any) -> list[Tensor]:
     """The outputs for each of `extent` members, given all their values of the `mapped` nodes."""
-    roots = [y.node for y in outputs]
-    path = between(mapped, roots)
-    batcher = _Batcher(mapped, extent, filter(_is_stacked, path))
-    for node in path:
+    batcher, roots = _Batcher(mapped, extent), [y.node for y in outputs]
+    for node in between(mapped, roots):
         batcher.add(node)
     return [*map(batcher.every, roots)]
-
-
-def _is_stacked(node: Node) -> bool:
-    """Whether it is one of a loop's ys."""
-    loop = node.inputs[0].op if isinstance(node.op, Result) else None
-    return (
-        isinstance(loop, Iterate) and isinstance(node.op, Result) and node.op.index >= loop.carries
-    )
 
 
 def for_each_sample(outputs: Sequence[Tensor]) -> list[Tensor] | None:
@@ -71,9 +61,8 @@ def for_each_sample(outputs: Sequence[Tensor]) -> list[Tensor] | None:
 
 
 class _Batcher:
-    def __init__(self, mapped: Mapping[Node, Tensor], extent: Any, ys: Iterable[Node]) -> None:
+    def __init__(self, mapped: Mapping[Node, Tensor], extent: Any) -> None:
         self._mapped, self._extent = dict(mapped), extent
-        self._loops_with_ys = {y.inputs[0] for y in ys}
         self._results: dict[Node, list[Tensor]] = {}
 
     def add(self, node: Node) -> None:
@@ -269,16 +258,6 @@ class _Batcher:
 
     def _loop(self, node: Node, op: Iterate) -> list[Tensor]:
         carries, xs, captured = op.split(node.inputs)
-        initial, given = [*map(self.every, carries)], [*map(self._own, captured)]
-        # A member that never starts still takes every pass, and a NaN from its state would reach
-        # a shared weight's gradient. So it repeats the work of a member that does start.
-        started = None
-        only_ends = node not in self._loops_with_ys and not any(x.rows for x in node.inputs)
-        if op.stops and op.length and only_ends:
-            started = reductions.any(initial[0].reshape(self._extent, -1), 1)
-        if started is not None:
-            pairs = zip(given, captured, strict=True)
-            given = [_or_deputy(started, x) if old in self._mapped else x for x, old in pairs]
 
         def swapped(x: Tensor) -> Tensor:
             """Passes and members change places, unless the members are the rows."""
@@ -287,28 +266,10 @@ class _Batcher:
             return shapes.swapaxes(x, pass_axis(x), pass_axis(x) + 1)
 
         def step(before: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            varying = self._varying(node, op.carries)
-            outputs = self._body(op.body, [*before, *slices, *given], varying)
+            given = [*before, *slices, *map(self._own, captured)]
+            outputs = self._body(op.body, given, self._varying(node, op.carries))
             return outputs[: op.carries], outputs[op.carries :]
 
         scanned = [swapped(self._mapped[x]) if x in self._mapped else Tensor(x) for x in xs]
-        if started is None:
-            final, ys = iterate(step, initial, scanned, op)
-        else:
-            final, ys = iterate(step, [_or_deputy(started, x) for x in initial], scanned, op)
-            final = [
-                where(_per_member(started, a), a, b) for a, b in zip(final, initial, strict=True)
-            ]
+        final, ys = iterate(step, [*map(self.every, carries)], scanned, op)
         return [*final, *map(swapped, ys)]
-
-
-def _per_member(flags: Tensor, like: Tensor) -> Tensor:
-    return flags[(..., *[None] * (like.ndim - 1))]
-
-
-def _or_deputy(started: Tensor, x: Tensor) -> Tensor:
-    """Each member's `x` if it has `started`, and otherwise that of the last member that has."""
-    numbers = leaves.Iota(started.shape[0])()
-    chosen = numbers == where(started, numbers, -1).max()
-    deputy = where(_per_member(chosen, x), stop_gradient(x), 0).sum(0).astype(x.dtype)
-    return where(_per_member(started, x), x, deputy)

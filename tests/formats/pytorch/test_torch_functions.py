@@ -118,6 +118,7 @@ def functions(torch):
     }
 
 
+@pytest.mark.slow
 def test_values_and_gradients(torch):
     table = functions(torch)
     net = module(lambda self, x: {name: function(x) for name, function in table.items()})
