@@ -199,6 +199,8 @@ class _Comparison:
             torch.randn(y.shape, generator=self._generator, dtype=self._dtype) / (_largest(y) or 1)
             for y in results.outputs.values()
         ]
+        # Which element a NaN maximum came from is a matter of convention.
+        cotangents = [x.masked_fill(y.isnan(), 0) for x, y in zip(cotangents, outputs, strict=True)]
         moving = [n for n, y in enumerate(outputs) if y.requires_grad]
         try:
             with FixedDraws():
