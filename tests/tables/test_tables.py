@@ -58,6 +58,7 @@ def frame(rng):
 @pytest.mark.slow
 def test_the_defaults_do_well_on_rows_that_training_never_saw(name, target, passes):
     whole = pd.read_csv(shared(f"data/tables/{name}.csv"), sep=None, engine="python")
+    whole = whole.drop_duplicates()  # Or a quarter of the wines to test would have been trained on.
     test = whole.sample(frac=0.2, random_state=0)
     model = tables.train(whole.drop(test.index), target, progress=False)
     with warnings.catch_warnings(action="ignore", category=tables.TableWarning):
