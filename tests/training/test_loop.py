@@ -281,6 +281,7 @@ class Notebook(io.StringIO):
 
 @pytest.mark.parametrize("stream", [io.StringIO, Terminal, Notebook])
 def test_a_run_shows_one_bar_or_a_few_lines(stream, data, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")  # An old tqdm cuts its bar to this width.
     monkeypatch.setattr(sys, "stderr", shown := stream())
     trainer(backend="native").fit(*data, epochs=200, batch_size=10, validation=data)
     text, last = shown.getvalue(), shown.getvalue().splitlines()[-1]
