@@ -1,5 +1,6 @@
 """What the tests share: their data, their peers, and the two checkers."""
 
+import gc
 import importlib
 import itertools
 import os
@@ -101,6 +102,7 @@ def interrupted_at(count, call):
         return each_line if frame.f_code.co_filename.startswith(package) else None
 
     before, last = sys.gettrace(), {}
+    gc.disable()  # Other tests' garbage would add its finalisers' lines to those of `call`.
     sys.settrace(each_line)
     try:
         call()
@@ -108,6 +110,7 @@ def interrupted_at(count, call):
         return True
     finally:
         sys.settrace(before)
+        gc.enable()
     assert next(lines) <= count, "The interrupt was lost."
     return False
 

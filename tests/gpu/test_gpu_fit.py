@@ -112,7 +112,6 @@ def test_a_failure_halts_batches_that_have_other_code():
 
 @pytest.mark.slow
 def test_it_resumes_bit_for_bit_wherever_ctrl_c_falls(tmp_path):
-    gc.collect()  # Python drops a Ctrl-C that falls in a finalizer, as of another test's model.
     model = dn.Model(mlp(3), dn.Input(2, sequence=True), seed=0, backend="cuda")
     trainer = dn.Trainer(
         model, dn.losses.cross_entropy, dn.optim.adam(dn.optim.cosine_decay(0.1, 9))

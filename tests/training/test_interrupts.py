@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from support import assert_identical, interrupted_at, mlp, needs_posix, run_pyth
 import dunnock as dn
 from dunnock import nn
 from dunnock.runtime.native import codegen, llvm
+from dunnock.system.interrupts import finalize
 
 
 def make():
@@ -78,6 +80,16 @@ def test_ctrl_c_never_leaves_half_a_change(change, data, tmp_path):
         if not stopped:
             break
     assert len(found) == 2
+
+
+def test_ctrl_c_in_a_finaliser_is_not_lost():
+    owner, released = set(), []
+    finalize(owner, lambda: released.append(signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(KeyboardInterrupt):
+        del owner
+        for _ in range(1000):
+            time.sleep(0.01)
+    assert released
 
 
 def test_long_code_is_the_same_from_a_helper_or_without_one(monkeypatch):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import ctypes
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 _SIGACTION_BYTES = 256  # More than any system's `struct sigaction`.
+_RESEND_SECONDS = 0.01
 
 
 @contextlib.contextmanager
@@ -24,6 +27,22 @@ def uninterrupted() -> Iterator[None]:
     finally:
         if received and callable(handler):
             handler(*received.pop())
+
+
+def finalize(owner: object, release: Callable[..., object], *arguments: object) -> None:
+    """Call `release(*arguments)` when `owner` is collected, but not at exit.
+
+    Python ignores an exception in a finaliser, so a Ctrl-C that falls there is sent again.
+    """
+
+    def run() -> None:
+        try:
+            with uninterrupted():
+                release(*arguments)
+        except KeyboardInterrupt:
+            threading.Timer(_RESEND_SECONDS, _thread.interrupt_main).start()
+
+    weakref.finalize(owner, run).atexit = False
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
-import weakref
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from dunnock.compiler.cuda.gpu import OLDEST_CAPABILITY, Gpu
 from dunnock.graph.types import Array
 from dunnock.runtime.cuda.driver import driver
+from dunnock.system.interrupts import finalize
 from dunnock.system.resources import require_memory
 
 # Values of CUdevice_attribute.
@@ -25,7 +25,7 @@ class Handle:
 
     def __init__(self, device: Device, value: int, release: str) -> None:
         self.value = value
-        weakref.finalize(self, device.release, release, value).atexit = False
+        finalize(self, device.release, release, value)
 
 
 class Device:

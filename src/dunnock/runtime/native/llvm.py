@@ -21,7 +21,7 @@ from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.llvm.target import AARCH64_FEATURES, TRIPLES, Target
 from dunnock.runtime.native import cache, codegen, compile_process
 from dunnock.system.cores import arm_dot_products, cache_bytes
-from dunnock.system.interrupts import uninterrupted
+from dunnock.system.interrupts import finalize, uninterrupted
 from dunnock.system.locks import new_lock, registered
 
 # Nothing can interrupt LLVM, so IR that could take it a large part of a second goes to a process
@@ -135,7 +135,7 @@ class Library(dict[str, int]):
             engine = _engine(number // _LIBRARIES_PER_ENGINE)
             linked = builder.link(engine, f"library{number}")
             # At exit the code stays, since a daemon thread may be running it.
-            weakref.finalize(self, _unload, linked, engine).atexit = False
+            finalize(self, _unload, linked, engine)
         super().__init__({symbol: linked[symbol] for symbol in symbols})
 
 
