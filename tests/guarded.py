@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 from dunnock.compiler.buffers import Home
-from dunnock.compiler.cpu.frame import Frame, Word
+from dunnock.compiler.cpu.frame import Entry, Frame, Word
 from dunnock.compiler.cpu.memory import region_of
 from dunnock.compiler.cpu.pipeline import compile_graph
 from dunnock.compiler.llvm import builder
@@ -26,6 +26,7 @@ from dunnock.runtime.native.executable import NativeExecutable
 
 _SYSTEM = ctypes.windll.kernel32 if sys.platform == "win32" else ctypes.CDLL(None)
 _STAGE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_RUN = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 _PANELS = np.zeros(4096, "int64")  # Where the code finds what would be on its stack.
 
 
@@ -123,7 +124,7 @@ class GuardedExecutable(NativeExecutable):
         frame[Word.SCRATCH] = table.ctypes.data
         _PANELS[: len(self._panels)] = self._addresses(self._panels, 0, at_end)
 
-        fault = workspace._run(frame.ctypes.data)
+        fault = _RUN(self.code.functions.addresses.item(Entry.RUN))(frame.ctypes.data)
         for original, copy in copies[len(self.graph.inputs) :]:
             original[...] = copy
         return fault

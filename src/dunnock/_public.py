@@ -218,6 +218,7 @@ from dunnock.ops.shapes import (
 )
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.jitting import jit
+from dunnock.runtime.native.background import finish_compiling
 from dunnock.runtime.native.pool import get_threads, set_threads
 from dunnock.runtime.transforms import (
     custom_vjp,

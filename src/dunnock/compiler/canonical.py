@@ -74,7 +74,7 @@ class Canonical:
 
         ops: dict[Op, int] = {}
         wiring = [(ops.setdefault(op, len(ops)), operands) for op, operands, _ in self._entries]
-        text = repr(([*map(_spelled, ops)], wiring, self._inputs, self._outputs, self._updates))
+        text = repr(([*map(spelled, ops)], wiring, self._inputs, self._outputs, self._updates))
         self.key = hashlib.sha256(text.encode()).hexdigest()
 
     def graph(self) -> Graph:
@@ -153,7 +153,7 @@ def fingerprint(node: Node) -> tuple[str, tuple[int, ...]]:
     """
     numbers = {each: number for number, each in enumerate(ancestors([node]))}
     work = [
-        (_spelled(x.type if isinstance(x.op, Parameter) else x.op), [*map(numbers.get, x.inputs)])
+        (spelled(x.type if isinstance(x.op, Parameter) else x.op), [*map(numbers.get, x.inputs)])
         for x in numbers
     ]
     parameters = tuple(x.op.index for x in numbers if isinstance(x.op, Parameter))
@@ -165,14 +165,14 @@ def _is_data(type: Type) -> bool:
     return type.dtype.startswith("float") or type.row_size > _LARGEST_INTEGER_TABLE
 
 
-def _spelled(value: Any) -> Any:
+def spelled(value: Any) -> Any:
     """A value as plain tuples whose `repr` is exact, which that of a row type is not."""
     if isinstance(value, Graph):
         numbers = {node: number for number, node in enumerate(value.nodes)}
-        nodes = [(_spelled(node.op), [numbers[x] for x in node.inputs]) for node in value.nodes]
+        nodes = [(spelled(node.op), [numbers[x] for x in node.inputs]) for node in value.nodes]
         return nodes, len(value.inputs), len(value.outputs), [numbers[y] for y in value.roots]
     if isinstance(value, tuple):
-        return (*map(_spelled, value),)
+        return (*map(spelled, value),)
     if is_dataclass(value):
-        return type(value).__qualname__, *map(_spelled, vars(value).values())
+        return type(value).__qualname__, *map(spelled, vars(value).values())
     return value.hex() if isinstance(value, bytes) else value

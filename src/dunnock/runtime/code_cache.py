@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import pickle
@@ -24,6 +25,10 @@ _loaded: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionar
 _recent: BoundedCache[Hashable, Any] = BoundedCache()
 
 
+class EvictedError(KeyError):
+    """An entry refers to code that is no longer in the cache."""
+
+
 def cached(
     target: Target,
     description: str,
@@ -35,13 +40,24 @@ def cached(
     key = llvm.cache_key(target, source_digest() + description)
     code = _loaded.get((key, place))
     if code is None:
-        entry = cache.read(key)
-        if entry is None:
-            cache.write(key, entry := pickle.dumps(build()))
-        code = _loaded[key, place] = load(*pickle.loads(entry))
+        code = _loaded[key, place] = load(*(_stored(key) or _built(key, build)))
     _recent.pop((key, place), None)
     _recent[key, place] = code
     return code
+
+
+def _stored(key: str) -> tuple[Any, ...] | None:
+    entry = cache.read(key)
+    with contextlib.suppress(EvictedError):
+        return pickle.loads(entry) if entry else None
+    return None
+
+
+def _built(key: str, build: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+    """A copy, as another process would read it, so that it keeps no graph alive."""
+    built = build()
+    cache.write(key, entry := pickle.dumps(built))
+    return pickle.loads(entry)
 
 
 def cached_library(name: str, emit: Callable[[], Module], symbols: Sequence[str]) -> llvm.Library:

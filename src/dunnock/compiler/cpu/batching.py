@@ -88,10 +88,13 @@ def rows_of(table: Measure) -> Rows:
     return rows
 
 
-def emit_batching(module: Module, program: Program) -> None:
-    with module.function("measure", INT32, POINTER, public=True) as code:
+def emit_measure(module: Module, name: str, program: Program) -> None:
+    with module.function(name, INT32, POINTER, public=True) as code:
         _Batching(code, program).measure()
-    with module.function("prepare", VOID, POINTER, public=True) as code:
+
+
+def emit_prepare(module: Module, name: str, program: Program) -> None:
+    with module.function(name, VOID, POINTER, public=True) as code:
         _Batching(code, program).prepare()
 
 

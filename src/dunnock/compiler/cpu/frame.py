@@ -16,6 +16,7 @@ from dunnock.compiler.cpu.schedule import (
     Schedule,
     Stage,
 )
+from dunnock.compiler.kernels import Kernel
 from dunnock.compiler.llvm.builder import (
     BYTE,
     INT64,
@@ -51,7 +52,16 @@ class Word(enum.IntEnum):
     INTERRUPTS = 15  # Two functions: one takes a pending Ctrl-C, and one puts it back.
     BY_ROWS = 16  # Whether the threads share one shard, as `row_ranges.py` describes.
     ROUND = 17  # If so: which round of a stage's tasks they are in.
-    EXTERNAL = 18
+    FUNCTIONS = 18  # A table: the address of each `Entry`, and then those of the kernels.
+    EXTERNAL = 19
+
+
+class Entry(enum.IntEnum):
+    """The functions of a hosted program that the runtime calls, each as `function(frame)`."""
+
+    MEASURE = 0
+    PREPARE = 1
+    RUN = 2
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,12 @@ class Program:
         """The word of the frame that holds each external buffer's address."""
         external = [*self.schedule.arguments, *self.schedule.bound]
         return {buffer: Word.EXTERNAL + number for number, buffer in enumerate(external)}
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        """The distinct kernels, in the order of their first calls."""
+        calls = *self.schedule.prologue.calls, *self.schedule.calls
+        return list(dict.fromkeys(call.kernel for call in calls))
 
     @property
     def shard_words(self) -> int:
@@ -86,6 +102,12 @@ class Program:
         tasks = (task for stage in self.schedule.stages for task in stage.tasks)
         blocks = (task for task in tasks if isinstance(task, RowBlocks))
         return max((row_ranges.private_places(task)[1] for task in blocks), default=0)
+
+
+def function_at(frame: Pointer, place: int) -> Value:
+    """An address from `Word.FUNCTIONS`, which another thread may replace at any time."""
+    entry = Pointer(frame.to(POINTER)[Word.FUNCTIONS], POINTER) + int(place)
+    return frame.address.code.emit(POINTER, f"load atomic ptr, {entry.address} unordered, align 8")
 
 
 class _Region(NamedTuple):

@@ -19,7 +19,7 @@ from dunnock.compiler.cpu.low_precision.integer_kernel import emit_integer_matmu
 from dunnock.compiler.cpu.matmul.blocking import emit_matmul
 from dunnock.compiler.cpu.row_ranges import rounds_of
 from dunnock.compiler.cpu.schedule import THREAD_WORK, Mode, RangeCall, Stage
-from dunnock.compiler.cpu.stage_writer import RowRangeWriter, StageWriter, clock
+from dunnock.compiler.cpu.stage_writer import Callees, RowRangeWriter, StageWriter, clock
 from dunnock.compiler.kernels import Attention, Elimination, Kernel, Map, Matmul, Unique
 from dunnock.compiler.llvm.builder import (
     INT32,
@@ -46,16 +46,34 @@ def emit_program(
 
     `kernels` names the kernels already in the module, which its programs share. New ones are added.
     """
-    word, prologue = module.word, program.schedule.prologue
     kernels = {} if kernels is None else kernels
-    for kernel in (call.kernel for call in (*prologue.calls, *program.schedule.calls)):
+    for kernel in program.kernels:
         if kernel not in kernels:
-            kernels[kernel] = name = f"{prefix}kernel{len(kernels)}"
-            heads = [word, word] if isinstance(kernel, Attention) else []
-            pointers = [POINTER] * len(kernel.accesses)
-            with module.function(name, VOID, word, *pointers, *heads) as code:
-                _emitter(kernel)(code, kernel, code.parameters[0], code.parameters[1:])
+            kernels[kernel] = f"{prefix}kernel{len(kernels)}"
+            emit_kernel(module, kernels[kernel], kernel)
+    emit_run(module, prefix + "run", program, kernels, prefix, public=not prefix)
+    return prefix + "run"
 
+
+def emit_kernel(module: Module, name: str, kernel: Kernel, *, public: bool = False) -> None:
+    """Add `void kernel(rows, *pointers)`. Attention also takes a range of heads."""
+    word, pointers = module.word, [POINTER] * len(kernel.accesses)
+    heads = [word, word] if isinstance(kernel, Attention) else []
+    with module.function(name, VOID, word, *pointers, *heads, public=public) as code:
+        _emitter(kernel)(code, kernel, code.parameters[0], code.parameters[1:])
+
+
+def emit_run(
+    module: Module,
+    name: str,
+    program: Program,
+    kernels: Callees,
+    prefix: str = "",
+    *,
+    public: bool = True,
+) -> None:
+    """Add the function that runs a program's stages. Theirs have names that begin with `prefix`."""
+    word, prologue = module.word, program.schedule.prologue
     for number, stage in enumerate(program.schedule.stages):
         with module.function(f"{prefix}stage{number}", VOID, POINTER, word, word) as code:
             writer = RowRangeWriter if program.shares_rows_in(stage) else StageWriter
@@ -79,11 +97,10 @@ def emit_program(
             frame.counters(len(program.schedule.calls)).store(clock(code))
         code.finish(code.literal(0, INT32))
 
-    with module.function(prefix + "run", INT32, POINTER, public=not prefix) as code:
+    with module.function(name, INT32, POINTER, public=public) as code:
         with denormals_flushed(code):
             fault = code.call(prefix + "stages", INT32, *code.parameters)
         code.finish(fault)
-    return prefix + "run"
 
 
 def _emitter(kernel: Kernel) -> Callable[[FunctionBuilder, Any, Value, Sequence[Value]], None]:

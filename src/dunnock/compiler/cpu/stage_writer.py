@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.cpu import row_ranges
-from dunnock.compiler.cpu.frame import Frame, Program, Word
+from dunnock.compiler.cpu.frame import Frame, Program, Word, function_at
 from dunnock.compiler.cpu.row_ranges import Sharing, rounds_of, sharing_of
 from dunnock.compiler.cpu.schedule import (
     Mode,
@@ -31,6 +31,9 @@ from dunnock.compiler.plan import Call, TimeLoop
 
 _RANGE_MULTIPLE = 48  # Whole cache lines, and whole tiles of every height.
 
+# How to call each kernel: by its name in the module, or by its place in `Word.FUNCTIONS`.
+Callees = Mapping[Kernel, str | int]
+
 
 def clock(code: FunctionBuilder) -> Value:
     """Ticks at a steady rate, which the caller measures."""
@@ -43,7 +46,7 @@ class StageWriter:
     """Writes `void stage(frame, part, parts)`."""
 
     def __init__(
-        self, code: FunctionBuilder, program: Program, kernels: dict[Kernel, str], stage: Stage
+        self, code: FunctionBuilder, program: Program, kernels: Callees, stage: Stage
     ) -> None:
         self.code, self.kernels, self.stage = code, kernels, stage
         self.frame = Frame(code, program)
@@ -88,8 +91,10 @@ class StageWriter:
         arguments = [code.index(rows), *(pointer.address for pointer in pointers)]
         if isinstance(call.kernel, Attention):
             arguments += map(code.index, heads or (0, call.kernel.heads))
+        place = self.kernels[call.kernel]
+        callee = place if isinstance(place, str) else function_at(self.frame.words, place)
         start = clock(code) if program.timed else None
-        code.call(self.kernels[call.kernel], VOID, *arguments)
+        code.call(callee, VOID, *arguments)
         if start:
             counters = self.frame.counters([*map(id, program.schedule.calls)].index(id(call)))
             for word, amount in enumerate([clock(code) - start, arguments[0]]):

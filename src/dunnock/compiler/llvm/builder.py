@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import hashlib
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -301,9 +302,12 @@ class Globals:
         return sum(-(-len(contents) // 64) * 64 for contents in self._data)
 
     def data(self, contents: bytes) -> str:
-        """The name of a constant that holds `contents`, aligned to a cache line."""
+        """The name of a constant that holds `contents`, aligned to a cache line.
+
+        It depends only on them, so that modules can be joined.
+        """
         if contents not in self._data:
-            name = self._data[contents] = f"@data{len(self._data)}"
+            name = self._data[contents] = f"@data.{hashlib.sha256(contents).hexdigest()[:24]}"
             text = "\\" + contents.hex("\\") if contents else ""
             self._definitions.append(
                 f'{name} = private constant [{len(contents)} x i8] c"{text}", align 64'

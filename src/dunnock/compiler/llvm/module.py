@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from dunnock.compiler.llvm import abi
 from dunnock.compiler.llvm.builder import (
@@ -67,13 +67,22 @@ class Module(Globals):
             f'"no_caller_saved_registers" {{\n{code.body}\n}}\n'
         )
 
+    @property
+    def items(self) -> list[str]:
+        """The text of each definition and declaration."""
+        return [*self._definitions, *self.declarations]
+
     def __str__(self) -> str:
-        # LLVM would otherwise split 512-bit vectors on processors that prefer narrower ones.
-        bits = self.target.vector_bits
-        widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-        header = f'target triple = "{self.target.triple}"\n'
-        required = abi.function_attributes(self.target, exported=self._exported)
-        attributes = " ".join(["nounwind", '"no-builtins"', widths, *required])
-        flags = abi.module_flags(self.target, exported=self._exported)
-        footer = f"attributes #0 = {{ {attributes} }}\n{flags}"
-        return "\n".join([header, *self._definitions, *self.declarations, footer])
+        return module_text(self.target, self.items, exported=self._exported)
+
+
+def module_text(target: Target, items: Iterable[str], *, exported: bool = False) -> str:
+    """One module, from the `items` of one or several. What they have in common is written once."""
+    # LLVM would otherwise split 512-bit vectors on processors that prefer narrower ones.
+    bits = target.vector_bits
+    widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+    header = f'target triple = "{target.triple}"\n'
+    required = abi.function_attributes(target, exported=exported)
+    attributes = " ".join(["nounwind", '"no-builtins"', widths, *required])
+    footer = f"attributes #0 = {{ {attributes} }}\n{abi.module_flags(target, exported=exported)}"
+    return "\n".join([header, *dict.fromkeys(items), footer])

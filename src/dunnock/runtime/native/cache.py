@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import platformdirs
@@ -12,6 +13,7 @@ import platformdirs
 from dunnock.system.files import remove_abandoned, write_atomically
 
 MAXIMUM_BYTES = 256 * 2**20
+_SWEEPS_PER_FILLING = 32
 _SUFFIX = ".code"
 _DIGEST_BYTES = 32
 _UNUSABLE = OSError, RuntimeError  # The second is for a user with no home, or a loop of links.
@@ -29,21 +31,30 @@ def read(key: str) -> bytes | None:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # Eviction goes by last use.
-    code = entry[_DIGEST_BYTES:]
+    digest, body = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    keys, _, code = body.partition(b"\n")
     # LLVM would crash on a damaged object, so it never sees one.
-    return code if entry[:_DIGEST_BYTES] == _digest(key, code) else None
+    return (
+        code if digest == hashlib.sha256(body).digest() and key.encode() in keys.split() else None
+    )
 
 
-def write(key: str, code: bytes) -> None:
+def write(key: str, code: bytes, aliases: Sequence[str] = ()) -> None:
+    """`aliases` are further keys for the same entry, where the file system has hard links."""
+    body = " ".join([key, *aliases]).encode() + b"\n" + code
+    digest = hashlib.sha256(body).digest()
     with contextlib.suppress(*_UNUSABLE):
-        directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        remove_abandoned(directory())
-        write_atomically(directory() / (key + _SUFFIX), _digest(key, code) + code, durable=False)
-        _evict()
-
-
-def _digest(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
+        folder = directory()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(path := folder / (key + _SUFFIX), digest + body, durable=False)
+        for alias in aliases:
+            with contextlib.suppress(OSError):
+                os.link(path, folder / (alias + _SUFFIX))
+        # A sweep of a full cache takes longer than a compilation. With the digest as a random
+        # number, all the processes that share the cache sweep it at the right rate between them.
+        if int.from_bytes(digest) % MAXIMUM_BYTES < _SWEEPS_PER_FILLING * len(body):
+            remove_abandoned(folder)
+            _evict()
 
 
 def _evict() -> None:
@@ -52,9 +63,9 @@ def _evict() -> None:
     for path in directory().glob("*" + _SUFFIX):
         with contextlib.suppress(OSError):
             entries.append((path.stat(), path))
-    kept = 0
+    kept = 0.0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-        kept += status.st_size
+        kept += status.st_size / max(status.st_nlink, 1)
         if kept > MAXIMUM_BYTES:
             with contextlib.suppress(OSError):
                 path.unlink()

@@ -23,7 +23,6 @@ from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import Array, Rows, Samples, Steps
 from dunnock.runtime.native import cpython
-from dunnock.runtime.native.code import FUNCTIONS
 from dunnock.runtime.native.entry import (
     ArrayTest,
     Binding,
@@ -140,7 +139,6 @@ class _Planner:
             )
             for x in access.written + access.read
         ]
-        measure, prepare, run = (executable.code.library[name] for name in FUNCTIONS)
         return CallPlan(
             len(arguments),
             -1 if variant.fixed_samples is None else variant.fixed_samples,
@@ -151,9 +149,6 @@ class _Planner:
             Lender.of(executable.idle),
             Lender.of(executable.scratch),
             executable.code.manifest.scratch_bytes,
-            measure,
-            prepare,
-            run,
             None if variant.gives_one_array else Object(variant.pack),
             Object(executable),
         )

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 from dunnock.compiler.buffers import Home
-from dunnock.compiler.canonical import Canonical, Parameter
-from dunnock.compiler.cpu.batching import BatchWords, emit_batching
-from dunnock.compiler.cpu.frame import Program
+from dunnock.compiler.canonical import Canonical, Parameter, spelled
+from dunnock.compiler.cpu.batching import BatchWords, emit_measure, emit_prepare
+from dunnock.compiler.cpu.frame import Entry, Program
 from dunnock.compiler.cpu.pipeline import Compiled, compile_graph
-from dunnock.compiler.cpu.program import emit_program
+from dunnock.compiler.cpu.program import emit_kernel, emit_program, emit_run
 from dunnock.compiler.cpu.schedule import Mode, Stage
 from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.passes.prologue import Prepared
 from dunnock.graph.types import Rows
 from dunnock.ops.control import Check
 from dunnock.ops.leaves import Constant, Variable
-from dunnock.runtime.code_cache import cached
+from dunnock.runtime.code_cache import cached, source_digest
 from dunnock.runtime.native import llvm
-
-FUNCTIONS = "measure", "prepare", "run"
+from dunnock.runtime.native.linking import Emitter, FunctionTable, link, link_alone
 
 # Where the first shard's partial results are in the arena, by their type and how they combine.
 Partials = dict[tuple[str, str], list[slice]]
@@ -75,18 +76,21 @@ def _partials(program: Program, stage: Stage) -> Partials:
 @dataclass(frozen=True, eq=False)
 class Code:
     manifest: Manifest
-    library: llvm.Library
+    functions: FunctionTable
 
     @classmethod
     def of(cls, compiled: Compiled) -> Code:
-        """Load a program that has no canonical graph as its key, such as a profiled one."""
-        return cls(Manifest.of(compiled), llvm.load(emit(compiled.program), FUNCTIONS))
+        """Optimised code for a program that has no canonical graph, such as a profiled one."""
+        names = [entry.name.lower() for entry in Entry]
+        return cls(Manifest.of(compiled), link_alone(emit(compiled.program), names))
 
 
 def emit(program: Program) -> Module:
+    """The whole program as one module."""
     module = Module(llvm.host())
     emit_program(module, program)
-    emit_batching(module, program)
+    emit_measure(module, "measure", program)
+    emit_prepare(module, "prepare", program)
     return module
 
 
@@ -99,11 +103,12 @@ class LinkedCode(NamedTuple):
 
 
 def code_for(canonical: Canonical) -> Code:
-    def build() -> tuple[Manifest, bytes]:
+    def build() -> tuple[Manifest, FunctionTable]:
         compiled = compile_graph(canonical.graph(), target=llvm.host())
-        return Manifest.of(compiled), llvm.machine_code(str(emit(compiled.program)), llvm.host())
+        emitters = _emitters(compiled.program, canonical.key)
+        return Manifest.of(compiled), link([*emitters], emitters)
 
-    return cached(llvm.host(), canonical.key, build, _loaded)
+    return cached(llvm.host(), canonical.key, build, Code)
 
 
 def cached_code(key: str) -> Code:
@@ -112,8 +117,23 @@ def cached_code(key: str) -> Code:
     def missing() -> NoReturn:
         raise KeyError(key)
 
-    return cached(llvm.host(), key, missing, _loaded)
+    return cached(llvm.host(), key, missing, Code)
 
 
-def _loaded(manifest: Manifest, machine_code: bytes) -> Code:
-    return Code(manifest, llvm.Library(machine_code, FUNCTIONS))
+def _emitters(program: Program, key: str) -> dict[str, Emitter]:
+    """By name, in the order of `Word.FUNCTIONS`. A kernel's name is the same in any program."""
+    compiler = llvm.cache_key(llvm.host(), source_digest())
+
+    def name(kind: str, description: str) -> str:
+        return f"{kind}_{hashlib.sha256((compiler + description).encode()).hexdigest()[:32]}"
+
+    places = {kernel: place for place, kernel in enumerate(program.kernels, len(Entry))}
+    emitters: dict[str, Emitter] = {
+        name("measure", key): functools.partial(emit_measure, program=program),
+        name("prepare", key): functools.partial(emit_prepare, program=program),
+        name("run", key): functools.partial(emit_run, program=program, kernels=places),
+    }
+    for kernel in places:
+        emitter = functools.partial(emit_kernel, kernel=kernel, public=True)
+        emitters[name("kernel", repr(spelled(kernel)))] = emitter
+    return emitters

@@ -11,16 +11,18 @@ import llvmlite.binding as llvm
 
 
 @functools.cache
-def _target_machine(triple: str, cpu: str, features: str, relocation: str, model: str) -> Any:
+def _target_machine(
+    triple: str, cpu: str, features: str, relocation: str, model: str, level: int
+) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()  # On Arm, the profile's clock is inline assembly.
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu, features, opt=2, reloc=relocation, codemodel=model
+        cpu, features, opt=level, reloc=relocation, codemodel=model
     )
 
 
-def generate(source: str, processor: tuple[str, ...], assembly: bool) -> Any:
+def generate(source: str, processor: tuple[Any, ...], assembly: bool) -> Any:
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         machine = _target_machine(*processor)
         module.triple, module.data_layout = processor[0], str(machine.target_data)
@@ -36,4 +38,6 @@ def generate(source: str, processor: tuple[str, ...], assembly: bool) -> Any:
 if __name__ == "__main__":
     # LLVM tells each function's frame size only as a remark, on standard error.
     llvm.set_option("dunnock", "-pass-remarks-analysis=prologepilog")
-    marshal.dump(generate(*marshal.load(sys.stdin.buffer)), sys.stdout.buffer)
+    for job in marshal.loads(sys.stdin.buffer.read()):
+        marshal.dump(generate(*job), sys.stdout.buffer)
+        sys.stdout.flush()

@@ -1,11 +1,13 @@
-"""Code generation in a process of its own, which Ctrl-C can end."""
+"""Code generation in a process of its own, which can be ended, and holds no lock of ours."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import marshal
 import os
 import sys
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,42 +15,68 @@ import llvmlite
 
 from dunnock.runtime.native import codegen
 
+Job = tuple[Any, ...]  # The arguments of `codegen.generate`.
+
 _POLL_SECONDS = 0.1  # On Windows, Ctrl-C can't interrupt a wait.
+_NO_ANSWER = OSError, EOFError, ValueError
+_running: set[Any] = set()
 
 
-def generate(job: tuple[Any, ...]) -> tuple[Any, str] | None:
-    """`codegen.generate(*job)` and LLVM's remarks, or `None` if no helper can give them."""
-    # Where Python is embedded or frozen, `sys.executable` is some other program.
-    if hasattr(sys, "frozen") or not Path(sys.executable or "").name.lower().startswith("python"):
-        return None
-    try:
-        code, remarks = _run(marshal.dumps(job))
-        return marshal.loads(code), remarks.decode(errors="replace")
-    except (OSError, EOFError, ValueError):
-        return None
+def generate(job: Job) -> tuple[Any, str] | None:
+    """A job's result and LLVM's remarks, or `None` if no helper can give them."""
+    import subprocess  # Most programs never need this.
+
+    with contextlib.suppress(*_NO_ANSWER), _helper([job], subprocess.PIPE) as helper:
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                code, remarks = helper.communicate(timeout=_POLL_SECONDS)
+                return marshal.loads(code), remarks.decode(errors="replace")
+    return None
 
 
-def _run(job: bytes) -> tuple[bytes, bytes]:
-    import subprocess  # Most programs never need these.
+def generate_each(jobs: Sequence[Job]) -> Generator[Any, None, None]:
+    """Each job's result as soon as it is ready. They end early if the helper fails."""
+    import subprocess
+
+    with contextlib.suppress(*_NO_ANSWER), _helper(jobs, subprocess.DEVNULL) as helper:
+        for _ in jobs:
+            yield marshal.load(helper.stdout)
+
+
+@contextlib.contextmanager
+def _helper(jobs: Sequence[Job], remarks: int) -> Iterator[Any]:
+    import subprocess
     import tempfile
 
+    if hasattr(sys, "frozen") or not Path(sys.executable or "").name.lower().startswith("python"):
+        raise OSError("Python is embedded or frozen, so `sys.executable` is some other program.")
     with tempfile.TemporaryFile() as file:
-        file.write(job)
+        file.write(marshal.dumps(jobs))
         file.seek(0)
         with subprocess.Popen(
             [sys.executable, "-P", "-S", codegen.__file__],
             stdin=file,
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stderr=remarks,
             env=os.environ | {"PYTHONPATH": str(Path(llvmlite.__file__).parent.parent)},
             # The terminal's Ctrl-C must reach only this process, on POSIX and on Windows.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         ) as helper:
             try:
-                while True:
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        return helper.communicate(timeout=_POLL_SECONDS)
+                _running.add(helper)
+                yield helper
             finally:
                 helper.kill()
                 helper.wait()
+                _running.discard(helper)
+
+
+@atexit.register
+def end_helpers() -> None:
+    for helper in list(_running):
+        helper.kill()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_running.clear)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dunnock.compiler.cpu.frame import Word
+from dunnock.compiler.cpu.frame import Entry, Word, function_at
 from dunnock.compiler.cpu.schedule import THREAD_WORK
 from dunnock.compiler.llvm.builder import (
     BYTE,
@@ -26,6 +26,7 @@ from dunnock.compiler.llvm.builder import (
     VOID,
     FunctionBuilder,
     Index,
+    Kind,
     Pointer,
     Value,
 )
@@ -120,9 +121,6 @@ class CallPlan(NamedTuple):
     workspaces: Lender
     scratch: Lender
     scratch_bytes: int
-    measure: int
-    prepare: int
-    run: int
     pack: Object | None
     executable: Object
 
@@ -258,6 +256,10 @@ def _point_at_scratch(python: Python, frame: Value, block: Value, fixed: Value) 
     Pointer(frame, INT64)[Word.ARENA_BYTES] = python.shape(block).load() - fixed
 
 
+def _enter(frame: Pointer, entry: Entry, result: Kind = INT32) -> Value:
+    return frame.address.code.call(function_at(frame, entry), result, frame.address)
+
+
 class _CallEmitter:
     """Emits a call's steps, as `i64 step(api, plan, objects, pointer)`. -1 means fall back."""
 
@@ -306,8 +308,8 @@ class _CallEmitter:
         code, plan = self.code, self.plan
         for _, binding in plan.each("bindings", Binding):
             frame[binding.number("word")] = data_of(self.objects[binding.number("object")])
-        self._require(code.call(plan["measure"], INT32, frame.address) > 0)
-        code.call(plan["prepare"], VOID, frame.address)
+        self._require(_enter(frame, Entry.MEASURE) > 0)
+        _enter(frame, Entry.PREPARE, VOID)
         for number, output in plan.each("outputs", Output):
             shape = output.numbers("shape")
             with code.when(output.has("rows")):  # We hold the GIL until NumPy has copied this.
@@ -326,11 +328,11 @@ class _CallEmitter:
         for _, hold in plan.each("holds", LockUse):
             alone.store(alone.load() & python.is_free(hold["lock"]) & ~self._is_being_read(hold))
         with code.when(alone.load()):  # No other thread can take a lock until we let go of the GIL.
-            self._finish(code.call(plan["run"], INT32, frame.address))
+            self._finish(_enter(frame, Entry.RUN))
 
         self._acquire()
         with code.when(brief):
-            fault = code.call(plan["run"], INT32, frame.address)
+            fault = _enter(frame, Entry.RUN)
             for _, hold in plan.each("holds", LockUse):
                 self._do(hold["release"])
             self._finish(fault)
@@ -342,7 +344,7 @@ class _CallEmitter:
                 python("PySet_Add", hold["readers"], idle["reader"])
                 self._do(hold["release"])
         thread = python("PyEval_SaveThread")
-        fault = code.call(plan["run"], INT32, frame.address)
+        fault = _enter(frame, Entry.RUN)
         python("PyEval_RestoreThread", thread)
         for _, hold in plan.each("holds", LockUse):
             python("PySet_Discard", hold["readers"], idle["reader"])

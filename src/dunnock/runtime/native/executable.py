@@ -21,7 +21,9 @@ from dunnock.graph.types import Array, require
 from dunnock.ops.leaves import Constant, Variable
 from dunnock.runtime.executable import Executable, row_elements
 from dunnock.runtime.native import llvm
+from dunnock.runtime.native.background import background
 from dunnock.runtime.native.code import Code, LinkedCode, code_for
+from dunnock.runtime.native.pool import pool
 from dunnock.runtime.native.signals import INTERRUPT_TABLE
 from dunnock.runtime.native.workspace import IdleWorkspace, Scratch, Workspace
 from dunnock.runtime.process_group import DistributedBatch
@@ -66,6 +68,10 @@ class NativeExecutable(Executable):
             scratch = _one_of(versions[0], deque) if versions else deque()
         self.scratch = scratch
         self.elements_per_row = manifest.row_bytes // 4 + row_elements(graph.inputs + graph.outputs)
+        if self.code.functions.has_drafts:
+            background.submit(self, self.code.functions.optimise)
+            if pool.threads == 1:  # The draft is from when there were more.
+                background.finish()
 
     def _compile(self, canonical: Canonical) -> Code:
         return code_for(canonical)

@@ -20,6 +20,7 @@ import llvmlite.binding as binding
 from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.llvm.target import AARCH64_FEATURES, TRIPLES, Target
 from dunnock.runtime.native import cache, codegen, compile_process
+from dunnock.runtime.native.compile_process import Job
 from dunnock.system.cores import arm_dot_products, cache_bytes
 from dunnock.system.interrupts import finalize, uninterrupted
 from dunnock.system.locks import new_lock, registered
@@ -27,6 +28,8 @@ from dunnock.system.locks import new_lock, registered
 # Nothing can interrupt LLVM, so IR that could take it a large part of a second goes to a process
 # of its own. Anything shorter is not worth starting one for.
 _LONGEST_SOURCE_IN_PROCESS = 600_000
+_DRAFT_SPEED = 5  # About how much faster LLVM makes code without optimising it.
+_LEVEL = 2
 # An engine keeps some kilobytes for every library that it ever held, so engines are replaced.
 _LIBRARIES_PER_ENGINE = 64
 _FRAME_REMARK = re.compile(r"(\d+) stack bytes in function '(.+)'")
@@ -75,19 +78,30 @@ def vector_bits(bits: int | None) -> Iterator[None]:
         _forced_bits = before
 
 
-def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
-    """Code for this process to load, from some LLVM IR, or its assembly as text."""
+def machine_code(
+    source: str, target: Target, *, assembly: bool = False, draft: bool = False
+) -> Any:
+    """Code for this process to load, from some LLVM IR, or its assembly as text.
+
+    A `draft` is not optimised. It computes the same bits, a few times slower.
+    """
+    job = job_for(source, target, assembly=assembly, draft=draft)
+    is_long = len(source) > _LONGEST_SOURCE_IN_PROCESS * (_DRAFT_SPEED if draft else 1)
+    with _lock:  # A fork meanwhile would also inherit the helper's pipes, and keep them open.
+        if is_long and (answer := compile_process.generate(job)):
+            return answer[0]
+        with _in_llvm():
+            return codegen.generate(*job)
+
+
+def job_for(source: str, target: Target, *, assembly: bool = False, draft: bool = False) -> Job:
     # The linker on Windows may put constants anywhere in memory, so addresses need all 64 bits.
     addressing = ("static", "large") if target.is_windows else ("pic", "small")
     # On Arm only ELF can relocate such addresses. Its calling convention is the same.
     needs_elf = target.is_windows and target.architecture == "aarch64"
     triple = TRIPLES["aarch64"]["linux"] if needs_elf else target.triple
-    job = source, (triple, target.cpu, target.features, *addressing), assembly
-    with _lock:  # A fork meanwhile would also inherit the helper's pipes, and keep them open.
-        if len(source) > _LONGEST_SOURCE_IN_PROCESS and (answer := compile_process.generate(job)):
-            return answer[0]
-        with _in_llvm():
-            return codegen.generate(*job)
+    level = 0 if draft else _LEVEL
+    return source, (triple, target.cpu, target.features, *addressing, level), assembly
 
 
 def object_file(module: Module) -> tuple[bytes, dict[str, int] | None]:
@@ -95,7 +109,7 @@ def object_file(module: Module) -> tuple[bytes, dict[str, int] | None]:
     target = module.target
     fixed_addresses = target.is_bare_metal or target.architecture == "wasm32"
     addressing = "static" if fixed_addresses else "pic", "small"
-    job = str(module), (target.triple, target.cpu, target.features, *addressing), False
+    job = str(module), (target.triple, target.cpu, target.features, *addressing, _LEVEL), False
     with _lock:
         if answer := compile_process.generate(job):
             return answer[0], {name: int(size) for size, name in _FRAME_REMARK.findall(answer[1])}

@@ -8,16 +8,17 @@ import numbers
 import os
 import sys
 import threading
-import time
 from typing import Any
 
 from dunnock.compiler.cpu.threads import MAXIMUM_THREADS, POOL_WORDS, Own, Shared, emit_pool
 from dunnock.data.arrays import aligned_zeros
 from dunnock.runtime.code_cache import cached_library
 from dunnock.runtime.native import llvm
+from dunnock.runtime.native.background import background
 from dunnock.system.cores import available_cores
 from dunnock.system.interrupts import uninterrupted
 from dunnock.system.locks import new_lock
+from dunnock.system.threads import wait_until_gone
 
 _LONGEST_EXIT_SECONDS = 1.0
 
@@ -113,16 +114,8 @@ class Pool:
             self._words[Shared.STARTED] = 1
             self.stop()
             for worker in self._workers:
-                _wait_until_gone(worker)
+                wait_until_gone(worker)
             self._words[Shared.STOP], self._workers = 0, []
-
-
-def _wait_until_gone(thread: threading.Thread) -> None:
-    """Python's fork warning counts threads in /proc, where one lingers briefly after `join`."""
-    thread.join()
-    deadline = time.monotonic() + _LONGEST_EXIT_SECONDS
-    while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < deadline:
-        time.sleep(1e-4)
 
 
 def _checked(threads: Any, what: str) -> int:
@@ -142,6 +135,8 @@ if hasattr(os, "register_at_fork"):
 def set_threads(threads: int | None) -> None:
     """Use up to `threads` threads. `None` goes back to `DUNNOCK_THREADS`, or the cores we have."""
     pool.resize(threads)
+    if threads == 1:
+        background.finish()
 
 
 def get_threads() -> int:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dunnock.compiler.cpu.frame import Word
+from dunnock.compiler.cpu.frame import Entry, Word
 from dunnock.compiler.cpu.schedule import THREAD_WORK
 from dunnock.data.arrays import aligned_zeros
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import Array
-from dunnock.runtime.native.code import FUNCTIONS, Code
+from dunnock.runtime.native.code import Code
 from dunnock.runtime.native.pool import pool
 from dunnock.runtime.process_group import ProcessGroup
 from dunnock.system.locks import Lock
@@ -36,11 +36,12 @@ class Workspace:
     def __init__(self, code: Code, addresses: Mapping[int, int], threads: int) -> None:
         """`addresses` are those of the variables and constants, by their words in the frame."""
         self._manifest = manifest = code.manifest
-        self._measure, self._prepare, self._run = (_OfFrame(code.library[f]) for f in FUNCTIONS)
+        self._functions = code.functions
         self.frame = frame = aligned_zeros((manifest.words.end,), "int64")
         self._address = frame.ctypes.data
         self._block = _NO_BYTES
         frame[list(addresses)] = list(addresses.values())
+        frame[Word.FUNCTIONS] = code.functions.addresses.ctypes.data
         frame[Word.POOL], frame[manifest.words.most_threads] = pool.address, threads
         frame[Word.SHARD_WORK] = (
             THREAD_WORK * manifest.sharded_stages + _MERGE_WORK * manifest.merged_elements
@@ -77,12 +78,12 @@ class Workspace:
         for rows, word in words.rows.items():
             frame[word + 1] = batch.whole.size(rows) - batch.size(rows)
             frame[word + 2] = batch.first_row(rows)
-        while not self._measure(self._address):
+        while not self._call(Entry.MEASURE):
             if (needed := int(frame[Word.NEEDED_BYTES])) > frame[Word.ARENA_BYTES]:
                 self._grow(needed, unwritten_bytes)
             elif min(pool.threads, frame[words.most_threads]) == frame[Word.THREADS]:
                 pool.start()
-        self._prepare(self._address)
+        self._call(Entry.PREPARE)
         for word in words.rows.values():  # A call from a plan is always on a whole batch.
             frame[word + 1 : word + 3] = 0
 
@@ -95,7 +96,10 @@ class Workspace:
 
     def run(self) -> int:
         """Run the prepared call, and give its fault code."""
-        return self._run(self._address)
+        return self._call(Entry.RUN)
+
+    def _call(self, entry: Entry) -> int:
+        return _OfFrame(self._functions.addresses.item(entry))(self._address)
 
     def run_in_segments(self, group: ProcessGroup) -> int:
         """As `run`, with an MPI all-reduce of the partial results after each segment."""
