@@ -1,4 +1,4 @@
-"""Writes api.md, beside this file, from the docstrings. Run it with `make docs`."""
+"""Writes api.md, beside this file, from the source. Run it with `make docs`."""
 
 import ast
 import functools
@@ -15,6 +15,7 @@ import dunnock.onnx
 import dunnock.sklearn
 import dunnock.tables
 from dunnock.formats.objects.report import ExportReport
+from dunnock.formats.operators.table import CONVERTERS
 from dunnock.runtime.profile import KernelTime, Profile
 from dunnock.training.diagnostics.inspection import Inspection, Statistics
 from dunnock.training.scipy_bridge import ScipyObjective
@@ -162,11 +163,20 @@ def sections(prefix: str, module: ModuleType) -> Iterator[tuple[str, list[str]]]
             yield from sections(name, value)
 
 
+def onnx_operators() -> str:
+    text = (
+        f"`dn.load` and `InferenceSession` read these {len(CONVERTERS)} operators, within "
+        f"[these limits](onnx.md#operators): {', '.join(sorted(CONVERTERS, key=str.lower))}."
+    )
+    return textwrap.fill(text, 100)
+
+
 def reference() -> str:
     found = dict(sections("dn", dn)) | dict(sections("nn", dn.nn))
     for module in (dunnock.onnx, dunnock.tables, dunnock.sklearn):
         found |= dict(sections(module.__name__, module))
     found["Other results"] = [entry(*each) for each in RESULTS.items()]
+    found["ONNX operators"] = [onnx_operators()]
     found = {title: found[title] for title in [*FIRST, *found]}
     anchors = {title: title.lower().replace(" ", "-").replace(".", "") for title in found}
     contents = "\n".join(f"- [{title}](#{anchor})" for title, anchor in anchors.items())
