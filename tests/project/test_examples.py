@@ -129,6 +129,11 @@ def test_resnet_on_a_gpu_follows_the_cpu(tmp_path):
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual(page, tmp_path, monkeypatch):
     """Its Python runs, and its links lead somewhere."""
@@ -143,5 +148,7 @@ def test_the_manual(page, tmp_path, monkeypatch):
             continue
         exec(compile(block, page.name, "exec"), namespace)
     prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
-        assert (page.parent / link).exists()
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
