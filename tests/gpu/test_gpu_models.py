@@ -75,6 +75,16 @@ def test_a_model_and_its_checkpoint_move_between_back_ends(tmp_path, rng):
         here.model.blend(back, 0.5)
 
 
+def test_a_checkpoint_has_the_weights_that_a_callback_wrote_on_the_gpu(tmp_path):
+    require_driver()
+    model, other = (dn.Model(nn.Dense(1), dn.Input(2), seed=n, backend="cuda") for n in (0, 1))
+    trainer = dn.Trainer(model, dn.losses.mse, dn.optim.sgd(0.1))
+    options = {"epochs": 1, "checkpoint": tmp_path / "run", "progress": False}
+    trainer.fit(np.eye(2), np.ones((2, 1)), on_epoch=lambda *_: model.blend(other, 1.0), **options)
+    trainer.restore(tmp_path / "run")
+    assert_close(model.get_weights(), other.get_weights())
+
+
 def test_a_failed_step_names_its_cause_and_changes_nothing(rng):
     net, declared, loss, x, y = images(rng)
     trainer = dn.Trainer(dn.Model(net, declared, backend="cuda"), loss, dn.optim.adam())

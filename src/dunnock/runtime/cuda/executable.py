@@ -22,6 +22,7 @@ from dunnock.runtime.cuda.device import Device, Handle
 from dunnock.runtime.cuda.workspace import BatchBinding, Workspace, address_on
 from dunnock.runtime.executable import Executable, QueuedCall, row_elements
 from dunnock.runtime.process_group import DistributedBatch
+from dunnock.runtime.variables import versions_of
 from dunnock.system.locks import new_lock
 from dunnock.system.resources import require_memory
 
@@ -49,6 +50,7 @@ class CudaExecutable(Executable):
         code = code_for(canonical, device, distributed=distributed)
         self.device, self.program = device, code.program
         self.workspace = Workspace(device, code, canonical.parameters)
+        self._versions = versions_of(leaf for leaf, _ in graph.updates)
         self._idle: list[_Staging] = []
         self._lock = new_lock()  # A call's copies and launch go into the stream together.
         scratch = self.workspace.row_bytes // (4 * _LARGER_PARTS)
@@ -71,6 +73,8 @@ class CudaExecutable(Executable):
     def _start(self, batch: Batch, arguments: Sequence[Array], order: QueueMode) -> CudaCall:
         device, cuda = self.device, self.device.driver
         with self._lock, device:
+            for version in self._versions:
+                version.array[...] += 1
             call = self.send(batch, arguments, order)
             graphs, staging = call.binding.graphs, call.staging
             for segment, graph in zip(self.program.segments, graphs.segments, strict=True):
