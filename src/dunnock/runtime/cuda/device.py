@@ -96,12 +96,13 @@ class Device:
         return np.frombuffer(buffer, np.uint8)
 
     def upload(self, address: int, array: Array) -> None:
-        """The array may be reused at once: the driver stages pageable memory before it returns."""
+        """Waits, since the driver doesn't promise to have read the array when its call returns."""
         if array.size:
             with self:
                 self.driver.cuMemcpyHtoDAsync_v2(
                     address, array.ctypes.data, array.nbytes, self.stream
                 )
+                self.driver.cuStreamSynchronize(self.stream)
 
     def download(self, array: Array, address: int) -> Array:
         """Waits for all that is queued."""
