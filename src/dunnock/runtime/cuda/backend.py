@@ -104,23 +104,19 @@ def _launch_times(
 ) -> dict[Launch, float]:
     """Time one call. It is launched without its CUDA graph, with an event after each kernel."""
     device, cuda = executable.device, executable.device.driver
-    events, launches = [], []
-
-    def record() -> None:
-        events.append(device.create("cuEventCreate", "cuEventDestroy_v2", 0))
-        cuda.cuEventRecord(events[-1].value, device.stream)
-
     with device:
         call = executable.send(batch, arguments, QueueMode.FIRST)
-        record()
-        for launch, node in call.binding.graphs.nodes(executable.program.segments[0]):
-            shape = *node.grid, *node.block, node.shared_bytes
+        # Prepare everything first: any time that the GPU waits for Python counts as a kernel's.
+        nodes = list(call.binding.graphs.nodes(executable.program.segments[0]))
+        shapes = [(*node.grid, *node.block, node.shared_bytes) for _, node in nodes]
+        events = [device.event(timed=True) for _ in range(len(nodes) + 1)]
+        cuda.cuEventRecord(events[0].value, device.stream)
+        for (_, node), shape, event in zip(nodes, shapes, events[1:], strict=True):
             cuda.cuLaunchKernel(node.function, *shape, device.stream, node.parameters, None)
-            launches.append(launch)
-            record()
+            cuda.cuEventRecord(event.value, device.stream)
         cuda.cuStreamSynchronize(device.stream)
         times: dict[Launch, float] = defaultdict(float)
-        for launch, pair in zip(launches, itertools.pairwise(events), strict=True):
+        for (launch, _), pair in zip(nodes, itertools.pairwise(events), strict=True):
             handles = (event.value for event in pair)
             milliseconds = cuda.result_of("cuEventElapsedTime", *handles, kind=ctypes.c_float)
             times[launch] += milliseconds / 1000

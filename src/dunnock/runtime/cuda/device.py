@@ -18,6 +18,7 @@ from dunnock.system.resources import require_memory
 # Values of CUdevice_attribute.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: don't wait for other libraries' default stream.
+_NO_TIMING = 2  # CU_EVENT_DISABLE_TIMING, which makes an event cheaper.
 
 
 class Handle:
@@ -86,6 +87,9 @@ class Device:
             f"This needs {size / 2**30:,.2f} GiB more on the GPU, which has {free / 2**30:,.2f} "
             f"free of {total.value / 2**30:,.2f}. Use a smaller batch or model."
         )
+
+    def event(self, *, timed: bool) -> Handle:
+        return self.create("cuEventCreate", "cuEventDestroy_v2", 0 if timed else _NO_TIMING)
 
     def pinned(self, size: int) -> Array:
         """Page-locked host memory, for asynchronous copies."""

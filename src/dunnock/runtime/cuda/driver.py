@@ -67,7 +67,7 @@ class KernelNode(ctypes.Structure):
         ("grid", c_uint * 3),
         ("block", c_uint * 3),
         ("shared_bytes", c_uint),
-        ("parameters", c_void_p),
+        ("parameters", ctypes.POINTER(c_void_p)),
         ("extra", c_void_p),
     )
 

@@ -26,7 +26,6 @@ from dunnock.runtime.variables import versions_of
 from dunnock.system.locks import new_lock
 from dunnock.system.resources import require_memory
 
-_NO_TIMING = 2  # CU_EVENT_DISABLE_TIMING, which makes an event cheaper.
 _MOST_QUEUED, _QUEUED_BYTES = 32, 2**26  # Pinned memory is scarce, so fewer large batches queue.
 _LARGER_PARTS = 8  # A large data set goes in chunks this much larger than on a CPU.
 
@@ -113,8 +112,7 @@ class CudaExecutable(Executable):
                 self.device.driver.cuStreamSynchronize(self.device.stream)
             return staging
         block = self.device.pinned(size)
-        event = self.device.create("cuEventCreate", "cuEventDestroy_v2", _NO_TIMING)
-        return _Staging(block, block.ctypes.data, event)
+        return _Staging(block, block.ctypes.data, self.device.event(timed=False))
 
     def _all_reduce(
         self, batch: DistributedBatch, partials: Mapping[Buffer, str], addresses: dict[Buffer, int]

@@ -36,7 +36,7 @@ class CudaGraphs:
         self.segments = [*map(self._instantiate, code.program.segments)]
 
     def nodes(self, segment: LaunchList) -> Iterator[tuple[Launch, KernelNode]]:
-        """Each launch in turn. A node's parameters are valid only until the next is yielded."""
+        """Each launch in turn, with its loops unrolled. A node keeps its parameters alive."""
         capacity = self.layout.capacity
         for item in segment.items:
             launches = item.launches if isinstance(item, LaunchLoop) else [item]
@@ -48,10 +48,10 @@ class CudaGraphs:
                     if launch.in_memory:
                         self._tables.append(DeviceArray(self._device, parameter))
                         parameter = np.array([self._tables[-1].address])
-                    parameters = ctypes.c_void_p(parameter.ctypes.data)
+                    parameters = ctypes.pointer(parameter.ctypes.data_as(ctypes.c_void_p))
                     shape = (blocks, 1, 1), (THREADS, 1, 1), launch.shared_bytes
                     kernel = self._code.kernels[launch.kernel]
-                    yield launch, KernelNode(kernel, *shape, ctypes.addressof(parameters))
+                    yield launch, KernelNode(kernel, *shape, parameters)
 
     def _words(self, launch: Launch) -> tuple[np.ndarray, np.ndarray, int]:
         """A launch's parameters, their increments for each time step, and its grid size."""
