@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +22,7 @@ from dunnock.compiler.cuda.routines.scatter import Scatter
 from dunnock.compiler.cuda.routines.unique import FirstOccurrences
 from dunnock.compiler.kernels import Attention, Map, Matmul, Role, Store, Unique
 from dunnock.compiler.plan import Call
+from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import Rows, Steps
 
 # Code is generated before any batch is seen, so it is tuned for these sizes.
@@ -46,6 +48,14 @@ class Job:
     guarded: bool = False
     shards: Shards | None = None
     part_strides: tuple[int, ...] = ()
+
+    @cached_property
+    def round_trips(self) -> float:
+        """Its cost if one block does it all, which is unbounded if it grows with the batch."""
+        rows = self.call.rows
+        if self.shards or not (rows is None or isinstance(rows, Shards)):
+            return math.inf
+        return self.routine.round_trips(typical_rows(rows))
 
 
 def typical_rows(rows: Rows | int | None) -> int:

@@ -7,16 +7,14 @@ up partial sums, which the last block to finish does.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dunnock.compiler.buffers import Buffer
-from dunnock.compiler.cuda.batch_tables import Shards
 from dunnock.compiler.cuda.chains import chain_sharding
 from dunnock.compiler.cuda.gpu import Gpu
-from dunnock.compiler.cuda.jobs import Job, typical_rows
+from dunnock.compiler.cuda.jobs import Job
 from dunnock.compiler.plan import TimeLoop
 
 Work = Job | TimeLoop
@@ -100,8 +98,8 @@ class _Levels:
 
     def _join(self, job: Job, number: int, latest: Sequence[Work]) -> bool:
         level = self.levels[number]
-        trips = _round_trips(job)
-        if trips <= _JOB_TRIPS and sum(map(_round_trips, level.tail)) + trips <= _TAIL_TRIPS:
+        tail_trips = sum(each.round_trips for each in (*level.tail, job))
+        if job.round_trips <= _JOB_TRIPS and tail_trips <= _TAIL_TRIPS:
             level.tail.append(job)
         elif all(each in self._chains for each in latest):
             members = {member for each in latest for member in self._chains[each]}
@@ -140,11 +138,3 @@ class _Levels:
             (chain or level.tail).remove(job)
             level.chains = [each for each in level.chains if each]
             self._start(job, number + 1 if chain else last)
-
-
-def _round_trips(job: Job) -> float:
-    """The job's cost in one block. It is unbounded if it grows with the batch."""
-    rows = job.call.rows
-    if job.shards or not (rows is None or isinstance(rows, Shards)):
-        return math.inf
-    return job.routine.round_trips(typical_rows(rows))
