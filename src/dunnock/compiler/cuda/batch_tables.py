@@ -86,7 +86,7 @@ class FirstRows(ShardTable):
 class PersistentScalar(Op):
     """An int32 in device memory, which starts at zero and keeps its value between calls."""
 
-    name = "cell"
+    name = "persistent"
     purpose: str
 
     def infer(self) -> Type:

@@ -22,7 +22,7 @@ from dunnock.compiler.llvm.builder import (
 from dunnock.compiler.llvm.module import Module
 
 VECTOR = 4  # The elements of the widest load or store.
-_ALIGNMENT = 16
+ALIGNMENT = 16  # The bytes of the widest load, to which shared memory is aligned.
 _SHARED = "addrspacecast (ptr addrspace(3) @shared to ptr)"
 # The shared memory that `reduce` needs at most: `VECTOR` doubles for each thread.
 REDUCTION_BYTES = VECTOR * THREADS * 8
@@ -43,7 +43,7 @@ class GpuBuilder(FunctionBuilder):
     def shared(self, element: Kind, count: int) -> Pointer:
         """Allocate shared memory, which is freed when the enclosing `scope` ends."""
         start = self.shared_in_use
-        self.shared_in_use += round_up(count * element.bits // 8, _ALIGNMENT)
+        self.shared_in_use += round_up(count * element.bits // 8, ALIGNMENT)
         self.shared_bytes = max(self.shared_bytes, self.shared_in_use)
         return (Pointer(Value(self, POINTER, _SHARED), BYTE) + start).to(element)
 
@@ -170,7 +170,7 @@ class GpuBuilder(FunctionBuilder):
 
 
 def _alignment(kind: Kind) -> int:
-    return min(kind.lanes * kind.bits // 8, _ALIGNMENT)
+    return min(kind.lanes * kind.bits // 8, ALIGNMENT)
 
 
 class GpuModule(Module):
@@ -199,7 +199,7 @@ class GpuModule(Module):
 
     def __str__(self) -> str:
         header = f'target triple = "{self.target.triple}"\n'
-        shared = f"@shared = external addrspace(3) global [0 x i8], align {_ALIGNMENT}\n"
+        shared = f"@shared = external addrspace(3) global [0 x i8], align {ALIGNMENT}\n"
         flushing = '"denormal-fp-math-f32"="preserve-sign"'
         attributes = f'attributes #0 = {{ convergent nounwind "no-builtins" {flushing} }}\n'
         return "\n".join([header, shared, *self._definitions, *self.declarations, attributes])

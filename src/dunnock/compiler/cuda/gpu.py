@@ -8,6 +8,7 @@ from dunnock.compiler.llvm.target import Target
 
 # Every block has this many threads, so that any two kernels can share a launch.
 THREADS, WARP = 256, 32
+WARPS = THREADS // WARP
 OLDEST_CAPABILITY, _FIRST_WITH_BFLOAT16 = 75, 80
 
 

@@ -150,3 +150,6 @@ class Sharding:
         size = self.size(rows)
         start = shard * size
         return Span(start, start + minimum(size, self.total(rows) - start))
+
+
+ONE_SHARD = Sharding(units=1, scaled=False, smallest=1)

@@ -11,8 +11,8 @@ from typing import Any
 from dunnock.compiler.cuda import splitting
 from dunnock.compiler.cuda.batch_tables import Shards
 from dunnock.compiler.cuda.builder import VECTOR
-from dunnock.compiler.cuda.gpu import THREADS, WARP, Gpu
-from dunnock.compiler.cuda.indices import Sharding, ceil_divide, ceil_pow2, floor_pow2
+from dunnock.compiler.cuda.gpu import THREADS, WARPS, Gpu
+from dunnock.compiler.cuda.indices import ONE_SHARD, Sharding, ceil_divide, ceil_pow2, floor_pow2
 from dunnock.compiler.cuda.routines.attention import AttentionSide
 from dunnock.compiler.cuda.routines.elements import kept_and_reduced, reductions
 from dunnock.compiler.cuda.routines.matmul import choose_tiling, spaces_of
@@ -27,7 +27,6 @@ from dunnock.graph.types import Rows, Steps
 
 # Code is generated before any batch is seen, so it is tuned for these sizes.
 _TYPICAL_SAMPLES, _TYPICAL_STEPS = 64, 2048
-_WHOLE = Sharding(1, False, 1)
 _SHORT_SUM = 32  # A dot product up to this long is computed by one thread.
 _FEW_IDS = 256  # A scatter with up to this many ids is a serial loop in each thread.
 # Limits on one thread's serial sum: for speed if SMs are idle, and for float32's accuracy always.
@@ -77,7 +76,7 @@ class JobFactory:
     def of(self, call: Call) -> Iterator[Job]:
         match kernel := call.kernel:
             case Unique():
-                yield Job(call, FirstOccurrences(kernel, frozenset()), _WHOLE)
+                yield Job(call, FirstOccurrences(kernel, frozenset()), ONE_SHARD)
             case Attention():
                 yield from map(self._attention, splitting.split_attention(call, kernel))
             case Matmul():
@@ -94,7 +93,7 @@ class JobFactory:
         assert isinstance(kernel, Attention)
         spare = 0 if self._one_block else 2 * self._gpu.enough_blocks
         for_keys = kernel.stores[0].access in kernel.keyed
-        return Job(call, AttentionSide(kernel, frozenset(), for_keys, spare), _WHOLE)
+        return Job(call, AttentionSide(kernel, frozenset(), for_keys, spare), ONE_SHARD)
 
     def _matmul(self, call: Call, nest: Matmul) -> Iterator[Job]:
         call, count = replace(call, kernel=nest), self._rows(call)
@@ -137,11 +136,11 @@ class JobFactory:
             yield from self._row_loop(call, nest)
             return
         scatter, count = Scatter(nest, frozenset(), owners=1), self._rows(call)
-        warps = THREADS // WARP * (1 if self._one_block else self._gpu.enough_blocks)
+        warps = WARPS * (1 if self._one_block else self._gpu.enough_blocks)
         table = call.written[0].type
         size = table.row_size * typical_rows(table.rows) // max(scatter.spaces()[2].per_row, 1)
         owners = min(floor_pow2(warps // scatter.warps(count)), ceil_pow2(size))
-        yield Job(call, replace(scatter, owners=owners), _WHOLE)
+        yield Job(call, replace(scatter, owners=owners), ONE_SHARD)
 
     def _row_loop(self, call: Call, nest: Map | Matmul, *, whole: bool = False) -> Iterator[Job]:
         kept, reduced = kept_and_reduced(nest)

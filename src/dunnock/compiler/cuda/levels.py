@@ -60,10 +60,10 @@ def in_phases(jobs: Sequence[Job], after: Mapping[Work, Sequence[Work]]) -> list
 
 
 def arrange(
-    after: Mapping[Work, Sequence[Work]], gpu: Gpu, is_stepwise: Iterable[TimeLoop] = ()
+    after: Mapping[Work, Sequence[Work]], gpu: Gpu, stepwise: Iterable[TimeLoop]
 ) -> list[Level]:
-    """`after` is from `dependences`. A stepwise loop has its own launches, so gets no tail."""
-    levels = _Levels(after, gpu, set(is_stepwise))
+    """`after` is from `dependences`. A `stepwise` loop has its own launches, so gets no tail."""
+    levels = _Levels(after, gpu, set(stepwise))
     for each in after:
         levels.add(each)
     levels.postpone()

@@ -24,7 +24,7 @@ _LONGEST_EPILOGUE = 512  # The epilogue is a separate loop, so costs the matmul 
 class _Int8Matmul(Contract):
     """An `IntegerContract` that a matmul computes, whose right operand is the weights."""
 
-    name = "level_product"
+    name = "int8_matmul"
     narrowed_to = "int8"
 
     def infer(self, left: Type, right: Type) -> Type:
@@ -50,7 +50,7 @@ class GpuPolicy(Policy):
 def _integer_product(node: Node) -> Node | None:
     if not isinstance(op := node.op, IntegerContract):
         return None
-    product = Node(level := _Int8Matmul(op.left, op.right, op.result), *node.inputs)
-    if column_letter(level, *node.inputs) and left_operand(product) == 0:
+    product = Node(matmul := _Int8Matmul(op.left, op.right, op.result), *node.inputs)
+    if column_letter(matmul, *node.inputs) and left_operand(product) == 0:
         return product
     return sum_of_products(op, *map(Tensor, node.inputs)).node

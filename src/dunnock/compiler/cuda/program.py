@@ -122,12 +122,13 @@ def compile_graph(graph: Graph, gpu: Gpu, *, distributed: bool = False) -> Compi
     graph, checks = lower(graph, policy)
     graph = with_queue_mode(graph)
     plan = make_plan(graph, Graph((), ()), policy)
-    builder = _Scheduler(plan, gpu)
+    scheduler = _Scheduler(plan, gpu)
     timed = [*plan.work, *plan.updates]
     parts = list(_between_all_reduces(timed)) if distributed else [(timed, {})]
-    segments = [LaunchList(builder.items([x for _, x in tasks]), sums) for tasks, sums in parts]
+    segments = [LaunchList(scheduler.items([x for _, x in tasks]), sums) for tasks, sums in parts]
     inputs, outputs = plan.arguments[: len(graph.inputs)], plan.arguments[len(graph.inputs) :]
-    return Compiled(graph, Program(segments, inputs, outputs, plan.fault, checks), builder.module)
+    program = Program(segments, inputs, outputs, plan.fault, checks)
+    return Compiled(graph, program, scheduler.module)
 
 
 def _between_all_reduces(timed: Sequence[Timed]) -> Iterator[tuple[list[Timed], dict[Buffer, str]]]:
@@ -184,8 +185,9 @@ class _Scheduler:
         assert not isinstance(task, CountedLoop)
         if isinstance(task, TimeLoop):
             return [task] if task.calls else []
-        notes_fault = any(buffer.leaf and buffer.leaf.op == LAST_FAULT for buffer in task.written)
-        guarded = id(task) in self._updates and not notes_fault
+        # A fault skips every update, except the one that records it for the next call.
+        records_fault = any(each.leaf and each.leaf.op == LAST_FAULT for each in task.written)
+        guarded = id(task) in self._updates and not records_fault
         return [replace(job, guarded=guarded) for job in JobFactory(self._gpu).of(task)]
 
     def _repeat(self, loop: TimeLoop) -> LaunchLoop:

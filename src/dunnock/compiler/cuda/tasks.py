@@ -10,7 +10,7 @@ from dunnock.compiler.buffers import StridedView
 from dunnock.compiler.cuda.batch_tables import TableBuffers
 from dunnock.compiler.cuda.builder import GpuBuilder
 from dunnock.compiler.cuda.chains import PRODUCT_ROWS, chain_sharding
-from dunnock.compiler.cuda.gpu import THREADS, WARP, Gpu
+from dunnock.compiler.cuda.gpu import WARPS, Gpu
 from dunnock.compiler.cuda.indices import Sharding, Span, div_mod, maximum
 from dunnock.compiler.cuda.jobs import Job, typical_rows
 from dunnock.compiler.cuda.routines.matmul import TiledMatmul, short_tile
@@ -90,7 +90,7 @@ class _Piece(NamedTuple):
 def side_by_side(code: GpuBuilder, count: int) -> Iterator[None]:
     """A scope for each of `count` independent jobs, so that small ones get different warps."""
     for number in range(count):
-        with code.scope(first_warp=number * (THREADS // WARP) // count):
+        with code.scope(first_warp=number * WARPS // count):
             yield
 
 
@@ -107,7 +107,7 @@ class PhasedCode:
     blocks_at_once = 2
 
     def _tiles(self, rows: Any) -> Any:
-        [first, *others] = (step for phase in self.phases for step in phase)
+        [first, *others] = (job for phase in self.phases for job in phase)
         return None if others else first.routine.tiles(rows)
 
     def blocks(self, rows: int) -> int:
@@ -135,8 +135,8 @@ class PhasedCode:
         for number, phase in enumerate(self.phases):
             if number:
                 code.barrier()
-            for _, step in zip(side_by_side(code, len(phase)), phase, strict=True):
-                step.emit(code, given, piece)
+            for _, job in zip(side_by_side(code, len(phase)), phase, strict=True):
+                job.emit(code, given, piece)
 
 
 def choose_sharding(jobs: Sequence[Job], gpu: Gpu) -> Sharding:
@@ -156,7 +156,7 @@ def task_of(
 ) -> Task:
     jobs = [job for phase in phases for job in phase]
 
-    def step(job: Job) -> JobCode:
+    def code_of(job: Job) -> JobCode:
         routine, cut = job.routine, job.routine.cut
         if not sharding:
             routine = routine.in_spans(cut.size(typical_rows(job.call.rows)))
@@ -173,7 +173,7 @@ def task_of(
         if job.guarded:
             arguments.append(Argument(fault))
         arguments += map(Argument, job.call.views, map(drift_of, job.call.kernel.accesses))
-    code = PhasedCode(tuple(tuple(map(step, phase)) for phase in phases), sharding)
+    code = PhasedCode(tuple(tuple(map(code_of, phase)) for phase in phases), sharding)
     first = jobs[0].call.rows
     title = "each block, on its own rows:" if sharding else "then the last block:"
     calls = [job.call for job in jobs]

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from dunnock.compiler.buffers import Buffer, StridedView
 from dunnock.compiler.cuda.batch_tables import FirstRows, RowCount, TableBuffers
-from dunnock.compiler.cuda.builder import VECTOR, GpuBuilder
+from dunnock.compiler.cuda.builder import ALIGNMENT, VECTOR, GpuBuilder
 from dunnock.compiler.cuda.gpu import THREADS, Gpu
-from dunnock.compiler.cuda.indices import Sharding, round_up
+from dunnock.compiler.cuda.indices import ONE_SHARD, round_up
 from dunnock.compiler.cuda.jobs import Job, JobFactory, aligned_slots
 from dunnock.compiler.cuda.levels import dependences, in_phases
 from dunnock.compiler.cuda.routines.elements import offset_by
@@ -26,7 +26,7 @@ from dunnock.compiler.cuda.routines.persistent_matvec import (
 from dunnock.compiler.cuda.routines.routine import Routine
 from dunnock.compiler.cuda.splitting import with_shared_axes_kept
 from dunnock.compiler.cuda.tasks import Argument, JobCode, Task, drift_of, side_by_side, widths_of
-from dunnock.compiler.kernels import RIGHT, SEGMENT, Access, Attention, Kernel, Matmul, Nest, Role
+from dunnock.compiler.kernels import RIGHT, SEGMENT, Attention, Kernel, Matmul, Nest, Role
 from dunnock.compiler.llvm.builder import INT32, STORED, Pointer, Value
 from dunnock.compiler.passes.lowered import Running
 from dunnock.compiler.plan import Call, TimeLoop
@@ -79,7 +79,7 @@ class _Operand(NamedTuple):
 @dataclass(frozen=True)
 class _LoopJob:
     routine: Routine[Any] | PersistentMatvec
-    places: tuple[_Operand, ...]
+    operands: tuple[_Operand, ...]
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,7 @@ class _PersistentLoop:
             self._loop(code, homes, lengths[order[block]], firsts[block])
 
     def _home(self, code: GpuBuilder, block: Value, row: _Row, address: Value) -> Value:
+        """The address of this block's row, which is copied to shared memory if it has room."""
         own = Pointer(address, STORED[row.dtype]) + block.convert("i64") * row.size
         if not row.in_shared:
             return own.address
@@ -110,34 +111,35 @@ class _PersistentLoop:
         return near.address
 
     def _loop(self, code: GpuBuilder, homes: Sequence[Value], length: Value, first: Value) -> None:
-        def pointer(place: _Operand, time: Value | None = None) -> Pointer:
-            start = offset_by(Pointer(homes[place.argument], STORED[place.dtype]), place.offset)
-            return start + time.convert("i64") * place.drift if time and place.drift else start
+        def pointer(operand: _Operand, time: Value | None = None) -> Pointer:
+            home = Pointer(homes[operand.argument], STORED[operand.dtype])
+            start, drift = offset_by(home, operand.offset), operand.drift
+            return start + time.convert("i64") * drift if time and drift else start
 
-        steps = [step for phase in self.phases for step in phase]
+        jobs = [job for phase in self.phases for job in phase]
         weights: dict[_LoopJob, list[Weights]] = {
-            step: step.routine.load_weights(code, [pointer(x).address for x in step.places])
-            for step in steps
-            if isinstance(step.routine, PersistentMatvec)
+            job: job.routine.load_weights(code, [pointer(x).address for x in job.operands])
+            for job in jobs
+            if isinstance(job.routine, PersistentMatvec)
         }
-        ahead = dict.fromkeys(x for step in steps for x in step.places if x.prefetched)
+        ahead = dict.fromkeys(x for job in jobs for x in job.operands if x.prefetched)
         code.barrier()
         for time in map(code.index, code.range(0, length)):
-            for place in ahead:  # Steps are serial, so only prefetching hides the loads' latency.
-                index = code.thread * (_SECTOR_BYTES // ITEM_BYTES[place.dtype])
-                with code.when((index < place.prefetched) & (time + _PREFETCHED_STEPS < length)):
-                    row = first.convert("i64") * abs(place.drift)
-                    code.prefetch(pointer(place, time + _PREFETCHED_STEPS) + row + index)
+            for operand in ahead:  # Steps are serial, so only prefetching hides a load's latency.
+                index = code.thread * (_SECTOR_BYTES // ITEM_BYTES[operand.dtype])
+                with code.when((index < operand.prefetched) & (time + _PREFETCHED_STEPS < length)):
+                    row = first.convert("i64") * abs(operand.drift)
+                    code.prefetch(pointer(operand, time + _PREFETCHED_STEPS) + row + index)
             for phase in self.phases:
-                plain = [step for step in phase if step not in weights]
-                for _, step in zip(side_by_side(code, len(plain)), plain, strict=True):
-                    assert isinstance(step.routine, Routine)
-                    operands = (pointer(place, time).address for place in step.places)
-                    JobCode(step.routine).emit(code, operands)
-                for step in (each for each in phase if each in weights):
-                    assert isinstance(step.routine, PersistentMatvec)
-                    addresses = [pointer(place, time).address for place in step.places]
-                    step.routine.emit(code, addresses, weights[step])
+                plain = [job for job in phase if job not in weights]
+                for _, job in zip(side_by_side(code, len(plain)), plain, strict=True):
+                    assert isinstance(job.routine, Routine)
+                    operands = (pointer(operand, time).address for operand in job.operands)
+                    JobCode(job.routine).emit(code, operands)
+                for job in (each for each in phase if each in weights):
+                    assert isinstance(job.routine, PersistentMatvec)
+                    addresses = [pointer(operand, time).address for operand in job.operands]
+                    job.routine.emit(code, addresses, weights[job])
                 code.barrier()
 
 
@@ -158,16 +160,16 @@ def persistent_loop(loop: TimeLoop, tables: TableBuffers, gpu: Gpu) -> Task:
     room = gpu.shared_bytes - max(job.routine.shared_bytes for job in jobs)
     rows = []
     for buffer in sorted(own, key=lambda each: each.row_bytes):
-        size, type = round_up(buffer.row_bytes, 16), buffer.type
+        size, type = round_up(buffer.row_bytes, ALIGNMENT), buffer.type
         is_given = not isinstance(type.rows, Running)
         rows.append(_Row(numbers[buffer], type.dtype, type.row_size, size <= room, is_given))
         room -= size if size <= room else 0
     pending = [job for job in jobs if isinstance(job.routine, _PendingMatvec)]
     matvecs, registers = _place_weights(pending, room)
 
-    def step(job: Job) -> _LoopJob:
+    def code_of(job: Job) -> _LoopJob:
         kernel = _for_one_row(job.call.kernel)
-        places = (
+        operands = (
             _Operand(
                 numbers[view.buffer], x.dtype, view.offset, drift_of(x), _prefetched(job, slot)
             )
@@ -176,9 +178,9 @@ def persistent_loop(loop: TimeLoop, tables: TableBuffers, gpu: Gpu) -> Task:
         routine = matvecs.get(job) or replace(job.routine, kernel=kernel)
         if isinstance(routine, Routine):
             routine = routine.in_spans(routine.cut.per_row)
-        return _LoopJob(routine, tuple(places))
+        return _LoopJob(routine, tuple(operands))
 
-    phases = tuple(tuple(map(step, phase)) for phase in in_phases(jobs, dependences(jobs)))
+    phases = tuple(tuple(map(code_of, phase)) for phase in in_phases(jobs, dependences(jobs)))
     code = _PersistentLoop(phases, tuple(rows), 2 if registers <= _FEW_REGISTERS else 1)
     arguments, calls = [*map(Argument, views)], [job.call for job in jobs]
     return Task(code, loop.layout.samples, arguments, calls, widths_of(jobs), str(loop))
@@ -196,7 +198,7 @@ def _jobs(call: Call, gpu: Gpu) -> Iterator[Job]:
         nest = with_shared_axes_kept(call.kernel)
         if is_row_times_matrix(_for_one_row(nest)):
             routine = _PendingMatvec(_for_one_row(nest), aligned_slots(call))
-            return iter([Job(call, routine, Sharding(1, False, 1))])
+            return iter([Job(call, routine, ONE_SHARD)])
     return JobFactory(gpu, one_block=True).of(call)
 
 
@@ -232,7 +234,7 @@ def _for_one_row(kernel: Any) -> Any:
 def _prefetched(job: Job, slot: int) -> int:
     """How many elements to prefetch: those that one step reads of a whole-sequence input."""
     kernel = job.call.kernel
-    access: Access = kernel.accesses[slot]
+    access = kernel.accesses[slot]
     if not drift_of(access) or any(store.access == slot for store in kernel.stores):
         return 0
     assert isinstance(kernel, Nest)

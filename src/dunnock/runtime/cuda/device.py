@@ -73,11 +73,11 @@ class Device:
             getattr(self.driver, function)(value)
 
     def allocate(self, size: int) -> Handle:
-        for collected in (False, True):
+        for is_retry in (False, True):
+            if is_retry:
+                gc.collect()  # Models that were dropped may hold memory, through their cycles.
             with contextlib.suppress(MemoryError):
                 return self.create("cuMemAlloc_v2", "cuMemFree_v2", max(size, 1))
-            if not collected:
-                gc.collect()  # Models that were dropped may hold memory, through their cycles.
         with self:
             total = ctypes.c_size_t()
             free = self.driver.result_of(

@@ -27,7 +27,7 @@ from dunnock.system.locks import new_lock
 from dunnock.system.resources import require_memory
 
 _MOST_QUEUED, _QUEUED_BYTES = 32, 2**26  # Pinned memory is scarce, so fewer large batches queue.
-_LARGER_PARTS = 8  # A large data set goes in chunks this much larger than on a CPU.
+_CHUNK_FACTOR = 8  # A large data set goes in chunks this much larger than on a CPU.
 
 
 @dataclass
@@ -52,7 +52,7 @@ class CudaExecutable(Executable):
         self._versions = versions_of(leaf for leaf, _ in graph.updates)
         self._idle: list[_Staging] = []
         self._lock = new_lock()  # A call's copies and launch go into the stream together.
-        scratch = self.workspace.row_bytes // (4 * _LARGER_PARTS)
+        scratch = self.workspace.row_bytes // (4 * _CHUNK_FACTOR)
         self.elements_per_row = scratch + row_elements(graph.inputs + graph.outputs)
 
     def _run(self, batch: Batch, arguments: Sequence[Array]) -> list[Array]:
@@ -62,19 +62,19 @@ class CudaExecutable(Executable):
     def start(
         self, batch: Batch, arguments: Sequence[Array], behind: QueuedCall | None
     ) -> CudaCall:
-        order = QueueMode.FIRST
+        mode = QueueMode.FIRST
         if isinstance(behind, CudaCall) and behind.executable is self:
-            order = QueueMode.BEHIND
+            mode = QueueMode.BEHIND
         elif isinstance(behind, CudaCall) and not behind.succeeds():
-            order = QueueMode.CANCELLED  # It can't see another executable's fault on the GPU.
-        return self.access.run(lambda: self._start(batch, arguments, order))
+            mode = QueueMode.CANCELLED  # It can't see another executable's fault on the GPU.
+        return self.access.run(lambda: self._start(batch, arguments, mode))
 
-    def _start(self, batch: Batch, arguments: Sequence[Array], order: QueueMode) -> CudaCall:
+    def _start(self, batch: Batch, arguments: Sequence[Array], mode: QueueMode) -> CudaCall:
         device, cuda = self.device, self.device.driver
         with self._lock, device:
             for version in self._versions:
                 version.array[...] += 1
-            call = self.send(batch, arguments, order)
+            call = self.send(batch, arguments, mode)
             graphs, staging = call.binding.graphs, call.staging
             for segment, graph in zip(self.program.segments, graphs.segments, strict=True):
                 if graph:
@@ -87,7 +87,7 @@ class CudaExecutable(Executable):
             cuda.cuEventRecord(staging.event.value, device.stream)
         return call
 
-    def send(self, batch: Batch, arguments: Sequence[Array], order: QueueMode) -> CudaCall:
+    def send(self, batch: Batch, arguments: Sequence[Array], mode: QueueMode) -> CudaCall:
         """Queue the copy of a call's inputs."""
         binding = self.workspace.bind(batch)
         call = CudaCall(self, batch, binding, self._staging(binding.graphs.layout.host_bytes))
@@ -98,7 +98,7 @@ class CudaExecutable(Executable):
             place = call.array(buffer)
             require(array.shape == place.shape, "An array changed its shape in use.")
             place[...] = array
-        call.array(self.program.inputs[-1])[...] = order
+        call.array(self.program.inputs[-1])[...] = mode
         for buffer, evaluate in self.workspace.per_call.items():
             values = np.asarray(evaluate(batch))
             call.array(buffer, values.shape)[...] = values
@@ -117,6 +117,7 @@ class CudaExecutable(Executable):
     def _all_reduce(
         self, batch: DistributedBatch, partials: Mapping[Buffer, str], addresses: dict[Buffer, int]
     ) -> None:
+        """Combine the ranks' partial results on the host, in one message for each dtype and op."""
         for kind in dict.fromkeys((x.type.dtype, combine) for x, combine in partials.items()):
             alike = [x for x, combine in partials.items() if (x.type.dtype, combine) == kind]
             alike = [x for x in alike if x in addresses]
@@ -134,12 +135,8 @@ class CudaCall(QueuedCall):
     def __init__(
         self, executable: CudaExecutable, batch: Batch, binding: BatchBinding, staging: _Staging
     ) -> None:
-        self.executable, self.batch, self.binding, self.staging = (
-            executable,
-            batch,
-            binding,
-            staging,
-        )
+        self.executable, self.batch = executable, batch
+        self.binding, self.staging = binding, staging
         self.room = max(min(_QUEUED_BYTES // staging.block.size, _MOST_QUEUED), 2)
         self._fault: int | None = None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,6 @@ from dunnock.compiler.canonical import Parameter
 from dunnock.compiler.cuda.batch_tables import PersistentScalar, RowCount, TimeSlots
 from dunnock.compiler.cuda.indices import MOST_INDICES, ceil_pow2, floor_pow2, round_up
 from dunnock.graph.batch import Batch
-from dunnock.graph.node import Op
 from dunnock.graph.types import Array, Rows
 from dunnock.ops.leaves import Constant, Variable
 from dunnock.runtime.cuda.code import LoadedProgram
@@ -55,7 +55,7 @@ class Workspace:
         self._returned = [program.fault, *program.outputs]
         self._scratch = {x: lives[x] for x in lives if not x.leaf and x not in self._returned}
         self._bound: dict[Buffer, int] = {}
-        self._counts: dict[Buffer, Op] = {}
+        self._counts: dict[Buffer, RowCount] = {}
         self.per_call: dict[Buffer, Callable[[Batch], Array]] = {}
         constants: dict[Buffer, Array] = {}
         for buffer in (each for each in lives if each not in program.inputs):
@@ -73,10 +73,10 @@ class Workspace:
 
         self._sent = [*self._counts, *self.per_call, *program.inputs]
         used = [each.type.rows for each in (*lives, *self._sent, *self._returned)]
-        used += [op.rows for op in self._counts.values() if isinstance(op, RowCount)]
+        used += [op.rows for op in self._counts.values()]
         self._rows = list(dict.fromkeys(filter(None, map(counted_rows, used))))
         self._arena: tuple[Handle | None, int] = None, 0
-        self._graphs: BoundedCache[int, CudaGraphs] = BoundedCache(_MOST_GRAPHS)
+        self._graphs: deque[CudaGraphs] = deque(maxlen=_MOST_GRAPHS)
         self._bindings: BoundedCache[tuple[int, ...], BatchBinding] = BoundedCache()
 
     def _bind_constants(self, constants: dict[Buffer, Array]) -> None:
@@ -114,7 +114,7 @@ class Workspace:
                     f"{count:,}. Use a smaller batch."
                 )
         wanted = {rows: max(size, 1) for rows, size in sizes.items()}
-        fitting = (x for x in self._graphs.values() if x.layout.capacity.holds(wanted, _SLACK))
+        fitting = (x for x in self._graphs if x.layout.capacity.holds(wanted, _SLACK))
         graphs = next(fitting, None) or self._new_graphs(wanted)
         layout, offsets = graphs.layout, graphs.layout.offsets
         sent, returned = (
@@ -137,7 +137,7 @@ class Workspace:
             self._arena = self._device.allocate(layout.bytes), layout.bytes
         assert self._arena[0]
         graphs = CudaGraphs(self._device, self._code, layout, self._arena[0], self._bound)
-        self._graphs[id(graphs)] = graphs
+        self._graphs.append(graphs)
         return graphs
 
     def _layout(self, sizes: dict[Rows, int], rounded: Callable[[int], int]) -> MemoryLayout:

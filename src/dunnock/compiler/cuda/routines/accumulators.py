@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dunnock.compiler.cuda.builder import VECTOR, GpuBuilder
-from dunnock.compiler.cuda.gpu import THREADS, WARP
+from dunnock.compiler.cuda.gpu import THREADS, WARP, WARPS
 from dunnock.compiler.cuda.indices import div_mod
 from dunnock.compiler.cuda.routines.elements import multiply_add
 from dunnock.compiler.llvm.builder import INT32, Index, Kind, Pointer, Value
@@ -79,7 +79,7 @@ class RegisterTile:
 
 
 class TensorCores:
-    """Each warp has some 16 x 8 blocks of the sums, and round_trips its operands to bfloat16.
+    """Each warp has some 16 x 8 blocks of the sums, and rounds its operands to bfloat16.
 
     In `mma.m16n8k16`, a lane is a `group` and a `member` of it. Of the sums it has the rows
     `group` and `group + 8`, at the columns `2 * member` and the next. Of the operands it has those
@@ -89,7 +89,7 @@ class TensorCores:
     def __init__(self, code: GpuBuilder, kind: Kind, height: int, width: int, step: int) -> None:
         self._code, self._step, self._kind = code, step, kind
         down = min(height // 16, 4 if width > 32 else 8)
-        across = THREADS // WARP // down
+        across = WARPS // down
         warp, lane = div_mod(code.thread, WARP)
         self._group, self._member = div_mod(lane, 4)
         band, strip = div_mod(warp, across)

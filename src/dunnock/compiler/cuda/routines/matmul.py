@@ -51,7 +51,8 @@ _SHAPES = (
 _LONGEST_SUM = 4096  # A longer serial sum would lose accuracy in float32.
 # In cycles: a load's latency, and the fixed cost of adding up split-K's partial results.
 _LATENCY, _SECOND_PASS = 600, 4000
-_MULTIPLY_ADDS_PER_CYCLE, _ROUNDED_PER_CYCLE, _COPIES_PER_CYCLE = 100, 200, 5
+# What an SM does in a cycle: multiply-adds in float32 and in bfloat16, and copies to shared memory.
+_FLOAT_RATE, _BFLOAT16_RATE, _COPY_RATE = 100, 200, 5
 
 
 def spaces_of(nest: Matmul) -> list[Space]:
@@ -242,7 +243,7 @@ def _candidates(
     nest: Matmul, aligned: frozenset[int], count: int, gpu: Gpu, may_split_k: bool
 ) -> Iterator[tuple[float, TiledMatmul, Sharding]]:
     _, rows, _, depth = spaces_of(nest)
-    rate = _ROUNDED_PER_CYCLE if nest.narrowed_to == "bfloat16" else _MULTIPLY_ADDS_PER_CYCLE
+    rate = _BFLOAT16_RATE if nest.narrowed_to == "bfloat16" else _FLOAT_RATE
     for height, width in _SHAPES:
         step = _step(nest, height, width)
         if not _fits(nest, height, width, step):
@@ -250,7 +251,7 @@ def _candidates(
         whole = TiledMatmul(nest, aligned, height, width, step)
         split = TiledMatmul(nest, aligned, height, width, step, split_k=True)
         tiles, steps = split.tiles(count), ceil_divide(depth.size(count), step)
-        work = step * (height * width / rate + (height + width) / _COPIES_PER_CYCLE)
+        work = step * (height * width / rate + (height + width) / _COPY_RATE)
         cycles = functools.partial(_cycles, gpu, tiles, steps, work)
         if not may_split_k or (not depth.scaled and depth.per_row <= _LONGEST_SUM):
             yield cycles(1), whole, Sharding(rows.per_row, rows.scaled, height)

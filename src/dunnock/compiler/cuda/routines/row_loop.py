@@ -68,6 +68,7 @@ class RowLoop(Routine[Map | Matmul]):
 
     def in_spans(self, indices: int) -> RowLoop:
         kept, reduced = self.typical
+        # A span's ends can cut a vector only if vectors run along the axes that blocks divide.
         whole_vectors = indices % VECTOR == 0 or self.split_k != self._runs_along_sum
         typical = (kept, indices) if self.split_k else (indices, reduced)
         return dataclasses.replace(self, typical=typical, in_vectors=whole_vectors)

@@ -5,13 +5,12 @@ Every warp reads all the ids, 32 at a time, and picks out its own. Its lanes are
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dunnock.compiler.cuda.builder import GpuBuilder
-from dunnock.compiler.cuda.gpu import THREADS, WARP
+from dunnock.compiler.cuda.gpu import WARP, WARPS
 from dunnock.compiler.cuda.indices import Space, Span, ceil_divide, div_mod, minimum
 from dunnock.compiler.cuda.routines.elements import ONE, Elements
 from dunnock.compiler.cuda.routines.routine import Routine
@@ -20,8 +19,7 @@ from dunnock.compiler.kernels import Lookup, Map, identity
 from dunnock.compiler.llvm.builder import STORED, Index, Value
 from dunnock.compiler.llvm.functions import combine
 
-_WARPS = THREADS // WARP
-_AT_ONCE = 4  # So many values are loaded before any is added, so that their latencies overlap.
+_AT_ONCE = 4  # Values that are loaded before any is added, so that their latencies overlap.
 
 
 @dataclass(frozen=True)
@@ -50,13 +48,13 @@ class Scatter(Routine[Map]):
         return tables.size(rows) * (ceil_divide(columns.per_row, WARP) * self.owners)
 
     def tiles(self, rows: Any) -> Any:
-        return ceil_divide(self.warps(rows), _WARPS)
+        return ceil_divide(self.warps(rows), WARPS)
 
     def emit(
         self, code: GpuBuilder, addresses: Sequence[Value], rows: Index, tile: Index, span: Span
     ) -> None:
         warp, lane = div_mod(code.thread, WARP)
-        warp += tile * _WARPS
+        warp += tile * WARPS
         with code.when(warp < self.warps(rows)):
             self._own_rows(Elements(code, self.kernel, self.aligned, addresses), rows, warp, lane)
 
@@ -65,7 +63,7 @@ class Scatter(Routine[Map]):
         code, [store], lookup = elements.code, self.kernel.stores, self._lookup
         (tables, ids, columns), how = self.spaces(), str(store.combine)
         rest, owner = div_mod(warp, self.owners)
-        table, strip = div_mod(rest, math.ceil(columns.per_row / WARP))
+        table, strip = div_mod(rest, ceil_divide(columns.per_row, WARP))
         column, count = lane + strip * WARP, code.index(ids.size(rows))
         at = tables.position(table) | columns.position(minimum(column, columns.per_row - 1))
         dtype = self.kernel.terms[store.term].dtype
