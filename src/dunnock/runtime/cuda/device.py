@@ -18,6 +18,7 @@ from dunnock.system.resources import require_memory
 # Values of CUdevice_attribute.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: don't wait for other libraries' default stream.
+_NO_TIMING = 2  # CU_EVENT_DISABLE_TIMING, which makes an event cheaper.
 
 
 class Handle:
@@ -72,11 +73,11 @@ class Device:
             getattr(self.driver, function)(value)
 
     def allocate(self, size: int) -> Handle:
-        for collected in (False, True):
+        for is_retry in (False, True):
+            if is_retry:
+                gc.collect()  # Models that were dropped may hold memory, through their cycles.
             with contextlib.suppress(MemoryError):
                 return self.create("cuMemAlloc_v2", "cuMemFree_v2", max(size, 1))
-            if not collected:
-                gc.collect()  # Models that were dropped may hold memory, through their cycles.
         with self:
             total = ctypes.c_size_t()
             free = self.driver.result_of(
@@ -87,6 +88,9 @@ class Device:
             f"free of {total.value / 2**30:,.2f}. Use a smaller batch or model."
         )
 
+    def event(self, *, timed: bool) -> Handle:
+        return self.create("cuEventCreate", "cuEventDestroy_v2", 0 if timed else _NO_TIMING)
+
     def pinned(self, size: int) -> Array:
         """Page-locked host memory, for asynchronous copies."""
         require_memory(size)
@@ -96,12 +100,13 @@ class Device:
         return np.frombuffer(buffer, np.uint8)
 
     def upload(self, address: int, array: Array) -> None:
-        """The array may be reused at once: the driver stages pageable memory before it returns."""
+        """Waits, since the driver doesn't promise to have read the array when its call returns."""
         if array.size:
             with self:
                 self.driver.cuMemcpyHtoDAsync_v2(
                     address, array.ctypes.data, array.nbytes, self.stream
                 )
+                self.driver.cuStreamSynchronize(self.stream)
 
     def download(self, array: Array, address: int) -> Array:
         """Waits for all that is queued."""
