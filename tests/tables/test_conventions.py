@@ -4,6 +4,7 @@ import datetime
 import decimal
 import gzip
 import warnings
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -223,6 +224,35 @@ def test_a_workbooks_errors_and_merged_cells_are_not_gaps(tmp_path):
         for read in (table.columns["b"].numbers, lambda: table.columns["b"].matched(["1"])):
             with pytest.raises(ValueError, match="row 2: '#DIV/0!'"):
                 read()
+
+
+@pytest.mark.parametrize(("error", "shown"), [("#DIV/0!", "#DIV/0!"), ("Err:502", "#ERROR!")])
+def test_an_opendocument_sheets_errors_are_not_gaps(tmp_path, error, shown):
+    text = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    number = '<table:table-cell office:value-type="float" office:value="3"/>'
+    failed = (
+        '<table:table-cell office:value-type="string" office:string-value="" '
+        f'calcext:value-type="error"><text:p>{error}</text:p></table:table-cell>'
+    )
+    rows = [text.format("a") + text.format("b"), "<table:table-cell/>" + number, number + failed]
+    body = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    with zipfile.ZipFile(path := tmp_path / "t.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="Data">{body}</table:table>')
+    with opened(path, ["a"], Options()) as table:
+        np.testing.assert_array_equal(table.columns["a"].numbers(), [np.nan, 3])
+        for read in (table.columns["b"].numbers, lambda: table.columns["b"].matched(["3"])):
+            with pytest.raises(ValueError, match=f"row 2: '{shown}'"):
+                read()
+    with opened(path, ["a"], Options(), Conventions(edition=Edition.SECOND)) as table:
+        np.testing.assert_array_equal(table.columns["b"].numbers(), [3, np.nan])
+
+
+def test_a_number_for_gaps_is_found_in_float32():
+    frame = pd.DataFrame({"a": np.array([1.5, 999.9], "float32")})
+    with opened(frame, ["a"], Options.of("999.9")) as table:
+        np.testing.assert_array_equal(table.columns["a"].numbers(), [1.5, np.nan])
 
 
 @pytest.mark.parametrize(("edition", "count"), [(Edition.FIRST, 5), (Edition.SECOND, 4)])

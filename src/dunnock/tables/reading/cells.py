@@ -15,6 +15,10 @@ import numpy as np
 from dunnock.graph.types import Array
 
 TEXT = np.dtypes.StringDType()  # A short cell takes 16 bytes, a quarter of a Python string's.
+# What a spreadsheet shows for a formula that failed, in lower case. #N/A marks a gap instead.
+ERRORS = frozenset(
+    ("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!", "#error!")
+)
 _ROWS_AT_ONCE = 2**16
 
 

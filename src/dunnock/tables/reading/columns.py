@@ -13,7 +13,7 @@ import numpy as np
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import Array
 from dunnock.tables.matching import find, label_key, spelling_key, tidied, words_in
-from dunnock.tables.reading.cells import TEXT, Cells, Grid
+from dunnock.tables.reading.cells import ERRORS, TEXT, Cells, Grid
 from dunnock.tables.reading.conventions import Edition, Notation, Options
 from dunnock.tables.reading.dates import Moments, moments_in
 from dunnock.tables.reading.labels import Labels, as_meant, by_value
@@ -22,7 +22,6 @@ from dunnock.tables.wording import counted, warn
 
 _GAPS = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"))
 _GAPS_IN_NUMBERS = _GAPS | {"none", "-", "nat"}  # As labels, these can mean something.
-_ERRORS = frozenset(("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!"))
 _ABBREVIATION = re.compile(r"(?!YES$|TRUE$|FALSE$)[A-Z]{2,5}")
 _WHOLE_WITH_POINT = re.compile(r"^(-?\d+)[.,]0$")
 _DATE_NAME = re.compile(r"\b(date|datum)\b|^day$")
@@ -134,9 +133,8 @@ class Column:
             elif places[number] < 0:
                 value = exact_value(name, self._label_mark) if numbered else None
                 places[number] = numbered.get(value, -2)
-        if self._current and (
-            errors := [n for n, x in enumerate(names) if x.lower() in _ERRORS - gaps]
-        ):
+        errors = [n for n, name in enumerate(names) if name.lower() in ERRORS - gaps]
+        if errors and self._current:
             self.refuse(
                 np.isin(self.spellings.codes, errors),
                 "is a spreadsheet's error. Correct the cell, or name it with the `missing` option",
@@ -158,7 +156,7 @@ class Column:
         others = set(self._sample(self._filled & ~is_number))
         codes = sum(
             any(map(str.isdigit, text))
-            and not (amount_and_unit(text.lstrip("<>=~≈ ")) or text.lower() in _ERRORS)
+            and not (amount_and_unit(text.lstrip("<>=~≈ ")) or text.lower() in ERRORS)
             for text in others
         )
         enough = codes >= _FEWEST_CODES and 2 * codes > len(others)
@@ -203,7 +201,10 @@ class Column:
         if typed is not None:
             if text is None:
                 filled &= ~np.isnan(typed)
-            filled &= ~np.isin(typed, self._numbers_for_gaps)
+            # A float32 column holds 999.9 rounded, so compare in its type, unlike earlier editions.
+            compared = typed if self._current else typed.astype(float)
+            for number in self._numbers_for_gaps:
+                filled &= compared != number
         return filled
 
     @property

@@ -11,7 +11,6 @@ import gzip
 import io
 import itertools
 import json
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ import numpy as np
 from dunnock.graph.types import Array
 from dunnock.system.extras import optional
 from dunnock.tables.matching import find, name_key
-from dunnock.tables.reading.cells import TEXT, Cells, Grid, joined, spelled
+from dunnock.tables.reading.cells import ERRORS, TEXT, Cells, Grid, joined, spelled
 from dunnock.tables.reading.conventions import Conventions, Edition, Options
 from dunnock.tables.reading.numbers import exact_value
 from dunnock.tables.wording import counted, listed, warn
@@ -110,10 +109,13 @@ def _holds_rows(row: Row, above: Row, separator: str) -> bool:
 
 def from_workbook(path: Path, request: Request) -> Grid:
     calamine = optional("python_calamine", extra="tables")
+    # Earlier editions read an error, and the rest of a merged cell, as empty.
+    current = request.trained.edition == Edition.CURRENT
+    merged = current and path.suffix.lower() != ".ods"  # Calamine can't find those of an .ods.
     try:
         with calamine.CalamineWorkbook.from_path(path) as book:
             sheets = {
-                each.name: book.get_sheet_by_name(each.name)
+                each.name: book.get_sheet_by_name(each.name, load_merged_cells=merged)
                 for each in book.sheets_metadata
                 if each.typ == calamine.SheetTypeEnum.WorkSheet
             }
@@ -121,31 +123,30 @@ def from_workbook(path: Path, request: Request) -> Grid:
         raise ValueError(f"Can't read {path} as a workbook: {error}.") from None
     tops = {name: sheet.to_python(nrows=_HEADER_WITHIN) for name, sheet in sheets.items()}
     sheet = sheets[_sheet_of(tops, request)]
-    rows = sheet.to_python()
-    if request.trained.edition == Edition.CURRENT and any("" in row for row in rows):
-        _fill_false_gaps(rows, sheet, path)
-    body = _DataRows(([_as_typed(cell) for cell in row] for row in rows), request)
+    rows = sheet.to_python(preserve_errors=current)
+    if merged and rows:
+        _fill_merged_cells(rows, sheet)
+    body = _DataRows(([_cell_value(cell, calamine) for cell in row] for row in rows), request)
     columns = list(zip(*body, strict=True)) or [()] * len(body.names)
     return body.grid([Cells.of(values) for values in columns])
 
 
-def _fill_false_gaps(rows: list[Row], sheet: Any, path: Path) -> None:
-    """Calamine gives an error such as #DIV/0! as an empty cell, and so the rest of a merged one."""
+def _fill_merged_cells(rows: list[Row], sheet: Any) -> None:
+    """A cell that is merged down a column holds its value only in its first row."""
     top, left = sheet.start
-    if path.suffix.lower() in (".xlsx", ".xlsm"):
-        openpyxl = optional("openpyxl", extra="tables")
-        # It warns of every feature of a workbook that it couldn't save again.
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            area = top + 1, top + len(rows), left + 1, left + len(rows[0])
-            for row, cells in zip(rows, book[sheet.name].iter_rows(*area), strict=False):
-                for place, cell in enumerate(cells):
-                    if cell.data_type == "e":
-                        row[place] = cell.value
-    for (first, column), (last, last_column) in sheet.merged_cell_ranges or ():
+    for (first, column), (last, last_column) in sheet.merged_cell_ranges:
         if column == last_column and first > top and 0 <= column - left < len(rows[0]):
             for row in rows[first - top + 1 : last - top + 1]:
                 row[column - left] = rows[first - top][column - left]
+
+
+def _cell_value(cell: Any, calamine: Any) -> Any:
+    if isinstance(cell, calamine.CellError):
+        # LibreOffice has errors of its own, such as Err:502, and translates the usual ones.
+        return cell.value if cell.value.lower() in {*ERRORS, "#n/a"} else "#ERROR!"
+    # A workbook holds every number as a float, and 12 is not the name "12.0".
+    is_whole = isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53
+    return int(cell) if is_whole else cell
 
 
 class _DataRows:
@@ -261,13 +262,6 @@ def _sheet_of(sheets: dict[str, list[Row]], request: Request) -> str:
             "option."
         )
     return best[0]
-
-
-def _as_typed(cell: Any) -> Any:
-    """A workbook holds every number as a float, and 12 is not the name "12.0"."""
-    return (
-        int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53 else cell
-    )
 
 
 def _warn_of_rows_above(rows: Sequence[Row], names: Sequence[str]) -> None:
