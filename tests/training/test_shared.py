@@ -81,6 +81,40 @@ def test_shared_values_go_through_validation_accumulation_and_checkpoints(data, 
         dn.Trainer(field(), loss, dn.optim.adam()).fit(x, y | {"weight": 3}, epochs=2, **options)
 
 
+@pytest.mark.parametrize("samples", [3, 12])  # The first is also the number of shared rows.
+def test_sample_weights_leave_out_the_terms_of_shared_rows(data, samples, rng):
+    (x, y), model, weights = data, field(), rng.uniform(2, 3, samples)
+    x, y = x | {"inside": x["inside"][:samples]}, y | {"slope": y["slope"][:samples]}
+    output = by_hand(model.get_weights(), x["inside"], x["edge"].array)
+    terms = loss(output, y | {"edge": y["edge"].array})
+    means = {"inside": (terms["inside"] * weights).mean(), "edge": terms["edge"].mean()}
+    expected = {"loss": sum(means.values())} | means
+    trainer = dn.Trainer(model, loss, dn.optim.sgd(0.0))
+    assert trainer.evaluate(x, y, sample_weight=weights, batch_size=5) == pytest.approx(expected)
+    history = trainer.fit(x, y, sample_weight=weights, batch_size=3, progress=False)
+    assert {name: each[0] for name, each in history.items()} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        (lambda terms: terms["edge"], "weights would have no effect"),
+        (lambda terms: terms | {"inside": terms["inside"].mean()}, "not their mean"),
+    ],
+)
+def test_sample_weights_are_never_ignored(data, part, message):
+    objective = dn.Objective(field(), lambda output, target: part(loss(output, target)))
+    with pytest.raises(dn.ShapeError, match=message):
+        objective.value(*data, sample_weight=np.ones(12))
+
+
+def test_a_python_integer_is_a_float_in_fit_too(rng):
+    x, model = rng.standard_normal((4, 2)), dn.Model(nn.Dense(2), dn.Input(2), backend="numpy")
+    trainer = dn.Trainer(model, lambda output, t: 2 ** -t["k"] * output**2, dn.optim.sgd(0.0))
+    found = trainer.fit(x, {"k": 2}, progress=False)["loss"]
+    assert found == pytest.approx([(model.predict(x) ** 2).mean() / 4], rel=1e-5)
+
+
 def test_changing_a_number_traces_nothing_and_stays_native(rng, monkeypatch):
     x, traces = rng.standard_normal((4, 2)).astype("float32"), []
 

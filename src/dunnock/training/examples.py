@@ -6,7 +6,7 @@ import enum
 import itertools
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ class Examples:
     inputs: Sequence[Tensor]
     target: Any
     sample_weight: Tensor | None
-    vectors: dict[str, Tensor] = field(default_factory=dict)
+    vectors: dict[str, Tensor]
 
 
 class Fit(enum.IntEnum):
@@ -62,6 +62,13 @@ def _is_number(value: Any) -> bool:
 def _shared_array(shared: Shared, name: str) -> Array:
     """A Python integer is a float here, so that a coefficient that starts at 0 has one type."""
     return as_numbers(float(shared.array) if type(shared.array) is int else shared.array, name)
+
+
+def _as_given(field: Field, data: Data) -> Data | Shared:
+    """`data` in a form that gets this field again, even if it was read from a Python integer."""
+    if field.type.rows:
+        return data
+    return Shared(data if field.type.shape else np.asarray(data, field.type.dtype))
 
 
 def _kind(data: Data | Shared) -> Hashable:
@@ -144,9 +151,7 @@ class ExampleReader:
 
     def arguments(self, signature: Signature, data: Sequence[Data]) -> tuple[Any, Any, Any]:
         """The `(x, y, sample_weight)` that `describe` would take apart into `data`."""
-        given = [
-            x if f.type.rows else Shared(x) for f, x in zip(signature.fields, data, strict=True)
-        ]
+        given = [_as_given(*each) for each in zip(signature.fields, data, strict=True)]
         examples, names = self.examples(signature.arrangement, given), self._model.blueprint.inputs
         x = dict(zip(names, examples.inputs, strict=True)) if names else examples.inputs[0]
         return x, examples.target, examples.sample_weight

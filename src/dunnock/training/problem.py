@@ -33,7 +33,7 @@ from dunnock.system.locks import all_of
 from dunnock.training.examples import ExampleReader, Examples, Fit, Nesting, by_position
 from dunnock.training.losses.penalties import Penalty
 from dunnock.training.losses.scores import Score
-from dunnock.training.losses.terms import Name, Term, as_terms, by_count, count_skipped
+from dunnock.training.losses.terms import Name, Term, as_terms, by_count, count_skipped, means_of
 from dunnock.training.traced_once import TracedOnce
 
 
@@ -147,7 +147,7 @@ class Problem:
         applied = apply_network(blueprint, examples.inputs, weights, training=training)
         with made_for("loss"):
             terms, penalty = self._terms_of(applied, examples), self.penalty(weights)
-            means = {name: term.mean(examples.sample_weight) for name, term in terms.items()}
+            means = means_of(terms, examples.sample_weight)
             count = total(terms[group[0]].size for group in by_count(terms))
             loss = total(means.values())
             assert loss is not None and count is not None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+from dunnock.graph.node import ancestors
 from dunnock.graph.types import Samples, ShapeError, Steps, require
 from dunnock.ops import arithmetic, leaves, sequences, shapes
 from dunnock.ops.tensor import Operand, Tensor
@@ -26,6 +27,11 @@ class Term(NamedTuple):
             return shapes.broadcast_to(self.kept, self.values.shape).sum().astype("int64")
         return leaves.asarray(self.values.shape[0] if self.values.ndim else Samples(), "int64")
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether no sample affects it, as with a term of `dn.Shared` rows alone."""
+        return not any(node.rows for node in ancestors(x.node for x in self if x is not None))
+
     def mean(self, weights: Tensor | None) -> Tensor:
         """The mean of the values, each times its row's weight."""
         values = self.values if self.values.is_float else self.values.astype(float)
@@ -46,7 +52,8 @@ class Term(NamedTuple):
         weights, shape = weights.reshape(weights.shape[0]), self.values.shape
         if isinstance(self.values.rows, Steps) and isinstance(weights.rows, Samples):
             return sequences.spread(weights, self.values)
-        if not shape or shapes.common_extent([shape[0], weights.rows]) is None:
+        require(shape, "With sample weights, return a value for each sample, not their mean.")
+        if shapes.common_extent([shape[0], weights.rows]) is None:
             raise ShapeError(f"The loss has shape {shape}, but its weights {weights.shape}.")
         return weights
 
@@ -66,6 +73,16 @@ def as_terms(returned: Any) -> dict[Name, Term]:
         if not isinstance(name, str) or name in ("loss", "skipped"):
             raise ValueError(f"A term of the loss needs a name of its own, unlike {name!r}.")
     return {name: as_term(each, f"loss's term {name!r}") for name, each in returned.items()}
+
+
+def means_of(terms: Mapping[Name, Term], weights: Tensor | None) -> dict[Name, Tensor]:
+    """Each term's mean. Sample weights apply to all the terms but the shared ones."""
+    shared = [name for name, term in terms.items() if weights is not None and term.is_shared]
+    require(
+        len(shared) < len(terms),
+        "The loss doesn't depend on the samples, so their weights would have no effect.",
+    )
+    return {name: term.mean(None if name in shared else weights) for name, term in terms.items()}
 
 
 def by_count(terms: Mapping[Name, Term]) -> list[list[Name]]:
