@@ -246,6 +246,14 @@ def test_metrics_over_the_whole_data_and_with_weights(classes, rng):
     assert found["<lambda>"] == pytest.approx(np.median(z))
 
 
+def test_the_auc_of_a_model_that_ends_in_a_softmax(rng):
+    x, y = 3 * rng.standard_normal((200, 3)), rng.integers(0, 3, 200)
+    model = dn.Model(nn.Sequential(nn.Dense(3), dn.softmax), dn.Input(3), seed=0, backend="numpy")
+    found = dn.Trainer(model, losses.cross_entropy, dn.optim.adam()).evaluate(x, y, metrics="auc")
+    area = peer("sklearn.metrics").roc_auc_score(y, model.predict(x), multi_class="ovr")
+    assert found["auc"] == pytest.approx(area)
+
+
 def test_a_metric_that_combines_samples_sees_them_all(data, monkeypatch):
     monkeypatch.setattr("dunnock.runtime.function._CHUNK_ELEMENTS", 100)
     learner = trainer()

@@ -22,7 +22,9 @@ def auc(logits: Any, targets: Any, weights: Any = None) -> float:
     if targets.size * classes == scores.size and classes > 1:
         if not np.isin(targets, range(classes)).all():
             raise ValueError(f"The labels must be whole numbers from 0 to {classes - 1}.")
-        scores = scores - np.logaddexp.reduce(scores, -1, keepdims=True)
+        # A model that ends in a softmax gives probabilities, which a second one would reorder.
+        if (scores < 0).any() or not np.allclose(scores.sum(-1), 1, atol=1e-4):
+            scores = scores - np.logaddexp.reduce(scores, -1, keepdims=True)
         targets = targets.reshape(-1, 1) == np.arange(classes)
     elif targets.size != scores.size:
         raise ShapeError(f"Logits of shape {scores.shape} don't match targets of {targets.shape}.")
