@@ -135,6 +135,18 @@ def test_an_interrupted_run_resumes_bit_for_bit(data, tmp_path, monkeypatch):
     assert [copied.step(*data) for _ in range(2)] == [whole.step(*data) for _ in range(2)]
 
 
+def test_a_run_with_a_negative_metric_resumes_within_an_epoch(data, tmp_path):
+    options = {"batch_size": 100, "progress": False, "checkpoint": tmp_path / "run"}
+    options["metrics"] = {"gain": lambda output, target: -dn.losses.mse(output, target)}
+
+    def fit(**more):
+        model = dn.Model(nn.Dense(1), dn.Input(2), seed=0, backend="numpy")
+        return dn.HessianFree(model, dn.losses.mse).fit(*data, **options | more)
+
+    assert not fit(on_step=lambda updates, loss: True).epochs
+    assert fit() == fit(checkpoint=None)
+
+
 def test_mistakes_change_nothing(data, tmp_path):
     x, y = data
     solver = trainer()

@@ -18,7 +18,7 @@ from dunnock.system.interrupts import uninterrupted
 from dunnock.training.checkpoints.identity import identity, require_same_network
 from dunnock.training.fit.history import history_as_json, history_from_json
 from dunnock.training.fit.run import Run
-from dunnock.training.metrics.tallies import Tally, Totals
+from dunnock.training.metrics.tallies import SKIPPED, Tally, Totals
 
 
 class Saved(NamedTuple):
@@ -117,11 +117,13 @@ def _run_from(saved: Saved, weights: Variables) -> Run:
         dict(description.get("data", {})),
         [dict(call) for call in description.get("calls", ())],
     )
+    names = settings["metrics"]
     if (
-        rows.shape != (len(settings["metrics"]), 2)
+        rows.shape != (len(names), 2)
         or rows.dtype != "float64"
         or any(x.shape != (2,) for x in terms.values())
-        or not all(0 <= count < 2**63 for count in (*rows[1], *rows[:, 1]))
+        or not all(0 <= count < 2**63 for count in rows[:, 1])
+        or ("skipped" in names and not 0 <= rows[SKIPPED] < 2**63)
         or (run.best_weights and run.best_weights.keys() != weights.arrays.keys())
     ):
         raise ValueError("Its record of the run is damaged.")
