@@ -11,7 +11,7 @@ import numpy as np
 
 from dunnock.data.arrays import as_numbers, cast
 from dunnock.data.lazy_rows import LazyRows, as_rows
-from dunnock.data.ragged import Ragged, as_sequences, no_steps
+from dunnock.data.ragged import Ragged, as_sequences, no_steps, values_of
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import ITEM_BYTES, Array, ShapeError, Steps, Type
 from dunnock.ops.control import SampleError
@@ -156,8 +156,7 @@ def feed(
     arrays = []
     for field, x in zip(fields, data, strict=True):
         try:
-            array = x.values if isinstance(x, Ragged) else np.asarray(x)
-            arrays.append(cast(array, field.type.dtype, field.name))
+            arrays.append(cast(np.asarray(values_of(x)), field.type.dtype, field.name))
         except SampleError as error:
             rows, row = field.type.rows, error.sample
             sample = None if not rows or row is None else first + int(batch.owners(rows)[row])
@@ -190,7 +189,7 @@ def concatenated(
     filled = [0] * len(types)
     for part in parts:
         for number, (type, y) in enumerate(zip(types, part, strict=True)):
-            values, start = y.values if isinstance(y, Ragged) else y, filled[number]
+            values, start = values_of(y), filled[number]
             filled[number] += len(values) if type.rows else 0
             outputs[number][slice(start, filled[number]) if type.rows else ...] = values
     return outputs

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.data.lazy_rows import as_rows
-from dunnock.data.ragged import Ragged
+from dunnock.data.ragged import Ragged, values_of
 from dunnock.graph.types import Array, ShapeError
 
 # A feature whose spread is below so many units in its last place varies only by rounding.
@@ -37,8 +37,7 @@ class Moments:
     def update(self, data: Any) -> None:
         """Take in more rows. If one is not finite, nothing changes."""
         listed = isinstance(data, list | tuple) and any(np.ndim(item) > 1 for item in data)
-        data = Ragged(data) if listed else data
-        values = data.values if isinstance(data, Ragged) else as_rows(data, "the data")
+        values = as_rows(values_of(Ragged(data) if listed else data), "the data")
         features = values.shape[-1] if values.ndim > 1 else 0
         if not features or (self.count and features != len(self.mean)):
             wanted = f"{len(self.mean)} features" if self.count else "features"

@@ -133,6 +133,11 @@ def as_sequences(sequences: Any) -> Ragged:
     return _Unjoined(np.fromiter(map(np.ndarray.view, pieces), object, len(pieces)), lengths, empty)
 
 
+def values_of(data: Any) -> Any:
+    """The steps of a `Ragged`, end to end, or else `data` itself."""
+    return data.values if isinstance(data, Ragged) else data
+
+
 def no_steps(sequences: Ragged) -> Array:
     """An empty array with the shape and the type of their steps, at no cost."""
     return sequences.empty if isinstance(sequences, _Unjoined) else sequences.values[:0]

@@ -19,6 +19,7 @@ from dunnock.tables.reading.columns import Column
 from dunnock.tables.reading.conventions import Edition
 from dunnock.tables.reading.numbers import exact_value
 from dunnock.tables.wording import listed, warn
+from dunnock.training.metrics.ranking import auc
 
 TASKS = ("classification", "regression")
 BASELINE = "baseline_"  # Before the name of a metric of the best constant guess.
@@ -210,15 +211,8 @@ def _class_scores(log_chances: Array, truth: Array) -> dict[str, float]:
     if (truth < 0).any():
         return found
     if log_chances.shape[1] == len(recalls) == 2:
-        found["roc_auc"] = _roc_auc(log_chances[:, 1] - log_chances[:, 0], truth == 1)
+        found["roc_auc"] = auc(log_chances[:, 1] - log_chances[:, 0], truth)
     return found | {"log_loss": -float(log_chances[np.arange(len(truth)), truth].mean(dtype=float))}
-
-
-def _roc_auc(scores: Array, positive: Array) -> float:
-    """The chance that a positive row scores above a negative one. A tie counts half."""
-    negatives = np.sort(scores[~positive])
-    below = [np.searchsorted(negatives, scores[positive], side) for side in ("left", "right")]
-    return float(np.mean(below) / len(negatives))
 
 
 def _whole(labels: list[str]) -> bool:

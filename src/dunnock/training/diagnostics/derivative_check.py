@@ -10,10 +10,12 @@ import numpy as np
 
 from dunnock.autodiff.modes import forward, gradients, independent
 from dunnock.data.fields import Field, feed
+from dunnock.data.ragged import values_of
 from dunnock.graph import tree
 from dunnock.graph.types import FLOATS, Array, Steps
 from dunnock.model.inputs import Input
 from dunnock.model.model import Model
+from dunnock.model.state import ModelState
 from dunnock.network.apply import apply_network
 from dunnock.nn.recurrent import Cell, Recurrent
 from dunnock.ops.arithmetic import sin
@@ -52,22 +54,17 @@ def check_derivatives(
         raise TypeError("check_derivatives takes a layer, cell or function, not a model.")
     net = Recurrent(net) if isinstance(net, Cell) else net
     model = Model(net, inputs, seed=seed, dtype="float64", backend=backend)
-    rng, fields = np.random.default_rng(seed), model.internals.inference.fields
-    given = (
-        [_random(f, rng) for f in fields] if x is None else model.internals.inference.in_order(x)
-    )
+    state = model.internals
+    rng, fields = np.random.default_rng(seed), state.inference.fields
+    given = [_random(f, rng) for f in fields] if x is None else state.inference.in_order(x)
     batch, point = feed(fields, given)
     # Perturb the weights: at their initial zeros and ones, a wrong term could vanish.
-    weights = model.internals.split(model.get_flat())
+    weights = state.split(model.get_flat())
     point += [np.array(w + 0.1 * rng.standard_normal(w.shape)) for w in weights.values()]
-    fields += tuple(
-        Field(f"weight {n!r}", model.internals.weights.tensors[n].type) for n in weights
-    )
+    fields += tuple(Field(f"weight {n!r}", state.weights.tensors[n].type) for n in weights)
     floats = [n for n, field in enumerate(fields) if field.type.dtype in FLOATS]
 
-    function = model.internals.inference.function(
-        feed, functools.partial(_derivatives, model, order)
-    )
+    function = state.inference.function(feed, functools.partial(_derivatives, state, order))
     worst = 0.0
     for mode in ("evaluation", "training"):
         variant = function.variant(Signature(fields + fields, mode == "training"), batch)
@@ -91,17 +88,13 @@ def _random(field: Field, rng: np.random.Generator) -> Any:
     return draw((len(_LENGTHS), *shape))
 
 
-def _derivatives(model: Model, order: int, training: bool, *tensors: Tensor) -> Traced:
+def _derivatives(model: ModelState, order: int, training: bool, *tensors: Tensor) -> Traced:
     """Derivatives of a nonlinear scalar of the outputs. `tensors` are a point and a direction."""
-    half, inputs = len(tensors) // 2, len(model.internals.inference.fields)
+    half, inputs = len(tensors) // 2, len(model.inference.fields)
     point = [independent(x) for x in tensors[:half]]
     direction = [d if d.is_float else None for d in tensors[half:]]
-    weights = model.internals.weights.tensors | dict(
-        zip(model.internals.trainable, point[inputs:], strict=True)
-    )
-    output = apply_network(
-        model.internals.blueprint, point[:inputs], weights, training=training
-    ).output
+    weights = model.weights.tensors | dict(zip(model.trainable, point[inputs:], strict=True))
+    output = apply_network(model.blueprint, point[:inputs], weights, training=training).output
     value = functools.reduce(Tensor.__add__, (sin(y + 1).sum() for y in tree.leaves(output)))
     gradient = gradients(value, point)
     tangent = or_zeros(forward([value], point, direction)[0], value)
@@ -111,7 +104,7 @@ def _derivatives(model: Model, order: int, training: bool, *tensors: Tensor) -> 
             map(or_zeros, forward(gradient, point, direction), point)
         )
         found["reverse over forward"] = gradients(tangent, point)
-    return Traced(found, key=model.internals.key, training=training)
+    return Traced(found, key=model.key, training=training)
 
 
 def _errors(
@@ -148,7 +141,7 @@ def _errors(
 
 
 def _flat(results: Any) -> Array:
-    return np.concatenate([np.ravel(getattr(x, "values", x)) for x in tree.leaves(results)])
+    return np.concatenate([np.ravel(values_of(x)) for x in tree.leaves(results)])
 
 
 def _largest(values: Array) -> float:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dunnock.data.ragged import Ragged
+from dunnock.data.ragged import values_of
 from dunnock.graph.printing import table
 from dunnock.graph.types import Array
 from dunnock.network.names import matching
@@ -68,11 +68,10 @@ def inspection_of(
     inspection = Inspection()
     for layer, output in outputs.items():
         own = [name for name in weights if name.startswith(layer + ".")]
-        values = output.values if isinstance(output, Ragged) else output
         groups = (
             [weights[n] for n in own],
             [gradients[n] for n in own if n in gradients],
-            [values],
+            [values_of(output)],
         )
         pairs = zip(QUANTITIES, groups, strict=True)
         inspection[layer] = {name: _statistics(arrays) for name, arrays in pairs if arrays}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.data.ragged import Ragged
+from dunnock.data.ragged import Ragged, values_of
 from dunnock.training.fit.batches import Dataset, FromArrays, FromLoader, HeldOut
 from dunnock.training.fit.loaders import Arguments, Loader
 from dunnock.training.fit.run import AFRESH
@@ -100,8 +100,7 @@ def _checksum(dataset: Dataset, samples: np.ndarray) -> int:
         step, checksum = max(_ELEMENTS_AT_ONCE // (steps * field.type.row_size or 1), 1), 0
         parts = (data[samples[start : start + step]] for start in range(0, len(samples), step))
         for part in parts if field.type.rows else [data]:
-            values = np.ascontiguousarray(part.values if isinstance(part, Ragged) else part, dtype)
-            checksum = zlib.crc32(values.data, checksum)
+            checksum = zlib.crc32(np.ascontiguousarray(values_of(part), dtype).data, checksum)
         lengths = data.lengths[samples] if isinstance(data, Ragged) else np.zeros(0)
         total ^= zlib.crc32(
             field.name.encode(errors="replace") + lengths.astype("<i8").tobytes(), checksum

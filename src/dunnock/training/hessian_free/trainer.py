@@ -113,11 +113,8 @@ class HessianFree(Learner):
         vars(self).update(state, _problem=self._problem, _evaluators=self._evaluators)
 
     def _propose(self, batch: Arguments) -> tuple[float, NewtonStep]:
-        flat, weights, batch = (
-            self._loss,
-            self.model.get_flat(),
-            self._problem.reader.checked(batch),
-        )
+        flat, weights = self._loss, self.model.get_flat()
+        batch = self._problem.reader.checked(batch)
         value, gradient = flat.mean(flat.gradient, *batch, None)
         loss = float(value)
         if not math.isfinite(loss) or not np.isfinite(gradient).all():
@@ -179,11 +176,10 @@ class HessianFree(Learner):
                 found |= {"damping": self._damping, "cg_iterations": move.iterations}
                 found["loss"] = loss - float(np.nansum([*terms.values()]))
                 rows = np.array([(found[name], 1) for name in names])
+                known = {n: np.array([x, 1]) for n, x in terms.items() if not math.isnan(x)}
                 with uninterrupted():
                     self._commit(move)
-                    totals.add(
-                        Tally(rows, {n: np.array([x, 1]) for n, x in terms.items() if x == x})
-                    )
+                    totals.add(Tally(rows, known))
             return loss
 
         return Tallied(totals, step, lambda: self._updates)

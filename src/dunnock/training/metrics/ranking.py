@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.data.ragged import Ragged
+from dunnock.data.ragged import Ragged, values_of
 from dunnock.graph.types import Array, ShapeError
 
 
@@ -15,8 +15,10 @@ def auc(logits: Any, targets: Any, weights: Any = None) -> float:
     """With several logits, it is the mean of each label's, or each class's against the rest."""
     if isinstance(logits, Ragged) and weights is not None and not isinstance(weights, Ragged):
         weights = np.repeat(weights, logits.lengths)
-    scores, targets = (_values(x).astype(float) for x in (logits, targets))
-    weights = np.ones(len(scores)) if weights is None else _values(weights).reshape(len(scores))
+    scores, targets = (np.asarray(values_of(x), float) for x in (logits, targets))
+    weights = (
+        np.ones(len(scores)) if weights is None else np.reshape(values_of(weights), len(scores))
+    )
     scores = scores.reshape(len(scores), -1) if scores.ndim < 2 else scores
     classes = scores.shape[-1]
     if targets.size * classes == scores.size and classes > 1:
@@ -33,10 +35,6 @@ def auc(logits: Any, targets: Any, weights: Any = None) -> float:
     weights = weights.repeat(scores.size // classes // len(weights))
     columns = (x.reshape(-1, classes).T for x in (scores, targets))
     return float(np.mean([_area(a, b, weights) for a, b in zip(*columns, strict=True)]))
-
-
-def _values(x: Any) -> Array:
-    return x.values if isinstance(x, Ragged) else np.asarray(x)
 
 
 def _area(scores: Array, positive: Array, weights: Array) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.data.arrays import as_numbers
-from dunnock.data.ragged import Ragged
+from dunnock.data.ragged import values_of
 from dunnock.graph.types import Array, ShapeError, positive
 from dunnock.network.logits import squashing_of
 from dunnock.ops import arithmetic, indexing, leaves, sequences
@@ -54,10 +54,7 @@ def sequence_accuracy(output: Tensor, target: Tensor) -> Tensor:
 
 def confusion_matrix(logits: Any, labels: Any) -> Array:
     """For arrays or sequences: how often each true class (row) was given each class (column)."""
-    logits, labels = (
-        x.values if isinstance(x, Ragged) else as_numbers(x, "an argument")
-        for x in (logits, labels)
-    )
+    logits, labels = (as_numbers(values_of(x), "an argument") for x in (logits, labels))
     if logits.shape[:-1] != labels.shape or logits.ndim < 2:
         raise ShapeError(f"Logits of shape {logits.shape} don't match labels of {labels.shape}.")
     classes = max(logits.shape[-1], 2)

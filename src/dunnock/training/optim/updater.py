@@ -50,13 +50,14 @@ class Updater:
             name: RowRules() for name in sparse_weights(model.blueprint) if name in self.assigned
         }
         self._initial: dict[str, float] = {"updates": 0}
+        # A sparse update holds every new value before it writes one, so testing them is cheap.
+        proves = model.runner.proves_updates and not self.sparse
         with scope.entered(scope.Scope(model.dtype, random_sites=_FIRST_RANDOM_SITE)):
             with made_for("update"):
                 self._rules = {name: self._traced(name) for name in self.assigned}
             with made_for("checks"):
-                self.bound = UpdateBound({} if self.sparse else self._rules, scalars, model.dtype)
-        # A sparse update holds every new value before it writes one, so testing them is cheap.
-        if self.sparse or not model.runner.proves_updates:
+                self.bound = UpdateBound(self._rules if proves else {}, scalars, model.dtype)
+        if not proves:
             self.bound.give_up()
 
     @property
