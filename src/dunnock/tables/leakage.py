@@ -27,8 +27,8 @@ _MANY_TEXTS = 20
 _MANY_DISTINCT_ROWS = 50
 
 
-class Outcome:
-    """A target's value in each row."""
+class TargetValues:
+    """A target's value in each row, or its class code if it has `classes`."""
 
     def __init__(self, values: Array, classes: bool) -> None:
         self.values, self.classes = values, classes
@@ -36,7 +36,7 @@ class Outcome:
         self._by_chance = self._difference(shuffled, np.roll(shuffled, 1))
 
     def spread(self, first: Array, second: Array) -> float:
-        """How much it differs within these pairs of rows, over how much it does at random."""
+        """The mean difference within these pairs of rows, relative to that within random pairs."""
         if not (self._by_chance and len(first)):
             return 1.0
         return self._difference(first, second) / self._by_chance
@@ -54,9 +54,9 @@ def keys_of(column: Column) -> Array:
 
 
 def numbers_the_rows(column: Column) -> bool:
-    """Whether it has another whole number in every row, and is named as an id or is too dense.
+    """Whether it holds distinct integers, and is named as an id or nearly fills their range.
 
-    Measurements that lay so close together would often coincide.
+    Measurements that filled their range so densely would have duplicates.
     """
     if column.kind != "number" or _TIME_NAME.fullmatch(words := words_in(column.name)):
         return False
@@ -68,10 +68,10 @@ def numbers_the_rows(column: Column) -> bool:
     return bool(_ID_NAME.fullmatch(words) or np.ptp(values) < density * len(values))
 
 
-def repeats_in(inputs: Iterable[Column], outcomes: Sequence[Outcome], rows: Array) -> Array:
-    """A number for each of `rows`, from 0, which those with the same inputs share.
+def repeats_in(inputs: Iterable[Column], outcomes: Sequence[TargetValues], rows: Array) -> Array:
+    """An id for each of `rows`, from 0. Duplicates, which have the same inputs, share one.
 
-    Each row has its own if the inputs have so few combinations that new rows will repeat them too.
+    If the inputs have few combinations, duplicates are natural and no leak, so no ids are shared.
     """
     apart, codes, combinations = np.arange(len(rows)), np.zeros(len(rows), int), 1
     for column in inputs:
@@ -87,18 +87,18 @@ def repeats_in(inputs: Iterable[Column], outcomes: Sequence[Outcome], rows: Arra
 
 
 def likely_group(
-    columns: Iterable[Column], outcomes: Sequence[Outcome], rows: Array, repeats: Array
+    columns: Iterable[Column], outcomes: Sequence[TargetValues], rows: Array, repeats: Array
 ) -> Column | None:
     """Of the columns that look like groups, the one within which a target varies least."""
     # In repeated rows, any column would seem to be a group.
     once = np.sort(np.unique(repeats, return_index=True)[1])
-    outcomes = [Outcome(y.values[once], y.classes) for y in outcomes]
+    outcomes = [TargetValues(y.values[once], y.classes) for y in outcomes]
     spreads = {column: _spread_in_groups(column, rows[once], outcomes) for column in columns}
     return min((c for c in spreads if spreads[c] < math.inf), key=spreads.__getitem__, default=None)
 
 
 def likely_time(
-    columns: Iterable[Column], outcomes: Sequence[Outcome], rows: Array
+    columns: Iterable[Column], outcomes: Sequence[TargetValues], rows: Array
 ) -> Column | None:
     """The first column of times that the rows are sorted by, or that a target drifts with."""
     for column in columns:
@@ -125,8 +125,8 @@ def times_of(column: Column) -> Array:
     return column.days() if column.kind == "date" else column.numbers()
 
 
-def _spread_in_groups(column: Column, rows: Array, outcomes: Sequence[Outcome]) -> float:
-    """The targets' least spread within its values; infinite unless its name or two signs say id."""
+def _spread_in_groups(column: Column, rows: Array, outcomes: Sequence[TargetValues]) -> float:
+    """The least `spread` of a target within the column's groups; infinite if it holds no ids."""
     if column.kind == "date":
         return math.inf
     keys = keys_of(column)[rows]

@@ -16,7 +16,7 @@ from dunnock.tables.reading.columns import Column
 from dunnock.tables.reading.conventions import Edition
 from dunnock.tables.reading.table import Table
 from dunnock.tables.recipes.ensemble import MEMBERS
-from dunnock.tables.recipes.fitting import Dataset
+from dunnock.tables.recipes.fitting import XY
 from dunnock.tables.schema import Schema
 from dunnock.tables.splitting import RowSet, latest_and_new
 from dunnock.tables.targets import Classes, Quantity, task_for
@@ -48,18 +48,18 @@ class Job:
     """One run of a recipe."""
 
     schema: Schema
-    data: Dataset
+    data: XY
     folds: Any  # For an ensemble, the member that holds out each row of the data.
-    held_out: Dataset
-    tests: list[Dataset] = field(default_factory=list)
+    held_out: XY
+    tests: list[XY] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Plan:
     """`final` makes the model.
 
-    Where its random split would flatter it, `trial` is the same run without the latest rows or
-    without some groups. Its tests are those rows, and then any later rows of the groups it saw.
+    Where a random split would leak, the score comes from `trial`: the same run without the latest
+    rows or some groups. Its tests are those rows, and then any later rows of the groups it saw.
     """
 
     final: Job
@@ -97,7 +97,7 @@ class _Planner:
         group, time = (next(iter(each), None) for each in (self._group, self._time))
         repeats = np.arange(len(rows))
         if choices.split == "auto" and self._current:
-            outcomes = [self._outcome(column, rows) for column in self._targets]
+            outcomes = [self._target_values(column, rows) for column in self._targets]
             repeats = leakage.repeats_in(inputs, outcomes, rows)
             sample = sample if group else dataclasses.replace(sample, units=repeats)
             if len(rows) >= _FEWEST_FOR_A_TRIAL:
@@ -119,7 +119,7 @@ class _Planner:
         return Plan(final, trial, split)
 
     def _informative(self, columns: list[Column]) -> list[Column]:
-        """Without those that only tell the rows apart, unless nothing else would be left."""
+        """Drop row numbers and near-unique text. Row numbers stay if nothing else would be left."""
         reasons = {}
         for column in columns if self._current else ():
             if column in self._kept + self._time:
@@ -134,9 +134,9 @@ class _Planner:
             warn(f"Column {column.name!r} {reason}, so it is left out. The `keep` option keeps it.")
         return [column for column in columns if column not in reasons]
 
-    def _outcome(self, column: Column, rows: Array) -> leakage.Outcome:
+    def _target_values(self, column: Column, rows: Array) -> leakage.TargetValues:
         classes = self._tasks[column] == Classes.kind
-        return leakage.Outcome(
+        return leakage.TargetValues(
             (column.labels.codes if classes else column.numbers())[rows], classes
         )
 

@@ -18,7 +18,7 @@ _MOST_HELD_OUT = 50_000
 
 @dataclass(frozen=True)
 class RowSet:
-    """Rows of a table. A unit is what stays together: a group, or else a row and its repeats."""
+    """Rows of a table. A split never divides a unit: a group, or else a row and its duplicates."""
 
     rows: Array
     units: Array  # For each of the rows, numbered from 0.

@@ -23,7 +23,7 @@ from dunnock.tables.planning import SPLITS, Choices, Job, Plan, plan_for
 from dunnock.tables.reading.conventions import Conventions, Edition, Options
 from dunnock.tables.reading.table import opened
 from dunnock.tables.recipes import ensemble, perceptron
-from dunnock.tables.recipes.fitting import Dataset, RunOptions, Settings, earlier_run
+from dunnock.tables.recipes.fitting import XY, RunOptions, Settings, earlier_run
 from dunnock.tables.targets import TASKS
 from dunnock.tables.wording import counted, listed
 from dunnock.training.fit.history import History
@@ -175,7 +175,7 @@ def _earlier_plan(plan_by: Callable[[Edition], Plan], is_resumed: Callable[[Job]
     return plan_by(Edition.FIRST)
 
 
-def _fit(job: Job, settings: Settings, run: RunOptions) -> tuple[Model, History, Dataset]:
+def _fit(job: Job, settings: Settings, run: RunOptions) -> tuple[Model, History, XY]:
     """The model, its history, and its outputs for the held-out rows beside their truth."""
     x, y = job.held_out
     if job.folds is None:

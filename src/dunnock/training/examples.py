@@ -24,7 +24,7 @@ from dunnock.system.bounded_cache import BoundedCache
 
 @dataclass(frozen=True)
 class Nesting:
-    """What follows the model's inputs among a function's fields."""
+    """How to regroup a function's flat arguments after the inputs: targets, weights and vectors."""
 
     targets: tuple[str | None, ...]  # Their keys in a dict, or `None` for the only one.
     weighted: bool
@@ -42,7 +42,7 @@ class Examples:
     vectors: dict[str, Tensor]
 
 
-class Fit(enum.IntEnum):
+class Suitability(enum.IntEnum):
     """How well a loss suits one reading of the targets, from worst to best."""
 
     REFUSED = 0
@@ -72,7 +72,7 @@ def _as_given(field: Field, data: Data) -> Data | Shared:
 
 
 def _kind(data: Data | Shared) -> Hashable:
-    """All that the type of a target depends on."""
+    """A cache key with all that the type of a target depends on."""
     if isinstance(data, Shared):
         array = _shared_array(data, "a shared target")
         return Shared, array.dtype, array.shape
@@ -84,7 +84,9 @@ def _kind(data: Data | Shared) -> Hashable:
 class ExampleReader:
     """`suits(signature)` traces the loss, for the targets whose type their shape leaves open."""
 
-    def __init__(self, model: ModelState, suits: Callable[[Signature], Fit], sorts: bool) -> None:
+    def __init__(
+        self, model: ModelState, suits: Callable[[Signature], Suitability], sorts: bool
+    ) -> None:
         self._model, self._suits, self._sorts_targets = model, suits, sorts
         self._signatures: BoundedCache[Hashable, Signature] = BoundedCache()
 
@@ -195,14 +197,14 @@ class ExampleReader:
             doubtful = blueprint.has_steps and not isinstance(x, Ragged | Shared) and x.ndim > 1
             guesses.append([guess, not guess] if doubtful else [False])
         is_certain = all(len(each) == 1 for each in guesses)
-        by_fit: dict[Fit, Signature] = {}
+        ranked: dict[Suitability, Signature] = {}
         for reading in itertools.product(*guesses):
             targets = map(self._field, data, data.values(), reading)
             signature = Signature((*inputs, *targets, *vectors), arrangement)
-            if is_certain or (found := self._suits(signature)) is Fit.FITS:
+            if is_certain or (found := self._suits(signature)) is Suitability.FITS:
                 return signature
-            by_fit.setdefault(found, signature)
-        return by_fit[max(by_fit)]
+            ranked.setdefault(found, signature)
+        return ranked[max(ranked)]
 
     def _field(self, name: str, data: Data | Shared, sequence: bool) -> Field:
         array: Data

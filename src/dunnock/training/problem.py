@@ -30,7 +30,7 @@ from dunnock.runtime.variables import locks_of
 from dunnock.runtime.variant import Signature, Traced
 from dunnock.system.bounded_cache import BoundedCache
 from dunnock.system.locks import all_of
-from dunnock.training.examples import ExampleReader, Examples, Fit, Nesting, by_position
+from dunnock.training.examples import ExampleReader, Examples, Nesting, Suitability, by_position
 from dunnock.training.losses.penalties import Penalty
 from dunnock.training.losses.scores import Score
 from dunnock.training.losses.terms import Name, Term, as_terms, by_count, count_skipped, means_of
@@ -177,7 +177,7 @@ class Problem:
     def _total_penalty(self, weights: Mapping[str, Tensor]) -> Tensor:
         return leaves.as_tensor(sum(leaves.as_tensor(f(weights)).sum() for f in self.penalties))
 
-    def _suits(self, signature: Signature) -> Fit:
+    def _suits(self, signature: Signature) -> Suitability:
         def body(*tensors: Tensor) -> Traced:
             examples = self.reader.examples(signature.arrangement, tensors)
             self.outcome(examples, {}, training=False)
@@ -190,6 +190,6 @@ class Problem:
         try:
             traced = trace(body, [f.type for f in signature.fields], self.model.dtype, batch)
         except ShapeError:
-            return Fit.REFUSED
+            return Suitability.REFUSED
         losses = Graph((), tuple(each.node for each in traced.returned.results))
-        return Fit.MIXES_SAMPLES if mixes_samples(losses) else Fit.FITS
+        return Suitability.MIXES_SAMPLES if mixes_samples(losses) else Suitability.FITS

@@ -15,7 +15,7 @@ from dunnock.graph.types import Array
 from dunnock.tables.matching import find, label_key, spelling_key, tidied, words_in
 from dunnock.tables.reading.cells import ERRORS, TEXT, Cells, Grid
 from dunnock.tables.reading.conventions import Edition, Notation, Options
-from dunnock.tables.reading.dates import Moments, moments_in
+from dunnock.tables.reading.dates import ParsedDates, parse_dates
 from dunnock.tables.reading.labels import Labels, as_meant, by_value
 from dunnock.tables.reading.numbers import OTHER_MARK, amount_and_unit, exact_value, values_in
 from dunnock.tables.wording import counted, warn
@@ -44,7 +44,7 @@ class TableContext:
 
     @cached_property
     def evidence(self) -> set[tuple[str | None, str]]:
-        """For each column of numbers that shows a decimal mark: training's mark, and its own."""
+        """(decimal mark in training, mark now) for each column of numbers whose cells show one."""
         shown = (each for each in self.columns if each.evident_mark and each.kind == "number")
         return {(each.trained.decimal, each.evident_mark) for each in shown if each.evident_mark}
 
@@ -75,8 +75,8 @@ class Column:
                 return "category"
             return "date" if self._current and self._holds_serial_dates else "number"
         texts = self._sample(self._filled)
-        moments = moments_in(list(map(label_key, texts)), short_years=self._current)
-        if 2 * max(np.isfinite(days).sum() for days in moments[:3]) > len(texts):
+        dates = parse_dates(list(map(label_key, texts)), short_years=self._current)
+        if 2 * max(np.isfinite(days).sum() for days in dates[:3]) > len(texts):
             return "date"
         return "number" if self._current and _are_amounts(texts) else "category"
 
@@ -94,7 +94,7 @@ class Column:
     def holds(self, text: str) -> bool:
         """Whether `text` is one of the labels, or a date among dates."""
         if self.kind == "date":
-            return bool(np.isfinite(moments_in([text])[:2]).any())
+            return bool(np.isfinite(parse_dates([text])[:2]).any())
         return text in self.spellings.names
 
     # Labels.
@@ -119,9 +119,9 @@ class Column:
         return as_meant(labels) if self._current and not self.verbatim else labels
 
     def matched(self, learned: Sequence[str]) -> tuple[Array, list[str]]:
-        """Each row's place in `learned`, or -1 for no label or -2 for a new one; and the new ones.
+        """Each row's index in `learned` (-1 for a gap, -2 for a new label), and the new labels.
 
-        Training has decided whether NA is a label, whatever kind of table this is.
+        A spelling such as NA is a gap unless training learned it as a label.
         """
         names, gaps = self.spellings.names, self._gaps(_GAPS)
         places, known = find(names, learned, spelling_key), set(learned)
@@ -310,30 +310,30 @@ class Column:
             return self.numbers() - _SERIAL_OF_1970
         texts = self.spellings
         codes = np.where(self._filled, texts.codes, -1)
-        moments = Moments(*(np.append(each, np.nan)[codes] for each in moments_in(texts.names)))
-        days = self._by_the_clock(moments)
-        return days - self._offsets(moments.offset) if self._current else days
+        dates = ParsedDates(*(np.append(each, np.nan)[codes] for each in parse_dates(texts.names)))
+        days = self._local_days(dates)
+        return days - self._offsets(dates.offset) if self._current else days
 
-    def _by_the_clock(self, moments: Moments) -> Array:
+    def _local_days(self, dates: ParsedDates) -> Array:
         """01/02/2024 is settled by its column, or else by training's."""
         remedy = "Write it as 2024-01-31"
-        with_day, with_month = (np.isfinite(days).sum() for days in moments[:2])
+        with_day, with_month = (np.isfinite(days).sum() for days in dates[:2])
         order = bool(with_day > with_month) if with_day != with_month else self.trained.day_first
-        if order is None and (differ := _differ(*moments[:2])).any():
+        if order is None and (differ := _differ(*dates[:2])).any():
             self.refuse(differ, f"may have the day or the month first. {remedy}")
         self._day_first = order
-        days = moments.day_first if order else moments.month_first
+        days = dates.day_first if order else dates.month_first
         self._require(np.isfinite(days), "a date")
-        if (unclear := moments.century_unclear == 1).any():
+        if (unclear := dates.century_unclear == 1).any():
             self.refuse(unclear, f"may be in either century. {remedy}")
-        # Days that are taken for years spread the dates over decades.
+        # In yy/mm/dd read the other way, the days become years and spread the dates over decades.
         filled = self._filled
-        if filled.any() and np.ptp(moments.year_first[filled]) < np.ptp(days[filled]) - 3650:
+        if filled.any() and np.ptp(dates.year_first[filled]) < np.ptp(days[filled]) - 3650:
             self.refuse(filled, f"may have the year first. {remedy}")
         return days
 
     def _offsets(self, offsets: Array) -> Array:
-        """What gives UTC. A time with no zone can't be compared with one that has a zone."""
+        """The offsets from UTC. Times with and without a zone can't be compared, so a mix fails."""
         zoned, bare = ~np.isnan(offsets), self._filled & np.isnan(offsets)
         self._zoned = bool(zoned.any())
         if bare.any() and (self.trained.zoned or np.nan_to_num(offsets).any()):

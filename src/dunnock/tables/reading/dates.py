@@ -13,7 +13,7 @@ import numpy as np
 
 from dunnock.graph.types import Array
 
-_MOMENT = re.compile(
+_DATE_TIME = re.compile(
     r"(?P<day>.{6,20}?)"
     r"(,?[ T](?P<hour>\d\d?):(?P<minute>[0-5]\d)(:(?P<second>[0-5]\d(\.\d+)?))? ?(?P<half>[AP]M)?"
     r" ?(?P<zone>Z|UTC|GMT|(UTC|GMT)?(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?",
@@ -32,7 +32,7 @@ _EITHER_CENTURY = range(40, 69)
 _EPOCH = datetime(1970, 1, 1)
 
 
-class Moments(NamedTuple):
+class ParsedDates(NamedTuple):
     """For each text, in days. NaN is for what it doesn't say, or can't mean."""
 
     day_first: Array  # The time on the clock, if the day comes before the month.
@@ -42,14 +42,14 @@ class Moments(NamedTuple):
     century_unclear: Array  # 1 or 0.
 
 
-def moments_in(texts: Sequence[str], *, short_years: bool = True) -> Moments:
+def parse_dates(texts: Sequence[str], *, short_years: bool = True) -> ParsedDates:
     day_of = functools.cache(_day)
-    found = np.full((len(texts), len(Moments._fields)), np.nan)
+    found = np.full((len(texts), len(ParsedDates._fields)), np.nan)
     for row, text in enumerate(texts):
-        if moment := _MOMENT.fullmatch(text):
-            (*days, unclear), time = day_of(moment["day"], short_years), _time(moment)
-            found[row] = *(day + time for day in days), _offset(moment), unclear
-    return Moments(*found.T)
+        if parts := _DATE_TIME.fullmatch(text):
+            (*days, unclear), time = day_of(parts["day"], short_years), _time(parts)
+            found[row] = *(day + time for day in days), _offset(parts), unclear
+    return ParsedDates(*found.T)
 
 
 def _day(text: str, short_years: bool) -> tuple[float, float, float, bool]:
@@ -73,18 +73,18 @@ def _parsed(text: str, formats: Sequence[str]) -> float:
     return math.nan
 
 
-def _time(moment: re.Match[str]) -> float:
+def _time(parts: re.Match[str]) -> float:
     """The time as a share of the day."""
-    hour, minute, second = (float(moment[part] or 0) for part in ("hour", "minute", "second"))
-    if hour > (12 if moment["half"] else 24):
+    hour, minute, second = (float(parts[part] or 0) for part in ("hour", "minute", "second"))
+    if hour > (12 if parts["half"] else 24):
         return math.nan
-    if moment["half"]:
-        hour = hour % 12 + 12 * (moment["half"].upper() == "PM")
+    if parts["half"]:
+        hour = hour % 12 + 12 * (parts["half"].upper() == "PM")
     return (3600 * hour + 60 * minute + second) / 86400
 
 
-def _offset(moment: re.Match[str]) -> float:
-    if not moment["zone"]:
+def _offset(parts: re.Match[str]) -> float:
+    if not parts["zone"]:
         return math.nan
-    minutes = 60 * int(moment["hours"] or 0) + int(moment["minutes"] or 0)
-    return (-minutes if moment["sign"] == "-" else minutes) / 1440
+    minutes = 60 * int(parts["hours"] or 0) + int(parts["minutes"] or 0)
+    return (-minutes if parts["sign"] == "-" else minutes) / 1440

@@ -46,7 +46,7 @@ class Labels:
         return np.array([*new_codes, -1], np.int32)[self.codes]
 
     def twins(self, key: Callable[[str], object] = spelling_key) -> list[list[int]]:
-        """Each set of labels that share a key, with the commonest first, and then the shortest."""
+        """Groups of label indices that share a key, each sorted by frequency and then length."""
         found: dict[object, list[int]] = {}
         for place in np.lexsort((np.array(list(map(len, self.names))), -self.counts())).tolist():
             found.setdefault(key(self.names[place]), []).append(place)
@@ -58,7 +58,7 @@ class Labels:
 
 
 def as_meant(labels: Labels) -> Labels:
-    """With each label under its commonest spelling.
+    """Merge the spellings of each label into the commonest one.
 
     Case is ignored if it varies in a word, as in Sold and sold, or only in rare slips. Otherwise
     it may matter, as in the genotypes Aa and aa.

@@ -27,7 +27,7 @@ from dunnock.ops.tensor import Tensor
 from dunnock.tables.inputs import Identity
 from dunnock.tables.reading.conventions import Edition
 from dunnock.tables.recipes import members
-from dunnock.tables.recipes.fitting import Dataset, RunOptions, Settings, default_settings, in_units
+from dunnock.tables.recipes.fitting import XY, RunOptions, Settings, default_settings, in_units
 from dunnock.tables.schema import Schema, places
 from dunnock.tables.targets import Classes
 from dunnock.training import optim
@@ -50,7 +50,7 @@ def settings_for(rows: int) -> Settings:
 
 
 def fit(
-    schema: Schema, data: Dataset, folds: Array, settings: Settings, run: RunOptions
+    schema: Schema, data: XY, folds: Array, settings: Settings, run: RunOptions
 ) -> tuple[Model, History, Array]:
     """The model, its history, and the held-out rows' outputs from the members that held them out.
 
@@ -87,7 +87,7 @@ def fit(
     return model, history, _out_of_fold(trainer.model, held_out[0], folds[held], len(logits))
 
 
-def _body(schema: Schema, data: Dataset, settings: Settings) -> nn.Ensemble:
+def _body(schema: Schema, data: XY, settings: Settings) -> nn.Ensemble:
     """From the features to each member's standardised outputs."""
     x, y = data
     encodings = {place.start: each for each, place in places(schema.inputs)}

@@ -21,7 +21,7 @@ from dunnock.tables.schema import Schema
 from dunnock.training.fit.history import History
 from dunnock.training.trainer import Trainer
 
-Dataset = tuple[Array, Array]
+XY = tuple[Array, Array]  # Features or outputs, and the targets of the same rows.
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class RunOptions:
     progress: bool
     comm: Any
 
-    def tag(self, schema: Schema, settings: Settings, data: Dataset) -> str:
+    def tag(self, schema: Schema, settings: Settings, data: XY) -> str:
         """What a checkpoint of this run is marked with."""
         digest = _fingerprint([self.seed, settings.layers, settings.batch_size], data)
         edition = schema.conventions.edition
@@ -63,8 +63,8 @@ class RunOptions:
         trainer: Trainer,
         schema: Schema,
         settings: Settings,
-        data: Dataset,
-        held_out: Dataset,
+        data: XY,
+        held_out: XY,
         record: Callable[[float], None] = lambda loss: None,
     ) -> History:
         """Train, and keep the best epoch. `record` gets each validation loss, old ones too."""

@@ -196,6 +196,6 @@ def _knots(values: Array) -> Array:
 
 
 def _fixed(layer: nn.Layer, **arrays: Array) -> list[Tensor]:
-    """Facts about the table. The members share them, and so the work that is done with them."""
+    """Statistics of the table, stored once for all members, so work on them is done only once."""
     with outside_ensemble(layer):
         return [layer.weight(name, x.shape, x, trainable=False) for name, x in arrays.items()]

@@ -15,7 +15,7 @@ from dunnock.ops.activations import relu
 from dunnock.ops.shapes import concatenate
 from dunnock.ops.tensor import Tensor
 from dunnock.tables.inputs import Identity
-from dunnock.tables.recipes.fitting import Dataset, RunOptions, Settings, default_settings, in_units
+from dunnock.tables.recipes.fitting import XY, RunOptions, Settings, default_settings, in_units
 from dunnock.tables.schema import Schema, places
 from dunnock.training import optim
 from dunnock.training.fit.history import History
@@ -35,7 +35,7 @@ def settings_for(rows: int) -> Settings:
 
 
 def fit(
-    schema: Schema, data: Dataset, held_out: Dataset, settings: Settings, run: RunOptions
+    schema: Schema, data: XY, held_out: XY, settings: Settings, run: RunOptions
 ) -> tuple[Model, History]:
     x, y = data
     model, schedule = _model(schema, x, settings, run.seed), Plateaus(settings, len(x))

@@ -56,7 +56,7 @@ class _Weight(Op):
 
 
 def probe_length(blueprint: Blueprint) -> int:
-    """The steps with which each window along time is filled, and several are left after it."""
+    """A sequence length that fills every window along time, and leaves several steps after it."""
     nodes = blueprint.graph.nodes
     windows = [node.op for node in nodes if isinstance(node.op, SlidingSteps)]
     layouts = {node.rows for node in nodes if isinstance(node.rows, Steps)}

@@ -19,9 +19,9 @@ _FEW_SAMPLES, _ELEMENTS_AT_ONCE = 16, 2**20
 
 
 class DataIdentity:
-    """`found` has what is known of the data, and `batches` are those to train on.
+    """`found` has the data's size and checksums by name, and `batches` are those to train on.
 
-    Unless it is `whole`, it reads only a few samples, and so costs a run next to nothing.
+    With `whole`, as for a checkpoint, it reads all the data. Otherwise it reads a few samples.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class DataIdentity:
                 self.found |= _of_samples("validation", Dataset(problem, *held.data), whole)
 
     def require_same(self, theirs: Mapping[str, Any]) -> None:
-        """What only one of the two knows isn't compared."""
+        """Raise if a checkpoint's checksums differ. One that either side lacks isn't compared."""
         for name, value in self.found.items():
             if theirs.get(name, value) != value:
                 raise ValueError(

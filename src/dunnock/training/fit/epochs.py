@@ -18,7 +18,7 @@ from dunnock.training.fit.batches import Epoch, FromArrays, FromLoader
 from dunnock.training.fit.history import History, append_epoch
 from dunnock.training.fit.progress import Progress
 from dunnock.training.fit.run import Run
-from dunnock.training.fit.steps import Start, Updates, one_by_one, queued
+from dunnock.training.fit.steps import Start, StepResults, one_by_one, queued
 from dunnock.training.metrics.tallies import Totals
 
 OnEpoch = Callable[[int, dict[str, float]], Any]
@@ -107,14 +107,14 @@ class Fitting:
         self.progress.end_epoch(found)
         return found, stopped
 
-    def _steps(self, batches: Epoch) -> Updates:
+    def _steps(self, batches: Epoch) -> StepResults:
         """Make each update, and give its number of batches, and its loss if that is known."""
         tallied = self.tallied
         if tallied.start and not self.stops_at:
             return queued(tallied.start, tallied.step, batches, tallied.totals.count_batches)
         return one_by_one(tallied.step, batches, tallied.totals.count_batches)
 
-    def _accumulated(self, batches: Epoch) -> Updates:
+    def _accumulated(self, batches: Epoch) -> StepResults:
         accumulator = self.tallied.accumulator
         assert accumulator
         while True:

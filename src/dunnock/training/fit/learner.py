@@ -175,7 +175,7 @@ class Learner(Resumable):
         return call_text(type(self).__name__, [], given | self._progress())
 
     def _validated(self, held: HeldOut, evaluate: Evaluator) -> dict[str, float]:
-        """Any draws follow from the count of updates, so a resumed run has the same ones."""
+        """Random draws are seeded by the count of updates, so a resumed run has the same ones."""
         return held.evaluated(lambda each: evaluate(each, None, ~self.updates))
 
     def _sources(

@@ -13,13 +13,13 @@ from dunnock.training.fit.loaders import Arguments
 from dunnock.training.stepper import EmptyBatchError, QueuedStep
 
 Batches = Iterable[tuple[Arguments, Array | int]]
-Updates = Generator[tuple[int, Any], None, None]  # Each one's number of batches, and any loss.
+StepResults = Generator[tuple[int, Any], None, None]  # Each update's batches and any loss.
 Start = Callable[..., QueuedStep | None]  # Takes the previous queued step, and a batch.
 
 
 def one_by_one(
     step: Callable[..., Any], batches: Batches, on_empty: Callable[[int], None]
-) -> Updates:
+) -> StepResults:
     for arguments, place in batches:
         try:
             loss = step(*arguments)
@@ -33,7 +33,7 @@ def one_by_one(
 
 def queued(
     start: Start, step: Callable[..., Any], batches: Batches, on_empty: Callable[[int], None]
-) -> Updates:
+) -> StepResults:
     """As `one_by_one`, with the same updates and the same errors, but it may give no losses.
 
     A step that fails halts those behind it. Its error is raised when the queue is next looked at,

@@ -31,7 +31,7 @@ from dunnock.ops.tensor import Tensor
 Needed = Tensor | None
 
 
-def without_left_out(values: Tensor, kept: Tensor) -> Tensor:
+def propagate_mask(values: Tensor, kept: Tensor) -> Tensor:
     """`values` where they are `kept`, computed from zeros and with no checks elsewhere.
 
     Before: (output - target) ** 2
@@ -128,7 +128,7 @@ def _is_rowwise(loop: Iterate) -> bool:
 
 
 def _by_sample(node: Node, operand: Node, needed: Tensor) -> Needed:
-    """Work along time reads only the sample's own sequence."""
+    """An op along time needs the whole sequence of each sample that has a needed element."""
     rows = needed.rows
     if not isinstance(rows, Samples | Steps) or not (operand.rows or operand.type.parts):
         return None

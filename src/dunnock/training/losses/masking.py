@@ -9,9 +9,9 @@ from dunnock.graph.types import Samples, ShapeError, Steps, require
 from dunnock.ops import arithmetic, leaves, reductions, sequences, shapes
 from dunnock.ops.elementwise import Pointwise, Where
 from dunnock.ops.tensor import Axes, Operand, Tensor
-from dunnock.training.losses.mask_propagation import without_left_out
+from dunnock.training.losses.mask_propagation import propagate_mask
 
-# The op of a `Masked`, by whose identity its mask is found again after arithmetic.
+# A `Masked` is a `where` with this very instance as its op, so its mask is found after arithmetic.
 _MASKING = Where()
 
 
@@ -29,7 +29,7 @@ class Masked(Tensor):
         values, kept = _aligned(leaves.as_tensor(values), _unmarked(leaves.asarray(kept, "bool")))
         values, earlier = split_mask(values)
         kept = kept if earlier is None else kept & earlier
-        self.node, self.kept = _marked(without_left_out(values, kept), kept), kept
+        self.node, self.kept = _marked(propagate_mask(values, kept), kept), kept
 
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         """The sum of what is kept."""
@@ -92,7 +92,7 @@ def split_mask(values: Tensor) -> tuple[Tensor, Tensor | None]:
     plain = _unmarked(values)
     if path:  # What was combined with them is left out too.
         kept = _with_axes(Tensor(first), plain.ndim)
-        return without_left_out(plain, kept), kept
+        return propagate_mask(plain, kept), kept
     return plain, _with_axes(Tensor(first), plain.ndim)
 
 

@@ -35,13 +35,13 @@ class TracedRules:
     gradient: Tensor
     weight: Tensor
     change: Tensor  # What the weight falls by.
-    states: Updates  # Each one that they use, whether or not they change it.
+    states: Updates  # (old, new) for each state that the rules use, even if they don't change it.
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
         return ancestors(x.node for x in (self.change, *(x for pair in self.states for x in pair)))
 
-    def outline(self) -> Hashable:
+    def structure(self) -> Hashable:
         """Equal for two weights whose rules compute the same function of their elements."""
         own = [self.gradient, self.weight, *(old for old, _ in self.states)]
         roles = {x.node: role for role, x in enumerate(own)}
@@ -70,8 +70,8 @@ class UpdateBound:
         self._weights = [each.weight for each in rules.values() if each.weight.node in each.nodes]
         alike: dict[Hashable, list[TracedRules]] = {}
         for each in rules.values():
-            alike.setdefault(each.outline(), []).append(each)
-        self._states: dict[str, list[Tensor]] = {}  # Those that each interval holds.
+            alike.setdefault(each.structure(), []).append(each)
+        self._states: dict[str, list[Tensor]] = {}  # The states that each interval bounds.
         self._tested: list[Tensor] = []
         self._updates: Updates = []
         try:
@@ -113,7 +113,7 @@ class UpdateBound:
         return self.is_ready
 
     def forget(self) -> None:
-        """The state changes in a way that the intervals don't follow."""
+        """Invalidate the intervals, since the state was written by other code than the proof's."""
         self.is_ready = False
 
     def postpone(self) -> None:

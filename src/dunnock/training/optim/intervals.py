@@ -18,7 +18,7 @@ from dunnock.ops.elementwise import Cast, Elementwise, Mark, Where
 from dunnock.ops.primitive import View
 from dunnock.ops.tensor import Tensor
 
-_RISING = (
+_MONOTONIC = (
     *("stop_gradient", "add", "maximum", "minimum", "floor", "rint", "sqrt", "exp"),
     *("expm1", "log", "log1p", "tanh", "erf", "sigmoid", "softplus", "relu"),
 )
@@ -38,7 +38,7 @@ class UnboundedError(Exception):
 def intervals(roots: Sequence[Node], given: Mapping[Node, Interval]) -> dict[Node, Interval]:
     """The range of each float that the roots need, if the `given` nodes are within theirs.
 
-    They hold only if every bound is finite, and one isn't wherever an element may not be.
+    They hold only if every bound is finite. An element that may be NaN or infinite breaks that.
     """
     varying, found = {*given, *between(given, roots)}, dict(given)
     nodes = ancestors(roots, stop=given)
@@ -73,7 +73,7 @@ def _interval(node: Node, operands: list[Interval]) -> Interval:
             return Interval(
                 minimum(operands[0].low, 0) * terms, maximum(operands[0].high, 0) * terms
             )
-        case Elementwise(function) if function in _RISING:
+        case Elementwise(function) if function in _MONOTONIC:
             return Interval(*(op(*ends) for ends in zip(*operands, strict=True)))
         case Mark():
             return operands[0]
@@ -83,14 +83,14 @@ def _interval(node: Node, operands: list[Interval]) -> Interval:
             a, b = operands
             return Interval(a.low - b.high, a.high - b.low)
         case Elementwise("abs"):
-            return _size(operands[0])
+            return _magnitude(operands[0])
         case Elementwise("multiply") if node.inputs[0] is node.inputs[1]:
-            return Interval(*(end * end for end in _size(operands[0])))
+            return Interval(*(end * end for end in _magnitude(operands[0])))
         case Elementwise("multiply"):
             return _hull([a * b for a in _ends(operands[0]) for b in _ends(operands[1])])
         case Elementwise("divide"):
             # The divisor's least size is zero if it can be, and the quotient then isn't finite.
-            (low, high), nearest = operands[1], _size(operands[1]).low
+            (low, high), nearest = operands[1], _magnitude(operands[1]).low
             divisors = where(low > 0, nearest, -nearest), where(low > 0, high, low)
             return _hull([a / b for a in _ends(operands[0]) for b in divisors])
     raise UnboundedError
@@ -104,5 +104,5 @@ def _hull(values: list[Tensor]) -> Interval:
     return Interval(functools.reduce(minimum, values), functools.reduce(maximum, values))
 
 
-def _size(x: Interval) -> Interval:
+def _magnitude(x: Interval) -> Interval:
     return Interval(maximum(maximum(x.low, -x.high), 0), maximum(-x.low, x.high))
