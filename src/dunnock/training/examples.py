@@ -6,7 +6,7 @@ import enum
 import itertools
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from dunnock.system.bounded_cache import BoundedCache
 
 @dataclass(frozen=True)
 class Nesting:
-    """What follows the model's inputs among a function's fields."""
+    """How to regroup a function's flat arguments after the inputs: targets, weights and vectors."""
 
     targets: tuple[str | None, ...]  # Their keys in a dict, or `None` for the only one.
     weighted: bool
@@ -39,10 +39,10 @@ class Examples:
     inputs: Sequence[Tensor]
     target: Any
     sample_weight: Tensor | None
-    vectors: dict[str, Tensor] = field(default_factory=dict)
+    vectors: dict[str, Tensor]
 
 
-class Fit(enum.IntEnum):
+class Suitability(enum.IntEnum):
     """How well a loss suits one reading of the targets, from worst to best."""
 
     REFUSED = 0
@@ -64,8 +64,15 @@ def _shared_array(shared: Shared, name: str) -> Array:
     return as_numbers(float(shared.array) if type(shared.array) is int else shared.array, name)
 
 
+def _as_given(field: Field, data: Data) -> Data | Shared:
+    """`data` in a form that gets this field again, even if it was read from a Python integer."""
+    if field.type.rows:
+        return data
+    return Shared(data if field.type.shape else np.asarray(data, field.type.dtype))
+
+
 def _kind(data: Data | Shared) -> Hashable:
-    """All that the type of a target depends on."""
+    """A cache key with all that the type of a target depends on."""
     if isinstance(data, Shared):
         array = _shared_array(data, "a shared target")
         return Shared, array.dtype, array.shape
@@ -77,7 +84,9 @@ def _kind(data: Data | Shared) -> Hashable:
 class ExampleReader:
     """`suits(signature)` traces the loss, for the targets whose type their shape leaves open."""
 
-    def __init__(self, model: ModelState, suits: Callable[[Signature], Fit], sorts: bool) -> None:
+    def __init__(
+        self, model: ModelState, suits: Callable[[Signature], Suitability], sorts: bool
+    ) -> None:
         self._model, self._suits, self._sorts_targets = model, suits, sorts
         self._signatures: BoundedCache[Hashable, Signature] = BoundedCache()
 
@@ -144,9 +153,7 @@ class ExampleReader:
 
     def arguments(self, signature: Signature, data: Sequence[Data]) -> tuple[Any, Any, Any]:
         """The `(x, y, sample_weight)` that `describe` would take apart into `data`."""
-        given = [
-            x if f.type.rows else Shared(x) for f, x in zip(signature.fields, data, strict=True)
-        ]
+        given = [_as_given(*each) for each in zip(signature.fields, data, strict=True)]
         examples, names = self.examples(signature.arrangement, given), self._model.blueprint.inputs
         x = dict(zip(names, examples.inputs, strict=True)) if names else examples.inputs[0]
         return x, examples.target, examples.sample_weight
@@ -190,14 +197,14 @@ class ExampleReader:
             doubtful = blueprint.has_steps and not isinstance(x, Ragged | Shared) and x.ndim > 1
             guesses.append([guess, not guess] if doubtful else [False])
         is_certain = all(len(each) == 1 for each in guesses)
-        by_fit: dict[Fit, Signature] = {}
+        ranked: dict[Suitability, Signature] = {}
         for reading in itertools.product(*guesses):
             targets = map(self._field, data, data.values(), reading)
             signature = Signature((*inputs, *targets, *vectors), arrangement)
-            if is_certain or (found := self._suits(signature)) is Fit.FITS:
+            if is_certain or (found := self._suits(signature)) is Suitability.FITS:
                 return signature
-            by_fit.setdefault(found, signature)
-        return by_fit[max(by_fit)]
+            ranked.setdefault(found, signature)
+        return ranked[max(ranked)]
 
     def _field(self, name: str, data: Data | Shared, sequence: bool) -> Field:
         array: Data

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.data.ragged import Ragged
+from dunnock.data.ragged import Ragged, values_of
 from dunnock.training.fit.batches import Dataset, FromArrays, FromLoader, HeldOut
 from dunnock.training.fit.loaders import Arguments, Loader
 from dunnock.training.fit.run import AFRESH
@@ -19,9 +19,9 @@ _FEW_SAMPLES, _ELEMENTS_AT_ONCE = 16, 2**20
 
 
 class DataIdentity:
-    """`found` has what is known of the data, and `batches` are those to train on.
+    """`found` has the data's size and checksums by name, and `batches` are those to train on.
 
-    Unless it is `whole`, it reads only a few samples, and so costs a run next to nothing.
+    With `whole`, as for a checkpoint, it reads all the data. Otherwise it reads a few samples.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class DataIdentity:
                 self.found |= _of_samples("validation", Dataset(problem, *held.data), whole)
 
     def require_same(self, theirs: Mapping[str, Any]) -> None:
-        """What only one of the two knows isn't compared."""
+        """Raise if a checkpoint's checksums differ. One that either side lacks isn't compared."""
         for name, value in self.found.items():
             if theirs.get(name, value) != value:
                 raise ValueError(
@@ -100,8 +100,7 @@ def _checksum(dataset: Dataset, samples: np.ndarray) -> int:
         step, checksum = max(_ELEMENTS_AT_ONCE // (steps * field.type.row_size or 1), 1), 0
         parts = (data[samples[start : start + step]] for start in range(0, len(samples), step))
         for part in parts if field.type.rows else [data]:
-            values = np.ascontiguousarray(part.values if isinstance(part, Ragged) else part, dtype)
-            checksum = zlib.crc32(values.data, checksum)
+            checksum = zlib.crc32(np.ascontiguousarray(values_of(part), dtype).data, checksum)
         lengths = data.lengths[samples] if isinstance(data, Ragged) else np.zeros(0)
         total ^= zlib.crc32(
             field.name.encode(errors="replace") + lengths.astype("<i8").tobytes(), checksum
