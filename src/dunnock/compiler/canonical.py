@@ -19,6 +19,7 @@ from dunnock.ops.primitive import Primitive, View
 from dunnock.ops.shapes import Broadcast
 
 _LARGEST_INTEGER_TABLE = 4096
+_PLAIN = frozenset([int, float, bool, str, type(None)])
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,8 @@ def _is_data(type: Type) -> bool:
 
 def spelled(value: Any) -> Any:
     """A value as plain tuples whose `repr` is exact, which that of a row type is not."""
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, Graph):
         numbers = {node: number for number, node in enumerate(value.nodes)}
         nodes = [(spelled(node.op), [numbers[x] for x in node.inputs]) for node in value.nodes]

@@ -138,14 +138,18 @@ def ancestors(roots: Iterable[Node], *, stop: Container[Node] = ()) -> list[Node
     """`roots` and all they depend on, each after its operands, looking no further than `stop`."""
     order: dict[Node, None] = {}
     # An explicit stack, because a deep network would pass Python's recursion limit.
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Any, Iterator[Node]]] = [(None, iter(roots))]
     while stack:
-        node, expanded = stack.pop()
-        if expanded or node in stop:
+        for node in stack[-1][1]:
+            if node in order:
+                continue
+            if node.inputs and node not in stop:
+                stack.append((node, iter(node.inputs)))
+                break
             order[node] = None
-        elif node not in order:
-            stack.append((node, True))
-            stack += [(operand, False) for operand in reversed(node.inputs)]
+        else:
+            order[stack.pop()[0]] = None
+    order.popitem()  # The stack's first entry, which stands for no node.
     return list(order)
 
 

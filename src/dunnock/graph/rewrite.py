@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ def rebuild(graph: Graph, build: Callable[[Node, list[Node]], Node]) -> Graph:
         with made_for(origin):
             for node in nodes:
                 new[node] = build(node, [new[operand] for operand in node.inputs])
+    if all(map(operator.is_, new, new.values())):
+        return graph  # It already knows its nodes and their users.
     return Graph(
         tuple(new[node] for node in graph.inputs),
         tuple(new[node] for node in graph.outputs),
@@ -67,7 +70,10 @@ def row_types(node: Node) -> list[Rows]:
 
 
 def inner_graphs(op: Op) -> dict[str, Graph]:
-    return {field: value for field, value in vars(op).items() if isinstance(value, Graph)}
+    fields = vars(op)
+    if Graph not in map(type, fields.values()):  # As for nearly all ops, and this test is quick.
+        return {}
+    return {field: value for field, value in fields.items() if type(value) is Graph}
 
 
 def nested_nodes(nodes: Iterable[Node]) -> Iterator[Node]:

@@ -205,6 +205,8 @@ def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
 def common_extent(extents: Iterable[Any]) -> Any:
     """The one extent that several operands give an axis, or `None` if they disagree."""
     distinct = list(dict.fromkeys(extents))
+    if len(distinct) == 1:
+        return distinct[0]
     layouts = [extent for extent in distinct if isinstance(extent, Steps)]
     if len(layouts) > 1:
         raise LayoutError(*layouts[:2])

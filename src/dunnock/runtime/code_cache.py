@@ -15,6 +15,7 @@ from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.llvm.target import Target
 from dunnock.runtime.native import cache, llvm
 from dunnock.system.bounded_cache import BoundedCache
+from dunnock.system.resources import collector_paused
 from dunnock.system.version import VERSION
 
 Code = TypeVar("Code")
@@ -55,7 +56,8 @@ def _stored(key: str) -> tuple[Any, ...] | None:
 
 def _built(key: str, build: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
     """A copy, as another process would read it, so that it keeps no graph alive."""
-    built = build()
+    with collector_paused():
+        built = build()
     cache.write(key, entry := pickle.dumps(built))
     return pickle.loads(entry)
 

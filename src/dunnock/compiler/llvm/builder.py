@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import hashlib
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -22,8 +23,7 @@ from dunnock.compiler.llvm.target import Target
 _BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "bfloat": 16, "float": 32, "double": 64}
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(NamedTuple):
     """An LLVM type: a scalar, or a vector of `lanes` scalars."""
 
     element: str
@@ -50,7 +50,8 @@ class Kind:
         return Kind(self.element, lanes)
 
     def __str__(self) -> str:
-        return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
+        element, lanes = self
+        return f"<{lanes} x {element}>" if lanes else element
 
 
 BOOL, BYTE, INT32, INT64 = Kind("i1"), Kind("i8"), Kind("i32"), Kind("i64")
@@ -238,7 +239,7 @@ def offset(strides: Sequence[int], position: Mapping[int, Index]) -> Index:
     return sum(sorted(parts, key=lambda part: isinstance(part, int)))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # A frozen one takes four times as long to make.
 class Pointer:
     """An address, and the kind of element that offsets from it count."""
 
@@ -288,6 +289,25 @@ class Pointer:
         return "" if self.element == POINTER else f", align {max(1, self.element.bits // 8)}"
 
 
+@functools.lru_cache(maxsize=4096)
+def _literal_text(number: int | str, kind: Kind) -> str:
+    """A float is given in hexadecimal, since 0.0 and -0.0 would be one key."""
+    if isinstance(number, str):
+        with np.errstate(over="ignore"):
+            rounded = np.dtype(f"f{kind.bits // 8}").type(float.fromhex(number))
+        text = "0x" + struct.pack(">d", rounded).hex()
+    elif kind.bits == 1:
+        text = "true" if number else "false"
+    else:
+        text = str((number + 2 ** (kind.bits - 1)) % 2**kind.bits - 2 ** (kind.bits - 1))
+    return f"splat ({kind.element} {text})" if kind.lanes else text
+
+
+@functools.lru_cache(maxsize=1024)
+def _vector_text(numbers: tuple[int, ...], element: str) -> str:
+    return f"<{', '.join(f'{element} {number}' for number in numbers)}>"
+
+
 class Globals:
     """What the functions of a module share: the target, declared intrinsics and constant data."""
 
@@ -323,7 +343,7 @@ class FunctionBuilder:
         self.word = module.word
         self.parameters = [Value(self, kind, f"%a{n}") for n, kind in enumerate(parameters)]
         self.callees: set[str] = set()
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(1)  # The entry block is number 0.
         self._allocations: list[str] = []
         self._lines: list[str] = []
 
@@ -332,24 +352,16 @@ class FunctionBuilder:
         return "\n".join(self._allocations + self._lines)
 
     def emit(self, kind: Kind, instruction: str) -> Value:
-        name = f"%v{next(self._numbers)}"
+        name = f"%{next(self._numbers)}"  # LLVM parses numbers faster than names.
         self._lines.append(f"  {instruction}" if kind is VOID else f"  {name} = {instruction}")
         return Value(self, kind, name)
 
     def literal(self, number: Any, kind: Kind) -> Value:
-        if kind.is_float:
-            with np.errstate(over="ignore"):
-                rounded = float(np.float32(number)) if kind.bits == 32 else float(number)
-            text = "0x" + struct.pack(">d", rounded).hex()
-        elif kind.bits == 1:
-            text = "true" if number else "false"
-        else:
-            text = str((int(number) + 2 ** (kind.bits - 1)) % 2**kind.bits - 2 ** (kind.bits - 1))
-        return Value(self, kind, f"splat ({kind.element} {text})" if kind.lanes else text)
+        exact = float(number).hex() if kind.is_float else int(number)
+        return Value(self, kind, _literal_text(exact, kind))
 
     def vector(self, numbers: Sequence[int], element: str) -> Value:
-        items = ", ".join(f"{element} {number}" for number in numbers)
-        return Value(self, Kind(element, len(numbers)), f"<{items}>")
+        return Value(self, Kind(element, len(numbers)), _vector_text(tuple(numbers), element))
 
     def table(self, numbers: Sequence[float], element: str) -> Pointer:
         """Constant floats, in the module's data."""
@@ -371,7 +383,7 @@ class FunctionBuilder:
 
     def allocate(self, element: Kind, count: int = 1) -> Pointer:
         """Space on the stack, for the length of the call."""
-        name = f"%v{next(self._numbers)}"
+        name = f"%slot{next(self._numbers)}"  # It is out of order, which a number may not be.
         space = f"[{count} x {element}], align 64" if count > 1 else element
         self._allocations.append(f"  {name} = alloca {space}")
         return Pointer(Value(self, POINTER, name), element)

@@ -86,7 +86,7 @@ class Target:
         return "-windows" in self.triple
 
     def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return f",+{feature}," in f",{self.features},"
 
     def lanes(self, dtype: str) -> int:
         return max(1, self.vector_bits // (8 * max(ITEM_BYTES[dtype], 4)))
