@@ -134,6 +134,17 @@ def test_values_and_gradients(torch):
         assert_close(model.backward(x.detach(), {name: dy})[0], gradient.numpy(), 1e-4)
 
 
+def test_gradients_at_zero_which_the_proof_never_meets(torch):
+    def forward(self, x):
+        norms = sum(x.norm(order, 1) for order in (0.5, 1.5, 2))
+        return norms + torch.atan2(x[:, 0], x[:, 1]) + torch.complex(x[:, 1], x[:, 2]).angle()
+
+    net, x = module(forward), torch.tensor([[0.0, 0, 0], [0, 0, 2], [1, 0, 0]], requires_grad=True)
+    model = dn.from_torch(net, torch.randn(2, 3), backend="numpy")
+    net(x).sum().backward()
+    assert_close(model.backward(x.detach(), np.ones(3))[0], x.grad.numpy())
+
+
 def test_recurrent_layers_with_time_first(torch):
     nn = torch.nn
 

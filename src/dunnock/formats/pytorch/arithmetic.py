@@ -61,6 +61,12 @@ def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = No
     return ops.where(ops.isnan(x), nan or 0.0, y)
 
 
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """PyTorch gives it no gradient at the origin, where the phase of a silent frame lies."""
+    angle = elementary.atan2(y, x)
+    return ops.where((y == 0) & (x == 0), ops.stop_gradient(angle), angle)
+
+
 # Functions of one tensor in the result's type, and of the op's other arguments.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "celu": lambda x, alpha=1.0: alpha * activations.elu(x / alpha),
@@ -88,7 +94,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 # Functions of several tensors in the result's type.
 _COMBINATIONS: dict[str, Callable[..., Tensor]] = {
-    "atan2": elementary.atan2,
+    "atan2": atan2,
     "floor_divide": ops.floor_divide,
     "fmod": ops.fmod,
     "lerp": lambda a, b, weight: a + weight * (b - a),

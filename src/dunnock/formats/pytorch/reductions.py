@@ -62,21 +62,23 @@ def _variance(
     return elementwise(lambda s, n: s / (n.astype(s.dtype) - lost), squares, count)
 
 
-def root(squares: Value, order: float = 2) -> Value:
-    """A root whose gradient at zero is zero, as that of PyTorch's norms is."""
-    x = squares.tensor
-    return squares.with_tensor(
-        arithmetic.where(x == 0, 0, arithmetic.where(x == 0, 1, x) ** (1 / order))
-    )
+def root(x: Value, exponent: float = 0.5) -> Value:
+    """`x ** exponent`. As in PyTorch's norms, its gradient at zero is zero, and not infinite."""
+    is_zero = x.tensor == 0
+    nonzero = arithmetic.where(is_zero, 1, x.tensor)
+    return x.with_tensor(arithmetic.where(is_zero, 0, nonzero**exponent))
 
 
 def _norm(t: Step, x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Value:
     order = 2 if ord is None else ord
     if abs(order) == math.inf:
         return _reduce("ReduceMax" if order > 0 else "ReduceMin", t, t("Abs", x), dim, keepdim)
-    powers = x.with_tensor(abs(x.tensor) ** order if order else x.tensor != 0)
+    if 0 < order < 1:
+        powers = root(t("Abs", x), order)
+    else:
+        powers = x.with_tensor(abs(x.tensor) ** order if order else x.tensor != 0)
     total = _reduce("ReduceSum", t, powers, dim, keepdim)
-    return root(total, order) if order not in (0, 1) else total
+    return root(total, 1 / order) if order not in (0, 1) else total
 
 
 def _cosine(t: Step, a: Value, b: Value, dim: int = 1, eps: float = 1e-8) -> Value:

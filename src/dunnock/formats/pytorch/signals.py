@@ -12,7 +12,7 @@ from dunnock.formats.importing.values import Value, elementwise, joined
 from dunnock.formats.pytorch import arithmetic, reductions, shapes
 from dunnock.formats.pytorch.state import torch
 from dunnock.formats.pytorch.steps import Converter, Step
-from dunnock.ops import elementary, fourier
+from dunnock.ops import fourier
 from dunnock.ops.tensor import Tensor
 
 
@@ -106,7 +106,7 @@ CONVERTERS: dict[str, Converter] = {
         f"{kind}_window": functools.partial(_window, f"{kind}_window")
         for kind in ("bartlett", "blackman", "hamming", "hann")
     },
-    "angle": lambda t, z: elementwise(elementary.atan2, z.imaginary, z.real),
+    "angle": lambda t, z: elementwise(arithmetic.atan2, z.imaginary, z.real),
     "complex": lambda t, a, b: Complex(t("Expand", a, b.shape), t("Expand", b, a.shape)),
     "fft_fft": functools.partial(_fft, False, False),
     "fft_ifft": functools.partial(_fft, True, False),
