@@ -84,13 +84,15 @@ def is_known(tensor: Tensor) -> bool:
     return _foldable(tensor, of_shapes=True)
 
 
-def sources(tensor: Tensor) -> set[Node]:
-    """The inputs and weights that it is computed from."""
-    return {node for node in ancestors([tensor.node]) if isinstance(node.op, Placeholder)}
-
-
 def depends_on_floats(tensor: Tensor) -> bool:
-    return any(node.dtype in FLOATS for node in sources(tensor))
+    """Whether it is computed from a float input or weight. One is usually only a few nodes back."""
+    level, seen = {tensor.node}, set[Node]()
+    while level:
+        if any(isinstance(node.op, Placeholder) and node.dtype in FLOATS for node in level):
+            return True
+        seen |= level
+        level = {x for node in level for x in node.inputs} - seen
+    return False
 
 
 def extents(

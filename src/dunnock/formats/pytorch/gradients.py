@@ -54,9 +54,13 @@ def _with_gradient(
     return [y.with_tensor(result) for y, result in zip(ys, results, strict=True)]
 
 
+def has_gradient(x: Value) -> bool:
+    return x.tensor.is_float and folding.depends_on_floats(x.tensor)
+
+
 def straight_through(t: Step, old: Value, new: Value) -> Value:
     """`new`, with its gradient passed to `old` unchanged."""
-    if not (old.tensor.is_float and folding.depends_on_floats(old.tensor)):
+    if not has_gradient(old):
         return new.with_tensor(stop_gradient(new.tensor)) if new.tensor.is_float else new
     cotangent = _cotangent(t, new)
     return _with_gradient(t, [new], [cotangent], [old], [cotangent])[0]

@@ -6,7 +6,6 @@ import collections
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from dunnock.formats.importing import folding
 from dunnock.formats.importing.calls import (
     ONLY_ATTENTION,
     Context,
@@ -179,8 +178,8 @@ def _without_gradient(y: Any) -> Any:
         return signals.Complex(_without_gradient(y.real), _without_gradient(y.imaginary))
     if isinstance(y, Pairwise) and y.formula.is_float and not y.is_softmax:
         return pointwise(stop_gradient, y)
-    has_one = isinstance(y, Value) and y.tensor.is_float and folding.sources(y.tensor)
-    return y.with_tensor(stop_gradient(y.tensor)) if has_one else y
+    has_gradient = isinstance(y, Value) and gradients.has_gradient(y)
+    return y.with_tensor(stop_gradient(y.tensor)) if has_gradient else y
 
 
 def _plain(x: Any) -> Any:
