@@ -43,10 +43,11 @@ def read_model(path: PathLike, **options: Any) -> Record:
 
 
 def write_model(path: PathLike, record: Record) -> None:
+    write = _format_of(path).write
     if Path(path).suffix.lower() != ".safetensors":
         require_exportable(record.metadata)
         require_any_batch(record.blueprint.graph, "file in this format")
         require_kernels(record.blueprint.graph, "saved in this format")
         graph = without_custom_gradients(record.blueprint.graph)
         record = replace(record, blueprint=replace(record.blueprint, graph=graph))
-    _format_of(path).write(path, record)
+    write(path, record)

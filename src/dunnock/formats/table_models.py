@@ -1,4 +1,4 @@
-"""What a model of a table takes along into a format that has no columns."""
+"""Exporting a model of a table, whose column metadata only our own format can hold."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ KEY = "table"  # In a model's metadata.
 
 
 def require_exportable(metadata: Mapping[str, Any]) -> None:
-    """An origin is taken off outside the graph, so an export would be wrong by that much.
+    """Refuse a model with a column whose `origin`, an offset, is subtracted outside the graph.
 
-    Models by the rules of 0.2.0 have many more origins, which their users subtract.
+    An export would be wrong by that offset. Models of the earlier editions still export: they have
+    origins on many more columns, which their users subtract themselves.
     """
     table = metadata.get(KEY)
     if isinstance(table, dict) and table.get("reading", {}).get("edition", 0) >= 3:
@@ -25,6 +26,6 @@ def require_exportable(metadata: Mapping[str, Any]) -> None:
 
 
 def without_columns(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The record of the columns holds training's labels and medians, which no graph reads."""
+    """The metadata without the columns' record, which holds labels and medians of the data."""
     is_table = isinstance(metadata.get(KEY), dict) and "targets" in metadata[KEY]
     return {key: value for key, value in metadata.items() if not (is_table and key == KEY)}

@@ -86,7 +86,7 @@ def test_hidden_state_is_refused(habits):
 def test_a_broken_converter_is_caught_despite_an_earlier_proof(
     habits, monkeypatch, broken, message
 ):
-    from dunnock.formats.pytorch.graphs import CONVERTERS
+    from dunnock.formats.pytorch.conversion import CONVERTERS
 
     module, x = around(habits, lambda self, x: x.tanh()), np.ones((2, 5, 6), "float32")
     dn.from_torch(module, x)

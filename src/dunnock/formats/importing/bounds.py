@@ -15,8 +15,8 @@ from dunnock.ops.elementwise import Cast, Elementwise, Mark, Where
 from dunnock.ops.primitive import View
 from dunnock.ops.tensor import Tensor
 
-_FINITE = 1e100  # Above any score, so that only an explicit infinity hides a key for certain.
-_DEEPEST = 64  # A mask is a short formula. Anything behind that is data.
+_FINITE = 1e100  # Above any score, so that only an infinite bias is certain to mask a key.
+_DEEPEST = 64  # A mask is a short formula, so nodes further back are taken to be unknown.
 
 
 @dataclass(frozen=True)

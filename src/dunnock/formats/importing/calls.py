@@ -123,7 +123,7 @@ class Context:
     opset: int
     dtype: str
     inputs: Sequence[Tensor] = ()
-    batch_size: int | None = None  # The file's, where it is fixed and we let it vary.
+    batch_size: int | None = None  # The one that the file fixes, if we let it vary.
     shortest: int = 1  # The fewest steps that the graph is meant for.
     frozen: Collection[str] = ()
     # Gives the tensor of a weight that is stored elsewhere, with its axes in some order.
@@ -132,7 +132,7 @@ class Context:
     always_drops: bool = False  # Whether dropout is on in evaluation too.
 
     def __post_init__(self) -> None:
-        self.speculates = True  # Whether a branch or a trip may run, and its result be discarded.
+        self.speculates = True  # Whether an untaken branch or loop pass may run and be discarded.
         self.looping, self.conversions = False, 0
         self.layouts = {x.rows: None for x in self.inputs if isinstance(x.rows, Steps)}
         self.weights: dict[str, ImportedWeight] = {}

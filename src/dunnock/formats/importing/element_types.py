@@ -15,8 +15,8 @@ _NAMES = (
     *("float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz", "uint4", "int4"),
     *("float4e2m1", "float8e8m0", "uint2", "int2"),
 )
-# The type that we compute in. One that tensors can't have is widened.
-_HELD = {
+# The type that we compute each in. Those that our tensors lack are widened.
+_COMPUTED_IN = {
     **{name: name for name in ("bool", "uint8", "int32", "int64")},
     **dict.fromkeys(("float", "float16", "bfloat16"), "float32"),
     "double": "float64",
@@ -35,7 +35,7 @@ def code_of(dtype: str) -> int:
 
 def is_narrow(code: int) -> bool:
     """Whether we compute in a wider type than this one."""
-    return name_of(code) in _HELD and code != code_of(dtype_of(code))
+    return name_of(code) in _COMPUTED_IN and code != code_of(dtype_of(code))
 
 
 def cast_to(x: Tensor, code: int) -> Tensor:
@@ -51,5 +51,5 @@ def cast_to(x: Tensor, code: int) -> Tensor:
 
 def dtype_of(code: int) -> str:
     name = name_of(code)
-    require(name in _HELD, f"The element type {name.upper()} is not supported.")
-    return _HELD[name]
+    require(name in _COMPUTED_IN, f"The element type {name.upper()} is not supported.")
+    return _COMPUTED_IN[name]

@@ -22,7 +22,7 @@ from dunnock.ops.tensor import Tensor
 FOLDED_SIZE = 256  # Ops on constants of up to this many elements are folded.
 _MAXIMUM_WORK = 2**22  # Elements computed, over all the nodes that one folded value needs.
 _WORK_OF_A_NODE = 2**10
-# The shape arithmetic that has been evaluated, by the fewest steps that it assumed.
+# A cache of evaluated shape arithmetic, for each minimum sequence length that was assumed.
 Formulas = defaultdict[int, dict[Node, Array]]
 
 
@@ -59,7 +59,7 @@ def _is_stored(node: Node) -> bool:
 
 
 def constant_value(tensor: Tensor) -> Array | None:
-    """The contents of a tensor that is made of constants, unless they are too dear to compute."""
+    """The contents of a tensor that is made of constants, unless they are too costly to compute."""
     if isinstance(tensor.node.op, Constant):
         return tensor.node.op.array
     if not _foldable(tensor, of_shapes=False):

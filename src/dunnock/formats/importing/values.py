@@ -215,7 +215,7 @@ def common_factors(values: Sequence[Value]) -> Shape:
 
 
 def only(axes: Sequence[Any], kind: str) -> Any:
-    """The one place that several operands give the batch or the time axis."""
+    """The batch or time axis of several operands. All those that have one must agree."""
     distinct = set(axes) - {None}
     require(len(distinct) <= 1, f"It would pair the {kind} axis with itself.")
     return min(distinct, default=None)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dunnock.formats import table_models
 from dunnock.formats.errors import inside
 from dunnock.formats.kann import lowering
 from dunnock.formats.kann.file import (
@@ -61,7 +62,10 @@ def write(path: PathLike, record: Record) -> None:
         with np.errstate(all="ignore"):
             entries = _Exporter(record).entries()
     except ValueError as error:
-        message, table = f"KANN can't express this model. {error}", record.metadata.get("table")
+        message, table = (
+            f"KANN can't express this model. {error}",
+            record.metadata.get(table_models.KEY),
+        )
         if isinstance(table, dict) and table.get("members", 1) != 1:
             message += " A table's plain network is simpler: train with --plain, or `plain=True`."
         raise ValueError(message) from None

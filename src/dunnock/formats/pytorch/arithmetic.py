@@ -12,7 +12,7 @@ import numpy as np
 from dunnock.formats.importing.values import Value
 from dunnock.formats.operators.arithmetic import dropped
 from dunnock.formats.operators.pairwise import pointwise
-from dunnock.formats.pytorch.steps import Converter, Step
+from dunnock.formats.pytorch.aten import AtenOp, Converter
 from dunnock.ops import activations, elementary
 from dunnock.ops import arithmetic as ops
 from dunnock.ops.tensor import Tensor
@@ -40,8 +40,8 @@ _COMPARISONS = {
 }
 
 
-def _between(x: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
-    """`hardtanh`, which unlike `clamp` has no gradient on a bound."""
+def _hardtanh(x: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    """Unlike `clamp`, it has no gradient on a bound."""
     if not x.is_float:
         min_val, max_val = int(min_val), int(max_val)
     low = activations.relu(x) if min_val == 0 else ops.where(x <= min_val, min_val, x)
@@ -76,14 +76,14 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "exp2": lambda x: 2.0**x,
     "gelu": lambda x, approximate="none": activations.gelu(x, approximate=approximate == "tanh"),
     "hardshrink": lambda x, lambd=0.5: ops.where(abs(x) <= lambd, 0, x),
-    "hardsigmoid": lambda x: _between(x / 6 + 0.5, 0, 1),
-    "hardtanh": _between,
+    "hardsigmoid": lambda x: _hardtanh(x / 6 + 0.5, 0, 1),
+    "hardtanh": _hardtanh,
     "leaky_relu": lambda x, negative_slope=0.01: activations.leaky_relu(x, slope=negative_slope),
     "log10": elementary.log10,
     "log2": elementary.log2,
     "log_sigmoid": lambda x: -activations.softplus(-x),
     "nan_to_num": _nan_to_num,
-    "relu6": lambda x: _between(x, 0, 6),
+    "relu6": lambda x: _hardtanh(x, 0, 6),
     "rsqrt": lambda x: x**-0.5,
     "silu": activations.silu,
     "softplus": _softplus,
@@ -114,82 +114,82 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
-def _unary(op_type: str, t: Step, x: Value) -> Value:
+def _unary(op_type: str, t: AtenOp, x: Value) -> Value:
     return t(op_type, *t.like_result(x))
 
 
 def _function(
-    function: Callable[..., Tensor], t: Step, x: Value, *others: Any, **named: Any
+    function: Callable[..., Tensor], t: AtenOp, x: Value, *others: Any, **named: Any
 ) -> Value:
     y: Value = pointwise(lambda x: function(x, *others, **named), t.value(x, t.dtype))
     return y
 
 
-def _combination(function: Callable[..., Tensor], t: Step, *operands: Any) -> Value:
+def _combination(function: Callable[..., Tensor], t: AtenOp, *operands: Any) -> Value:
     y: Value = pointwise(function, *t.like_result(*operands))
     return y
 
 
-def _on_sizes(function: Callable[..., Any], t: Step, *operands: Any) -> Value:
+def _on_sizes(function: Callable[..., Any], t: AtenOp, *operands: Any) -> Value:
     return Value.of(function(*(x.tensor if isinstance(x, Value) else x for x in operands)))
 
 
-def _binary(op_type: str, t: Step, a: Any, b: Any, alpha: Any = 1) -> Value:
+def _binary(op_type: str, t: AtenOp, a: Any, b: Any, alpha: Any = 1) -> Value:
     a, b = t.like_result(a, b)
     if t.dtype == "bool":
         op_type = {"Add": "Or", "Max": "Or", "Mul": "And", "Min": "And"}.get(op_type, op_type)
     return t(op_type, a, b if alpha == 1 else t("Mul", b, *t.like_result(alpha)))
 
 
-def _bitwise(op_type: str, t: Step, *operands: Any) -> Value:
+def _bitwise(op_type: str, t: AtenOp, *operands: Any) -> Value:
     return t(op_type if t.dtype == "bool" else f"Bitwise{op_type}", *t.like_result(*operands))
 
 
-def _compare(op_type: str, t: Step, a: Any, b: Any) -> Value:
+def _compare(op_type: str, t: AtenOp, a: Any, b: Any) -> Value:
     if isinstance(b, bool | int | float):  # A number takes the tensor's type, if it fits.
         fits = a.dtype.startswith("float") or (isinstance(b, int) and a.dtype == "int64")
         b = t.value(b, a.dtype if fits else t.context.dtype if isinstance(b, float) else "int64")
     return t(op_type, a, b)
 
 
-def _divide(t: Step, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
+def _divide(t: AtenOp, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return _combination(ops.floor_divide, t, a, b)
     y = _binary("Div", t, a, b)
     return _combination(elementary.trunc, t, y) if rounding_mode else y
 
 
-def _clamp(t: Step, x: Value, min: Any = None, max: Any = None) -> Value:
+def _clamp(t: AtenOp, x: Value, min: Any = None, max: Any = None) -> Value:
     return t("Clip", *(None if v is None else t.value(v, t.dtype) for v in (x, min, max)))
 
 
-def _where(t: Step, condition: Value, a: Any, b: Any) -> Value:
+def _where(t: AtenOp, condition: Value, a: Any, b: Any) -> Value:
     return t("Where", t.value(condition, "bool"), *t.like_result(a, b))
 
 
-def _prelu(t: Step, x: Value, weight: Value) -> Value:
+def _prelu(t: AtenOp, x: Value, weight: Value) -> Value:
     return t("PRelu", x, t("Reshape", weight, [-1, *[1] * (x.ndim - 2)]))
 
 
-def _glu(t: Step, x: Value, dim: int = -1) -> Value:
+def _glu(t: AtenOp, x: Value, dim: int = -1) -> Value:
     a, b = t("Split", x, axis=dim, outputs=2)
     return t("Mul", a, t("Sigmoid", b))
 
 
-def _dropout(t: Step, x: Any, p: float, train: bool) -> Any:
+def _dropout(t: AtenOp, x: Any, p: float, train: bool) -> Any:
     if not train or not p:
         return x
     return x.with_tensor(dropped(x.tensor, p)) if isinstance(x, Value) else t("Dropout", x, p)
 
 
-def _channel_dropout(t: Step, x: Value, p: float, train: bool) -> Value:
+def _channel_dropout(t: AtenOp, x: Value, p: float, train: bool) -> Value:
     if not train or not p:
         return x
     ones = t("Expand", t.value(1, x.dtype), [*x.shape[:2], *[1] * (x.ndim - 2)])
     return t("Mul", x, _dropout(t, ones, p, train))
 
 
-def _add_product(op_type: str, t: Step, x: Value, a: Value, b: Value, value: float = 1) -> Value:
+def _add_scaled(op_type: str, t: AtenOp, x: Value, a: Value, b: Value, value: float = 1) -> Value:
     return _binary("Add", t, x, _binary(op_type, t, a, b), value)
 
 
@@ -212,7 +212,7 @@ CONVERTERS: dict[str, Converter] = {
     **_partials(_bitwise, _LOGIC, "bitwise_"),
     **_partials(_bitwise, _LOGIC, "logical_"),
     **_partials(_bitwise, {"__and__": "And", "__iand__": "And", "__ior__": "Or", "__or__": "Or"}),
-    **_partials(_add_product, {"addcdiv": "Div", "addcmul": "Mul"}),
+    **_partials(_add_scaled, {"addcdiv": "Div", "addcmul": "Mul"}),
     "clamp": _clamp,
     "clamp_max": lambda t, x, max: _clamp(t, x, None, max),
     "clamp_min": _clamp,

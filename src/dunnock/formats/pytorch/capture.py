@@ -22,27 +22,27 @@ class Argument:
 
     name: str
     example: Any
-    batch: int
+    batch: int  # An axis, as `time` is.
     time: int | None
 
     @property
-    def open_axes(self) -> list[int]:
+    def dynamic_axes(self) -> list[int]:
         return [self.batch] if self.time is None else [self.batch, self.time]
 
     @property
     def tiled(self) -> Any:
         """The example with no dynamic extent of 1, which `torch.export` would specialise on."""
-        counts = [1 + (a in self.open_axes and n == 1) for a, n in enumerate(self.example.shape)]
+        counts = [1 + (a in self.dynamic_axes and n == 1) for a, n in enumerate(self.example.shape)]
         return self.example.repeat(counts)
 
     def as_rows(self, x: Any) -> Any:
         """A tensor of this input's shape, with a row for each sample or step."""
-        count = len(self.open_axes)
-        return x.movedim(self.open_axes, [*range(count)]).flatten(0, count - 1)
+        count = len(self.dynamic_axes)
+        return x.movedim(self.dynamic_axes, [*range(count)]).flatten(0, count - 1)
 
 
 @dataclass(frozen=True)
-class Call:
+class ModuleCall:
     """A module, and how to call it on tensors."""
 
     module: Any
@@ -53,38 +53,38 @@ class Call:
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Those that it was traced with."""
+        """The batch size and the lengths that the module is traced with, by their names."""
         first, pairs = self.arguments[0], zip(self.lengths, self.arguments, strict=True)
         lengths = {name: each.tiled.shape[each.time] for name, each in pairs if name}
         return {BATCH: first.tiled.shape[first.batch], **lengths}
 
     def __call__(self, tensors: Sequence[Any]) -> Any:
         if not self.by_keyword:
-            return _plain(self.module(*tensors))
+            return _tensors_only(self.module(*tensors))
         named = {each.name: x for each, x in zip(self.arguments, tensors, strict=True)}
-        return _plain(self.module(**named, **self.settings))
+        return _tensors_only(self.module(**named, **self.settings))
 
 
-def _plain(returned: Any) -> Any:
+def _tensors_only(returned: Any) -> Any:
     """Outputs in tuples and dicts. An object beside them, such as a cache, is left out."""
     if isinstance(returned, Mapping):
-        items = {key: _plain(item) for key, item in returned.items()}
+        items = {key: _tensors_only(item) for key, item in returned.items()}
         return {key: y for key, y in items.items() if y is not None or returned[key] is None}
     if isinstance(returned, tuple | list):
-        return tuple(map(_plain, returned))
+        return tuple(map(_tensors_only, returned))
     numbers = int | float | str | torch.SymInt | torch.SymFloat
     require(not isinstance(returned, numbers), "It must return only tensors.")
     return returned if isinstance(returned, torch.Tensor) else None
 
 
-def call_of(module: Any, example: Any, time_axis: Any) -> Call:
+def call_of(module: Any, example: Any, time_axis: Any) -> ModuleCall:
     settings = {}
     if by_keyword := isinstance(example, Mapping):
         settings = {key: x for key, x in example.items() if isinstance(x, int | float | str | None)}
         example = {key: x for key, x in example.items() if key not in settings}
     arguments = _arguments_of(module, example, time_axis)
     lengths = [None if x.time is None else f"the length of {x.name!r}" for x in arguments]
-    return Call(module, arguments, by_keyword, settings, lengths)
+    return ModuleCall(module, arguments, by_keyword, settings, lengths)
 
 
 def _arguments_of(module: Any, example: Any, time_axis: Any) -> list[Argument]:
@@ -141,10 +141,10 @@ class Capture:
 
     exported: Any
     training: bool
-    branches: Sequence[Any]
-    extents: Sequence[Sequence[Any]]  # Of each input's open axes.
+    branches: Sequence[Any]  # SymPy's form of each test of a size in the user's code.
+    extents: Sequence[Sequence[Any]]  # Each input's batch size and any length, as `SymInt`s.
 
-    def conditions(self, call: Call) -> list[Condition]:
+    def conditions(self, call: ModuleCall) -> list[Condition]:
         names = {
             extent.node._expr: name
             for extents, length in zip(self.extents, call.lengths, strict=True)
@@ -153,7 +153,7 @@ class Capture:
         guards = [guard.expr for guard in self.extents[0][0].node.shape_env.guards]
         return conditions_of(self.branches, guards, names, self.training)
 
-    def with_shared_lengths(self, call: Call) -> Call:
+    def with_shared_lengths(self, call: ModuleCall) -> ModuleCall:
         """The call, with one name for the lengths that the module needs to be equal."""
         first: dict[Any, str | None] = {}
         pairs = zip(self.extents, call.lengths, strict=True)
@@ -162,7 +162,9 @@ class Capture:
 
 
 class _Traced(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, call: Call, branches: list[Any]) -> None:
+    """Wraps the module, so that the export keeps its gradient hooks and its assigned buffers."""
+
+    def __init__(self, call: ModuleCall, branches: list[Any]) -> None:
         super().__init__()
         self.module = call.module
         hooks = {name: x._backward_hooks or {} for name, x in call.module.named_parameters()}
@@ -188,7 +190,7 @@ class _Traced(torch.nn.Module):  # type: ignore[misc]
         return self.run(tensors)
 
 
-def captured(call: Call, *, training: bool) -> Capture:
+def captured(call: ModuleCall, *, training: bool) -> Capture:
     for name, x in call.module.named_parameters():
         require(
             not x._post_accumulate_grad_hooks, f"{name!r} has a hook that follows its gradient."
@@ -196,13 +198,11 @@ def captured(call: Call, *, training: bool) -> Capture:
     branches: list[Any] = []
     try:
         with preserved(call.module), in_mode(call.module, training), warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore"
-            )  # They are about tracing, which the user didn't ask for.
+            warnings.simplefilter("ignore")  # They concern tracing, not the user's code.
             tensors = [each.tiled for each in call.arguments]
             shapes = torch.export.ShapesCollection()
             for each, x in zip(call.arguments, tensors, strict=True):
-                shapes[x] = dict.fromkeys(each.open_axes, torch.export.Dim.AUTO)
+                shapes[x] = dict.fromkeys(each.dynamic_axes, torch.export.Dim.AUTO)
                 x.requires_grad_(x.is_floating_point())
             program = torch.export.export(
                 _Traced(call, branches), (tensors,), dynamic_shapes=shapes
@@ -210,19 +210,19 @@ def captured(call: Call, *, training: bool) -> Capture:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"torch.export can't trace it: {type(error).__name__}: {cause}") from error
-    return Capture(program, training, branches, _open_extents(program, call.arguments))
+    return Capture(program, training, branches, _dynamic_extents(program, call.arguments))
 
 
-def _open_extents(program: Any, arguments: Sequence[Argument]) -> list[list[Any]]:
+def _dynamic_extents(program: Any, arguments: Sequence[Argument]) -> list[list[Any]]:
     inputs = program.graph_signature.user_inputs
     nodes = [
         node for node in program.graph.nodes if node.op == "placeholder" and node.name in inputs
     ]
     found = []
     for each, node in zip(arguments, nodes, strict=True):
-        found.append([node.meta["val"].shape[axis] for axis in each.open_axes])
+        found.append([node.meta["val"].shape[axis] for axis in each.dynamic_axes])
         for axis, extent, kind in zip(
-            each.open_axes, found[-1], ("batch size", "length"), strict=False
+            each.dynamic_axes, found[-1], ("batch size", "length"), strict=False
         ):
             require(
                 isinstance(extent, torch.SymInt) and extent.node.expr.free_symbols,

@@ -50,6 +50,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "ToFloat": lambda x: x.astype("float64"),
     "TruncToInt": elementary.trunc,
 }
+# The sizes at which a formula is tested, where interval arithmetic can't decide it.
 _TRIED = np.concatenate([np.arange(2, 2**12), 3 ** np.arange(8, 19)])
 
 
@@ -68,7 +69,7 @@ def _computed(formula: Any, sizes: Mapping[str, Tensor]) -> Tensor:
 @dataclasses.dataclass(frozen=True)
 class Condition:
     formula: Any  # In SymPy. Its symbols are named `BATCH`, or for the length of an input.
-    training: bool
+    training: bool  # The mode whose trace assumed it.
 
     @property
     def sizes(self) -> list[str]:
@@ -98,7 +99,7 @@ class Condition:
 def conditions_of(
     branches: Iterable[Any], guards: Iterable[Any], names: Mapping[Any, str], training: bool
 ) -> list[Condition]:
-    """The user's own tests of sizes, and the sizes that PyTorch turned into constants.
+    """The user's own tests of sizes, and PyTorch's equality guards, which fix a size.
 
     Its other guards choose among its kernels, or are limits that our own ops check.
     """
@@ -114,7 +115,10 @@ def with_checks(
     lengths: Sequence[str | None],
     exempt: Collection[str],
 ) -> Blueprint:
-    """`lengths` names each input's length. The `exempt` sizes may be 1, whatever the code tests."""
+    """The blueprint, made to raise for sizes that would take another branch of the module's code.
+
+    `lengths` names each input's length. The `exempt` sizes may be 1, whatever the code tests.
+    """
     inputs = [*map(Tensor, blueprint.input_nodes)]
     sizes = {name: sequences.lengths(x) for name, x in zip(lengths, inputs, strict=True) if name}
     sizes[BATCH] = leaves.Count(Samples())()
@@ -122,12 +126,12 @@ def with_checks(
         modes = [each.training for each in conditions if each.formula == formula]
         condition = Condition(formula, modes[0])
         excused = [name for name in condition.sizes if name in exempt]
-        fits_one = len(excused) == len(condition.sizes) or all(
+        holds_at_one = all(
             condition.holds(dict.fromkeys(condition.sizes, _TRIED) | {name: 1})
             for name in condition.sizes
             if name not in exempt
         )
-        if condition.holds_above_one and fits_one:
+        if condition.holds_above_one and holds_at_one:
             continue
         message = (
             f"The module was traced on the condition {formula}, and its code does something else "

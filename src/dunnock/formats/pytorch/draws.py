@@ -1,4 +1,4 @@
-"""Random draws, and one fixed draw on which PyTorch and our graph can be compared."""
+"""Converters of random draws, and fixed draws under which PyTorch and our graph must agree."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from dunnock.formats.importing.values import Value
+from dunnock.formats.pytorch.aten import AtenOp, Converter
 from dunnock.formats.pytorch.state import torch
-from dunnock.formats.pytorch.steps import Converter, Step
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import require
@@ -20,23 +20,23 @@ from dunnock.ops.tensor import Tensor
 # Every uniform draw of a comparison. It is high, so that dropout keeps and scales its elements.
 _UNIFORM = 15 / 16
 _NORMAL = math.sqrt(-2 * math.log(_UNIFORM)) * math.cos(2 * math.pi * _UNIFORM)
-_BITS = int((_UNIFORM - 0.5) * 2**32)
+_BITS = int((_UNIFORM - 0.5) * 2**32)  # The hash from which `random.uniform` makes that draw.
 
 
-def _draws(draw: Callable[..., Tensor], t: Step, like: Any, **options: float) -> Value:
+def _draws(draw: Callable[..., Tensor], t: AtenOp, like: Any, **options: float) -> Value:
     """As in PyTorch, draws with no batch axis are shared by the whole batch."""
     x = t("Expand", t.value(0), like if isinstance(like, list) else like.shape)
     return x.with_tensor(draw(x.tensor.shape, dtype=t.dtype, **options))
 
 
-def _bernoulli(t: Step, x: Value, p: Any = None) -> Value:
+def _bernoulli(t: AtenOp, x: Value, p: Any = None) -> Value:
     chance = p if p is not None else 0.5 if t.in_place else x
     misses = t("Sub", *(t.value(each, t.context.dtype) for each in (1, chance)))
     like = t("Expand", t.value(0), x.shape)
     return t("Greater", like.with_tensor(random.uniform(like.tensor.shape)), misses)
 
 
-def _normal(t: Step, *given: Any) -> Value:
+def _normal(t: AtenOp, *given: Any) -> Value:
     """`normal(mean, std)`, `normal(mean, std, size)`, or `x.normal_(mean=0, std=1)`."""
     if t.in_place:
         like, mean, std = given + (None, 0.0, 1.0)[len(given) :]
@@ -48,7 +48,7 @@ def _normal(t: Step, *given: Any) -> Value:
     return y if t.in_place else y.with_tensor(arithmetic.stop_gradient(y.tensor))
 
 
-def _multinomial(t: Step, x: Value, num_samples: int, replacement: bool = False) -> Value:
+def _multinomial(t: AtenOp, x: Value, num_samples: int, replacement: bool = False) -> Value:
     require(replacement or num_samples == 1, "It can draw only with replacement.")
     logits = t("Expand", t("Log", x).unsqueezed(x.ndim - 1), [num_samples, 1]).axes_last(-1)
     return logits.with_tensor(random.categorical(logits.tensor)).without(x.ndim)
@@ -66,9 +66,8 @@ CONVERTERS: dict[str, Converter] = {
 
 def with_fixed_draws(graph: Graph) -> Graph:
     def fixed(node: Node) -> Node | None:
-        return (
-            leaves.full(node.shape, _BITS, "int32").node if node.op == Elementwise("mix") else None
-        )
+        is_hash = node.op == Elementwise("mix")
+        return leaves.full(node.shape, _BITS, "int32").node if is_hash else None
 
     return rewrite(graph, fixed)
 
@@ -86,7 +85,7 @@ _FIXED: dict[str, Callable[..., Any]] = {
 
 
 class FixedDraws(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[misc]
-    """PyTorch draws what a graph `with_fixed_draws` does."""
+    """Makes PyTorch draw the same constants as a graph from `with_fixed_draws`."""
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         y, draw = op(*args, **(kwargs or {})), _FIXED.get(op.overloadpacket.__name__)

@@ -8,7 +8,7 @@ from typing import Any
 from dunnock.autodiff.custom import with_custom_gradient
 from dunnock.formats.importing import folding
 from dunnock.formats.importing.values import Value, expanded
-from dunnock.formats.pytorch.steps import Converter, Step
+from dunnock.formats.pytorch.aten import AtenOp, Converter
 from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.rewrite import substitute
 from dunnock.graph.types import require
@@ -17,11 +17,11 @@ from dunnock.ops.arithmetic import stop_gradient
 from dunnock.ops.tensor import Tensor
 
 
-def _cotangent(t: Step, y: Value) -> Value:
+def _cotangent(t: AtenOp, y: Value) -> Value:
     return y.with_tensor(leaves.placeholder(y.tensor.type))
 
 
-def _like(t: Step, share: Value, x: Value) -> Tensor:
+def _like(t: AtenOp, share: Value, x: Value) -> Tensor:
     """A gradient, summed over the axes along which `x` was broadcast, and laid out as `x` is."""
     x_shape, extra = x.with_rank(share.ndim).shape, share.ndim - x.ndim
     axes = [axis for axis, n in enumerate(share.shape) if x_shape[axis] == 1 != n]
@@ -33,7 +33,7 @@ def _like(t: Step, share: Value, x: Value) -> Tensor:
 
 
 def _with_gradient(
-    t: Step,
+    t: AtenOp,
     ys: Sequence[Value],
     cotangents: Sequence[Value],
     xs: Sequence[Value],
@@ -58,7 +58,7 @@ def has_gradient(x: Value) -> bool:
     return x.tensor.is_float and folding.depends_on_floats(x.tensor)
 
 
-def straight_through(t: Step, old: Value, new: Value) -> Value:
+def straight_through(t: AtenOp, old: Value, new: Value) -> Value:
     """`new`, with its gradient passed to `old` unchanged."""
     if not has_gradient(old):
         return new.with_tensor(stop_gradient(new.tensor)) if new.tensor.is_float else new

@@ -75,8 +75,8 @@ def _sizes_left_open(module: Any) -> Iterator[None]:
             scope.pop("len", None)
 
 
-def _opaque(signature: str) -> Callable[[Any], Any]:
-    """Declare an op, from a function that gives the shapes of its results."""
+def _stand_in(signature: str) -> Callable[[Any], Any]:
+    """Declare an op with no kernel, from a function that gives the shapes of its results."""
     name, _, schema = signature.partition("(")
 
     def declare(results: Any) -> Any:
@@ -88,24 +88,24 @@ def _opaque(signature: str) -> Callable[[Any], Any]:
     return declare
 
 
-@_opaque("cotangent(Tensor y) -> Tensor")
+@_stand_in("cotangent(Tensor y) -> Tensor")
 def _cotangent(y: Any) -> Any:
     return torch.empty_like(y)
 
 
-@_opaque(
+@_stand_in(
     "with_gradient(Tensor[] ys, Tensor[] cotangents, Tensor[] xs, Tensor[] shares) -> Tensor[]"
 )
 def _with_gradient(ys: Any, *_: Any) -> Any:
     return [*map(torch.empty_like, ys)]
 
 
-@_opaque("hooked(Tensor x, Tensor cotangent, Tensor share) -> Tensor")
+@_stand_in("hooked(Tensor x, Tensor cotangent, Tensor share) -> Tensor")
 def _hooked(x: Any, *_: Any) -> Any:
     return torch.empty_like(x)
 
 
-@_opaque(
+@_stand_in(
     "recurrence(str kind, Tensor x, Tensor[] states, Tensor[] weights, bool biased, int layers, "
     "float dropout, bool both_ways, bool batch_first) -> Tensor[]"
 )
@@ -114,7 +114,7 @@ def _recurrence(kind: str, x: Any, states: Any, weights: Any, *options: Any) -> 
     return [y, *(state.new_empty(state.shape) for state in states)]
 
 
-@_opaque(
+@_stand_in(
     "max_pool1d(Tensor x, int[1] size, int[1] stride, int[1] padding, int[1] dilation, "
     "bool ceil_mode) -> Tensor"
 )
@@ -188,7 +188,7 @@ def _register_hook(x: Any, hook: Callable[[Any], Any]) -> Any:
 
 def _whole_recurrence(function: Any, *given: Any) -> Any:
     """A recurrent layer as one op. PyTorch's own is unrolled, which fixes its length."""
-    if not isinstance(given[3], bool):
+    if not isinstance(given[3], bool):  # The overload for a packed sequence.
         return function(*given)
     x, state, weights, biased, layers, dropout, training, both_ways, batch_first = given
     states = list(state) if isinstance(state, tuple | list) else [state]

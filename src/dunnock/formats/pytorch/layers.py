@@ -18,15 +18,15 @@ from dunnock.formats.operators.attention import scaled_dot_product
 from dunnock.formats.operators.normalization import move_towards
 from dunnock.formats.operators.pairwise import pointwise
 from dunnock.formats.operators.recurrent import Direction, recur
+from dunnock.formats.pytorch.aten import AtenOp, Converter, PairEmbedding, each_axis
 from dunnock.formats.pytorch.state import torch
-from dunnock.formats.pytorch.steps import Converter, PairEmbedding, Step, each_axis
 from dunnock.graph.types import require
 from dunnock.ops import activations, arithmetic, images, indexing, leaves, normalization, shapes
 from dunnock.ops.reductions import Max
 from dunnock.ops.sparse import SparseTake
 from dunnock.ops.tensor import Tensor
 
-_MOST_BUCKETS = 64
+_MOST_BUCKETS = 64  # Rows in a table of relative positions.
 _TIME_FIRST = (
     "It runs along the batch. If the input is (time, batch, ...), as it is without batch_first, "
     "pass time_axis=0."
@@ -40,13 +40,13 @@ _CELLS: dict[str, tuple[str, tuple[int, ...], tuple[Any, ...]]] = {
 }
 
 
-def _linear(t: Step, x: Any, weight: Any, bias: Any = None) -> Value:
+def _linear(t: AtenOp, x: Any, weight: Any, bias: Any = None) -> Value:
     y = t("MatMul", x, t.context.value(weight, (1, 0)).transposed((1, 0)))
     return y if bias is None else t("Add", y, bias)
 
 
 def _convolve(
-    t: Step,
+    t: AtenOp,
     x: Any,
     weight: Any,
     bias: Any = None,
@@ -64,7 +64,7 @@ def _convolve(
 
 
 def _convolve_transposed(
-    t: Step,
+    t: AtenOp,
     x: Any,
     weight: Any,
     bias: Any = None,
@@ -92,7 +92,7 @@ def _window(count: int, size: Any, stride: Any, padding: Any, ceil_mode: bool) -
 
 def _max_pool(
     count: int,
-    t: Step,
+    t: AtenOp,
     x: Value,
     size: Any,
     stride: Any = (),
@@ -106,7 +106,7 @@ def _max_pool(
 
 def _average_pool(
     count: int,
-    t: Step,
+    t: AtenOp,
     x: Value,
     size: Any,
     stride: Any = (),
@@ -118,7 +118,7 @@ def _average_pool(
     return t("AveragePool", x, count_include_pad=int(count_include_pad), **window)
 
 
-def _adaptive_average(count: int, t: Step, x: Value, size: Any) -> Value:
+def _adaptive_average(count: int, t: AtenOp, x: Value, size: Any) -> Value:
     sizes = dict(enumerate(each_axis(size, count), x.ndim - count))
     x = t("ReduceMean", x, [axis for axis in sizes if sizes[axis] == 1], noop_with_empty_axes=1)
     for axis, wanted in sizes.items():
@@ -127,7 +127,7 @@ def _adaptive_average(count: int, t: Step, x: Value, size: Any) -> Value:
     return x
 
 
-def _adaptive_max(count: int, t: Step, x: Value, size: Any) -> list[Value]:
+def _adaptive_max(count: int, t: AtenOp, x: Value, size: Any) -> list[Value]:
     for axis, wanted in reversed(list(enumerate(each_axis(size, count), x.ndim - count))):
         if axis == x.time and wanted == 1:
             x = t("ReduceMax", x, [axis])
@@ -138,7 +138,7 @@ def _adaptive_max(count: int, t: Step, x: Value, size: Any) -> list[Value]:
     return [x]
 
 
-def _upsample(mode: str, t: Step, x: Value, size: Any, *options: Any) -> Value:
+def _upsample(mode: str, t: AtenOp, x: Value, size: Any, *options: Any) -> Value:
     """The arguments after the size are `align_corners`, unless it is nearest, and the scales."""
     corners, scales = (options[0] if len(options) > 1 else False), options[-1]
     shape = [1, 1, *(n if isinstance(n, int) else 1 for n in x.shape[2:])]
@@ -170,12 +170,12 @@ def _nearest_places(mode: str, shape: Sequence[int], axis: int, size: Any, scale
     return np.moveaxis(taken, axis, -1).reshape(-1, taken.shape[axis])[0]
 
 
-def _or_constant(t: Step, x: Value | None, value: float, shape: Sequence[int]) -> Value:
+def _or_constant(t: AtenOp, x: Value | None, value: float, shape: Sequence[int]) -> Value:
     return Value.constant(np.full(shape, value), t.dtype) if x is None else x
 
 
 def _batch_norm(
-    t: Step,
+    t: AtenOp,
     x: Value,
     weight: Value | None,
     bias: Value | None,
@@ -198,7 +198,7 @@ def _batch_norm(
 
 
 def _instance_norm(
-    t: Step,
+    t: AtenOp,
     x: Value,
     weight: Value | None,
     bias: Value | None,
@@ -216,27 +216,39 @@ def _instance_norm(
 
 
 def _group_norm(
-    t: Step, x: Value, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+    t: AtenOp,
+    x: Value,
+    groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *_: Any,
 ) -> Value:
     weight, bias = _or_constant(t, weight, 1, x.shape[1:2]), _or_constant(t, bias, 0, x.shape[1:2])
     return t("GroupNormalization", x, weight, bias, num_groups=groups, epsilon=eps)
 
 
 def _layer_norm(
-    t: Step, x: Value, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+    t: AtenOp,
+    x: Value,
+    shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *_: Any,
 ) -> Value:
     weight = _or_constant(t, weight, 1, ())
     return t("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=eps)
 
 
-def _rms_norm(t: Step, x: Value, shape: Any, weight: Any = None, eps: Any = None) -> Value:
+def _rms_norm(t: AtenOp, x: Value, shape: Any, weight: Any = None, eps: Any = None) -> Value:
     weight = _or_constant(t, weight, 1, ())
     eps = float(np.finfo(t.dtype).eps) if eps is None else eps
     return t("RMSNormalization", x, weight, axis=-len(shape), epsilon=eps)
 
 
 def _embedding(
-    t: Step,
+    t: AtenOp,
     table: Value,
     ids: Value | Pairwise,
     padding_idx: int = -1,
@@ -254,7 +266,7 @@ def _embedding(
     return replace(ids, tensor=y, fixed=(*ids.fixed, ids.ndim))
 
 
-def _pair_embedding(t: Step, table: Value, ids: Pairwise) -> PairEmbedding:
+def _pair_embedding(t: AtenOp, table: Value, ids: Pairwise) -> PairEmbedding:
     """Attention's kernel has no gather, so each pair selects its row."""
     count, heads = table.shape
     require(
@@ -272,7 +284,7 @@ def _pair_embedding(t: Step, table: Value, ids: Pairwise) -> PairEmbedding:
 
 
 def _attention(
-    t: Step,
+    t: AtenOp,
     q: Value,
     k: Value,
     v: Value,
@@ -295,7 +307,7 @@ def _attention(
 
 
 def _direction(
-    t: Step, kind: str, weights: Sequence[Any], biased: bool, reverse: bool
+    t: AtenOp, kind: str, weights: Sequence[Any], biased: bool, reverse: bool
 ) -> Direction:
     """From `weight_ih`, `weight_hh`, their biases if there are any, and any `weight_hr`."""
     matrices = [*weights[:2], *weights[2 + 2 * biased :]]
@@ -312,7 +324,7 @@ def _direction(
 
 
 def _recurrence(
-    t: Step,
+    t: AtenOp,
     kind: str,
     x: Any,
     states: Sequence[Any],
@@ -342,7 +354,7 @@ def _recurrence(
     return [y, *(joined(parts, 0) for parts in zip(*finals, strict=True))]
 
 
-def _cell(kind: str, t: Step, x: Any, state: Any, *weights: Any) -> Any:
+def _cell(kind: str, t: AtenOp, x: Any, state: Any, *weights: Any) -> Any:
     weights = tuple(each for each in weights if each is not None)
     direction = _direction(t, kind, weights, len(weights) > 2, False)
     initials = [[t.value(each)] for each in (state if kind == "lstm" else [state])]

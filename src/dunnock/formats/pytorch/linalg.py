@@ -8,13 +8,15 @@ from typing import Any
 
 from dunnock.formats.importing.values import Value, aligned, expanded
 from dunnock.formats.operators.pairwise import broadcast
-from dunnock.formats.pytorch.steps import Converter, Step
+from dunnock.formats.pytorch.aten import AtenOp, Converter
 from dunnock.formats.rows import with_common_rows
 from dunnock.ops import arithmetic, arranging, leaves, linalg
 from dunnock.ops.tensor import Tensor
 
 
-def _of_matrices(function: Callable[..., Any], t: Step, a: Value, *given: Any, **named: Any) -> Any:
+def _of_matrices(
+    function: Callable[..., Any], t: AtenOp, a: Value, *given: Any, **named: Any
+) -> Any:
     """`function` gives matrices, vectors or numbers for each matrix, or a tuple of those."""
     a = a.axes_last(-2, -1)
 
@@ -26,7 +28,7 @@ def _of_matrices(function: Callable[..., Any], t: Step, a: Value, *given: Any, *
 
 
 def _solved(
-    function: Callable[..., Tensor], t: Step, a: Value, b: Value, left: bool = True
+    function: Callable[..., Tensor], t: AtenOp, a: Value, b: Value, left: bool = True
 ) -> Value:
     if b.ndim == 1 or b.shape == a.shape[:-1]:
         return _solved(function, t, a, b.unsqueezed(b.ndim)).squeezed(-1)
@@ -37,7 +39,7 @@ def _solved(
 
 
 def _solve_triangular(
-    t: Step, a: Value, b: Value, upper: bool, left: bool = True, unitriangular: bool = False
+    t: AtenOp, a: Value, b: Value, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Value:
     solve = functools.partial(
         linalg.solve_triangular, lower=upper != left, unit_diagonal=unitriangular
@@ -45,12 +47,11 @@ def _solve_triangular(
     return _solved(solve, t, a, b.with_rank(a.ndim), left)
 
 
-def _cholesky_solve(t: Step, b: Value, factor: Value, upper: bool = False) -> Value:
+def _cholesky_solve(t: AtenOp, b: Value, factor: Value, upper: bool = False) -> Value:
     def solve(factor: Tensor, b: Tensor) -> Tensor:
-        triangle = arranging.tril(factor.mT if upper else factor)
         # PyTorch's gradient is that of the whole factor, though it reads only the triangle.
         whole = factor.mT if upper else factor
-        whole = whole + arithmetic.stop_gradient(triangle - whole)
+        whole = whole + arithmetic.stop_gradient(arranging.tril(whole) - whole)
         return linalg.solve(whole @ whole.mT, b)
 
     return _solved(solve, t, factor, b.with_rank(factor.ndim))
@@ -73,14 +74,14 @@ def _log_determinant(a: Tensor) -> Tensor:
     return arithmetic.where(sign < 0, float("nan"), logarithm)
 
 
-def _diagonal(t: Step, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+def _diagonal(t: AtenOp, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
     others = [axis for axis in range(x.ndim) if axis not in (x.axis(dim1), x.axis(dim2))]
     x = x.transposed([*others, x.axis(dim1), x.axis(dim2)])
     y: Value = _of_matrices(arranging.diagonal, t, x, offset, -2, -1)
     return y
 
 
-def _diag_embed(t: Step, x: Value, offset: int = 0) -> Value:
+def _diag_embed(t: AtenOp, x: Value, offset: int = 0) -> Value:
     x = t("Pad", x, [max(offset, 0), max(-offset, 0)], 0, [-1]).unsqueezed(x.ndim - 1)
     y: Value = t(
         "Where", Value.of(leaves.eye(x.extent(-1), "bool", k=offset)), x, *t.like_result(0)

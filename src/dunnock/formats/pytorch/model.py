@@ -13,14 +13,14 @@ from dunnock.formats.importing.blueprints import record_of
 from dunnock.formats.importing.calls import Context, Initializer
 from dunnock.formats.importing.values import Value, reshaped
 from dunnock.formats.operators.table import convert
-from dunnock.formats.pytorch.capture import Argument, Call, Capture, call_of, captured
+from dunnock.formats.pytorch.aten import dtype_of
+from dunnock.formats.pytorch.capture import Argument, Capture, ModuleCall, call_of, captured
 from dunnock.formats.pytorch.conditions import with_checks
-from dunnock.formats.pytorch.graphs import Run, in_both_modes, require_supported
+from dunnock.formats.pytorch.conversion import Conversion, in_both_modes, require_supported
 from dunnock.formats.pytorch.programs import Program
 from dunnock.formats.pytorch.proof import Imported, prove
 from dunnock.formats.pytorch.signals import Complex
 from dunnock.formats.pytorch.state import named_tensors, torch
-from dunnock.formats.pytorch.steps import dtype_of
 from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.types import FLOATS, INTEGERS, Array, Samples, ShapeError, Steps, Type, require
 from dunnock.network.blueprint import Record
@@ -51,8 +51,10 @@ def _require_module(module: Any) -> None:
         raise TypeError(f"Expected a torch.nn.Module, not a {type(module).__name__}.")
 
 
-def _converted(call: Call, captures: Sequence[Capture]) -> tuple[Call, Record, Imported]:
-    """The call comes back with one name for any more lengths that the conversion made equal."""
+def _converted(
+    call: ModuleCall, captures: Sequence[Capture]
+) -> tuple[ModuleCall, Record, Imported]:
+    """Converting may show that more lengths must be equal, so this returns the call updated."""
     programs, arguments = [Program(each.exported) for each in captures], call.arguments
     for program in programs:
         require_supported(program)
@@ -76,18 +78,19 @@ def _converted(call: Call, captures: Sequence[Capture]) -> tuple[Call, Record, I
         )
         inputs = [*map(_as_value, arguments, tensors)]
         shared: dict[Hashable, tuple[Any, Any]] = {}
-        runs = []
+        conversions = []
         for program in programs:
             remaining = iter(inputs)
             names = [program.stored.get(node.name) for node in program.inputs]
             given = [stored.entry(program, name) if name else next(remaining) for name in names]
-            runs.append(Run(program, context, given, shared))
-        outputs, layers = in_both_modes(runs[0], runs[1], context)
+            conversions.append(Conversion(program, context, given, shared))
+        outputs, layers = in_both_modes(conversions[0], conversions[1], context)
         for name, node in programs[0].written.items():
-            _update(context, name, stored.entry(programs[0], name), context.value(runs[0][node]))
-        return context, [*map(_as_given, outputs)], layers
+            new = context.value(conversions[0][node])
+            _update(context, name, stored.entry(programs[0], name), new)
+        return context, [*map(_as_output, outputs)], layers
 
-    sources = [
+    sources = [  # Inputs of one length share the layout of the first of them.
         each if each.time is None else arguments[call.lengths.index(length)]
         for each, length in zip(arguments, call.lengths, strict=True)
     ]
@@ -114,14 +117,12 @@ def _converted(call: Call, captures: Sequence[Capture]) -> tuple[Call, Record, I
     call = replace(call, lengths=[call.lengths[layouts.index(rows)] for rows in layouts])
     conditions = [condition for each in captures for condition in each.conditions(call)]
     has_halves = any(program.has_half_precision for program in programs)
-    return (
-        call,
-        record,
-        Imported(record.blueprint, outputs, layers, weights, conditions, has_halves),
-    )
+    imported = Imported(record.blueprint, outputs, layers, weights, conditions, has_halves)
+    return call, record, imported
 
 
 def _update(context: Context, name: str, entry: Any, new: Value) -> None:
+    """Make `new` the value that a training step leaves in a buffer."""
     require(isinstance(entry, Initializer), f"It changes {name!r} as it runs. Make that a buffer.")
     weight = context.parameter(context.value(entry))
     require(not weight.trainable, f"It changes its parameter {name!r} as it runs.")
@@ -130,7 +131,7 @@ def _update(context: Context, name: str, entry: Any, new: Value) -> None:
         f"It gives its buffer {name!r} another shape, or a value for each sample.",
     )
     y = new.axes_last(*weight.value.fixed).tensor
-    if y.dtype in INTEGERS:  # A weight is a float.
+    if y.dtype in INTEGERS:  # We store it as a float, which counts exactly only so far.
         message = f"The buffer {name!r} has reached {{}}, and a {context.dtype} can't count further"
         y = control.check(y, abs(y) <= 2 ** (np.finfo(context.dtype).nmant + 1), message)
     weight.updated = y.astype(context.dtype)
@@ -174,7 +175,7 @@ def _as_array(x: Any) -> Array:
 
 
 def _fixed_axes(argument: Argument) -> tuple[int, ...]:
-    return tuple(a for a in range(argument.example.ndim) if a not in argument.open_axes)
+    return tuple(a for a in range(argument.example.ndim) if a not in argument.dynamic_axes)
 
 
 def _type(argument: Argument, float_type: str, source: str) -> Type:
@@ -189,7 +190,7 @@ def _as_value(argument: Argument, x: Tensor) -> Value:
     return Value(x, _fixed_axes(argument), argument.batch, argument.time)
 
 
-def _as_given(y: Value) -> Value:
+def _as_output(y: Value) -> Value:
     """An output with its samples first, and not merged with any other axis."""
     y = reshaped(y, y.unmerged_shape) if y.is_merged else y
     y = y.in_order()

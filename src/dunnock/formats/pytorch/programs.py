@@ -1,4 +1,4 @@
-"""An exported graph, read for what matters: its needed nodes, its views, and its submodules."""
+"""Analyses an exported graph: its live nodes, its views and writes, and its submodules."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _memory(node: Any) -> set[Any]:
     return {identity(x.untyped_storage()) for x in tensors if isinstance(x, torch.Tensor)}
 
 
-def root_of(node: Any) -> Any:
+def _root_of(node: Any) -> Any:
     while base := base_of(node):
         node = base
     return node
@@ -74,6 +74,8 @@ def sharers(node: Any) -> Iterator[Any]:
 
 
 class Program:
+    """One mode's graph, with `no_grad` and `autocast` blocks inlined and dead nodes left out."""
+
     def __init__(self, exported: Any) -> None:
         self.exported, signature = exported, exported.graph_signature
         _inline_blocks(exported.graph_module)
@@ -83,35 +85,27 @@ class Program:
         returned, assigned = exported.call_spec.out_spec.unflatten(nodes[-1].args[0])
         self.outputs = tree.leaves(returned)
         self.nesting = tree.refill(returned, range(len(self.outputs)))
+        # The module's name for each input node that is a parameter, a buffer or a constant.
         self.stored = {x.arg.name: _own(x.target) for x in signature.input_specs if x.target}
         self.constants = {_own(name): x for name, x in exported.constants.items()}
         calls = [node for node in nodes if node.op == "call_function"]
-        writes = {node: root_of(node) for node in calls if is_in_place(node)}
+        writers: dict[Any, list[Any]] = {}
+        for node in filter(is_in_place, calls):
+            writers.setdefault(_root_of(node), []).append(node)
         norms = [node for node in calls if op_name(node) == "batch_norm"]
         self.statistics = [x for node in norms for x in node.args[3:5] if x in self.inputs]
-        # The node with the last value of each stored tensor that it changes, but for statistics.
-        self.written = {
-            name: node
-            for node in self.inputs
-            if (name := self.stored.get(node.name))
-            and node in writes.values()
-            and not name.endswith("num_batches_tracked")
-        } | assigned
 
-        needed, waiting = set(), [*self.outputs, *self.written.values()]
+        mutated = {self.stored[x.name]: x for x in writers if x.name in self.stored}
+        # Batch norm's counter is followed only if something reads it.
+        kept = {name: x for name, x in mutated.items() if not name.endswith("num_batches_tracked")}
+        needed, waiting = set(), [*self.outputs, *(kept | assigned).values()]
         while waiting:
             if (node := waiting.pop()) not in needed:
                 needed.add(node)
-                waiting += [
-                    *node.all_input_nodes,
-                    *(w for w, root in writes.items() if root is node),
-                ]
+                waiting += [*node.all_input_nodes, *writers.get(node, ())]
         self.nodes = [node for node in calls if node in needed]
-        self.written |= {
-            self.stored[node.name]: node
-            for node in needed.intersection(writes.values())
-            if node.name in self.stored and self.stored[node.name] not in self.written
-        }
+        # The node with the final value of each changed buffer, other than running statistics.
+        self.written = {name: x for name, x in mutated.items() if x in needed} | assigned
         needed.add(nodes[-1])
         dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in nodes}
         self.has_half_precision = not dtypes.isdisjoint((torch.float16, torch.bfloat16))

@@ -20,11 +20,12 @@ import numpy as np
 
 from dunnock.autodiff.modes import reverse
 from dunnock.formats.importing.values import Value
-from dunnock.formats.pytorch.capture import Call
+from dunnock.formats.pytorch.capture import ModuleCall
 from dunnock.formats.pytorch.conditions import BATCH, Condition
 from dunnock.formats.pytorch.draws import FixedDraws, with_fixed_draws
-from dunnock.formats.pytorch.samples import fingerprint, resized, trial_sizes
+from dunnock.formats.pytorch.fingerprint import fingerprint
 from dunnock.formats.pytorch.state import attributes, in_mode, named_tensors, preserved, torch
+from dunnock.formats.pytorch.trials import resized, trial_sizes
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
@@ -36,11 +37,13 @@ from dunnock.ops import control, leaves
 from dunnock.ops.tensor import Tensor
 from dunnock.runtime.native import cache
 
-# Of the largest value, and of a gradient's norm. Rounding can move an input across a ReLU's kink,
-# which changes a gradient far more than a value.
+# Relative to the largest value, and to a gradient's norm. Rounding can move an input across a
+# ReLU's kink, which changes a gradient far more than a value.
 _VALUE_TOLERANCE, _GRADIENT_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 1e-2, 0.2
 _NOISE = 1e-5  # A gradient that should be zero may be this share of the largest.
-_MASKING = 1e9
+_MASK_SIZE = 1e9  # A value this large stands for infinity in a mask.
+_GENERATORS = "the generators of Python and NumPy"  # Their key among a module's attributes.
+_OTHER_SHAPES = "The import gives outputs of other shapes than the module."
 _ADVICE = "Pass verify=False to import it as it was traced."
 
 
@@ -60,8 +63,8 @@ class MismatchError(ValueError):
     """The module and the graph differ."""
 
 
-def prove(call: Call, imported: Imported) -> list[str]:
-    """Raises `ValueError` if they differ. Gives the sizes for which 1 is like any other.
+def prove(call: ModuleCall, imported: Imported) -> list[str]:
+    """Raises `ValueError` if they differ. Returns the names of sizes that also agree at 1.
 
     `torch.export` takes every size to be above 1, so only a run can tell whether a test such as
     `length > 1` changes the result, or is only a shortcut.
@@ -83,7 +86,9 @@ def prove(call: Call, imported: Imported) -> list[str]:
     return exempt
 
 
-def _require_agreement(call: Call, imported: Imported, trials: Sequence[Mapping[str, int]]) -> None:
+def _require_agreement(
+    call: ModuleCall, imported: Imported, trials: Sequence[Mapping[str, int]]
+) -> None:
     try:
         return _Comparison(call, imported, imported.blueprint.dtype).run(trials)
     except MismatchError as error:
@@ -91,7 +96,7 @@ def _require_agreement(call: Call, imported: Imported, trials: Sequence[Mapping[
     # It may be rounding, as at a threshold or in an ill-conditioned step.
     with contextlib.suppress(ValueError):
         return _Comparison(call, imported, "float64").run(trials)
-    try:
+    try:  # Once more, to find the layer to name.
         _Comparison(call, imported, imported.blueprint.dtype, watches_layers=True).run(trials)
     except MismatchError as error:
         found = error
@@ -100,7 +105,7 @@ def _require_agreement(call: Call, imported: Imported, trials: Sequence[Mapping[
 
 @dataclass
 class _Results:
-    """Each by name, with the axes of our own tensors."""
+    """One side's arrays by name, all laid out as our own tensors are."""
 
     outputs: dict[str, Any]
     gradients: dict[str, Any]
@@ -110,7 +115,7 @@ class _Results:
 
 class _Comparison:
     def __init__(
-        self, call: Call, imported: Imported, dtype: str, watches_layers: bool = False
+        self, call: ModuleCall, imported: Imported, dtype: str, watches_layers: bool = False
     ) -> None:
         self._call, self._module, self._imported = call, call.module, imported
         same = dtype == imported.blueprint.dtype
@@ -166,13 +171,16 @@ class _Comparison:
         """A counter may change the result only after many steps, so no comparison would see it."""
         if (after := _python_state(self._module)) == before:
             return
-        with preserved(self._module), FixedDraws():  # A value that settles is only a cache.
+        with preserved(self._module), FixedDraws():  # A value set only once is just a cache.
             self._call([x.clone() for x in inputs])
             again = _python_state(self._module)
-        for name in [name for name in after if again.get(name) != after[name]]:
-            require(
-                name, f"It draws from the generator of Python or NumPy. Use PyTorch's. {_ADVICE}"
-            )
+        changing = [name for name in after if again.get(name) != after[name]]
+        require(
+            _GENERATORS not in changing,
+            f"It draws from the generator of Python or NumPy. Use PyTorch's. {_ADVICE}",
+        )
+        if changing:
+            name = changing[0]
             raise ValueError(
                 f"Each call of {self._place(name.rpartition('.')[0])} changes {name!r}, which a "
                 f"trace takes for a constant. Keep it in a buffer. {_ADVICE}"
@@ -193,7 +201,7 @@ class _Comparison:
             pairs = zip(tree.leaves(returned), self._imported.outputs, strict=False)
             outputs = [_as_ours(y, like, samples) for y, like in pairs]
             if len(tree.leaves(returned)) != len(self._names) or any(y is None for y in outputs):
-                raise MismatchError("The import gives outputs of other shapes than the module.")
+                raise MismatchError(_OTHER_SHAPES)
             results.outputs = dict(zip(self._names, map(_array, outputs), strict=True))
         cotangents = [  # Scaled, so that a large output can't hide a small one's gradient.
             torch.randn(y.shape, generator=self._generator, dtype=self._dtype) / (_largest(y) or 1)
@@ -289,7 +297,7 @@ class _Comparison:
         batch = Batch(samples, lengths)
         for y, node in zip(theirs.outputs.values(), graph.outputs, strict=False):
             if y.shape != batch.shape(node.shape):
-                raise MismatchError("The import gives outputs of other shapes than the module.")
+                raise MismatchError(_OTHER_SHAPES)
         arrays += [*self._weights.values(), *map(_array, cotangents)]
         arrays += [np.zeros(batch.shape(node.shape)) for node in graph.inputs[len(arrays) :]]
         typed = [
@@ -330,7 +338,7 @@ class _Comparison:
         return f"the gradient of {wrong[-1]!r} differs, in {self._place(owner)}"
 
     def _is_close(self, ours: Array, theirs: Array, noise: float | None = None) -> bool:
-        """Gradients come with their `noise`. A NaN of PyTorch's may be anything in ours."""
+        """With `noise`, they are gradients, compared by norm. PyTorch's NaNs are skipped."""
         if ours.shape != theirs.shape:
             return False
         kind = np.result_type(ours, theirs, "float32")
@@ -359,9 +367,9 @@ def _array(x: Any) -> Array:
 
 
 def _largest(x: Array) -> float:
-    """The largest magnitude, leaving out NaN and the huge values that stand for a mask."""
+    """The largest magnitude, leaving out NaN and masked entries."""
     sizes = np.abs(x if x.dtype.kind == "f" else x.astype(float))
-    return float(sizes.max(initial=0, where=sizes < _MASKING))
+    return float(sizes.max(initial=0, where=sizes < _MASK_SIZE))
 
 
 def _as_ours(x: Any, like: Value, samples: int) -> Any:
@@ -379,10 +387,9 @@ def _as_ours(x: Any, like: Value, samples: int) -> Any:
 
 
 def _python_state(module: Any) -> dict[str, Any]:
-    """The module's numbers, and any counters in tensors that aren't buffers, by their paths. The
-    path "" has the random generators of Python and NumPy."""
+    """What a trace takes for constants, by path: numbers, and scalar tensors that aren't stored."""
     stored = {*map(id, named_tensors(module).values())}
-    state: dict[str, Any] = {"": pickle.dumps((random.getstate(), np.random.get_state()))}
+    state: dict[str, Any] = {_GENERATORS: pickle.dumps((random.getstate(), np.random.get_state()))}
     for path, x in attributes(module):
         is_plain_tensor = isinstance(x, torch.Tensor) and id(x) not in stored
         if isinstance(x, int | float | np.number) or (is_plain_tensor and x.numel() == 1):

@@ -9,7 +9,7 @@ from typing import Any
 from dunnock.formats.importing.calls import Pairwise
 from dunnock.formats.importing.extents import product
 from dunnock.formats.importing.values import Value, as_number, elementwise, reshaped
-from dunnock.formats.pytorch.steps import Converter, Step, each_axis
+from dunnock.formats.pytorch.aten import AtenOp, Converter, each_axis
 from dunnock.graph.types import NUMBERS
 from dunnock.ops import arithmetic, elementary, reductions
 
@@ -18,21 +18,23 @@ def _axes(x: Value, dim: Any) -> list[int]:
     return list(range(x.ndim)) if dim is None or dim == [] else each_axis(dim, 1)
 
 
-def _reduce(op_type: str, t: Step, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+def _reduce(op_type: str, t: AtenOp, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
     x = t.value(x, "int32" if t.dtype == "bool" else t.dtype)
     return t(op_type, x, _axes(x, dim), keepdims=int(keepdim))
 
 
-def _truth(op_type: str, t: Step, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+def _truth(op_type: str, t: AtenOp, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
     return _reduce(op_type, t, t.value(x, "bool"), dim, keepdim)
 
 
-def _position(op_type: str, t: Step, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+def _arg_extreme(
+    op_type: str, t: AtenOp, x: Value, dim: Any = None, keepdim: bool = False
+) -> Value:
     x = reshaped(x, (-1,)) if dim is None else x
     return t(op_type, x, axis=dim or 0, keepdims=int(keepdim))
 
 
-def _extreme(kind: str, t: Step, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
+def _extreme(kind: str, t: AtenOp, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
     """`max` and `min`: of everything, of two tensors, or along an axis and with positions."""
     if isinstance(dim, Value | Pairwise):
         return t(kind, *t.like_result(x, dim))
@@ -43,11 +45,11 @@ def _extreme(kind: str, t: Step, x: Value, dim: Any = None, keepdim: bool = Fals
     ordered = reductions.in_reverse_order if kind == "Min" else elementary.positive
     [numbers] = arithmetic.promote(x.tensor, accepts=NUMBERS)
     peak = x.with_tensor(ordered(reductions.Max((x.position(dim),), first=True)(ordered(numbers))))
-    return [peak if keepdim else peak.squeezed(dim), _position(f"Arg{kind}", t, x, dim, keepdim)]
+    return [peak if keepdim else peak.squeezed(dim), _arg_extreme(f"Arg{kind}", t, x, dim, keepdim)]
 
 
 def _variance(
-    t: Step,
+    t: AtenOp,
     x: Value,
     dim: Any = None,
     unbiased: bool = True,
@@ -69,7 +71,7 @@ def root(x: Value, exponent: float = 0.5) -> Value:
     return x.with_tensor(arithmetic.where(is_zero, 0, nonzero**exponent))
 
 
-def _norm(t: Step, x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Value:
+def _norm(t: AtenOp, x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Value:
     order = 2 if ord is None else ord
     if abs(order) == math.inf:
         return _reduce("ReduceMax" if order > 0 else "ReduceMin", t, t("Abs", x), dim, keepdim)
@@ -81,31 +83,33 @@ def _norm(t: Step, x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = Fals
     return root(total, 1 / order) if order not in (0, 1) else total
 
 
-def _cosine(t: Step, a: Value, b: Value, dim: int = 1, eps: float = 1e-8) -> Value:
+def _cosine(t: AtenOp, a: Value, b: Value, dim: int = 1, eps: float = 1e-8) -> Value:
     a, b = t("Expand", a, b.shape), t("Expand", b, a.shape)
     units = (t("Div", x, t("Max", _norm(t, x, 2, dim, True), *t.like_result(eps))) for x in (a, b))
     return _reduce("ReduceSum", t, t("Mul", *units), dim)
 
 
-def _weight_norm(t: Step, v: Value, g: Value, dim: int = 0) -> Value:
+def _weight_norm(t: AtenOp, v: Value, g: Value, dim: int = 0) -> Value:
     """A norm for each index along `dim`. PyTorch takes -1 for one norm of the whole."""
     others = [axis for axis in range(v.ndim) if dim == -1 or axis != v.axis(dim)]
     return t("Mul", v, t("Div", g, _norm(t, v, 2, others, True) if others else t("Abs", v)))
 
 
-def _softmax(op_type: str, t: Step, x: Any, dim: int, *_: Any) -> Value:
+def _softmax(op_type: str, t: AtenOp, x: Any, dim: int, *_: Any) -> Value:
     return t(op_type, t.value(x, t.dtype), axis=dim)
 
 
-def _top_k(t: Step, x: Value, k: int, dim: int = -1, largest: bool = True, *_: Any) -> list[Value]:
+def _top_k(
+    t: AtenOp, x: Value, k: int, dim: int = -1, largest: bool = True, *_: Any
+) -> list[Value]:
     return t("TopK", x, [k], axis=dim, largest=int(largest), outputs=2)
 
 
-def _sort(t: Step, x: Value, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+def _sort(t: AtenOp, x: Value, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
     return _top_k(t, x, x.extent(dim), dim, descending)
 
 
-def _added_product(t: Step, x: Any, a: Any, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+def _addmm(t: AtenOp, x: Any, a: Any, b: Value, beta: float = 1, alpha: float = 1) -> Value:
     y = t("MatMul", a, b)
     y = y if alpha == 1 else t("Mul", y, *t.like_result(alpha))
     if not beta:
@@ -113,7 +117,7 @@ def _added_product(t: Step, x: Any, a: Any, b: Value, beta: float = 1, alpha: fl
     return t("Add", y, x if beta == 1 else t("Mul", x, *t.like_result(beta)))
 
 
-def _bilinear(t: Step, a: Value, b: Value, weight: Value, bias: Value | None = None) -> Value:
+def _bilinear(t: AtenOp, a: Value, b: Value, weight: Value, bias: Value | None = None) -> Value:
     y = t("Einsum", a, weight, b, equation="...i,oij,...j->...o")
     return y if bias is None else t("Add", y, bias)
 
@@ -133,13 +137,13 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(
         ("bmm", "dot", "matmul", "mm", "mv", "vdot"), lambda t, a, b: t("MatMul", a, b)
     ),
-    **dict.fromkeys(("addmm", "baddbmm"), _added_product),
+    **dict.fromkeys(("addmm", "baddbmm"), _addmm),
     **dict.fromkeys(("linalg_vector_norm", "norm"), _norm),
     "_weight_norm": _weight_norm,
     "all": functools.partial(_truth, "ReduceMin"),
     "any": functools.partial(_truth, "ReduceMax"),
-    "argmax": functools.partial(_position, "ArgMax"),
-    "argmin": functools.partial(_position, "ArgMin"),
+    "argmax": functools.partial(_arg_extreme, "ArgMax"),
+    "argmin": functools.partial(_arg_extreme, "ArgMin"),
     "argsort": lambda *given, **named: _sort(*given, **named)[1],
     "bilinear": _bilinear,
     "cosine_similarity": _cosine,

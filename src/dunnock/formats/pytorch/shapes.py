@@ -15,7 +15,7 @@ from dunnock.formats.importing.values import Value, as_number, expanded, joined,
 from dunnock.formats.operators.indexing import take
 from dunnock.formats.operators.resize import repeated_steps
 from dunnock.formats.operators.scatter import counts_samples, flat_ids, overwritten
-from dunnock.formats.pytorch.steps import Converter, PairEmbedding, Step, each_axis
+from dunnock.formats.pytorch.aten import AtenOp, Converter, PairEmbedding, each_axis
 from dunnock.graph.types import Steps, require
 from dunnock.ops import arithmetic, indexing, leaves, sequences, shapes
 from dunnock.ops.windows import Windows
@@ -23,12 +23,12 @@ from dunnock.ops.windows import Windows
 _END = 2**63 - 1
 
 
-def _same(t: Step, x: Any, *_: Any, **__: Any) -> Any:
+def _copy(t: AtenOp, x: Any, *_: Any, **__: Any) -> Any:
     """A copy, or a change of type or device."""
     return t.value(x, t.dtype)
 
 
-def _full(t: Step, shape: Sequence[Any], value: Any) -> Value:
+def _full(t: AtenOp, shape: Sequence[Any], value: Any) -> Value:
     return t("Expand", t.value(value, t.dtype), shape)
 
 
@@ -40,7 +40,7 @@ def _makers(name: str, *value: float) -> dict[str, Converter]:
     }
 
 
-def _arange(t: Step, *bounds: Any) -> Value:
+def _arange(t: AtenOp, *bounds: Any) -> Value:
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if isinstance(start, int) and isinstance(stop, Value) and step == 1 and start:
         counted = t("Range", 0, t("Sub", stop, start), 1)
@@ -50,39 +50,39 @@ def _arange(t: Step, *bounds: Any) -> Value:
     return t("Range", *map(t.value, (start, stop, step)))
 
 
-def _reshape(t: Step, x: Any, shape: Sequence[Any]) -> Value:
+def _reshape(t: AtenOp, x: Any, shape: Sequence[Any]) -> Value:
     return t("Reshape", x, shape, allowzero=1)
 
 
-def _flatten(t: Step, x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
+def _flatten(t: AtenOp, x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
     x = x.with_rank(1)
     start, stop = x.axis(start_dim), x.axis(end_dim) + 1
     return reshaped(x, (*x.shape[:start], product(x.shape[start:stop]), *x.shape[stop:]))
 
 
-def _squeeze(t: Step, x: Value, dim: Any = None) -> Value:
+def _squeeze(t: AtenOp, x: Value, dim: Any = None) -> Value:
     axes = range(x.ndim) if dim is None else each_axis(dim, 1)
     return x.squeezed(*(axis for axis in axes if x.ndim and x.shape[axis] == 1))
 
 
-def _expand(t: Step, x: Any, size: Sequence[Any], implicit: bool = False) -> Value:
+def _expand(t: AtenOp, x: Any, size: Sequence[Any], implicit: bool = False) -> Value:
     return t("Expand", x, [1 if isinstance(n, int) and n == -1 else n for n in size])
 
 
-def _transpose(t: Step, x: Value, first: int = 0, second: int = -1) -> Value:
+def _transpose(t: AtenOp, x: Value, first: int = 0, second: int = -1) -> Value:
     order = list(range(x.ndim))
     order[first], order[second] = order[second], order[first]
     return t("Transpose", x, perm=order)
 
 
-def _permute(t: Step, x: Any, dims: Sequence[int]) -> Value:
+def _permute(t: AtenOp, x: Any, dims: Sequence[int]) -> Value:
     order = [dim % x.ndim for dim in dims]
     if isinstance(x, PairEmbedding):
         x, order = x.heads_first, [(axis + 1) % x.ndim for axis in order]
     return t("Transpose", x, perm=order)
 
 
-def _move_axes(t: Step, x: Value, source: Any, destination: Any) -> Value:
+def _move_axes(t: AtenOp, x: Value, source: Any, destination: Any) -> Value:
     moved, places = ([*map(x.axis, each_axis(axes, 1))] for axes in (source, destination))
     order = [axis for axis in range(x.ndim) if axis not in moved]
     for place, axis in sorted(zip(places, moved, strict=True)):
@@ -90,18 +90,20 @@ def _move_axes(t: Step, x: Value, source: Any, destination: Any) -> Value:
     return x.transposed(order)
 
 
-def _slice(t: Step, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+def _slice(
+    t: AtenOp, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
     bounds = 0 if start is None else start, _END if end is None else end
     return t("Slice", x, [bounds[0]], [bounds[1]], [dim], [step])
 
 
-def _narrow(t: Step, x: Value, dim: int, start: int, length: Any) -> Value:
+def _narrow(t: AtenOp, x: Value, dim: int, start: int, length: Any) -> Value:
     end = t("Add", t.value(start), t.value(length))
     return _slice(t, x, dim, start, None if start < 0 and length == -start else end)
 
 
 def _with_slice(
-    t: Step, x: Value, new: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    t: AtenOp, x: Value, new: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Value:
     if new.shape[dim] == x.shape[dim]:
         return new
@@ -114,28 +116,28 @@ def _with_slice(
     return take(joined([x, new], dim), Value.constant(sources), dim)
 
 
-def _with_element(t: Step, x: Value, new: Value, dim: int, index: int) -> Value:
+def _with_element(t: AtenOp, x: Value, new: Value, dim: int, index: int) -> Value:
     index %= x.extent(dim)
     return _with_slice(t, x, new.unsqueezed(x.axis(dim)), dim, index, index + 1)
 
 
-def _split(t: Step, x: Value, _: Any, dim: int = 0) -> list[Value]:
+def _split(t: AtenOp, x: Value, _: Any, dim: int = 0) -> list[Value]:
     sizes = [piece.shape[dim] for piece in t.result]
     require(all(isinstance(size, int) for size in sizes), "It splits the batch or time axis.")
     return t("Split", x, sizes, axis=dim, outputs=len(sizes))
 
 
-def _concatenate(t: Step, pieces: Sequence[Value], dim: int = 0) -> Value:
+def _concatenate(t: AtenOp, pieces: Sequence[Value], dim: int = 0) -> Value:
     first, *others = t.like_result(*([x for x in pieces if 0 not in x.shape] or pieces[:1]))
     y: Value = joined([first, *others], dim) if others else first
     return y
 
 
-def _stack(t: Step, pieces: Sequence[Value], dim: int = 0) -> Value:
+def _stack(t: AtenOp, pieces: Sequence[Value], dim: int = 0) -> Value:
     return _concatenate(t, [t("Unsqueeze", x, [dim]) for x in pieces], dim)
 
 
-def _repeat(t: Step, x: Value, repeats: Sequence[Any]) -> Value:
+def _repeat(t: AtenOp, x: Value, repeats: Sequence[Any]) -> Value:
     x, counts = x.with_rank(len(repeats)), [*[1] * (x.ndim - len(repeats)), *repeats]
     if isinstance(counts[0], Value) and x.shape[0] != 1:  # Into (batch * heads, ...).
         x = _flatten(t, t("Expand", x.unsqueezed(0), [counts[0], *[1] * x.ndim]), 0, 1)
@@ -144,7 +146,7 @@ def _repeat(t: Step, x: Value, repeats: Sequence[Any]) -> Value:
 
 
 def _repeat_each(
-    t: Step, x: Value, repeats: Any, dim: Any = None, output_size: Any = None
+    t: AtenOp, x: Value, repeats: Any, dim: Any = None, output_size: Any = None
 ) -> Value:
     require(isinstance(repeats, int), "It needs one fixed number of repeats.")
     x, dim = (_flatten(t, x), 0) if dim is None else (x, x.axis(dim))
@@ -154,11 +156,11 @@ def _repeat_each(
     return _flatten(t, spread, dim, dim + 1)
 
 
-def _flip(t: Step, x: Value, dims: Sequence[int]) -> Value:
+def _flip(t: AtenOp, x: Value, dims: Sequence[int]) -> Value:
     return t("Slice", x, [-1] * len(dims), [-_END] * len(dims), dims, [-1] * len(dims))
 
 
-def _roll(t: Step, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+def _roll(t: AtenOp, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
     require(dims, "It needs dims.")
     for shift, dim in zip(shifts, dims, strict=True):
         cut = -shift % x.extent(dim)
@@ -166,12 +168,14 @@ def _roll(t: Step, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) ->
     return x
 
 
-def _pad(t: Step, x: Value, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Value:
+def _pad(
+    t: AtenOp, x: Value, pad: Sequence[int], mode: str = "constant", value: Any = None
+) -> Value:
     mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
     axes = [x.ndim - 1 - number for number in range(len(pad) // 2)]
     for axis, before, after in zip(axes, pad[::2], pad[1::2], strict=True):
         if axis == x.time and mode in ("edge", "reflect") and (before or after):
-            x = _mirrored_steps(x, before, after, mode)
+            x = _padded_steps(x, before, after, mode)
         elif mode in ("edge", "reflect") and min(before, after) < 0:  # It pads, and then crops.
             x = t("Pad", x, [max(before, 0), max(after, 0)], 0, [axis], mode=mode)
             x = t("Pad", x, [min(before, 0), min(after, 0)], 0, [axis])
@@ -180,37 +184,38 @@ def _pad(t: Step, x: Value, pad: Sequence[int], mode: str = "constant", value: A
     return x
 
 
-def _mirrored_steps(x: Value, before: int, after: int, mode: str) -> Value:
+def _padded_steps(x: Value, before: int, after: int, mode: str) -> Value:
+    """Pad the time axis with its end steps, or with their reflection."""
     longer = sequences.layout_of(x.tensor).resized(1, before + after, 1)
-    times, last = (
-        leaves.Times(longer)() - before,
-        sequences.Spread(longer)(sequences.lengths(x.tensor) - 1),
-    )
+    times = leaves.Times(longer)() - before
+    last = sequences.Spread(longer)(sequences.lengths(x.tensor) - 1)
     if mode == "reflect":
         times = last - abs(last - abs(times))
     return x.with_tensor(sequences.take_steps(x.tensor, arithmetic.clip(times, 0, last)))
 
 
+def _trailing_ones(x: Value, count: int) -> Value:
+    """`x` with `count` more axes of 1 at its end, so that it broadcasts along an earlier axis."""
+    return _trailing_ones(x.unsqueezed(x.ndim), count - 1) if count > 0 else x
+
+
 def _diff(
-    t: Step, x: Value, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None
+    t: AtenOp, x: Value, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None
 ) -> Value:
     op_type = "Xor" if t.dtype == "bool" else "Sub"
     if x.axis(dim) == x.time and prepend is not None:
         one_step = prepend.shape[dim] == 1 and append is None
         require(one_step, "Along time, it can prepend only one step, and append none.")
         own, first = bounds_of(x.tensor), bounds_of(prepend.tensor).number
-        if own.is_ramp and first == own.low - own.slope:  # Of positions, as in a test for packing.
+        # Positions have a constant difference. `transformers` takes it to look for packed texts.
+        if own.is_ramp and first == own.low - own.slope:
             x = _full(t, x.shape, own.slope)
         else:
             times = sequences.times(x.tensor)
             earlier = x.with_tensor(sequences.take_steps(x.tensor, times - 1))
-            is_first = Value(times == 0, (), time=0)
-            is_first = functools.reduce(
-                Value.unsqueezed, [1] * (x.ndim - 1 - x.axis(dim)), is_first
-            )
-            x = t(
-                op_type, *t.like_result(x), t("Where", is_first, *t.like_result(prepend, earlier))
-            )
+            is_first = _trailing_ones(Value(times == 0, (), time=0), x.ndim - 1 - x.axis(dim))
+            earlier = t("Where", is_first, *t.like_result(prepend, earlier))
+            x = t(op_type, *t.like_result(x), earlier)
         n -= 1
     else:
         x = _concatenate(t, [each for each in (prepend, x, append) if each is not None], dim)
@@ -219,7 +224,7 @@ def _diff(
     return x
 
 
-def _unfold(t: Step, x: Value, dimension: int, size: int, step: int) -> Value:
+def _unfold(t: AtenOp, x: Value, dimension: int, size: int, step: int) -> Value:
     if x.axis(dimension) == x.time:
         slide = sequences.StepWindows(sequences.layout_of(x.tensor), size, step, 1, 0, 0)
         return replace(x, tensor=slide(x.tensor), fixed=(x.ndim, *x.fixed))
@@ -228,7 +233,7 @@ def _unfold(t: Step, x: Value, dimension: int, size: int, step: int) -> Value:
     return replace(x, tensor=tensor, fixed=(*x.fixed, x.ndim))
 
 
-def _index(t: Step, x: Value, indices: Sequence[Value | None]) -> Value:
+def _index(t: AtenOp, x: Value, indices: Sequence[Value | None]) -> Value:
     axes = [axis for axis, ids in enumerate(indices) if ids is not None]
     given = [ids for ids in indices if ids is not None]
     require(all(ids.dtype != "bool" for ids in given), "A mask gives a shape that depends on data.")
@@ -241,7 +246,7 @@ def _index(t: Step, x: Value, indices: Sequence[Value | None]) -> Value:
         layouts = [each.tensor.rows for each in (x, given[0]) if each.time is not None]
         is_input = all(isinstance(each, Steps) and not each.resizes for each in layouts)
         if first == x.time and is_input and bounds_of(given[0].tensor) == Bounds(0, 0, 1):
-            shapes.common_extent(layouts)  # An input read at each step of another is as long.
+            shapes.common_extent(layouts)  # `x[:, arange(n)]`: require that x's length is n.
         return take(x, given[0], first, shared)
     extents = [x.extent(first + number) for number in range(len(given))]
     table = _flatten(t, x, first, first + len(given) - 1)
@@ -249,18 +254,17 @@ def _index(t: Step, x: Value, indices: Sequence[Value | None]) -> Value:
 
 
 def _index_put(
-    t: Step, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
+    t: AtenOp, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
 ) -> Value:
     mask = indices[-1]
     if mask is None or mask.dtype != "bool" or any(indices[:-1]) or values.ndim or accumulate:
         raise ValueError("Only `x[mask] = number` is supported.")
-    for _ in range(x.ndim - mask.ndim - len(indices) + 1):
-        mask = mask.unsqueezed(mask.ndim)
+    mask = _trailing_ones(mask, x.ndim - mask.ndim - len(indices) + 1)
     return t("Where", mask, *t.like_result(values, x))
 
 
 def _scatter(
-    reduction: str, t: Step, x: Value, dim: int, index: Value, source: Any, cut: bool = True
+    reduction: str, t: AtenOp, x: Value, dim: int, index: Value, source: Any, cut: bool = True
 ) -> Value:
     [source] = t.like_result(source)
     if source.ndim and cut:
@@ -269,9 +273,11 @@ def _scatter(
     return t("ScatterElements", x, index, new, axis=dim, reduction=reduction)
 
 
-def _index_add(t: Step, x: Value, dim: int, index: Value, source: Value, alpha: float = 1) -> Value:
+def _index_add(
+    t: AtenOp, x: Value, dim: int, index: Value, source: Value, alpha: float = 1
+) -> Value:
     source = source if alpha == 1 else t("Mul", source, *t.like_result(alpha))
-    index = functools.reduce(Value.unsqueezed, [1] * (x.ndim - 1 - x.axis(dim)), index.with_rank(1))
+    index = _trailing_ones(index.with_rank(1), x.ndim - 1 - x.axis(dim))
     if x.axis(dim) != x.time:
         return _scatter("add", t, x, dim, t("Expand", index, source.shape), source, cut=False)
     require(source.time == x.time, "Along time, it needs a source that has steps too.")
@@ -281,19 +287,19 @@ def _index_add(t: Step, x: Value, dim: int, index: Value, source: Value, alpha: 
     return y
 
 
-def _one_hot(t: Step, x: Value, num_classes: int = -1) -> Value:
+def _one_hot(t: AtenOp, x: Value, num_classes: int = -1) -> Value:
     require(num_classes > 0, "It needs num_classes.")
     return replace(
         x, tensor=indexing.one_hot(x.tensor, num_classes, t.dtype), fixed=(*x.fixed, x.ndim)
     )
 
 
-def _channel_shuffle(t: Step, x: Value, groups: int) -> Value:
+def _channel_shuffle(t: AtenOp, x: Value, groups: int) -> Value:
     grouped = reshaped(x, shapes.replaced(x.shape, 1, groups, x.extent(1) // groups))
     return reshaped(_transpose(t, grouped, 1, 2), x.shape)
 
 
-def one_result(t: Step, results: Sequence[Value], index: int) -> Value:
+def one_result(t: AtenOp, results: Sequence[Value], index: int) -> Value:
     require(index < len(results), "This result of its op is not supported.")
     return results[index]
 
@@ -323,7 +329,7 @@ WRITE_BACK: dict[str, Converter] = {
     "slice": _with_slice,
 }
 CONVERTERS: dict[str, Converter] = {
-    **dict.fromkeys(_COPIES, _same),
+    **dict.fromkeys(_COPIES, _copy),
     **dict.fromkeys(("to", "type_as"), lambda t, x, *_, **__: t.narrowed(x, t.result.dtype)),
     **dict.fromkeys(("reshape", "view"), _reshape),
     **dict.fromkeys(("chunk", "split", "split_with_sizes", "tensor_split", "unsafe_chunk"), _split),

@@ -10,8 +10,8 @@ import numpy as np
 
 from dunnock.formats.importing.values import Value, elementwise, joined
 from dunnock.formats.pytorch import arithmetic, reductions, shapes
+from dunnock.formats.pytorch.aten import AtenOp, Converter
 from dunnock.formats.pytorch.state import torch
-from dunnock.formats.pytorch.steps import Converter, Step
 from dunnock.ops import fourier
 from dunnock.ops.tensor import Tensor
 
@@ -22,7 +22,7 @@ class Complex:
     imaginary: Value
 
 
-def _as_complex(t: Step, x: Any) -> Complex:
+def _as_complex(t: AtenOp, x: Any) -> Complex:
     if isinstance(x, Complex):
         return x
     if isinstance(x, Value):
@@ -30,24 +30,24 @@ def _as_complex(t: Step, x: Any) -> Complex:
     return Complex(*t.like_result(np.real(x), np.imag(x)))
 
 
-def _on_parts(converter: Converter, t: Step, z: Complex, *given: Any, **named: Any) -> Complex:
+def _on_parts(converter: Converter, t: AtenOp, z: Complex, *given: Any, **named: Any) -> Complex:
     return Complex(*(converter(t, part, *given, **named) for part in (z.real, z.imaginary)))
 
 
-def _as_real(t: Step, z: Complex) -> Value:
+def _as_real(t: AtenOp, z: Complex) -> Value:
     return joined([part.unsqueezed(part.ndim) for part in (z.real, z.imaginary)], -1)
 
 
-def _from_real(t: Step, x: Value) -> Complex:
+def _from_real(t: AtenOp, x: Value) -> Complex:
     return Complex(t("Gather", x, 0, axis=-1), t("Gather", x, 1, axis=-1))
 
 
-def _sum(op_type: str, t: Step, a: Any, b: Any) -> Complex:
+def _sum(op_type: str, t: AtenOp, a: Any, b: Any) -> Complex:
     a, b = _as_complex(t, a), _as_complex(t, b)
     return Complex(t(op_type, a.real, b.real), t(op_type, a.imaginary, b.imaginary))
 
 
-def _product(t: Step, a: Any, b: Any) -> Complex:
+def _product(t: AtenOp, a: Any, b: Any) -> Complex:
     a, b = _as_complex(t, a), _as_complex(t, b)
     parts = t.like_result(a.real, a.imaginary, b.real, b.imaginary)
     return Complex(
@@ -56,7 +56,7 @@ def _product(t: Step, a: Any, b: Any) -> Complex:
     )
 
 
-def _magnitude(t: Step, z: Complex) -> Value:
+def _magnitude(t: AtenOp, z: Complex) -> Value:
     return reductions.root(elementwise(lambda a, b: a * a + b * b, z.real, z.imaginary))
 
 
@@ -67,7 +67,13 @@ def _scale(n: int, norm: str | None, inverse: bool) -> float:
 
 
 def _fft(
-    inverse: bool, one_sided: bool, t: Step, x: Any, n: Any = None, dim: int = -1, norm: Any = None
+    inverse: bool,
+    one_sided: bool,
+    t: AtenOp,
+    x: Any,
+    n: Any = None,
+    dim: int = -1,
+    norm: Any = None,
 ) -> Complex:
     z = _as_real(t, x) if isinstance(x, Complex) else t.value(x, t.dtype).unsqueezed(x.ndim)
     axis = dim % (z.ndim - 1)
@@ -75,31 +81,32 @@ def _fft(
     return _from_real(t, y.with_tensor(y.tensor * _scale(n or z.extent(axis), norm, inverse)))
 
 
-def _irfft(t: Step, z: Any, n: Any = None, dim: int = -1, norm: Any = None) -> Value:
+def _irfft(t: AtenOp, z: Any, n: Any = None, dim: int = -1, norm: Any = None) -> Value:
     z = _as_complex(t, z)
     both = _as_real(t, z).axes_last(-1, dim % z.real.ndim)
     y: Tensor = fourier.irfft(both.tensor[..., 0, :], both.tensor[..., 1, :], n=n)
     return both.with_tensor(y[..., None, :] * _scale(y.shape[-1], norm, True)).squeezed(-1)
 
 
-def _window(name: str, t: Step, *given: Any) -> Value:
+def _window(name: str, t: AtenOp, *given: Any) -> Value:
     return Value.constant(getattr(torch, name)(*given, dtype=torch.float64).numpy())
 
 
-_REARRANGING = "clone contiguous expand flatten permute reshape select slice squeeze transpose"
-_LINEAR = {**shapes.CONVERTERS, **reductions.CONVERTERS, **arithmetic.CONVERTERS}
+# These apply to the real and imaginary parts separately.
+_LINEAR = (
+    "alias clone contiguous detach expand flatten mean neg permute reshape select slice squeeze "
+    "sum transpose unsqueeze view"
+)
+_OF_REAL = {**shapes.CONVERTERS, **reductions.CONVERTERS, **arithmetic.CONVERTERS}
 # For a call that has a complex operand.
 OF_COMPLEX: dict[str, Converter] = {
-    **{
-        name: functools.partial(_on_parts, _LINEAR[name])
-        for name in f"{_REARRANGING} unsqueeze view alias detach mean neg sum".split()
-    },
+    **{name: functools.partial(_on_parts, _OF_REAL[name]) for name in _LINEAR.split()},
     **dict.fromkeys(("_conj", "conj"), lambda t, z: Complex(z.real, t("Neg", z.imaginary))),
     "abs": _magnitude,
     "add": functools.partial(_sum, "Add"),
     "mul": _product,
     "sub": functools.partial(_sum, "Sub"),
-    "sym_size": lambda t, z, dim: _LINEAR["sym_size"](t, z.real, dim),
+    "sym_size": lambda t, z, dim: _OF_REAL["sym_size"](t, z.real, dim),
 }
 CONVERTERS: dict[str, Converter] = {
     **{

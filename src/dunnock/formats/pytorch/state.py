@@ -34,7 +34,7 @@ def attributes(module: Any) -> Iterator[tuple[str, Any]]:
             items = enumerate(x)
         elif isinstance(x, torch.nn.Module):
             items = [("", vars(x))]
-        elif depth < _DEEPEST and _is_record(x):
+        elif depth < _DEEPEST and _is_plain_object(x):
             items, depth = [("", vars(x))], depth + 1
         if items:
             seen.add(id(x))
@@ -45,7 +45,7 @@ def attributes(module: Any) -> Iterator[tuple[str, Any]]:
     return visit("", module, 0)
 
 
-def _is_record(x: Any) -> bool:
+def _is_plain_object(x: Any) -> bool:
     return hasattr(x, "__dict__") and not isinstance(x, type | types.ModuleType | torch.Tensor)
 
 
@@ -97,7 +97,7 @@ def _refill(container: Any, before: Any) -> None:
 
 @contextlib.contextmanager
 def in_mode(module: Any, training: bool) -> Iterator[None]:
-    """A module that is in training mode trains as it is, with any parts that were put in eval."""
+    """Put the module in one mode. If it is already training, its parts in `eval()` stay so."""
     modes = [(part, part.training) for part in module.modules()]
     # A distribution checks its arguments by branching on their values, which can't be traced.
     kind = torch.distributions.Distribution

@@ -1,4 +1,4 @@
-"""The two graphs of a module, for training and for evaluation, as one piece of tensor code."""
+"""Converts a module's two graphs, for training and evaluation, to one piece of tensor code."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from dunnock.formats.pytorch import (
     shapes,
     signals,
 )
+from dunnock.formats.pytorch.aten import AtenOp, Converter, PairEmbedding, dtype_of
 from dunnock.formats.pytorch.programs import (
     WITHOUT_GRADIENT,
     Program,
@@ -36,7 +37,6 @@ from dunnock.formats.pytorch.programs import (
     sharers,
 )
 from dunnock.formats.pytorch.state import torch
-from dunnock.formats.pytorch.steps import Converter, PairEmbedding, Step, dtype_of
 from dunnock.formats.rows import with_common_rows
 from dunnock.graph import tree
 from dunnock.graph.types import LayoutError, require
@@ -76,8 +76,8 @@ def require_supported(program: Program) -> None:
     require(not unknown, f"These functions are not supported: {listed}.")
 
 
-class Run:
-    """Converts one mode's graph. `shared` caches results, so both modes share their common work."""
+class Conversion:
+    """Converts one mode's graph. `shared` caches results, so the modes share common work."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class Run:
                 if not untracked:
                     self[node] = value
             except LayoutError:
-                raise  # The tracer ties the two inputs together, and tries again.
+                raise  # The tracer gives the two inputs one length, and traces again.
             except (ValueError, TypeError, LookupError, AttributeError) as error:
                 name = op_name(node).removeprefix("python.")
                 is_paired = isinstance(getattr(error, "obj", None), Pairwise | PairEmbedding)
@@ -123,7 +123,7 @@ class Run:
     def _write(self, node: Any, value: Value, untracked: bool) -> None:
         """Give a tensor a new value, and so every tensor that shares its memory.
 
-        If autograd doesn't see the write, the gradient still goes to what the tensor was before.
+        If the write is `untracked` by autograd, the gradient passes straight through it.
         """
         while base := base_of(node):
             if not is_in_place(node):
@@ -131,13 +131,12 @@ class Run:
                 untracked = untracked or name == "detach"
                 require(name in shapes.WRITE_BACK, f"Writing through {name} is not supported.")
                 old, *arguments = self._arguments(node)[0]
-                step = Step(self._context, base.meta["val"])
-                value = shapes.WRITE_BACK[name](step, step.value(old), value, *arguments)
+                t = AtenOp(self._context, base.meta["val"])
+                value = shapes.WRITE_BACK[name](t, t.value(old), value, *arguments)
             node = base
         if untracked and node.name not in self.program.stored and isinstance(value, Value):
-            value = gradients.straight_through(
-                Step(self._context, node.meta["val"]), self[node], value
-            )
+            t = AtenOp(self._context, node.meta["val"])
+            value = gradients.straight_through(t, self[node], value)
         for sharer in sharers(node):
             self._values.pop(sharer, None)
         self[node] = value
@@ -148,18 +147,18 @@ class Run:
 
     def _converted(self, node: Any) -> Any:
         name, given, expected = op_name(node), self._arguments(node), node.meta.get("val")
-        frozen = node.meta.get(WITHOUT_GRADIENT, False)
-        call = name, str(getattr(expected, "dtype", "")), frozen, _identity(given)
+        no_grad = node.meta.get(WITHOUT_GRADIENT, False)
+        call = name, str(getattr(expected, "dtype", "")), no_grad, _identity(given)
         self._seen[call] += 1  # Two dropouts of one tensor are not the same.
         key = call, self._seen[call]
         if key not in self._shared:
-            step, (arguments, keywords) = Step(self._context, expected, is_in_place(node)), given
+            t, (arguments, keywords) = AtenOp(self._context, expected, is_in_place(node)), given
             if name not in layers.WITH_WEIGHTS:
                 arguments, keywords = tree.map(
-                    lambda x: step.value(x) if isinstance(x, Initializer) else x, given
+                    lambda x: t.value(x) if isinstance(x, Initializer) else x, given
                 )
-            result = _checked(step, _converter(name, given)(step, *arguments, **keywords), expected)
-            result = tree.map(_without_gradient, result) if frozen else result
+            result = _checked(t, _converter(name, given)(t, *arguments, **keywords), expected)
+            result = tree.map(_without_gradient, result) if no_grad else result
             self._shared[key] = result, given  # Keep the arguments alive: the key has ids.
         return self._shared[key][0]
 
@@ -195,10 +194,10 @@ def _identity(arguments: Any) -> Hashable:
     return tree.structure(arguments), tuple(keys)
 
 
-def _checked(step: Step, y: Any, expected: Any) -> Any:
+def _checked(t: AtenOp, y: Any, expected: Any) -> Any:
     """`y` in the element type that PyTorch gives, after making sure of its shape."""
     if isinstance(y, list):
-        return [_checked(step, *pair) for pair in zip(y, expected, strict=False)]
+        return [_checked(t, *pair) for pair in zip(y, expected, strict=False)]
     if not isinstance(expected, torch.Tensor) or isinstance(y, signals.Complex | PairEmbedding):
         return y
     extents = zip(y.shape, expected.shape, strict=False)
@@ -206,14 +205,14 @@ def _checked(step: Step, y: Any, expected: Any) -> Any:
         y.ndim == expected.ndim and all(a == b for a, b in extents if type(a) is type(b)),
         f"It gives shape {y.shape} where PyTorch gives {tuple(expected.shape)}.",
     )
-    step.context.note_layout(y)
+    t.context.note_layout(y)
     if expected.dtype.is_floating_point:  # Only a cast rounds: other ops keep the extra digits.
-        return step.value(y, dtype_of(expected.dtype))
-    return step.narrowed(y, expected.dtype)
+        return t.value(y, dtype_of(expected.dtype))
+    return t.narrowed(y, expected.dtype)
 
 
 def in_both_modes(
-    training: Run, evaluation: Run, context: Context
+    training: Conversion, evaluation: Conversion, context: Context
 ) -> tuple[list[Value], dict[str, Value]]:
     """The outputs, and the layers. The modes are merged after each submodule, which is a layer."""
     found: dict[str, Value] = {}

@@ -1,6 +1,7 @@
-"""One node of a PyTorch graph, as its converter sees it.
+"""One call of an op of ATen, PyTorch's tensor library, as its converter sees it.
 
-A converter takes the `Step` and then the op's own arguments, and is written in ONNX's operators.
+A converter takes the `AtenOp`, named `t`, and then the op's own arguments. It is written in ONNX's
+operators, which `t` applies: `t("Add", a, b)`.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ def dtype_of(torch_dtype: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Step:
+class AtenOp:
     context: Context
     result: Any  # What PyTorch says it gives: tensors with shapes and types, and no values.
     in_place: bool = False
@@ -54,18 +55,22 @@ class Step:
         return x if dtype in (None, x.dtype) else self("Cast", x, to=code_of(str(dtype)))
 
     def narrowed(self, x: Any, dtype: Any) -> Any:
-        """`x` with the values that it would have in one of PyTorch's types."""
+        """`x` cast to one of PyTorch's types: a type that we widen still rounds or wraps it."""
         name = str(dtype).removeprefix("torch.")
         x = self("Cast", x, to=code_of(name)) if name in _WIDENED and isinstance(x, Value) else x
         return self.value(x, dtype_of(dtype))
 
     def like_result(self, *operands: Any) -> list[Any]:
+        """The operands in the result's element type, which follows PyTorch's type promotion."""
         return [self.value(x, self.dtype) for x in operands]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PairEmbedding:
-    """An embedding of relative positions, (..., time, time, heads), which awaits a `permute`."""
+    """A relative position bias, (..., time, time, heads), as in T5.
+
+    `Pairwise` needs both time axes last, so this is usable only once a `permute` moves the heads.
+    """
 
     heads_first: Pairwise
 
