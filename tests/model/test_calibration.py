@@ -123,6 +123,36 @@ def test_an_odd_channel_is_balanced(link, fault, rng):
     assert max(model.quantization_report(quantized, x).values()) < 0.04
 
 
+def test_a_ratio_of_sums_over_time_is_not_taken_for_a_mean(rng):
+    """Factors for the channels would cancel in it, where a mean passes them on."""
+
+    def shares(x):
+        a, b = (dn.sum_steps(dn.relu(nn.Dense(8, bias_init=1, name=name)(x))) for name in "ab")
+        total = a + b
+        return nn.Dense(4)(a / total) + nn.Dense(4)(total) / 1000
+
+    model, x = model_of(shares, sequence=True), sequences(rng, [9] * 40, 16)
+    wide = {n: w * np.geomspace(0.1, 10, 8) for n, w in model.get_weights().items() if n[0] in "ab"}
+    model.set_weights(wide)
+    assert error(model.quantize(x).predict(x), model.predict(x)) < 0.02
+
+
+def test_a_state_keeps_its_value_when_the_step_also_scales_it(rng):
+    def integrator(x):
+        dense = nn.Dense(8, init=nn.init.scaled("glorot", 0.5))
+
+        def step(state, x):
+            velocity = dense(dn.concatenate([*state, x], -1))
+            position = dn.tanh(state[1] + 0.1 * velocity)
+            return (velocity, position), position
+
+        return dn.scan(step, (dn.zeros(8), dn.zeros(8)), x)[1]
+
+    model, x = model_of(integrator, sequence=True), sequences(rng, [20, 9, 14], 16)
+    quantized = model.quantize(x)
+    assert not in_float(quantized) and error(quantized.predict(x), model.predict(x)) < 0.03
+
+
 def test_a_wide_input_channel_is_balanced_wherever_its_axis_is(rng):
     layers = lambda x: dn.transpose(x, (0, 2, 3, 1)), convolution(8, "a")
     model, x = model_of(*layers, shape=(3, 6, 6)), rng.standard_normal((16, 3, 6, 6))

@@ -13,14 +13,13 @@ import numpy as np
 
 from dunnock.graph.node import Node
 from dunnock.graph.types import Array
-from dunnock.network.quantizing.plan import Plan, Product
+from dunnock.network.quantizing.plan import Plan, Product, is_mean_over_time
 from dunnock.network.quantizing.ranges import Channels, ChannelSizes
 from dunnock.ops import shapes
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.match import is_mark, padded_operand
 from dunnock.ops.quantization import HIGHEST_LEVEL, SMALL_WEIGHT
 from dunnock.ops.reductions import Max, Sum
-from dunnock.ops.scan import Scan
 from dunnock.ops.sequences import StepWindows, SumSteps
 from dunnock.ops.shapes import Concatenate, Reshape, Slice, Transpose
 from dunnock.ops.windows import Windows
@@ -46,17 +45,13 @@ class Region:
 
 def find_regions(plan: Plan) -> list[Region]:
     """The regions round the plan's points whose factors the products can undo."""
-    # A scan passes its states on as they are, so those can't be scaled.
-    scans = [node for node in plan.graph.nodes if isinstance(node.op, Scan)]
-    states = {x for node in scans for x in node.inputs}
-    states |= {plan.twins[x] for n in scans if isinstance(n.op, Scan) for x in n.op.body.outputs}
     order = {node: number for number, node in enumerate(plan.whole.nodes)}
     regions: list[Region] = []
     taken: set[Node] = set()
     for user, point in sorted(plan.readers, key=lambda edge: order[edge[1]]):
         if point in taken or (channels := _channels_of(point, user, plan)).count == 1:
             continue
-        region = _grown(plan, point, channels, states)
+        region = _grown(plan, point, channels)
         if region and taken.isdisjoint(region.members) and _attach_products(plan, region):
             _scale_late(plan, region)
             regions.append(region)
@@ -80,11 +75,12 @@ def _follows_product(node: Node, plan: Plan) -> bool:
     return node in plan.ends
 
 
-def _grown(plan: Plan, point: Node, channels: Channels, states: set[Node]) -> Region | None:
+def _grown(plan: Plan, point: Node, channels: Channels) -> Region | None:
     """Everything joined to `point`, or `None` if two paths disagree on where the channels are."""
     region = Region({})
     pending = [(point, channels)]
     folded = {node for product in plan.products.values() for node in product.folded}
+    barriers = folded | plan.scan_values
     while pending:
         node, channels = pending.pop()
         if node in region.members:
@@ -93,13 +89,13 @@ def _grown(plan: Plan, point: Node, channels: Channels, states: set[Node]) -> Re
             continue
         region.members[node] = channels
         for user in (node, *plan.whole.users[node]):
-            operands = [] if user in folded or user in states else _homogeneous_in(user, plan)
+            operands = [] if user in barriers else _homogeneous_in(user, plan)
             if user is node and operands and (before := _across(user, channels, backward=True)):
                 region.scaled.add(node)
                 pending += [(operand, before) for operand in operands]
             elif node in operands and (after := _across(user, channels, backward=False)):
                 pending.append((user, after))
-    region.scaled |= region.members.keys() & plan.ends.keys() - states
+    region.scaled |= region.members.keys() & plan.ends.keys() - plan.scan_values
     return region
 
 
@@ -114,8 +110,7 @@ def _homogeneous_in(node: Node, plan: Plan) -> list[Node]:
     if op == Elementwise("add"):
         return varying if len(varying) == 2 else []
     if op in (Elementwise("multiply"), Elementwise("divide")):
-        is_mean = isinstance(inputs[0].op, SumSteps) and op == Elementwise("divide")
-        return [inputs[0]] if varying == [inputs[0]] or is_mean else []
+        return [inputs[0]] if varying == [inputs[0]] or is_mean_over_time(node) else []
     moves = isinstance(op, Reshape | Transpose | Slice | Windows | StepWindows)
     pools = isinstance(op, Max | Sum | SumSteps)
     return [inputs[0]] if moves or pools or is_mark(node) or op == Elementwise("relu") else []

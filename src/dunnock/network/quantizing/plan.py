@@ -18,21 +18,21 @@ from dunnock.network.scaling import ports
 from dunnock.ops import control, leaves, shapes
 from dunnock.ops.elementwise import Elementwise, Mark, Where
 from dunnock.ops.indexing import Take
-from dunnock.ops.match import is_mark, padded_operand
+from dunnock.ops.match import is_mark, operands_of, padded_operand
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.quantization import LONGEST_SUM
 from dunnock.ops.reductions import Max, Sum
 from dunnock.ops.scan import Scan, results_of
 from dunnock.ops.scan_bodies import inline_body
-from dunnock.ops.sequences import StepWindows, SumSteps
+from dunnock.ops.sequences import StepWindows, SumSteps, mean_steps
 from dunnock.ops.shapes import Concatenate, Reshape, Transpose
 from dunnock.ops.sparse import SparseTake
 from dunnock.ops.windows import Windows
 
 _SMALLEST_TABLE = 4096  # A smaller one saves too little to be worth its error.
-_ADD, _MULTIPLY = Elementwise("add"), Elementwise("multiply")
-_SCALINGS = (_MULTIPLY, Elementwise("divide"))
+_ADD, _MULTIPLY, _DIVIDE = map(Elementwise, ("add", "multiply", "divide"))
+_SCALINGS = _MULTIPLY, _DIVIDE
 _AFFINE = (_ADD, Elementwise("subtract"), *_SCALINGS)
 _LOGARITHMS = Elementwise("log"), Elementwise("log1p")
 _OF_SPECTRA = (*_AFFINE, Where(), *map(Elementwise, ("abs", "sqrt", "maximum")))
@@ -97,14 +97,17 @@ class Plan:
         self.graph = control.bind(whole, training=False, key=control.Key()())
         weights = self.graph.inputs[len(blueprint.input_nodes) :]
         self.names = dict(zip(weights, blueprint.weight_nodes, strict=True))
-        self._outputs = set(self.graph.outputs[: len(blueprint.output_nodes)])
 
         # Calibration can't see inside a scan. So each node of a body gets a twin outside, which
         # recomputes it for all the steps from the stored states.
         self.twins: dict[Node, Node] = {}
+        # What enters a scan, or leaves its step as the next state, can't be rescaled.
+        self.scan_values: set[Node] = set()
         for node in self.graph.nodes:
-            if isinstance(node.op, Scan):
-                self.twins |= inline_body(node.op, results_of(node)[: node.op.carries], node.inputs)
+            if isinstance(scan := node.op, Scan):
+                self.twins |= inline_body(scan, results_of(node)[: scan.carries], node.inputs)
+                self.scan_values.update(node.inputs, (self.twins[y] for y in scan.body.outputs))
+        self._pinned = {*self.graph.outputs[: len(blueprint.output_nodes)], *self.scan_values}
         self.whole = Graph(self.graph.inputs, (*self.graph.outputs, *self.twins.values()))
         self.fixed = self._fixed_nodes()
 
@@ -218,7 +221,7 @@ class Plan:
     def _fold_next(self, product: Product) -> Product | None:
         """The product with one more step folded in, if that only scales or shifts its channels."""
         end, gain, shift = product.end, product.gain, product.shift
-        if end in self._outputs or len(users := self.whole.users[end]) != 1:
+        if end in self._pinned or len(users := self.whole.users[end]) != 1:
             return None
         [user] = users
         if user.op in _AFFINE:
@@ -274,14 +277,18 @@ def _is_within(name: str, layer: str) -> bool:
     return name == layer or name.startswith(f"{layer}.")
 
 
+def is_mean_over_time(node: Node) -> bool:
+    if node.op != _DIVIDE or not isinstance((total := node.inputs[0]).op, SumSteps):
+        return False
+    return operands_of(node, mean_steps, total.inputs[0].type) is not None
+
+
 def _passes_bytes(node: Node, fixed: set[Node]) -> bool:
     """Whether it is a cheap op that can run on bytes between two int8 products."""
     op = node.op
-    by_number = op in _SCALINGS and (
-        shapes.unbroadcast(node.inputs[1]) in fixed or isinstance(node.inputs[0].op, SumSteps)
-    )
+    by_number = op in _SCALINGS and shapes.unbroadcast(node.inputs[1]) in fixed
     moves = isinstance(op, View | Concatenate | StepWindows | Max | Sum | SumSteps)
-    return moves or by_number or is_mark(node) or op in (_ADD, *_CLIPS)
+    return moves or by_number or is_mean_over_time(node) or is_mark(node) or op in (_ADD, *_CLIPS)
 
 
 def _stored_operands(node: Node, cheap: set[Node], rounded: set[Node]) -> list[Node]:
