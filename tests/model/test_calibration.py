@@ -162,16 +162,19 @@ def test_a_wide_input_channel_is_balanced_wherever_its_axis_is(rng):
     assert not in_float(quantized) and error(quantized.predict(x), model.predict(x)) < 0.03
 
 
-def test_a_balanced_layer_can_be_read_and_replaced_in_its_own_units(rng, tmp_path):
-    model, x = perceptron(), rng.standard_normal((64, 16))
+@pytest.mark.parametrize("name", ["a", "named"])
+def test_a_balanced_layer_can_be_read_and_replaced_in_its_own_units(name, rng, tmp_path):
+    first, last = nn.Dense(32, name="a"), nn.Dense(4, name="b")
+    model = model_of(first, lambda x: dn.named(dn.relu(x), "named"), last)
+    x = rng.standard_normal((64, 16))
     weights, factors = model.get_weights(), np.geomspace(0.01, 100, 32)
     weights["a.weight"] *= factors
     weights["b.weight"] /= factors[:, None]
     model.set_weights(weights)
     model.quantize(x).save(tmp_path / "int8.safetensors")
-    quantized, hidden = dn.load(tmp_path / "int8.safetensors"), model.activations(x)["a"]
-    assert error(quantized.activations(x)["a"] / factors, hidden / factors) < 0.03
-    assert error(quantized.predict(x, replace={"a": hidden[::-1]}), model.predict(x)[::-1]) < 0.03
+    quantized, hidden = dn.load(tmp_path / "int8.safetensors"), model.activations(x)[name]
+    assert error(quantized.activations(x)[name] / factors, hidden / factors) < 0.03
+    assert error(quantized.predict(x, replace={name: hidden[::-1]}), model.predict(x)[::-1]) < 0.03
 
 
 @pytest.mark.parametrize("last", [lambda x: x, dn.softmax, lambda x: dn.argmax(x, -1)])

@@ -29,6 +29,7 @@ def read(path: PathLike) -> Record:
 
 def describe(record: Record) -> dict[str, Any]:
     blueprint = record.blueprint
+    balanced = [layer.name for layer in blueprint.layers if layer.balanced]
     return {
         "graph": encode(blueprint.graph),
         "dtype": blueprint.dtype,
@@ -37,6 +38,7 @@ def describe(record: Record) -> dict[str, Any]:
         "weights": [[weight.name, weight.trainable] for weight in blueprint.weights],
         **({"made": made} if (made := places(blueprint.weight_nodes)) else {}),
         "layers": [[layer.name, layer.kind] for layer in blueprint.layers],
+        **({"balanced": balanced} if balanced else {}),
         "seed": record.seed,
         "metadata": dict(record.metadata),
     }
@@ -45,6 +47,7 @@ def describe(record: Record) -> dict[str, Any]:
 def from_description(description: Mapping[str, Any], arrays: Mapping[str, Array]) -> Record:
     weights = decode(description["weights"], tuple[tuple[str, bool], ...])
     layers = decode(description["layers"], tuple[tuple[str, str], ...])
+    balanced = decode(description.get("balanced", []), tuple[str, ...])
     made = {name: decode(n, int) for name, n in dict(description.get("made", {})).items()}
     blueprint = Blueprint(
         decode(description["graph"], Graph),
@@ -52,7 +55,7 @@ def from_description(description: Mapping[str, Any], arrays: Mapping[str, Array]
         decode(description["inputs"], tuple[str, ...] | None),
         as_tuples(description["outputs"]),
         tuple(Weight(numbered(name, made.get(name)), trainable) for name, trainable in weights),
-        tuple(LayerOutput(*layer) for layer in layers),
+        tuple(LayerOutput(name, kind, name in balanced) for name, kind in layers),
     )
     types = {name: node.dtype for name, node in blueprint.weight_nodes.items()}
     require(

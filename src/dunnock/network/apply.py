@@ -17,8 +17,6 @@ from dunnock.network.blueprint import Blueprint, LayerOutput
 from dunnock.network.row_groups import row_groups
 from dunnock.network.scaling import normalised_outputs
 from dunnock.ops import control, random, scope, sequences, shapes
-from dunnock.ops.elementwise import Elementwise
-from dunnock.ops.leaves import Constant
 from dunnock.ops.loop_rewrites import graph_with_rows, node_with_rows
 from dunnock.ops.products import allow_bfloat16
 from dunnock.ops.tensor import Tensor
@@ -57,21 +55,10 @@ def apply_network(
     count, edits = len(blueprint.output_nodes), edits or {}
     layers = dict(zip(blueprint.layer_nodes, graph.outputs[count:], strict=True))
     for name in edits:
-        blueprint.layer(name)
-        if LayerOutput(name, NAMED) in blueprint.layers and layers[name] not in ancestors(
-            graph.outputs[:count]
-        ):
-            raise ValueError(
-                f"Changing {name!r} would have no effect: it is inside a cell, or the network "
-                "doesn't use the tensor that dn.named returned."
-            )
-    for name, node in layers.items():
-        if name in edits:
-            edited = edits[name](Tensor(*substitute([node], known)))
-            known[node] = edited.node
-            if blueprint.is_quantized and _is_balanced(node, graph):
-                balanced, factors = node.inputs
-                known[balanced] = (edited * Tensor(*substitute([factors], known))).node
+        blueprint.layer(name)  # Raises if there is no such layer.
+    for layer in blueprint.layers:
+        if layer.name in edits:
+            _edit(layer, layers[layer.name], edits[layer.name], graph.outputs[:count], known)
     roots = [*graph.outputs, *(value for _, value in graph.updates)]
     results = iter(map(Tensor, substitute(roots, known)))
     weight_names = dict(zip(graph.inputs[len(inputs) :], blueprint.weight_nodes, strict=True))
@@ -85,11 +72,24 @@ def apply_network(
     )
 
 
-def _is_balanced(layer: Node, graph: Graph) -> bool:
-    """Whether the network goes on from this layer's value times the quantiser's channel factors."""
-    if layer.op != Elementwise("divide") or graph.users[layer]:
-        return False
-    return isinstance(shapes.unbroadcast(layer.inputs[1]).op, Constant)
+def _edit(
+    layer: LayerOutput,
+    node: Node,
+    edit: Callable[[Tensor], Tensor],
+    outputs: Sequence[Node],
+    known: dict[Node, Node],
+) -> None:
+    """Add to `known` the edited value of a layer's `node`, and of what later layers read."""
+    read = node.inputs[0] if layer.balanced else node
+    if layer.kind == NAMED and read not in ancestors(outputs):
+        raise ValueError(
+            f"Changing {layer.name!r} would have no effect: it is inside a cell, or the network "
+            "doesn't use the tensor that dn.named returned."
+        )
+    edited = edit(Tensor(*substitute([node], known)))
+    known[node] = edited.node
+    if layer.balanced:
+        known[read] = (edited * Tensor(node.inputs[1])).node
 
 
 def _match_rows(blueprint: Blueprint, given: Sequence[Tensor]) -> tuple[list[Tensor], Graph]:

@@ -16,6 +16,7 @@ from dunnock.graph.types import FLOATS, Array, Steps, Type, require, samples_of
 from dunnock.graph.verify import verify
 from dunnock.network.float_types import in_float_type
 from dunnock.ops import leaves
+from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.quantization import is_quantized
 
 # In a model's metadata: for each input whose axes an import moved, their order and extents before.
@@ -30,8 +31,11 @@ class Weight:
 
 @dataclass(frozen=True)
 class LayerOutput:
+    """If the quantiser `balanced` it, its node is `x / factors`, and later layers read `x`."""
+
     name: str
     kind: str
+    balanced: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,9 @@ class Blueprint:
             and len(weights) == len(self.weights)
             and count > 0
             and len(self.layer_nodes) == len(self.layers)
+            and all(
+                self.layer(x.name).op == Elementwise("divide") for x in self.layers if x.balanced
+            )
             and numbers == list(range(count))
             and all(type(number) is int for number in numbers)
             and all(not node.rows for node in weights.values())

@@ -79,7 +79,10 @@ class _Builder:
             graph=Graph((*inputs, *(node for node, _ in values.values())), roots),
             outputs=nesting,
             weights=tuple(Weight(name, False) for name in values),
-            layers=tuple(layers),
+            layers=tuple(
+                dataclasses.replace(layer, balanced=node in self._scaled)
+                for layer, node in layers.items()
+            ),
         )
         arrays = {name: value for name, (_, value) in values.items()}
         return dataclasses.replace(plan.record, blueprint=blueprint, values=arrays)
