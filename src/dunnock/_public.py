@@ -19,7 +19,7 @@ from dunnock.model.jacobian import input_jacobian
 from dunnock.model.loading import load
 from dunnock.model.model import Model
 from dunnock.model.pytorch import from_torch, to_torch
-from dunnock.model.quantizing import QuantizationReport
+from dunnock.model.quantization_report import QuantizationReport
 from dunnock.model.stream import Stream
 from dunnock.nn.layer import named
 from dunnock.ops import linalg, random

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from dunnock.data.fields import Data, count_samples
-from dunnock.data.ragged import Ragged
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import FLOATS, Array
 from dunnock.model.inference import Inference
@@ -23,22 +22,18 @@ from dunnock.network.quantizing.plan import Plan
 from dunnock.network.quantizing.ranges import Channels, ChannelSizes, Histogram, ordinary_rows
 from dunnock.ops.match import softmax_of, without_marks
 from dunnock.ops.quantization import grid_for
-from dunnock.ops.tensor import Tensor
-from dunnock.runtime.variant import Signature, Traced
 
-# Errors of the outputs, relative to their spread.
+# Limits on the RMS error of the outputs, relative to their standard deviation.
 _RUINOUS_ALONE = 0.08  # A unit that causes this much by itself stays in float.
 _RUINOUS_IN_ALL = 0.2  # So do the worst of the others, until all together cause less than this.
 _HARMLESS = 0.01  # What a fixed transform may cause. It is seldom where the size or time goes.
 _MOST_SAMPLES, _SAMPLES_FOR_EACH_UNIT = 128, 16
 
-Runner = Callable[[Sequence[Data]], Iterator[list[Array]]]
-
 
 def quantize(inference: Inference, record: Record, x: Any, keep: Iterable[str]) -> Record:
     if record.blueprint.is_quantized:
         raise ValueError("This model is already quantised. Quantise the float one instead.")
-    plan, data = Plan(record, keep), calibration_data(inference, x)
+    plan, data = Plan(record, keep), inference.calibration_data(x)
     calibration = _calibrate(inference, plan, data)
     floats = _ruinous_units(plan, calibration, data, inference.backend)
     if floats.issuperset([*map(plan.point_of, plan.products.values()), *plan.tables]):
@@ -46,25 +41,6 @@ def quantize(inference: Inference, record: Record, x: Any, keep: Iterable[str]) 
         warnings.warn(message, stacklevel=3)
         return record
     return qdq.quantized(plan, calibration, floats)
-
-
-def calibration_data(inference: Inference, x: Any) -> list[Data]:
-    data = Signature(inference.fields).read(inference.in_order(x))
-    if not count_samples(inference.fields, data):
-        raise ValueError("The calibration data is empty. Give some samples like those it will see.")
-    return data
-
-
-def in_parts(inference: Inference, code: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Runner:
-    """A function from data to the results of `code` on each part of it, with the same draws."""
-    signature = Signature(inference.fields)
-    function = inference.function(
-        lambda data: (signature, data),
-        lambda _, *inputs: Traced(list(code(inputs)), key=inference.draws.key(0)),
-    )
-    return lambda data: (
-        [y.values if isinstance(y, Ragged) else y for y in part] for part in function.in_parts(data)
-    )
 
 
 def _calibrate(inference: Inference, plan: Plan, data: Sequence[Data]) -> qdq.Calibration:
@@ -75,7 +51,7 @@ def _calibrate(inference: Inference, plan: Plan, data: Sequence[Data]) -> qdq.Ca
     graph, numbers = Graph(plan.graph.inputs, watched), tuple(range(len(watched)))
     probe = Blueprint(graph, blueprint.dtype, blueprint.inputs, numbers, blueprint.weights)
     weights = inference.weights.tensors
-    run = in_parts(inference, lambda xs: apply_network(probe, xs, weights, training=False).output)
+    run = inference.in_parts(lambda xs: apply_network(probe, xs, weights, training=False).output)
 
     def activations() -> Iterator[tuple[Node, Array]]:
         for part in run(data):
@@ -115,9 +91,10 @@ def _ruinous_units(
     state = ModelState(qdq.simulation(plan, calibration, _scores(outputs) or outputs), backend)
     if qdq.SWITCHES not in state.weights.arrays:  # No output depends on a unit.
         return set()
-    run = in_parts(state.inference, lambda inputs: state.inference.apply(inputs).output)
+    run = state.inference.in_parts(lambda inputs: state.inference.apply(inputs).output)
 
-    def trial(most: int) -> Callable[[Collection[Node]], float]:
+    def error_on(most: int) -> Callable[[Collection[Node]], float]:
+        """The error on at most so many samples, as a function of the units that are rounded."""
         step = -(-count_samples(state.inference.fields, data) // most)
         some = [x[::step] for x in data]
 
@@ -130,10 +107,10 @@ def _ruinous_units(
         exact = results(())
         return lambda rounded: max(map(_error, results(rounded), exact))
 
-    error_of, rounded = trial(_MOST_SAMPLES), set(plan.units)
+    error_of, rounded = error_on(_MOST_SAMPLES), set(plan.units)
     rounded -= {unit for unit in plan.fixed_transforms() if error_of([unit]) > _HARMLESS}
     if (error := error_of(rounded)) > _RUINOUS_ALONE:
-        quick = trial(_SAMPLES_FOR_EACH_UNIT)
+        quick = error_on(_SAMPLES_FOR_EACH_UNIT)
         alone = {unit: quick([unit]) for unit in plan.units if unit in rounded}
         if ruinous := {unit for unit in alone if alone[unit] > _RUINOUS_ALONE}:
             error = error_of(rounded := rounded - ruinous)

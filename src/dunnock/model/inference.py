@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dunnock.data.fields import Field, Reordered, Shared
+from dunnock.data.fields import Data, Field, Reordered, Shared, count_samples
+from dunnock.data.ragged import Ragged
 from dunnock.formats.serialize import decode
 from dunnock.graph import tree
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph
-from dunnock.graph.types import Samples, Type, require
+from dunnock.graph.types import Array, Samples, Type, require
 from dunnock.model.edits import ByLayer, Edits, taken_apart
 from dunnock.model.inputs import declared_inputs, in_order, input_type
 from dunnock.model.weights import blender
@@ -85,6 +86,28 @@ class Inference:
             return Traced(self.apply(inputs).output, key=control.Key()())
 
         return self.function(self._describe, body).variant(Signature(self.fields)).graph
+
+    def calibration_data(self, x: Any) -> list[Data]:
+        data = Signature(self.fields).read(self.in_order(x))
+        if not count_samples(self.fields, data):
+            raise ValueError(
+                "The calibration data is empty. Give some samples like those it will see."
+            )
+        return data
+
+    def in_parts(
+        self, code: Callable[[Sequence[Tensor]], Sequence[Tensor]]
+    ) -> Callable[[Sequence[Data]], Iterator[list[Array]]]:
+        """A function from data to the results of `code` on each part of it, with fixed draws."""
+        signature = Signature(self.fields)
+        function = self.function(
+            lambda data: (signature, data),
+            lambda _, *inputs: Traced(list(code(inputs)), key=self.draws.key(0)),
+        )
+        return lambda data: (
+            [y.values if isinstance(y, Ragged) else y for y in part]
+            for part in function.in_parts(data)
+        )
 
     def explain(self, form: str) -> str:
         graph = self.batch.variant(Signature(self.fields, Edits())).graph

@@ -15,12 +15,10 @@ from dunnock.formats.objects.report import ExportReport
 from dunnock.formats.suffixes import write_model
 from dunnock.formats.table_models import require_exportable
 from dunnock.graph.types import Array
-from dunnock.model.calibration import quantize
 from dunnock.model.edits import ByLayer
-from dunnock.model.exporting import export
 from dunnock.model.inputs import Input, declared_inputs, given_tensors
 from dunnock.model.pretrained import Pretrained
-from dunnock.model.quantizing import QuantizationReport, report
+from dunnock.model.quantization_report import QuantizationReport, compare_layers
 from dunnock.model.state import ModelState
 from dunnock.model.stream import Stream
 from dunnock.model.summary import Text, summarise
@@ -240,6 +238,8 @@ class Model:
         hundred samples are usually enough. The layers named in `keep`, and any inside them, stay in
         float. So does any whose rounding would ruin the outputs for `x`.
         """
+        from dunnock.model.calibration import quantize  # Most programs needn't import it.
+
         record = self.internals.record(self.metadata)
         return from_record(quantize(self.internals.inference, record, x, keep), self.backend)
 
@@ -254,7 +254,7 @@ class Model:
 
     def quantization_report(self, quantized: Model, x: Any) -> QuantizationReport:
         """How far each layer's output in `quantized` is from this model's, on the batch `x`."""
-        return report(self.internals.inference, _model(quantized).internals.inference, x)
+        return compare_layers(self.internals.inference, _model(quantized).internals.inference, x)
 
     def summary(self) -> str:
         """A table of the layers, their output shapes and their numbers of weights."""
@@ -287,9 +287,12 @@ class Model:
         ELF), "windows" or "macos". With neither, the code is for this very machine. The report
         says how much memory the code needs.
         """
+        from dunnock.formats.objects.export import export  # Most programs needn't import it.
+
         require_exportable(self.metadata)
-        with self.internals.inference.lock:
-            return export(self.internals.inference, path, name, target, system)
+        inference = self.internals.inference
+        with inference.lock:
+            return export(inference.graph, inference.blueprint, path, name, target, system)
 
     def __reduce__(self) -> tuple[Any, ...]:
         record = self.internals.record(self.metadata)

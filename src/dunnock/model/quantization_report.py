@@ -9,7 +9,6 @@ import numpy as np
 
 from dunnock.graph import tree
 from dunnock.graph.types import FLOATS
-from dunnock.model.calibration import calibration_data, in_parts
 from dunnock.model.inference import Inference
 from dunnock.network.blueprint import Blueprint
 from dunnock.ops import arithmetic
@@ -55,10 +54,9 @@ class QuantizationReport(Mapping[str, float]):
         return f"{table}\nIn float: {', '.join(self.in_float)}" if self.in_float else table
 
 
-def report(original: Inference, quantized: Inference, x: Any) -> QuantizationReport:
-    if original.fields != quantized.fields or [y.type for y in original.blueprint.output_nodes] != [
-        y.type for y in quantized.blueprint.output_nodes
-    ]:
+def compare_layers(original: Inference, quantized: Inference, x: Any) -> QuantizationReport:
+    before, after = ([y.type for y in m.blueprint.output_nodes] for m in (original, quantized))
+    if original.fields != quantized.fields or before != after:
         raise ValueError("The two models don't have the same inputs and outputs.")
     ours, theirs = original.blueprint.layer_nodes, quantized.blueprint.layer_nodes
     names = [name for name in ours if name in theirs and ours[name].type == theirs[name].type]
@@ -71,9 +69,8 @@ def report(original: Inference, quantized: Inference, x: Any) -> QuantizationRep
         pairs = (arithmetic.promote(a, b, accepts=FLOATS) for a, b in zip(*sides, strict=True))
         return [(each * each).sum() for a, b in pairs for each in (b - a, a)]
 
-    totals = np.sum(
-        [*in_parts(original, squares)(calibration_data(original, x))], 0, "float64"
-    ).reshape(-1, 2)
+    parts = original.in_parts(squares)(original.calibration_data(x))
+    totals = np.sum([*parts], 0, "float64").reshape(-1, 2)
     rows = np.vstack([totals[: len(names)], totals[len(names) :].sum(0)])
     *errors, output = np.sqrt(rows[:, 0] / np.maximum(rows[:, 1], 1e-300)).tolist()
     by_layer = dict.fromkeys(ours) | dict(zip(names, errors, strict=True))
