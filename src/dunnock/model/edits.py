@@ -49,12 +49,11 @@ class Edits(NamedTuple):
         return {name: functools.partial(edited, name) for name in new | stds}
 
 
-def taken_apart(replace: ByLayer, noise: ByLayer) -> tuple[Edits, list[Any]]:
+def parse_edits(replace: ByLayer, noise: ByLayer) -> tuple[Edits, list[Any]]:
     replace, noise = {} if replace is None else replace, {} if noise is None else noise
-    try:
-        return Edits(tuple(replace), tuple(noise)), [*replace.values(), *noise.values()]
-    except (TypeError, AttributeError):
-        raise ValueError("replace= and noise= are dicts, keyed by the names of layers.") from None
+    if not isinstance(replace, Mapping) or not isinstance(noise, Mapping):
+        raise ValueError("replace= and noise= are dicts, keyed by the names of layers.")
+    return Edits(tuple(replace), tuple(noise)), [*replace.values(), *noise.values()]
 
 
 def _is_one_row(value: Any, type: Type) -> bool:

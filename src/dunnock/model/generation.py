@@ -59,7 +59,7 @@ class Scores:
         return shifted
 
     def begin(self, prompt: Any, steps: int, end: int | None) -> int:
-        """Take all of the prompt but its last id, which is given back."""
+        """Check the arguments, feed the stream all but the prompt's last id, and return that."""
         ids = np.asarray(prompt)
         if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":
             raise ValueError(f"A prompt is a list of one or more ids, not {prompt!r}.")

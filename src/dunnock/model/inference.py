@@ -17,7 +17,7 @@ from dunnock.graph import tree
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph
 from dunnock.graph.types import Array, Samples, Type, require
-from dunnock.model.edits import ByLayer, Edits, taken_apart
+from dunnock.model.edits import ByLayer, Edits, parse_edits
 from dunnock.model.inputs import declared_inputs, in_order, input_type
 from dunnock.model.weights import blender
 from dunnock.network.apply import Applied, apply_network
@@ -159,7 +159,7 @@ class Inference:
     def _describe(
         self, x: Any, replace: ByLayer = None, noise: ByLayer = None
     ) -> tuple[Signature, list[Any]]:
-        edits, values = taken_apart(replace, noise)
+        edits, values = parse_edits(replace, noise)
         fields, inputs = self.described(x)
         return Signature(fields + edits.fields(self.blueprint, values), edits), [*inputs, *values]
 

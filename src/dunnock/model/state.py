@@ -58,7 +58,7 @@ class ModelState:
         return Record(self.blueprint, self.weights.get(), self.seed, metadata)
 
     def fixed_blueprint(self) -> Blueprint:
-        """The blueprint, for code that is traced elsewhere. No scaling can be added after this."""
+        """The blueprint, for a trainer or other code that keeps it. So no scaling can be added."""
         self._blueprint_is_fixed = True
         return self.blueprint
 

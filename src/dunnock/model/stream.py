@@ -45,7 +45,7 @@ class Stream:
         self._leaves = {x: shown.get(x, str(n)) for n, x in enumerate(self._streamed.state)}
         for leaf, name in self._leaves.items():
             self._state.add(name, np.zeros(leaf.shape), leaf.dtype)
-        self._started, *self._others = self._leaves.values()
+        self._started = self._leaves[self._streamed.state[0]]
 
         self._fixed = Variables(self._state.lock)
         for name, value in fixed.items():
@@ -62,8 +62,8 @@ class Stream:
         rest = self._streamed.graph.inputs[len(self._encoder.names) : -len(self._streamed.state)]
         self._step = self._function([*map(one_row, given), *map(_field_for, rest)], self._one_step)
         self._block = self._function([*block, *map(_field_for, rest)], self._one_block)
-        self._timed = next((n, x) for n, x in enumerate(block) if type(x) is OneSequence)
-        self._is_plain = not rest
+        self._sequence_input = next((n, x) for n, x in enumerate(block) if type(x) is OneSequence)
+        self._is_plain = not rest  # The code then needs nothing from Python but the caller's input.
 
     def __call__(self, x: Any) -> Any:
         """The output for the next step."""
@@ -80,16 +80,13 @@ class Stream:
             return self._block.call(block)
         if not self._rates.layouts:
             return self._run(self._block, block, [])
-        number, field = self._timed
+        number, field = self._sequence_input
         x = in_order(block, self._names)[number]
         steps = len(x) if type(x) is np.ndarray and x.ndim else len(field.steps(x))
         with self._state.lock:
-            started, position = (
-                np.asarray(self._state.arrays[x]) for x in (self._started, self._others[0])
-            )
-            return self._run(
-                self._block, block, self._rates.counts(int(position) if started else 0, steps)
-            )
+            started, position, *_ = self._state.arrays.values()
+            before = int(np.asarray(position)) if np.asarray(started) else 0
+            return self._run(self._block, block, self._rates.counts(before, steps))
 
     def generate(
         self,
@@ -172,20 +169,20 @@ class Stream:
     def _replace_state(self, values: Mapping[str, Any], caches: KVCaches) -> None:
         """It takes a new random key, so that going back to a state doesn't repeat its draws."""
         self._call.set({name: self._inference.draws.take() for name in self._call.arrays})
-        with self._undoing():
+        with self._rollback_on_error():
             self._state.set(values)
             self._caches = caches
 
     def _run(self, function: Function, x: Any, counts: Sequence[int]) -> Any:
         markers = [np.empty((count, 0), bool) for count in counts]
-        with self._state.lock, self._undoing():
+        with self._state.lock, self._rollback_on_error():
             cached = self._caches.arrays
             output, *rows = function.call(x, *self._encoder.values, *markers, *cached)
             self._caches.append(rows)
         return output
 
     @contextlib.contextmanager
-    def _undoing(self) -> Iterator[None]:
+    def _rollback_on_error(self) -> Iterator[None]:
         """The state and the caches change one after the other, so Ctrl-C must undo both."""
         caches, arrays = self._caches, self._caches.arrays
         state = self._state.get() if arrays else {}

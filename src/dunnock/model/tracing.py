@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dunnock.graph import tree
-from dunnock.graph.node import Graph, Node, Placeholder, ancestors
+from dunnock.graph.node import Graph, Placeholder, depends_on
 from dunnock.graph.types import Samples, ShapeError
 from dunnock.model.inputs import Input, input_type
 from dunnock.network.blueprint import Blueprint, LayerOutput, Record, Weight, as_tuples
@@ -48,9 +48,10 @@ def trace_network(
     weights = collector.weights
     placeholders = [x.node for x in traced.inputs] + [w.tensor.node for w in weights.values()]
     updates = {name: w.updated.node for name, w in weights.items() if w.updated is not None}
-    # A layer that reads the state inside a scan has no output outside it.
-    listed = [y.node for _, y in collector.outputs.values()]
-    inside = _depending_on_others(placeholders, [*listed, *updates.values()])
+    # What depends on any other placeholder is inside a scan, a loop or vmap, with no value outside.
+    listed = Graph((), (*(y.node for _, y in collector.outputs.values()), *updates.values()))
+    known = set(placeholders)
+    inside = depends_on(listed, lambda node: isinstance(node.op, Placeholder) and node not in known)
     for name, new in updates.items():
         if new in inside:
             raise ShapeError(
@@ -72,12 +73,3 @@ def trace_network(
         tuple(LayerOutput(name, kind) for name, (kind, _) in layers.items()),
     )
     return Record(blueprint, {name: weight.value for name, weight in weights.items()}, seed)
-
-
-def _depending_on_others(placeholders: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
-    known, found = set(placeholders), set[Node]()
-    for node in ancestors(roots):
-        foreign = isinstance(node.op, Placeholder) and node not in known
-        if foreign or not found.isdisjoint(node.inputs):
-            found.add(node)
-    return found

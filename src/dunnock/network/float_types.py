@@ -14,7 +14,7 @@ from dunnock.ops.tensor import Tensor
 
 
 def in_float_type(graph: Graph, dtype: str) -> Graph:
-    """Floats that only lead from integer inputs to other integers keep their type."""
+    """Floats that compute integers from integer inputs keep their type, so ids don't change."""
     kept = _between_integers(graph)
 
     def converted(op: Op) -> Op:

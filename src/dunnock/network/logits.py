@@ -28,7 +28,7 @@ class Squashing(NamedTuple):
 
 
 def squashing_of(y: Node) -> Squashing | None:
-    """The one that `y` ends in, apart from changes of shape."""
+    """The softmax or sigmoid that `y` ends in, apart from changes of shape."""
     while isinstance(y.op, Reshape | Transpose | Mark):
         y = y.inputs[0]
     if y.op == Elementwise("sigmoid"):
@@ -61,7 +61,7 @@ class Probabilities(JointlyLinear):
 
 
 def logits_by_kind(outputs: Any) -> list[dict[bool, Tensor]]:
-    """For each of some nested outputs, any logits that it has, under `is_softmax`."""
+    """For each output, `{is_softmax: logits}`, or `{}` if it ends in no softmax or sigmoid."""
     found = ((y.node, squashing_of(y.node)) for y in tree.leaves(outputs))
     return [{each.is_softmax: Tensor(unsquashed(y))} if each else {} for y, each in found]
 

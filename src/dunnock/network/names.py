@@ -36,6 +36,7 @@ def numbered(name: str, made: int | None) -> str:
 
 
 def places(names: Iterable[str]) -> dict[str, int]:
+    """The position in the order of construction, for each name that has one."""
     return {str(name): name.made for name in names if isinstance(name, NumberedName)}
 
 
@@ -48,7 +49,7 @@ def lookalikes(shapes: Mapping[str, Shape]) -> list[list[str]]:
 
 
 def require_same_order(shapes: Mapping[str, Shape], theirs: Mapping[str, int]) -> None:
-    """Raise if the weights that have these `places` would go to other layers than they had."""
+    """Raise if another network, whose `places` are `theirs`, gives a name to another layer."""
     ours = places(shapes)
     for names in lookalikes({name: shapes[name] for name in ours if name in theirs}):
         orders = (sorted(names, key=each.__getitem__) for each in (ours, theirs))

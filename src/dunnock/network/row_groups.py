@@ -9,10 +9,10 @@ from dunnock.ops.leaves import Count
 
 
 def row_groups(graph: Graph) -> list[set[Node]]:
-    """The nodes that have rows, in groups that meet only in values without any.
+    """The connected components of the nodes that have rows.
 
-    A graph calls all its samples by one name. So where a count of them, or a tensor of that many
-    rows, is tied to no input, it could be anyone's, and there is one group.
+    All the inputs share the row type `Samples()`. So if the graph counts its samples, or makes rows
+    from no input, nothing says which input's samples are meant, and there is only one group.
     """
     group_of: dict[Node, set[Node]] = {}
     for node in graph.nodes:

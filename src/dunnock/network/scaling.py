@@ -64,7 +64,7 @@ def ports(blueprint: Blueprint, side: str) -> list[Port]:
     return [Port(side, name, node) for name, node in zip(names, nodes, strict=True)]
 
 
-def matched(blueprint: Blueprint, side: str, given: Any) -> list[tuple[Port, Any]]:
+def _by_port(blueprint: Blueprint, side: str, given: Any) -> list[tuple[Port, Any]]:
     """Each port that `given` is for, with its part: a dict goes by name, and `None` is for none."""
     known = {port.name: port for port in ports(blueprint, side)}
     if given is None:
@@ -91,10 +91,10 @@ def with_scaling(record: Record, *, input: Any = None, output: Any = None) -> Re
 
 
 def scaled(blueprint: Blueprint, input: Any, output: Any) -> tuple[Blueprint, dict[str, Array]]:
-    """The blueprint, which is the same one if it has every scaling already, and their weights."""
+    """The blueprint with these scalings, and their weights. It is a new one only if any is new."""
     values: dict[str, Array] = {}
     for side, given in (("input", input), ("output", output)):
-        for port, pair in matched(blueprint, side, given):
+        for port, pair in _by_port(blueprint, side, given):
             values.update(zip(port.weights, _checked(port, pair, blueprint.dtype), strict=True))
             if not port.is_scaled(blueprint):
                 blueprint = _inserted(blueprint, port)
@@ -198,7 +198,7 @@ def fitted_scaling(
         port.name: (part if isinstance(part, Moments) else Moments(_rows(port, part))).scaling(
             blueprint.dtype
         )
-        for port, part in matched(blueprint, side, data)
+        for port, part in _by_port(blueprint, side, data)
         if port.node.dtype == blueprint.dtype or not isinstance(data, Mapping)
     }
 
@@ -225,11 +225,11 @@ def normalised_target(
 ) -> Any:
     """The target in the units of the normalised output. Several go by their outputs' names."""
     outputs = zip(ports(blueprint, "output"), tree.leaves(output), strict=True)
-    scaled = [(port, y) for port, y in outputs if port.is_scaled(blueprint)]
-    if target is None or not scaled:
+    pairs = [(port, y) for port, y in outputs if port.is_scaled(blueprint)]
+    if target is None or not pairs:
         return target
-    targets = dict(target) if isinstance(target, dict) else {scaled[0][0].name: target}
-    for port, y in scaled:
+    targets = dict(target) if isinstance(target, dict) else {pairs[0][0].name: target}
+    for port, y in pairs:
         if port.name not in targets:
             raise ValueError(
                 f"The model scales {port}, so its target must be scaled too, but it isn't "
@@ -238,4 +238,4 @@ def normalised_target(
         given, (offset, scale) = targets[port.name], (weights[name] for name in port.weights)
         normalised = (same_shape(y, given) + offset) * scale
         targets[port.name] = normalised.reshape(normalised.shape[0], *given.shape[1:])
-    return targets if isinstance(target, dict) else targets[scaled[0][0].name]
+    return targets if isinstance(target, dict) else targets[pairs[0][0].name]

@@ -88,7 +88,9 @@ class _ConvTranspose(_Filters):
         super().__init__(filters, groups, bias, init, name)
         self.kernel = each_axis(kernel, self._axes, "The kernel's size")
         self.stride = each_axis(stride, self._axes, "The stride")
-        extras = [extra for extra, _ in margins_of(output_padding, self._axes)]
+        extras, others = zip(*margins_of(output_padding, self._axes), strict=True)
+        if extras != others:
+            raise ValueError(f"output_padding is one number for each axis, not {output_padding}.")
         if any(extra >= step for extra, step in zip(extras, self.stride, strict=True)):
             raise ValueError(f"output_padding must be below the stride, not {output_padding}.")
         pairs = zip(margins_of(padding, self._axes), extras, strict=True)

@@ -101,7 +101,7 @@ class _Member(Collector):
 
 @contextlib.contextmanager
 def outside_ensemble(layer: Layer) -> Iterator[Callable[[Tensor], Tensor]]:
-    """Within a member, make weights that aren't copied for each. Gives `_Member.slice_of`."""
+    """In this block, weights get no axis of members. It yields `_Member.slice_of`."""
     member = collector_for(layer)
     assert isinstance(member, _Member)
     with member.outer.collecting():

@@ -124,7 +124,7 @@ def named(x: Operand, name: str) -> Tensor:
 
 @functools.singledispatch
 def sublayers(layer: Layer) -> dict[str, Any]:
-    """What may hold a layer's own layers, by the name that it gives them."""
+    """The attributes to search for a layer's sublayers, by the name that each adds to a path."""
     return vars(layer)
 
 
@@ -144,7 +144,7 @@ class Collector:
         self._rng = np.random.default_rng(seed)
         self._paths: dict[int, str] = {}
         self._layers: dict[str, object] = {}  # Also keeps them alive, so that ids aren't reused.
-        self._owners: dict[str, Layer] = {}  # Of the weights: a name may itself have dots.
+        self._owners: dict[str, Layer] = {}  # Each weight's layer, which a dotted name can't show.
         self._stack = [""]
         self._numbered: set[str] = set()  # The paths that come from the order of first use.
         if isinstance(net, Layer):
@@ -227,7 +227,7 @@ class Collector:
             weight.updated = arithmetic.stop_gradient(new)
 
     def leave_scans(self, loops: Sequence[Mapping[Node, Node]]) -> None:
-        """Make sequences of the tensors that were named, or made updates, inside some scans."""
+        """Replace named tensors and updates from inside these scans by their sequences of steps."""
         for name, (kind, y) in self.outputs.items():
             if kind == NAMED:
                 self.outputs[name] = kind, after_scans(y, loops)
@@ -243,7 +243,7 @@ class Collector:
         return self._paths[id(layer)]
 
     def weight_names(self) -> list[str]:
-        """A weight that only the order of use tells from another gets a `NumberedName`."""
+        """Weights of unnamed layers that could be mistaken for each other get a `NumberedName`."""
         prefixes, weights = tuple(self._numbered), self.weights.items()
         shapes = {name: each.tensor.shape for name, each in weights if name.startswith(prefixes)}
         made = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from dunnock.graph import tree
 from dunnock.graph.types import Samples, ShapeError, Steps, positive
-from dunnock.network.directions import after_reading
+from dunnock.network.directions import final_output
 from dunnock.nn.basic import Net
 from dunnock.nn.layer import Layer, sublayers
 from dunnock.ops import arithmetic, leaves, scan, sequences, shapes
@@ -141,7 +141,7 @@ class Final(Layer):
         self.layer = layer
 
     def forward(self, x: Tensor) -> Any:
-        return tree.map(lambda y: after_reading(y, x), self.layer(x))
+        return tree.map(lambda y: final_output(y, x), self.layer(x))
 
 
 class Last(Layer):

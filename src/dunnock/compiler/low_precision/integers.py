@@ -7,8 +7,6 @@ operations that round alike everywhere, so every target gives the same bytes.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from dunnock.compiler.low_precision.qdq import Levels, levels_of, to_levels
 from dunnock.graph.batch import Batch
@@ -54,7 +52,7 @@ def integer_form(graph: Graph) -> Graph:
 
 
 def _in_floats(node: Node) -> Node | None:
-    """What no integer product took in, and everything in the body of a loop."""
+    """Lower a `Quantize` or `Dequantize` that is left over, or is in a loop, to arithmetic."""
     if isinstance(node.op, Quantize):
         x, scale, zero = map(Tensor, node.inputs)
         return check(to_levels(x, scale, zero, {x.node}), x == x, _NAN).node
@@ -125,12 +123,8 @@ class _Rewriter:
             return None
         # Without its axes of 1, a depthwise convolution has the shape of the work that follows.
         result = "".join(c for c in op.result if extents[c] != 1)
-        sums = _centred_sums(
-            IntegerContract(left, right, result, _is_small(weights.levels.node)),
-            x,
-            weights,
-            extents,
-        )
+        product = IntegerContract(left, right, result, _is_small(weights.levels.node))
+        sums = _centred_sums(product, x, weights)
         scale = x.scale * aligned(weights.scale, right, result)
         y = (sums.astype(node.dtype) * scale).reshape(node.shape)
         if scalar_value(x.scale.node) == scalar_value(weights.scale.node) == 1:
@@ -145,7 +139,7 @@ def _can_make_nan(node: Node) -> bool:
 
 
 def _is_small(levels: Node) -> bool:
-    """Whether weights are known to be small. A model's bytes are never written, so they stay so."""
+    """Whether weights are within `SMALL_WEIGHT`. A model's uint8 weights can never change."""
     for node in ancestors([levels]):
         is_stored = isinstance(node.op, Variable) and node.dtype == "uint8"
         if node.rows or not (node.inputs or is_stored or isinstance(node.op, Constant)):
@@ -164,22 +158,15 @@ def _whole(zero: Tensor) -> Tensor:
     return (Tensor(zero.node.inputs[0]) if from_integers else zero).astype("int32")
 
 
-def _centred_sums(
-    op: IntegerContract, x: Levels, weights: Levels, extents: Mapping[str, Any]
-) -> Tensor:
+def _centred_sums(op: IntegerContract, x: Levels, weights: Levels) -> Tensor:
     """sum((x - a)(w - b)) = sum(x (w - 128)) - a sum(w - 128) - (b - 128) sum(x - a)"""
-
-    def total(levels: Tensor, zero: Tensor | int, term: str) -> Tensor:
-        axes = tuple(axis for axis, c in enumerate(term) if c not in op.result and extents[c] != 1)
-        centred = levels.astype("int32") - zero
-        return aligned(Sum(axes)(centred) if axes else centred, term, op.result)
-
     sums, zero = op(x.levels, weights.levels), _whole(x.zero)
     if scalar_value(x.zero.node) != 0:
-        sums = sums - zero * total(weights.levels, SIGNED_ZERO, op.right)
+        signed = weights.levels.astype("int32") - SIGNED_ZERO
+        sums = sums - zero * _summed(signed, op.right, op.result)
     if scalar_value(weights.zero.node) != SIGNED_ZERO:
         excess = aligned(_whole(weights.zero) - SIGNED_ZERO, op.right, op.result)
-        sums = sums - excess * total(x.levels, zero, op.left)
+        sums = sums - excess * _summed(x.levels.astype("int32") - zero, op.left, op.result)
     return sums
 
 
@@ -195,12 +182,16 @@ def aligned(x: Tensor, term: str, letters: str) -> Tensor:
 
 def sum_of_products(op: IntegerContract, x: Tensor, weights: Tensor) -> Tensor:
     """An integer product as elementwise work and a sum, for one that isn't a matmul."""
-    extents = dict(zip(op.left + op.right, x.shape + weights.shape, strict=True))
     letters = op.left + "".join(c for c in op.result if c not in op.left)
     left, right = x.astype("int32"), weights.astype("int32") - SIGNED_ZERO
     terms = aligned(left, op.left, letters) * aligned(right, op.right, letters)
-    axes = tuple(axis for axis, c in enumerate(letters) if c not in op.result and extents[c] != 1)
-    return aligned(Sum(axes)(terms) if axes else terms, letters, op.result)
+    return _summed(terms, letters, op.result)
+
+
+def _summed(x: Tensor, term: str, result: str) -> Tensor:
+    """`x`, whose axes are `term`, summed over those that `result` lacks and aligned with it."""
+    axes = tuple(axis for axis, c in enumerate(term) if c not in result and x.shape[axis] != 1)
+    return aligned(Sum(axes)(x) if axes else x, term, result)
 
 
 def _varies(x: Tensor, axes: list[int]) -> bool:

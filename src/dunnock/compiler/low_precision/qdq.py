@@ -126,7 +126,7 @@ def to_levels(x: Tensor, scale: Tensor, zero: Tensor, shared: Container[Node]) -
     op, operands = x.node.op, [Tensor(operand) for operand in x.node.inputs]
     step, offset = scalar_value(scale.node), scalar_value(zero.node)
     if step is None or offset is None or step <= 0:
-        return RoundToByte()(arithmetic.apply("rint", x / scale) + zero)
+        return RoundToByte()(arithmetic.rint(x / scale) + zero)
     if (found := levels_of(x.node)) and found.has_grid(scale, zero):
         return found.levels
     keeps_channels = isinstance(op, Transpose) and op.axes[-1] == x.ndim - 1
@@ -139,7 +139,7 @@ def to_levels(x: Tensor, scale: Tensor, zero: Tensor, shared: Container[Node]) -
         if offset % 2:  # Added before the rounding, it would send each tie to the odd level.
             return RoundToByte()(arithmetic.rint(_affine(x, 1 / step, 0, shared)) + zero)
         return RoundToByte()(_affine(x, 1 / step, offset, shared))
-    return RoundToByte()(arithmetic.apply("rint", x / scale) + zero)
+    return RoundToByte()(arithmetic.rint(x / scale) + zero)
 
 
 def _unclipped(node: Node, lowest: float, highest: float, step: float) -> Node | None:

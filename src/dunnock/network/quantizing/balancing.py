@@ -25,7 +25,7 @@ from dunnock.ops.shapes import Concatenate, Reshape, Slice, Transpose
 from dunnock.ops.windows import Windows
 
 _WORTHWHILE = 0.9  # Balance only where that leaves less than this share of the noise.
-_NARROWEST = 1 / 16  # Of a typical channel's range. Other ops may read what no product does.
+_NARROWEST = 1 / 16  # A channel keeps this share of the median range, as other ops may read it.
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Region:
 
 
 def find_regions(plan: Plan) -> list[Region]:
-    """The regions round the plan's points whose factors the products can undo."""
+    """The regions of rounded activations in which the next products can undo the factors."""
     order = {node: number for number, node in enumerate(plan.whole.nodes)}
     regions: list[Region] = []
     taken: set[Node] = set()
@@ -159,7 +159,7 @@ def _attach_products(plan: Plan, region: Region) -> bool:
 
 
 def _scale_late(plan: Plan, region: Region) -> None:
-    """Factors that no product takes in come just before the rounding, where they cost nothing."""
+    """Where no product's weights absorb the factors, apply them in the Quantize, at no cost."""
     needed = {product.end for product in region.sources}
     for node in plan.whole.nodes:
         reads = (x in needed or (node, x) in plan.readers for x in node.inputs)

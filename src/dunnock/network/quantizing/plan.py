@@ -124,7 +124,7 @@ class Plan:
         self.units = [*self.points, *self.tables]
 
     def point_of(self, product: Product) -> Node:
-        return self._source(product.node, product.operand)[1]
+        return self._rounding_edge(product.node, product.operand)[1]
 
     def path_to(self, product: Product) -> list[Node]:
         """The views, padding and pools between a product and its point."""
@@ -141,14 +141,14 @@ class Plan:
         return kernel
 
     def name(self, weights: Node) -> str:
-        """That of the first weight that they are made from. Constants go by their layer."""
-        return next(iter(self.sources(weights)), f"{weights.origin or 'constant'}.weight")
+        """The name of the first stored weight behind a node. A constant takes its layer's name."""
+        return next(iter(self._weight_names(weights)), f"{weights.origin or 'constant'}.weight")
 
     def fixed_transforms(self) -> list[Node]:
         """The units made of constants, such as a Fourier basis, in a network that has weights."""
         factors = [(self.point_of(each), each.weights) for each in self.products.values()]
         factors += [(node, node.inputs[0]) for node in self.tables]
-        learned = {unit for unit, weights in factors if self.sources(weights)}
+        learned = {unit for unit, weights in factors if self._weight_names(weights)}
         return [unit for unit in dict(factors) if learned and unit not in learned]
 
     def _fixed_nodes(self) -> set[Node]:
@@ -170,10 +170,10 @@ class Plan:
         return keep
 
     def _is_kept(self, nodes: Sequence[Node], weights: Node) -> bool:
-        names = [*(node.origin for node in nodes), *self.sources(weights)]
+        names = [*(node.origin for node in nodes), *self._weight_names(weights)]
         return any(_is_within(name, kept) for name in names for kept in self._keep)
 
-    def sources(self, node: Node) -> list[str]:
+    def _weight_names(self, node: Node) -> list[str]:
         return [self.names[each] for each in ancestors([node]) if each in self.names]
 
     def value(self, node: Node) -> Array:
@@ -195,7 +195,7 @@ class Plan:
         weights, term = node.inputs[position], (node.op.left, node.op.right)[position]
         if weights not in self.fixed or not node.type.row_size:
             return None
-        if not self.sources(weights) and self._feeds_logarithm(node):
+        if not self._weight_names(weights) and self._feeds_logarithm(node):
             return None
         channels = [n if c in term else 1 for c, n in zip(node.op.result, node.shape, strict=True)]
         if not 1 < weights.type.row_size // np.prod(channels[1:], dtype=int) <= LONGEST_SUM:
@@ -207,7 +207,7 @@ class Plan:
         return None if self._is_kept([node, *product.folded], weights) else product
 
     def _feeds_logarithm(self, product: Node) -> bool:
-        """Whether it is part of a log spectrum, whose quiet parts no calibration can vouch for."""
+        """Whether it leads to a log spectrum, in which rounding would swamp the quiet bands."""
         reached = {product}
         for node in self.whole.nodes:
             if not reached.isdisjoint(node.inputs):
@@ -241,9 +241,9 @@ class Plan:
         return dataclasses.replace(product, folded=[*product.folded, user], gain=gain, shift=shift)
 
     def _plan_rounding(self) -> dict[tuple[Node, Node], None]:
-        """The edges (user, operand) that get a Quantize and Dequantize pair."""
+        """The edges (user, operand) that get a Quantize and Dequantize pair, as an ordered set."""
         readers = dict.fromkeys(
-            self._source(product.node, product.operand) for product in self.products.values()
+            self._rounding_edge(product.node, product.operand) for product in self.products.values()
         )
         # Between one product and the next, pools and residual sums work on bytes too.
         rounded = {operand for _, operand in readers}
@@ -257,11 +257,11 @@ class Plan:
             if node in onward and node in cheap and node not in self.ends:
                 onward.update(node.inputs)
                 for operand in _stored_operands(node, cheap, rounded):
-                    readers[edge := self._source(node, operand)] = None
+                    readers[edge := self._rounding_edge(node, operand)] = None
                     rounded.add(edge[1])
         return readers
 
-    def _source(self, user: Node, operand: Node) -> tuple[Node, Node]:
+    def _rounding_edge(self, user: Node, operand: Node) -> tuple[Node, Node]:
         """The edge at which to quantise an operand: before any padding, windows or views of it."""
         while True:
             sources = [x for x in operand.inputs if shapes.unbroadcast(x) not in self.fixed]

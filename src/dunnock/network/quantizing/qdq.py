@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,7 +24,7 @@ from dunnock.ops.tensor import Tensor
 
 SWITCHES = "(switches)"  # The simulation's weight that is 1 for each unit that is rounded.
 _LARGEST_WEIGHT = 127
-_LARGEST_BIAS = 2**30  # In steps of the sums. Other runtimes add it to them, in 32 bits.
+_LARGEST_BIAS = 2**30  # In units of the sums' scale, since other runtimes hold a bias as int32.
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class _Builder:
         values = {n: (x, plan.record.values[n]) for x, n in plan.names.items() if x in used}
         for node, (name, value) in self._made.items():
             if node in used:
-                values[next(_free_names(name, values))] = node, value
+                values[_free_name(name, values)] = node, value
         inputs = graph.inputs[: len(plan.record.blueprint.input_nodes)]
         blueprint = dataclasses.replace(
             plan.record.blueprint,
@@ -119,10 +120,10 @@ class _Builder:
 
     def _result_factors(self, product: Product) -> Array:
         region, ones = self._regions.get(product.end), np.ones_like(product.gain)
-        is_source = region and product in region.sources
-        return (
-            ones * self.factors[region][region.sources[product]] if region and is_source else ones
-        )
+        if region is None or product not in region.sources:
+            return ones
+        factors: Array = ones * self.factors[region][region.sources[product]]
+        return factors
 
     def _kernel(self, product: Product) -> Tensor:
         """The product's weights, with its gain and the factors on both sides folded in."""
@@ -134,7 +135,7 @@ class _Builder:
         bias = product.along_weights(abs(product.shift * gain), result)
         assert bias is not None
         finest = bias / self.grids[point][0] / _LARGEST_BIAS
-        # A depthwise kernel multiplies one term at a time, so none of its sums has 16 bits.
+        # Small weights keep `pmaddubsw` from saturating, which a depthwise kernel never uses.
         found = as_convolution(product.node)
         depthwise = found and found.is_depthwise and product.gain.size > 1
         largest = _LARGEST_WEIGHT if depthwise else SMALL_WEIGHT
@@ -212,7 +213,7 @@ def _on_grid(
     finest: Array | float,
     dtype: str,
 ) -> tuple[Array, Array]:
-    """Whole numbers up to `largest`, and a scale for each index of the axes not `summed`."""
+    """Symmetric integers up to `largest`, and per-channel scales of `finest` or more."""
     value = value.astype("float64", copy=False)
     scale = np.maximum(np.abs(value).max(tuple(summed), keepdims=True) / largest, finest)
     scale = np.where(scale > 1e-32, scale, 1).astype(dtype)
@@ -225,6 +226,6 @@ def _without_repeats(array: Array) -> Array:
     return array
 
 
-def _free_names(name: str, taken: Mapping[str, object]) -> Iterator[str]:
-    numbered = (f"{name}_{number}" for number in range(1, len(taken) + 2))
-    return (each for each in (name, *numbered) if each not in taken)
+def _free_name(name: str, taken: Collection[str]) -> str:
+    numbered = (f"{name}_{number}" for number in itertools.count(1))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)

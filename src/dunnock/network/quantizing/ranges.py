@@ -10,11 +10,11 @@ import numpy as np
 from dunnock.graph.types import Array
 from dunnock.ops.quantization import HIGHEST_LEVEL
 
-_OUTLIERS = 0.02  # The share of rows that may be spikes, and so get no say in a range.
+_OUTLIERS = 0.02  # The share of rows that may be outliers, which a range ignores.
 _FEWEST_ROWS = 8  # Among fewer, none can be called an outlier.
-_MOST_ROWS = 2048  # Of each part of the data, in the statistics of channels.
+_MOST_ROWS = 2048  # Channel statistics sample this many rows from each part of the data.
 _MANTISSA_BITS = 4  # A histogram has 16 bins to an octave.
-# Clipping errs always the same way, unlike rounding, and new data has longer tails.
+# Clipping counts double: its errors are biased, unlike rounding's, and new data has longer tails.
 _CLIPPING_COST = 2
 
 
@@ -90,7 +90,7 @@ class ChannelSizes:
 
 
 class Histogram:
-    """Of an activation whose channels are multiplied by `factors`.
+    """The histogram of an activation whose channels are multiplied by `factors`.
 
     A bin is the leading bits of a float, so one histogram serves values of any size. A row that is
     far larger than an ordinary one counts for less: the squared error of clipping one spike would

@@ -1,13 +1,13 @@
-"""Attention in a stream: KV caches, and the encoder's output that cross-attention reads."""
+"""Attention in a stream: KV caches, and cross-attention to a memory."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dunnock.graph.node import Graph, Node, Placeholder, depends_on
+from dunnock.graph.node import Graph, Node
 from dunnock.graph.pairs import Pairs
-from dunnock.graph.rewrite import rewrite, row_types, substitute, with_rows
+from dunnock.graph.rewrite import rewrite, with_rows
 from dunnock.graph.types import Rows, Steps
 from dunnock.network.streaming.state import Ring, State, count_of
 from dunnock.ops import arithmetic, leaves
@@ -64,23 +64,3 @@ class Caches:
         tables = zero, queries, zero, keys + before if histories else keys, before, oldest
         segments = Segments(*(table[None] for table in tables))
         return op.over(segments, [*operands[TABLES:], *(x.node for x in histories)])
-
-
-def split_context(graph: Graph, fixed: Collection[Node]) -> tuple[Graph, Graph]:
-    """The work on sequences that needs only the `fixed` inputs, as an encoder does, and the rest.
-
-    The rest takes the graph's inputs, less the fixed sequences, and then the first part's outputs.
-    """
-    fed = set(graph.inputs) - set(fixed)
-    streamed = {x.rows.source for x in fed if isinstance(x.rows, Steps)}
-
-    def sources(node: Node) -> set[str | int]:
-        return {rows.source for rows in row_types(node) if isinstance(rows, Steps)}
-
-    moving = depends_on(graph, lambda node: node in fed or sources(node) & streamed)
-    whole = depends_on(graph, sources) - moving
-    read = [x for node in graph.nodes if node in moving for x in node.inputs] + [*graph.outputs]
-    passed = {x: Node(Placeholder(x.type)) for x in read if x in whole}
-    inputs = (x for x in graph.inputs if x not in whole)
-    rest = Graph((*inputs, *passed.values()), tuple(substitute(graph.outputs, passed)))
-    return Graph(tuple(fixed), tuple(passed)), rest

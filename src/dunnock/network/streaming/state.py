@@ -79,7 +79,7 @@ class Carried:
 
 
 class State:
-    """Placeholders for the state, and their next values. None is read until `started` is set."""
+    """Placeholders for the state, and their next values. Until `started`, initial values apply."""
 
     def __init__(self) -> None:
         self.started = leaves.placeholder(Type("bool", ()))
@@ -92,6 +92,7 @@ class State:
         return leaf, arithmetic.where(self.started, leaf, initial)
 
     def carry(self, leaf: Tensor, value: Tensor, *, shown: bool = True) -> Tensor:
+        """Set a leaf's value after this block. If it is `shown`, `Stream.get_state` gives it."""
         self.updates[leaf.node] = value.node
         if shown:
             self.carried.append(Carried(leaf.node))
@@ -122,5 +123,5 @@ class Ring:
 
 
 def _wrapped(ids: Any, size: int, where: Callable[..., Any] = arithmetic.where) -> Any:
-    """Negative ids stay so, and read zeros."""
+    """`ids % size` for ids below `2 * size`, except that negative ones stay so, and read zeros."""
     return where(ids >= size, ids - size, ids)

@@ -57,7 +57,7 @@ class SmallByteProduct(ByteProduct):
 
 
 def pack_integers(graph: Graph) -> Graph:
-    """Pack the weights of integer products into words. The prologue then does so only once.
+    """Pack the weights of integer products into words. That runs once, not at each call.
 
     Before: integer_contract("nk,kf->nf", x, w)
     After:  byte_product("nkt,kf->nf", x.reshape(n, -1, 4), every four rows of w as one of words)
