@@ -153,6 +153,13 @@ def test_a_state_keeps_its_value_when_the_step_also_scales_it(rng):
     assert not in_float(quantized) and error(quantized.predict(x), model.predict(x)) < 0.03
 
 
+def test_a_max_pool_may_pad_sequences(rng):
+    pool = nn.MaxPool1d(3, stride=2, padding=1)
+    model, x = model_of(nn.Dense(8), pool, nn.Dense(4), sequence=True), sequences(rng, [20, 7], 16)
+    quantized = model.quantize(x)
+    assert not in_float(quantized) and error(quantized.predict(x), model.predict(x)) < 0.03
+
+
 def test_a_wide_input_channel_is_balanced_wherever_its_axis_is(rng):
     layers = lambda x: dn.transpose(x, (0, 2, 3, 1)), convolution(8, "a")
     model, x = model_of(*layers, shape=(3, 6, 6)), rng.standard_normal((16, 3, 6, 6))

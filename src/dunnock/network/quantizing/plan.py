@@ -18,7 +18,7 @@ from dunnock.network.scaling import ports
 from dunnock.ops import control, leaves, shapes
 from dunnock.ops.elementwise import Elementwise, Mark, Where
 from dunnock.ops.indexing import Take
-from dunnock.ops.match import is_mark, operands_of, padded_operand
+from dunnock.ops.match import is_mark, operands_of, padded_operand, scalar_value
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.quantization import LONGEST_SUM
@@ -257,24 +257,34 @@ class Plan:
             if node in onward and node in cheap and node not in self.ends:
                 onward.update(node.inputs)
                 for operand in _stored_operands(node, cheap, rounded):
-                    readers[edge := self._rounding_edge(node, operand)] = None
-                    rounded.add(edge[1])
+                    user, point = self._rounding_edge(node, operand)
+                    if not _is_masked(point):
+                        readers[user, point] = None
+                        rounded.add(point)
         return readers
 
     def _rounding_edge(self, user: Node, operand: Node) -> tuple[Node, Node]:
         """The edge at which to quantise an operand: before any padding, windows or views of it."""
+        after_pool = None
         while True:
+            if isinstance(operand.op, Max):
+                after_pool = user, operand
             sources = [x for x in operand.inputs if shapes.unbroadcast(x) not in self.fixed]
             moves = isinstance(operand.op, Windows | StepWindows | Reshape | Transpose | Max)
             pads = padded_operand(operand, 0, -np.inf) is not None  # Any grid can hold these fills.
             keeps_values = moves or pads or is_mark(operand)
             if not keeps_values or operand in self.ends or len(sources) != 1:
-                return user, operand
+                return after_pool if after_pool and _is_masked(operand) else (user, operand)
             user, operand = operand, sources[0]
 
 
 def _is_within(name: str, layer: str) -> bool:
     return name == layer or name.startswith(f"{layer}.")
+
+
+def _is_masked(node: Node) -> bool:
+    """Whether it is filled with minus infinity for a maximum. No range of bytes holds that."""
+    return isinstance(node.op, Where) and -np.inf in map(scalar_value, node.inputs)
 
 
 def is_mean_over_time(node: Node) -> bool:
