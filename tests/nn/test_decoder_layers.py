@@ -100,3 +100,8 @@ def test_they_export_to_onnx(tmp_path, rng):
     model.save(tmp_path / "model.onnx")
     session = runtime.InferenceSession(tmp_path / "model.onnx")
     assert_close(session.run(None, {session.get_inputs()[0].name: x})[0], model.predict(x))
+
+
+def test_output_padding_has_no_side_before_and_after():
+    with pytest.raises(ValueError, match="one number for each axis"):
+        nn.ConvTranspose1d(2, 3, stride=2, output_padding=(0, 1))
