@@ -18,21 +18,21 @@ from dunnock.network.scaling import ports
 from dunnock.ops import control, leaves, shapes
 from dunnock.ops.elementwise import Elementwise, Mark, Where
 from dunnock.ops.indexing import Take
-from dunnock.ops.match import is_mark, padded_operand
+from dunnock.ops.match import is_mark, operands_of, padded_operand, scalar_value
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.quantization import LONGEST_SUM
 from dunnock.ops.reductions import Max, Sum
 from dunnock.ops.scan import Scan, results_of
 from dunnock.ops.scan_bodies import inline_body
-from dunnock.ops.sequences import StepWindows, SumSteps
+from dunnock.ops.sequences import StepWindows, SumSteps, mean_steps
 from dunnock.ops.shapes import Concatenate, Reshape, Transpose
 from dunnock.ops.sparse import SparseTake
 from dunnock.ops.windows import Windows
 
 _SMALLEST_TABLE = 4096  # A smaller one saves too little to be worth its error.
-_ADD, _MULTIPLY = Elementwise("add"), Elementwise("multiply")
-_SCALINGS = (_MULTIPLY, Elementwise("divide"))
+_ADD, _MULTIPLY, _DIVIDE = map(Elementwise, ("add", "multiply", "divide"))
+_SCALINGS = _MULTIPLY, _DIVIDE
 _AFFINE = (_ADD, Elementwise("subtract"), *_SCALINGS)
 _LOGARITHMS = Elementwise("log"), Elementwise("log1p")
 _OF_SPECTRA = (*_AFFINE, Where(), *map(Elementwise, ("abs", "sqrt", "maximum")))
@@ -97,14 +97,17 @@ class Plan:
         self.graph = control.bind(whole, training=False, key=control.Key()())
         weights = self.graph.inputs[len(blueprint.input_nodes) :]
         self.names = dict(zip(weights, blueprint.weight_nodes, strict=True))
-        self._outputs = set(self.graph.outputs[: len(blueprint.output_nodes)])
 
         # Calibration can't see inside a scan. So each node of a body gets a twin outside, which
         # recomputes it for all the steps from the stored states.
         self.twins: dict[Node, Node] = {}
+        # What enters a scan, or leaves its step as the next state, can't be rescaled.
+        self.scan_values: set[Node] = set()
         for node in self.graph.nodes:
-            if isinstance(node.op, Scan):
-                self.twins |= inline_body(node.op, results_of(node)[: node.op.carries], node.inputs)
+            if isinstance(scan := node.op, Scan):
+                self.twins |= inline_body(scan, results_of(node)[: scan.carries], node.inputs)
+                self.scan_values.update(node.inputs, (self.twins[y] for y in scan.body.outputs))
+        self._pinned = {*self.graph.outputs[: len(blueprint.output_nodes)], *self.scan_values}
         self.whole = Graph(self.graph.inputs, (*self.graph.outputs, *self.twins.values()))
         self.fixed = self._fixed_nodes()
 
@@ -121,7 +124,7 @@ class Plan:
         self.units = [*self.points, *self.tables]
 
     def point_of(self, product: Product) -> Node:
-        return self._source(product.node, product.operand)[1]
+        return self._rounding_edge(product.node, product.operand)[1]
 
     def path_to(self, product: Product) -> list[Node]:
         """The views, padding and pools between a product and its point."""
@@ -138,14 +141,14 @@ class Plan:
         return kernel
 
     def name(self, weights: Node) -> str:
-        """That of the first weight that they are made from. Constants go by their layer."""
-        return next(iter(self.sources(weights)), f"{weights.origin or 'constant'}.weight")
+        """The name of the first stored weight behind a node. A constant takes its layer's name."""
+        return next(iter(self._weight_names(weights)), f"{weights.origin or 'constant'}.weight")
 
     def fixed_transforms(self) -> list[Node]:
         """The units made of constants, such as a Fourier basis, in a network that has weights."""
         factors = [(self.point_of(each), each.weights) for each in self.products.values()]
         factors += [(node, node.inputs[0]) for node in self.tables]
-        learned = {unit for unit, weights in factors if self.sources(weights)}
+        learned = {unit for unit, weights in factors if self._weight_names(weights)}
         return [unit for unit in dict(factors) if learned and unit not in learned]
 
     def _fixed_nodes(self) -> set[Node]:
@@ -167,10 +170,10 @@ class Plan:
         return keep
 
     def _is_kept(self, nodes: Sequence[Node], weights: Node) -> bool:
-        names = [*(node.origin for node in nodes), *self.sources(weights)]
+        names = [*(node.origin for node in nodes), *self._weight_names(weights)]
         return any(_is_within(name, kept) for name in names for kept in self._keep)
 
-    def sources(self, node: Node) -> list[str]:
+    def _weight_names(self, node: Node) -> list[str]:
         return [self.names[each] for each in ancestors([node]) if each in self.names]
 
     def value(self, node: Node) -> Array:
@@ -192,7 +195,7 @@ class Plan:
         weights, term = node.inputs[position], (node.op.left, node.op.right)[position]
         if weights not in self.fixed or not node.type.row_size:
             return None
-        if not self.sources(weights) and self._feeds_logarithm(node):
+        if not self._weight_names(weights) and self._feeds_logarithm(node):
             return None
         channels = [n if c in term else 1 for c, n in zip(node.op.result, node.shape, strict=True)]
         if not 1 < weights.type.row_size // np.prod(channels[1:], dtype=int) <= LONGEST_SUM:
@@ -204,7 +207,7 @@ class Plan:
         return None if self._is_kept([node, *product.folded], weights) else product
 
     def _feeds_logarithm(self, product: Node) -> bool:
-        """Whether it is part of a log spectrum, whose quiet parts no calibration can vouch for."""
+        """Whether it leads to a log spectrum, in which rounding would swamp the quiet bands."""
         reached = {product}
         for node in self.whole.nodes:
             if not reached.isdisjoint(node.inputs):
@@ -218,7 +221,7 @@ class Plan:
     def _fold_next(self, product: Product) -> Product | None:
         """The product with one more step folded in, if that only scales or shifts its channels."""
         end, gain, shift = product.end, product.gain, product.shift
-        if end in self._outputs or len(users := self.whole.users[end]) != 1:
+        if end in self._pinned or len(users := self.whole.users[end]) != 1:
             return None
         [user] = users
         if user.op in _AFFINE:
@@ -238,9 +241,9 @@ class Plan:
         return dataclasses.replace(product, folded=[*product.folded, user], gain=gain, shift=shift)
 
     def _plan_rounding(self) -> dict[tuple[Node, Node], None]:
-        """The edges (user, operand) that get a Quantize and Dequantize pair."""
+        """The edges (user, operand) that get a Quantize and Dequantize pair, as an ordered set."""
         readers = dict.fromkeys(
-            self._source(product.node, product.operand) for product in self.products.values()
+            self._rounding_edge(product.node, product.operand) for product in self.products.values()
         )
         # Between one product and the next, pools and residual sums work on bytes too.
         rounded = {operand for _, operand in readers}
@@ -254,19 +257,24 @@ class Plan:
             if node in onward and node in cheap and node not in self.ends:
                 onward.update(node.inputs)
                 for operand in _stored_operands(node, cheap, rounded):
-                    readers[edge := self._source(node, operand)] = None
-                    rounded.add(edge[1])
+                    user, point = self._rounding_edge(node, operand)
+                    if not _is_masked(point):
+                        readers[user, point] = None
+                        rounded.add(point)
         return readers
 
-    def _source(self, user: Node, operand: Node) -> tuple[Node, Node]:
+    def _rounding_edge(self, user: Node, operand: Node) -> tuple[Node, Node]:
         """The edge at which to quantise an operand: before any padding, windows or views of it."""
+        after_pool = None
         while True:
+            if isinstance(operand.op, Max):
+                after_pool = user, operand
             sources = [x for x in operand.inputs if shapes.unbroadcast(x) not in self.fixed]
             moves = isinstance(operand.op, Windows | StepWindows | Reshape | Transpose | Max)
             pads = padded_operand(operand, 0, -np.inf) is not None  # Any grid can hold these fills.
             keeps_values = moves or pads or is_mark(operand)
             if not keeps_values or operand in self.ends or len(sources) != 1:
-                return user, operand
+                return after_pool if after_pool and _is_masked(operand) else (user, operand)
             user, operand = operand, sources[0]
 
 
@@ -274,14 +282,23 @@ def _is_within(name: str, layer: str) -> bool:
     return name == layer or name.startswith(f"{layer}.")
 
 
+def _is_masked(node: Node) -> bool:
+    """Whether it is filled with minus infinity for a maximum. No range of bytes holds that."""
+    return isinstance(node.op, Where) and -np.inf in map(scalar_value, node.inputs)
+
+
+def is_mean_over_time(node: Node) -> bool:
+    if node.op != _DIVIDE or not isinstance((total := node.inputs[0]).op, SumSteps):
+        return False
+    return operands_of(node, mean_steps, total.inputs[0].type) is not None
+
+
 def _passes_bytes(node: Node, fixed: set[Node]) -> bool:
     """Whether it is a cheap op that can run on bytes between two int8 products."""
     op = node.op
-    by_number = op in _SCALINGS and (
-        shapes.unbroadcast(node.inputs[1]) in fixed or isinstance(node.inputs[0].op, SumSteps)
-    )
+    by_number = op in _SCALINGS and shapes.unbroadcast(node.inputs[1]) in fixed
     moves = isinstance(op, View | Concatenate | StepWindows | Max | Sum | SumSteps)
-    return moves or by_number or is_mark(node) or op in (_ADD, *_CLIPS)
+    return moves or by_number or is_mean_over_time(node) or is_mark(node) or op in (_ADD, *_CLIPS)
 
 
 def _stored_operands(node: Node, cheap: set[Node], rounded: set[Node]) -> list[Node]:
