@@ -43,10 +43,18 @@ def take_turns(timers, rounds):
     return [statistics.median(each) for each in zip(*readings, strict=True)]
 
 
+def finish_compiling():
+    """dunnock optimises new code in the background. The peers' processes don't import it."""
+    if "dunnock" in sys.modules:
+        sys.modules["dunnock"].finish_compiling()
+
+
 def medians(*calls, rounds=11):
     """The seconds for one call of each function, after a warm-up."""
 
     def timer(call):
+        call()
+        finish_compiling()
         count = max(round(ROUND_SECONDS / min(timed(call)[0] for _ in range(3))), 1)
         return functools.partial(seconds_per_call, call, [()] * count, SETTLE_SECONDS)
 

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from benchmarks.timing import ROUND_SECONDS, seconds_per_call
+from benchmarks.timing import ROUND_SECONDS, finish_compiling, seconds_per_call
 
 
 def peak_memory():
@@ -42,6 +42,7 @@ def main(side, described, threads):
         return
     first, *_ = [form(0) for form in forms.values()]
     ready = {"cold": time.perf_counter() - start}
+    finish_compiling()
     if workload.task == "train_module":  # The second loss shows that the updates agree too.
         first = [first, next(iter(forms.values()))(0)]
     ready["values"] = sampled(first) if workload.model_file or workload.task == "call" else []

@@ -1,4 +1,6 @@
 import os
+import weakref
+from types import SimpleNamespace
 
 import gpus
 import hypothesis
@@ -7,10 +9,13 @@ import pytest
 from guarded import GuardedExecutable
 
 import dunnock as dn
+from dunnock.runtime import code_cache
 from dunnock.runtime.backends import BACKENDS, backend_named
 from dunnock.runtime.executable import ArrayExecutable, Executable
-from dunnock.runtime.native import cpython, llvm, workspace
+from dunnock.runtime.native import cpython, linking, llvm, workspace
 from dunnock.runtime.native.backend import HostBackend
+from dunnock.runtime.native.background import background
+from dunnock.system.bounded_cache import BoundedCache
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -24,6 +29,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--slow-calls", action="store_true", help="make every call through ctypes")
+    parser.addoption("--drafts", action="store_true", help="never optimise a graph's code")
     parser.addoption("--cuda-by-default", action="store_true", help="use it in place of native")
 
 
@@ -35,6 +41,9 @@ def pytest_configure(config):
     gpus.install()
     if config.getoption("slow_calls"):
         cpython.api = lambda: None
+    if config.getoption("drafts"):
+        linking.pool, linking._SHORTEST_DRAFT = SimpleNamespace(threads=2), 0
+        background.submit = lambda owner, task: None
     if config.getoption("cuda_by_default"):
         BACKENDS["native"] = backend_named("cuda")
 
@@ -66,6 +75,24 @@ def always_shard(monkeypatch):
     """Use every thread that `dn.set_threads` allows, however small the work."""
     monkeypatch.setattr(workspace, "THREAD_WORK", 0)
     monkeypatch.setattr(workspace, "_MERGE_WORK", 0)
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    """An empty code cache, and the IR of each compilation that this process then waits for."""
+    monkeypatch.setenv("DUNNOCK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(code_cache, "_loaded", weakref.WeakValueDictionary())
+    monkeypatch.setattr(code_cache, "_recent", BoundedCache(0))
+    monkeypatch.setattr(linking, "_bundles", weakref.WeakValueDictionary())
+    monkeypatch.setattr(cpython, "api", lambda: None)  # The entry is a compilation of its own.
+    sources, machine_code = [], llvm.machine_code
+
+    def recording(source, *arguments, **options):
+        sources.append(source)
+        return machine_code(source, *arguments, **options)
+
+    monkeypatch.setattr(llvm, "machine_code", recording)
+    return sources
 
 
 @pytest.fixture

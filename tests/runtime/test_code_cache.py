@@ -3,8 +3,11 @@
 import dataclasses
 import gc
 import os
+import re
+import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,21 +16,9 @@ from support import assert_close, assert_identical, mlp, needs_posix, run_python
 import dunnock as dn
 from dunnock import nn
 from dunnock.runtime import code_cache
-from dunnock.runtime.native import cache, code, cpython, llvm
+from dunnock.runtime.native import cache, code, llvm
 from dunnock.system import resources
 from dunnock.system.bounded_cache import BoundedCache
-
-
-@pytest.fixture
-def compilations(tmp_path, monkeypatch):
-    """An empty code cache, and a list that grows with each compilation."""
-    monkeypatch.setenv("DUNNOCK_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(code_cache, "_loaded", type(code_cache._loaded)())
-    monkeypatch.setattr(code_cache, "_recent", BoundedCache(0))
-    monkeypatch.setattr(cpython, "api", lambda: None)  # The entry is a compilation of its own.
-    made, compile_ = [], llvm.machine_code
-    monkeypatch.setattr(llvm, "machine_code", lambda *given: made.append(1) or compile_(*given))
-    return made
 
 
 def predict_afresh():
@@ -35,16 +26,57 @@ def predict_afresh():
     return dn.Model(mlp(7, 2), dn.Input(3), seed=0).predict(np.ones((2, 3)))
 
 
+def kind(entry):
+    return entry.name.rpartition("_")[0]
+
+
 def test_code_is_cached_and_a_damaged_entry_is_replaced(compilations):
     expected = predict_afresh()
     assert_identical(predict_afresh(), expected)
     assert len(compilations) == 1
-    [entry] = cache.directory().iterdir()
-    whole = entry.read_bytes()
-    for count, damaged in enumerate([b"", whole[:-9], whole[:99] + b"??" + whole[101:]], 2):
-        entry.write_bytes(damaged)
+    damages = [lambda _: b"", lambda x: x[:-9], lambda x: x[:-99] + b"??" + x[-97:]]
+    for count, damaged in enumerate(damages, 2):
+        for entry, whole in {x: x.read_bytes() for x in cache.directory().iterdir()}.items():
+            entry.write_bytes(damaged(whole))
+        assert_identical(predict_afresh(), expected)
         assert_identical(predict_afresh(), expected)
         assert len(compilations) == count
+
+
+def test_any_one_entry_may_be_evicted(compilations):
+    expected = predict_afresh()
+    for entry in list(cache.directory().iterdir()):
+        entry.unlink()
+        assert_identical(predict_afresh(), expected)
+    for entry in cache.directory().glob("*_*"):  # All the functions, but not the graph's entry.
+        entry.unlink()
+    before = len(compilations)
+    assert_identical(predict_afresh(), expected)
+    assert len(compilations) == before + 1
+
+
+def test_a_file_system_without_hard_links_still_caches(compilations, monkeypatch):
+    monkeypatch.setattr(os, "link", mock.Mock(side_effect=PermissionError))
+    assert_identical(predict_afresh(), predict_afresh())
+    assert len(compilations) == 1
+
+
+@pytest.mark.parametrize("kept_in", ["memory", "the cache"])
+def test_a_kernel_is_compiled_once_when_another_layer_changes(kept_in, compilations, rng):
+    x = rng.standard_normal((5, 3), np.float32)
+    first = dn.Model(mlp(7, 11, 2), dn.Input(3), seed=0)
+    first.predict(x)
+    if kept_in == "memory":
+        shutil.rmtree(cache.directory())
+    else:
+        del first
+        gc.collect()
+    second, oracle = (
+        dn.Model(mlp(7, 11, 4), dn.Input(3), seed=0, backend=each) for each in ("native", "numpy")
+    )
+    assert_close(second.predict(x), oracle.predict(x))
+    before, after = (re.findall(r"define void @(kernel\w+)", each) for each in compilations)
+    assert len(after) == 1 < len(before)
 
 
 def test_a_cache_that_cant_be_written_only_costs_time(compilations):
@@ -58,6 +90,13 @@ def test_the_cache_is_bounded(compilations, monkeypatch):
     for key in "abcde":
         cache.write(key, bytes(1000))
     assert len(list(cache.directory().iterdir())) == 2
+
+
+def test_an_entry_with_many_keys_counts_once(compilations, monkeypatch):
+    monkeypatch.setattr(cache, "MAXIMUM_BYTES", 2500)
+    cache.write("a", bytes(1000), ["b", "c", "d"])
+    cache.write("e", bytes(1000))
+    assert [cache.read(key) for key in "abcde"] == [bytes(1000)] * 5
 
 
 def test_new_sizes_rates_and_seeds_compile_nothing(compilations, rng):
@@ -92,10 +131,11 @@ def test_code_from_another_version_or_processor_is_never_loaded(other, compilati
             target = dataclasses.replace(llvm.host(), cpu="generic")
             elsewhere.setattr(llvm, "host", lambda: target)
         expected = predict_afresh()
-    [foreign] = cache.directory().iterdir()
+    foreign = set(cache.directory().iterdir())
     assert_identical(predict_afresh(), expected)
-    [own] = set(cache.directory().iterdir()) - {foreign}
-    foreign.replace(own)
+    own = set(cache.directory().iterdir()) - foreign
+    for theirs, ours in zip(sorted(foreign, key=kind), sorted(own, key=kind), strict=True):
+        theirs.replace(ours)
     assert_identical(predict_afresh(), expected)
     assert len(compilations) == 3
 
@@ -110,7 +150,7 @@ print(dn.Model(dn.nn.Dense(2), dn.Input(3), seed=0).predict([[1, 2, 3]]).tolist(
         results = threads.map(lambda _: run_python("-c", script, DUNNOCK_CACHE=folder), range(4))
     expected = dn.Model(nn.Dense(2), dn.Input(3), seed=0).predict([[1, 2, 3]]).tolist()
     assert {(each.stdout, each.stderr) for each in results} == {(f"{expected}\n", "")}
-    assert [entry.suffix for entry in folder.iterdir()] == [".code"]
+    assert {entry.suffix for entry in folder.iterdir()} == {".code"}
 
 
 def test_only_what_a_killed_writer_left_is_swept_up(compilations, monkeypatch):
@@ -121,6 +161,7 @@ def test_only_what_a_killed_writer_left_is_swept_up(compilations, monkeypatch):
         path.touch()
     for path in (abandoned, unrelated):
         os.utime(path, (0, 0))
+    monkeypatch.setattr(cache, "MAXIMUM_BYTES", 100)  # So small a cache is swept at every write.
     cache.write("key", b"code")
     assert [path.exists() for path in paths] == [False, True, True]
 

@@ -15,7 +15,6 @@ from sklearn.utils.estimator_checks import check_estimator
 from support import assert_close, assert_identical, run_python, shared
 
 import dunnock as dn
-from dunnock.runtime.native import llvm
 from dunnock.sklearn import MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -135,14 +134,11 @@ def test_threads_fit_side_by_side():
         assert_identical(list(pool.map(fitted, range(4))), list(map(fitted, range(4))))
 
 
-def test_other_folds_rates_and_seeds_need_no_new_code(monkeypatch, tmp_path):
-    compiled, machine_code = [], llvm.machine_code
-    monkeypatch.setenv("DUNNOCK_CACHE", str(tmp_path))
-    monkeypatch.setattr(llvm, "machine_code", lambda *a: compiled.append(a) or machine_code(*a))
+def test_other_folds_rates_and_seeds_need_no_new_code(compilations):
     grid = {"learning_rate_init": [0.01, 1.0], "alpha": [0, 0.3], "random_state": [0, 1]}
     estimator = MLPRegressor(hidden_layer_sizes=11, max_iter=2)
     GridSearchCV(estimator, grid, cv=2, error_score="raise").fit(X[:149], TARGETS["number"][:149])
-    assert len(compiled) == 1
+    assert len(compilations) == 1
 
 
 def test_data_frames_with_early_stopping(recwarn):
