@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from dunnock.graph.verify import fixed_samples
 from dunnock.ops import leaves
 from dunnock.ops.loop import Iterate, stacked_shape
 from dunnock.ops.primitive import View
-from dunnock.ops.scan import Result
+from dunnock.ops.scan import Result, results_of
 from dunnock.runtime.executable import Executable
 
 Stage = Callable[..., Sequence[Array]]  # Of a batch and arrays.
@@ -58,11 +59,10 @@ class StagedExecutable(Executable):
         self._compiler = compiler
         self._stages: list[tuple[Stage, Sequence[Node], Sequence[Node]]] = []
         self._known = set(graph.inputs)
-        by_level: dict[int, list[Node]] = {}
-        for node, level in (levels := _levels(graph)).items():
-            by_level.setdefault(level, []).append(node)
-        for level, nodes in sorted(by_level.items())[:-1]:
-            in_python = [node for node in nodes if _is_in_python(node)]
+        levels, by_level = _levels(graph), defaultdict(list)
+        for node in filter(_is_in_python, graph.nodes):
+            by_level[levels[node]].append(node)
+        for level, in_python in sorted(by_level.items()):
             later = [x for node in levels if levels[node] > level for x in node.inputs]
             stored = [x for x in _bases([*later, *graph.roots]) if levels[x] == level]
             operands = [x for node in in_python for x in node.inputs]
@@ -116,27 +116,26 @@ def _is_in_python(node: Node) -> bool:
 
 
 def _levels(graph: Graph) -> dict[Node, int]:
-    """For each node, how many times Python must run before it. There is always a level after."""
+    """For each node, how many times Python must run before it."""
     levels: dict[Node, int] = {}
     after: dict[Node, int] = {}
     for node in graph.nodes:
         levels[node] = max((after[x] for x in node.inputs), default=0)
         after[node] = levels[node] + _is_in_python(node)
-    levels[leaves.as_tensor(0).node] = max(after.values())
     return levels
 
 
 def _bases(nodes: Sequence[Node]) -> list[Node]:
-    """What to store for a later stage. It makes views, constants and attention's pairs again."""
+    """What to store for a later stage. It recomputes views, constants and attention's pairs."""
     found, pending = dict[Node, None](), list(nodes)
     while pending:
         if (node := pending.pop()) not in found:
             found[node] = None
-            pending += node.inputs if _is_remade(node) and not _is_in_python(node) else ()
-    return [node for node in found if not _is_remade(node)]
+            pending += node.inputs if _is_recomputed(node) and not _is_in_python(node) else ()
+    return [node for node in found if not _is_recomputed(node)]
 
 
-def _is_remade(node: Node) -> bool:
+def _is_recomputed(node: Node) -> bool:
     return (
         bool(isinstance(node.op, View) or isinstance(node.rows, Pairs) or node.type.parts)
         or not node.inputs
@@ -144,11 +143,11 @@ def _is_remade(node: Node) -> bool:
 
 
 def _compiled(graph: Graph, compiler: Compiler) -> Stage:
-    """A graph learns its sequences' lengths from an input, so each layout gets an empty one."""
+    """A lowered graph's stage. Only inputs can give lengths, so each layout gets an empty one."""
     rows = (node.rows for node in graph.nodes if isinstance(node.rows, Steps))
     layouts = dict.fromkeys(Steps(x.source, x.samples) for x in rows if isinstance(x.source, str))
     markers = [leaves.placeholder(Type("bool", (layout, 0))).node for layout in layouts]
-    graph = compiler.lower(dataclasses.replace(graph, inputs=(*graph.inputs, *markers)))
+    graph = dataclasses.replace(graph, inputs=(*graph.inputs, *markers))
     executable, count = compile_in_stages(graph, compiler), fixed_samples(graph)
 
     def stage(batch: Batch, *arrays: Array) -> Sequence[Array]:
@@ -160,14 +159,14 @@ def _compiled(graph: Graph, compiler: Compiler) -> Stage:
 
 def _loop(op: Iterate, compiler: Compiler) -> Stage:
     """Each call runs as many passes as it can: all, if the loop needed only a batch of its own."""
-
-    def has_kernels(graph: Graph) -> bool:
-        return not needs_python(compiler.lower(graph))
-
-    if has_kernels(whole := _alone(op)):
+    if not needs_python(whole := compiler.lower(_alone(op))):
         return _compiled(whole, compiler)
-    several = _alone(dataclasses.replace(op, length=FEW_PASSES)) if op.stops else None
-    body = _compiled(several if several and has_kernels(several) else op.body, compiler)
+    passes = None
+    if op.stops:
+        passes = compiler.lower(_alone(dataclasses.replace(op, length=FEW_PASSES)))
+    if passes is None or needs_python(passes):
+        passes = compiler.lower(op.body)
+    body = _compiled(passes, compiler)
     return lambda batch, *operands: op.run(functools.partial(body, batch), batch, operands)
 
 
@@ -176,5 +175,4 @@ def _alone(op: Iterate) -> Graph:
     carries, xs, captured = op.split([x.type for x in op.body.inputs])
     stacked = [x.with_shape(stacked_shape(x, op.length)) for x in xs]
     inputs = [leaves.placeholder(each).node for each in carries + stacked + captured]
-    loop = Node(op, *inputs)
-    return Graph(tuple(inputs), tuple(Node(Result(n), loop) for n in range(len(loop.type.parts))))
+    return Graph(tuple(inputs), tuple(results_of(Node(op, *inputs))))
