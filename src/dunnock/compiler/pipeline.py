@@ -17,9 +17,9 @@ from dunnock.ops.scan_bodies import open_scans
 
 def lower(graph: Graph, policy: Policy) -> tuple[Graph, list[Check]]:
     """The optimised graph, whose first output is the fault code, and the checks that it numbers."""
-    graph = build_repeats(graph, lambda body: lower(body, policy))
+    graph = open_scans(build_repeats(graph, lambda body: lower(body, policy)))
     graph = widen_scatters(graph) if policy.has_float64 else graph
-    graph, checks = gather_checks(open_scans(graph))
+    graph, checks = gather_checks(graph)
     graph = policy.choose_algorithms(choose_precision(graph, policy.has_bfloat16))
     graph = policy.lower_integer_products(simplify(address_steps(graph)))
     graph = build_time_loops(fuse_attention(graph), policy)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from dunnock.graph.node import Graph, Node, Placeholder
 from dunnock.graph.rewrite import inner_graphs, nested_nodes, row_types
@@ -56,10 +56,14 @@ def batch_nodes(graph: Graph) -> Iterator[Node]:
                 yield from batch_nodes(inner)
 
 
+def batch_rows(nodes: Iterable[Node]) -> Iterator[Samples | Steps]:
+    """The row types of the nodes that have a row for each sample, or for each step."""
+    return (node.rows for node in nodes if isinstance(node.rows, Samples | Steps))
+
+
 def fixed_samples(graph: Graph) -> int | None:
     """The number of samples, if the graph is for one batch size alone."""
-    rows = (node.rows for node in batch_nodes(graph) if isinstance(node.rows, Samples | Steps))
-    return next((samples_of(each).count for each in rows), None)
+    return next((samples_of(rows).count for rows in batch_rows(batch_nodes(graph))), None)
 
 
 def uses_batch_size(graph: Graph) -> bool:

@@ -55,6 +55,8 @@ def open_scans(graph: Graph) -> Graph:
     Before: before, after = scan(lambda h, p: tanh(p + h @ u), h0, p)
     After:  before = carry(h0); after = tanh(p + before @ u); feedback(before, after)
     """
+    if not any(isinstance(node.op, Scan) for node in graph.nodes):
+        return graph
     results: dict[Node, list[Node]] = {}
     feedback: list[Node] = []
     numbers = itertools.count()

@@ -16,7 +16,7 @@ from dunnock.graph.batch import Batch
 from dunnock.graph.lazy import cached_property
 from dunnock.graph.node import Graph
 from dunnock.graph.types import Array, Samples, Steps
-from dunnock.graph.verify import fixed_samples
+from dunnock.graph.verify import batch_rows, fixed_samples
 from dunnock.ops import control, leaves
 from dunnock.ops.custom_gradient import without_custom_gradients
 from dunnock.ops.tensor import Tensor
@@ -137,7 +137,7 @@ class Variant:
 
     @cached_property
     def row_types(self) -> set[Samples | Steps]:
-        return {node.rows for node in self.graph.nodes if isinstance(node.rows, Samples | Steps)}
+        return set(batch_rows(self.graph.nodes))
 
     def run(self, batch: Batch, arrays: Sequence[Array]) -> Any:
         return self.pack(*self.executable(self._checked(batch), *arrays))

@@ -8,10 +8,10 @@ from dunnock.compiler.cuda.col2im import gather_folds
 from dunnock.compiler.cuda.gpu import Gpu
 from dunnock.compiler.fusion import left_operand
 from dunnock.compiler.low_precision.integers import sum_of_products
+from dunnock.compiler.passes.rules import rewrite_ops
 from dunnock.compiler.passes.simplify import column_letter
 from dunnock.compiler.policy import Policy
 from dunnock.graph.node import Graph, Node
-from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Type
 from dunnock.ops.products import Contract
 from dunnock.ops.quantization import IntegerContract
@@ -41,7 +41,7 @@ class GpuPolicy(Policy):
         return gather_folds(graph)
 
     def lower_integer_products(self, graph: Graph) -> Graph:
-        return rewrite(graph, _integer_product)
+        return rewrite_ops(graph, IntegerContract, _integer_product)
 
     def longest_epilogue(self, matmul: Node) -> int:
         return _LONGEST_EPILOGUE

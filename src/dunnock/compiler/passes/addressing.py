@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dunnock.compiler.passes.lowered import Owners, PutRows, Starts, TakeRows
+from dunnock.compiler.passes.rules import rewrite_ops
 from dunnock.graph.node import Graph, Node
-from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Steps
 from dunnock.ops import arithmetic, sequences
 from dunnock.ops.leaves import Lengths, Times
@@ -18,7 +18,8 @@ def address_steps(graph: Graph) -> Graph:
     Before: spread(x)                  take_steps(x, times)
     After:  take_rows(x, owners)       take_rows(x, where(in range, starts + times, -1))
     """
-    return rewrite(graph, _address)
+    along_time = sequences.Spread | sequences.ReduceSteps | sequences.Timed | sequences.SlidingSteps
+    return rewrite_ops(graph, along_time, _address)
 
 
 def _address(node: Node) -> Node | None:

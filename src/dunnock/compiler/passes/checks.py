@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dunnock.compiler.passes.lowered import Repeat
+from dunnock.compiler.passes.rules import rewrite_ops
 from dunnock.graph.node import Graph, Node, made_for
-from dunnock.graph.rewrite import rebuild
 from dunnock.ops import arithmetic, leaves, reductions
 from dunnock.ops.control import Check
 from dunnock.ops.scan import Result
@@ -19,8 +19,7 @@ def gather_checks(graph: Graph) -> tuple[Graph, list[Check]]:
     """
     found: list[tuple[Check, Node]] = []
 
-    def remove(old: Node, operands: list[Node]) -> Node:
-        node = old.with_inputs(operands)
+    def remove(node: Node) -> Node:
         if isinstance(node.op, Repeat):
             status, checks = Tensor(Node(Result(0), node)), node.op.checks
             found.extend((x, (status != len(checks) - n).node) for n, x in enumerate(checks))
@@ -29,7 +28,7 @@ def gather_checks(graph: Graph) -> tuple[Graph, list[Check]]:
         found.append((node.op, node.inputs[1]))
         return node.inputs[0]
 
-    graph = rebuild(graph, remove)
+    graph = rewrite_ops(graph, Check | Repeat, remove)
     # Report bad input before the NaN that it causes.
     found.sort(key=lambda check: check[0].numeric)
     fault = leaves.as_tensor(0)

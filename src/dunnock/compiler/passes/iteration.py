@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from dunnock.autodiff.batching import batched
 from dunnock.graph.node import Graph, Node
 from dunnock.graph.pairs import Pairs
 from dunnock.graph.rewrite import inline, nested_nodes, rebuild
-from dunnock.graph.types import NUMBERS, Rows, Samples, Steps, samples_of
+from dunnock.graph.types import NUMBERS, Samples, Steps, samples_of
+from dunnock.graph.verify import batch_rows
 from dunnock.ops import arithmetic, leaves, reductions, sequences, shapes
 from dunnock.ops.indexing import Take
 from dunnock.ops.loop import Iterate
@@ -31,14 +32,15 @@ class NativeLoop(Iterate):
 
 def as_native_loops(graph: Graph) -> Graph:
     """Python keeps a loop that holds an op with no kernel, or that has a batch of another size."""
-    batch = [*_batches(graph.nodes), *_batches(nested_nodes(graph.nodes))][:1]
+    # If only its loops have a batch, the first of those becomes the graph's.
+    batch = (_batches(graph.nodes) or _batches(nested_nodes(graph.nodes)))[:1]
 
     def lower(op: Iterate, operands: list[Node]) -> list[Node]:
         body = _with_loops(op.body, lower)
         nodes = [*nested_nodes(body.nodes)]
-        unstored = any(isinstance(x.rows, Pairs) for x in (*body.inputs, *body.outputs))
+        carries_pairs = any(isinstance(x.rows, Pairs) for x in (*body.inputs, *body.outputs))
         needs_python = any(node.op.runs_in_python for node in nodes)
-        if not (unstored or needs_python or set(_batches(nodes)).difference(batch)):
+        if not (carries_pairs or needs_python or set(_batches(nodes)).difference(batch)):
             op = NativeLoop(body, op.carries, op.scanned, op.length, op.reverse, op.stops)
         return results_of(Node(op, *operands))
 
@@ -58,7 +60,9 @@ def as_scans(graph: Graph) -> Graph:
 
 
 def _with_loops(graph: Graph, lower: Callable[[Iterate, list[Node]], list[Node]]) -> Graph:
-    """`lower` gives the results of each loop, which has lost the ys that nothing reads."""
+    """Replace each loop by the results that `lower` gives, after dropping its unused ys."""
+    if not any(isinstance(node.op, Iterate) for node in graph.nodes):
+        return graph
     results: dict[Node, dict[int, Node]] = {}
 
     def build(node: Node, operands: list[Node]) -> Node:
@@ -74,11 +78,11 @@ def _with_loops(graph: Graph, lower: Callable[[Iterate, list[Node]], list[Node]]
         results[node] = dict(zip(kept, lower(op, operands), strict=True))
         return node
 
-    return rebuild(graph, build) if any(isinstance(x.op, Iterate) for x in graph.nodes) else graph
+    return rebuild(graph, build)
 
 
-def _batches(nodes: Iterable[Node]) -> Iterator[Rows]:
-    return (samples_of(node.rows) for node in nodes if isinstance(node.rows, Samples | Steps))
+def _batches(nodes: Iterable[Node]) -> list[Samples]:
+    return [*map(samples_of, batch_rows(nodes))]
 
 
 def _suits_a_scan(op: Iterate) -> bool:

@@ -33,6 +33,8 @@ from dunnock.ops.scan_bodies import Feedback, carry_of
 def build_time_loops(graph: Graph, policy: Policy) -> Graph:
     """Replace each opened scan by a loop, and drop the states that nothing needs."""
     outputs = tuple(node for node in graph.outputs if not isinstance(node.op, Feedback))
+    if outputs == graph.outputs:
+        return graph
     closed = Graph(graph.inputs, outputs, graph.updates)
     roots = list(closed.roots)
     feedback = _needed(roots, graph.outputs[len(outputs) :])
@@ -48,6 +50,7 @@ def build_time_loops(graph: Graph, policy: Policy) -> Graph:
 
 
 def _needed(roots: Sequence[Node], feedback: Sequence[Node]) -> list[Node]:
+    """The feedback of the states that `roots` read, directly or through other states."""
     needed: list[Node] = []
     while True:
         reached = set(ancestors([*roots, *needed]))
@@ -111,7 +114,7 @@ class _LoopBuilder:
             elif node in self.members and isinstance(node.op, Contract):
                 op, operands = self.policy.lay_out_loop_weights(node.op, node)
                 inner = Node(op, *map(self._inside, operands))
-            elif node in self.members or _moves_in(node):
+            elif node in self.members or _is_recomputed(node):
                 inner = Node(with_rows(node.op, self.running), *map(self._inside, node.inputs))
             else:
                 inner = Node(TakeRows(drift=self.drift), self._capture(node), self.rows)
@@ -130,7 +133,8 @@ class _LoopBuilder:
         return self.captured.setdefault(node, Node(Placeholder(node.type)))
 
 
-def _moves_in(node: Node) -> bool:
+def _is_recomputed(node: Node) -> bool:
+    """Whether work from before the loop is cheaper to redo at each step than to store."""
     from_loops = all(isinstance(operand.op, Result) for operand in wide_operands(node))
     return (
         is_cheap(node) or (is_simple(node) and from_loops) or isinstance(node.op, shapes.Broadcast)

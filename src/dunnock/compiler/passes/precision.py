@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from dunnock.compiler.fusion import left_operand
+from dunnock.compiler.passes.rules import rewrite_ops
 from dunnock.compiler.passes.simplify import column_letter
 from dunnock.graph.node import Graph, Node
-from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Rows
 from dunnock.ops.indexing import ScatterAdd
 from dunnock.ops.products import Contract, RoundedContract
@@ -26,33 +26,31 @@ def widen_scatters(graph: Graph) -> Graph:
     Before: sum_steps(x)
     After:  sum_steps(x.astype(float64)).astype(float32)
     """
-    return rewrite(graph, _widen)
+    return rewrite_ops(graph, ScatterAdd | SumSteps, _widen)
 
 
 def _widen(node: Node) -> Node | None:
+    if node.dtype != "float32":
+        return None
     if isinstance(node.op, ScatterAdd):
         ids = node.inputs[1].shape[node.op.axis :]
-        long = any(isinstance(extent, Rows) for extent in ids) or math.prod(ids) > _FEW_TERMS
-    else:
-        long = isinstance(node.op, SumSteps)
-    if not long or node.dtype != "float32":
-        return None
+        if not any(isinstance(extent, Rows) for extent in ids) and math.prod(ids) <= _FEW_TERMS:
+            return None
     wide = node.with_inputs([Tensor(node.inputs[0]).astype("float64").node, *node.inputs[1:]])
     return Tensor(wide).astype("float32").node
 
 
-def choose_precision(graph: Graph, able: bool) -> Graph:
-    """Make every `RoundedContract` a plain one, unless the processor is `able` and it pays."""
-    if not any(isinstance(node.op, RoundedContract) for node in graph.nodes):
-        return graph
+def choose_precision(graph: Graph, has_bfloat16: bool) -> Graph:
+    """Make every `RoundedContract` a plain one, unless the processor `has_bfloat16` and it pays."""
 
     def choose(node: Node) -> Node | None:
         op = node.op
-        if not isinstance(op, RoundedContract) or (able and _pays(op, node)):
+        assert isinstance(op, RoundedContract)
+        if has_bfloat16 and _pays(op, node):
             return None
         return Node(Contract(op.left, op.right, op.result), *node.inputs)
 
-    return rewrite(graph, choose)
+    return rewrite_ops(graph, RoundedContract, choose)
 
 
 def _pays(op: Contract, node: Node) -> bool:

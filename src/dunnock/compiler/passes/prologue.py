@@ -53,6 +53,8 @@ def split_prologue(graph: Graph) -> tuple[Graph, Graph]:
     After:  gain * rsqrt(variance), and x * prepared(0)
     """
     kept = _worth_keeping(graph)
+    if not kept:
+        return Graph((), ()), graph
     if any(isinstance(node.op, Parameter) for node in ancestors(kept)):
         prologue = Graph((), tuple(map(_written_once, kept)))
         new = [Node(Prepared(n, node.type, *fingerprint(node))) for n, node in enumerate(kept)]

@@ -19,6 +19,8 @@ Lower = Callable[[Graph], tuple[Graph, list[Check]]]
 
 def build_repeats(graph: Graph, lower: Lower) -> Graph:
     """Replace each `NativeLoop` by a `Repeat`, whose first carry is its status."""
+    if not any(isinstance(node.op, NativeLoop) for node in graph.nodes):
+        return graph
 
     def build(node: Node, operands: list[Node]) -> Node:
         if isinstance(node.op, Result) and isinstance(node.inputs[0].op, NativeLoop):
@@ -31,7 +33,7 @@ def build_repeats(graph: Graph, lower: Lower) -> Graph:
         status = arithmetic.where(fault > 0, fault, status) if checks else status
         before = leaves.placeholder(status.type).node
         body = Graph((before, *body.inputs), (status.node, *body.outputs[2:]))
-        # The body's passes take its inputs to be laid out plainly.
+        # The body was lowered for contiguous inputs, so a view is copied first.
         others = (copy(x) if isinstance(x.op, View) else x for x in operands[op.carries :])
         repeat = Repeat(body, op.carries + 1, op.scanned, op.length, op.reverse, tuple(checks))
         return Node(repeat, _status(op, operands[0]), *operands[: op.carries], *others)
@@ -40,6 +42,7 @@ def build_repeats(graph: Graph, lower: Lower) -> Graph:
 
 
 def _status(op: NativeLoop, running: Node) -> Node:
+    """-1 once a `while_loop` has no member that is still `running`, and otherwise 0."""
     if not op.stops:
         return leaves.as_tensor(0).node
     return arithmetic.where(reductions.any(Tensor(running)), 0, -1).astype("int32").node

@@ -11,10 +11,10 @@ import numpy as np
 
 from dunnock.compiler.low_precision.integers import aligned, sum_of_products
 from dunnock.compiler.passes.lowered import TakeRows, copy
+from dunnock.compiler.passes.rules import rewrite_ops
 from dunnock.compiler.passes.simplify import column_letter
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, Node
-from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Array, Type
 from dunnock.ops import shapes
 from dunnock.ops.products import Contract
@@ -62,7 +62,7 @@ def pack_integers(graph: Graph) -> Graph:
     Before: integer_contract("nk,kf->nf", x, w)
     After:  byte_product("nkt,kf->nf", x.reshape(n, -1, 4), every four rows of w as one of words)
     """
-    return rewrite(graph, _pack)
+    return rewrite_ops(graph, IntegerContract | FlipBits, _pack)
 
 
 def _pack(node: Node) -> Node | None:
