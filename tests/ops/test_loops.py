@@ -323,3 +323,21 @@ def test_a_member_that_never_starts_adds_nothing_to_a_gradient(starts):
     expected = passes * 0.5 ** (passes - 1.0) * xs, 0.5**passes
     assert_close(dn.jit(dn.grad(mapped, (0, 1)))(0.5, xs), (expected[0].sum(), expected[1]))
     assert_close(dn.vmap(dn.grad(shrunk, (0, 1)), (None, 0))(0.5, xs), expected)
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 2)])
+def test_what_a_member_that_never_starts_captures_stays_out_of_a_gradient(shape):
+    def shrunk(w, x, c):
+        return dn.while_loop(lambda x: x > 1, lambda x: (x * w) @ w / c, x, max_steps=4)
+
+    mapped = shrunk
+    for _ in shape:
+        mapped = dn.vmap(mapped, (None, 0, 0))
+
+    # The weight is as long as the axis of members, and still isn't one of theirs.
+    w = np.linspace(0.5, 1, shape[0])
+    xs, cs = np.reshape([0.5, 0.25, 3, 5], shape), np.reshape([0, 0, 2, 2], shape) * (w @ w)
+    found = dn.grad(lambda *given: mapped(*given).sum(), (0, 1, 2))(w, xs, cs)
+    passes = np.array([0, 0, 2, 3]).reshape(shape)  # Each halves x, as it scales by w @ w / c.
+    logarithmic = passes * 0.5**passes * xs
+    assert_close(found, (logarithmic.sum() * 2 * w / (w @ w), 0.5**passes, -logarithmic / cs.max()))

@@ -8,6 +8,7 @@ among their heads, since its kernel knows no other axis.
 from __future__ import annotations
 
 import dataclasses
+import math
 import string
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,8 +17,8 @@ from dunnock.graph.node import Graph, Node, Placeholder, ancestors, between, mad
 from dunnock.graph.pairs import Pairs
 from dunnock.graph.rewrite import inline, nested_nodes, row_types, substitute
 from dunnock.graph.types import Rows, Samples, ShapeError
-from dunnock.ops import attention, leaves, sequences, shapes, windows
-from dunnock.ops.arithmetic import where
+from dunnock.ops import attention, leaves, reductions, sequences, shapes, windows
+from dunnock.ops.arithmetic import stop_gradient, where
 from dunnock.ops.control import ByMode, Check
 from dunnock.ops.custom_gradient import CustomGradient
 from dunnock.ops.elementwise import Pointwise
@@ -58,6 +59,21 @@ def for_each_sample(outputs: Sequence[Tensor]) -> list[Tensor] | None:
     alone = inline(graph, [hole if x.rows else x for hole, x in pairs])
     mapped = {hole: Tensor(x)[:, None] for hole, x in pairs if x.rows}
     return batched([*map(Tensor, alone)], mapped, Samples())
+
+
+def replace_idle(started: Tensor, x: Tensor) -> Tensor:
+    """Each member's `x` if its while_loop has `started`, and otherwise that of one which has.
+
+    A member that never starts still takes every pass, on values that the body may not be defined
+    for. Its cotangent there is 0, but 0 * NaN would reach its own gradient and any shared weight's.
+    """
+    if not started.ndim or x.shape[: started.ndim] != started.shape:
+        return x
+    inner = leaves.iota(size := math.prod(started.shape[1:])).reshape(started.shape[1:])
+    numbers = leaves.Iota(started.shape[0])()[(..., *[None] * inner.ndim)] * size + inner
+    chosen, items = numbers == where(started, numbers, -1).max(), [None] * (x.ndim - started.ndim)
+    donor = where(chosen[(..., *items)], stop_gradient(x), 0).sum(tuple(range(started.ndim)))
+    return where(started[(..., *items)], x, donor.astype(x.dtype))
 
 
 class _Batcher:
@@ -258,6 +274,7 @@ class _Batcher:
 
     def _loop(self, node: Node, op: Iterate) -> list[Tensor]:
         carries, xs, captured = op.split(node.inputs)
+        captures = self._captures(op, carries, captured)
 
         def swapped(x: Tensor) -> Tensor:
             """Passes and members change places, unless the members are the rows."""
@@ -266,10 +283,24 @@ class _Batcher:
             return shapes.swapaxes(x, pass_axis(x), pass_axis(x) + 1)
 
         def step(before: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            given = [*before, *slices, *map(self._own, captured)]
+            given = [*before, *slices, *captures]
             outputs = self._body(op.body, given, self._varying(node, op.carries))
             return outputs[: op.carries], outputs[op.carries :]
 
         scanned = [swapped(self._mapped[x]) if x in self._mapped else Tensor(x) for x in xs]
         final, ys = iterate(step, [*map(self.every, carries)], scanned, op)
         return [*final, *map(swapped, ys)]
+
+    def _captures(self, op: Iterate, carries: list[Node], captured: list[Node]) -> list[Tensor]:
+        """The values that a loop captures, made safe for the reverse derivative of a while_loop.
+
+        That can't do it itself, since a shape doesn't say whether a fixed axis holds members.
+        """
+        running = self._mapped.get(carries[0]) if op.stops and op.length else None
+        if running is None or running.rows or not running.type.row_size:
+            return [*map(self._own, captured)]
+        started = reductions.any(running, range(1, running.ndim))
+        return [
+            replace_idle(started, self._mapped[x]) if x in self._mapped else Tensor(x)
+            for x in captured
+        ]

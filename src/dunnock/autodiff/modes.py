@@ -6,16 +6,16 @@ Two ops hold a graph, and have their rules here: `Scan`, the recurrence along ra
 
 from __future__ import annotations
 
-import math
 import operator
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
 from dunnock.autodiff.accumulation import Accumulator
+from dunnock.autodiff.batching import replace_idle
 from dunnock.graph.node import Node, between, made_for
 from dunnock.graph.rewrite import inline
 from dunnock.ops import leaves, reductions
-from dunnock.ops.arithmetic import stop_gradient, where
+from dunnock.ops.arithmetic import where
 from dunnock.ops.custom_gradient import CustomGradient
 from dunnock.ops.elementwise import mark
 from dunnock.ops.loop import Iterate, iterate
@@ -224,13 +224,13 @@ def _loop_cotangents(
     scanned, summed = ([n for n in each if node.inputs[n] in active] for each in (scanned, summed))
     stacked = {n: x for n, x in enumerate(received) if n >= loop.carries and x is not None}
     stored = [*loop.history(node), *xs]
-    if loop.stops:
-        captured = [_or_deputy(carries[0], x) if x.rows else x for x in captured]
+    if loop.stops:  # Rows may be members. `vmap` has dealt with members on a fixed axis.
+        captured = [replace_idle(carries[0], x) if x.rows else x for x in captured]
 
     def step(before: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         states = slices[: len(stored)]
         if loop.stops:
-            states[1:] = (_or_deputy(carries[0], x) for x in states[1:])
+            states[1:] = (replace_idle(carries[0], x) for x in states[1:])
         inputs, outputs = _pass(loop, [*states, *captured])
         known = dict(
             zip([*carried, *stacked], before[: len(carried)] + slices[len(stored) :], strict=True)
@@ -247,22 +247,7 @@ def _loop_cotangents(
         step, initial, [*stored, *stacked.values()], length=loop.length, reverse=not loop.reverse
     )
     found = dict(zip(carried + summed + scanned, final + ys, strict=True))
-    if loop.stops:  # If it never started, its passes were on a state that it wasn't meant for.
+    if loop.stops:  # If no member started, the passes ran on invalid values, and may give NaN.
         started = reductions.any(carries[0])
         found |= {n: where(started, found[n], 0) for n in summed}
     return [found.get(position) for position in range(len(operands))]
-
-
-def _or_deputy(started: Tensor, x: Tensor) -> Tensor:
-    """Each member's `x` if its while_loop has `started`, and otherwise that of one which has.
-
-    A member that never starts still takes every pass. Its cotangent there is 0, but a NaN from its
-    own state would reach the gradient of a weight that the members share.
-    """
-    if not started.ndim or x.shape[: started.ndim] != started.shape:
-        return x
-    inner = leaves.iota(size := math.prod(started.shape[1:])).reshape(started.shape[1:])
-    numbers = leaves.Iota(started.shape[0])()[(..., *[None] * inner.ndim)] * size + inner
-    chosen, items = numbers == where(started, numbers, -1).max(), [None] * (x.ndim - started.ndim)
-    deputy = where(chosen[(..., *items)], stop_gradient(x), 0).sum(tuple(range(started.ndim)))
-    return where(started[(..., *items)], x, deputy.astype(x.dtype))
