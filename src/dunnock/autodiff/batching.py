@@ -30,7 +30,7 @@ from dunnock.ops.primitive import Stacked
 from dunnock.ops.products import Contract
 from dunnock.ops.quantization import Dequantize, Quantize
 from dunnock.ops.reductions import Reduce
-from dunnock.ops.scan import Result, Scan, body_of
+from dunnock.ops.scan import Result, Scan, body_of, results_of
 from dunnock.ops.tensor import Tensor
 
 
@@ -168,10 +168,8 @@ class _Batcher:
                     for x in backward.inputs
                 }
                 pulled = batched([*map(Tensor, backward.outputs)], members, self._extent)
-                inputs, outputs = (
-                    tuple(x.node for x in each) for each in (members.values(), pulled)
-                )
-                return on_every(CustomGradient(Graph(inputs, outputs)))
+                inputs = tuple(x.node for x in members.values())
+                return on_every(CustomGradient(Graph(inputs, tuple(y.node for y in pulled))))
         raise ShapeError(f"vmap can't map the op {op.name!r}.")
 
     def _broadcast(self, node: Node, x: Node) -> Tensor:
@@ -194,17 +192,14 @@ class _Batcher:
 
     def _indexed(self, node: Node, op: Take | Scatter) -> Tensor:
         x, ids = node.inputs
-        takes, table = isinstance(op, Take), x if isinstance(op, Take) else node
-        if takes and not op.axis and x not in self._mapped:
+        if isinstance(op, Take) and not op.axis and x not in self._mapped:
             return Take(0)(Tensor(x), self.every(ids))
         if op.axis or not ids.rows:
-            shared = (
-                Take(op.axis + 1)
-                if isinstance(op, Take)
-                else type(op)(op.axis + 1, self._shape(node))
-            )
-            return shared(self.every(x), self.every(ids))
+            if isinstance(op, Take):
+                return Take(op.axis + 1)(self.every(x), self.every(ids))
+            return type(op)(op.axis + 1, self._shape(node))(self.every(x), self.every(ids))
         # The ids have rows before their members, so the members' tables go end to end.
+        table = x if isinstance(op, Take) else node
         count, own = table.shape[0], self.every(ids)
         offsets = leaves.iota(self._extent).reshape(-1, *[1] * (own.ndim - 2)) * count
         places = where((own >= 0) & (own < count), own + offsets, -1)
@@ -270,7 +265,7 @@ class _Batcher:
         body, captured = body_of(carries, dict.fromkeys(carries + between(carries, nexts)), nexts)
         initials = (self.every(x).node for x in node.inputs[: op.carries])
         loop = Node(Scan(op.layout, op.reverse, body), *initials, *captured)
-        return [Tensor(Node(Result(index), loop)) for index in range(2 * op.carries)]
+        return [*map(Tensor, results_of(loop))]
 
     def _loop(self, node: Node, op: Iterate) -> list[Tensor]:
         carries, xs, captured = op.split(node.inputs)

@@ -12,7 +12,7 @@ from collections.abc import Container, Sequence
 
 from dunnock.autodiff.accumulation import Accumulator
 from dunnock.autodiff.batching import replace_idle
-from dunnock.graph.node import Node, between, made_for
+from dunnock.graph.node import Graph, Node, between, made_for
 from dunnock.graph.rewrite import inline
 from dunnock.ops import leaves, reductions
 from dunnock.ops.arithmetic import where
@@ -20,7 +20,7 @@ from dunnock.ops.custom_gradient import CustomGradient
 from dunnock.ops.elementwise import mark
 from dunnock.ops.loop import Iterate, iterate
 from dunnock.ops.primitive import Derivative, Primitive, or_zeros, total
-from dunnock.ops.scan import Result, Scan, close_loop, final_state
+from dunnock.ops.scan import Result, Scan, close_loop, final_state, results_of
 from dunnock.ops.shapes import Slice
 from dunnock.ops.tensor import Tensor
 
@@ -35,17 +35,17 @@ def forward(
 ) -> list[Derivative]:
     """How `outputs` move as `inputs` move along `tangents`."""
     known = {x.node: t for x, t in zip(inputs, tangents, strict=True) if t is not None}
-    scans: dict[Node, list[Derivative]] = {}
+    of_results: dict[Node, list[Derivative]] = {}  # For each scan and loop.
     for node in between(known, (output.node for output in outputs)):
         given = [known.get(operand) for operand in node.inputs]
         tangent = None
         with made_for(_derived(node, "tangent")):
             if isinstance(node.op, Result):
-                tangent = scans[node.inputs[0]][node.op.index]
+                tangent = of_results[node.inputs[0]][node.op.index]
             elif isinstance(node.op, Scan):
-                scans[node] = _scan_tangents(node, node.op, given)
+                of_results[node] = _scan_tangents(node, node.op, given)
             elif isinstance(node.op, Iterate):
-                scans[node] = _loop_tangents(node, node.op, given)
+                of_results[node] = _loop_tangents(node, node.op, given)
             elif isinstance(node.op, CustomGradient):
                 tangent = _custom_tangent(node, node.op, given)
             elif Tensor(node).is_float and any(each is not None for each in given):
@@ -113,16 +113,23 @@ def _operands(node: Node) -> list[Tensor]:
     return [Tensor(operand) for operand in node.inputs]
 
 
+def _inlined(
+    body: Graph, given: Sequence[Tensor], origin: str = ""
+) -> tuple[list[Tensor], list[Tensor]]:
+    """A body applied to `given`: inputs to differentiate by, and its outputs."""
+    inputs = [*map(independent, given)]
+    with made_for(origin):
+        return inputs, [*map(Tensor, inline(body, [x.node for x in inputs]))]
+
+
 def _replay(node: Node, scan: Scan) -> tuple[list[Tensor], list[Tensor]]:
     """The body's inputs and outputs at every step at once, computed from the scan's history.
 
     This is where a derivative gets the values inside the step. The compiler sees that the loop
     has already computed them, and keeps them instead.
     """
-    history = [Tensor(Node(Result(index), node)) for index in range(scan.carries)]
-    inputs = [independent(x) for x in history + _operands(node)[scan.carries :]]
-    with made_for(node.origin):
-        return inputs, list(map(Tensor, inline(scan.body, [x.node for x in inputs])))
+    history = map(Tensor, results_of(node)[: scan.carries])
+    return _inlined(scan.body, [*history, *_operands(node)[scan.carries :]], node.origin)
 
 
 def _float_carries(inputs: Sequence[Tensor], scan: Scan) -> dict[int, Tensor]:
@@ -180,12 +187,6 @@ def _custom_tangent(node: Node, op: CustomGradient, given: Sequence[Derivative])
     return total([given[0], *reverse(pulled, [cotangent], given[1 : 1 + len(pulled)])])
 
 
-def _pass(loop: Iterate, given: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """The body's inputs and outputs, for one pass from `given`."""
-    inputs = [*map(independent, given)]
-    return inputs, [*map(Tensor, inline(loop.body, [x.node for x in inputs]))]
-
-
 def _loop_tangents(node: Node, loop: Iterate, given: Sequence[Derivative]) -> list[Derivative]:
     """The same loop again, with a tangent beside each float."""
     carries, xs, captured = loop.split(_operands(node))
@@ -197,7 +198,8 @@ def _loop_tangents(node: Node, loop: Iterate, given: Sequence[Derivative]) -> li
     ]
 
     def step(before: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        inputs, outputs = _pass(loop, [*before[: len(carries)], *slices[: len(xs)], *captured])
+        values = [*before[: len(carries)], *slices[: len(xs)], *captured]
+        inputs, outputs = _inlined(loop.body, values)
         moving = dict(zip(carried, before[len(carries) :], strict=True))
         moving |= {len(carries) + n: x for n, x in zip(scanned, slices[len(xs) :], strict=True)}
         tangents = [*map(moving.get, range(len(carries) + len(xs))), *of_captured]
@@ -231,10 +233,9 @@ def _loop_cotangents(
         states = slices[: len(stored)]
         if loop.stops:
             states[1:] = (replace_idle(carries[0], x) for x in states[1:])
-        inputs, outputs = _pass(loop, [*states, *captured])
-        known = dict(
-            zip([*carried, *stacked], before[: len(carried)] + slices[len(stored) :], strict=True)
-        )
+        inputs, outputs = _inlined(loop.body, [*states, *captured])
+        cotangents = before[: len(carried)] + slices[len(stored) :]
+        known = dict(zip([*carried, *stacked], cotangents, strict=True))
         wanted = [inputs[n] for n in carried + summed + scanned]
         found = reverse(outputs, wanted, [*map(known.get, range(len(outputs)))])
         pulled = [*map(or_zeros, found, wanted)]

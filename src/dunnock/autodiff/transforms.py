@@ -80,7 +80,8 @@ def jvp(
     result = tree.map(leaves.as_tensor, result)
     outputs = tree.leaves(result)
     moved = forward(outputs, tree.leaves(variables), tree.leaves(directions))
-    return result, tree.refill(result, map(or_zeros, moved, outputs)), *[aux] * has_aux
+    tangent = tree.refill(result, map(or_zeros, moved, outputs))
+    return (result, tangent, aux) if has_aux else (result, tangent)
 
 
 def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -89,14 +90,12 @@ def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, 
     result, inputs = tree.map(leaves.as_tensor, result), tree.leaves(variables)
 
     def pullback(cotangent: Any) -> Any:
-        pairs = zip(
-            tree.leaves(result), tree.leaves(tree.map(_like, result, cotangent)), strict=True
-        )
-        given = [each if y.is_float else None for y, each in pairs]
-        found = reverse(tree.leaves(result), inputs, given)
+        outputs, cotangents = tree.leaves(result), tree.leaves(tree.map(_like, result, cotangent))
+        given = [each if y.is_float else None for y, each in zip(outputs, cotangents, strict=True)]
+        found = reverse(outputs, inputs, given)
         return tree.refill(variables, map(or_zeros, found, inputs))
 
-    return result, pullback, *[aux] * has_aux
+    return (result, pullback, aux) if has_aux else (result, pullback)
 
 
 def jacobian(function: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:

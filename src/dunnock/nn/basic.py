@@ -78,7 +78,7 @@ class Frozen(Wrapper):
     """
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        with scope.current().freezing():
+        with scope.overriding(frozen=True):
             return self.layer(*inputs, **options)
 
 

@@ -46,6 +46,10 @@ def diagonal_numbers(x: Tensor) -> Tensor:
     return leaves.iota(x.shape[-1])[None] - leaves.iota(x.shape[-2])[:, None]
 
 
+def on_diagonal(x: Tensor) -> Tensor:
+    return diagonal_numbers(x) == 0
+
+
 def tril(x: Operand, k: int = 0) -> Tensor:
     """As `np.tril`."""
     x = leaves.as_tensor(x)

@@ -128,7 +128,7 @@ class WeightedSums(PairOp, Linear):
 
     @property
     def sides(self) -> tuple[Steps | int, Steps | int]:
-        """That of the vectors, and that of the result."""
+        """The side (queries or keys) whose rows the vectors have, and that of the result."""
         queries, keys = self.pairs.queries, self.pairs.keys
         return (queries, keys) if self.for_keys else (keys, queries)
 

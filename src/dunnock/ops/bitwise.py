@@ -23,9 +23,9 @@ def _whole(*operands: Operand) -> list[Tensor]:
     small = all(
         isinstance(each, Tensor) or (type(each) is int and 0 <= each < 256) for each in operands
     )
-    return (
-        [each.astype("uint8") for each in tensors] if set(typed) == {"uint8"} and small else tensors
-    )
+    if small and set(typed) == {"uint8"}:
+        return [each.astype("uint8") for each in tensors]
+    return tensors
 
 
 def _powers(dtype: str) -> Tensor:

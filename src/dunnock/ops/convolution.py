@@ -28,7 +28,8 @@ class Window:
     """A window over the axes just before the channels, with an entry in each field for each axis.
 
     If `time` is the number of one of these, that one slides along the steps of sequences instead.
-    A `delay` has a number for each sequence: so much of its margin after goes before it instead.
+    A `delay` has a number for each sequence: that many steps of its trailing padding move to
+    the front.
     """
 
     sizes: Sequence[int]

@@ -102,9 +102,8 @@ def _logarithm(x: Tensor, base: int) -> Tensor:
         [float(f"1e{n}") if base == 10 else 2.0**n for n in range(-most, most + 1)], x.dtype
     )
     whole = arithmetic.clip(arithmetic.rint(log(x) / math.log(base)).astype("int32"), -most, most)
-    return whole.astype(x.dtype) + log(
-        x / Take(0)(powers, (whole + most).astype("int32"))
-    ) / math.log(base)
+    nearest = Take(0)(powers, (whole + most).astype("int32"))
+    return whole.astype(x.dtype) + log(x / nearest) / math.log(base)
 
 
 def log2(x: Operand) -> Tensor:

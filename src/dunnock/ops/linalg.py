@@ -104,7 +104,7 @@ def solve_triangular(
     a, b = arithmetic.promote(a, b, accepts=FLOATS)
     a = _square(a)
     if unit_diagonal:
-        a = where(arranging.diagonal_numbers(a) == 0, 1, a)
+        a = where(arranging.on_diagonal(a), 1, a)
     a = matrices.invertible_triangle(a, "The triangular matrix is singular: its diagonal has a 0")
     if trans not in (0, "N"):
         a, lower = a.mT, not lower

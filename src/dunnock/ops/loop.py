@@ -16,17 +16,11 @@ from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
 from dunnock.graph.node import Graph, Node, between
-from dunnock.graph.types import (
-    Array,
-    ShapeError,
-    Type,
-    positive,
-    require,
-)
+from dunnock.graph.types import Array, ShapeError, Type, positive, require
 from dunnock.graph.verify import fixed_samples
 from dunnock.ops import arithmetic, control, leaves, random, shapes, widening
 from dunnock.ops.primitive import Primitive
-from dunnock.ops.scan import Result, body_of
+from dunnock.ops.scan import Result, body_of, results_of
 from dunnock.ops.tensor import Tensor
 
 Step = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
@@ -136,10 +130,10 @@ def iterate(
         leaves.placeholder(x.type.with_shape(shapes.replaced(x.shape, pass_axis(x)))) for x in xs
     ]
     after, ys = step(before, slices)
-    history = [] if options["length"] is None else before  # It is dropped later, if it isn't used.
-    given, results = (
-        [x.node for x in each] for each in ([*before, *slices], [*after, *ys, *history])
-    )
+    # The reverse derivative reads the carries of every pass. Lowering drops them if nothing does.
+    history = [] if options["length"] is None else before
+    given = [x.node for x in (*before, *slices)]
+    results = [y.node for y in (*after, *ys, *history)]
     inside = dict.fromkeys([*given, *between(given, results)])
     # A broadcast is cheaper to repeat inside than to store outside, and a scalar can be folded.
     for kind in (shapes.Broadcast, leaves.Constant):
@@ -148,7 +142,7 @@ def iterate(
     body, captured = body_of(given, inside, results)
     op = Iterate(body, len(carries), len(xs), **options)
     node = Node(op, *(x.node for x in [*carries, *xs]), *captured)
-    found = [Tensor(Node(Result(index), node)) for index in range(len(carries) + len(ys))]
+    found = [*map(Tensor, results_of(node)[: len(carries) + len(ys)])]
     return found[: len(carries)], found[len(carries) :]
 
 
@@ -168,24 +162,25 @@ def loop(
         raise ShapeError(
             f"loop needs one length, but got length={length} and xs of shapes {shown}."
         )
-    nesting: list[Any] = []
+    ys_like: Any = None  # One pass's output, which shows how the ys are nested.
 
     def flat(carries: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        nonlocal ys_like
         with random.varying_with(slices[0]):
             returned = step(tree.refill(carry, carries), tree.refill(xs, slices[1:]))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise ShapeError(f"loop: the step must return (next carry, output), not {returned!r}.")
-        nesting.append(tree.map(leaves.as_tensor, returned[1]))
+        ys_like = tree.map(leaves.as_tensor, returned[1])
         before = tree.refill(carry, carries)  # Anew, since the step may have changed a dict.
-        return _next_carries(before, returned[0], "loop"), tree.leaves(nesting[0])
+        return _next_carries(before, returned[0], "loop"), tree.leaves(ys_like)
 
     scanned = [leaves.Iota(int(count))(), *tree.leaves(xs)]
     if not count:  # The step is traced only for the types of its outputs.
         flat(tree.leaves(carry), [leaves.zeros(x.shape[1:], x.dtype) for x in scanned])
-        return carry, tree.map(lambda y: leaves.zeros((0, *y.shape), y.dtype), nesting[0])
+        return carry, tree.map(lambda y: leaves.zeros((0, *y.shape), y.dtype), ys_like)
     final, ys = iterate(flat, tree.leaves(carry), scanned, length=int(count), reverse=bool(reverse))
     ys = [shapes.moveaxis(y, pass_axis(y), 0) for y in ys]
-    return tree.refill(carry, final), tree.refill(nesting[0], ys)
+    return tree.refill(carry, final), tree.refill(ys_like, ys)
 
 
 def while_loop(

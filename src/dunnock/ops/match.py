@@ -54,12 +54,11 @@ def operands_of(node: Node, function: Callable[..., Tensor], *types: Type) -> li
             first = found.setdefault(pattern, actual)
             if not same_value(first, actual) or pattern.type != actual.type:
                 return None
-        elif _as_saved(pattern.op) != _as_saved(actual.op) or len(pattern.inputs) != len(
-            actual.inputs
-        ):
+            continue
+        same_op = _as_saved(pattern.op) == _as_saved(actual.op)
+        if not same_op or len(pattern.inputs) != len(actual.inputs):
             return None
-        else:
-            pairs += zip(pattern.inputs, actual.inputs, strict=True)
+        pairs += zip(pattern.inputs, actual.inputs, strict=True)
     return [found[hole] for hole in holes]
 
 

@@ -16,9 +16,9 @@ import numpy as np
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import FLOATS, Array, Type, require
-from dunnock.ops import arranging, control, leaves, shapes
+from dunnock.ops import control, leaves, shapes
 from dunnock.ops.arithmetic import where
-from dunnock.ops.arranging import tril, triu
+from dunnock.ops.arranging import on_diagonal, tril, triu
 from dunnock.ops.primitive import Derivative, Stacked, total
 from dunnock.ops.tensor import Tensor
 
@@ -61,13 +61,9 @@ def _or_nan(function: Callable[..., Array], shape: Sequence[int], *stacks: Array
         return np.stack([_or_nan(function, shape[1:], *each) for each in zip(*stacks, strict=True)])
 
 
-def _on_diagonal(a: Tensor) -> Tensor:
-    return arranging.diagonal_numbers(a) == 0
-
-
 def positive_definite(factor: Tensor) -> Tensor:
     """A Cholesky factor, checked."""
-    valid = (factor > 0) | ~_on_diagonal(factor)
+    valid = (factor > 0) | ~on_diagonal(factor)
     return control.check(factor, valid, "cholesky: the matrix isn't positive definite")
 
 
@@ -77,11 +73,11 @@ def invertible(a: Tensor) -> Tensor:
 
 
 def invertible_triangle(a: Tensor, message: str) -> Tensor:
-    return control.check(a, (a != 0) | ~_on_diagonal(a), message)
+    return control.check(a, (a != 0) | ~on_diagonal(a), message)
 
 
 def inverse(a: Tensor, *, transposed: bool = False) -> Tensor:
-    identity = shapes.broadcast_to(_on_diagonal(a).astype(a.dtype), a.shape)
+    identity = shapes.broadcast_to(on_diagonal(a).astype(a.dtype), a.shape)
     return Solve(transposed)(invertible(a), identity)
 
 
@@ -108,7 +104,7 @@ class Cholesky(MatrixOp):
 
 
 def _lower_half(x: Tensor) -> Tensor:
-    return where(_on_diagonal(x), 0.5 * x, tril(x))
+    return where(on_diagonal(x), 0.5 * x, tril(x))
 
 
 class Solver(MatrixOp):
@@ -322,7 +318,7 @@ class EigenPart(MatrixOp):
     def _over_gaps(self, x: Tensor, operands: Operands) -> Tensor:
         values = replace(self, vectors=False)(*operands)
         gaps = values - values.mT
-        valid = (gaps != 0) | (x == 0) | _on_diagonal(x)
+        valid = (gaps != 0) | (x == 0) | on_diagonal(x)
         message = "eigh: the eigenvectors of a repeated eigenvalue have no derivative"
         return where(gaps == 0, 0, control.check(x, valid, message) / where(gaps == 0, 1, gaps))
 

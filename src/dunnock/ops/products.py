@@ -100,9 +100,9 @@ class RoundedContract(Contract):
 
 def allow_bfloat16(node: Node) -> Node | None:
     """A rule for `rewrite`."""
-    return (
-        Node(RoundedContract(**vars(node.op)), *node.inputs) if type(node.op) is Contract else None
-    )
+    if type(node.op) is not Contract:
+        return None
+    return Node(RoundedContract(**vars(node.op)), *node.inputs)
 
 
 def einsum(equation: str, *operands: Operand) -> Tensor:
@@ -190,7 +190,7 @@ def matmul(a: Operand, b: Operand) -> Tensor:
         leading = shapes.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (shapes.broadcast_to(x, leading + x.shape[-2:]) for x in (a, b))
     stacked_a, stacked_b = (string.ascii_uppercase[: max(x.ndim - 2, 0)] for x in (a, b))
-    row, column = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    row, column = "m" if a.ndim > 1 else "", "n" if b.ndim > 1 else ""
     stacked = stacked_a or stacked_b
     return einsum(f"{stacked_a}{row}k,{stacked_b}k{column}->{stacked}{row}{column}", a, b)
 

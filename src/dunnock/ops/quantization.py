@@ -6,15 +6,14 @@ Before it runs, `compiler/low_precision/integers.py` turns those into the other 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dunnock.graph.batch import Batch
-from dunnock.graph.node import Graph, Node
-from dunnock.graph.rewrite import inner_graphs
+from dunnock.graph.node import Graph
+from dunnock.graph.rewrite import nested_nodes
 from dunnock.graph.types import FLOATS, Array, Type, require
 from dunnock.ops import leaves
 from dunnock.ops.elementwise import Pointwise
@@ -140,10 +139,9 @@ def grid_for(low: float, high: float) -> tuple[float, int]:
     """The scale and the zero point whose levels span a range. Zero is always exactly a level."""
     low, high = min(low, 0.0), max(high, 0.0)
     scale = (high - low) / HIGHEST_LEVEL
-    # Generated code takes a denormal number for zero, which can't be divided by.
-    return (
-        (scale, round(-low / scale)) if scale > np.finfo("float32").tiny else (1 / HIGHEST_LEVEL, 0)
-    )
+    if scale > np.finfo("float32").tiny:
+        return scale, round(-low / scale)
+    return 1 / HIGHEST_LEVEL, 0  # Generated code flushes a denormal scale to zero.
 
 
 def are_small(levels: Array) -> bool:
@@ -153,11 +151,4 @@ def are_small(levels: Array) -> bool:
 
 
 def is_quantized(graph: Graph) -> bool:
-    return any(isinstance(node.op, Quantize | Dequantize) for node in _all_nodes(graph))
-
-
-def _all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for body in inner_graphs(node.op).values():
-            yield from _all_nodes(body)
+    return any(isinstance(node.op, Quantize | Dequantize) for node in nested_nodes(graph.nodes))

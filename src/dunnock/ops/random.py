@@ -6,12 +6,11 @@ position in the row. So it doesn't depend on threads, on the back end, or on the
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import math
 import numbers
 import os
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from dunnock.graph.types import Rows, Shape, Steps, require
@@ -48,7 +47,7 @@ def mix(key: Operand, number: Operand) -> Tensor:
 
 
 def site_key() -> Tensor:
-    """A key that no other place in the function being traced has, nor another member there."""
+    """A key for this call site alone and, in an ensemble, for this member alone."""
     member = scope.current().member
     return mix(_next_site(), Tensor(member)) if member else _next_site()
 
@@ -64,28 +63,16 @@ def _key() -> Tensor:
     return Tensor(inner) if inner else control.Key()()
 
 
-@contextlib.contextmanager
-def varying_with(number: Tensor) -> Iterator[None]:
+def varying_with(number: Tensor) -> AbstractContextManager[None]:
     """Make the draws in here differ with `number`: a loop's pass, or a member of a `vmap`."""
-    active = scope.current()
-    # Sites are numbered from 1, so this stream is none of theirs.
-    outer, active.key = active.key, mix(mix(_key(), 0), number).node
-    try:
-        yield
-    finally:
-        active.key = outer
+    # Sites are numbered from 1, so stream 0 is free for this.
+    return scope.overriding(key=mix(mix(_key(), 0), number).node)
 
 
-@contextlib.contextmanager
-def for_member(number: Tensor, count: int) -> Iterator[None]:
+def for_member(number: Tensor, count: int) -> AbstractContextManager[None]:
     """Make each draw in here one of `count` parts of a wider row, which has one key for all."""
-    active = scope.current()
-    outer = active.member
-    active.member = (Tensor(outer) * count + number if outer else number).node
-    try:
-        yield
-    finally:
-        active.member = outer
+    outer = scope.current().member
+    return scope.overriding(member=(Tensor(outer) * count + number if outer else number).node)
 
 
 def bits(shape: Shape) -> Tensor:

@@ -196,9 +196,8 @@ def close_loop(
     carries, roots = [state.node for state in states], [state.node for state in nexts]
     inside = dict.fromkeys([*carries, *between(carries, roots)])
     uniform = (x for node in inside for x in node.inputs if isinstance(x.op, shapes.Broadcast))
-    inside |= {
-        x: None for x in uniform if isinstance(x.rows, Pairs)
-    }  # Capture the scalar, not its pairs.
+    # A tensor of pairs is never stored, so the body captures the scalar that one is broadcast from.
+    inside |= {x: None for x in uniform if isinstance(x.rows, Pairs)}
     body, captured = body_of(carries, inside, roots)
     op = Scan(sequences.layout_of(states[0]), reverse, body)
     loop = Node(op, *(initial.node for initial in initials), *captured)
@@ -231,7 +230,7 @@ def scan(
     before = tree.map(
         lambda s: leaves.placeholder(s.type.with_shape((layout, *s.shape[1:]))), initial
     )
-    with scope.current().in_step(layout):
+    with scope.overriding(stepping=layout):
         returned = step(before, xs)
     if not isinstance(returned, tuple) or len(returned) != 2:
         raise ShapeError(f"scan: the step must return (next state, output), not {returned!r}.")
@@ -242,7 +241,7 @@ def scan(
 
     wanted = (after, tree.map(leaves.as_tensor, ys))
     if states := tree.leaves(before):
-        after, _ = wanted = _without_loops(states, wanted)
+        after, _ = wanted = _with_loops_unrolled(states, wanted)
         flat = close_loop(
             states, tree.leaves(initial), tree.leaves(after), tree.leaves(wanted), reverse=reverse
         )
@@ -250,7 +249,7 @@ def scan(
     return tree.map(lambda a, i: final_state(a, i, reverse=reverse), after, initial), ys
 
 
-def _without_loops(states: Sequence[Tensor], results: tuple[Any, Any]) -> Any:
+def _with_loops_unrolled(states: Sequence[Tensor], results: tuple[Any, Any]) -> Any:
     """A step's `(next state, output)`. Its kernel can't hold a loop, so one is unrolled."""
     from dunnock.ops.loop_rewrites import unrolling  # Loops are built on this file.
 
@@ -288,7 +287,7 @@ def _for_each_sample(state: Any, layout: Steps, shared: bool) -> Tensor:
 def _same_type(before: Tensor, after: Any) -> Tensor:
     after = leaves.as_tensor(after, before.dtype)
     after = widening.narrowed(after) if before.dtype == "int32" else after
-    with scope.current().in_step(sequences.layout_of(before)):
+    with scope.overriding(stepping=sequences.layout_of(before)):
         after = shapes.with_leading(after, shapes.common_extent([*after.shape[:1], before.rows]))
     if after.type != before.type:
         raise ShapeError(

@@ -29,22 +29,6 @@ class Scope:
     # For each scan: the nodes that were traced in its step, and their sequences outside it.
     closed_loops: list[dict[Node, Node]] = field(default_factory=list)
 
-    @contextlib.contextmanager
-    def freezing(self) -> Iterator[None]:
-        before, self.frozen = self.frozen, True
-        try:
-            yield
-        finally:
-            self.frozen = before
-
-    @contextlib.contextmanager
-    def in_step(self, layout: Steps) -> Iterator[None]:
-        before, self.stepping = self.stepping, layout
-        try:
-            yield
-        finally:
-            self.stepping = before
-
     def capacity(self, layout: Steps) -> int:
         """A fixed width that holds any of these sequences. Longer ones cause a new trace."""
         if self.batch is None:
@@ -105,3 +89,15 @@ def entered(scope: Scope) -> Iterator[Scope]:
         yield scope
     finally:
         _active.reset(token)
+
+
+@contextlib.contextmanager
+def overriding(**fields: Any) -> Iterator[None]:
+    """Give some fields of the current scope other values, within this block."""
+    active = vars(current())
+    before = {name: active[name] for name in fields}
+    active.update(fields)
+    try:
+        yield
+    finally:
+        active.update(before)

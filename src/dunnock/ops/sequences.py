@@ -307,13 +307,18 @@ def max_steps(x: Tensor) -> Tensor:
     return arithmetic.where(per_row(lengths(x) > 0, x), peak, 0)
 
 
+def _times_in(layout: Steps, given: Operand) -> tuple[Tensor, Rows]:
+    """A caller's positions in sequences, and their rows."""
+    times = shapes.with_leading(elementwise.unwidened(leaves.as_tensor(given)), layout.samples)
+    if times.rows is None:
+        raise ShapeError(f"The times need a row for each sample or step, not shape {times.shape}.")
+    return times, times.rows
+
+
 def take_steps(x: Tensor, times: Tensor) -> Tensor:
     """For each row of `times`, those steps of the same sample's sequence; zeros past its ends."""
     layout = layout_of(x, "take_steps")
-    times = shapes.with_leading(leaves.as_tensor(times), layout.samples)
-    if times.rows is None:
-        raise ShapeError(f"The times need a row for each sample or step, not shape {times.shape}.")
-    rows, times = times.rows, elementwise.unwidened(times)
+    times, rows = _times_in(layout, times)
     if times.dtype == "int64":  # Don't let a distant time wrap into range.
         times = arithmetic.clip(times, -1, MAXIMUM_LENGTH)
     return TakeSteps(layout, rows)(x, times.astype("int32"))
@@ -328,33 +333,28 @@ def put_steps(values: Operand, times: Tensor, like: Tensor, *, combine: str = "a
     require(combine in ("add", "mean", "max"), f"combine is add, mean or max; not {combine!r}.")
     layout = layout_of(like, "put_steps")
     [values] = arithmetic.promote(values, accepts=FLOATS if combine == "mean" else NUMBERS)
-    times = shapes.with_leading(elementwise.unwidened(leaves.as_tensor(times)), layout.samples)
-    if times.rows is None:
-        raise ShapeError(f"The times need a row for each sample or step, not shape {times.shape}.")
+    times, rows = _times_in(layout, times)
     if values.ndim:
-        values = shapes.with_leading(values, shapes.common_extent([values.shape[0], times.rows]))
+        values = shapes.with_leading(values, shapes.common_extent([values.shape[0], rows]))
     else:
         values = shapes.broadcast_to(values, times.shape)
     require(
         values.shape[: times.ndim] == times.shape,
         f"Times of shape {times.shape} aren't for the leading axes of values of {values.shape}.",
     )
-    ends = spread(lengths(like), times) if isinstance(times.rows, Steps) else lengths(like)
+    ends = spread(lengths(like), times) if isinstance(rows, Steps) else lengths(like)
     valid = (times >= 0) & (times < per_row(ends, times))
     if times.is_float:
         valid &= times == arithmetic.floor(times)
     message = "put_steps: the time {} is not a step of the sequence"
-    add, times = (
-        ScatterSteps(layout, times.rows),
-        control.check(times, valid, message).astype("int32"),
-    )
+    times, add = control.check(times, valid, message).astype("int32"), ScatterSteps(layout, rows)
     if combine == "add":
         return add(values, times)
     counts = add(leaves.ones_like(times), times)
     if combine == "mean":
         total = add(values, times)
         return total / per_row(arithmetic.maximum(counts, 1), total)
-    peak = ScatterMaxSteps(layout, add.rows)(values, times)
+    peak = ScatterMaxSteps(layout, rows)(values, times)
     return arithmetic.where(per_row(counts > 0, peak), peak, 0)
 
 

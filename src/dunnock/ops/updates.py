@@ -28,6 +28,7 @@ class SetRows(Op):
         return table
 
     def evaluate(self, batch: Batch, values: Array, ids: Array, table: Array) -> Array:
+        # Ids that are out of range write to a spare last row.
         spare = np.concatenate([table, np.zeros((1, *table.shape[1:]), table.dtype)], 0)
         spare[np.where((ids >= 0) & (ids < len(table)), ids, len(table))] = values
         return spare[:-1]

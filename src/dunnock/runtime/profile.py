@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import numbers
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
+
+import numpy as np
 
 from dunnock.graph.batch import Batch
 from dunnock.graph.printing import table
@@ -84,4 +85,4 @@ def time_calls(
             executable(batch, *arguments)
             durations.append(time.perf_counter() - before)
             rounds.append(observe())
-    return rounds, statistics.median(durations)
+    return rounds, float(np.median(durations))

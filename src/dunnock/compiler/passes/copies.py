@@ -79,6 +79,7 @@ def _is_repeated(node: Node) -> bool:
 
 
 def _joins_axes(view: Node) -> bool:
+    """Whether it is a reshape that merges axes, as opposed to only splitting them."""
     new, old = ({1, *accumulate(x.type.row_shape, operator.mul)} for x in (view, view.inputs[0]))
     return isinstance(view.op, Reshape) and not old <= new
 

@@ -153,7 +153,7 @@ def _lu(a: Tensor) -> list[Tensor]:
     packed = shapes.concatenate([a, shapes.broadcast_to(numbers, (*a.shape[:-1], 1))], -1)
     packed = Eliminate("lu")(packed)
     factors = packed[..., :-1]
-    unit = where(arranging.diagonal_numbers(a) == 0, 1, factors)
+    unit = where(arranging.on_diagonal(a), 1, factors)
     return [factors, unit, packed[..., -1].astype("int32")]
 
 

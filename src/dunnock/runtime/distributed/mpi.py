@@ -153,7 +153,8 @@ class MpiGroup(ProcessGroup):
         if _Purpose.EXIT in purposes:
             raise RuntimeError(f"Rank {purposes.index(_Purpose.EXIT)} ended before the others.")
         self._in_rendezvous = False
-        self._all_failed = _Purpose.FAIL in purposes or len({*purposes}) + len({*hashes}) > 2
+        out_of_step = len(set(purposes)) > 1 or len(set(hashes)) > 1
+        self._all_failed = _Purpose.FAIL in purposes or out_of_step
         if _Purpose.FAIL in purposes:
             first = purposes.index(_Purpose.FAIL)
             raised = self._comm.bcast(_portable(error) if self.rank == first else None, first)
@@ -161,7 +162,7 @@ class MpiGroup(ProcessGroup):
             self._stopping |= isinstance(raised, KeyboardInterrupt)
             raised.add_note(f"Raised on rank {first} of {self.size}.")
             raise raised
-        if self._all_failed:
+        if out_of_step:
             raise RuntimeError(
                 "The ranks are out of step. Each must make the same calls in the same order, on "
                 "the same network and loss."
