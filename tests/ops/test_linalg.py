@@ -303,3 +303,11 @@ def test_a_masked_sample_needs_no_factor(rng):
         dn.Trainer(model, loss, dn.optim.sgd(0.1)).step(x[kept], target[kept])
         weights.append(model.get_weights())
     assert_close(*weights)
+
+
+def test_work_after_lapack_may_read_only_the_lengths_of_sequences():
+    def scaled(a, xs):
+        return linalg.slogdet(a).logabsdet * dn.lengths(xs)
+
+    xs = dn.Ragged([np.ones(3), np.ones(1)])
+    assert_close(dn.jit(scaled)(2 * np.eye(300), xs), 300 * np.log(2) * np.array([3, 1]))

@@ -17,7 +17,7 @@ from dunnock.compiler.passes.iteration import FEW_PASSES
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.pairs import Pairs
-from dunnock.graph.rewrite import nested_nodes, substitute
+from dunnock.graph.rewrite import nested_nodes, row_types, substitute
 from dunnock.graph.types import Array, Steps, Type
 from dunnock.graph.verify import fixed_samples
 from dunnock.ops import leaves
@@ -144,7 +144,7 @@ def _is_recomputed(node: Node) -> bool:
 
 def _compiled(graph: Graph, compiler: Compiler) -> Stage:
     """A lowered graph's stage. Only inputs can give lengths, so each layout gets an empty one."""
-    rows = (node.rows for node in graph.nodes if isinstance(node.rows, Steps))
+    rows = (x for node in graph.nodes for x in row_types(node) if isinstance(x, Steps))
     layouts = dict.fromkeys(Steps(x.source, x.samples) for x in rows if isinstance(x.source, str))
     markers = [leaves.placeholder(Type("bool", (layout, 0))).node for layout in layouts]
     graph = dataclasses.replace(graph, inputs=(*graph.inputs, *markers))
