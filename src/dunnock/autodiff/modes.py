@@ -6,21 +6,21 @@ Two ops hold a graph, and have their rules here: `Scan`, the recurrence along ra
 
 from __future__ import annotations
 
-import math
 import operator
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
 from dunnock.autodiff.accumulation import Accumulator
-from dunnock.graph.node import Node, between, made_for
+from dunnock.autodiff.batching import replace_idle
+from dunnock.graph.node import Graph, Node, between, made_for
 from dunnock.graph.rewrite import inline
 from dunnock.ops import leaves, reductions
-from dunnock.ops.arithmetic import stop_gradient, where
+from dunnock.ops.arithmetic import where
 from dunnock.ops.custom_gradient import CustomGradient
 from dunnock.ops.elementwise import mark
 from dunnock.ops.loop import Iterate, iterate
 from dunnock.ops.primitive import Derivative, Primitive, or_zeros, total
-from dunnock.ops.scan import Result, Scan, close_loop, final_state
+from dunnock.ops.scan import Result, Scan, close_loop, final_state, results_of
 from dunnock.ops.shapes import Slice
 from dunnock.ops.tensor import Tensor
 
@@ -35,17 +35,17 @@ def forward(
 ) -> list[Derivative]:
     """How `outputs` move as `inputs` move along `tangents`."""
     known = {x.node: t for x, t in zip(inputs, tangents, strict=True) if t is not None}
-    scans: dict[Node, list[Derivative]] = {}
+    of_results: dict[Node, list[Derivative]] = {}  # For each scan and loop.
     for node in between(known, (output.node for output in outputs)):
         given = [known.get(operand) for operand in node.inputs]
         tangent = None
         with made_for(_derived(node, "tangent")):
             if isinstance(node.op, Result):
-                tangent = scans[node.inputs[0]][node.op.index]
+                tangent = of_results[node.inputs[0]][node.op.index]
             elif isinstance(node.op, Scan):
-                scans[node] = _scan_tangents(node, node.op, given)
+                of_results[node] = _scan_tangents(node, node.op, given)
             elif isinstance(node.op, Iterate):
-                scans[node] = _loop_tangents(node, node.op, given)
+                of_results[node] = _loop_tangents(node, node.op, given)
             elif isinstance(node.op, CustomGradient):
                 tangent = _custom_tangent(node, node.op, given)
             elif Tensor(node).is_float and any(each is not None for each in given):
@@ -113,16 +113,23 @@ def _operands(node: Node) -> list[Tensor]:
     return [Tensor(operand) for operand in node.inputs]
 
 
+def _inlined(
+    body: Graph, given: Sequence[Tensor], origin: str = ""
+) -> tuple[list[Tensor], list[Tensor]]:
+    """A body applied to `given`: inputs to differentiate by, and its outputs."""
+    inputs = [*map(independent, given)]
+    with made_for(origin):
+        return inputs, [*map(Tensor, inline(body, [x.node for x in inputs]))]
+
+
 def _replay(node: Node, scan: Scan) -> tuple[list[Tensor], list[Tensor]]:
     """The body's inputs and outputs at every step at once, computed from the scan's history.
 
     This is where a derivative gets the values inside the step. The compiler sees that the loop
     has already computed them, and keeps them instead.
     """
-    history = [Tensor(Node(Result(index), node)) for index in range(scan.carries)]
-    inputs = [independent(x) for x in history + _operands(node)[scan.carries :]]
-    with made_for(node.origin):
-        return inputs, list(map(Tensor, inline(scan.body, [x.node for x in inputs])))
+    history = map(Tensor, results_of(node)[: scan.carries])
+    return _inlined(scan.body, [*history, *_operands(node)[scan.carries :]], node.origin)
 
 
 def _float_carries(inputs: Sequence[Tensor], scan: Scan) -> dict[int, Tensor]:
@@ -180,12 +187,6 @@ def _custom_tangent(node: Node, op: CustomGradient, given: Sequence[Derivative])
     return total([given[0], *reverse(pulled, [cotangent], given[1 : 1 + len(pulled)])])
 
 
-def _pass(loop: Iterate, given: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """The body's inputs and outputs, for one pass from `given`."""
-    inputs = [*map(independent, given)]
-    return inputs, [*map(Tensor, inline(loop.body, [x.node for x in inputs]))]
-
-
 def _loop_tangents(node: Node, loop: Iterate, given: Sequence[Derivative]) -> list[Derivative]:
     """The same loop again, with a tangent beside each float."""
     carries, xs, captured = loop.split(_operands(node))
@@ -197,7 +198,8 @@ def _loop_tangents(node: Node, loop: Iterate, given: Sequence[Derivative]) -> li
     ]
 
     def step(before: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        inputs, outputs = _pass(loop, [*before[: len(carries)], *slices[: len(xs)], *captured])
+        values = [*before[: len(carries)], *slices[: len(xs)], *captured]
+        inputs, outputs = _inlined(loop.body, values)
         moving = dict(zip(carried, before[len(carries) :], strict=True))
         moving |= {len(carries) + n: x for n, x in zip(scanned, slices[len(xs) :], strict=True)}
         tangents = [*map(moving.get, range(len(carries) + len(xs))), *of_captured]
@@ -224,17 +226,16 @@ def _loop_cotangents(
     scanned, summed = ([n for n in each if node.inputs[n] in active] for each in (scanned, summed))
     stacked = {n: x for n, x in enumerate(received) if n >= loop.carries and x is not None}
     stored = [*loop.history(node), *xs]
-    if loop.stops:
-        captured = [_or_deputy(carries[0], x) if x.rows else x for x in captured]
+    if loop.stops:  # Rows may be members. `vmap` has dealt with members on a fixed axis.
+        captured = [replace_idle(carries[0], x) if x.rows else x for x in captured]
 
     def step(before: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         states = slices[: len(stored)]
         if loop.stops:
-            states[1:] = (_or_deputy(carries[0], x) for x in states[1:])
-        inputs, outputs = _pass(loop, [*states, *captured])
-        known = dict(
-            zip([*carried, *stacked], before[: len(carried)] + slices[len(stored) :], strict=True)
-        )
+            states[1:] = (replace_idle(carries[0], x) for x in states[1:])
+        inputs, outputs = _inlined(loop.body, [*states, *captured])
+        cotangents = before[: len(carried)] + slices[len(stored) :]
+        known = dict(zip([*carried, *stacked], cotangents, strict=True))
         wanted = [inputs[n] for n in carried + summed + scanned]
         found = reverse(outputs, wanted, [*map(known.get, range(len(outputs)))])
         pulled = [*map(or_zeros, found, wanted)]
@@ -247,22 +248,7 @@ def _loop_cotangents(
         step, initial, [*stored, *stacked.values()], length=loop.length, reverse=not loop.reverse
     )
     found = dict(zip(carried + summed + scanned, final + ys, strict=True))
-    if loop.stops:  # If it never started, its passes were on a state that it wasn't meant for.
+    if loop.stops:  # If no member started, the passes ran on invalid values, and may give NaN.
         started = reductions.any(carries[0])
         found |= {n: where(started, found[n], 0) for n in summed}
     return [found.get(position) for position in range(len(operands))]
-
-
-def _or_deputy(started: Tensor, x: Tensor) -> Tensor:
-    """Each member's `x` if its while_loop has `started`, and otherwise that of one which has.
-
-    A member that never starts still takes every pass. Its cotangent there is 0, but a NaN from its
-    own state would reach the gradient of a weight that the members share.
-    """
-    if not started.ndim or x.shape[: started.ndim] != started.shape:
-        return x
-    inner = leaves.iota(size := math.prod(started.shape[1:])).reshape(started.shape[1:])
-    numbers = leaves.Iota(started.shape[0])()[(..., *[None] * inner.ndim)] * size + inner
-    chosen, items = numbers == where(started, numbers, -1).max(), [None] * (x.ndim - started.ndim)
-    deputy = where(chosen[(..., *items)], stop_gradient(x), 0).sum(tuple(range(started.ndim)))
-    return where(started[(..., *items)], x, deputy.astype(x.dtype))
