@@ -66,6 +66,7 @@ NETS = {
         lambda: nn.Sequential(nn.Reverse(nn.Conv1d(3, 2, padding="causal")), nn.MaxOverTime()),
         STEPS,
     ),
+    "whole maximum": (lambda: lambda x: dn.max_steps((x < 0) * -3 - 1).astype(x.dtype), STEPS),
     "ids": (
         lambda: nn.Sequential(nn.Embedding(5, 3), nn.MeanOverTime()),
         dn.Input((), dtype="int32", sequence=True),

@@ -133,6 +133,33 @@ def test_sizes_that_an_open_program_would_get_wrong(draw):
         run(x=draw(2, 4), i=np.array([4, 0]))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y, i = TopK<axis = 1>(m, ones)",
+        "y = Hardmax<axis = 1>(m)",
+        "y = LRN<size = 3, alpha = 1.0>(m)",
+        'j = Cast<to = 7>(m) i = Sign(j) y = ScatterElements<axis = 1, reduction = "add">(m, i, m)',
+        "t = Transpose<perm = [0, 2, 1, 3]>(m) y = MaxPool<kernel_shape = [2, 1]>(t)",
+    ],
+)
+def test_an_op_works_along_all_of_an_axis_that_holds_the_batch(body, draw):
+    run = checked(file_of("float[N, 4] x", f"m = Reshape(x, s) {body}", s=[1, -1, 2, 1]))
+    for batch in (2, 3, 5):
+        run(x=draw(batch, 4))
+
+
+@pytest.mark.parametrize(
+    "between", ["h = Mul(two, p) e = Softmax(h)", "h = Cast<to = 9>(p) e = Cast<to = 1>(h)"]
+)
+def test_work_on_attention_weights_is_not_lost(between, draw):
+    weights = "k = Transpose<perm = [0, 2, 1]>(x) s = MatMul(x, k) p = Softmax(s)"
+    body = f"{weights} {between} y = MatMul(e, x)"
+    run = checked(file_of("float[1, T, 3] x", body, two=np.float32(2)))
+    for length in (4, 6):
+        run(x=draw(1, length, 3))
+
+
 SELECTING = {
     "NonZero": "p = Greater(x, half) i = NonZero(p) t = Transpose(i) g = GatherND(x, t) y = Erf(g)",
     "Compress": """m = ReduceMax<keepdims = 0>(x, ones) p = Greater(m, half)
@@ -196,6 +223,14 @@ def test_only_what_the_data_chooses_runs(draw):
     search = checked(file_of("float[3, 20] x, int64 i", SEARCH, "yz", **stored))
     for index in (0, 2, 1):
         search(x=draw(3, 20), i=np.array(index))
+
+
+@pytest.mark.parametrize("trips", [0, 2049])
+def test_a_loop_that_cannot_be_unrolled_runs(trips, draw):
+    body = """y, z = Loop<
+        body = b (int64 n, bool c, float[2] s) => (bool d, float[2] t, float[2] e) {
+        d = Identity(c) t = Neg(s) e = Abs(s) }>(trips, "", x)"""
+    checked(file_of("float[2] x", body, "yz", trips=trips))(x=draw(2))
 
 
 def test_a_size_that_another_session_has_met_is_not_imported(draw, imports):

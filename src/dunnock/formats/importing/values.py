@@ -120,7 +120,15 @@ class Value:
         return self.renumbered(list(order).index)
 
     def axes_last(self, *axes: int) -> Value:
-        """The same value, with its tensor transposed so that these axes are last."""
+        """The same value, with the axes that an op works along last in its tensor."""
+        if self.batch is not None and self.batch in map(self.axis, axes):
+            self.position(
+                self.batch
+            )  # It raises: a merged batch axis holds only one sample's part.
+        return self.reordered(*axes)
+
+    def reordered(self, *axes: int) -> Value:
+        """As `axes_last`, but only to match another layout, so a merged batch axis may move too."""
         last = [*map(self.axis, axes)]
         for axis in set(last) - set(self.fixed):
             self.position(axis)  # It raises.
@@ -130,7 +138,7 @@ class Value:
         return replace(self, tensor=shapes.transpose(self.tensor, order), fixed=fixed)
 
     def in_order(self) -> Value:
-        return self.axes_last(*sorted(self.fixed))
+        return self.reordered(*sorted(self.fixed))
 
     def with_gap(self, axis: int) -> Value:
         return self.renumbered(lambda old: old + (old >= axis))
@@ -293,7 +301,7 @@ def reshaped(value: Value, shape: Shape) -> Value:
     # Each group keeps its place in memory, so splitting the channels of an image is free.
     groups = _groups(dict(sorted(old.items())), new)
     groups.sort(key=lambda g: min((value.fixed.index(a) for a in g[0] if old[a] != 1), default=-1))
-    tensor = value.axes_last(*(axis for axes, _ in groups for axis in axes)).tensor
+    tensor = value.reordered(*(axis for axes, _ in groups for axis in axes)).tensor
     fixed = tuple(axis for _, axes in groups for axis in axes)
     lead = tensor.shape[: bool(tensor.rows)]
     return replace(like, tensor=shapes.reshape(tensor, (*lead, *map(new.get, fixed))), fixed=fixed)

@@ -23,6 +23,7 @@ from dunnock.formats.importing.calls import (
     OpCall,
     Pairwise,
 )
+from dunnock.formats.importing.element_types import dtype_of
 from dunnock.formats.importing.extents import inferred
 from dunnock.formats.importing.values import (
     Value,
@@ -48,7 +49,7 @@ from dunnock.formats.operators.pairwise import (
 )
 from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.node import Node, ancestors
-from dunnock.graph.types import Array, Shape, Steps, require
+from dunnock.graph.types import FLOATS, Array, Shape, Steps, require
 from dunnock.ops import arithmetic, attention, control, indexing, leaves, shapes
 from dunnock.ops.tensor import Tensor
 
@@ -76,7 +77,7 @@ def _attend(scores: Pairwise, v: Value, causal: bool, window: int | None) -> Val
         x = expanded(x, (*lead, *x.shape[-2:]))
         require(x.time in (None, x.ndim - 2), "Its time axis must be the last but one.")
         heads = sorted(axis for axis in x.fixed if axis < x.ndim - 2)
-        x = x.axes_last(*([x.ndim - 2] if x.time is None else []), *heads, x.ndim - 1)
+        x = x.reordered(*([x.ndim - 2] if x.time is None else []), *heads, x.ndim - 1)
         return x.with_tensor(broadcast_rows(x.tensor))
 
     def by_heads(x: Value) -> Tensor:
@@ -256,7 +257,8 @@ def _elementwise(call: OpCall) -> Pairwise:
     if isinstance(x[0], Pairwise) and x[0].is_softmax:
         if op_type == "IsNaN":  # Exporters test for a fully masked query, to which we give zeros.
             return Pairwise(x[0].shape, leaves.as_tensor(False), {})
-        require(op_type in ("Identity", "Cast", "CastLike"), ONLY_ATTENTION)
+        dtype = dtype_of(attributes["to"]) if op_type == "Cast" else x[-1].dtype
+        require(op_type in ("Identity", "Cast", "CastLike") and dtype in FLOATS, ONLY_ATTENTION)
         return x[0]
     if op_type in ("Mul", "Div") and (scaled := _scaled(context, op_type, *x)):
         return scaled
@@ -273,10 +275,11 @@ def _elementwise(call: OpCall) -> Pairwise:
 def _scaled(context: Context, op_type: str, a: Any, b: Any) -> Pairwise | None:
     """Bare dot products times a factor, which goes into the queries: there are fewer of those."""
     a, b = (b, a) if op_type == "Mul" and isinstance(a, Value) else (a, b)
-    dots = a.terms.get(a.formula.node) if isinstance(a, Pairwise) else None
+    dots = a.terms.get(a.formula.node) if isinstance(a, Pairwise) and not a.is_softmax else None
     if not isinstance(dots, Dots) or not isinstance(b, Value) or b.shape[-1:] not in ((), (1,)):
         return None
-    return _scores(context.apply(op_type, dots.q, b), dots.k)
+    scores = _scores(context.apply(op_type, dots.q, b), dots.k)
+    return replace(scores, shape=broadcast(a.shape, scores.shape))
 
 
 def _triangular(call: OpCall) -> Pairwise:

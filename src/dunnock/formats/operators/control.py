@@ -74,7 +74,10 @@ def _loop(call: OpCall) -> list[Entry]:
             again, *results = (_either(going, *map(context.value, pair)) for pair in pairs)
         going = context.value(again) if call.has(1) else going
         carried = results[: len(carried)]
-    require(all(emitted), "It makes no trips, so the shape of what it collects is unknown.")
+    if not all(emitted):
+        raise folding.DataDependentError(
+            "It makes no trips, so the shape of what it collects is unknown."
+        )
     return [*carried, *(joined(parts, 0) for parts in emitted)]
 
 
@@ -173,7 +176,7 @@ def _scanned(
             for old, new in zip(before, outputs, strict=False)
         ]
         return (
-            tuple(new.axes_last(*old.fixed).tensor for old, new in zip(before, after, strict=True)),
+            tuple(new.reordered(*old.fixed).tensor for old, new in zip(before, after, strict=True)),
             tuple(broadcast_rows(y.tensor, like.rows) for y in emitted),
         )
 

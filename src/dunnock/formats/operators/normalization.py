@@ -54,7 +54,7 @@ def _batch_norm(call: OpCall) -> Value:
     training, *moments = normalization.by_batch_statistics(x.tensor, w, b, mean, variance, epsilon)
     for parameter, moment in zip(running, moments, strict=True):
         move_towards(parameter, moment, momentum)
-    return x.with_tensor(control.by_mode(training.astype(x.dtype), y.axes_last(*x.fixed).tensor))
+    return x.with_tensor(control.by_mode(training.astype(x.dtype), y.reordered(*x.fixed).tensor))
 
 
 def move_towards(running: ImportedWeight, moment: Tensor, momentum: float) -> None:

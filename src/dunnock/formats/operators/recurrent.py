@@ -179,7 +179,7 @@ def _quantized_lstm(call: OpCall) -> list[Value]:
         return Value.constant(floats, x.dtype).transposed((0, 2, 1))
 
     def rounded(v: Value) -> Tensor:
-        return dequantized_by_row(*quantized_by_range(v)).axes_last(*v.fixed).tensor
+        return dequantized_by_row(*quantized_by_range(v)).reordered(*v.fixed).tensor
 
     x = x.with_tensor(rounded(x if x.batch is None else x.without(x.batch)))
     call.operands = [x, weights(1, 8), weights(2, 10), *call.operands[3:8]]

@@ -26,7 +26,7 @@ def _like(t: Step, share: Value, x: Value) -> Tensor:
     x_shape, extra = x.with_rank(share.ndim).shape, share.ndim - x.ndim
     axes = [axis for axis, n in enumerate(share.shape) if x_shape[axis] == 1 != n]
     share = t("ReduceSum", share, axes, noop_with_empty_axes=1).squeezed(*range(extra))
-    tensor = expanded(share, x.shape).axes_last(*x.fixed).tensor.astype(x.dtype)
+    tensor = expanded(share, x.shape).reordered(*x.fixed).tensor.astype(x.dtype)
     tensor = broadcast_rows(tensor, x.tensor.rows) if x.tensor.rows else tensor
     require(tensor.shape == x.tensor.shape, "Its backward pass depends on each sequence's length.")
     return tensor

@@ -263,7 +263,8 @@ def _along_time(b: OnnxBuilder, node: Node) -> str | None:
         case sequences.SumSteps():
             return b.op("ReduceSum", b.masked(x[0], node.inputs[0].type), [1], keepdims=0)
         case sequences.MaxSteps():
-            return b.op("ReduceMax", b.masked(x[0], node.inputs[0].type, -np.inf), [1], keepdims=0)
+            padded = b.masked(x[0], node.inputs[0].type, leaves.lowest(node.dtype))
+            return b.op("ReduceMax", padded, [1], keepdims=0)
         case sequences.Timed(layout):
             source, times = node.inputs
             if _is_every_step(times, layout):

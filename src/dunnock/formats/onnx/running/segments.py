@@ -5,12 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any
 
 import numpy as np
 
 from dunnock.formats.importing.blueprints import require_small
-from dunnock.formats.importing.calls import Context, Entry, Initializer, Pairwise, TensorList
+from dunnock.formats.importing.calls import (
+    Context,
+    Entry,
+    Initializer,
+    Pairwise,
+    TensorList,
+    TooLargeError,
+)
 from dunnock.formats.importing.element_types import code_of, dtype_of, is_narrow
 from dunnock.formats.importing.folding import FOLDED_SIZE, DataDependentError, UnknownExtentError
 from dunnock.formats.importing.values import Value, reshaped
@@ -58,8 +66,8 @@ def import_segment(
 ) -> tuple[Segment, Graph] | None:
     """The most of `nodes` that can be converted, if any can.
 
-    A node that depends on data for a shape is left out, as is one that can't take an open axis.
-    Any other error is raised, and if `strict` those are too.
+    A node is left out if it depends on data for a shape, is a loop too long to unroll, or can't
+    take an open axis. Any other error is raised, and if `strict` those are too.
     """
     wide = any(x.dtype == "float64" for x in patterns.values())
     with scope.entered(scope.Scope("float64" if wide else "float32")):
@@ -96,7 +104,8 @@ class _Importer:
                         self._convert(each)
                     taken.append(number)
                 except ValueError as error:
-                    if self._strict or not (self._is_open or _is_from(error, DataDependentError)):
+                    needs_python = _is_from(error, DataDependentError | TooLargeError)
+                    if self._strict or not (self._is_open or needs_python):
                         raise
                     if _is_from(error, UnknownExtentError):
                         awaits_layout = True
@@ -195,7 +204,7 @@ def _pinned(x: Value, pattern: Pattern) -> Value:
     return x.with_tensor(leaves.constant(np.reshape(pattern.contents, x.shape), x.dtype))
 
 
-def _is_from(error: BaseException | None, kind: type) -> bool:
+def _is_from(error: BaseException | None, kind: type | UnionType) -> bool:
     return error is not None and (isinstance(error, kind) or _is_from(error.__cause__, kind))
 
 
