@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.onnx.files import NotOnnxError
-from dunnock.formats.onnx.imports.parsing import File, Port
+from dunnock.formats.onnx.imports.parsing import File
 from dunnock.formats.onnx.running.engine import Engine
 from dunnock.onnx import errors
 from dunnock.onnx.binding import IOBinding, OrtValue
@@ -88,15 +88,14 @@ class InferenceSession:
         try:
             return self._engine.run(input_feed, output_names)
         except ValueError as error:
-            ours = self._fits(output_names, input_feed) and not isinstance(error, SampleError)
-            raise (errors.Fail if ours else errors.InvalidArgument)(str(error)) from error
+            is_invalid = isinstance(error, SampleError) or not self._fits(output_names, input_feed)
+            raise (errors.InvalidArgument if is_invalid else errors.Fail)(str(error)) from error
 
     def _fits(self, outputs: Any, feed: Any) -> bool:
         """Whether the arguments of a run are as the file declares them."""
-        ports = {x.name: Port.of(x) for x in self._file.model.graph.input}
         try:
             for name, x in feed.items():
-                ports[name].require_fits(np.shape(x))
+                self._file.ports[name].require_fits(np.shape(x))
         except (AttributeError, KeyError, ValueError):
             return False
         known = not isinstance(outputs, str) and {*(outputs or ())} <= {*self._file.graph.outputs}

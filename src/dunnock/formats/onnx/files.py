@@ -50,7 +50,7 @@ def numpy_type(code: int) -> np.dtype[Any]:
 
 
 def can_be_pinned(x: Any) -> bool:
-    """Whether an input is small enough to be a setting, and so be fixed at one value."""
+    """Whether an input is small enough to be compiled in as a constant."""
     return math.prod(x.shape) <= (16 if np.dtype(x.dtype).kind == "f" else 256)
 
 

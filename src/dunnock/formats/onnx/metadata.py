@@ -19,10 +19,8 @@ import numpy as np
 
 from dunnock.formats import native
 from dunnock.formats.serialize import decode
-from dunnock.graph.node import Graph, ancestors
 from dunnock.graph.types import Array, require
 from dunnock.network.blueprint import Record
-from dunnock.ops import control
 
 # For each weight: the tensor that holds it, and the order in which that has its axes.
 Places = Mapping[str, tuple[str, Sequence[int]]]
@@ -90,31 +88,6 @@ class Notes:
 
     def text(self) -> str:
         return json.dumps(dataclasses.asdict(self))
-
-
-def in_evaluation(record: Record) -> Record:
-    """The record without its training mode, and without the weights and layers only that needs."""
-    blueprint = record.blueprint
-    graph = Graph(blueprint.graph.inputs, blueprint.graph.outputs)
-    graph = control.bind(graph, training=False, key=control.Key()())
-    inputs, outputs = len(blueprint.input_nodes), len(blueprint.output_nodes)
-    needed = set(ancestors(graph.outputs[:outputs]))
-    weights = {
-        w: n for w, n in zip(blueprint.weights, graph.inputs[inputs:], strict=True) if n in needed
-    }
-    layers = {
-        y: n for y, n in zip(blueprint.layers, graph.outputs[outputs:], strict=True) if n in needed
-    }
-    kept = Graph(
-        (*graph.inputs[:inputs], *weights.values()), (*graph.outputs[:outputs], *layers.values())
-    )
-    return dataclasses.replace(
-        record,
-        blueprint=dataclasses.replace(
-            blueprint, graph=kept, weights=(*weights,), layers=(*layers,)
-        ),
-        values={weight.name: record.values[weight.name] for weight in weights},
-    )
 
 
 def describe_original(record: Record, graph: Any, places: Places) -> dict[str, Any]:

@@ -221,7 +221,7 @@ def _identity(call: OpCall) -> Entry:
     # PyTorch's exporter stores equal weights once and aliases them. They must train separately.
     source = call.entry(0)
     if isinstance(source, Initializer) and not call.context.hold:
-        # A small file may not expand without limit, so only a bias's worth of a copy is free.
+        # Copies count against the import's size limit, except for small ones such as biases.
         call.context.allowance += min(source.array.size, 2**12)
         return Initializer(str(call.node.output[0]), source.array)
     return source if isinstance(source, Initializer | TensorList) else call.x

@@ -110,7 +110,9 @@ def _attend(scores: Pairwise, v: Value, causal: bool, window: int | None) -> Val
     return replace(like, tensor=y.reshape(*like.tensor.shape[:-1], -1), factors=factors)
 
 
-def _dropping(context: Context, y: Value, dropout: float, operands: Sequence[Any]) -> Value:
+def _with_dropout_mode(
+    context: Context, y: Value, dropout: float, operands: Sequence[Any]
+) -> Value:
     """Attention's result, with its dropout on in both modes if the context asks for that."""
     if not dropout or not context.always_drops:
         return y
@@ -182,9 +184,9 @@ def convert_pairwise(call: OpCall) -> Entry | Sequence[Entry] | None:
     if op_type in _ELEMENTWISE and are_paired(call.operands):
         return _elementwise(call)
     if any(isinstance(x, Pairwise) for x in call.operands):
-        require(op_type in _RULES, ONLY_ATTENTION)
-        return _RULES[op_type](call)
-    return _MAKERS[op_type](call) if op_type in _MAKERS and call.context.layouts else None
+        require(op_type in _CONSUMERS, ONLY_ATTENTION)
+        return _CONSUMERS[op_type](call)
+    return _PRODUCERS[op_type](call) if op_type in _PRODUCERS and call.context.layouts else None
 
 
 def _scores(q: Value, k: Value) -> Pairwise:
@@ -273,7 +275,7 @@ def _elementwise(call: OpCall) -> Pairwise:
 
 
 def _scaled(context: Context, op_type: str, a: Any, b: Any) -> Pairwise | None:
-    """Bare dot products times a factor, which goes into the queries: there are fewer of those."""
+    """Scale plain dot products by scaling the queries, which are fewer than the scores."""
     a, b = (b, a) if op_type == "Mul" and isinstance(a, Value) else (a, b)
     dots = a.terms.get(a.formula.node) if isinstance(a, Pairwise) and not a.is_softmax else None
     if not isinstance(dots, Dots) or not isinstance(b, Value) or b.shape[-1:] not in ((), (1,)):
@@ -369,7 +371,7 @@ def _weighted_sums(call: OpCall) -> Value:
     require(x.is_softmax, ONLY_ATTENTION)
     causal, window = (gaps := Gaps(x)).visible()
     y = _attend(replace(x, formula=gaps.simplified(causal, window)), v, causal, window)
-    return _dropping(call.context, y, x.dropout, [*x.terms.values(), v])
+    return _with_dropout_mode(call.context, y, x.dropout, [*x.terms.values(), v])
 
 
 def _einsum(call: OpCall) -> Entry:
@@ -385,7 +387,7 @@ def scaled_dot_product(
     """Attention for scaled queries, under an additive mask. A query with no keys gives zeros."""
     if mask is None and (q.tensor.rows or k.tensor.rows):
         y = attend(q, k, v, causal=causal, dropout=dropout)
-        return _dropping(context, y, dropout, [q, k, v])
+        return _with_dropout_mode(context, y, dropout, [q, k, v])
     scores = context.apply("MatMul", q, _swapped(k))
     if causal:
         barrier = context.apply("Expand", Value.constant(-math.inf, q.dtype), scores.shape[-2:])
@@ -403,13 +405,13 @@ def scaled_dot_product(
     return elementwise(lambda y, seen: arithmetic.where(seen == -math.inf, 0, y), y, seen)
 
 
-_MAKERS: dict[str, Callable[[OpCall], Entry | None]] = {
+_PRODUCERS: dict[str, Callable[[OpCall], Entry | None]] = {
     "ConstantOfShape": _filled,
     "Einsum": _as_matmul,
     "Expand": _filled,
     "MatMul": _dots,
 }
-_RULES: dict[str, Converter] = {
+_CONSUMERS: dict[str, Converter] = {
     "Dropout": _dropout,
     "Einsum": _einsum,
     "Expand": _expand,

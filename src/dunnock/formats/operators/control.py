@@ -84,7 +84,10 @@ def _loop(call: OpCall) -> list[Entry]:
 def _require_few_trips(
     call: OpCall, count: int | None, going: Value, carried: list[Entry], cost: int
 ) -> None:
-    """After one trip, which took `cost` conversions: refuse now what would be refused later."""
+    """Refuse a loop that is too long before unrolling it, given the `cost` of a trip in nodes.
+
+    If its condition may end it early, only that part of the body is run ahead.
+    """
     context, spent = call.context, call.context.conversions
     most = min(1 + (MAXIMUM_CONVERSIONS - spent) // cost, _MAXIMUM_TRIPS)
     if count is not None and count <= most:

@@ -29,7 +29,7 @@ _ENDLESS = 10**9  # Exporters write any large number for the end of an axis.
 
 
 def take(table: Value, ids: Value, axis: int, shared: int = 0) -> Value:
-    """`table` with the axes of `ids` in place of `axis`, but for the first `shared` of both."""
+    """Gather along `axis`. The first `shared` axes of both operands are GatherND's batch_dims."""
     require(ids.dtype in INTEGERS, "Its indices must be whole numbers.")
     axis, added = table.axis(axis), ids.ndim - shared
     source = table.in_order()
@@ -198,7 +198,7 @@ def _pad(call: OpCall) -> Value:
     return x
 
 
-def _counting(call: OpCall, shape: tuple[int, ...]) -> Value:
+def _arange(call: OpCall, shape: tuple[int, ...]) -> Value:
     call.context.spend(math.prod(shape))
     return Value.constant(np.arange(math.prod(shape)).reshape(shape))
 
@@ -206,7 +206,7 @@ def _counting(call: OpCall, shape: tuple[int, ...]) -> Value:
 def _triangle(call: OpCall) -> Value:
     x, side = call.x, 1 if call.get("upper", 1) else -1
     diagonal = call.value(1) if call.has(1) else Value.constant(0)
-    row, column = _counting(call, (x.extent(-2), 1)), _counting(call, (x.extent(-1),))
+    row, column = _arange(call, (x.extent(-2), 1)), _arange(call, (x.extent(-1),))
     return elementwise(
         lambda x, i, j, k: arithmetic.where(side * (j - i - k) >= 0, x, leaves.zeros((), x.dtype)),
         *(x, row, column, diagonal),
@@ -218,7 +218,7 @@ def _one_hot(call: OpCall) -> Value:
     axis, count = shapes.as_axis(call.get("axis", -1), ids.ndim + 1), int(count)
     whole = ids.tensor.astype("int64")
     ids = ids.with_tensor(arithmetic.where(whole < 0, whole + count, whole)).unsqueezed(axis)
-    classes = _counting(call, (count, *(1,) * (ids.ndim - 1 - axis)))
+    classes = _arange(call, (count, *(1,) * (ids.ndim - 1 - axis)))
     off, on = (Value.constant(each, call.setting(2).dtype) for each in (off, on))
     return elementwise(lambda i, c, a, b: arithmetic.where(i == c, a, b), ids, classes, on, off)
 

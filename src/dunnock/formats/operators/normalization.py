@@ -69,11 +69,15 @@ def _trailing_axes(call: OpCall) -> range:
 
 def _layer_norm(call: OpCall) -> list[Value]:
     x, axes, epsilon = call.x, _trailing_axes(call), call.get("epsilon", 1e-5)
-    y, centre, gain = _standardised(x, axes, epsilon)
-    if len(axes) == 1 and axes[0] not in (x.batch, x.time):  # The same graph as nn.LayerNorm's.
-        y = x.axes_last(-1).with_tensor(normalization.standardised(x.axes_last(-1).tensor, epsilon))
+    is_plain = len(axes) == 1 and axes[0] not in (x.batch, x.time)
+    statistics: list[Value] = []
+    if not is_plain or len(call.node.output) > 1:
+        y, *statistics = _standardised(x, axes, epsilon)
+    if is_plain:  # The same graph as nn.LayerNorm's.
+        y = x.axes_last(-1)
+        y = y.with_tensor(normalization.standardised(y.tensor, epsilon))
     y = elementwise(arithmetic.multiply, y, call.value(1))
-    return [elementwise(arithmetic.add, y, call.value(2)) if call.has(2) else y, centre, gain]
+    return [elementwise(arithmetic.add, y, call.value(2)) if call.has(2) else y, *statistics]
 
 
 def _root_mean_square_norm(call: OpCall) -> Value:

@@ -80,7 +80,7 @@ def with_terms(x: Pairwise, shape: Shape, change: Callable[[Any], Any]) -> Pairw
 
 
 class Gaps:
-    """What a formula's values can be, given how many steps the key is after the query."""
+    """Bounds on a formula, given the gap: the key's position less the query's."""
 
     def __init__(self, x: Pairwise) -> None:
         self._x = x

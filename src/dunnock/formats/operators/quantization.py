@@ -14,13 +14,17 @@ import numpy as np
 from dunnock.formats.importing.calls import Converter, OpCall
 from dunnock.formats.importing.element_types import name_of
 from dunnock.formats.importing.values import Value, elementwise
-from dunnock.formats.operators.ranges import dequantized_by_row, quantized_by_range
+from dunnock.formats.operators.dynamic_quantization import (
+    dequantized_by_row,
+    quantized_by_range,
+    scale_and_zero,
+)
 from dunnock.graph.node import Node
 from dunnock.graph.types import require
 from dunnock.ops import arithmetic, leaves, shapes
 from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.primitive import View
-from dunnock.ops.quantization import HIGHEST_LEVEL, SIGNED_ZERO, Dequantize, Quantize
+from dunnock.ops.quantization import SIGNED_ZERO, Dequantize, Quantize
 from dunnock.ops.tensor import Tensor
 
 _WINDOW = ("auto_pad", "kernel_shape", "pads", "strides")
@@ -33,7 +37,7 @@ def _folded(x: Tensor, function: Callable[[Any], Any], dtype: str) -> Tensor:
     return function(x).astype(dtype)
 
 
-def _grid(
+def _shaped_parameters(
     x: Value, scale: Value, zero: Value | None, axis: int, signed: bool
 ) -> tuple[Tensor, Tensor]:
     """The scale and the zero point of unsigned levels, shaped for `x`'s tensor."""
@@ -61,7 +65,7 @@ def _signed(levels: Tensor) -> Tensor:
 
 
 def _levels(x: Tensor) -> Tensor | None:
-    """The bytes of an integer tensor, if it is known to fit them."""
+    """An integer tensor as uint8 levels, if it is known to fit in 8 bits."""
     node = x.node
     if x.dtype == "uint8":
         return x
@@ -87,7 +91,8 @@ def _dequantized(
     levels = _levels(x.tensor) if x.dtype in ("uint8", "int32") else None
     if levels is None and only_bytes and x.dtype == "int32":
         levels = (x.tensor + SIGNED_ZERO).astype("uint8")
-    step, point = _grid(x, scale, zero, axis, signed=levels is not None and x.dtype != "uint8")
+    signed = levels is not None and x.dtype != "uint8"
+    step, point = _shaped_parameters(x, scale, zero, axis, signed)
     if levels is None:  # Wider integers, such as a bias.
         return x.with_tensor((x.tensor.astype(step.dtype) - point) * step)
     return x.with_tensor(Dequantize()(levels, step, point))
@@ -96,7 +101,7 @@ def _dequantized(
 def _quantized(x: Value, scale: Value, zero: Value | None, axis: int = 1) -> Value:
     require(not zero or zero.dtype in ("uint8", "int32"), "Only 8-bit integers are supported.")
     signed = zero is not None and zero.dtype != "uint8"
-    step, point = _grid(x, scale, zero, axis, signed)
+    step, point = _shaped_parameters(x, scale, zero, axis, signed)
     levels = Quantize()(x.tensor.astype(step.dtype), step, point)
     return x.with_tensor(_signed(levels) if signed else levels)
 
@@ -119,14 +124,14 @@ def _result(call: OpCall, y: Value, index: int) -> Value:
     return _quantized(y, call.setting(index), zero)
 
 
-def _passed_on(call: OpCall, *names: str) -> dict[str, Any]:
+def _given_attributes(call: OpCall, *names: str) -> dict[str, Any]:
     given = {name: call.get(name, None) for name in names}
     return {name: value for name, value in given.items() if value is not None}
 
 
 def _quantize_linear(call: OpCall) -> Value:
     call.choice("block_size", 0)
-    _passed_on(call, "saturate", "precision")
+    _given_attributes(call, "saturate", "precision")
     kind, zero = name_of(call.get("output_dtype", 0)), _optional(call, 2)
     require(kind in ("undefined", "uint8", "int8"), "Only 8-bit integers are supported.")
     zero = zero or (Value.constant(0, "int32") if kind == "int8" else None)
@@ -143,18 +148,17 @@ def _dequantize_linear(call: OpCall) -> Value:
 def _dynamic_quantize(call: OpCall) -> Sequence[Value]:
     """The range is that of the whole batch, as ONNX defines it."""
     x, context = call.x.tensor, call.context
-    # Rows that the file doesn't see are a model's samples or a loop's steps. A session has one.
+    # A model's samples and a loop's steps are separate runs, so each has a range of its own.
     if x.rows and call.x.batch is None and (context.looping or not context.hold):
         return quantized_by_range(call.x)
-    low, high = arithmetic.minimum(x.min(), 0), arithmetic.maximum(x.max(), 0)
-    scale = arithmetic.where(high > low, (high - low) / HIGHEST_LEVEL, 1)
-    zero = arithmetic.apply("rint", -low / scale).astype("uint8")
+    scale, zero = scale_and_zero(x.min(), x.max())
+    zero = zero.astype("uint8")
     levels = Quantize()(x, scale, zero.astype(x.dtype))
     return call.x.with_tensor(levels), Value.of(scale), Value.of(zero)
 
 
 def _convolution(call: OpCall, x: Value, weights: Value) -> Value:
-    attributes = _passed_on(call, *_WINDOW, "dilations", "group")
+    attributes = _given_attributes(call, *_WINDOW, "dilations", "group")
     y: Value = call.context.apply("Conv", x, weights, **attributes)
     return y
 
@@ -182,7 +186,7 @@ def _linear_matmul(call: OpCall) -> Value:
 
 
 def _linear_gemm(call: OpCall) -> Value:
-    attributes = _passed_on(call, "transA", "transB", "alpha")
+    attributes = _given_attributes(call, "transA", "transB", "alpha")
     weights = _operand(call, 3, axis=0 if attributes.get("transB") else 1)
     y = call.context.apply("Gemm", _operand(call, 0), weights, **attributes)
     y = _with_bias(call, y, 6, attributes.get("alpha", 1.0))
@@ -204,13 +208,13 @@ def _integer_matmul(call: OpCall) -> Value:
     return y.with_tensor(y.tensor.astype("int32"))
 
 
-def _between(op_type: str, operands: int, *attributes: str) -> Converter:
+def _qlinear(op_type: str, operands: int, *attributes: str) -> Converter:
     """ONNX Runtime's quantised form of a float operator."""
 
     def convert(call: OpCall) -> Value:
         call.choice("channels_last", 0)
         values = [_operand(call, 3 * number) for number in range(operands)]
-        y = call.context.apply(op_type, *values, **_passed_on(call, *attributes))
+        y = call.context.apply(op_type, *values, **_given_attributes(call, *attributes))
         return _result(call, y, 3 * operands)
 
     return convert
@@ -237,12 +241,12 @@ CONVERTERS: dict[str, Converter] = {
     "QuantizeLinear": _quantize_linear,
     # The rest are ONNX Runtime's own, which its quantiser writes in the domain com.microsoft.
     "QGemm": _linear_gemm,
-    "QLinearAdd": _between("Add", 2),
-    "QLinearAveragePool": _between("AveragePool", 1, *_WINDOW, "ceil_mode", "count_include_pad"),
+    "QLinearAdd": _qlinear("Add", 2),
+    "QLinearAveragePool": _qlinear("AveragePool", 1, *_WINDOW, "ceil_mode", "count_include_pad"),
     "QLinearConcat": _linear_concatenation,
-    "QLinearGlobalAveragePool": _between("GlobalAveragePool", 1),
-    "QLinearLeakyRelu": _between("LeakyRelu", 1, "alpha"),
-    "QLinearMul": _between("Mul", 2),
-    "QLinearSigmoid": _between("Sigmoid", 1),
+    "QLinearGlobalAveragePool": _qlinear("GlobalAveragePool", 1),
+    "QLinearLeakyRelu": _qlinear("LeakyRelu", 1, "alpha"),
+    "QLinearMul": _qlinear("Mul", 2),
+    "QLinearSigmoid": _qlinear("Sigmoid", 1),
     "QLinearSoftmax": _linear_softmax,
 }

@@ -10,7 +10,7 @@ from typing import Any
 from dunnock.formats.importing.calls import Context, Converter, OpCall
 from dunnock.formats.importing.values import Value, aligned
 from dunnock.formats.operators.arithmetic import UNARY
-from dunnock.formats.operators.ranges import dequantized_by_row, quantized_by_range
+from dunnock.formats.operators.dynamic_quantization import dequantized_by_row, quantized_by_range
 from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.types import Samples, Steps, require
 from dunnock.ops import arithmetic, leaves, products, scan, sequences, shapes
@@ -20,7 +20,7 @@ Activation = Callable[[Tensor], Tensor]
 State = tuple[Tensor, ...]
 
 
-def _times(x: Tensor, weight: Tensor) -> Tensor:
+def _matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight`, where the weight may be an input, with a row for each sample."""
     if not weight.rows:
         return x @ weight
@@ -28,13 +28,18 @@ def _times(x: Tensor, weight: Tensor) -> Tensor:
     return products.einsum(f"{lead}i,nio->{lead}o", x, broadcast_rows(weight, x.rows))
 
 
-def _beside(x: Tensor, vector: Tensor) -> Tensor:
+def _by_row(x: Tensor, vector: Tensor) -> Tensor:
     """A vector that may have a row for each sample, to broadcast against `x`."""
     if not vector.rows:
         return vector
     return broadcast_rows(vector, x.rows).reshape(
         x.shape[0], *(1,) * (x.ndim - 2), vector.shape[-1]
     )
+
+
+def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    y = _matmul(x, weight)
+    return y + _by_row(y, bias)
 
 
 @dataclass(frozen=True)
@@ -51,42 +56,40 @@ class Direction:
     variant: bool = False  # A GRU's linear_before_reset, or an LSTM's input_forget.
     peepholes: Tensor | None = None
     projection: Tensor | None = None  # Of an LSTM's output.
-    rounding: Activation | None = None  # Of an LSTM's state, before its product.
+    rounding: Activation | None = None  # Quantises an LSTM's state before its product.
 
     def _gates(self, x: Tensor, count: int) -> list[Tensor]:
         parts = shapes.split(x, count, -1)
         return [parts[place] for place in self.order[:count]]
 
     def rnn(self, state: State, x: Tensor) -> State:
-        return (self.activations[0](x + _beside(x, self.bias) + _times(state[0], self.weight)),)
+        return (self.activations[0](x + _by_row(x, self.bias) + _matmul(state[0], self.weight)),)
 
     def gru(self, state: State, x: Tensor) -> State:
         [h], (f, g) = state, self.activations
         x_update, x_reset, x_candidate = self._gates(x, 3)
         cut = [2 * h.shape[-1]]
         if self.variant:
-            gates, rest = shapes.split(_times(h, self.weight) + _beside(h, self.bias), cut, -1)
+            gates, rest = shapes.split(_affine(h, self.weight, self.bias), cut, -1)
         else:
             weights, biases = (shapes.split(each, cut, -1) for each in (self.weight, self.bias))
-            gates = _times(h, weights[0]) + _beside(h, biases[0])
+            gates = _affine(h, weights[0], biases[0])
         h_update, h_reset = self._gates(gates, 2)
         update, reset = f(x_update + h_update), f(x_reset + h_reset)
-        rest = (
-            reset * rest if self.variant else _times(reset * h, weights[1]) + _beside(h, biases[1])
-        )
+        rest = reset * rest if self.variant else _affine(reset * h, weights[1], biases[1])
         candidate = g(x_candidate + rest)
         return (candidate + update * (h - candidate),)
 
     def lstm(self, state: State, x: Tensor) -> State:
         (h, c), (f, g, squash) = state, self.activations
         h = self.rounding(h) if self.rounding else h
-        gates = x + _beside(x, self.bias) + _times(h, self.weight)
-        admit, reveal, keep, candidate = self._gates(gates, 4)
-        peep = None if self.peepholes is None else shapes.split(_beside(c, self.peepholes), 3, -1)
-        admit = f(admit + peep[0] * c if peep else admit)
-        keep = 1 - admit if self.variant else f(keep + peep[2] * c if peep else keep)
-        c = keep * c + admit * g(candidate)
-        h = f(reveal + peep[1] * c if peep else reveal) * squash(c)
+        gates = x + _by_row(x, self.bias) + _matmul(h, self.weight)
+        input_gate, output_gate, forget_gate, candidate = self._gates(gates, 4)
+        peep = None if self.peepholes is None else shapes.split(_by_row(c, self.peepholes), 3, -1)
+        i = f(input_gate + peep[0] * c if peep else input_gate)
+        forget = 1 - i if self.variant else f(forget_gate + peep[2] * c if peep else forget_gate)
+        c = forget * c + i * g(candidate)
+        h = f(output_gate + peep[1] * c if peep else output_gate) * squash(c)
         return h if self.projection is None else h @ self.projection, c
 
 
@@ -224,8 +227,7 @@ def recur(
             like_state(states[d] if states else None, size)
             for states, size in zip(initials, sizes, strict=False)
         )
-        gates = _times(steps, direction.input_weight)
-        gates = gates + _beside(gates, direction.input_bias)
+        gates = _affine(steps, direction.input_weight, direction.input_bias)
         advance = functools.partial(kind.step, direction)
         if single:
             state = advance(state, gates)

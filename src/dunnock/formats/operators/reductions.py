@@ -48,7 +48,7 @@ mean = _reduction(reductions.mean, sequences.mean_steps)
 peak = _reduction(reductions.peak, sequences.max_steps)
 
 
-def _between(
+def _composed(
     before: Callable[[Tensor], Tensor], reduce: Reduction, after: Callable[[Tensor], Tensor]
 ) -> Reduction:
     return lambda x, axes: elementwise(after, reduce(elementwise(before, x), axes))
@@ -81,16 +81,16 @@ def _same(x: Tensor) -> Tensor:
 
 
 REDUCTIONS: dict[str, Reduction] = {
-    "ReduceL1": _between(arithmetic.abs, total, _same),
-    "ReduceL2": _between(lambda x: arithmetic.square(_real(x)), total, arithmetic.sqrt),
-    "ReduceLogSum": _between(_same, total, arithmetic.log),
+    "ReduceL1": _composed(arithmetic.abs, total, _same),
+    "ReduceL2": _composed(lambda x: arithmetic.square(_real(x)), total, arithmetic.sqrt),
+    "ReduceLogSum": _composed(_same, total, arithmetic.log),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": peak,
     "ReduceMean": _mean,
-    "ReduceMin": _between(reductions.in_reverse_order, peak, reductions.in_reverse_order),
+    "ReduceMin": _composed(reductions.in_reverse_order, peak, reductions.in_reverse_order),
     "ReduceProd": _product,
     "ReduceSum": total,
-    "ReduceSumSquare": _between(arithmetic.square, total, _same),
+    "ReduceSumSquare": _composed(arithmetic.square, total, _same),
 }
 
 
@@ -150,10 +150,10 @@ def _hardmax(call: OpCall) -> Value:
     return y if y.ndim == call.x.ndim else reshaped(y, call.x.shape)
 
 
-def _running(call: OpCall) -> Value:
+def _cumulative(call: OpCall) -> Value:
     x, [axis], multiplies = call.x, call.numbers(1), call.node.op_type == "CumProd"
     if x.axis(axis) == x.time:
-        return _running_over_steps(call, arithmetic.multiply if multiplies else arithmetic.add)
+        return _cumulative_over_steps(call, arithmetic.multiply if multiplies else arithmetic.add)
     position = x.position(axis)
     flipped = [position] if call.get("reverse", 0) else []
     tensor = shapes.flip(x.tensor, flipped)
@@ -164,11 +164,11 @@ def _running(call: OpCall) -> Value:
     return x.with_tensor(shapes.flip(tensor, flipped).astype(x.dtype))
 
 
-def _running_over_steps(call: OpCall, combine: Callable[[Tensor, Tensor], Tensor]) -> Value:
+def _cumulative_over_steps(call: OpCall, combine: Callable[[Tensor, Tensor], Tensor]) -> Value:
     x, exclusive = call.x.tensor, call.get("exclusive", 0)
     if combine is arithmetic.add and bounds_of(x).number == 0:
         call.get("reverse", 0)
-        return call.x  # With no scan, a mask that is made of this is seen to be constant.
+        return call.x  # Sums of zeros. Interval analysis of a mask can't see through a scan.
 
     def step(before: Tensor, each: Tensor) -> tuple[Tensor, Tensor]:
         after = combine(before, each).astype(x.dtype)
@@ -182,8 +182,8 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(REDUCTIONS, _reduce),
     "ArgMax": _extreme_position,
     "ArgMin": _extreme_position,
-    "CumProd": _running,
-    "CumSum": _running,
+    "CumProd": _cumulative,
+    "CumSum": _cumulative,
     "GlobalAveragePool": lambda call: mean(call.x, range(2, call.x.ndim)),
     "GlobalMaxPool": lambda call: peak(call.x, range(2, call.x.ndim)),
     "Hardmax": _hardmax,

@@ -70,7 +70,7 @@ def _reshape(call: OpCall) -> Value:
         target = [x.shape[axis] if extent == 0 else extent for axis, extent in enumerate(target)]
     size, source = call.context.batch_size, x.unmerged_shape
     if x.batch is not None and size and Samples() not in rows_in(target):
-        # The file spells out its batch size, at a place with as much before it as there was.
+        # The target has the fixed batch size: find it by the count of elements before it.
         before = fixed_size(source[: source.index(Samples())])
         whole = fixed_size(source) * size
         literal = [whole // -fixed_size(target) if n == -1 else n for n in target]

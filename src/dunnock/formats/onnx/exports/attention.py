@@ -29,7 +29,7 @@ def emit(b: OnnxBuilder, node: Node) -> str | None:
 
     def seen(fill: float) -> str:
         masks = _masks(b, op.pairs)
-        if isinstance(op.pairs.queries, Steps) and not b.inside:
+        if isinstance(op.pairs.queries, Steps) and not b.in_scan:
             masks.append(b.unsqueeze(b.mask(op.pairs.queries), [1, 3]))
         return _masked_scores(b, x[0], masks, b.constant(fill, node.dtype))
 
@@ -47,7 +47,7 @@ def emit(b: OnnxBuilder, node: Node) -> str | None:
         case attention.ReducePairs():
             kind = "ReduceSum" if op.combine == "add" else "ReduceMax"
             return _by_time(b, b.op(kind, seen(op.start), [3], keepdims=0), (0, 2, 1))
-    return b.cast((b.outer or b).counting(op.pairs.keys), "int32")
+    return b.cast((b.outer or b).arange(op.pairs.keys), "int32")
 
 
 def _whole_attention(b: OnnxBuilder, node: Node) -> str | None:
@@ -82,8 +82,8 @@ def _whole_attention(b: OnnxBuilder, node: Node) -> str | None:
     # A window may lie wholly past the last key.
     keys = pairs.keys
     count = b.unsqueeze((b.outer or b).lengths(keys), [1]) if isinstance(keys, Steps) else keys
-    first = b.op("Sub", b.time or b.counting(pairs.queries), pairs.window - 1)
-    sees = b.unsqueeze(b.op("Less", first, count), [-1] if b.inside else [-2, -1])
+    first = b.op("Sub", b.time or b.arange(pairs.queries), pairs.window - 1)
+    sees = b.unsqueeze(b.op("Less", first, count), [-1] if b.in_scan else [-2, -1])
     return b.op("Where", sees, y, b.constant(0, node.dtype))
 
 
@@ -98,7 +98,7 @@ def _weighted(b: OnnxBuilder, weights: str, v: Node) -> str:
 def _queries(b: OnnxBuilder, x: Node, order: tuple[int, ...]) -> str:
     """A scan's step has one query, and all the keys."""
     name = b.masked(b.names[x], x.type)
-    return b.transpose(b.unsqueeze(name, [1]) if b.inside else name, order)
+    return b.transpose(b.unsqueeze(name, [1]) if b.in_scan else name, order)
 
 
 def _keys(b: OnnxBuilder, x: Node, order: tuple[int, ...]) -> str:
@@ -111,7 +111,7 @@ def _keys(b: OnnxBuilder, x: Node, order: tuple[int, ...]) -> str:
 
 
 def _by_time(b: OnnxBuilder, y: str, order: tuple[int, ...]) -> str:
-    return b.op("Squeeze", y, [2]) if b.inside else b.transpose(y, order)
+    return b.op("Squeeze", y, [2]) if b.in_scan else b.transpose(y, order)
 
 
 def _masked_scores(b: OnnxBuilder, x: str, masks: list[str], fill: str) -> str:
@@ -124,9 +124,9 @@ def _masks(b: OnnxBuilder, pairs: Pairs) -> list[str]:
     if isinstance(pairs.keys, Steps):
         masks.append(b.unsqueeze(whole.mask(pairs.keys), [1, 2]))
     if pairs.causal:
-        keys, queries = whole.counting(pairs.keys), b.time or b.counting(pairs.queries)
+        keys, queries = whole.arange(pairs.keys), b.time or b.arange(pairs.queries)
         masks.append(b.op("LessOrEqual", keys, b.unsqueeze(queries, [1])))
         if pairs.window:
-            diagonal = b.op("Squeeze", b.op("Sub", b.time, pairs.window - 1)) if b.inside else None
+            diagonal = b.op("Squeeze", b.op("Sub", b.time, pairs.window - 1)) if b.in_scan else None
             masks[-1] = b.op("Trilu", masks[-1], diagonal or 1 - pairs.window)
     return masks

@@ -20,7 +20,7 @@ from dunnock.graph.types import Array, Rows, Samples, Shape, Steps, Type
 
 class OnnxBuilder:
     def __init__(self, outer: OnnxBuilder | None = None) -> None:
-        self.outer, self.inside = outer, outer is not None  # Inside the body of a scan.
+        self.outer, self.in_scan = outer, outer is not None
         self.time = ""  # In the body of a scan that attends: the step's position.
         self.nodes: list[Any] = []
         self.names: dict[Node, Any] = {}  # A scan has a list of them.
@@ -54,7 +54,7 @@ class OnnxBuilder:
     def lead(self, shape: Shape) -> int:
         """How many ONNX axes stand for the rows."""
         rows = shape[0] if shape else None
-        return isinstance(rows, Rows) + (isinstance(rows, Steps) and not self.inside)
+        return isinstance(rows, Rows) + (isinstance(rows, Steps) and not self.in_scan)
 
     def axis(self, node: Node, axis: int) -> int:
         return axis + (self.lead(node.shape) == 2)
@@ -86,7 +86,7 @@ class OnnxBuilder:
     def shape(self, shape: Shape) -> str:
         if not self.lead(shape):
             return self.constant(shape)
-        if self.inside:  # Every value there has the rows already.
+        if self.in_scan:  # Every value there has the rows already.
             return self.constant((1, *shape[1:]))
         rows = [shape[0].samples, shape[0]] if isinstance(shape[0], Steps) else shape[:1]
         rest = [list(shape[1:])] if shape[1:] else []
@@ -117,7 +117,7 @@ class OnnxBuilder:
         grown = self.op("Add", self.op("Mul", old, factor), offset)
         return self.op("Div", self.op("Max", grown, 0), stride)
 
-    def counting(self, rows: Rows | int) -> str:
+    def arange(self, rows: Rows | int) -> str:
         if not isinstance(rows, Rows):
             return self.constant(range(rows))
         return self.op("Range", 0, self.op("Squeeze", self.extent(rows), [0]), 1)
@@ -126,13 +126,13 @@ class OnnxBuilder:
         """(batch, time): whether each step is real."""
         if layout not in self._masks:
             lengths = self.unsqueeze(self.lengths(layout), [1])
-            self._masks[layout] = self.op("Less", self.counting(layout), lengths)
+            self._masks[layout] = self.op("Less", self.arange(layout), lengths)
         return self._masks[layout]
 
     def masked(self, x: str, type: Type, fill: Any = 0) -> str:
         """`x` with `fill` in its padding, if it has any."""
         layout = type.rows
-        if not isinstance(layout, Steps) or self.inside:
+        if not isinstance(layout, Steps) or self.in_scan:
             return x
         if isinstance(layout.source, int) and not layout.resizes:
             return x

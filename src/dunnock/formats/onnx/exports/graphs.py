@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from dunnock.formats.onnx.exports import attention, patterns, primitives, quantization
+from dunnock.formats.onnx.exports import attention, composites, primitives, quantization
 from dunnock.formats.onnx.exports.builder import OnnxBuilder
 from dunnock.formats.onnx.files import onnx
 from dunnock.graph.node import Node, ancestors
@@ -29,7 +29,7 @@ def emit_all(b: OnnxBuilder, roots: Iterable[Node]) -> None:
         elif isinstance(node.op, Result):
             b.names[node] = b.names[node.inputs[0]][node.op.index]
         else:
-            families = attention, patterns, quantization, primitives
+            families = attention, composites, quantization, primitives
             names = (family.emit(b, node) for family in families)
             b.names[node] = next(filter(None, names), None)
             assert b.names[node], f"{node.op.name} has no ONNX form."
@@ -54,7 +54,7 @@ def _scan(b: OnnxBuilder, node: Node, op: Scan) -> list[str]:
     if any(x.rows for x in keys):
         body.time = b.fresh("time")
         inputs.append(onnx.helper.make_tensor_value_info(body.time, onnx.TensorProto.INT64, [1]))
-        sequences.append(b.unsqueeze(b.counting(op.layout), [0]))
+        sequences.append(b.unsqueeze(b.arange(op.layout), [0]))
 
     emit_all(body, op.body.outputs)
     before = [body.names[state] for state in states]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -10,18 +11,13 @@ from typing import Any
 from dunnock.formats.onnx.exports.builder import OnnxBuilder, read_by, time_name
 from dunnock.formats.onnx.exports.graphs import emit_all
 from dunnock.formats.onnx.files import MAXIMUM_FILE_BYTES, NOTES, onnx
-from dunnock.formats.onnx.metadata import (
-    Interface,
-    Notes,
-    Placement,
-    describe_original,
-    in_evaluation,
-)
+from dunnock.formats.onnx.metadata import Interface, Notes, Placement, describe_original
 from dunnock.formats.table_models import without_columns
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.rewrite import rewrite
 from dunnock.graph.types import Array, Samples, Steps, Type, require
 from dunnock.network.blueprint import Record, mixes_samples
+from dunnock.ops import control
 from dunnock.ops.scan import without_unused_captures
 from dunnock.system.files import PathLike, write_atomically
 
@@ -32,7 +28,32 @@ _LENGTHS = Type("int64", (Samples(),))
 def write(path: PathLike, record: Record) -> None:
     size = sum(value.nbytes for value in record.values.values())
     require(size < MAXIMUM_FILE_BYTES, "The weights are over ONNX's limit of 2 GiB for a file.")
-    write_atomically(path, _model(in_evaluation(record)).SerializeToString())
+    write_atomically(path, _model(_in_evaluation(record)).SerializeToString())
+
+
+def _in_evaluation(record: Record) -> Record:
+    """The record without its training mode, and without the weights and layers only that needs."""
+    blueprint = record.blueprint
+    graph = Graph(blueprint.graph.inputs, blueprint.graph.outputs)
+    graph = control.bind(graph, training=False, key=control.Key()())
+    inputs, outputs = len(blueprint.input_nodes), len(blueprint.output_nodes)
+    needed = set(ancestors(graph.outputs[:outputs]))
+    weights = {
+        w: n for w, n in zip(blueprint.weights, graph.inputs[inputs:], strict=True) if n in needed
+    }
+    layers = {
+        y: n for y, n in zip(blueprint.layers, graph.outputs[outputs:], strict=True) if n in needed
+    }
+    kept = Graph(
+        (*graph.inputs[:inputs], *weights.values()), (*graph.outputs[:outputs], *layers.values())
+    )
+    return dataclasses.replace(
+        record,
+        blueprint=dataclasses.replace(
+            blueprint, graph=kept, weights=(*weights,), layers=(*layers,)
+        ),
+        values={weight.name: record.values[weight.name] for weight in weights},
+    )
 
 
 def _model(record: Record) -> Any:
@@ -45,7 +66,7 @@ def _model(record: Record) -> Any:
         shortest=max(_shortest(node) for node in ancestors(graph.outputs)),
         metadata=without_columns(record.metadata),
     )
-    # These take their names first, so that only a clash among them changes one.
+    # Inputs and outputs are named first, so that no inner value takes one of their names.
     prefix = "output." if isinstance(blueprint.outputs, tuple) else ""
     names = [name or "input" for name in blueprint.input_names]
     names += [prefix + (name or "output") for name in blueprint.output_names]
@@ -125,7 +146,7 @@ def _to_file(b: OnnxBuilder, port: Placement, name: str, node: Node) -> Any:
 
 
 def _shortest(node: Node) -> int:
-    """The fewest steps in an input that leave this node one. ONNX Runtime needs at least one."""
+    """The shortest input that gives this node a step, since ONNX Runtime needs at least one."""
     if isinstance(node.rows, Steps) and isinstance(node.rows.source, str):
         return node.rows.shortest_source()
     return 1

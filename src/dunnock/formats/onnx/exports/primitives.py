@@ -197,7 +197,7 @@ def _take(b: OnnxBuilder, node: Node, axis: int) -> str:
     rank, item = b.axis(ids, len(ids.shape)), table.shape[axis + 1 :]
     valid, safe = _bounded(b, b.names[ids], ids.dtype, table.shape[axis])
     origin = ids.inputs[0] if isinstance(ids.op, Cast) else ids
-    checked = isinstance(origin.op, control.Check) and not b.inside
+    checked = isinstance(origin.op, control.Check) and not b.in_scan
     if checked:  # Gather then refuses an id that is too large, as we do.
         safe = b.masked(b.cast(b.names[ids], "int64"), Type("int64", ids.shape))
     if axis:
@@ -225,7 +225,7 @@ def _scatter(b: OnnxBuilder, node: Node, values: str, ids: str, shared: int, ite
     shape, flat = b.shape(node.shape), (-1, math.prod(item))
     values = b.reshape(values, shared, flat)
     ids = b.op("Expand", b.reshape(ids, shared, (-1, 1)), b.op("Shape", values))
-    if b.inside:
+    if b.in_scan:
         shape = b.op("Concat", b.op("Shape", values, end=1), list(node.shape[1:]), axis=0)
     blank = b.reshape(b.op("Expand", b.constant(_blank(node), node.dtype), shape), shared, flat)
     reduction = "add" if node.op.merged_by == "add" else "max"
@@ -251,13 +251,13 @@ def _along_time(b: OnnxBuilder, node: Node) -> str | None:
             return b.constant(rows)
         case leaves.Iota(Steps() as layout):
             starts = b.unsqueeze(b.op("CumSum", b.lengths(layout), 0, exclusive=1), [1])
-            return b.cast(b.op("Add", starts, b.counting(layout)), "int32")
+            return b.cast(b.op("Add", starts, b.arange(layout)), "int32")
         case leaves.Iota(rows):
-            return b.cast(b.counting(rows), "int32")
+            return b.cast(b.arange(rows), "int32")
         case leaves.Lengths(layout):
             return b.cast(b.lengths(layout), "int32")
         case leaves.Times(layout):
-            return b.op("Expand", b.cast(b.counting(layout), "int32"), b.shape((layout,)))
+            return b.op("Expand", b.cast(b.arange(layout), "int32"), b.shape((layout,)))
         case sequences.Spread():
             return b.op("Expand", b.unsqueeze(x[0], [1]), b.shape(node.shape))
         case sequences.SumSteps():
@@ -295,5 +295,5 @@ def _is_every_step(times: Node, layout: Steps) -> bool:
 
 
 def _window_times(b: OnnxBuilder, op: sequences.SlidingSteps) -> str:
-    starts = b.unsqueeze(b.op("Mul", b.counting(op.places), op.stride), [1])
+    starts = b.unsqueeze(b.op("Mul", b.arange(op.places), op.stride), [1])
     return b.op("Add", starts, [tap * op.dilation for tap in range(op.size)])

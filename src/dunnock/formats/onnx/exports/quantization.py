@@ -71,9 +71,9 @@ def as_weights(
 
 
 def loses_bias(b: OnnxBuilder, product: Node, bias: Node) -> bool:
-    """Whether 32 bits can't hold a product's bias in steps of its sums, as runtimes would have it.
+    """Whether a bias would be lost as int32 at the product's scale, which is how runtimes fuse it.
 
-    Our quantiser sees to that, but a saved or an imported model may have a fainter channel.
+    Our quantiser prevents that, but a saved or imported model may have a channel of tiny weights.
     """
     x, weights = product.inputs
     while x.inputs and not isinstance(x.op, Dequantize):

@@ -41,11 +41,11 @@ class Axes:
 @dataclass(frozen=True)
 class Guess:
     inputs: Sequence[Axes]
-    apart: bool = False  # Run a graph for a batch of 1 on each sample separately, as vmap would.
+    per_sample: bool = False  # Run a graph for a batch of 1 on each sample, as vmap would.
 
     @property
     def batch_size(self) -> int | None:
-        """The file's, where it is fixed and the model lets it vary."""
+        """The file's fixed batch size, if the model lets that axis vary."""
         sizes = (x.extents[x.batch] for x in self.inputs if x.batch is not None)
         return next((size for size in sizes if isinstance(size, int)), None)
 
@@ -62,7 +62,7 @@ class Guess:
 def guesses(
     ports: Sequence[Port], example: Mapping[str, Array] | None, recurrent: bool
 ) -> Iterator[Guess]:
-    """The likeliest first. An example fixes more and more of what the file leaves open."""
+    """The likeliest first. With an example, the later ones fix the time axes at its sizes."""
     shapes = [example[x.name].shape for x in ports] if example else []
     inputs: list[Axes] = []
     for x in ports:

@@ -1,7 +1,7 @@
-"""An import proves itself: its model must give what the file does on arrays of fixed shapes.
+"""Checks that an imported model gives the same results as its file does at fixed shapes.
 
-The model's batch is rows, and its time axis sequences, so each converter has had to reason about
-them. At fixed shapes, as in a session, there is nothing to reason about.
+Any converter could mishandle a dynamic batch or time axis. At fixed shapes there are none, so that
+conversion serves as the reference.
 """
 
 from __future__ import annotations
@@ -16,15 +16,16 @@ from dunnock.formats.importing.blueprints import require_small
 from dunnock.formats.importing.calls import Context, Initializer
 from dunnock.formats.importing.values import Value
 from dunnock.formats.onnx.imports.graphs import Names, Runner
-from dunnock.formats.onnx.imports.parsing import File, Port
+from dunnock.formats.onnx.imports.parsing import File
 from dunnock.formats.onnx.metadata import Interface, Placement
 from dunnock.formats.operators.table import convert
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
 from dunnock.graph.node import Graph, Node
-from dunnock.graph.types import FLOATS, Array, Steps, Type
-from dunnock.network.blueprint import Record
-from dunnock.ops import control
+from dunnock.graph.types import FLOATS, Array, Samples, Steps, Type, require
+from dunnock.network.blueprint import Record, mixes_samples
+from dunnock.ops import control, leaves
+from dunnock.ops.elementwise import Elementwise
 from dunnock.ops.primitive import View
 from dunnock.ops.products import Contract
 from dunnock.ops.quantization import is_quantized
@@ -32,7 +33,7 @@ from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import trace
 
 Feed = dict[str, Array]
-_MOST_WORK = 2**29  # In elements. The evaluator takes a few seconds, and more is left unchecked.
+_MOST_WORK = 2**29  # Elements: a few seconds of evaluation. A larger model isn't checked.
 _PRODUCTS_PER_ELEMENT = 64  # A multiply-add in BLAS is this much cheaper than an element in NumPy.
 _TOLERANCE = 1e-3  # Of the error's norm, relative to the output's.
 _QUANTISED_TOLERANCE = 5e-2  # Sums in another order may round to the next level.
@@ -54,7 +55,7 @@ class Reference:
     def results(self, feeds: Sequence[Feed], outputs: Sequence[str]) -> list[list[Array]]:
         """The outputs for each feed. All have the same shapes."""
         graph = self.file.graph
-        ports = [Port.of(x) for x in self.file.model.graph.input if x.name in feeds[0]]
+        ports = [self.file.ports[name] for name in feeds[0]]
 
         def run(*tensors: Tensor) -> tuple[Context, list[Tensor]]:
             context = Context(convert, graph.opset, self.dtype)
@@ -76,10 +77,26 @@ class Reference:
         ]
 
 
+def require_separate_samples(outputs: Mapping[str, Value], *, batch_first: bool) -> None:
+    """A fixed batch can grow only if no sample's outputs depend on the other samples."""
+    for name, y in outputs.items():
+        has_batch = y.batch == 0 or not batch_first
+        require(has_batch and not y.is_merged, f"The output {name!r} has no batch axis first.")
+    graph = _in_evaluation((), [y.tensor.node for y in outputs.values()])
+    if mixes_samples(graph) or any(_uses_sample_index(node, graph) for node in graph.nodes):
+        raise MismatchError("Its samples interact, so its batch can't grow.")
+
+
+def _uses_sample_index(node: Node, graph: Graph) -> bool:
+    """Whether it is a sample's index in the batch, used other than to seed random draws."""
+    is_index = isinstance(node.op, leaves.Iota) and isinstance(node.rows, Samples)
+    return is_index and any(user.op != Elementwise("mix") for user in graph.users[node])
+
+
 def require_same_results(
     record: Record, interface: Interface, batch_size: int | None, reference: Reference
 ) -> None:
-    """`batch_size` is the file's, if it is fixed. Inputs that either side refuses show nothing."""
+    """`batch_size` is the file's, if it is fixed. Inputs that either side refuses are skipped."""
     blueprint = record.blueprint
     graph = _in_evaluation(blueprint.graph.inputs, blueprint.output_nodes)
     if control.has_draws(graph.nodes):
@@ -114,11 +131,11 @@ def require_same_results(
 
     weights = [record.values[name] for name in blueprint.weight_nodes]
     tolerance = _QUANTISED_TOLERANCE if is_quantized(graph) else _TOLERANCE
-    # An odd length shows the most, but strides and skip connections may need a round one.
+    # An odd length finds the most faults, but strides and skip connections may need a round one.
     for steps in [(shortest + 4) | 1, -(-shortest // 32) * 32][: 1 + bool(given)]:
         if (names := differing(steps, 0)) is None:
             continue
-        # A tie, or a query whose keys are all masked, may fall either way, so ask again.
+        # A tie, or a query whose keys are all masked, may go either way, so try new inputs.
         if names and differing(steps, 1) != []:
             raise MismatchError(f"As a model, it would give other values for {names} than it does.")
         return

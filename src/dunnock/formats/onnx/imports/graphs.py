@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import ChainMap
-from collections.abc import Callable, Collection, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -36,7 +36,11 @@ _OVERFLOWING = {
 
 @dataclass
 class Runner:
-    """`is_weight(tensor, whether a Constant node holds it)` says which floats aren't constants."""
+    """Converts a graph's nodes in order.
+
+    `is_weight(tensor, in_node)` says whether a stored float is a weight, and not a constant.
+    `in_node` is true if a Constant node holds it, and false for an initialiser.
+    """
 
     context: Context
     is_weight: Callable[[Initializer, bool], bool]
@@ -56,7 +60,8 @@ class Runner:
         while nodes:
             nodes = self._convert_all(nodes, names, needed)
         self.context.opset = outer
-        results = [_named(names, name) for name in outputs]
+        require_defined(outputs, names)
+        results = [names[name] for name in outputs]
         require(None not in results, "An output is one of the inputs that were left out.")
         return [y for y in results if y is not None]
 
@@ -96,15 +101,15 @@ class Runner:
     def _convert(self, node: OnnxNode, names: ChainMap[str, Any], needed: Collection[str]) -> None:
         self.context.count()
         operator = node.operator
-        operands = [_named(names, name) if name else None for name in operator.input]
+        require_defined(filter(None, operator.input), names)
+        operands = [names[name] if name else None for name in operator.input]
         results = self._results(node, operands, names, needed)
         for name in operator.output[len(results) :]:
             require(not name or name not in needed, f"Its output {name!r} is not supported.")
         for name, result in zip(operator.output, results, strict=False):
             require(not name or name not in names.maps[0], f"{name!r} is defined twice.")
-            if isinstance(result, Value):
-                small = result.tensor.type.row_size <= MAXIMUM_TENSOR
-                require(small, f"A result of shape {result.shape} is too large.")
+            if isinstance(result, Value) and result.tensor.type.row_size > MAXIMUM_TENSOR:
+                raise ValueError(f"A result of shape {result.shape} is too large.")
             names[name] = result
         weights = [operand.name for operand in operands if isinstance(operand, Initializer)]
         if weights and isinstance(y := results[0], Value) and y.tensor.rows:
@@ -185,9 +190,12 @@ def _wrapped(y: Entry) -> Entry:
     return y
 
 
-def _named(names: Names, name: str) -> Entry | None:
-    require(name in names, f"{name!r} is missing, or is part of a cycle: nothing earlier gives it.")
-    return names[name]
+def require_defined(names: Iterable[str], defined: Container[str]) -> None:
+    for name in names:
+        if name not in defined:
+            raise ValueError(
+                f"{name!r} is missing, or is part of a cycle: nothing earlier gives it."
+            )
 
 
 def _type_of(entry: Entry | None) -> Any:

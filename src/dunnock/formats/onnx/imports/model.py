@@ -19,25 +19,29 @@ from dunnock.formats.importing.calls import Context, Entry, Initializer, TooLarg
 from dunnock.formats.importing.values import MAXIMUM_TENSOR, Value, reshaped
 from dunnock.formats.onnx import files
 from dunnock.formats.onnx.imports.axis_inference import Axes, Guess, guesses
-from dunnock.formats.onnx.imports.checking import MismatchError, Reference, require_same_results
+from dunnock.formats.onnx.imports.checking import (
+    MismatchError,
+    Reference,
+    require_same_results,
+    require_separate_samples,
+)
 from dunnock.formats.onnx.imports.graphs import Names, Runner
 from dunnock.formats.onnx.imports.parsing import File, Port
 from dunnock.formats.onnx.imports.static_inputs import StaticSources
 from dunnock.formats.onnx.imports.uses import Uses
 from dunnock.formats.onnx.metadata import Interface, Notes, Placement, restore_original
+from dunnock.formats.operators import recurrent
 from dunnock.formats.operators.attention import is_causal_mask
 from dunnock.formats.operators.table import convert
 from dunnock.formats.rows import broadcast_rows
-from dunnock.graph.node import Graph, Node
 from dunnock.graph.types import FLOATS, Array, Samples, Shape, Steps, Type, require
 from dunnock.network.blueprint import FILE_AXES, Record, as_tuples
-from dunnock.ops import control, leaves, sequences
-from dunnock.ops.elementwise import Elementwise
+from dunnock.ops import sequences
 from dunnock.ops.tensor import Tensor
 from dunnock.ops.tracing import trace
 from dunnock.system.files import PathLike
 
-_RECURRENT = {"RNN", "GRU", "LSTM", "DynamicQuantizeLSTM", "Scan"}
+_RECURRENT = {"Scan", *recurrent.CONVERTERS}
 _MOST_TIES = 32  # Each pair of lengths that turn out to be equal costs one more trace.
 
 
@@ -83,9 +87,9 @@ class _Importer:
         train_constants: bool,
     ) -> None:
         self.file, self.train_constants, graph = file, train_constants, file.graph
-        self.ours = files.NOTES in file.properties
+        self.is_our_export = files.NOTES in file.properties
         self.notes = _notes(file)
-        self.chosen = outputs is not None
+        self.has_chosen_outputs = outputs is not None
         whole = [name for name in graph.outputs if name not in self.notes.output_lengths]
         self.outputs = whole if outputs is None else _checked_outputs(file, outputs)
         file.require_supported(self.outputs)
@@ -93,7 +97,7 @@ class _Importer:
         needed = graph.needed(self.outputs)[1]
         needed |= {source for name, source in self.notes.lengths.items() if name in needed}
         ports = [x for x in file.inputs if x.name not in self.notes.lengths]
-        self.ports = [x for x in ports if x.name in needed or not self.chosen]
+        self.ports = [x for x in ports if x.name in needed or not self.has_chosen_outputs]
         self.example = None if example is None else _checked_example(file, self.ports, example)
         self.static = StaticSources(graph, self.outputs, self._may_be_weight)
         given = self.example or {}
@@ -107,7 +111,7 @@ class _Importer:
         doubles = any(t.data_type == t.DOUBLE and t.dims for t in stored)
         wide = doubles or any(x.dtype == "float64" for x in self.ports)
         self.dtype = "float64" if wide else "float32"
-        self.uses = None if self.ours or train_constants else Uses(graph, self.outputs)
+        self.uses = None if self.is_our_export or train_constants else Uses(graph, self.outputs)
         self.recurrent = any(n.operator.op_type in _RECURRENT for n in graph.all_nodes())
 
     def record(self) -> Record:
@@ -122,7 +126,7 @@ class _Importer:
                 except MismatchError:
                     if guess.batch_size != 1:
                         raise
-                    return self._imported(ports, replace(guess, apart=True))
+                    return self._imported(ports, replace(guess, per_sample=True))
             except TooLargeError:
                 raise
             except ValueError as error:
@@ -136,10 +140,11 @@ class _Importer:
 
     def _may_be_weight(self, shape: Shape, in_node: bool) -> bool:
         if in_node:
-            return math.prod(shape) > 1 and (self.train_constants or not self.ours)
-        return len(shape) > 0 or self.ours  # PyTorch stores 0.5 and the like as scalars.
+            return math.prod(shape) > 1 and (self.train_constants or not self.is_our_export)
+        return len(shape) > 0 or self.is_our_export  # PyTorch stores 0.5 and the like as scalars.
 
     def _imported(self, ports: Sequence[Port], guess: Guess) -> Record:
+        """With as many trained weights as the converters allow: some need a tensor's values."""
         *likelier, last = self.uses.choices if self.uses else [frozenset[str]()]
         for trained in likelier:
             try:
@@ -152,7 +157,7 @@ class _Importer:
 
     def _traced(self, ports: Sequence[Port], guess: Guess, trained: Collection[str]) -> Record:
         named = len(ports) > 1 or self.notes.named_inputs
-        size, notes = None if guess.apart else guess.batch_size, self.notes
+        size, notes = None if guess.per_sample else guess.batch_size, self.notes
         frozen = self.uses.names - set(trained) if self.uses else notes.frozen
         has_time = any(axes.time is not None for axes in guess.inputs)
 
@@ -180,7 +185,7 @@ class _Importer:
             given: Names = {name: Value.constant(x) for name, x in self.pinned.items()}
             for port, axes, x in zip(ports, guess.inputs, tensors, strict=True):
                 value = Value(x.astype(port.dtype), axes.fixed, axes.batch, axes.time)
-                if guess.apart and axes.batch is not None:
+                if guess.per_sample and axes.batch is not None:
                     value = replace(value, batch=None).with_axis(axes.batch)
                 given[port.name] = value
                 for name in (n for n, source in notes.lengths.items() if source == port.name):
@@ -193,28 +198,30 @@ class _Importer:
         for name, entry in zip(self.outputs, entries, strict=True):
             with inside(f"The output {name!r}"):
                 values[name] = context.value(entry)
-        if size and self._mixes_samples(values):
-            raise MismatchError("Its samples interact, so its batch can't grow.")
+        if size:
+            require_separate_samples(values, batch_first=not self.recurrent)
         results = {name: _output(y, guess, context) for name, y in values.items()}
         numbers = {name: number for number, name in enumerate(results)}
-        nesting = numbers if len(numbers) > 1 else 0
+        nesting: Any = numbers if len(numbers) > 1 else 0
+        if self.is_our_export and not self.has_chosen_outputs:
+            nesting = as_tuples(notes.outputs)
         placed = zip(ports, guess.inputs, strict=True)
         interface = Interface(
             [Placement(x.name, axes.batch, axes.time) for x, axes in placed],
             [_placement(name, values[name], y) for name, y in results.items()],
         )
         metadata = _metadata(self.file, self.notes)
-        if not self.ours:
+        if not self.is_our_export:
             metadata |= interface.as_metadata() | _file_axes(ports, guess.inputs, named)
         record = record_of(
             context,
             traced.inputs,
             tuple(x.name for x in ports) if named else None,
             [broadcast_rows(y.tensor) if guess.is_literal else y.tensor for y in results.values()],
-            as_tuples(self.notes.outputs) if self.ours and not self.chosen else nesting,
+            nesting,
             metadata,
         )
-        if not notes.lengths:  # Our own export's padding has no counterpart in its import.
+        if not notes.lengths:  # Our exports pad sequences, so their arrays can't be compared.
             reference = Reference(self.file, self.pinned, self.dtype, is_weight)
             require_same_results(record, interface, guess.batch_size, reference)
         self._warn_of_unused()
@@ -234,15 +241,6 @@ class _Importer:
                 f"The input {x.name!r} of shape {axes.extents} is empty or too large.",
             )
         return types
-
-    def _mixes_samples(self, outputs: Mapping[str, Value]) -> bool:
-        """Whether a sample's outputs depend on the rest of its batch."""
-        for name, y in outputs.items():
-            has_batch = y.batch == 0 or self.recurrent
-            require(has_batch and not y.is_merged, f"The output {name!r} has no batch axis first.")
-        graph = Graph((), tuple(y.tensor.node for y in outputs.values()))
-        graph = control.bind(graph, training=False, key=control.Key()())
-        return any(node.is_partial or _counts_samples(node, graph) for node in graph.nodes)
 
     def _warn_of_unused(self) -> None:
         graph = self.file.graph
@@ -264,16 +262,9 @@ def _is_mask(array: Array) -> bool:
     return table.ndim == 2 and table[0, 0] != table[0, 1] and is_causal_mask(table)
 
 
-def _counts_samples(node: Node, graph: Graph) -> bool:
-    """Whether it reads the batch size, or a sample's index other than to seed random draws."""
-    if isinstance(node.op, leaves.Iota) and isinstance(node.rows, Samples):
-        return any(user.op != Elementwise("mix") for user in graph.users[node])
-    return isinstance(node.op, leaves.Count)
-
-
 def _output(y: Value, guess: Guess, context: Context) -> Value:
     """`y` as the model gives it: the rows first, and then the other axes in order."""
-    if guess.apart:
+    if guess.per_sample:
         place = guess.inputs[0].batch or 0
         ones = [axis for axis in (place, 0, 1) if y.shape[axis : axis + 1] == (1,)]
         y = replace(y.squeezed(ones[0]).with_gap(ones[0]), batch=ones[0]) if ones else y

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.formats.importing.calls import Initializer, Operator, require_few
-from dunnock.formats.importing.element_types import dtype_of
+from dunnock.formats.importing.element_types import dtype_of, is_narrow
 from dunnock.formats.onnx import files
 from dunnock.formats.onnx.files import onnx
 from dunnock.formats.operators.table import CONVERTERS
@@ -22,7 +22,7 @@ from dunnock.graph.types import MAXIMUM_RANK, require
 
 OLDEST_OPSET = 7
 MAXIMUM_NODES = 20_000
-_DEEPEST = 48  # Graphs and functions within each other. Importing one takes Python's stack.
+_DEEPEST = 48  # Nested graphs and functions, which the importer handles by recursion.
 _LARGE = 2**16  # Elements.
 _DOMAINS = "", "ai.onnx.ml"
 _RUNTIME = "com.microsoft"  # ONNX Runtime's own ops, for which the onnx package has no schemas.
@@ -51,6 +51,15 @@ class Port:
         require(self.element_type, f"The input {self.name!r} isn't a tensor.")
         return dtype_of(self.element_type)
 
+    @cached_property
+    def file_dtype(self) -> np.dtype[Any]:
+        """The element type of the caller's arrays, which may be narrower than `dtype`."""
+        return (
+            files.numpy_type(self.element_type)
+            if is_narrow(self.element_type)
+            else np.dtype(self.dtype)
+        )
+
     def require_fits(self, shape: Sequence[int]) -> None:
         extents = shape if self.extents is None else self.extents
         require(
@@ -66,8 +75,8 @@ class File:
         self.arrays = files.Arrays(None if isinstance(source, bytes) else source)
         self.properties = {str(entry.key): str(entry.value) for entry in model.metadata_props}
         # Our own exports stay whole, since their notes hold a digest of the message.
-        ours = files.NOTES in self.properties
-        large = {} if ours else dict(self._taken_out(model.graph.initializer))
+        is_our_export = files.NOTES in self.properties
+        large = {} if is_our_export else dict(self._read_large(model.graph.initializer))
         # Protobuf frees a field's memory only with its whole message.
         self.model = model = type(model).FromString(model.SerializeToString()) if large else model
         self.opsets = _opsets(model)
@@ -82,9 +91,12 @@ class File:
         self.graph = OnnxGraph(model.graph, self, self.opsets, large)
         count = sum(1 for _ in self.graph.all_nodes())
         require(count <= MAXIMUM_NODES, f"It has more than {MAXIMUM_NODES:,} nodes.")
+        self.ports = {x.name: x for x in map(Port.of, model.graph.input)}
+        # The inputs that a caller must supply. The others have a stored default, or are weights.
+        self.inputs = [x for x in self.ports.values() if x.name not in self.graph.stored]
 
     def _inlined_size(self, nodes: Sequence[Any], depth: int, known: dict[Any, int]) -> int:
-        """The count of nodes, were every call replaced by its function."""
+        """The number of nodes after inlining every function call."""
         require(depth <= _DEEPEST, "Its functions call themselves, or are nested too deeply.")
         size = len(nodes)
         for node in nodes:
@@ -96,18 +108,13 @@ class File:
                 size += known[key, depth]
         return size
 
-    def _taken_out(self, tensors: Sequence[Any]) -> Iterator[tuple[str, Initializer]]:
+    def _read_large(self, tensors: Sequence[Any]) -> Iterator[tuple[str, Initializer]]:
         """Large tensors are read now, and cleared, so that the message holds no second copy."""
         for tensor in tensors:
             if tensor.HasField("raw_data") and math.prod(tensor.dims[:MAXIMUM_RANK]) > _LARGE:
                 with contextlib.suppress(ValueError):  # It is an error only if something needs it.
                     yield tensor.name, Initializer(str(tensor.name), self.arrays.read(tensor))
                     tensor.ClearField("raw_data")
-
-    @property
-    def inputs(self) -> list[Port]:
-        """Those that the caller supplies. Old files list their weights among them."""
-        return [Port.of(x) for x in self.model.graph.input if x.name not in self.graph.stored]
 
     def require_supported(self, outputs: Sequence[str]) -> None:
         """Raise for the ops that `outputs` need and we lack, and say which outputs need none."""
@@ -180,15 +187,20 @@ class OnnxGraph:
                 wanted |= node.reads
         return kept[::-1], wanted
 
+    def captured(self, outputs: Collection[str]) -> set[str]:
+        """The names that `outputs` need from the graphs around this one."""
+        nodes, read = self.needed(outputs)
+        return read.difference(self.inputs, self.stored, *(node.operator.output for node in nodes))
+
     @cached_property
     def supported_outputs(self) -> list[str]:
-        """Those that need no op that we lack."""
-        spoilt = set[str]()
+        """The outputs that need only supported ops."""
+        blocked = set[str]()
         for node in self.nodes:
             whole = all(body.supported_outputs == body.outputs for body in node.bodies.values())
-            if not (whole and node.is_supported and spoilt.isdisjoint(node.reads)):
-                spoilt.update(node.operator.output)
-        return [name for name in self.outputs if name not in spoilt]
+            if not (whole and node.is_supported and blocked.isdisjoint(node.reads)):
+                blocked.update(node.operator.output)
+        return [name for name in self.outputs if name not in blocked]
 
     def unsupported(self, outputs: Collection[str]) -> list[str]:
         found = set()
@@ -208,14 +220,14 @@ class OnnxNode:
         self.bodies = {
             a.name: OnnxGraph(a.g, file, opsets) for a in proto.attribute if a.HasField("g")
         }
-        inner = (body.needed(body.outputs)[1] for body in self.bodies.values())
+        inner = (body.captured(body.outputs) for body in self.bodies.values())
         self.reads: set[str] = set(proto.input).union(*inner) - {""}
         self._function = file.functions.get((proto.domain, proto.op_type, proto.overload))
         self.tensor = _tensor_in(proto) if proto.op_type == "Constant" else None
 
     @property
     def description(self) -> str:
-        """What a message calls it."""
+        """Its name in error messages."""
         name = self.name or "".join(map(str, self.operator.output[:1]))
         return f"{self.operator.op_type} node {name!r}"
 
@@ -242,7 +254,7 @@ class OnnxNode:
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
-        """Those that aren't graphs, with strings decoded and tensors as arrays."""
+        """The attributes other than graphs, with strings decoded and tensors as arrays."""
         # ONNX Runtime's optimiser writes LayerNormalization in opsets from before ONNX had it.
         early = self.operator.op_type == "LayerNormalization" and not self._schema
         if self._domain != _RUNTIME and not early:
@@ -259,7 +271,7 @@ class OnnxNode:
         return Initializer(self.operator.output[0], array)
 
     def element_type(self, index: int, operands: Sequence[int | None]) -> int | None:
-        """That of a result, where an attribute gives it or the schema ties it to an operand's."""
+        """A result's element type, if an attribute gives it or the schema ties it to an operand."""
         for each in self._proto.attribute:
             if each.name in ("to", "output_dtype", "value"):
                 return int(each.t.data_type if each.HasField("t") else each.i)
@@ -298,7 +310,7 @@ class OnnxNode:
 
     @cached_property
     def own_function(self) -> OnnxGraph | None:
-        """One that the file defines. It is kept, so that every trace finds the same tensors."""
+        """Its function, if the file defines one. Cached, so that traces share its tensors."""
         return self._defined(()) if self._function else None
 
     def _defined(self, types: Sequence[bytes]) -> OnnxGraph:

@@ -18,12 +18,12 @@ import numpy as np
 
 from dunnock.formats.importing.calls import Initializer
 from dunnock.formats.onnx.imports.parsing import OnnxGraph, OnnxNode
+from dunnock.formats.operators.recurrent import CONVERTERS as RECURRENT
 
-_RECURRENT = {"GRU", "LSTM", "RNN", "DynamicQuantizeLSTM"}
-_FIRST_STATE = 5  # Among a recurrent op's operands, of which it has two.
+_FIRST_STATE = 5  # The index of the first of a recurrent op's two initial states.
 _LAYERS = {
     *("BiasGelu", "Conv", "ConvTranspose", "Einsum", "FastGelu", "FusedConv", "FusedGemm"),
-    *("FusedMatMul", "Gather", "Gemm", "MatMul", "PRelu", *_RECURRENT),
+    *("FusedMatMul", "Gather", "Gemm", "MatMul", "PRelu", *RECURRENT),
 }
 _ARITHMETIC = {"Add", "Div", "Mean", "Mul", "Sub", "Sum"}
 _FILLING = {"Concat", "GatherElements", "GatherND", "GridSample", "Loop", "Scan", "Where"}
@@ -59,10 +59,10 @@ class _Data:
 
 
 class Uses:
-    """The first of `choices` has those of the stored `names` that are trained.
+    """`names` has every stored tensor, and `choices` has sets of them to train, the largest first.
 
-    A converter may have to know the values in a Constant node, as of a mask. So the other choices
-    leave out more and more of those that no layer takes.
+    A converter may need the values in a Constant node, such as a mask's, and so refuse a weight
+    there. The later choices leave out more and more of those that no layer takes.
     """
 
     def __init__(self, graph: OnnxGraph, outputs: Sequence[str]) -> None:
@@ -114,10 +114,10 @@ class Uses:
             for body in node.bodies.values()
         ]
         if op_type == "If":
-            return [self._chosen(pair) for pair in zip(*inner, strict=False)]
+            return [self._either_branch(pair) for pair in zip(*inner, strict=False)]
         operands = operands[:1] if op_type == "CastLike" else operands
         if inner or any(isinstance(x, _Data) for x in operands):
-            return [self._met_data(node, operands)] * len(outputs)
+            return [self._applied_to_data(node, operands)] * len(outputs)
         if op_type == "Identity" and operands and (source := operands[0]) and source.name:
             self.names.add(outputs[0])  # An alias is a weight of its own.
             return [_Stored([source], True, outputs[0], source.shape, source.read, source.in_node)]
@@ -125,19 +125,19 @@ class Uses:
         sources = operands[:1] if op_type in ("Div", *_VIEWS) else operands
         return [_Stored([x for x in sources if x], op_type in _VIEWS)] * len(outputs)
 
-    def _chosen(self, branches: Sequence[Any]) -> Any:
+    def _either_branch(self, branches: Sequence[Any]) -> Any:
         stored = [x for x in branches if isinstance(x, _Stored)]
         if len(stored) == len(branches):
             return _Stored(stored)
         self._note(Use.FILL, stored)
         return _Data(all(x.is_raw for x in branches if isinstance(x, _Data)))
 
-    def _met_data(self, node: OnnxNode, operands: list[Any]) -> _Data:
+    def _applied_to_data(self, node: OnnxNode, operands: list[Any]) -> _Data:
         op_type = node.operator.op_type
         data = [x for x in operands if isinstance(x, _Data)]
         stored = [x for x in operands if isinstance(x, _Stored)]
         raw = all(x.is_raw for x in data) and not node.bodies
-        if op_type in _RECURRENT:
+        if op_type in RECURRENT:
             self._note(Use.FILL, operands[_FIRST_STATE : _FIRST_STATE + 2])
             del operands[_FIRST_STATE : _FIRST_STATE + 2]
         if op_type == "Gather" and isinstance(operands[0], _Data):
@@ -182,7 +182,7 @@ def _long_axes(x: _Stored) -> int:
 
 
 def _may_be_learned(x: _Stored, *, uniform: bool) -> bool:
-    """Whether training could have given its values, or, if `uniform`, have started from them."""
+    """Whether its values look learned. `uniform` is the answer if they are all the same."""
     tensor = x.read() if x.read and math.prod(x.shape) > 1 else None
     if tensor is None or tensor.array.dtype.kind != "f" or not np.isfinite(tensor.array).all():
         return False

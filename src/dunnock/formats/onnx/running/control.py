@@ -85,18 +85,13 @@ def _scan(
 OPS: dict[str, Callable[..., list[Any]]] = {"If": _if, "Loop": _loop, "Scan": _scan}
 
 
-def bound(
-    node: OnnxNode, bodies: Mapping[str, Body], read: Sequence[str]
-) -> Callable[[Values], None]:
-    """A function that adds the node's results to the values. Its bodies may use those `read`."""
+def function_for(
+    node: OnnxNode, bodies: Mapping[str, Body], captured: Sequence[str]
+) -> Callable[..., tuple[Any, ...]]:
+    """The node as a function of the values that its bodies capture, and then of its inputs."""
 
-    def call(values: Values) -> None:
-        operands = [values[name] if name else None for name in node.operator.input]
-        try:
-            around = {name: values[name] for name in read}
-            results = OPS[node.label](around, *operands, **node.attributes, **bodies)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{node.description}: {error}") from error
-        values.update(zip(node.operator.output, results, strict=False))
+    def call(*operands: Any) -> tuple[Any, ...]:
+        around, inputs = dict(zip(captured, operands, strict=False)), operands[len(captured) :]
+        return tuple(OPS[node.label](around, *inputs, **node.attributes, **bodies))
 
     return call

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.data.arrays import as_numbers, cast
-from dunnock.formats.onnx import files
+from dunnock.formats.importing.element_types import is_narrow
 from dunnock.formats.onnx.imports.parsing import File, Port
 from dunnock.formats.onnx.running.executor import Executor
 from dunnock.formats.onnx.running.flow import Flow
@@ -32,13 +32,13 @@ class Engine:
             file.require_supported(file.graph.outputs)
         self._file, self._library = file, Library(file, backend, threads)
         self._outputs = tuple(file.graph.outputs)
-        self._ports = {x.name: Port.of(x) for x in file.model.graph.input}
-        self._finishers, self._lock = _finishers(file), new_lock()
+        self._ports = file.ports
+        self._conversions, self._lock = _output_conversions(file), new_lock()
         self._executors: dict[tuple[_Names, frozenset[str]], Executor] = {}
         self._shortcuts: dict[_Names | None, list[Callable[[Any], Any]]] = {}
-        with contextlib.suppress(
-            ValueError
-        ):  # A call may ask for other outputs, or else raises it.
+        # This reads the weights now, while their files are sure to exist. An error waits for a call
+        # that needs the output at fault.
+        with contextlib.suppress(ValueError):
             self._executor({x.name: None for x in file.inputs}, None)
 
     def run(self, feed: Mapping[str, Any], output_names: Sequence[str] | None = None) -> list[Any]:
@@ -55,13 +55,13 @@ class Engine:
             executor = self._executor(feed, wanted)
             outputs = executor(self._checked(feed))
             self._shortcuts[wanted] = executor.shortcuts()[:_MOST_SHORTCUTS]
-        if not self._finishers:
+        if not self._conversions:
             return outputs
         pairs = zip(wanted or self._outputs, outputs, strict=True)
-        return [self._finishers[name](y) if name in self._finishers else y for name, y in pairs]
+        return [self._conversions[name](y) if name in self._conversions else y for name, y in pairs]
 
     def profile(self, feed: Mapping[str, Any], *, seconds: float) -> Profile:
-        """Of the first program of a call, at exactly this feed's shapes."""
+        """A profile of the first program that a call runs, at exactly this feed's shapes."""
         values = self._checked(feed)
         program = self._library.imported(self._executor(feed, None).exact_request(values))
         if program is None:
@@ -95,26 +95,18 @@ class Engine:
         values = {}
         for name, given in feed.items():
             port = self._ports[name]
-            is_ready = type(given) is np.ndarray and given.dtype == _file_type(port.element_type)
+            is_ready = type(given) is np.ndarray and given.dtype == port.file_dtype
             values[name] = x = given if is_ready else _as_array(given, port)
             if x.shape != port.extents:
                 port.require_fits(x.shape)
         return values
 
 
-@functools.cache
-def _file_type(code: int) -> np.dtype[Any] | str:
-    """The NumPy type of an element type. One that we lack gets a type that no input has."""
-    with contextlib.suppress(ValueError):
-        return files.numpy_type(code)
-    return "V"
-
-
 def _as_array(x: Any, port: Port) -> Array:
     label, held = f"input {port.name!r}", port.dtype
     # NumPy has no bfloat16 of its own, and doesn't count the onnx package's among its floats.
     x = x.astype("float32") if isinstance(x, np.ndarray) and x.dtype.name == "bfloat16" else x
-    return cast(as_numbers(x, label), held, label).astype(files.numpy_type(port.element_type))
+    return cast(as_numbers(x, label), held, label).astype(port.file_dtype)
 
 
 def _is_open_image(port: Port) -> bool:
@@ -122,13 +114,10 @@ def _is_open_image(port: Port) -> bool:
     return len(extents) >= 4 and sum(isinstance(n, str) for n in extents[1:]) >= 2
 
 
-def _finishers(file: File) -> dict[str, Callable[[Any], Any]]:
-    """What Python must do to the outputs that aren't arrays of a type that we compute in."""
-    found: dict[str, Callable[[Any], Any]] = {}
-    for y in map(Port.of, file.model.graph.output):
-        with contextlib.suppress(ValueError):  # It is no tensor, or `run` will refuse it.
-            if (dtype := files.numpy_type(y.element_type)) != y.dtype:
-                found[y.name] = functools.partial(np.asarray, dtype=dtype)
+def _output_conversions(file: File) -> dict[str, Callable[[Any], Any]]:
+    """A conversion for each output that has a narrow element type, or is a ZipMap's dicts."""
+    narrow = [y for y in file.graph.output_ports if is_narrow(y.element_type)]
+    casts = {y.name: functools.partial(np.asarray, dtype=y.file_dtype) for y in narrow}
     maps = {}
     for node in file.graph.nodes:
         operator = node.operator
@@ -136,7 +125,7 @@ def _finishers(file: File) -> dict[str, Callable[[Any], Any]]:
             maps[operator.output[0]] = functools.partial(_zipped, *node.attributes.values())
         elif operator.op_type == "Identity" and operator.input[0] in maps:
             maps[operator.output[0]] = maps[operator.input[0]]
-    return found | maps
+    return {**casts, **maps}
 
 
 def _zipped(labels: Sequence[Any], rows: Array) -> list[dict[Any, float]]:

@@ -47,7 +47,8 @@ class _Stage:
     nodes: Numbers
     live: list[str]
     steps: tuple[_Step, ...] = ()
-    settings: list[set[str]] | None = None  # The values behind each operand that decides a shape.
+    # For each operand that decides a shape or a branch: the live values that it depends on.
+    static_sources: list[set[str]] | None = None
 
 
 class _Step(NamedTuple):
@@ -57,7 +58,12 @@ class _Step(NamedTuple):
 
 
 class Executor:
-    """If `exact`, the graph is one program for each set of shapes and settings, or is refused."""
+    """Runs a flow. `place` names it within the file, for the disk cache's keys.
+
+    If `exact`, no axis is opened and nothing runs in NumPy: each set of shapes and static inputs
+    gets one program, or an error. With `images`, each new size of image is compiled whole, unless
+    one program can take every size.
+    """
 
     def __init__(
         self, flow: Flow, library: Library, place: str, *, exact: bool = False, images: bool = False
@@ -80,10 +86,10 @@ class Executor:
                 values = {name: values[name] for name in stage.live}
         values.update(self._stored_outputs)
         fresh = step.run.segment.outputs if step and isinstance(step.run, Program) else ()
-        return [_owned(values[name], name in fresh) for name in self._flow.outputs]
+        return [_unshared(values[name], name in fresh) for name in self._flow.outputs]
 
     def shortcuts(self) -> list[Callable[[Any], Any]]:
-        """Native calls that each do all of this one's work on some feeds, or else give `None`."""
+        """A native call for each program that runs the whole graph. See `Program.shortcut`."""
         runs = (step.run for step in self._first.steps if not step.after.nodes)
         whole = (x for x in runs if isinstance(x, Program) and x.outputs == self._flow.outputs)
         return [shortcut for program in whole if (shortcut := program.shortcut())]
@@ -117,13 +123,13 @@ class Executor:
     def _plan(self, stage: _Stage, values: Values) -> _Step:
         self._note(values)
         if stage is not self._first and (cheap := self._cheap_nodes(stage)):
-            return self._one_by_one(stage, cheap, {})
+            return self._node_by_node(stage, cheap, {})
         exact = self._patterns(stage, values)
         options = [] if self._is_exact else opened(exact, self._history)
         program = self._program(stage, exact, options, values)
         if program:
-            # Any of these may become a later stage's input, which then shows if it has changed.
-            for inner in () if stage.steps else program.segment.seen:
+            # If one of these becomes a later stage's input, its history tells which axes vary.
+            for inner in () if stage.steps else program.segment.inner_values:
                 self._history.note(*inner)
             return _Step(program.sizes, program, self._after(stage, program.segment.nodes))
         first = stage.nodes[0]
@@ -133,7 +139,7 @@ class Executor:
         )
         read = self._flow.reads[first]
         guard = {name: x for option in options[:1] for name, x in option.items() if name in read}
-        return self._one_by_one(stage, [first], guard)
+        return self._node_by_node(stage, [first], guard)
 
     def _program(
         self, stage: _Stage, exact: Patterns, options: list[Patterns], values: Values
@@ -175,15 +181,16 @@ class Executor:
                 return False
             return bool((x == x).all()) and (self._is_exact or self._history.is_steady(name))
 
-        if stage.settings is None:
-            stage.settings = self._settings(stage, arrays) if any(map(can_pin, arrays)) else []
-        pinned = set[str]().union(*(g for g in stage.settings if all(map(can_pin, g))))
+        if stage.static_sources is None:
+            may_pin = any(map(can_pin, arrays))
+            stage.static_sources = self._static_sources(stage, arrays) if may_pin else []
+        pinned = set[str]().union(*(g for g in stage.static_sources if all(map(can_pin, g))))
         return {
             name: Pattern(x.dtype.name, x.shape, contents_of(x) if name in pinned else None)
             for name, x in arrays.items()
         }
 
-    def _settings(self, stage: _Stage, arrays: Values) -> list[set[str]]:
+    def _static_sources(self, stage: _Stage, arrays: Values) -> list[set[str]]:
         flow = self._flow
         read = set[str]().union(*(flow.reads[number] for number in stage.nodes))
         nodes = [flow.nodes[number] for number in (*flow.constants_for(read), *stage.nodes)]
@@ -194,7 +201,7 @@ class Executor:
         return [{x.name for x in group} for group in groups]
 
     def _cheap_nodes(self, stage: _Stage) -> list[int]:
-        """Those that NumPy can run now. A product with a weight is worth compiling."""
+        """The nodes that NumPy can run next, other than products with weights."""
         flow, found, ready = self._flow, [], set(stage.live)
         for number in stage.nodes:
             node, reads = flow.nodes[number], flow.reads[number]
@@ -206,8 +213,8 @@ class Executor:
                 ready.update(node.operator.output)
         return found
 
-    def _one_by_one(self, stage: _Stage, numbers: Sequence[int], guard: Patterns) -> _Step:
-        calls = [*map(self._alone, numbers)]
+    def _node_by_node(self, stage: _Stage, numbers: Sequence[int], guard: Patterns) -> _Step:
+        calls = [*map(self._single_node, numbers)]
         constants = self._constants_among({x for n in numbers for x in self._flow.reads[n]})
         is_new = True
 
@@ -231,15 +238,15 @@ class Executor:
             known[name] = flow.graph.tensor(name).array.astype(dtype, copy=False)
         with np.errstate(all="ignore"):
             for number in numbers:
-                self._alone(number)(known)
+                self._single_node(number)(known)
         return {name: known[name] for name in names if flow.is_constant(name)}
 
-    def _alone(self, number: int) -> Callable[[Values], None]:
+    def _single_node(self, number: int) -> Callable[[Values], None]:
         """One node: in NumPy, by running its own graphs, or as a program for each of its shapes."""
         flow, node = self._flow, self._flow.nodes[number]
         inputs, outputs = node.operator.input, node.operator.output
         if function := numpy_ops.function_for(node, flow.graph.opset):
-            return _in_numpy(node, function)
+            return _in_python(node, function, inputs)
         read = sorted(name for name in flow.reads[number] if not flow.is_constant(name))
 
         def executor(name: str, inner: Flow, exact: bool = False) -> Executor:
@@ -250,19 +257,19 @@ class Executor:
                 name: control.Body(g, executor(name, Flow(g, [*g.inputs, *read], g.outputs, flow)))
                 for name, g in node.bodies.items()
             }
-            return control.bound(node, bodies, read)
+            return _in_python(node, control.function_for(node, bodies, read), [*read, *inputs])
         if (graph := node.own_function) and not node.has_converter and all(inputs):
             inner = Flow(graph, graph.inputs[: len(inputs)], graph.outputs[: len(outputs)])
-            return _mapped(
+            return _in_executor(
                 executor("", inner), dict(zip(inner.inputs, inputs, strict=False)), outputs
             )
         used = set(flow.outputs).union(*flow.reads)
         results = [name for name in outputs if name in used]
         inner = Flow(flow.graph.part([node], ()), read, results, flow)
-        return _mapped(executor("", inner, True), {name: name for name in read}, results)
+        return _in_executor(executor("", inner, True), {name: name for name in read}, results)
 
 
-def _mapped(
+def _in_executor(
     executor: Executor, inputs: Mapping[str, str], outputs: Sequence[str]
 ) -> Callable[[Values], None]:
     def call(values: Values) -> None:
@@ -272,8 +279,10 @@ def _mapped(
     return call
 
 
-def _in_numpy(node: OnnxNode, function: Callable[..., Any]) -> Callable[[Values], None]:
-    inputs, outputs = node.operator.input, node.operator.output
+def _in_python(
+    node: OnnxNode, function: Callable[..., Any], inputs: Sequence[str]
+) -> Callable[[Values], None]:
+    outputs = node.operator.output
 
     def call(values: Values) -> None:
         try:
@@ -288,7 +297,7 @@ def _in_numpy(node: OnnxNode, function: Callable[..., Any]) -> Callable[[Values]
     return call
 
 
-def _owned(y: Any, is_fresh: bool) -> Any:
+def _unshared(y: Any, is_fresh: bool) -> Any:
     if isinstance(y, list):
-        return [_owned(each, is_fresh) for each in y]
+        return [_unshared(each, is_fresh) for each in y]
     return y if is_fresh and y.flags.c_contiguous else y.copy()

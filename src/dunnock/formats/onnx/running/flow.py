@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
 
+from dunnock.formats.errors import inside
 from dunnock.formats.importing.calls import Initializer
+from dunnock.formats.onnx.imports.graphs import require_defined
 from dunnock.formats.onnx.imports.parsing import OnnxGraph, OnnxNode
+from dunnock.formats.operators.draws import CONVERTERS as DRAWS
 from dunnock.formats.operators.ordering import SELECTIONS
-from dunnock.formats.operators.signals import DRAWS
 from dunnock.graph.types import require
 
 Numbers = tuple[int, ...]  # Some of a flow's nodes, in order.
@@ -30,9 +32,9 @@ class Flow:
         self.inputs, self.outputs = inputs, outputs
         self.nodes = graph.needed(outputs)[0]
         if outer:
-            borrowed = outer.constants_for(_captured(graph, self.nodes, outputs))
+            borrowed = outer.constants_for(graph.captured(outputs))
             self.nodes = [*(outer.nodes[number] for number in borrowed), *self.nodes]
-        self.reads = [*map(names_read, self.nodes)]
+        self.reads = [node.reads for node in self.nodes]
         read = set(outputs).union(*self.reads) - set(inputs)
         self.graph: OnnxGraph = graph.part(self.nodes, read, outer.graph if outer else None)
         self._constants: dict[str, int] = {}  # The node that gives each.
@@ -40,18 +42,19 @@ class Flow:
 
     def _find_work(self) -> Iterable[int]:
         known = {*self.inputs, *self.graph.stored}
-        for number, (node, reads) in enumerate(zip(self.nodes, self.reads, strict=True)):
-            _require_known(reads, known, f"{node.description}: ")
+        for number, node in enumerate(self.nodes):
             results = [name for name in node.operator.output if name]
-            for name in results:
-                require(name not in known, f"{node.description}: {name!r} is defined twice.")
-                known.add(name)
+            with inside(node.description):
+                require_defined(node.reads, known)
+                for name in results:
+                    require(name not in known, f"{name!r} is defined twice.")
+                    known.add(name)
             is_result = any(name in self.outputs for name in results)
-            if _folds(node) and not is_result and all(map(self.is_constant, reads)):
+            if _is_foldable(node) and not is_result and all(map(self.is_constant, node.reads)):
                 self._constants |= dict.fromkeys(results, number)
             else:
                 yield number
-        _require_known(self.outputs, known, "")
+        require_defined(self.outputs, known)
 
     def is_constant(self, name: str) -> bool:
         return name in self._constants or name in self.graph.stored
@@ -78,23 +81,6 @@ class Flow:
         return sorted(name for name in needed if not self.is_constant(name))
 
 
-def names_read(node: OnnxNode) -> set[str]:
-    """Its inputs, and the values that its bodies take from around it."""
-    bodies = (_captured(g, g.needed(g.outputs)[0], g.outputs) for g in node.bodies.values())
-    return set(node.operator.input).union(*bodies) - {""}
-
-
-def _captured(body: OnnxGraph, nodes: Sequence[OnnxNode], outputs: Sequence[str]) -> set[str]:
-    read = set(outputs).union(*map(names_read, nodes))
-    return read.difference(body.inputs, body.stored, *(node.operator.output for node in nodes))
-
-
-def _folds(node: OnnxNode) -> bool:
+def _is_foldable(node: OnnxNode) -> bool:
     plain = node.has_converter and not node.bodies
     return plain and node.label not in DRAWS and node.label not in SELECTIONS
-
-
-def _require_known(names: Iterable[str], known: Container[str], place: str) -> None:
-    for name in names:
-        missing = f"{place}{name!r} is missing, or is part of a cycle: nothing earlier gives it."
-        require(name in known, missing)

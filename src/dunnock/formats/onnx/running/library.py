@@ -1,7 +1,7 @@
 """A session's programs, which share its weights and its scratch, and are kept on disk.
 
 An entry is found by the file's digest and the inputs' patterns, and names the code and the weights.
-So loading one imports nothing, and a program in memory holds no graph.
+So loading one converts no nodes, and a program in memory holds no graph.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ class _Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class _Output(Primitive):
-    """Stands for a result of code whose graph is gone. Only a failed check needs that again."""
+    """A result of cached code. Its graph is imported again only to explain a failed check."""
 
     name = "output"
     type: Type
@@ -219,7 +219,7 @@ class Library:
 
 
 def _digest(file: File) -> str:
-    """Of the file's message, and of the tensors whose bytes are not in that."""
+    """A hash of the file's message, and of the tensors whose bytes are not in that."""
     main, digest = file.graph, hashlib.sha256(file.model.SerializeToString())
     nodes = list(main.all_nodes())
     for graph in (main, *(body for node in nodes for body in node.bodies.values())):

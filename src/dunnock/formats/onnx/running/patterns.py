@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from dunnock.graph.types import Array
 
-BATCH = "batch"  # The symbol that becomes the samples. Any other is the length of a layout.
+BATCH = "batch"  # The symbol for the batch size. Any other stands for a sequence length.
 Values = dict[str, Any]  # Arrays by name, in the file's own types. A sequence is a list.
 Sizes = dict[str, int]
 Contents = tuple[Any, ...]
@@ -45,7 +45,7 @@ def contents_of(array: Array) -> Contents:
 
 
 def matched(patterns: Patterns, values: Mapping[str, Any]) -> Sizes | None:
-    """Each symbol's size, if the values fit. No symbol stands for 0."""
+    """Each symbol's size, if the values fit. An open axis never matches a size of 0."""
     sizes: Sizes = {}
     for name, (_, extents, contents) in patterns.items():
         shape = values[name].shape
@@ -103,7 +103,7 @@ def opened(exact: Patterns, history: History) -> list[Patterns]:
 
 
 def _batch_axes(exact: Patterns, varying: Mapping[str, list[int]]) -> Iterator[dict[str, int]]:
-    """The batch leads, even if only a length has varied so far. Or it is later, or is absent."""
+    """Candidates for each input's batch axis: the first, then each that varies, then none."""
     guide = max(exact, key=lambda name: (len(varying[name]), len(exact[name].extents)))
     for axis in dict.fromkeys([0, *varying[guide]]):
         size, found = exact[guide].extents[axis], {}

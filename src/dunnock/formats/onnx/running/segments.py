@@ -24,7 +24,7 @@ from dunnock.formats.importing.folding import FOLDED_SIZE, DataDependentError, U
 from dunnock.formats.importing.values import Value, reshaped
 from dunnock.formats.onnx.imports.graphs import Names, Runner
 from dunnock.formats.onnx.running.flow import Flow, Numbers
-from dunnock.formats.onnx.running.meaning import LiteralConverter
+from dunnock.formats.onnx.running.literal_converter import LiteralConverter
 from dunnock.formats.onnx.running.patterns import Contents, Pattern, Patterns, contents_of
 from dunnock.graph.node import Graph
 from dunnock.graph.rewrite import substitute, with_rows
@@ -39,7 +39,7 @@ Hold = Callable[[Initializer, tuple[int, ...]], Tensor]
 class Arrangement:
     """How to turn a program's result, whose axes are (samples, time, ...), into the file's."""
 
-    hides_samples: bool = False  # The file has no such axis, and they are all the same.
+    hides_samples: bool = False  # The file has no batch axis here, so the samples are equal.
     order: tuple[int, ...] | None = None
     merged: slice | None = None  # These axes are one.
     narrow: int | None = None
@@ -51,10 +51,10 @@ class Segment:
 
     nodes: Numbers
     inputs: Patterns
-    lengths: dict[str, range]  # The sizes that it is right for.
+    lengths: dict[str, range]  # The valid sizes of each open length.
     outputs: dict[str, Arrangement | list[Arrangement]]
     draws: bool  # If so, its last input is a random key.
-    seen: list[tuple[str, tuple[int, ...], Contents | None]]  # The inner values, for a `History`.
+    inner_values: list[tuple[str, tuple[int, ...], Contents | None]]  # For `History.note`.
 
 
 def is_weight(shape: Shape, in_node: bool) -> bool:
@@ -72,7 +72,7 @@ def import_segment(
     wide = any(x.dtype == "float64" for x in patterns.values())
     with scope.entered(scope.Scope("float64" if wide else "float32")):
         importer = _Importer(flow, patterns, hold, strict)
-        taken = importer.complete(nodes, importer.convert(nodes))
+        taken = importer.trim(nodes, importer.convert(nodes))
         return importer.segment(nodes, taken) if taken else None
 
 
@@ -91,7 +91,7 @@ class _Importer:
         self._needed = set(flow.outputs).union(*flow.reads)
 
     def convert(self, nodes: Sequence[int]) -> Numbers:
-        """Those that succeed. A size may become known when a later node makes its layout."""
+        """The nodes that convert. One that needs an unknown length is retried after the others."""
         taken, flow = [], self._flow
         while nodes:
             later, layouts, awaits_layout = [], len(self._context.layouts), False
@@ -119,8 +119,8 @@ class _Importer:
         names = [name for name in node.operator.output if name in self._needed]
         self._names.update(zip(names, self._runner.run(graph, self._names, names), strict=True))
 
-    def complete(self, nodes: Numbers, taken: Numbers) -> Numbers:
-        """Give back the nodes whose results are needed later, but can't be arrays."""
+    def trim(self, nodes: Numbers, taken: Numbers) -> Numbers:
+        """Drop the nodes whose results a later step needs but no array can hold, such as scores."""
         flow, kept = self._flow, []
         later = set(flow.outputs).union(*(flow.reads[n] for n in set(nodes) - set(taken)))
         for number in reversed(taken):
@@ -164,11 +164,11 @@ class _Importer:
             graph = Graph((*graph.inputs, key.node), graph.outputs)
             graph = control.bind(graph, training=False, key=random.mix(key, 0))
         patterns = {name: self._patterns[name] for name in inputs}
-        seen = [] if self._is_open else [*self._seen(made)]
-        return Segment(taken, patterns, self._lengths(patterns), outputs, draws, seen), graph
+        inner = [] if self._is_open else [*self._inner_values(made)]
+        return Segment(taken, patterns, self._lengths(patterns), outputs, draws, inner), graph
 
     def _lengths(self, patterns: Patterns) -> dict[str, range]:
-        """Shape arithmetic assumes that no layout is empty."""
+        """The valid sizes of each open length: no layout is empty, and no table is overrun."""
         found = {}
         for source in {x.extents[axis] for x in patterns.values() for axis in x.times}:
             least = (x.shortest_source() for x in self._context.layouts if x.source == source)
@@ -177,7 +177,7 @@ class _Importer:
             found[str(source)] = range(max(least), min(beyond, default=MAXIMUM_LENGTH))
         return found
 
-    def _seen(self, names: Sequence[str]) -> Iterator[tuple[str, Shape, Contents | None]]:
+    def _inner_values(self, names: Sequence[str]) -> Iterator[tuple[str, Shape, Contents | None]]:
         for name in names:
             if isinstance(y := self._names.get(name), Value):
                 op, contents = y.tensor.node.op, None

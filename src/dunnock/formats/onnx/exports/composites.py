@@ -1,4 +1,4 @@
-"""Patterns that are exported as one ONNX operator, for which runtimes have fast kernels."""
+"""Composite ops that are exported as one ONNX operator, for which runtimes have fast kernels."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""The converters, held to the file's own meaning at every size of the open axes.
+"""The converters, with checks that a session's program is exact at every size of its open axes.
 
-A model may take liberties that a session may not, since it gives each sample its own run.
+A model treats each sample as a separate run of the file. A session can't, so it refuses more.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from dunnock.formats.importing.calls import Entry, Initializer, OpCall, Pairwise
 from dunnock.formats.importing.extents import varies
 from dunnock.formats.importing.values import Value, as_number, elementwise
 from dunnock.formats.operators import arithmetic
-from dunnock.formats.operators.signals import DRAWS
+from dunnock.formats.operators.draws import CONVERTERS as DRAWS
 from dunnock.formats.operators.table import convert
 from dunnock.formats.rows import with_common_rows
 from dunnock.graph.types import Steps, require
@@ -23,7 +23,7 @@ from dunnock.ops.tensor import Tensor
 
 
 class LiteralConverter:
-    """Refuses what would differ at some size. `longest` has the lengths that the rest allows."""
+    """Refuses an op that would be wrong at some size, or notes a limit on a length in `longest`."""
 
     def __init__(self, has_batch: bool) -> None:
         self._has_batch = has_batch

@@ -10,13 +10,18 @@ from dunnock.ops.quantization import HIGHEST_LEVEL
 from dunnock.ops.tensor import Tensor
 
 
+def scale_and_zero(least: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
+    """DynamicQuantizeLinear's scale and zero point, as floats, for values in this range."""
+    low, high = ops.minimum(least, 0), ops.maximum(most, 0)
+    scale = ops.where(high > low, (high - low) / HIGHEST_LEVEL, 1)
+    return scale, ops.rint(-low / scale)
+
+
 def quantized_by_range(x: Value) -> tuple[Value, Value, Value]:
     """The bytes, the scale and the zero point, for a range over all the axes that the file has."""
     axes = range(x.ndim)
     least, most = (REDUCTIONS[op](x, axes).squeezed(*axes) for op in ("ReduceMin", "ReduceMax"))
-    low, high = ops.minimum(least.tensor, 0), ops.maximum(most.tensor, 0)
-    step = ops.where(high > low, (high - low) / HIGHEST_LEVEL, 1)
-    scale, zero = least.with_tensor(step), least.with_tensor(ops.rint(-low / step))
+    scale, zero = map(least.with_tensor, scale_and_zero(least.tensor, most.tensor))
 
     def level(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
         return ops.clip(ops.rint(x / scale) + zero, 0, HIGHEST_LEVEL).astype("uint8")
