@@ -23,6 +23,7 @@ from dunnock.formats.importing.calls import (
     OpCall,
     Pairwise,
 )
+from dunnock.formats.importing.element_types import dtype_of
 from dunnock.formats.importing.extents import inferred
 from dunnock.formats.importing.values import (
     Value,
@@ -48,7 +49,7 @@ from dunnock.formats.operators.pairwise import (
 )
 from dunnock.formats.rows import broadcast_rows
 from dunnock.graph.node import Node, ancestors
-from dunnock.graph.types import Array, Shape, Steps, require
+from dunnock.graph.types import FLOATS, Array, Shape, Steps, require
 from dunnock.ops import arithmetic, attention, control, indexing, leaves, shapes
 from dunnock.ops.tensor import Tensor
 
@@ -76,7 +77,7 @@ def _attend(scores: Pairwise, v: Value, causal: bool, window: int | None) -> Val
         x = expanded(x, (*lead, *x.shape[-2:]))
         require(x.time in (None, x.ndim - 2), "Its time axis must be the last but one.")
         heads = sorted(axis for axis in x.fixed if axis < x.ndim - 2)
-        x = x.axes_last(*([x.ndim - 2] if x.time is None else []), *heads, x.ndim - 1)
+        x = x.reordered(*([x.ndim - 2] if x.time is None else []), *heads, x.ndim - 1)
         return x.with_tensor(broadcast_rows(x.tensor))
 
     def by_heads(x: Value) -> Tensor:
@@ -109,7 +110,9 @@ def _attend(scores: Pairwise, v: Value, causal: bool, window: int | None) -> Val
     return replace(like, tensor=y.reshape(*like.tensor.shape[:-1], -1), factors=factors)
 
 
-def _dropping(context: Context, y: Value, dropout: float, operands: Sequence[Any]) -> Value:
+def _with_dropout_mode(
+    context: Context, y: Value, dropout: float, operands: Sequence[Any]
+) -> Value:
     """Attention's result, with its dropout on in both modes if the context asks for that."""
     if not dropout or not context.always_drops:
         return y
@@ -181,9 +184,9 @@ def convert_pairwise(call: OpCall) -> Entry | Sequence[Entry] | None:
     if op_type in _ELEMENTWISE and are_paired(call.operands):
         return _elementwise(call)
     if any(isinstance(x, Pairwise) for x in call.operands):
-        require(op_type in _RULES, ONLY_ATTENTION)
-        return _RULES[op_type](call)
-    return _MAKERS[op_type](call) if op_type in _MAKERS and call.context.layouts else None
+        require(op_type in _CONSUMERS, ONLY_ATTENTION)
+        return _CONSUMERS[op_type](call)
+    return _PRODUCERS[op_type](call) if op_type in _PRODUCERS and call.context.layouts else None
 
 
 def _scores(q: Value, k: Value) -> Pairwise:
@@ -256,7 +259,8 @@ def _elementwise(call: OpCall) -> Pairwise:
     if isinstance(x[0], Pairwise) and x[0].is_softmax:
         if op_type == "IsNaN":  # Exporters test for a fully masked query, to which we give zeros.
             return Pairwise(x[0].shape, leaves.as_tensor(False), {})
-        require(op_type in ("Identity", "Cast", "CastLike"), ONLY_ATTENTION)
+        dtype = dtype_of(attributes["to"]) if op_type == "Cast" else x[-1].dtype
+        require(op_type in ("Identity", "Cast", "CastLike") and dtype in FLOATS, ONLY_ATTENTION)
         return x[0]
     if op_type in ("Mul", "Div") and (scaled := _scaled(context, op_type, *x)):
         return scaled
@@ -271,12 +275,13 @@ def _elementwise(call: OpCall) -> Pairwise:
 
 
 def _scaled(context: Context, op_type: str, a: Any, b: Any) -> Pairwise | None:
-    """Bare dot products times a factor, which goes into the queries: there are fewer of those."""
+    """Scale plain dot products by scaling the queries, which are fewer than the scores."""
     a, b = (b, a) if op_type == "Mul" and isinstance(a, Value) else (a, b)
-    dots = a.terms.get(a.formula.node) if isinstance(a, Pairwise) else None
+    dots = a.terms.get(a.formula.node) if isinstance(a, Pairwise) and not a.is_softmax else None
     if not isinstance(dots, Dots) or not isinstance(b, Value) or b.shape[-1:] not in ((), (1,)):
         return None
-    return _scores(context.apply(op_type, dots.q, b), dots.k)
+    scores = _scores(context.apply(op_type, dots.q, b), dots.k)
+    return replace(scores, shape=broadcast(a.shape, scores.shape))
 
 
 def _triangular(call: OpCall) -> Pairwise:
@@ -366,7 +371,7 @@ def _weighted_sums(call: OpCall) -> Value:
     require(x.is_softmax, ONLY_ATTENTION)
     causal, window = (gaps := Gaps(x)).visible()
     y = _attend(replace(x, formula=gaps.simplified(causal, window)), v, causal, window)
-    return _dropping(call.context, y, x.dropout, [*x.terms.values(), v])
+    return _with_dropout_mode(call.context, y, x.dropout, [*x.terms.values(), v])
 
 
 def _einsum(call: OpCall) -> Entry:
@@ -382,7 +387,7 @@ def scaled_dot_product(
     """Attention for scaled queries, under an additive mask. A query with no keys gives zeros."""
     if mask is None and (q.tensor.rows or k.tensor.rows):
         y = attend(q, k, v, causal=causal, dropout=dropout)
-        return _dropping(context, y, dropout, [q, k, v])
+        return _with_dropout_mode(context, y, dropout, [q, k, v])
     scores = context.apply("MatMul", q, _swapped(k))
     if causal:
         barrier = context.apply("Expand", Value.constant(-math.inf, q.dtype), scores.shape[-2:])
@@ -400,13 +405,13 @@ def scaled_dot_product(
     return elementwise(lambda y, seen: arithmetic.where(seen == -math.inf, 0, y), y, seen)
 
 
-_MAKERS: dict[str, Callable[[OpCall], Entry | None]] = {
+_PRODUCERS: dict[str, Callable[[OpCall], Entry | None]] = {
     "ConstantOfShape": _filled,
     "Einsum": _as_matmul,
     "Expand": _filled,
     "MatMul": _dots,
 }
-_RULES: dict[str, Converter] = {
+_CONSUMERS: dict[str, Converter] = {
     "Dropout": _dropout,
     "Einsum": _einsum,
     "Expand": _expand,

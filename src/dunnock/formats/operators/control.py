@@ -74,14 +74,20 @@ def _loop(call: OpCall) -> list[Entry]:
             again, *results = (_either(going, *map(context.value, pair)) for pair in pairs)
         going = context.value(again) if call.has(1) else going
         carried = results[: len(carried)]
-    require(all(emitted), "It makes no trips, so the shape of what it collects is unknown.")
+    if not all(emitted):
+        raise folding.DataDependentError(
+            "It makes no trips, so the shape of what it collects is unknown."
+        )
     return [*carried, *(joined(parts, 0) for parts in emitted)]
 
 
 def _require_few_trips(
     call: OpCall, count: int | None, going: Value, carried: list[Entry], cost: int
 ) -> None:
-    """After one trip, which took `cost` conversions: refuse now what would be refused later."""
+    """Refuse a loop that is too long before unrolling it, given the `cost` of a trip in nodes.
+
+    If its condition may end it early, only that part of the body is run ahead.
+    """
     context, spent = call.context, call.context.conversions
     most = min(1 + (MAXIMUM_CONVERSIONS - spent) // cost, _MAXIMUM_TRIPS)
     if count is not None and count <= most:
@@ -173,7 +179,7 @@ def _scanned(
             for old, new in zip(before, outputs, strict=False)
         ]
         return (
-            tuple(new.axes_last(*old.fixed).tensor for old, new in zip(before, after, strict=True)),
+            tuple(new.reordered(*old.fixed).tensor for old, new in zip(before, after, strict=True)),
             tuple(broadcast_rows(y.tensor, like.rows) for y in emitted),
         )
 
