@@ -38,7 +38,7 @@ def has_drafts(executables):
 
 
 def recurrent(rng):
-    net = nn.Sequential(nn.GRU(9), nn.Dropout(0.1), nn.Attention(2, 4), nn.Dense(2))
+    net = nn.Sequential(nn.GRU(9), nn.Dropout(0.1), nn.Attention(3), nn.Dense(2))
     x, y = (sequences(rng, [5, 0, 3, 7], size) for size in (3, 2))
     return dn.Model(net, dn.Input(3, sequence=True), seed=0), dn.losses.mse, x, y
 

@@ -122,9 +122,7 @@ class Value:
     def axes_last(self, *axes: int) -> Value:
         """The same value, with the axes that an op works along last in its tensor."""
         if self.batch is not None and self.batch in map(self.axis, axes):
-            self.position(
-                self.batch
-            )  # It raises: a merged batch axis holds only one sample's part.
+            self.position(self.batch)  # It raises: the axis holds only one sample's part.
         return self.reordered(*axes)
 
     def reordered(self, *axes: int) -> Value:

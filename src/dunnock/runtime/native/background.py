@@ -5,7 +5,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Generator
 
@@ -17,7 +19,7 @@ from dunnock.system.threads import wait_until_gone
 # A task is a generator function. It may be stopped at any `yield`, and started again.
 Task = Callable[[], Generator[None, None, None]]
 
-_LONGEST_EXIT_SECONDS = 1.0
+_POLL_SECONDS, _LONGEST_EXIT_SECONDS = 0.002, 1.0
 
 
 class Background:
@@ -36,33 +38,10 @@ class Background:
     def finish(self) -> None:
         """Wait until no task is left, and the thread has ended."""
         self._start()
+        while self._is_working:  # A `join` that Ctrl-C interrupts takes the thread for ended.
+            time.sleep(_POLL_SECONDS)
         if self._thread:
             wait_until_gone(self._thread)
-
-    def _start(self) -> None:
-        with self._lock:
-            is_working = self._is_working and self._thread and self._thread.is_alive()
-            if is_working or self._is_exiting or not self._tasks:
-                return
-            thread = threading.Thread(target=self._work, name="dunnock-compiler", daemon=True)
-            with contextlib.suppress(RuntimeError), uninterrupted():  # Python may be shutting down.
-                thread.start()
-                self._thread, self._is_working = thread, True
-
-    def _work(self) -> None:
-        while task := self._next():
-            with contextlib.closing(task()) as steps:
-                for _ in steps:
-                    if self._is_exiting:
-                        return
-
-    def _next(self) -> Task | None:
-        with self._lock:
-            try:
-                return self._tasks.popitem()[1]
-            except KeyError:
-                self._is_working = False
-                return None
 
     def stop(self) -> None:
         self._is_exiting = True
@@ -70,12 +49,42 @@ class Background:
         if self._thread:
             self._thread.join(_LONGEST_EXIT_SECONDS)
 
+    def forget_thread(self) -> None:
+        self._thread, self._is_working = None, False
+
+    def _start(self) -> None:
+        with self._lock, uninterrupted():
+            if self._is_working or self._is_exiting or not self._tasks:
+                return
+            thread = threading.Thread(target=self._work, name="dunnock-compiler", daemon=True)
+            with contextlib.suppress(RuntimeError):  # Python may be shutting down.
+                thread.start()
+                self._thread, self._is_working = thread, True
+
+    def _work(self) -> None:
+        while task := self._next():
+            try:
+                with contextlib.closing(task()) as steps:
+                    for _ in steps:
+                        if self._is_exiting:
+                            break
+            except Exception as error:  # Nothing waits for it, and the other tasks must go on.
+                print(f"dunnock could not optimise some code: {error!r}", file=sys.stderr)
+
+    def _next(self) -> Task | None:
+        with self._lock:
+            with contextlib.suppress(KeyError):
+                if not self._is_exiting:
+                    return self._tasks.popitem()[1]
+            self._is_working = False
+            return None
+
 
 background = Background()
 atexit.register(background.stop)
 if hasattr(os, "register_at_fork"):
     # A child has no such thread, so it would be left with slow code.
-    os.register_at_fork(before=background.finish)
+    os.register_at_fork(before=background.finish, after_in_child=background.forget_thread)
 
 
 def finish_compiling() -> None:

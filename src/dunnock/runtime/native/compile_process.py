@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import marshal
 import os
@@ -72,10 +71,10 @@ def _helper(jobs: Sequence[Job], remarks: int) -> Iterator[Any]:
                 _running.discard(helper)
 
 
-@atexit.register
 def end_helpers() -> None:
     for helper in list(_running):
         helper.kill()
+        helper.wait()
 
 
 if hasattr(os, "register_at_fork"):
