@@ -7,7 +7,6 @@ import re
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,7 +26,7 @@ def predict_afresh():
 
 
 def kind(entry):
-    return entry.name.rpartition("_")[0]
+    return entry.name.rpartition("_")[0], entry.stat().st_size
 
 
 def test_code_is_cached_and_a_damaged_entry_is_replaced(compilations):
@@ -55,12 +54,6 @@ def test_any_one_entry_may_be_evicted(compilations):
     assert len(compilations) == before + 1
 
 
-def test_a_file_system_without_hard_links_still_caches(compilations, monkeypatch):
-    monkeypatch.setattr(os, "link", mock.Mock(side_effect=PermissionError))
-    assert_identical(predict_afresh(), predict_afresh())
-    assert len(compilations) == 1
-
-
 @pytest.mark.parametrize("kept_in", ["memory", "the cache"])
 def test_a_kernel_is_compiled_once_when_another_layer_changes(kept_in, compilations, rng):
     x = rng.standard_normal((5, 3), np.float32)
@@ -86,17 +79,10 @@ def test_a_cache_that_cant_be_written_only_costs_time(compilations):
 
 
 def test_the_cache_is_bounded(compilations, monkeypatch):
-    monkeypatch.setattr(cache, "MAXIMUM_BYTES", 2500)
+    monkeypatch.setattr(cache, "MAXIMUM_BYTES", 25_000)
     for key in "abcde":
-        cache.write(key, bytes(1000))
+        cache.write(key, bytes(10_000))
     assert len(list(cache.directory().iterdir())) == 2
-
-
-def test_an_entry_with_many_keys_counts_once(compilations, monkeypatch):
-    monkeypatch.setattr(cache, "MAXIMUM_BYTES", 2500)
-    cache.write("a", bytes(1000), ["b", "c", "d"])
-    cache.write("e", bytes(1000))
-    assert [cache.read(key) for key in "abcde"] == [bytes(1000)] * 5
 
 
 def test_new_sizes_rates_and_seeds_compile_nothing(compilations, rng):
@@ -106,6 +92,13 @@ def test_new_sizes_rates_and_seeds_compile_nothing(compilations, rng):
         trainer = dn.Trainer(model, dn.losses.mse, dn.optim.adam(rate))
         for each in (lengths, lengths * 3):
             trainer.step(sequences(rng, each, 3), sequences(rng, each, 2))
+    assert len(compilations) == 1
+
+
+def test_threads_that_want_one_graph_compile_it_once(compilations):
+    models = [dn.Model(mlp(7, 2), dn.Input(3)) for _ in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda model: model.predict(np.ones((2, 3))), models))
     assert len(compilations) == 1
 
 
@@ -168,11 +161,11 @@ def test_only_what_a_killed_writer_left_is_swept_up(compilations, monkeypatch):
 
 @needs_posix
 def test_eviction_passes_over_an_entry_that_has_gone(compilations, monkeypatch):
-    monkeypatch.setattr(cache, "MAXIMUM_BYTES", 2500)
+    monkeypatch.setattr(cache, "MAXIMUM_BYTES", 25_000)
     cache.directory().mkdir()
     (cache.directory() / "gone.code").symlink_to("nowhere")
     for key in "abcde":
-        cache.write(key, bytes(1000))
+        cache.write(key, bytes(10_000))
     assert sum(path.exists() for path in cache.directory().iterdir()) == 2
 
 

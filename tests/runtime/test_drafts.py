@@ -2,6 +2,7 @@
 
 import gc
 import os
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -12,7 +13,7 @@ from support import assert_identical, mlp, needs_posix, run_python, sequences, s
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.runtime.native import compile_process, linking
+from dunnock.runtime.native import codegen, compile_process, linking
 from dunnock.runtime.native.background import background
 
 
@@ -108,6 +109,17 @@ def test_a_later_program_goes_on_from_a_draft(threads, may_optimise, compilation
     assert len(compilations) == (2 if threads == 1 else 1)
 
 
+def test_nothing_waits_for_a_dropped_model(may_optimise):
+    dropped, kept = (dn.Model(mlp(width, 2), dn.Input(3)) for width in (5, 6))
+    dropped.predict(X), kept.predict(X)
+    bundles = set(linking._bundles.values())
+    del dropped
+    gc.collect()
+    may_optimise.set()
+    dn.finish_compiling()
+    assert sorted(bool(bundle.drafts) for bundle in bundles) == [False, True]
+
+
 def test_a_draft_is_optimised_even_without_a_helper(may_optimise, executables, monkeypatch):
     monkeypatch.setattr(sys, "executable", "/absent/python")
     model = small_model()
@@ -170,3 +182,10 @@ except KeyboardInterrupt:
     assert (result.stdout, result.stderr) == (expected, "")
     with pytest.raises(ProcessLookupError):
         os.kill(int(os.readlink(pid)), 0)
+
+
+@needs_posix
+def test_the_helper_of_a_killed_program_ends_itself():
+    command = [sys.executable, codegen.__file__, str(os.getppid())]  # That isn't its parent.
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as helper:
+        assert helper.wait(60) == 1

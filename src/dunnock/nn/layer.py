@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import numpy.random  # NumPy would load it at first use, and a fork meanwhile would hang the child.
 
 from dunnock.graph import tree
 from dunnock.graph.node import Node

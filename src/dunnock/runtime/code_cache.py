@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import hashlib
 import pickle
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.llvm.target import Target
 from dunnock.runtime.native import cache, llvm
 from dunnock.system.bounded_cache import BoundedCache
-from dunnock.system.resources import collector_paused
+from dunnock.system.locks import new_lock
 from dunnock.system.version import VERSION
 
 Code = TypeVar("Code")
@@ -24,6 +25,7 @@ _COMPILER = "graph", "ops", "autodiff", "compiler", "runtime/native"
 # Code lives while a model uses it. The most recent is kept longer, for hyperparameter sweeps.
 _loaded: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _recent: BoundedCache[Hashable, Any] = BoundedCache()
+_building = new_lock()  # One graph is compiled at a time, and a fork waits for it.
 
 
 class EvictedError(KeyError):
@@ -35,15 +37,15 @@ def cached(
     description: str,
     build: Callable[[], tuple[Any, ...]],
     load: Callable[..., Code],
-    place: Hashable = None,
+    device: Hashable = None,
 ) -> Code:
-    """`load(*build())`, cached on disk and in memory. `place` is the device that it loads on."""
+    """`load(*build())`, cached on disk and in memory. `device` is where it loads, if not here."""
     key = llvm.cache_key(target, source_digest() + description)
-    code = _loaded.get((key, place))
+    code = _loaded.get((key, device))
     if code is None:
-        code = _loaded[key, place] = load(*(_stored(key) or _built(key, build)))
-    _recent.pop((key, place), None)
-    _recent[key, place] = code
+        code = _loaded[key, device] = load(*(_stored(key) or _built(key, build)))
+    _recent.pop((key, device), None)
+    _recent[key, device] = code
     return code
 
 
@@ -56,10 +58,24 @@ def _stored(key: str) -> tuple[Any, ...] | None:
 
 def _built(key: str, build: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
     """A copy, as another process would read it, so that it keeps no graph alive."""
-    with collector_paused():
+    with _building, _collector_paused():
+        if stored := _stored(key):  # Another thread has just built it.
+            return stored
         built = build()
-    cache.write(key, entry := pickle.dumps(built))
-    return pickle.loads(entry)
+        cache.write(key, entry := pickle.dumps(built))
+        return pickle.loads(entry)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A compilation makes many objects and few cycles, which the collector would search often."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def cached_library(name: str, emit: Callable[[], Module], symbols: Sequence[str]) -> llvm.Library:

@@ -29,18 +29,21 @@ def uninterrupted() -> Iterator[None]:
             handler(*received.pop())
 
 
-def finalize(owner: object, release: Callable[..., object], *arguments: object) -> None:
-    """Call `release(*arguments)` when `owner` is collected, but not at exit.
+@contextlib.contextmanager
+def resending_interrupts() -> Iterator[None]:
+    """For finalisers and fork hooks, whose exceptions Python ignores: send a Ctrl-C there again."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        threading.Timer(_RESEND_SECONDS, _thread.interrupt_main).start()
 
-    Python ignores an exception in a finaliser, so a Ctrl-C that falls there is sent again.
-    """
+
+def finalize(owner: object, release: Callable[..., object], *arguments: object) -> None:
+    """Call `release(*arguments)` when `owner` is collected, but not at exit."""
 
     def run() -> None:
-        try:
-            with uninterrupted():
-                release(*arguments)
-        except KeyboardInterrupt:
-            threading.Timer(_RESEND_SECONDS, _thread.interrupt_main).start()
+        with resending_interrupts(), uninterrupted():
+            release(*arguments)
 
     weakref.finalize(owner, run).atexit = False
 

@@ -8,13 +8,10 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from dunnock.system.locks import new_lock
-
 # Asking the system about a smaller allocation would cost a noticeable share of filling it.
 LARGE_BYTES = 2**26
 _BYTES_BETWEEN_COLLECTIONS = 2**27
 _uncollected_bytes = 0
-_pausing = new_lock()
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
@@ -64,19 +61,6 @@ def make_room(size: int) -> None:
         gc.collect()
     require_memory(size)
     _uncollected_bytes += size
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """For work that makes many objects and few cycles, which the collector would search often."""
-    with _pausing:  # A child that was forked meanwhile would never collect again.
-        was_enabled = gc.isenabled()
-        try:
-            gc.disable()
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

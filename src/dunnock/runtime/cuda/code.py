@@ -42,7 +42,7 @@ def code_for(canonical: Canonical, device: Device, *, distributed: bool) -> Load
         return LoadedProgram(program, module, kernels)
 
     description = f"{device.gpu} {distributed} {canonical.key}"
-    return cached(device.gpu.target, description, build, load, place=device)
+    return cached(device.gpu.target, description, build, load, device)
 
 
 def _load_module(device: Device, ptx: str) -> Handle:

@@ -1,18 +1,20 @@
-"""One thread for work that nothing waits for. It never meets a fork, and never delays an exit."""
+"""One thread for work that nothing waits for. A fork finishes that work first; an exit drops it."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import os
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Generator
+from typing import NamedTuple
 
 from dunnock.runtime.native import compile_process
-from dunnock.system.interrupts import uninterrupted
+from dunnock.system.interrupts import resending_interrupts, uninterrupted
 from dunnock.system.locks import new_lock
 from dunnock.system.threads import wait_until_gone
 
@@ -22,23 +24,31 @@ Task = Callable[[], Generator[None, None, None]]
 _POLL_SECONDS, _LONGEST_EXIT_SECONDS = 0.002, 1.0
 
 
+class _Job(NamedTuple):
+    owner: weakref.ref[object]
+    task: Task
+
+
 class Background:
     def __init__(self) -> None:
-        self._tasks: weakref.WeakKeyDictionary[object, Task] = weakref.WeakKeyDictionary()
+        self._jobs: list[_Job] = []
         self._lock = new_lock()
         self._thread: threading.Thread | None = None
         self._is_working = self._is_exiting = False
 
     def submit(self, owner: object, task: Task) -> None:
-        """Run `task`, unless `owner` is gone before its turn. The newest goes first."""
+        """Run `task`, for as long as `owner` lives. The newest goes first."""
         with self._lock:
-            self._tasks[owner] = task
+            self._jobs.append(_Job(weakref.ref(owner), task))
         self._start()
 
     def finish(self) -> None:
         """Wait until no task is left, and the thread has ended."""
+        if len(self._jobs) > 1:
+            gc.collect()  # After a search, most owners have been dropped but not yet freed.
         self._start()
-        while self._is_working:  # A `join` that Ctrl-C interrupts takes the thread for ended.
+        # Not `join`: once Ctrl-C has interrupted that, Python reports the thread as ended.
+        while self._is_working:
             time.sleep(_POLL_SECONDS)
         if self._thread:
             wait_until_gone(self._thread)
@@ -54,7 +64,7 @@ class Background:
 
     def _start(self) -> None:
         with self._lock, uninterrupted():
-            if self._is_working or self._is_exiting or not self._tasks:
+            if self._is_working or self._is_exiting or not self._jobs:
                 return
             thread = threading.Thread(target=self._work, name="dunnock-compiler", daemon=True)
             with contextlib.suppress(RuntimeError):  # Python may be shutting down.
@@ -62,29 +72,31 @@ class Background:
                 self._thread, self._is_working = thread, True
 
     def _work(self) -> None:
-        while task := self._next():
+        while job := self._newest():
             try:
-                with contextlib.closing(task()) as steps:
+                with contextlib.closing(job.task()) as steps:
                     for _ in steps:
-                        if self._is_exiting:
+                        if self._is_exiting or job.owner() is None:
                             break
             except Exception as error:  # Nothing waits for it, and the other tasks must go on.
                 print(f"dunnock could not optimise some code: {error!r}", file=sys.stderr)
+            with self._lock:  # Only now, so that a child that was forked meanwhile still has it.
+                self._jobs.remove(job)
 
-    def _next(self) -> Task | None:
+    def _newest(self) -> _Job | None:
         with self._lock:
-            with contextlib.suppress(KeyError):
-                if not self._is_exiting:
-                    return self._tasks.popitem()[1]
-            self._is_working = False
-            return None
+            self._jobs = [job for job in self._jobs if job.owner() is not None]
+            self._is_working = bool(self._jobs) and not self._is_exiting
+            return self._jobs[-1] if self._is_working else None
 
 
 background = Background()
 atexit.register(background.stop)
 if hasattr(os, "register_at_fork"):
     # A child has no such thread, so it would be left with slow code.
-    os.register_at_fork(before=background.finish, after_in_child=background.forget_thread)
+    os.register_at_fork(
+        before=resending_interrupts()(background.finish), after_in_child=background.forget_thread
+    )
 
 
 def finish_compiling() -> None:

@@ -14,6 +14,7 @@ from dunnock.system.files import remove_abandoned, write_atomically
 
 MAXIMUM_BYTES = 256 * 2**20
 _SWEEPS_PER_FILLING = 32
+_BLOCK_BYTES = 4096  # The least room that a file takes on a disk.
 _SUFFIX = ".code"
 _DIGEST_BYTES = 32
 _UNUSABLE = OSError, RuntimeError  # The second is for a user with no home, or a loop of links.
@@ -24,35 +25,39 @@ def directory() -> Path:
 
 
 def read(key: str) -> bytes | None:
-    try:
-        path = directory() / (key + _SUFFIX)
-        entry = path.read_bytes()
-    except _UNUSABLE:
-        return None
+    with contextlib.suppress(*_UNUSABLE, ValueError):
+        entry = _read_file(key)
+        if b"\n" not in entry:  # An alias, which holds only the entry's own key.
+            entry = _read_file(entry.decode())
+        digest, body = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+        keys, _, code = body.partition(b"\n")
+        # LLVM would crash on a damaged object, so it never sees one.
+        if digest == hashlib.sha256(body).digest() and key.encode() in keys.split():
+            return code
+    return None
+
+
+def _read_file(key: str) -> bytes:
+    contents = (path := directory() / (key + _SUFFIX)).read_bytes()
     with contextlib.suppress(OSError):
         os.utime(path)  # Eviction goes by last use.
-    digest, body = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    keys, _, code = body.partition(b"\n")
-    # LLVM would crash on a damaged object, so it never sees one.
-    return (
-        code if digest == hashlib.sha256(body).digest() and key.encode() in keys.split() else None
-    )
+    return contents
 
 
 def write(key: str, code: bytes, aliases: Sequence[str] = ()) -> None:
-    """`aliases` are further keys for the same entry, where the file system has hard links."""
+    """`aliases` are further keys for the same entry."""
     body = " ".join([key, *aliases]).encode() + b"\n" + code
     digest = hashlib.sha256(body).digest()
     with contextlib.suppress(*_UNUSABLE):
         folder = directory()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_atomically(path := folder / (key + _SUFFIX), digest + body, durable=False)
-        for alias in aliases:
-            with contextlib.suppress(OSError):
-                os.link(path, folder / (alias + _SUFFIX))
+        write_atomically(folder / (key + _SUFFIX), digest + body, durable=False)
+        for alias in aliases:  # Half of one names no entry, so it needn't be atomic.
+            (folder / (alias + _SUFFIX)).write_bytes(key.encode())
+        size = len(body) + _BLOCK_BYTES * len(aliases)
         # A sweep of a full cache takes longer than a compilation. With the digest as a random
         # number, all the processes that share the cache sweep it at the right rate between them.
-        if int.from_bytes(digest) % MAXIMUM_BYTES < _SWEEPS_PER_FILLING * len(body):
+        if int.from_bytes(digest) % MAXIMUM_BYTES < _SWEEPS_PER_FILLING * size:
             remove_abandoned(folder)
             _evict()
 
@@ -63,9 +68,9 @@ def _evict() -> None:
     for path in directory().glob("*" + _SUFFIX):
         with contextlib.suppress(OSError):
             entries.append((path.stat(), path))
-    kept = 0.0
+    kept = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-        kept += status.st_size / max(status.st_nlink, 1)
+        kept += max(status.st_size, _BLOCK_BYTES)
         if kept > MAXIMUM_BYTES:
             with contextlib.suppress(OSError):
                 path.unlink()

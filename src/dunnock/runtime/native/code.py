@@ -23,7 +23,7 @@ from dunnock.ops.control import Check
 from dunnock.ops.leaves import Constant, Variable
 from dunnock.runtime.code_cache import cached, source_digest
 from dunnock.runtime.native import llvm
-from dunnock.runtime.native.linking import Emitter, FunctionTable, link, link_alone
+from dunnock.runtime.native.linking import Emitter, FunctionTable, load_functions, load_module
 
 # Where the first shard's partial results are in the arena, by their type and how they combine.
 Partials = dict[tuple[str, str], list[slice]]
@@ -82,7 +82,7 @@ class Code:
     def of(cls, compiled: Compiled) -> Code:
         """Optimised code for a program that has no canonical graph, such as a profiled one."""
         names = [entry.name.lower() for entry in Entry]
-        return cls(Manifest.of(compiled), link_alone(emit(compiled.program), names))
+        return cls(Manifest.of(compiled), load_module(emit(compiled.program), names))
 
 
 def emit(program: Program) -> Module:
@@ -106,7 +106,7 @@ def code_for(canonical: Canonical) -> Code:
     def build() -> tuple[Manifest, FunctionTable]:
         compiled = compile_graph(canonical.graph(), target=llvm.host())
         emitters = _emitters(compiled.program, canonical.key)
-        return Manifest.of(compiled), link([*emitters], emitters)
+        return Manifest.of(compiled), load_functions([*emitters], emitters)
 
     return cached(llvm.host(), canonical.key, build, Code)
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import marshal
+import os
 import sys
+import threading
+import time
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -35,7 +38,16 @@ def generate(source: str, processor: tuple[Any, ...], assembly: bool) -> Any:
         return machine.emit_assembly(module) if assembly else machine.emit_object(module)
 
 
+def _exit_with(parent: int) -> None:
+    """A parent that is killed, or is a `multiprocessing` worker, can't end its helper."""
+    while os.getppid() == parent:
+        time.sleep(0.05)
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    if sys.platform != "win32":  # There a parent's id outlives it, so only a failed write tells.
+        threading.Thread(target=_exit_with, args=[int(sys.argv[1])], daemon=True).start()
     # LLVM tells each function's frame size only as a remark, on standard error.
     llvm.set_option("dunnock", "-pass-remarks-analysis=prologepilog")
     for job in marshal.loads(sys.stdin.buffer.read()):

@@ -6,6 +6,7 @@ import contextlib
 import marshal
 import os
 import sys
+import threading
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ Job = tuple[Any, ...]  # The arguments of `codegen.generate`.
 _POLL_SECONDS = 0.1  # On Windows, Ctrl-C can't interrupt a wait.
 _NO_ANSWER = OSError, EOFError, ValueError
 _running: set[Any] = set()
+_ended = threading.Event()
 
 
 def generate(job: Job) -> tuple[Any, str] | None:
@@ -50,10 +52,10 @@ def _helper(jobs: Sequence[Job], remarks: int) -> Iterator[Any]:
     if hasattr(sys, "frozen") or not Path(sys.executable or "").name.lower().startswith("python"):
         raise OSError("Python is embedded or frozen, so `sys.executable` is some other program.")
     with tempfile.TemporaryFile() as file:
-        file.write(marshal.dumps(jobs))
+        file.write(marshal.dumps([*jobs]))
         file.seek(0)
         with subprocess.Popen(
-            [sys.executable, "-P", "-S", codegen.__file__],
+            [sys.executable, "-P", "-S", codegen.__file__, str(os.getpid())],
             stdin=file,
             stdout=subprocess.PIPE,
             stderr=remarks,
@@ -64,6 +66,8 @@ def _helper(jobs: Sequence[Job], remarks: int) -> Iterator[Any]:
         ) as helper:
             try:
                 _running.add(helper)
+                if _ended.is_set():
+                    raise OSError("Python is exiting.")
                 yield helper
             finally:
                 helper.kill()
@@ -72,6 +76,8 @@ def _helper(jobs: Sequence[Job], remarks: int) -> Iterator[Any]:
 
 
 def end_helpers() -> None:
+    """At exit: end those that are running, and any that another thread is starting."""
+    _ended.set()
     for helper in list(_running):
         helper.kill()
         helper.wait()

@@ -12,11 +12,12 @@ is written into the tables, even during a call.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
 import pickle
 import weakref
 import zlib
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,12 +31,12 @@ from dunnock.runtime.native.pool import pool
 from dunnock.system.locks import new_lock
 
 Emitter = Callable[[Module, str], None]  # Adds a public function of the given name.
-_Sources = dict[str, list[str]]  # The items of each function's module, by its name.
+_Sources = dict[str, list[str]]  # By a function's name: its IR, and the declarations it needs.
 
 # In characters of IR. Less than this is optimised sooner than a helper process would start.
 _SHORTEST_DRAFT = 40_000
 _PIECE = 200_000  # A draft is replaced in pieces of about this size, the first soon.
-_DRAFT = "-draft"  # Follows a name, as the key of its draft.
+_DRAFT_SUFFIX = "-draft"
 
 _bundles: weakref.WeakValueDictionary[str, _Bundle] = weakref.WeakValueDictionary()
 _lock = new_lock()
@@ -48,16 +49,16 @@ class _Bundle:
         self.target, self.drafts = target, drafts
         self._libraries = [library]  # None is ever dropped, since a call may be inside a draft.
         self._addresses = dict(library)
-        self._places: list[tuple[str, Array, int]] = []
+        self._bindings: list[tuple[str, Array, int]] = []  # Where drafts' addresses were written.
 
     def bind(self, name: str, table: Array, place: int) -> None:
         with _lock:
             table[place] = self._addresses[name]
             if name in self.drafts:
-                self._places.append((name, table, place))
+                self._bindings.append((name, table, place))
 
-    def optimise(self) -> Iterator[None]:
-        pieces = list(_pieces(self.drafts))
+    def optimise(self, wanted: Container[str]) -> Iterator[None]:
+        pieces = list(_pieces({name: x for name, x in self.drafts.items() if name in wanted}))
         texts = [_text(self.target, piece) for piece in pieces]
         results = compile_process.generate_each([llvm.job_for(x, self.target) for x in texts])
         with contextlib.closing(results):
@@ -73,9 +74,9 @@ class _Bundle:
             self._libraries.append(library)
             self._addresses |= library
             self.drafts = {name: x for name, x in self.drafts.items() if name not in library}
-            for name, table, place in self._places:
+            for name, table, place in self._bindings:
                 table[place] = self._addresses[name]
-            self._places = [each for each in self._places if each[0] in self.drafts]
+            self._bindings = [each for each in self._bindings if each[0] in self.drafts]
 
 
 class FunctionTable:
@@ -87,23 +88,25 @@ class FunctionTable:
             bundle.bind(name, self.addresses, place)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return link, ([*self._bundles],)
+        return load_functions, ([*self._bundles],)
 
     @property
     def has_drafts(self) -> bool:
-        return any(bundle.drafts for bundle in self._bundles.values())
+        return any(name in bundle.drafts for name, bundle in self._bundles.items())
 
     def optimise(self) -> Generator[None, None, None]:
         """Replace its drafts. It yields wherever it may be stopped."""
-        for bundle in self._bundles.values():
-            if bundle.drafts:
-                yield from bundle.optimise()
+        for name, bundle in self._bundles.items():
+            if name in bundle.drafts:
+                yield from bundle.optimise(self._bundles)
 
 
-def link(names: Sequence[str], emitters: Mapping[str, Emitter] | None = None) -> FunctionTable:
+def load_functions(
+    names: Sequence[str], emitters: Mapping[str, Emitter] | None = None
+) -> FunctionTable:
     """Functions that are neither loaded nor cached are compiled, if they have `emitters`."""
     target, may_draft = llvm.host(), pool.threads > 1
-    found = _found(target, names, may_draft)
+    found = _existing(target, names, may_draft)
     if missing := [name for name in names if name not in found]:
         if emitters is None:
             raise EvictedError(missing[0])
@@ -112,20 +115,20 @@ def link(names: Sequence[str], emitters: Mapping[str, Emitter] | None = None) ->
     return FunctionTable({name: found[name] for name in names})
 
 
-def link_alone(module: Module, names: Sequence[str]) -> FunctionTable:
+def load_module(module: Module, names: Sequence[str]) -> FunctionTable:
     """A whole module's functions, optimised at once, and shared with no other."""
     return FunctionTable(dict.fromkeys(names, _Bundle(module.target, llvm.load(module, names), {})))
 
 
-def _found(target: Target, names: Sequence[str], may_draft: bool) -> dict[str, _Bundle]:
+def _existing(target: Target, names: Sequence[str], may_draft: bool) -> dict[str, _Bundle]:
     """The bundles that have any of these functions, from memory or else from the cache."""
-    kept = []  # Nothing else holds them yet.
-    for suffix, name in itertools.product(["", _DRAFT] if may_draft else [""], names):
+    alive = []  # `_bundles` is weak, and nothing else refers to these yet.
+    for suffix, name in itertools.product(["", _DRAFT_SUFFIX] if may_draft else [""], names):
         if name not in _bundles and (entry := cache.read(name + suffix)):
-            code, held, drafts = pickle.loads(zlib.decompress(entry))
+            code, bundled, drafts = pickle.loads(zlib.decompress(entry))
             # Part of a draft may have been optimised by the process that made it.
-            wanted = [each for each in held if each == name or each not in _bundles]
-            kept.append(_loaded(target, code, wanted, {x: drafts[x] for x in wanted if drafts}))
+            wanted = [each for each in bundled if each == name or each not in _bundles]
+            alive.append(_loaded(target, code, wanted, {x: drafts[x] for x in wanted if drafts}))
     return {name: bundle for name in names if (bundle := _bundles.get(name))}
 
 
@@ -150,8 +153,9 @@ def _loaded(target: Target, code: bytes, names: Sequence[str], drafts: _Sources)
 
 def _store(code: bytes, names: Sequence[str], drafts: _Sources) -> None:
     """A draft is kept too, for a program that ends before it has been optimised."""
-    key, *aliases = (name + _DRAFT if drafts else name for name in names)
-    cache.write(key, zlib.compress(pickle.dumps((code, names, drafts)), 1), aliases)
+    aliases = [name + _DRAFT_SUFFIX if drafts else name for name in names]
+    entry = zlib.compress(pickle.dumps((code, names, drafts)), 1)
+    cache.write(hashlib.sha256(entry).hexdigest(), entry, aliases)
 
 
 def _text(target: Target, sources: _Sources) -> str:
@@ -159,7 +163,7 @@ def _text(target: Target, sources: _Sources) -> str:
 
 
 def _pieces(sources: _Sources) -> Iterator[_Sources]:
-    """The longest functions come first: they are the products, which a draft slows most."""
+    """The longest functions come first: they are the matmuls, which a draft slows most."""
     sizes = {name: sum(map(len, items)) for name, items in sources.items()}
     piece: _Sources = {}
     for name in sorted(sources, key=lambda name: -sizes[name]):
