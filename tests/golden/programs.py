@@ -217,6 +217,12 @@ def _sparse_trainer():
     return trainer
 
 
+def _ensemble_trainer():
+    members = nn.Ensemble(nn.Sequential(nn.Dense(4), dn.gelu, nn.Dropout(0.25), nn.Dense(2)), 3)
+    model = dn.Model(nn.Sequential(members, nn.Flatten(), nn.Dense(2)), dn.Input(3), seed=0)
+    return _fitted(dn.Trainer(model, dn.losses.mse, dn.optim.adam(0.1)))
+
+
 def _values():
     trainer = _trainer()
     return {
@@ -265,6 +271,11 @@ PICKLES = {
     "later_networks": (_later_networks, _outputs),
     "sparse_trainer": (_sparse_trainer, lambda each: [each.step(LABELS, Y) for _ in range(2)]),
     "quantized": (lambda: _model().quantize(X), lambda model: model.predict(X)),
+    "ensemble_trainer": (_ensemble_trainer, _go_on),
+    "byte_input": (
+        lambda: _model().quantize(X).with_byte_input(-128, 1 / 128),
+        lambda model: model.predict(np.arange(0, 240, 20, dtype=np.uint8).reshape(4, 3)),
+    ),
     "table_estimator": (
         lambda: dunnock.sklearn.TableClassifier(epochs=2).fit(X, LABELS),
         lambda estimator: estimator.predict_proba(X),
