@@ -12,6 +12,11 @@ from support import assert_close, assert_matches_oracle, needs_posix, peer, run_
 
 import dunnock as dn
 from dunnock import nn
+from dunnock.compiler.passes.iteration import as_native_loops
+from dunnock.graph.node import Graph
+from dunnock.graph.rewrite import nested_nodes
+from dunnock.graph.types import Type
+from dunnock.ops import leaves, scope
 
 BACKENDS = ["numpy", "native", "cuda"]
 
@@ -341,3 +346,119 @@ def test_what_a_member_that_never_starts_captures_stays_out_of_a_gradient(shape)
     passes = np.array([0, 0, 2, 3]).reshape(shape)  # Each halves x, as it scales by w @ w / c.
     logarithmic = passes * 0.5**passes * xs
     assert_close(found, (logarithmic.sum() * 2 * w / (w @ w), 0.5**passes, -logarithmic / cs.max()))
+
+
+@pytest.mark.parametrize("backend", ["numpy", "native"])
+def test_work_that_ignores_the_carry_has_no_gradient_if_a_while_loop_never_starts(backend):
+    def shrunk(w, x, c):
+        return dn.while_loop(lambda x: x > 1, lambda x: x * (1 / (w * c)), x, max_steps=4)
+
+    def derivatives(w, xs, cs):
+        total = lambda *given: dn.vmap(shrunk, (None, 0, 0))(*given).sum()  # noqa: E731
+        each = dn.vmap(dn.grad(shrunk, (0, 1, 2)), (None, 0, 0))
+        return dn.grad(total, (0, 1, 2))(w, xs, cs), each(w, xs, cs), dn.hessian(total)(w, xs, cs)
+
+    derivatives = dn.jit(derivatives, backend=backend)
+    xs, cs, passes = np.array([0.5, 3, 5]), np.array([0.0, 1, 1]), np.array([0, 2, 3])
+    slopes = -passes * 0.5**passes * xs  # With respect to log(w * c).
+    each, curvature = (slopes / 2, 0.5**passes, slopes), (-(passes + 1) * slopes / 4).sum()
+    assert_close(derivatives(2.0, xs, cs), ((each[0].sum(), *each[1:]), each, curvature))
+    zero, each = np.array(0.0), (np.zeros(3), np.ones(3), np.zeros(3))
+    assert_close(derivatives(0.0, xs / 10, cs), ((zero, *each[1:]), each, zero))
+
+
+@pytest.mark.parametrize("backend", ["numpy", "native"])
+def test_a_check_that_ignores_the_carry_fires_only_if_its_while_loop_starts(backend):
+    def grown(a, x, n, before):
+        first = a[0, before]
+        body = lambda x: x + first + dn.linalg.cholesky(a)[n, n]  # noqa: E731
+        return dn.while_loop(lambda x: x < 5, body, x, max_steps=5)
+
+    def total(a, xs, ns, before):
+        return dn.vmap(grown, (None, 0, 0, None))(a, xs, ns, before).sum()
+
+    run, a = dn.jit(dn.value_and_grad(total), backend=backend), np.diag([4.0, 9])
+    assert run(a, [0.0, 7.0], [1, 17], 1)[0] == 6 + 7
+    assert_close(run(-a, [6.0, 7.0], [17, 17], 1), (np.array(13.0), 0 * a))
+    with pytest.raises(ValueError, match="17"):
+        run(a, [0.0, 7.0], [17, 1], 1)
+    with pytest.raises(ValueError, match="positive definite"):
+        run(-a, [0.0, 7.0], [1, 1], 1)
+    with pytest.raises(ValueError, match="17"):  # This one was made before the loop.
+        run(a, [6.0, 7.0], [1, 1], 17)
+
+
+def counted(table, n):
+    return dn.loop(lambda c, _: ((c[0] + 1, c[1] + table[c[0]]), None), (n, 0.0), length=2)[0][1]
+
+
+def searched(table, n, max_steps=None):
+    """It ends on finding the second item after `n`, so from outside the table it never would."""
+    step = lambda c: (c[0] + 1, c[1] + table[c[0]])  # noqa: E731
+    return dn.while_loop(lambda c: table[c[0]] != n + 2, step, (n, 0.0), max_steps=max_steps)[1]
+
+
+def scanned(table, n):
+    def step(state, _):
+        return (state[0] + 1, state[1] + table[state[0]]), None
+
+    return dn.scan(step, (n, 0.0), dn.zeros((1, 2, 1)))[0][1].sum()
+
+
+@pytest.mark.parametrize("backend", ["numpy", "native"])
+@pytest.mark.parametrize(
+    "pair", [counted, searched, functools.partial(searched, max_steps=2), scanned]
+)
+def test_checks_in_a_nested_loop_pass_over_members_that_arent_running(pair, backend):
+    def total(table, n, end):
+        body = lambda c: (c[0] + 1, c[1] + pair(table, c[0]))  # noqa: E731
+        return dn.while_loop(lambda c: c[0] < end, body, (n, 0.0))[1]
+
+    run, table = dn.jit(dn.vmap(total, (None, 0, 0)), backend=backend), np.arange(6.0)
+    starts = np.array([0, 3, 17], "int32")
+    expected = [sum(table[n] + table[n + 1] for n in range(start, 4)) for start in starts]
+    assert run(table, starts, np.array([4, 4, 4])).tolist() == expected
+    with pytest.raises(ValueError, match="17"):
+        run(table, starts, np.array([4, 4, 18]))
+
+
+def test_a_member_that_has_stopped_makes_no_new_draws_to_fail_a_check():
+    def last_item(table, start, passes):
+        def body(carry):
+            draw = (dn.random.uniform(()) * 2).astype("int32")
+            return carry[0] + 1, dn.loop(lambda n, _: (table[n], None), start + draw, length=1)[0]
+
+        return dn.while_loop(lambda c: c[0] < passes, body, (0, start))[1]
+
+    def outcome(seed, passes):
+        run = dn.jit(dn.vmap(last_item, (None, 0, 0)), backend="numpy", seed=seed)
+        try:  # The first member reads outside the table whenever it draws 1.
+            return run(np.array([5, 7]), np.array([1, 0]), np.array([1, passes]))[0]
+        except ValueError:
+            return None
+
+    alone = [outcome(seed, 1) for seed in range(4)]
+    assert 7 in alone and [outcome(seed, 20) for seed in range(4)] == alone
+
+
+def test_the_condition_of_a_member_that_never_starts_fails_no_check():
+    def skipped(table, n, offset):
+        return dn.while_loop(lambda n: table[n + offset] > 0, lambda n: n + 1, n, max_steps=3)
+
+    # The second member's n, with the offset of the first, is outside the table.
+    found = dn.vmap(skipped, (None, 0, 0))(np.array([0, 0, 1, 0]), [0, 9], [2, -9])
+    assert found.tolist() == [1, 9]
+
+
+def test_a_while_loop_repeats_no_work_that_ignores_the_carry():
+    def solved(a, x):
+        return dn.while_loop(lambda x: x.sum() > 1, lambda x: dn.linalg.inv(a) @ x, x, max_steps=9)
+
+    def total(a, xs):
+        return dn.vmap(solved, (None, 0))(a, xs).sum()
+
+    a, xs = (leaves.placeholder(Type("float64", shape)) for shape in [(2, 2), (3, 2)])
+    with scope.entered(scope.Scope("float64")):
+        graph = as_native_loops(Graph((a.node, xs.node), (dn.grad(total)(a, xs).node,)))
+    solves = [x for x in nested_nodes(graph.nodes) if x.op.name == "solve"]
+    assert solves and all(x in graph.nodes and x.shape == (2, 2) for x in solves)

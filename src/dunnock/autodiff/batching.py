@@ -37,9 +37,10 @@ from dunnock.ops.tensor import Tensor
 def batched(outputs: Sequence[Tensor], mapped: Mapping[Node, Tensor], extent: Any) -> list[Tensor]:
     """The outputs for each of `extent` members, given all their values of the `mapped` nodes."""
     batcher, roots = _Batcher(mapped, extent), [y.node for y in outputs]
+    new: dict[Node, Node] = {}
     for node in between(mapped, roots):
-        batcher.add(node)
-    return [*map(batcher.every, roots)]
+        new[node] = batcher.add(node.with_inputs(new.get(x, x) for x in node.inputs))
+    return [batcher.every(new.get(y, y)) for y in roots]
 
 
 def for_each_sample(outputs: Sequence[Tensor]) -> list[Tensor] | None:
@@ -81,7 +82,10 @@ class _Batcher:
         self._mapped, self._extent = dict(mapped), extent
         self._results: dict[Node, list[Tensor]] = {}
 
-    def add(self, node: Node) -> None:
+    def add(self, node: Node) -> Node:
+        """Map a node, and give the one that its users should read."""
+        if not any(x in self._mapped or x in self._results for x in node.inputs):
+            return node
         if isinstance(self._extent, Rows) and any(x.rows for x in (node, *node.inputs)):
             raise ShapeError(
                 "vmap over the rows of a batch can't also use sequences, or a tensor that has "
@@ -92,8 +96,16 @@ class _Batcher:
                 self._results[node] = self._scan(node, node.op)
             elif isinstance(node.op, Iterate):
                 self._results[node] = self._loop(node, node.op)
+            elif isinstance(node.op, Check) and self._stays_shared(node.inputs[0]):
+                valid = reductions.all(self.every(node.inputs[1]), pass_axis(node))
+                return node.with_inputs([node.inputs[0], valid.node])
             else:
                 self._mapped[node] = self._rule(node)
+        return node
+
+    def _stays_shared(self, checked: Node) -> bool:
+        """Members can check a shared value together, unless they are rows, which mustn't mix."""
+        return checked not in self._mapped and not isinstance(self._extent, Rows)
 
     def every(self, node: Node) -> Tensor:
         """A node's value for each member, though it may be the same for all."""

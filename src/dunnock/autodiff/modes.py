@@ -12,13 +12,13 @@ from collections.abc import Container, Sequence
 
 from dunnock.autodiff.accumulation import Accumulator
 from dunnock.autodiff.batching import replace_idle
-from dunnock.graph.node import Graph, Node, between, made_for
+from dunnock.graph.node import Graph, Node, between, made_for, recording
 from dunnock.graph.rewrite import inline
 from dunnock.ops import leaves, reductions
-from dunnock.ops.arithmetic import where
+from dunnock.ops.arithmetic import stop_gradient, where
 from dunnock.ops.custom_gradient import CustomGradient
 from dunnock.ops.elementwise import mark
-from dunnock.ops.loop import Iterate, iterate
+from dunnock.ops.loop import Iterate, excused, hoisted, iterate
 from dunnock.ops.primitive import Derivative, Primitive, or_zeros, total
 from dunnock.ops.scan import Result, Scan, close_loop, final_state, results_of
 from dunnock.ops.shapes import Slice
@@ -81,8 +81,10 @@ def reverse(
             elif isinstance(op := node.op, Scan | Iterate):
                 if isinstance(op, Scan):
                     shares = _scan_cotangents(node, op, received)
+                elif op.stops:
+                    shares = _while_cotangents(node, op, received, active)
                 else:
-                    shares = _loop_cotangents(node, op, received, active)
+                    shares = _loop_cotangents(op, node.inputs, op.history(node), received, active)
                 for operand, share in zip(node.inputs, shares, strict=True):
                     if operand in active:
                         send(operand, share)
@@ -212,22 +214,51 @@ def _loop_tangents(node: Node, loop: Iterate, given: Sequence[Derivative]) -> li
     return [found.get(position) for position in range(len(node.type.parts))]
 
 
-def _loop_cotangents(
+def _while_cotangents(
     node: Node, loop: Iterate, received: Sequence[Derivative], active: Container[Node]
+) -> list[Derivative]:
+    """The work that is the same in every pass is pulled back once, after the loop.
+
+    If no member starts, all this runs on values that the body may not be defined for. So its checks
+    are excused, and a `where` keeps NaN from every derivative of the captured values.
+    """
+    carries, xs, captured = loop.split(node.inputs)
+    flags, variables = Tensor(carries[0]), [independent(Tensor(x)) for x in captured]
+    started, count = reductions.any(flags), len(carries) + len(xs)
+    wanted = {n: x for n, x in enumerate(variables, count) if node.inputs[n] in active}
+    with recording() as made:
+        given = [where(started, x, stop_gradient(x)) if x.is_float else x for x in variables]
+        # Rows may be members. `vmap` has dealt with members on a fixed axis.
+        given = [replace_idle(flags, x) if x.rows else x for x in given]
+        rest, operands = hoisted(loop, [*carries, *xs, *(x.node for x in given)])
+        reached = between((x.node for x in wanted.values()), operands[count:])
+        moving = {x for x in reached if Tensor(x).is_float} | {x for x in xs if x in active}
+        shares = _loop_cotangents(rest, operands, loop.history(node), received, moving)
+        pulled = reverse([*map(Tensor, operands[count:])], [*wanted.values()], shares[count:])
+    pairs = [*enumerate(shares[:count]), *zip(wanted, pulled, strict=True)]
+    found = {n: x for n, x in pairs if x is not None}
+    found = dict(zip(found, excused([*found.values()], made, lambda _: ~started), strict=True))
+    return [found.get(position) for position in range(len(node.inputs))]
+
+
+def _loop_cotangents(
+    loop: Iterate,
+    nodes: Sequence[Node],
+    history: Sequence[Tensor],
+    received: Sequence[Derivative],
+    active: Container[Node],
 ) -> list[Derivative]:
     """A loop in the other direction recomputes each pass from its stored carries.
 
     It carries their cotangents, and the sums of those of the captured values.
     """
-    operands = _operands(node)
+    operands = [*map(Tensor, nodes)]
     carries, xs, captured = loop.split(operands)
     carried, scanned, summed = loop.split(range(len(operands)))
     carried = [n for n in carried if operands[n].is_float]
-    scanned, summed = ([n for n in each if node.inputs[n] in active] for each in (scanned, summed))
+    scanned, summed = ([n for n in each if nodes[n] in active] for each in (scanned, summed))
     stacked = {n: x for n, x in enumerate(received) if n >= loop.carries and x is not None}
-    stored = [*loop.history(node), *xs]
-    if loop.stops:  # Rows may be members. `vmap` has dealt with members on a fixed axis.
-        captured = [replace_idle(carries[0], x) if x.rows else x for x in captured]
+    stored = [*history, *xs]
 
     def step(before: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         states = slices[: len(stored)]
@@ -248,7 +279,4 @@ def _loop_cotangents(
         step, initial, [*stored, *stacked.values()], length=loop.length, reverse=not loop.reverse
     )
     found = dict(zip(carried + summed + scanned, final + ys, strict=True))
-    if loop.stops:  # If no member started, the passes ran on invalid values, and may give NaN.
-        started = reductions.any(carries[0])
-        found |= {n: where(started, found[n], 0) for n in summed}
     return [found.get(position) for position in range(len(operands))]

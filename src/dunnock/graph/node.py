@@ -59,6 +59,22 @@ def made_for(origin: str) -> Iterator[None]:
         _origin.reset(token)
 
 
+_recorded: ContextVar[set[Node] | None] = ContextVar("recorded", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[set[Node]]:
+    """Collect the nodes made in this block."""
+    outer, made = _recorded.get(), set[Node]()
+    token = _recorded.set(made)
+    try:
+        yield made
+    finally:
+        _recorded.reset(token)
+        if outer is not None:
+            outer |= made
+
+
 class Node:
     """An op applied to earlier nodes. Nodes are equal only to themselves.
 
@@ -72,6 +88,8 @@ class Node:
         self.inputs = inputs
         self.origin = _origin.get()
         self.type: Type = op.infer(*[operand.type for operand in inputs])
+        if (made := _recorded.get()) is not None:
+            made.add(self)
 
     @property
     def shape(self) -> Shape:

@@ -6,8 +6,8 @@ Unlike a scan's, the body is any graph: it may mix rows, and hold other loops.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,13 @@ import numpy as np
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.evaluate import evaluate
-from dunnock.graph.node import Graph, Node, between
+from dunnock.graph.node import Graph, Node, ancestors, between, made_for, recording
+from dunnock.graph.rewrite import inline
 from dunnock.graph.types import Array, ShapeError, Type, positive, require
 from dunnock.graph.verify import fixed_samples
 from dunnock.ops import arithmetic, control, leaves, random, shapes, widening
 from dunnock.ops.primitive import Primitive
-from dunnock.ops.scan import Result, body_of, results_of
+from dunnock.ops.scan import Result, Scan, body_of, results_of
 from dunnock.ops.tensor import Tensor
 
 Step = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
@@ -122,6 +123,10 @@ def iterate(
     """Trace `step(carries, slices) -> (next carries, slices of ys)` as a loop.
 
     Its length, direction and stopping are the `options`, or else those of the loop `like`.
+
+    Work that reads no carry or slice is done once, before the loop. But a loop that stops may make
+    no pass, and then that work must add nothing to a gradient. So it stays in the body until the
+    derivatives have been taken.
     """
     if like:
         options = {"length": like.length, "reverse": like.reverse, "stops": like.stops} | options
@@ -129,21 +134,42 @@ def iterate(
     slices = [
         leaves.placeholder(x.type.with_shape(shapes.replaced(x.shape, pass_axis(x)))) for x in xs
     ]
-    after, ys = step(before, slices)
+    with recording() as made:
+        after, ys = step(before, slices)
     # The reverse derivative reads the carries of every pass. Lowering drops them if nothing does.
     history = [] if options["length"] is None else before
     given = [x.node for x in (*before, *slices)]
     results = [y.node for y in (*after, *ys, *history)]
-    inside = dict.fromkeys([*given, *between(given, results)])
-    # A broadcast is cheaper to repeat inside than to store outside, and a scalar can be folded.
-    for kind in (shapes.Broadcast, leaves.Constant):
-        operands = (x for node in inside for x in node.inputs if isinstance(x.op, kind))
-        inside |= {x: None for x in [*operands] if x.inputs or x.type.row_size == 1}
-    body, captured = body_of(given, inside, results)
+    body, captured = _body_of(given, results, kept=made if options.get("stops") else ())
     op = Iterate(body, len(carries), len(xs), **options)
     node = Node(op, *(x.node for x in [*carries, *xs]), *captured)
     found = [*map(Tensor, results_of(node)[: len(carries) + len(ys)])]
     return found[: len(carries)], found[len(carries) :]
+
+
+def hoisted(op: Iterate, operands: Sequence[Node]) -> tuple[Iterate, list[Node]]:
+    """The same loop and its operands, with the work that reads no carry or slice done before it."""
+    carries, xs, captured = op.split(operands)
+    given = op.body.inputs[: op.carries + op.scanned]
+    body, captured = _body_of(given, inline(op.body, [*given, *captured]))
+    return replace(op, body=body), [*carries, *xs, *captured]
+
+
+def _body_of(
+    given: Sequence[Node], results: Sequence[Node], kept: Container[Node] = ()
+) -> tuple[Graph, list[Node]]:
+    """A body of the nodes that depend on `given` or are `kept`, and the nodes that it captures."""
+    inside = dict.fromkeys(given)
+    for node in ancestors(results):
+        # A leaf, such as a weight, belongs to the whole graph, and a result stays with its op.
+        stays = node in kept and node.inputs and not isinstance(node.op, Result)
+        if stays or any(x in inside for x in node.inputs):
+            inside[node] = None
+    # A broadcast is cheaper to repeat inside than to store outside, and a scalar can be folded.
+    for kind in (shapes.Broadcast, leaves.Constant):
+        operands = (x for node in inside for x in node.inputs if isinstance(x.op, kind))
+        inside |= {x: None for x in [*operands] if x.inputs or x.type.row_size == 1}
+    return body_of(given, inside, results)
 
 
 def loop(
@@ -203,37 +229,66 @@ def while_loop(
             )
         return found
 
+    started = holds(first)
+
     def flat(carries: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        running, number, *values = carries
+        running, begun, *values = carries  # `begun` counts a member's real passes, with this one.
         present, previous = values[:count], values[count:]
-        # A member that has stopped repeats its last real pass, and drops the result. A pass from
-        # its final state might fail a check, or put NaN in the gradient.
+        # A member that has stopped repeats its last real pass, with the same draws, and drops the
+        # result. A pass from its final state might fail a check, or put NaN in the gradient.
         pairs = zip(present, previous, strict=True)
         source = [arithmetic.where(running, a, arithmetic.stop_gradient(b)) for a, b in pairs]
-        with random.varying_with(number):
+        with random.varying_with((begun - 1).astype("int32")), recording() as made:
             after, before = body(tree.refill(carry, source)), tree.refill(carry, source)
-            new = _unchecked_unless(running, source, _next_carries(before, after, "while_loop"))
+            new = _next_carries(before, after, "while_loop")
             new = [arithmetic.where(running, a, b) for a, b in zip(new, present, strict=True)]
-            going = running & holds(new)
+            results = [running & holds(new), *new]
+        # Both flags say that it never started. The one from outside lets work be hoisted.
+        idle, idle_outside = begun == 0, ~started
+        varying = set(between((x.node for x in carries), (y.node for y in results)))
+        going, *new = excused(results, made, lambda x: idle if x in varying else idle_outside)
         if limit:
             message = f"The while_loop didn't end within max_steps={limit}"
-            going = control.check(going, ~going | (number < limit - 1), message)
-        return [going, (number + 1).astype("int32"), *new, *source], []
+            going = control.check(going, ~going | (begun < limit), message)
+        return [going, begun + going.astype("int32"), *new, *source], []
 
-    start = [holds(first), leaves.as_tensor(0), *first, *first]
+    start = [started, started.astype("int32"), *first, *first]
     final, _ = iterate(flat, start, [], length=limit, stops=True)
     return tree.refill(carry, final[2 : 2 + count])
 
 
-def _unchecked_unless(running: Tensor, given: list[Tensor], results: list[Tensor]) -> list[Tensor]:
-    """The results, whose checks now pass wherever the loop isn't running."""
+def excused(
+    results: Sequence[Tensor], nodes: Container[Node], is_idle: Callable[[Node], Tensor]
+) -> list[Tensor]:
+    """The results, where none of the `nodes` fails a check or starts a while_loop if it `is_idle`.
+
+    Such a loop might never end on values that it wasn't meant for.
+    """
     new: dict[Node, Node] = {}
-    for node in between((x.node for x in given), (y.node for y in results)):
-        operands = [new.get(x, x) for x in node.inputs]
-        if isinstance(node.op, control.Check):
-            operands[1] = (Tensor(operands[1]) | ~running).node
-        new[node] = node.with_inputs(operands)
+    for node in ancestors(y.node for y in results):
+        if node not in nodes:
+            continue
+        op, operands = node.op, [new.get(x, x) for x in node.inputs]
+        if isinstance(op, control.Check):
+            operands[1] = (Tensor(operands[1]) | is_idle(node)).node
+        if isinstance(op, Iterate) and op.stops:
+            running, begun = map(Tensor, operands[:2])
+            operands[0] = (running & ~is_idle(node)).node
+            operands[1] = arithmetic.where(is_idle(node), 0, begun).node
+        if isinstance(op, Iterate | Scan) and (body := _excused_body(op.body)):
+            with made_for(node.origin):
+                new[node] = Node(replace(op, body=body), *operands, is_idle(node).node)
+        else:
+            new[node] = node.with_inputs(operands)
     return [Tensor(new.get(y.node, y.node)) for y in results]
+
+
+def _excused_body(body: Graph) -> Graph | None:
+    """The body with a last input that says whether it is idle, or `None` if that has no effect."""
+    idle = leaves.placeholder(Type("bool", ()))
+    found = excused([*map(Tensor, body.outputs)], set(body.nodes), lambda _: idle)
+    outputs = tuple(y.node for y in found)
+    return None if outputs == body.outputs else Graph((*body.inputs, idle.node), outputs)
 
 
 def _next_carries(before: Any, after: Any, name: str) -> list[Tensor]:

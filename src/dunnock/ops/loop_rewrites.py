@@ -10,7 +10,7 @@ from dunnock.graph.node import Graph, Node, between
 from dunnock.graph.rewrite import inline, inner_graphs, rebuild, with_rows
 from dunnock.graph.types import ShapeError
 from dunnock.ops import shapes
-from dunnock.ops.loop import Iterate, pass_axis
+from dunnock.ops.loop import Iterate, hoisted, pass_axis
 from dunnock.ops.scan import Result
 from dunnock.ops.tensor import Tensor
 
@@ -50,7 +50,7 @@ def unrolling(sources: Sequence[Node], roots: Sequence[Node]) -> dict[Node, Node
     for node in between(sources, roots):
         operands = [new.get(x, x) for x in node.inputs]
         if isinstance(node.op, Iterate):
-            results[node] = _passes(node.op, operands)
+            results[node] = _passes(*hoisted(node.op, operands))
         elif isinstance(node.op, Result) and node.inputs[0] in results:
             new[node] = results[node.inputs[0]][node.op.index]
         else:

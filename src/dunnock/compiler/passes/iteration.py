@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dunnock.autodiff.batching import batched
 from dunnock.graph.node import Graph, Node
@@ -13,7 +13,7 @@ from dunnock.graph.types import NUMBERS, Samples, Steps, samples_of
 from dunnock.graph.verify import batch_rows
 from dunnock.ops import arithmetic, leaves, reductions, sequences, shapes
 from dunnock.ops.indexing import Take
-from dunnock.ops.loop import Iterate
+from dunnock.ops.loop import Iterate, hoisted
 from dunnock.ops.primitive import View
 from dunnock.ops.scan import Result, close_loop, final_state, results_of
 from dunnock.ops.tensor import Tensor
@@ -32,6 +32,7 @@ class NativeLoop(Iterate):
 
 def as_native_loops(graph: Graph) -> Graph:
     """Python keeps a loop that holds an op with no kernel, or that has a batch of another size."""
+    graph = _hoist_invariants(graph)
     # If only its loops have a batch, the first of those becomes the graph's.
     batch = (_batches(graph.nodes) or _batches(nested_nodes(graph.nodes)))[:1]
 
@@ -49,6 +50,7 @@ def as_native_loops(graph: Graph) -> Graph:
 
 def as_scans(graph: Graph) -> Graph:
     """For code that has no other loops. A scan needs the graph's batch to be its one sequence."""
+    graph = _hoist_invariants(graph)
     has_room = set(_batches(graph.nodes)) <= {_ONE}
 
     def lower(op: Iterate, operands: list[Node]) -> list[Node]:
@@ -57,6 +59,21 @@ def as_scans(graph: Graph) -> Graph:
         return results_of(Node(op, *operands))
 
     return _with_loops(graph, lower)
+
+
+def _hoist_invariants(graph: Graph) -> Graph:
+    """Move the work that is the same in every pass out of while_loops, and of loops around them."""
+    loops = (node for node in graph.nodes if isinstance(node.op, Iterate))
+    if not any(isinstance(x.op, Iterate) and x.op.stops for x in nested_nodes(loops)):
+        return graph
+
+    def build(node: Node, operands: list[Node]) -> Node:
+        if not isinstance(op := node.op, Iterate):
+            return node.with_inputs(operands)
+        op, operands = hoisted(replace(op, body=_hoist_invariants(op.body)), operands)
+        return Node(op, *operands)
+
+    return rebuild(graph, build)
 
 
 def _with_loops(graph: Graph, lower: Callable[[Iterate, list[Node]], list[Node]]) -> Graph:
