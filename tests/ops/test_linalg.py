@@ -265,7 +265,7 @@ def test_rows_of_a_network_share_one_matrix_and_name_the_bad_sample(size, rng, t
     model, oracle = (dn.Model(net, dn.Input(size), seed=0, backend=b) for b in ("guarded", "numpy"))
     assert_close(model.predict(x), oracle.predict(x))
     assert_close(model.backward(x, x), oracle.backward(x, x))
-    with pytest.raises(ValueError, match=r"solve|determinant"):
+    with pytest.raises(ValueError, match="Python runs a solve"):
         model.save(tmp_path / "model.onnx")
     x[4, 1] = -1
     with pytest.raises(ValueError, match="positive definite, in sample 4"):

@@ -17,10 +17,11 @@ from dunnock.compiler.passes.iteration import FEW_PASSES
 from dunnock.graph.batch import Batch
 from dunnock.graph.node import Graph, Node, ancestors
 from dunnock.graph.pairs import Pairs
-from dunnock.graph.rewrite import nested_nodes, row_types, substitute
+from dunnock.graph.rewrite import nested_nodes, rewrite, row_types, substitute
 from dunnock.graph.types import Array, Steps, Type
 from dunnock.graph.verify import fixed_samples
 from dunnock.ops import leaves
+from dunnock.ops.control import Check
 from dunnock.ops.loop import Iterate, stacked_shape
 from dunnock.ops.primitive import View
 from dunnock.ops.scan import Result, results_of
@@ -41,6 +42,9 @@ def needs_python(graph: Graph) -> Node | None:
 
 def require_kernels(graph: Graph, action: str) -> None:
     if node := needs_python(graph):
+        # Name an op that the user called, and not the determinant that checks a solve's matrix.
+        unchecked = rewrite(graph, lambda x: x.inputs[0] if isinstance(x.op, Check) else None)
+        node = needs_python(unchecked) or node
         what = "loop" if isinstance(node.op, Iterate) else node.op.name
         raise ValueError(
             f"Python runs a {what} in this model or function, so it can't be {action}."
