@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +14,7 @@ import dunnock as dn
 from dunnock import nn
 from dunnock.runtime import code_cache
 from dunnock.runtime.cuda import code, workspace
+from dunnock.runtime.cuda.device import Device
 
 MAKE = "import dunnock as dn; model = dn.Model(dn.nn.Dense(2), dn.Input(3), backend='cuda')"
 
@@ -130,6 +132,14 @@ dn.Model(dn.nn.Dense(2), dn.Input(3), backend="cuda:2")"""
     assert "There is no 'cuda:2': this process sees 2" in result.stderr.splitlines()[-1]
     with pytest.raises(ValueError, match="such as 'cuda:1'; not 'cuda:x'"):
         dn.jit(dn.exp, backend="cuda:x")
+
+
+def test_running_out_of_pinned_memory_blames_the_host():
+    def refuse(*_):
+        raise MemoryError("The GPU is out of memory.")  # The driver has one code for both.
+
+    with pytest.raises(MemoryError, match=r"host can't page-lock 2\.0 MiB"):
+        Device.pinned(types.SimpleNamespace(create=refuse), 2**21)
 
 
 def test_a_batch_that_doesnt_fit_changes_nothing():

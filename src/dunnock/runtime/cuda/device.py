@@ -94,7 +94,13 @@ class Device:
     def pinned(self, size: int) -> Array:
         """Page-locked host memory, for asynchronous copies."""
         require_memory(size)
-        memory = self.create("cuMemHostAlloc", "cuMemFreeHost", size, 0)
+        try:
+            memory = self.create("cuMemHostAlloc", "cuMemFreeHost", size, 0)
+        except MemoryError:
+            raise MemoryError(
+                f"The host can't page-lock {size / 2**20:,.1f} MiB more of its memory for copies "
+                "to and from the GPU. Use a smaller batch."
+            ) from None
         buffer: Any = (ctypes.c_uint8 * size).from_address(memory.value)
         buffer.memory = memory  # It lives as long as any view of it.
         return np.frombuffer(buffer, np.uint8)
