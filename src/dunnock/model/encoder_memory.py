@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from copy import deepcopy
 from typing import Any
 
-from dunnock.data.ragged import Ragged
+from dunnock.data.ragged import values_of
 from dunnock.graph.node import Graph, Node, Placeholder, depends_on
 from dunnock.graph.rewrite import inline, row_types, substitute
 from dunnock.graph.types import Array, Steps
@@ -61,7 +61,7 @@ class EncoderMemory:
         """Compute the values from the weights as they are now."""
         if self._encoder.outputs:
             results = self._function(*self._arguments)
-            self.values = [x.values if isinstance(x, Ragged) else x for x in results]
+            self.values = [*map(values_of, results)]
 
     def _traced(self, _: None, *given: Tensor) -> Traced:
         outputs = inline(self._encoder, [x.node for x in given])

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.data.fields import Data, Field, Reordered, Shared, count_samples
-from dunnock.data.ragged import Ragged
+from dunnock.data.ragged import values_of
 from dunnock.formats.serialize import decode
 from dunnock.graph import tree
 from dunnock.graph.lazy import cached_property
@@ -104,10 +104,7 @@ class Inference:
             lambda data: (signature, data),
             lambda _, *inputs: Traced(list(code(inputs)), key=self.draws.key(0)),
         )
-        return lambda data: (
-            [y.values if isinstance(y, Ragged) else y for y in part]
-            for part in function.in_parts(data)
-        )
+        return lambda data: ([*map(values_of, part)] for part in function.in_parts(data))
 
     def explain(self, form: str) -> str:
         graph = self.batch.variant(Signature(self.fields, Edits())).graph

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.data.fields import Data
-from dunnock.data.ragged import Ragged
+from dunnock.data.ragged import Ragged, values_of
 from dunnock.graph import tree
 from dunnock.graph.types import FLOATS, Array
 from dunnock.model.model import Model
@@ -33,10 +33,10 @@ def input_jacobian(model: Model, x: Any) -> Any:
 
     def of_output(number: int, output: Data) -> Any:
         longest = output.lengths.max(initial=0) if isinstance(output, Ragged) else 1
-        size = longest * math.prod(_values(output).shape[1:])
+        size = longest * math.prod(values_of(output).shape[1:])
 
         def block(first: int) -> list[Array]:
-            return [*map(_values, model.internals.jacobian_rows.whole(given, number, first))]
+            return [*map(values_of, model.internals.jacobian_rows.whole(given, number, first))]
 
         blocks = [block(0)]
         count = blocks[0][0].shape[1]
@@ -50,10 +50,6 @@ def input_jacobian(model: Model, x: Any) -> Any:
     with inference.lock:  # Every pass must see the same weights.
         outputs = model.predict(x)
         return tree.refill(outputs, [of_output(*each) for each in enumerate(tree.leaves(outputs))])
-
-
-def _values(data: Data) -> Array:
-    return data.values if isinstance(data, Ragged) else np.asarray(data)
 
 
 def _by_sample(rows: Array, output: Data, x: Data) -> Array | list[Array]:

@@ -265,7 +265,7 @@ class Model:
         return Text(self.internals.inference.explain(form))
 
     def profile(self, x: Any, *, seconds: float = 1.0) -> Profile:
-        """Time each of the CPU's kernels in `predict(x)`, for about `seconds`."""
+        """Time each kernel in `predict(x)`, for about `seconds`."""
         return self.internals.inference.profile(x, seconds)
 
     def save(self, path: PathLike) -> None:

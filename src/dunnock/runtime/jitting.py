@@ -13,7 +13,7 @@ import numpy as np
 
 from dunnock.data.arrays import as_numbers
 from dunnock.data.fields import Field
-from dunnock.data.ragged import Ragged
+from dunnock.data.ragged import Ragged, values_of
 from dunnock.graph import tree
 from dunnock.graph.types import INFERRED_DTYPES, Samples, ShapeError, Steps, Type
 from dunnock.ops import leaves, scope
@@ -54,7 +54,7 @@ def _describe(*arguments: Any) -> tuple[Signature, list[Any]]:
     example = tree.map(lambda x: _DATA if _is_data(x) else x, arguments, is_leaf=_is_array)
     given = [x for x in tree.leaves(arguments, _is_array) if _is_data(x)]
     data = [x if isinstance(x, Ragged) else as_numbers(x, "an argument") for x in given]
-    arrays = [x.values if isinstance(x, Ragged) else x for x in data]
+    arrays = [*map(values_of, data)]
     # Python's floats follow the arrays, as in NumPy.
     plain = [isinstance(x, float | list) and not isinstance(x, np.generic) for x in given]
     typed = [

@@ -109,7 +109,7 @@ class Objective:
         return ScipyObjective(self.model.get_flat(), *bound)
 
     def profile(self, x: Any, y: Any = None, v: Any = None, *, seconds: float = 1.0) -> Profile:
-        """Time each of the CPU's kernels in `gradient` or, given `v`, in `hvp`."""
+        """Time each kernel in `gradient` or, given `v`, in `hvp`."""
         if v is None:
             return self._flat.gradient.profile(x, y, None, None, seconds=seconds)
         return self._flat.hvp.profile(x, y, None, None, v, seconds=seconds)

@@ -110,7 +110,7 @@ def extents(
     found = [_as_extent(symbolic.number(n), layouts, tensor.is_float) for n in entries]
     for layout in layouts:
         # A formula for a layout's length needn't hold where the input is shorter than a window.
-        if None in found and (fits := _shortest_input(layout)) > shortest:
+        if None in found and (fits := layout.shortest_source()) > shortest:
             entries = symbolic.evaluate(tensor.node, fits, formulas[fits]).ravel().tolist()
             length = symbolic.length(layout, fits)
             pairs = zip(found, entries, strict=True)
@@ -137,11 +137,3 @@ def _as_extent(size: symbolic.Polynomial, layouts: Collection[Steps], is_float: 
 def _multiple(size: symbolic.Polynomial, unit: symbolic.Polynomial) -> int | None:
     ratio = size.ratio(unit)
     return int(ratio) if ratio and ratio > 0 and ratio.denominator == 1 else None
-
-
-def _shortest_input(layout: Steps) -> int:
-    """The fewest steps of input for which `layout` isn't empty."""
-    steps = 1
-    for factor, offset, stride in reversed(layout.resizes):
-        steps = max(-((offset - steps * stride) // factor), 1)
-    return steps

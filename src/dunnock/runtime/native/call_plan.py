@@ -18,7 +18,7 @@ import numpy as np
 from dunnock.compiler.cpu.frame import Word
 from dunnock.data.arrays import cast, is_usable
 from dunnock.data.fields import Data, Field, OneSequence
-from dunnock.data.ragged import Ragged
+from dunnock.data.ragged import Ragged, values_of
 from dunnock.graph import tree
 from dunnock.graph.batch import Batch
 from dunnock.graph.types import Array, Rows, Samples, Steps
@@ -181,7 +181,7 @@ class _Planner:
             self._test(place, value, rows, counts=bool(rows))
         if type(value) is not type(data):
             place = self._fetch(functools.partial(_or_none, field.read), place, type(data))
-        elif np.ndim(value.values if isinstance(value, Ragged) else value) != len(field.type.shape):
+        elif np.ndim(values_of(value)) != len(field.type.shape):
             raise _UnplannableError  # An empty batch, which was given the field's shape.
         if isinstance(data, Ragged):
             assert isinstance(rows, Steps)
