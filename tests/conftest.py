@@ -42,7 +42,7 @@ def pytest_configure(config):
     if config.getoption("slow_calls"):
         cpython.api = lambda: None
     if config.getoption("drafts"):
-        linking.pool, linking._SHORTEST_DRAFT = SimpleNamespace(threads=2), 0
+        linking.pool, linking._DRAFT_PIECE = SimpleNamespace(threads=2), 1
         background.submit = lambda owner, task: None
     if config.getoption("cuda_by_default"):
         BACKENDS["native"] = backend_named("cuda")
@@ -85,13 +85,18 @@ def compilations(tmp_path, monkeypatch):
     monkeypatch.setattr(code_cache, "_recent", BoundedCache(0))
     monkeypatch.setattr(linking, "_bundles", weakref.WeakValueDictionary())
     monkeypatch.setattr(cpython, "api", lambda: None)  # The entry is a compilation of its own.
-    sources, machine_code = [], llvm.machine_code
+    sources, machine_code, compile_drafts = [], llvm.machine_code, linking.compile_drafts
 
-    def recording(source, *arguments, **options):
+    def optimising(source, *arguments, **options):
         sources.append(source)
         return machine_code(source, *arguments, **options)
 
-    monkeypatch.setattr(llvm, "machine_code", recording)
+    def drafting(pieces, *arguments):
+        sources.append("".join(pieces := list(pieces)))
+        return compile_drafts(pieces, *arguments)
+
+    monkeypatch.setattr(llvm, "machine_code", optimising)
+    monkeypatch.setattr(linking, "compile_drafts", drafting)
     return sources
 
 

@@ -49,6 +49,7 @@ def fit_torch(width, x, y, fused):
     import torch
     from torch import nn
 
+    torch.set_num_threads(1)  # Steps this small are quickest on one.
     x, y = torch.from_numpy(x), torch.from_numpy(y)
     model = nn.Sequential(nn.Linear(INPUTS, width), nn.ReLU(), nn.Linear(width, 2))
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)

@@ -27,7 +27,7 @@ def may_optimise(compilations, monkeypatch):
         yield from generate_each(jobs)
 
     monkeypatch.setattr(compile_process, "generate_each", held)
-    monkeypatch.setattr(linking, "_SHORTEST_DRAFT", 0)
+    monkeypatch.setattr(linking, "_DRAFT_PIECE", 1)
     dn.set_threads(2)
     yield event
     event.set()
@@ -133,7 +133,7 @@ def test_a_draft_is_optimised_even_without_a_helper(may_optimise, executables, m
 _START = """
 import os, sys, threading, time, dunnock as dn
 from dunnock.runtime.native import codegen, linking
-linking._SHORTEST_DRAFT = 0
+linking._DRAFT_PIECE = 1
 model = dn.Model(dn.nn.Dense(1, init=1.0), dn.Input(2))
 """
 

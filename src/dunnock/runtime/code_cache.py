@@ -84,7 +84,7 @@ def cached_library(name: str, emit: Callable[[], Module], symbols: Sequence[str]
     key = llvm.cache_key(target, source_digest() + name)
     if (code := cache.read(key)) is None:
         cache.write(key, code := llvm.machine_code(str(emit()), target))
-    return llvm.Library(code, symbols)
+    return llvm.Library([code], symbols)
 
 
 @functools.cache

@@ -2,34 +2,46 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import marshal
 import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
 
+# The triple, the processor's name, its features, relocation, code model and optimisation level.
+Processor = tuple[str, str, str, str, str, int]
+
 
 @functools.cache
-def _target_machine(
-    triple: str, cpu: str, features: str, relocation: str, model: str, level: int
-) -> Any:
+def target_machine(processor: Processor, copy: int = 0) -> Any:
+    """A machine can compile only one module at a time, so each thread needs its own `copy`."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()  # On Arm, the profile's clock is inline assembly.
+    triple, cpu, features, relocation, model, level = processor
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu, features, opt=level, reloc=relocation, codemodel=model
     )
 
 
-def generate(source: str, processor: tuple[Any, ...], assembly: bool) -> Any:
+@contextlib.contextmanager
+def parsed(source: str, processor: Processor) -> Iterator[Any]:
+    """A module that shares nothing with any other."""
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        machine = _target_machine(*processor)
-        module.triple, module.data_layout = processor[0], str(machine.target_data)
+        module.triple, module.data_layout = processor[0], str(target_machine(processor).target_data)
         module.verify()
+        yield module
+
+
+def generate(source: str, processor: Processor, assembly: bool) -> Any:
+    with parsed(source, processor) as module:
+        machine = target_machine(processor)
         # The kernels are written as they should run; they need only inlining, and registers.
         passes = llvm.create_new_module_pass_manager()
         passes.add_always_inliner_pass()

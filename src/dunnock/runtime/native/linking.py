@@ -14,10 +14,12 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import itertools
+import math
 import pickle
+import threading
 import weakref
 import zlib
-from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,15 +29,16 @@ from dunnock.compiler.llvm.target import Target
 from dunnock.graph.types import Array
 from dunnock.runtime.code_cache import EvictedError
 from dunnock.runtime.native import cache, compile_process, llvm
+from dunnock.runtime.native.drafts import compile_drafts
 from dunnock.runtime.native.pool import pool
 from dunnock.system.locks import new_lock
 
 Emitter = Callable[[Module, str], None]  # Adds a public function of the given name.
 _Sources = dict[str, list[str]]  # By a function's name: its IR, and the declarations it needs.
 
-# In characters of IR. Less than this is optimised sooner than a helper process would start.
-_SHORTEST_DRAFT = 40_000
-_PIECE = 200_000  # A draft is replaced in pieces of about this size, the first soon.
+# Functions are compiled in pieces of at least so many characters of IR. Less than a draft's piece
+# is optimised at once, which is quicker than starting a helper process.
+_DRAFT_PIECE, _OPTIMISED_PIECE = 40_000, 200_000
 _DRAFT_SUFFIX = "-draft"
 
 _bundles: weakref.WeakValueDictionary[str, _Bundle] = weakref.WeakValueDictionary()
@@ -58,16 +61,19 @@ class _Bundle:
                 self._bindings.append((name, table, place))
 
     def optimise(self, wanted: Container[str]) -> Iterator[None]:
-        pieces = list(_pieces({name: x for name, x in self.drafts.items() if name in wanted}))
-        texts = [_text(self.target, piece) for piece in pieces]
-        results = compile_process.generate_each([llvm.job_for(x, self.target) for x in texts])
+        drafts = [(name, source) for name, source in self.drafts.items() if name in wanted]
+        # The longest come first: they are the matmuls, which a draft slows most.
+        drafts.sort(key=lambda draft: -_length(draft[1]))
+        pieces = list(_pieces(drafts, _OPTIMISED_PIECE))
+        texts, processor = [_text(self.target, x) for x in pieces], llvm.processor_of(self.target)
+        results = compile_process.generate_each([(text, processor, False) for text in texts])
         with contextlib.closing(results):
             for piece, text in zip(pieces, texts, strict=True):
                 code = next(results, None)
                 yield
                 code = code or llvm.machine_code(text, self.target)
-                self._replace(llvm.Library(code, [*piece]))
-                _store(code, [*piece], {})
+                self._replace(llvm.Library([code], [*piece]))
+                _store([code], [*piece], {})
 
     def _replace(self, library: llvm.Library) -> None:
         with _lock:
@@ -105,12 +111,13 @@ def load_functions(
     names: Sequence[str], emitters: Mapping[str, Emitter] | None = None
 ) -> FunctionTable:
     """Functions that are neither loaded nor cached are compiled, if they have `emitters`."""
-    target, may_draft = llvm.host(), pool.threads > 1
+    # Once the main thread has ended, Python starts no others.
+    target, may_draft = llvm.host(), pool.threads > 1 and threading.main_thread().is_alive()
     found = _existing(target, names, may_draft)
     if missing := [name for name in names if name not in found]:
         if emitters is None:
             raise EvictedError(missing[0])
-        sources = {name: _source(target, name, emitters[name]) for name in missing}
+        sources = ((name, _source(target, name, emitters[name])) for name in missing)
         found |= dict.fromkeys(missing, _compiled(target, sources, may_draft))
     return FunctionTable({name: found[name] for name in names})
 
@@ -125,10 +132,10 @@ def _existing(target: Target, names: Sequence[str], may_draft: bool) -> dict[str
     alive = []  # `_bundles` is weak, and nothing else refers to these yet.
     for suffix, name in itertools.product(["", _DRAFT_SUFFIX] if may_draft else [""], names):
         if name not in _bundles and (entry := cache.read(name + suffix)):
-            code, bundled, drafts = pickle.loads(zlib.decompress(entry))
+            objects, bundled, drafts = pickle.loads(zlib.decompress(entry))
             # Part of a draft may have been optimised by the process that made it.
             wanted = [each for each in bundled if each == name or each not in _bundles]
-            alive.append(_loaded(target, code, wanted, {x: drafts[x] for x in wanted if drafts}))
+            alive.append(_loaded(target, objects, wanted, {x: drafts[x] for x in wanted if drafts}))
     return {name: bundle for name in names if (bundle := _bundles.get(name))}
 
 
@@ -137,24 +144,35 @@ def _source(target: Target, name: str, emit: Emitter) -> list[str]:
     return module.items
 
 
-def _compiled(target: Target, sources: _Sources, may_draft: bool) -> _Bundle:
-    text = _text(target, sources)
-    drafts = sources if may_draft and len(text) >= _SHORTEST_DRAFT else {}
-    code = llvm.machine_code(text, target, draft=bool(drafts))
-    _store(code, [*sources], drafts)
-    return _loaded(target, code, [*sources], drafts)
+def _compiled(target: Target, sources: Iterable[tuple[str, list[str]]], may_draft: bool) -> _Bundle:
+    """`sources` are written as they are read, so the first drafts compile meanwhile."""
+    pieces = _pieces(sources, _DRAFT_PIECE if may_draft else math.inf)
+    first, drafts = next(pieces), {}
+
+    def text_of_draft(piece: _Sources) -> str:
+        drafts.update(piece)
+        return _text(target, piece)
+
+    if may_draft and sum(map(_length, first.values())) >= _DRAFT_PIECE:
+        texts = map(text_of_draft, itertools.chain([first], pieces))
+        objects = compile_drafts(texts, target, pool.threads)
+    else:
+        objects = [llvm.machine_code(_text(target, first), target)]
+    names = [*(drafts or first)]
+    _store(objects, names, drafts)
+    return _loaded(target, objects, names, drafts)
 
 
-def _loaded(target: Target, code: bytes, names: Sequence[str], drafts: _Sources) -> _Bundle:
-    bundle = _Bundle(target, llvm.Library(code, names), drafts)
+def _loaded(target: Target, objects: list[bytes], names: list[str], drafts: _Sources) -> _Bundle:
+    bundle = _Bundle(target, llvm.Library(objects, names), drafts)
     _bundles.update(dict.fromkeys(names, bundle))
     return bundle
 
 
-def _store(code: bytes, names: Sequence[str], drafts: _Sources) -> None:
+def _store(objects: list[bytes], names: list[str], drafts: _Sources) -> None:
     """A draft is kept too, for a program that ends before it has been optimised."""
     aliases = [name + _DRAFT_SUFFIX if drafts else name for name in names]
-    entry = zlib.compress(pickle.dumps((code, names, drafts)), 1)
+    entry = zlib.compress(pickle.dumps((objects, names, drafts)), 1)
     cache.write(hashlib.sha256(entry).hexdigest(), entry, aliases)
 
 
@@ -162,13 +180,16 @@ def _text(target: Target, sources: _Sources) -> str:
     return module_text(target, itertools.chain.from_iterable(sources.values()))
 
 
-def _pieces(sources: _Sources) -> Iterator[_Sources]:
-    """The longest functions come first: they are the matmuls, which a draft slows most."""
-    sizes = {name: sum(map(len, items)) for name, items in sources.items()}
-    piece: _Sources = {}
-    for name in sorted(sources, key=lambda name: -sizes[name]):
-        if sum(sizes[each] for each in piece) >= _PIECE:
+def _length(source: list[str]) -> int:
+    return sum(map(len, source))
+
+
+def _pieces(sources: Iterable[tuple[str, list[str]]], least: float) -> Iterator[_Sources]:
+    piece, length = {}, 0
+    for name, source in sources:
+        piece[name], length = source, length + _length(source)
+        if length >= least:
             yield piece
-            piece = {}
-        piece[name] = sources[name]
-    yield piece
+            piece, length = {}, 0
+    if piece:
+        yield piece

@@ -20,7 +20,6 @@ import llvmlite.binding as binding
 from dunnock.compiler.llvm.module import Module
 from dunnock.compiler.llvm.target import AARCH64_FEATURES, TRIPLES, Target
 from dunnock.runtime.native import cache, codegen, compile_process
-from dunnock.runtime.native.compile_process import Job
 from dunnock.system.cores import arm_dot_products, cache_bytes
 from dunnock.system.interrupts import finalize, uninterrupted
 from dunnock.system.locks import new_lock, registered
@@ -28,7 +27,6 @@ from dunnock.system.locks import new_lock, registered
 # Nothing can interrupt LLVM, so IR that could take it a large part of a second goes to a process
 # of its own. Anything shorter is not worth starting one for.
 _LONGEST_SOURCE_IN_PROCESS = 600_000
-_DRAFT_SPEED = 5  # About how much faster LLVM makes code without optimising it.
 _LEVEL = 2
 # An engine keeps some kilobytes for every library that it ever held, so engines are replaced.
 _LIBRARIES_PER_ENGINE = 64
@@ -78,30 +76,24 @@ def vector_bits(bits: int | None) -> Iterator[None]:
         _forced_bits = before
 
 
-def machine_code(
-    source: str, target: Target, *, assembly: bool = False, draft: bool = False
-) -> Any:
-    """Code for this process to load, from some LLVM IR, or its assembly as text.
-
-    A `draft` is not optimised. It computes the same bits, a few times slower.
-    """
-    job = job_for(source, target, assembly=assembly, draft=draft)
-    is_long = len(source) > _LONGEST_SOURCE_IN_PROCESS * (_DRAFT_SPEED if draft else 1)
+def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
+    """Code for this process to load, from some LLVM IR, or its assembly as text."""
+    job = source, processor_of(target), assembly
     with _lock:  # A fork meanwhile would also inherit the helper's pipes, and keep them open.
-        if is_long and (answer := compile_process.generate(job)):
+        if len(source) > _LONGEST_SOURCE_IN_PROCESS and (answer := compile_process.generate(job)):
             return answer[0]
-        with _in_llvm():
+        with in_llvm():
             return codegen.generate(*job)
 
 
-def job_for(source: str, target: Target, *, assembly: bool = False, draft: bool = False) -> Job:
+def processor_of(target: Target, level: int = _LEVEL) -> codegen.Processor:
+    """LLVM's settings for code that this process will load."""
     # The linker on Windows may put constants anywhere in memory, so addresses need all 64 bits.
     addressing = ("static", "large") if target.is_windows else ("pic", "small")
     # On Arm only ELF can relocate such addresses. Its calling convention is the same.
     needs_elf = target.is_windows and target.architecture == "aarch64"
     triple = TRIPLES["aarch64"]["linux"] if needs_elf else target.triple
-    level = 0 if draft else _LEVEL
-    return source, (triple, target.cpu, target.features, *addressing, level), assembly
+    return triple, target.cpu, target.features, *addressing, level
 
 
 def object_file(module: Module) -> tuple[bytes, dict[str, int] | None]:
@@ -113,18 +105,18 @@ def object_file(module: Module) -> tuple[bytes, dict[str, int] | None]:
     with _lock:
         if answer := compile_process.generate(job):
             return answer[0], {name: int(size) for size, name in _FRAME_REMARK.findall(answer[1])}
-        with _in_llvm():
+        with in_llvm():
             return codegen.generate(*job), None
 
 
 def section_bytes(code: bytes, prefixes: tuple[bytes, ...]) -> int:
     """The size of an object file's sections whose names begin with one of `prefixes`."""
-    with _in_llvm(), binding.ObjectFileRef.from_data(code) as file:
+    with in_llvm(), binding.ObjectFileRef.from_data(code) as file:
         return sum(x.size() for x in file.sections() if (x.name() or b"").startswith(prefixes))
 
 
 @contextlib.contextmanager
-def _in_llvm() -> Iterator[None]:
+def in_llvm() -> Iterator[None]:
     # llvmlite's finalisers would swallow a Ctrl-C, and its lock might never be released.
     with _llvm_lock, uninterrupted():
         yield
@@ -141,11 +133,13 @@ def _engine(generation: int) -> Any:
 class Library(dict[str, int]):
     """The addresses of functions by name. The code lives as long as this does."""
 
-    def __init__(self, code: bytes, symbols: Sequence[str]) -> None:
-        builder, number = binding.JITLibraryBuilder().add_object_img(code), next(_library_numbers)
+    def __init__(self, objects: Sequence[bytes], symbols: Sequence[str]) -> None:
+        builder, number = binding.JITLibraryBuilder(), next(_library_numbers)
+        for code in objects:
+            builder.add_object_img(code)
         for symbol in symbols:
             builder.export_symbol(symbol)
-        with _in_llvm():
+        with in_llvm():
             engine = _engine(number // _LIBRARIES_PER_ENGINE)
             linked = builder.link(engine, f"library{number}")
             # At exit the code stays, since a daemon thread may be running it.
@@ -174,5 +168,5 @@ def load(module: Module, symbols: Sequence[str]) -> Library:
             if code is None:
                 code = machine_code(source, module.target)
                 cache.write(key, code)
-            library = _loaded[key] = Library(code, symbols)
+            library = _loaded[key] = Library([code], symbols)
         return library
