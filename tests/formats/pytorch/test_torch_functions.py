@@ -1,5 +1,6 @@
 """PyTorch's functions one by one, and what `from_torch` promises besides their values."""
 
+import itertools
 import math
 import pickle
 
@@ -143,6 +144,53 @@ def test_gradients_at_zero_which_the_proof_never_meets(torch):
     model = dn.from_torch(net, torch.randn(2, 3), backend="numpy")
     net(x).sum().backward()
     assert_close(model.backward(x.detach(), np.ones(3))[0], x.grad.numpy())
+
+
+def edge_cases(torch):
+    """Functions of a (batch, features) tensor, and inputs that a random batch never has."""
+    F, stack, tenth = torch.nn.functional, torch.stack, torch.tensor(0.1, dtype=torch.float64)
+    powers = [-2, -1.5, -1, -0.3, 0, 0.3, 0.5, 1, 2]
+    return {
+        "comparisons": (
+            lambda x: (
+                x * stack([x.half() == 0.1, x.bfloat16() < 257, x > tenth, tenth == x]).sum(0)
+            ),
+            [[0.1], [0.09998], [0.1001], [256]],
+        ),
+        "lerp": (lambda x: torch.lerp(*x.unbind(1)), [[1e8, 1, 1], [1, 1e8, 0], [3, 4, 0.7]]),
+        "ties": (
+            lambda x: x * (x.max() + 2 * x.amin((0, 1)) + 4 * x.norm(math.inf)),
+            [[1, 1, 0], [1, 0, 0], [0.5, 0.5, 0]],
+        ),
+        "kinks": (lambda x: F.hardswish(x) + F.hardsigmoid(x), [[-3], [3], [2.9999998]]),
+        "clamp": (lambda x: torch.clamp(*x.unbind(1)), [*itertools.product(range(3), repeat=3)]),
+        "det": (
+            lambda x: x.view(-1, 2, 2).det() + x[:, None, 3:].det(),
+            [[1, 2, 2, 4], [1, 0, 0, 0], [1, 2, 3, 4]],
+        ),
+        "powers": (
+            lambda x: stack([x[:, 0] ** x[:, 1], x[:, 2] ** -1.5, x[:, 3] ** 0.3], 1),
+            [[x, power, x, x] for x in (0, 2) for power in powers],
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", ["comparisons", "lerp", "ties", "kinks", "clamp", "det", "powers"])
+def test_edge_cases(torch, name):
+    function, rows = edge_cases(torch)[name]
+    net, x = module(lambda self, x: function(x)), torch.tensor(rows).float().requires_grad_()
+    model = dn.from_torch(net, x, backend="numpy", verify=False)
+    (y := net(x)).sum().backward()
+    np.testing.assert_allclose(model.predict(x.detach()), y.detach(), 1e-5)
+    np.testing.assert_allclose(model.backward(x.detach(), np.ones(y.shape))[0], x.grad, 1e-5)
+
+
+def test_ties_over_time_and_features_share_the_gradient_evenly(torch):
+    net = module(lambda self, x: x.amax((1, 2)))
+    x = torch.tensor([[[1.0, 1], [1, 0]], [[0, 2], [0, 0]]], requires_grad=True)
+    model = dn.from_torch(net, x, time_axis=1, backend="numpy", verify=False)
+    net(x).sum().backward()
+    assert_close(model.backward(list(x.detach()), np.ones(2))[0], x.grad.flatten(0, 1).numpy())
 
 
 def test_recurrent_layers_with_time_first(torch):

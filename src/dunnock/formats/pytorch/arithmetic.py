@@ -13,6 +13,7 @@ from dunnock.formats.importing.values import Value
 from dunnock.formats.operators.arithmetic import dropped
 from dunnock.formats.operators.pairwise import pointwise
 from dunnock.formats.pytorch.aten import AtenOp, Converter
+from dunnock.formats.pytorch.gradients import has_gradient
 from dunnock.ops import activations, elementary
 from dunnock.ops import arithmetic as ops
 from dunnock.ops.tensor import Tensor
@@ -27,7 +28,6 @@ _UNARY = {
         for name in ("sin", "cos", "tan")
         for h in ("", "h")
     },
-    "hardswish": "HardSwish",
     "negative": "Neg",
     "sgn": "Sign",
 }
@@ -38,6 +38,7 @@ _COMPARISONS = {
     "le": "LessOrEqual",
     "lt": "Less",
 }
+_PLAIN_POWERS = 0.5, 0, -0.5, -1, -2  # Roots and quotients, whose gradients at 0 are PyTorch's.
 
 
 def _hardtanh(x: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
@@ -46,6 +47,15 @@ def _hardtanh(x: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
         min_val, max_val = int(min_val), int(max_val)
     low = activations.relu(x) if min_val == 0 else ops.where(x <= min_val, min_val, x)
     return ops.where(x >= max_val, max_val, low)
+
+
+def _hardsigmoid(x: Tensor) -> Tensor:
+    return ops.where(x <= -3, 0, ops.where(x >= 3, 1, x / 6 + 0.5))
+
+
+def _lerp(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
+    """Measured from the nearer end, so that a huge value at the other can't round it away."""
+    return ops.where(abs(weight) < 0.5, a + weight * (b - a), b + (weight - 1) * (b - a))
 
 
 def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
@@ -76,7 +86,8 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "exp2": lambda x: 2.0**x,
     "gelu": lambda x, approximate="none": activations.gelu(x, approximate=approximate == "tanh"),
     "hardshrink": lambda x, lambd=0.5: ops.where(abs(x) <= lambd, 0, x),
-    "hardsigmoid": lambda x: _hardtanh(x / 6 + 0.5, 0, 1),
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda x: x * _hardsigmoid(x),
     "hardtanh": _hardtanh,
     "leaky_relu": lambda x, negative_slope=0.01: activations.leaky_relu(x, slope=negative_slope),
     "log10": elementary.log10,
@@ -97,7 +108,7 @@ _COMBINATIONS: dict[str, Callable[..., Tensor]] = {
     "atan2": atan2,
     "floor_divide": ops.floor_divide,
     "fmod": ops.fmod,
-    "lerp": lambda a, b, weight: a + weight * (b - a),
+    "lerp": _lerp,
     "logaddexp": ops.logaddexp,
     "remainder": ops.remainder,
 }
@@ -146,10 +157,8 @@ def _bitwise(op_type: str, t: AtenOp, *operands: Any) -> Value:
 
 
 def _compare(op_type: str, t: AtenOp, a: Any, b: Any) -> Value:
-    if isinstance(b, bool | int | float):  # A number takes the tensor's type, if it fits.
-        fits = a.dtype.startswith("float") or (isinstance(b, int) and a.dtype == "int64")
-        b = t.value(b, a.dtype if fits else t.context.dtype if isinstance(b, float) else "int64")
-    return t(op_type, a, b)
+    """Both sides are rounded to one type first. A number or a 0-d tensor doesn't widen it."""
+    return t(op_type, *(t.narrowed(t.value(x), t.promoted_type) for x in (a, b)))
 
 
 def _divide(t: AtenOp, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
@@ -160,7 +169,40 @@ def _divide(t: AtenOp, a: Any, b: Any, rounding_mode: str | None = None) -> Valu
 
 
 def _clamp(t: AtenOp, x: Value, min: Any = None, max: Any = None) -> Value:
-    return t("Clip", *(None if v is None else t.value(v, t.dtype) for v in (x, min, max)))
+    operands = [None if v is None else t.value(v, t.dtype) for v in (x, min, max)]
+    y: Value = t("Clip", *operands)
+    if isinstance(min, Value) and max is not None:
+        y = pointwise(_flat_below_equal_bounds, y, *operands)
+    return y
+
+
+def _flat_below_equal_bounds(y: Tensor, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """There, PyTorch gives neither bound a gradient."""
+    return ops.where((x < low) & (low == high), ops.stop_gradient(y), y)
+
+
+def _power(t: AtenOp, x: Any, exponent: Any) -> Value:
+    """PyTorch's gradients are infinite at 0 to a power below 1, where `dn.power`'s may be 0."""
+    agrees = isinstance(exponent, int | float) and (exponent >= 1 or exponent in _PLAIN_POWERS)
+    x, exponent = t.like_result(x, exponent)
+    if agrees or not any(isinstance(v, Value) and has_gradient(v) for v in (x, exponent)):
+        return t("Pow", x, exponent)
+
+    def is_steep(x: Tensor, p: Tensor) -> Tensor:
+        return (x == 0) & (p < 1) & (p != 0)
+
+    def slopes(x: Tensor, p: Tensor) -> Tensor:
+        by_base = _steep_zero(x, is_steep(x, p))
+        return ops.where(p < 0, -by_base, by_base) - _steep_zero(p, (x == 0) & (p < 0))
+
+    base = pointwise(lambda x, p: ops.where(is_steep(x, p), ops.stop_gradient(x), x), x, exponent)
+    return t("Add", t("Pow", base, exponent), pointwise(slopes, x, exponent))
+
+
+def _steep_zero(x: Tensor, steep: Tensor) -> Tensor:
+    """Zero, whose derivative by `x` is infinite where `steep` holds, as a square root's is."""
+    steep &= ops.isfinite(x)
+    return ops.where(steep, ops.sqrt(ops.where(steep, x - ops.stop_gradient(x), 1)), 0)
 
 
 def _where(t: AtenOp, condition: Value, a: Any, b: Any) -> Value:
@@ -226,7 +268,7 @@ CONVERTERS: dict[str, Converter] = {
     "isnan": lambda t, x: t("IsNaN", x),
     "masked_fill": lambda t, x, mask, value: _where(t, mask, value, x),
     "ne": lambda t, a, b: t("Not", _compare("Equal", t, a, b)),
-    "pow": lambda t, x, exponent: t("Pow", *t.like_result(x, exponent)),
+    "pow": _power,
     "prelu": _prelu,
     "rsub": lambda t, a, b, alpha=1: _binary("Sub", t, b, a, alpha),
     "true_divide": _divide,

@@ -6,7 +6,7 @@ operators, which `t` applies: `t("Add", a, b)`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from dunnock.formats.importing.calls import Context, Initializer, Pairwise
 from dunnock.formats.importing.element_types import code_of
 from dunnock.formats.importing.values import Value
+from dunnock.formats.pytorch.state import torch
 from dunnock.graph.types import DTYPES, require
 
 Converter = Callable[..., Any]
@@ -36,6 +37,7 @@ class AtenOp:
     context: Context
     result: Any  # What PyTorch says it gives: tensors with shapes and types, and no values.
     in_place: bool = False
+    operands: Sequence[Any] = ()  # Its positional arguments, described as `result` is.
 
     def __call__(self, op_type: str, *operands: Any, **attributes: Any) -> Any:
         return self.context.apply(op_type, *operands, **attributes)
@@ -45,6 +47,12 @@ class AtenOp:
         """The element type of the result, or of the first."""
         listed = isinstance(self.result, tuple | list)
         return dtype_of((self.result[0] if listed else self.result).dtype.to_real())
+
+    @property
+    def promoted_type(self) -> Any:
+        """PyTorch's own element type in which its two operands meet, such as `torch.float16`."""
+        numbers = {torch.SymInt: 0, torch.SymFloat: 0.0}
+        return torch.result_type(*(numbers.get(type(x), x) for x in self.operands))
 
     def value(self, x: Any, dtype: str | None = None) -> Any:
         """A tensor or a number to compute with, in `dtype` if that is given."""

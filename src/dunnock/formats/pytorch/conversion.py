@@ -152,7 +152,9 @@ class Conversion:
         self._seen[call] += 1  # Two dropouts of one tensor are not the same.
         key = call, self._seen[call]
         if key not in self._shared:
-            t, (arguments, keywords) = AtenOp(self._context, expected, is_in_place(node)), given
+            operands = torch.fx.node.map_arg(node.args, lambda x: x.meta.get("val"))
+            t = AtenOp(self._context, expected, is_in_place(node), operands)
+            arguments, keywords = given
             if name not in layers.WITH_WEIGHTS:
                 arguments, keywords = tree.map(
                     lambda x: t.value(x) if isinstance(x, Initializer) else x, given

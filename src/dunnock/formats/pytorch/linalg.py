@@ -69,6 +69,12 @@ def _cholesky(a: Tensor, upper: bool = False, check_errors: bool = False) -> Ten
     return linalg.cholesky(_from_triangle(a, upper), upper=upper)
 
 
+def _determinant(a: Tensor) -> Tensor:
+    """PyTorch's gradient is the determinant times the inverse, which it takes as 0 if singular."""
+    y = linalg.det(a)
+    return y if a.shape[-1] == 1 else arithmetic.where(y == 0, 0, y)
+
+
 def _log_determinant(a: Tensor) -> Tensor:
     sign, logarithm = linalg.slogdet(a)
     return arithmetic.where(sign < 0, float("nan"), logarithm)
@@ -91,7 +97,7 @@ def _diag_embed(t: AtenOp, x: Value, offset: int = 0) -> Value:
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("cholesky", "linalg_cholesky"), _cholesky),
-    **dict.fromkeys(("det", "linalg_det"), linalg.det),
+    **dict.fromkeys(("det", "linalg_det"), _determinant),
     **dict.fromkeys(("inverse", "linalg_inv"), linalg.inv),
     **dict.fromkeys(("linalg_slogdet", "slogdet"), linalg.slogdet),
     "linalg_eigh": lambda a, UPLO="L": linalg.eigh(_from_triangle(a, UPLO == "U")),

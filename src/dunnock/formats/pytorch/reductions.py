@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from dunnock.formats.importing.calls import Pairwise
-from dunnock.formats.importing.extents import product
+from dunnock.formats.importing.extents import product, varies
 from dunnock.formats.importing.values import Value, as_number, elementwise, reshaped
 from dunnock.formats.pytorch.aten import AtenOp, Converter, each_axis
 from dunnock.graph.types import NUMBERS
@@ -20,7 +20,29 @@ def _axes(x: Value, dim: Any) -> list[int]:
 
 def _reduce(op_type: str, t: AtenOp, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
     x = t.value(x, "int32" if t.dtype == "bool" else t.dtype)
-    return t(op_type, x, _axes(x, dim), keepdims=int(keepdim))
+    axes = _axes(x, dim)
+    if op_type in ("ReduceMax", "ReduceMin") and _is_reduced_in_stages(x, axes):
+        y = _with_even_ties(t, x, t(op_type, x, axes), axes)
+        return y if keepdim else y.squeezed(*axes)
+    return t(op_type, x, axes, keepdims=int(keepdim))
+
+
+def _is_reduced_in_stages(x: Any, axes: list[int]) -> bool:
+    """Whether floats are reduced over the batch or time, and over another axis too."""
+    if not isinstance(x, Value) or not x.tensor.is_float:
+        return False
+    return (len(axes) > 1 or x.is_merged) and any(varies(x.shape[axis]) for axis in axes)
+
+
+def _with_even_ties(t: AtenOp, x: Value, peak: Value, axes: list[int]) -> Value:
+    """`peak`, with its gradient shared by all ties alike. Each stage would share it separately."""
+    held = elementwise(arithmetic.stop_gradient, peak)
+    tied = t("Equal", x, held)
+    zeros = t("ReduceSum", t("Where", tied, t("Sub", x, held), t.value(0, x.dtype)), axes)
+    count = t("Max", t("ReduceSum", t.value(tied, x.dtype), axes), t.value(1, x.dtype))
+    even = t("Add", held, t("Div", zeros, count))
+    y: Value = t("Where", t("IsInf", peak), peak, even)
+    return y
 
 
 def _truth(op_type: str, t: AtenOp, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
