@@ -149,6 +149,30 @@ def test_a_branch_on_a_size_becomes_a_check(torch, habits, function, taken, refu
             model.predict(list(np.ones((*sizes, 6))))
 
 
+def padded(x):
+    return peer("torch").nn.functional.pad(x, (0, 0, 1, 0))
+
+
+@pytest.mark.parametrize(
+    ("function", "taken", "refused"),
+    [
+        (lambda self, x: x * x[:, 2:-2].shape[1], [4, 9], [1, 3]),
+        (lambda self, x: x * x[:, :3].shape[1] + x[:, :8].tanh().size(1), [3, 7], [2, 9]),
+        (lambda self, x: padded(x[:, 1:] - x[:, :-1]), [2, 9], [1]),
+        (lambda self, x: x + x[:, 2:-2].sum(1, True), [1, 3, 9], []),
+        (lambda self, x: [x, x[:, -8:]][0], [1, 9], []),
+    ],
+)
+def test_a_slice_is_checked_where_its_traced_size_is_used(torch, habits, function, taken, refused):
+    module = around(habits, function)
+    model = imported(module, (2, 6, 6), time_axis=1)
+    for x in (torch.randn(1, length, 6) for length in taken):
+        assert_close(model.predict(list(x.numpy())), module(x)[0].detach().numpy())
+    for length in refused:
+        with pytest.raises(ValueError, match="traced on the condition"):
+            model.predict([np.ones((length, 6))])
+
+
 @slow
 def test_draws_are_shared_and_always_made_as_in_pytorch(torch, habits):
     attend = torch.nn.functional.scaled_dot_product_attention

@@ -12,6 +12,8 @@ import numpy as np
 
 from dunnock.formats.pytorch.conditions import BATCH, Condition, conditions_of
 from dunnock.formats.pytorch.interception import intercepted
+from dunnock.formats.pytorch.programs import Program
+from dunnock.formats.pytorch.slices import slice_conditions
 from dunnock.formats.pytorch.state import in_mode, preserved, torch
 from dunnock.graph.types import require
 
@@ -144,14 +146,15 @@ class Capture:
     branches: Sequence[Any]  # SymPy's form of each test of a size in the user's code.
     extents: Sequence[Sequence[Any]]  # Each input's batch size and any length, as `SymInt`s.
 
-    def conditions(self, call: ModuleCall) -> list[Condition]:
+    def conditions(self, call: ModuleCall, program: Program) -> list[Condition]:
         names = {
             extent.node._expr: name
             for extents, length in zip(self.extents, call.lengths, strict=True)
             for extent, name in zip(extents, (BATCH, str(length)), strict=False)
         }
         guards = [guard.expr for guard in self.extents[0][0].node.shape_env.guards]
-        return conditions_of(self.branches, guards, names, self.training)
+        tests = [*self.branches, *slice_conditions(program, self.branches)]
+        return conditions_of(tests, guards, names, self.training)
 
     def with_shared_lengths(self, call: ModuleCall) -> ModuleCall:
         """The call, with one name for the lengths that the module needs to be equal."""

@@ -97,14 +97,14 @@ class Condition:
 
 
 def conditions_of(
-    branches: Iterable[Any], guards: Iterable[Any], names: Mapping[Any, str], training: bool
+    tests: Iterable[Any], guards: Iterable[Any], names: Mapping[Any, str], training: bool
 ) -> list[Condition]:
-    """The user's own tests of sizes, and PyTorch's equality guards, which fix a size.
+    """The `tests` that branches and slices made, and PyTorch's equality guards, which fix a size.
 
     Its other guards choose among its kernels, or are limits that our own ops check.
     """
     symbols = {old: sympy.Symbol(name, integer=True, positive=True) for old, name in names.items()}
-    formulas = [*branches, *(guard for guard in guards if isinstance(guard, sympy.Eq))]
+    formulas = [*tests, *(guard for guard in guards if isinstance(guard, sympy.Eq))]
     renamed = (x.xreplace(symbols) for x in formulas if x.free_symbols <= symbols.keys())
     return [Condition(x, training) for x in dict.fromkeys(renamed) if x.free_symbols]
 

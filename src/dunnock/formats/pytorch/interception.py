@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+from dunnock.formats.pytorch.slices import note_size_read
 from dunnock.formats.pytorch.state import torch
 
 functional = torch.nn.functional
@@ -246,8 +247,17 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.register_hook: _register_hook,
     torch.Tensor.stft: _stft,
 }
+_SIZE_QUERIES = {
+    torch.numel,
+    torch.Tensor.__len__,
+    torch.Tensor.numel,
+    torch.Tensor.shape.__get__,
+    torch.Tensor.size,
+}
 
 
 class _Rewrites(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _SIZE_QUERIES:
+            note_size_read(args[0])
         return _REWRITES.get(function, function)(*args, **(kwargs or {}))

@@ -115,7 +115,8 @@ def _converted(
     )
     layouts = [x.rows for x in traced.inputs]
     call = replace(call, lengths=[call.lengths[layouts.index(rows)] for rows in layouts])
-    conditions = [condition for each in captures for condition in each.conditions(call)]
+    modes = zip(captures, programs, strict=True)
+    conditions = [x for capture, program in modes for x in capture.conditions(call, program)]
     has_halves = any(program.has_half_precision for program in programs)
     imported = Imported(record.blueprint, outputs, layers, weights, conditions, has_halves)
     return call, record, imported

@@ -16,11 +16,10 @@ from dunnock.formats.operators.indexing import take
 from dunnock.formats.operators.resize import repeated_steps
 from dunnock.formats.operators.scatter import counts_samples, flat_ids, overwritten
 from dunnock.formats.pytorch.aten import AtenOp, Converter, PairEmbedding, each_axis
+from dunnock.formats.pytorch.slices import END
 from dunnock.graph.types import Steps, require
 from dunnock.ops import arithmetic, indexing, leaves, sequences, shapes
 from dunnock.ops.windows import Windows
-
-_END = 2**63 - 1
 
 
 def _copy(t: AtenOp, x: Any, *_: Any, **__: Any) -> Any:
@@ -93,7 +92,7 @@ def _move_axes(t: AtenOp, x: Value, source: Any, destination: Any) -> Value:
 def _slice(
     t: AtenOp, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
-    bounds = 0 if start is None else start, _END if end is None else end
+    bounds = 0 if start is None else start, END if end is None else end
     return t("Slice", x, [bounds[0]], [bounds[1]], [dim], [step])
 
 
@@ -157,7 +156,7 @@ def _repeat_each(
 
 
 def _flip(t: AtenOp, x: Value, dims: Sequence[int]) -> Value:
-    return t("Slice", x, [-1] * len(dims), [-_END] * len(dims), dims, [-1] * len(dims))
+    return t("Slice", x, [-1] * len(dims), [-END] * len(dims), dims, [-1] * len(dims))
 
 
 def _roll(t: AtenOp, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
