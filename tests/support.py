@@ -1,5 +1,6 @@
 """What the tests share: their data, their peers, and the two checkers."""
 
+import functools
 import gc
 import importlib
 import itertools
@@ -134,6 +135,24 @@ def optimizer_state(trainer):
 
 def state(trainer):
     return trainer.model.get_weights(), optimizer_state(trainer)
+
+
+def updates_at_interrupts(trainer, fit, folder, *, every, state=state):
+    """Interrupt `fit` at `every` so many lines, and check that each run resumes bit for bit."""
+    start, path = folder / "start", folder / "run"
+    trainer.checkpoint(start)
+    fit = functools.partial(fit, checkpoint=path, progress=False)
+    history, expected, updates = fit(), state(trainer), set()
+    for count in range(0, 10**5, every):
+        path.unlink()
+        trainer.restore(start)
+        if not interrupted_at(count, fit):
+            break
+        updates.add(trainer.updates)
+        trainer.restore(start)
+        assert fit() == history
+        assert_identical(state(trainer), expected)
+    return updates
 
 
 def lowered_nodes(executable):

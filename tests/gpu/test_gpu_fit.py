@@ -1,11 +1,12 @@
 """`fit` queues its steps, and must still do just what a step at a time would."""
 
+import functools
 import gc
 
 import numpy as np
 import pytest
 from gpus import Meter
-from support import assert_close, assert_identical, interrupted_at, mlp
+from support import assert_close, assert_identical, mlp, updates_at_interrupts
 
 import dunnock as dn
 from dunnock import nn
@@ -116,24 +117,9 @@ def test_it_resumes_bit_for_bit_wherever_ctrl_c_falls(tmp_path):
     trainer = dn.Trainer(
         model, dn.losses.cross_entropy, dn.optim.adam(dn.optim.cosine_decay(0.1, 9))
     )
-    start, path = tmp_path / "start", tmp_path / "run"
     x, y = ([each[None][: n // 2 != 1] for n, each in enumerate(column)] for column in data(10))
-    trainer.checkpoint(start)
-
-    def fit():
-        return trainer.fit(x, y, epochs=2, batch_size=2, shuffle=False, checkpoint=path, **QUIET)
-
-    history, expected, stops = fit(), state(trainer), set()
-    for count in range(0, 10**5, 19):
-        path.unlink()
-        trainer.restore(start)
-        if not interrupted_at(count, fit):
-            break
-        stops.add(trainer.updates)
-        trainer.restore(start)
-        assert fit() == history
-        assert_identical(state(trainer), expected)
-    assert {0, 4, 8} <= stops
+    fit = functools.partial(trainer.fit, x, y, epochs=2, batch_size=2, shuffle=False)
+    assert {0, 4, 8} <= updates_at_interrupts(trainer, fit, tmp_path, every=19, state=state)
 
 
 def test_ctrl_c_skips_the_steps_that_have_not_begun():

@@ -1,5 +1,6 @@
 """Ctrl-C, a kill and a full disk, and the checkpoints that outlast them."""
 
+import functools
 import os
 import signal
 import sys
@@ -8,7 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_identical, interrupted_at, mlp, needs_posix, run_python, state
+from support import (
+    interrupted_at,
+    mlp,
+    needs_posix,
+    run_python,
+    state,
+    updates_at_interrupts,
+)
 
 import dunnock as dn
 from dunnock import nn
@@ -37,25 +45,9 @@ def data(rng):
 
 @pytest.mark.slow
 def test_fit_resumes_bit_for_bit_wherever_ctrl_c_falls(data, tmp_path):
-    trainer, start, path = make(), tmp_path / "start", tmp_path / "run"
-    trainer.checkpoint(start)
-
-    def fit():
-        return trainer.fit(
-            *data, epochs=2, batch_size=3, validation=0.25, checkpoint=path, progress=False
-        )
-
-    history, expected, stops = fit(), state(trainer), set()
-    for count in range(0, 10**5, 23):
-        path.unlink()
-        trainer.restore(start)
-        if not interrupted_at(count, fit):
-            break
-        stops.add(trainer.updates)
-        trainer.restore(start)
-        assert fit() == history
-        assert_identical(state(trainer), expected)
-    assert stops == set(range(7))
+    trainer = make()
+    fit = functools.partial(trainer.fit, *data, epochs=2, batch_size=3, validation=0.25)
+    assert updates_at_interrupts(trainer, fit, tmp_path, every=23) == set(range(7))
 
 
 @pytest.mark.parametrize("change", ["restore", "apply_gradient", "set_flat", "reset"])
