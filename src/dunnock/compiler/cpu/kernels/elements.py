@@ -36,10 +36,11 @@ def load_vector(pointer: Pointer, lanes: Lanes) -> Value:
 def store_vector(pointer: Pointer, value: Value, lanes: Lanes) -> None:
     if lanes.is_full:
         pointer.store(value)
-    elif isinstance(lanes.count, Value) or value.code.target.has("avx512vl"):
+    elif isinstance(lanes.count, Value):
         pointer.masked_store(value, lanes.mask(value.code))
     else:
-        pointer.store(value.shuffle(range(lanes.count)))  # AVX2's masked store is slow.
+        # A masked store is slow on AVX2. On AVX-512 it stalls a load from the next row.
+        pointer.store(value.shuffle(range(lanes.count)))
 
 
 class Elements:
