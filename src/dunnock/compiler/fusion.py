@@ -123,7 +123,7 @@ def _earliest_times(
             continue
         # A repeat has stages of its own, so all the threads meet before it.
         on_rows = any(each.rows for each in node.inputs) and not isinstance(node.op, Repeat)
-        if time.stage % 2 != on_rows:
+        if time.is_on_rows != on_rows:
             time = Time(time.stage + 1, 0)
         if isinstance(node.op, Reduce):  # One kernel reduces along one set of axes.
             while reduced_axes.setdefault((time, domain(node)), node.op.axes) != node.op.axes:
@@ -138,7 +138,7 @@ def _earliest_times(
             whole = times[users[0]]
             if isinstance(node.op, Concatenate):
                 times[node] = whole
-            elif isinstance(node.op, Producer) and whole.stage % 2 == times[node].stage % 2:
+            elif isinstance(node.op, Producer) and whole.is_on_rows == times[node].is_on_rows:
                 times[node] = max(times[node], Time(whole.stage, whole.depth - 1))
 
     end = max(ready.values(), default=Time(0, 0))
@@ -147,7 +147,7 @@ def _earliest_times(
         if isinstance(node.op, PutRows) and times[node] < latest and node.inputs[0].inputs:
             continue  # The kernel that computes these rows writes them, which saves a copy.
         on_rows = any(each.rows for each in node.inputs)
-        times[node] = end if end.stage % 2 == on_rows else Time(end.stage + 1, 0)
+        times[node] = end if end.is_on_rows == on_rows else Time(end.stage + 1, 0)
     return times, ready
 
 

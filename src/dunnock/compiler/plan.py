@@ -17,6 +17,10 @@ class Time(NamedTuple):
     stage: int
     depth: int
 
+    @property
+    def is_on_rows(self) -> bool:
+        return self.stage % 2 == 1
+
     def later(self) -> Time:
         return Time(self.stage, self.depth + 1)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
+from dunnock.compiler.cpu.sinking import sink_expanding_calls
 from dunnock.compiler.kernels import Access, Attention, Axis, Map, Role, Store, Term, Unique
 from dunnock.compiler.plan import BufferNames, Call, CountedLoop, Plan, Time, Timed, TimeLoop
 from dunnock.graph.types import Rows
@@ -135,7 +136,8 @@ class Schedule:
 
 
 def make_schedule(plan: Plan) -> Schedule:
-    stages = [*_stages(plan.work), Stage(Mode.GUARD), *_stages(plan.updates)]
+    work = sink_expanding_calls(plan.work)
+    stages = [*_stages(work), Stage(Mode.GUARD), *_stages(plan.updates)]
     prologue = Stage(Mode.SERIAL, tuple(plan.prologue))
     return Schedule(stages, plan.arguments, plan.bound, plan.fault, prologue)
 
