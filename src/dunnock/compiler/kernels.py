@@ -160,6 +160,12 @@ class Matmul(Nest):
 
     packed: int = 0  # The width of the right operand's panels, if it is in panels.
     narrowed_to: str = ""  # The type in which the operands are multiplied, if it is narrower.
+    prefetches: bool = False  # Whether it also takes a queue of memory to prefetch for others.
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether the left operand varies along the columns too, as in a depthwise convolution."""
+        return self.accesses[LEFT].strides[self.axes_of(Role.COLUMN)[-1]] != 0
 
     @property
     def work(self) -> int:

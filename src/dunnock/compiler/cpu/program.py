@@ -56,10 +56,11 @@ def emit_program(
 
 
 def emit_kernel(module: Module, name: str, kernel: Kernel, *, public: bool = False) -> None:
-    """Add `void kernel(rows, *pointers)`. Attention also takes a range of heads."""
+    """Add `void kernel(rows, *pointers)`. A prefetch queue or a range of heads may follow."""
     word, pointers = module.word, [POINTER] * len(kernel.accesses)
+    queue = [POINTER] if isinstance(kernel, Matmul) and kernel.prefetches else []
     heads = [word, word] if isinstance(kernel, Attention) else []
-    with module.function(name, VOID, word, *pointers, *heads, public=public) as code:
+    with module.function(name, VOID, word, *pointers, *queue, *heads, public=public) as code:
         _emitter(kernel)(code, kernel, code.parameters[0], code.parameters[1:])
 
 

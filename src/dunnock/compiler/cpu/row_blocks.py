@@ -6,10 +6,11 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import TypeGuard
 
 from dunnock.compiler.buffers import Buffer, Home
 from dunnock.compiler.cpu.schedule import Mode, RowBlocks, Schedule, Stage, Task, merge_call
-from dunnock.compiler.kernels import Matmul, Nest, Role
+from dunnock.compiler.kernels import Kernel, Matmul, Nest, Role
 from dunnock.compiler.plan import Call
 from dunnock.graph.types import Rows
 
@@ -18,6 +19,7 @@ _MATMUL_ROWS, _MATMUL_DEPTH, _SUMMED_ROWS = 96, 48, 32
 _WHOLE_TILES = 24  # A multiple of the usual heights of a tile.
 _MERGE_PASSES = 3  # A block's sum is written, read, and added to the total.
 _MARGIN = 2  # Some of the reused data would have been cached even without blocking.
+_LEAST_PREFETCHED_BYTES = 8192  # A tile takes about this much from the prefetch queue at once.
 
 
 def block_rows(schedule: Schedule, cache_bytes: int) -> Schedule:
@@ -99,15 +101,26 @@ def _as_blocks(run: list[Call], least: int, most: float, uses: Counter[Buffer]) 
     rows = run[0].rows
     assert isinstance(rows, Rows)
     size -= size % _WHOLE_TILES if size >= 2 * _WHOLE_TILES else 0
-    private = (b for b in inside if b.type.rows and b.home is Home.SCRATCH and inside[b] == uses[b])
+    private = {b for b in inside if b.type.rows and b.home is Home.SCRATCH and inside[b] == uses[b]}
+    shared = (b for b in inside if b.type.rows and b not in private)
+    prefetched = tuple(b for b in shared if size * b.row_bytes >= _LEAST_PREFETCHED_BYTES)
+    prefetched = prefetched if any(_can_prefetch(call.kernel) for call in run) else ()
     calls: list[Call] = []
     totals = {}
     for call in run:
         sums = {b: Buffer(b.type, Home.PARTIAL) for b in call.written if not b.type.rows}
         views = (dataclasses.replace(v, buffer=sums.get(v.buffer, v.buffer)) for v in call.views)
-        calls.append(dataclasses.replace(call, views=tuple(views)))
+        kernel = call.kernel
+        if prefetched and _can_prefetch(kernel):
+            kernel = dataclasses.replace(kernel, prefetches=True)
+        calls.append(dataclasses.replace(call, kernel=kernel, views=tuple(views)))
         for total, store in zip(call.written, call.kernel.stores, strict=True):
             if total in sums:
                 calls.append(merge_call(sums[total], total, store.combine or "add", call.origin))
                 totals[sums[total]] = total
-    yield RowBlocks(rows, size, tuple(calls), frozenset(private), totals)
+    yield RowBlocks(rows, size, tuple(calls), frozenset(private), totals, prefetched)
+
+
+def _can_prefetch(nest: Kernel) -> TypeGuard[Matmul]:
+    """A matmul on packed weights prefetches those, and the other kinds leave memory busy."""
+    return isinstance(nest, Matmul) and not (nest.packed or nest.narrowed_to or nest.is_depthwise)

@@ -48,6 +48,7 @@ class RowBlocks:
 
     Only these calls use the `private` buffers, so every block reuses the same memory. `totals` maps
     the buffer of one block's sum over rows to the running total, which the first block writes.
+    During one block, the matmuls prefetch the next block of each of the `prefetched` buffers.
     """
 
     rows: Rows
@@ -55,6 +56,7 @@ class RowBlocks:
     calls: tuple[Call, ...]
     private: frozenset[Buffer]
     totals: Mapping[Buffer, Buffer]
+    prefetched: tuple[Buffer, ...]
 
     @property
     def views(self) -> tuple[StridedView, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.cpu import row_ranges
 from dunnock.compiler.cpu.frame import Frame, Program, Word, function_at
+from dunnock.compiler.cpu.prefetch import new_queue
 from dunnock.compiler.cpu.row_ranges import Sharing, rounds_of, sharing_of
 from dunnock.compiler.cpu.schedule import (
     Mode,
@@ -16,7 +17,7 @@ from dunnock.compiler.cpu.schedule import (
     Stage,
     Task,
 )
-from dunnock.compiler.kernels import Attention, Kernel, Nest
+from dunnock.compiler.kernels import Attention, Kernel, Matmul, Nest
 from dunnock.compiler.llvm.builder import (
     BYTE,
     INT64,
@@ -133,10 +134,18 @@ class StageWriter:
                 return whole + start * StridedView.whole(buffer).strides[0] if moves else whole
 
             rows = (count - start).at_most(task.size)
+            next_rows = (count - start - rows).at_most(task.size)
+            ranges = [
+                (in_block(x).to(BYTE) + task.size * x.row_bytes, next_rows * x.row_bytes)
+                for x in task.prefetched
+            ]
+            queue = [Pointer(new_queue(code, ranges), POINTER)] if ranges else []
             for call in task.calls:
                 if isinstance(call, RangeCall):  # It merges this block's sum into the total.
                     with code.when(start > 0):
                         self._call(call, call.extent, self._pointers(call))
+                elif isinstance(call.kernel, Matmul) and call.kernel.prefetches:
+                    self._call(call, rows, self._pointers(call, in_block) + queue)
                 else:
                     self._call(call, rows, self._pointers(call, in_block))
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from dunnock.compiler.cpu.matmul import few_rows
 from dunnock.compiler.cpu.matmul.tiles import WIDEST_WINDOW, CacheBlock, Sums, Tile, Tiles
@@ -19,8 +18,9 @@ from dunnock.compiler.cpu.matmul.tiling import (
     choose_tiling,
     short_sum_tiling,
 )
+from dunnock.compiler.cpu.prefetch import Prefetcher, new_queue, take_lines
 from dunnock.compiler.kernels import LEFT, RIGHT, Axis, Matmul
-from dunnock.compiler.llvm.builder import BYTE, FunctionBuilder, Index, Pointer, Value
+from dunnock.compiler.llvm.builder import FunctionBuilder, Value
 from dunnock.compiler.llvm.target import CACHE_LINE
 
 _DEPTH_BLOCK = 256
@@ -30,25 +30,12 @@ _SHORT_SUM = 4
 _BLOCK_BYTES = 192 * 1024  # Of the left operand and the result, which are read again from L2.
 
 
-@dataclass(frozen=True)
-class _Prefetcher:
-    """Prefetches a few cache lines at a time, so that the misses overlap with arithmetic."""
-
-    cursor: Pointer
-    lines: int
-    step: Index = CACHE_LINE  # In bytes, for each line.
-
-    def advance(self) -> None:
-        start = Pointer(self.cursor.load(), BYTE)
-        for line in range(self.lines):
-            (start + line * CACHE_LINE).prefetch()
-        self.cursor.store((start + self.step * self.lines).address)
-
-
 def emit_matmul(
     code: FunctionBuilder, nest: Matmul, rows: Value, addresses: Sequence[Value]
 ) -> None:
-    tiles = Tiles(code, nest, rows, addresses)
+    """If the nest `prefetches`, its operands' addresses are followed by that of the queue."""
+    tiles = Tiles(code, nest, rows, addresses[: len(nest.accesses)])
+    queue = addresses[-1] if nest.prefetches else None
     count = code.index(tiles.walker.extent(tiles.rows[-1]))
     tiling, single = _tiling(tiles), choose_tiling(Axis(1), tiles.vectors, code.target.registers)
     if nest.packed:
@@ -71,7 +58,7 @@ def emit_matmul(
         # With one or two rows, only a wider tile has enough accumulators to hide FMA latency.
         for_up_to(2, lambda: in_blocks(tiles, single, pack=False))
     several_tiles = nest.size(tiles.rows) > 2 * tiling.heights[0] or nest.axes[0].scaled
-    in_blocks(tiles, tiling, pack=not adjacent or (several_tiles and crowded))
+    in_blocks(tiles, tiling, pack=not adjacent or (several_tiles and crowded), queue=queue)
 
 
 def _tiling(tiles: Tiles) -> Tiling:
@@ -79,7 +66,7 @@ def _tiling(tiles: Tiles) -> Tiling:
     rows, vectors = tiles.row_axis, tiles.vectors
     if nest.packed:
         return choose_tiling(rows, vectors, registers, nest.packed // tiles.lanes)
-    if tiles.panels.depthwise:
+    if tiles.nest.is_depthwise:
         if nest.axes[tiles.depth[-1]].extent > WIDEST_WINDOW:
             return choose_tiling(rows, vectors, registers)
         # The rows of a tile share their loads, so it is tall, and leaves registers to hold them.
@@ -101,22 +88,25 @@ def _depth_block(tiles: Tiles) -> int:
     return _DEPTH_BLOCK if depth > UNBLOCKED_DEPTH else depth
 
 
-def in_blocks(tiles: Tiles, tiling: Tiling, *, pack: bool) -> None:
+def in_blocks(tiles: Tiles, tiling: Tiling, *, pack: bool, queue: Value | None = None) -> None:
     depth_block = _depth_block(tiles)
     row_bytes = (depth_block + tiles.nest.size(tiles.columns)) * tiles.item_bytes
     # Each block of rows reads the right operand again, which may cost a copy or a trip to L3.
     far = pack or tiles.nest.axes[tiles.depth[0]].scaled
     row_block = max(_BLOCK_BYTES // row_bytes, 192 if far else 96)
 
-    def micro_kernel(block: CacheBlock, ahead: list[_Prefetcher], tile: Tile) -> Sums:
-        for prefetcher in ahead:
-            prefetcher.advance()
+    def micro_kernel(block: CacheBlock, queue: Value | None, tile: Tile) -> Sums:
         if block.first is not None:
             _prefetch_result(tiles, tile)
-        return tiles.depthwise_sums(tile) if tiles.panels.depthwise else tiles.sums(tile)
+        if tiles.nest.is_depthwise:
+            return tiles.depthwise_sums(tile)
+        if queue is None:
+            return tiles.sums(tile)
+        steps = math.prod(span.count for span in tile.depth)
+        return tiles.sums(tile, take_lines(queue, steps).advance)
 
     for block in tiles.blocks(tiling, row_block, depth_block):
-        kernel = functools.partial(micro_kernel, block, _next_block(tiles, block, tiling))
+        kernel = functools.partial(micro_kernel, block, queue or _next_block(tiles, block))
         tiles.multiply(block, tiling, kernel, tiles.panels.packed if pack else None)
 
 
@@ -134,7 +124,7 @@ def _packed_blocks(tiles: Tiles, tiling: Tiling) -> None:
             for depth, first in walker.blocks(tiles.depth, UNBLOCKED_DEPTH):
                 start = tiles.elements.locate(RIGHT, at | {s.axis: s.start for s in depth})
                 after = start + nest.packed * math.prod(span.count for span in depth)
-                ahead = _Prefetcher(code.variable(after.address), 1, step)
+                ahead = Prefetcher(code.variable(after.address), step)
                 for corner, height in tiles.corners(rows, tiling):
                     sums = tiles.sums(Tile(at | corner, height, depth, panel), ahead.advance)
                     tiles.write(at | corner, sums, vectors, first)
@@ -152,19 +142,18 @@ def _prefetch_result(tiles: Tiles, tile: Tile) -> None:
             (start + column).prefetch()
 
 
-def _next_block(tiles: Tiles, block: CacheBlock, tiling: Tiling) -> list[_Prefetcher]:
+def _next_block(tiles: Tiles, block: CacheBlock) -> Value | None:
     """A sum over the batch reads each row of both operands once, so prefetch the next block's."""
-    at, rows, depth, _ = block
-    span, height = depth[0], tiles.nest.size(tiles.rows)
-    if not tiles.nest.axes[span.axis].scaled or len(depth) > 1 or rows[-1].most < height:
-        return []
-    strips = -(-tiles.nest.size(tiles.columns) // (tiling.vectors * tiles.lanes))
-    count = -(-height // tiling.heights[0]) * strips
-    cursors = []
-    for slot in (LEFT, RIGHT):
-        pitch = tiles.nest.accesses[slot].strides[span.axis] * tiles.item_bytes
-        lines = -(-pitch * span.most // CACHE_LINE // count)
-        if 0 < lines <= 16 and not tiles.nest.accesses[slot].lookup:
-            start = tiles.elements.locate(slot, at | {span.axis: span.start + span.most})
-            cursors.append(_Prefetcher(tiles.code.variable(start.address), lines))
-    return cursors
+    nest, (at, rows, [span, *inner], _) = tiles.nest, block
+    if not nest.axes[span.axis].scaled or inner or rows[-1].most < nest.size(tiles.rows):
+        return None
+    count = tiles.code.index(tiles.walker.extent(span.axis) - span.start - span.count)
+    ranges = [
+        (
+            tiles.elements.locate(slot, at | {span.axis: span.start + span.most}),
+            count.at_most(span.most) * (nest.accesses[slot].strides[span.axis] * tiles.item_bytes),
+        )
+        for slot in (LEFT, RIGHT)
+        if not nest.accesses[slot].lookup
+    ]
+    return new_queue(tiles.code, ranges)

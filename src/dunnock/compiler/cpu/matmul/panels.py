@@ -10,7 +10,7 @@ from dunnock.compiler.cpu.kernels.elements import Elements, load_vector
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Position, Span, Walker
 from dunnock.compiler.cpu.kernels.transpose import copy_columns
 from dunnock.compiler.cpu.matmul.tiling import lanes_for
-from dunnock.compiler.kernels import LEFT, RIGHT, Matmul, Role
+from dunnock.compiler.kernels import RIGHT, Matmul, Role
 from dunnock.compiler.llvm.builder import Pointer, Value, offset
 from dunnock.compiler.llvm.target import CACHE_LINE
 
@@ -60,8 +60,6 @@ class Panels:
         self.lanes = lanes_for(self.code.target, dtype, self.nest.packed or columns)
         self.element = elements.pointers[RIGHT].element
         self.strides = self.nest.accesses[RIGHT].strides
-        # In a depthwise convolution the left operand varies along the columns too.
-        self.depthwise = self.nest.accesses[LEFT].strides[self.axis] != 0
 
     def crowd_l1(self, vectors: int, depth_block: int) -> bool:
         """Whether an unpacked panel would straddle cache lines or cause conflict misses."""
@@ -69,7 +67,7 @@ class Panels:
         pitch = abs(self.strides[depth[-1]]) * self.element.bits // 8
         compact = pitch <= 2 * vectors * self.code.target.vector_bits // 8
         near = not self.nest.axes[depth[0]].scaled and pitch * self.nest.size(depth) <= _NEAR_BYTES
-        if compact or near or self.depthwise or self.code.target.has_small_stack:
+        if compact or near or self.nest.is_depthwise or self.code.target.has_small_stack:
             return False
         sets = _L1_SETS * CACHE_LINE // max(math.gcd(pitch, _L1_SETS * CACHE_LINE), CACHE_LINE)
         conflicts = sets <= _L1_SETS // 4 and depth_block > sets * _L1_WAYS // 2
@@ -80,7 +78,7 @@ class Panels:
         assert isinstance(last.count, int)
         if self.nest.packed:
             return self._filled(pointer, self.strides, vectors)
-        if self.nest.axes[self.axis].extent < self.lanes or self.depthwise:
+        if self.nest.axes[self.axis].extent < self.lanes or self.nest.is_depthwise:
             return Panel(pointer, self.strides, vectors)
         whole = [*others, Lanes(self.lanes, self.lanes)]
         return Panel(pointer, self.strides, whole, self.lanes - last.count)

@@ -58,7 +58,7 @@ class Tiles:
     @property
     def is_matrix(self) -> bool:
         """Whether it is a plain matmul with a fixed matrix: one axis in each role."""
-        plain = len(self.nest.axes) == 3 and not self.panels.depthwise
+        plain = len(self.nest.axes) == 3 and not self.nest.is_depthwise
         return plain and not self.nest.axes[self.depth[0]].scaled
 
     def blocks(
