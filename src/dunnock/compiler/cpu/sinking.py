@@ -6,25 +6,30 @@ Winograd's transform of a layer's input, would then be written out to memory and
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Sequence
 
 from dunnock.compiler.buffers import Buffer
-from dunnock.compiler.plan import Call, CountedLoop, Timed, TimeLoop
+from dunnock.compiler.plan import Call, Timed
 
 
 def sink_expanding_calls(work: Sequence[Timed]) -> list[Timed]:
     """The same tasks, in an order that keeps less alive. It goes backwards, so chains move too."""
-    later: deque[Timed] = deque()
-    for time, task in reversed(work):
-        place = 0
+    places = list(range(len(work)))  # For each task, the one just before which it will run.
+    next_use: dict[Buffer, int] = {}
+    next_write: dict[Buffer, int] = {}
+    for number, (_, task) in reversed(list(enumerate(work))):
         if isinstance(task, Call) and _expands(task):
-            place = next((n for n, (_, other) in enumerate(later) if _depends(other, task)), 0)
-        if place and later[place][0].is_on_rows:
-            later.insert(place, (later[place][0], task))
-        else:
-            later.appendleft((time, task))
-    return list(later)
+            limits = [next_use[buffer] for buffer in task.written if buffer in next_use]
+            limits += [next_write[buffer] for buffer in task.read if buffer in next_write]
+            if limits and work[min(limits)][0].is_on_rows:
+                places[number] = min(limits)
+        used = [view.buffer for view in task.views]
+        written = task.written if isinstance(task, Call) else used  # A loop may write any of them.
+        for firsts, buffers in ((next_use, used), (next_write, written)):
+            for buffer in buffers:
+                firsts[buffer] = min(places[number], firsts.get(buffer, len(work)))
+    order = sorted(range(len(work)), key=places.__getitem__)
+    return [(work[places[number]][0], work[number][1]) for number in order]
 
 
 def _expands(call: Call) -> bool:
@@ -34,10 +39,3 @@ def _expands(call: Call) -> bool:
 
 def _row_bytes(buffers: Iterable[Buffer]) -> int:
     return sum(buffer.row_bytes for buffer in set(buffers) if buffer.type.rows)
-
-
-def _depends(task: Call | TimeLoop | CountedLoop, call: Call) -> bool:
-    """Whether `task` must stay after `call`. A loop may write any of its buffers."""
-    used = {view.buffer for view in task.views}
-    written = set(task.written) if isinstance(task, Call) else used
-    return not (used.isdisjoint(call.written) and written.isdisjoint(call.read))
