@@ -93,6 +93,11 @@ class Nest:
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
 
+    @property
+    def reductions(self) -> list[Store]:
+        """The stores that combine values along the reduced axes, unlike those of a scatter."""
+        return [store for store in self.stores if store.combine and not store.accumulates]
+
     def size(self, numbers: Sequence[int]) -> int:
         return math.prod(self.axes[number].extent for number in numbers)
 

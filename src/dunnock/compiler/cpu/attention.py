@@ -14,10 +14,11 @@ one chunk, a first pass over all of them finds only the maxima.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from dunnock.compiler.cpu.kernels.elements import Elements, load_vector, store_vector
+from dunnock.compiler.cpu.kernels.elements import Elements, load_vector, reduce_lanes, store_vector
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Span, Walker
 from dunnock.compiler.cpu.kernels.transpose import lane_sums, transposed
 from dunnock.compiler.cpu.matmul.tiles import CacheBlock, Tiles
@@ -243,14 +244,12 @@ class _SegmentWriter:
                 real = places.load().within(limit)
                 places.store(places.load() + self.lanes)
                 for store, total, blank in zip(reductions, totals, blanks, strict=True):
-                    total.store(
-                        _joined(store, total.load(), real.select(values[store.term], blank))
-                    )
+                    total.store(_join(store)(total.load(), real.select(values[store.term], blank)))
                 for term, buffer in weights.items():
                     (buffer + (row * self.pitch + column)).store(real.select(values[term], 0))
             for store, total in zip(reductions, totals, strict=True):
-                result = self.operands.rows(store.access, query).start
-                result.store(_joined(store, result.load(), _across_lanes(store, total.load())))
+                result, join = self.operands.rows(store.access, query).start, _join(store)
+                result.store(join(result.load(), reduce_lanes(join, total.load(), 1).lane(0)))
 
     def _elements(self, block: Range) -> Elements:
         """The terms as an ordinary nest over a block's queries and a chunk's columns."""
@@ -291,15 +290,9 @@ class _SegmentWriter:
         return first.convert("i32").splat(self.lanes) + self.code.vector(range(self.lanes), "i32")
 
 
-def _joined(store: Store, a: Value, b: Value) -> Value:
+def _join(store: Store) -> Callable[[Value, Value], Value]:
     """The maximum may drop a NaN, since the NaN score reaches the result anyway."""
-    return b.at_least(a) if store.combine == "maximum" else a + b
-
-
-def _across_lanes(store: Store, vector: Value) -> Value:
-    while (half := vector.kind.lanes // 2) > 0:
-        vector = _joined(store, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    return vector.lane(0)
+    return (lambda a, b: b.at_least(a)) if store.combine == "maximum" else operator.add
 
 
 def _multiply(

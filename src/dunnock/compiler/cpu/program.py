@@ -12,7 +12,6 @@ from dunnock.compiler.cpu.attention import emit_attention
 from dunnock.compiler.cpu.frame import Frame, Program, Word
 from dunnock.compiler.cpu.kernels.elementwise import emit_loop
 from dunnock.compiler.cpu.kernels.elimination import emit_elimination
-from dunnock.compiler.cpu.kernels.transpose import emit_transpose, is_transpose
 from dunnock.compiler.cpu.kernels.unique import emit_unique
 from dunnock.compiler.cpu.low_precision.bfloat16_kernel import emit_bfloat16_matmul
 from dunnock.compiler.cpu.low_precision.integer_kernel import emit_integer_matmul
@@ -107,7 +106,7 @@ def emit_run(
 def _emitter(kernel: Kernel) -> Callable[[FunctionBuilder, Any, Value, Sequence[Value]], None]:
     match kernel:
         case Map():
-            return emit_transpose if is_transpose(kernel) else emit_loop
+            return emit_loop
         case Matmul():
             if "int8" in kernel.narrowed_to:
                 return emit_integer_matmul

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Position
@@ -43,6 +44,13 @@ def store_vector(pointer: Pointer, value: Value, lanes: Lanes) -> None:
         pointer.store(value.shuffle(range(lanes.count)))
 
 
+def reduce_lanes(join: Callable[[Value, Value], Value], vector: Value, lanes: int) -> Value:
+    """Join a vector's halves until `lanes` are left."""
+    while (half := vector.kind.lanes // 2) >= lanes:
+        vector = join(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    return vector
+
+
 class Elements:
     """The memory of a nest's call, read and written in vectors along one axis."""
 
@@ -55,6 +63,14 @@ class Elements:
         self.ahead: Position = {}  # How far along each axis the accesses are prefetched.
         self._row_offsets: dict[Lookup, Offset] = {}
         self._row_values: dict[int, Value] = {}
+
+    @contextlib.contextmanager
+    def relative_to(self, origin: Position) -> Iterator[None]:
+        """Count positions from `origin`, so that its address arithmetic is emitted only once."""
+        absolute, pairs = self.pointers, zip(self.pointers, self.nest.accesses, strict=True)
+        self.pointers = [pointer + offset(access.strides, origin) for pointer, access in pairs]
+        yield
+        self.pointers = absolute
 
     def is_scattered(self, slot: int) -> bool:
         """Whether an access needs a gather or scatter, being neither contiguous nor a broadcast."""

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dunnock.compiler.cpu.kernels.elements import Elements
+from dunnock.compiler.cpu.kernels.elements import Elements, reduce_lanes
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Position, Span, Walker
+from dunnock.compiler.cpu.kernels.short_rows import JoinedRows, rows_per_vector
+from dunnock.compiler.cpu.kernels.transpose import emit_transpose, is_transpose
 from dunnock.compiler.kernels import Map, Role, Store, identity
 from dunnock.compiler.llvm.builder import STORED, FunctionBuilder, Pointer, Value
-from dunnock.compiler.llvm.functions import combine
+from dunnock.compiler.llvm.functions import FUNCTIONS, combine
 
 # A float32 sum stays accurate when it is added up in blocks of about this many terms.
 _BLOCK = 128
@@ -21,31 +23,36 @@ _STRIP_BLOCK = 32
 
 
 def emit_loop(code: FunctionBuilder, nest: Map, rows: Value, addresses: Sequence[Value]) -> None:
-    _Loop(code, nest, rows, addresses).emit()
+    # 64-bit ids take two registers, rather than halving the width of the whole loop.
+    dtypes = {term.dtype for term in nest.terms} - {"int64"} or {"int64"}
+    lanes = min(map(code.target.lanes, dtypes))
+    if (count := rows_per_vector(nest, lanes)) > 1:
+        width = count * nest.axes[-1].extent
+        _Loop(JoinedRows(code, nest, addresses, count), rows, [width], unroll=1).emit()
+        return
+    if is_transpose(nest):
+        emit_transpose(code, nest, rows, addresses)
+        return
+
+    elements, axis = Elements(code, nest, addresses, len(nest.axes) - 1), nest.axes[-1]
+    scattered = any(map(elements.is_scattered, range(len(nest.accesses))))
+    light = nest.term_cost <= 12 and len(nest.reductions) <= 2
+    registers = 1 if scattered else 4 if light else 2
+    while not axis.scaled and registers > 1 and registers * lanes > axis.extent:
+        registers //= 2
+    widths = list(dict.fromkeys([registers * lanes, lanes]))
+    _Loop(elements, rows, widths, unroll=4 if light and not scattered else 1).emit()
 
 
 class _Loop:
-    def __init__(
-        self, code: FunctionBuilder, nest: Map, rows: Value, addresses: Sequence[Value]
-    ) -> None:
-        self.code, self.nest = code, nest
-        self.last = len(nest.axes) - 1
-        self.walker = Walker(code, nest.axes, rows)
-        [self.row] = self.walker.whole([self.last])
-        self.elements = Elements(code, nest, addresses, self.last)
-        self.reductions = [s for s in nest.stores if s.combine and not s.accumulates]
+    """Covers the last axis with vectors of `widths` lanes. A sum of rows unrolls up to `unroll`."""
 
-        # 64-bit ids take two registers, rather than halving the width of the whole loop.
-        dtypes = {term.dtype for term in nest.terms} - {"int64"} or {"int64"}
-        lanes = min(map(code.target.lanes, dtypes))
-        scattered = any(map(self.elements.is_scattered, range(len(nest.accesses))))
-        light = nest.term_cost <= 12 and len(self.reductions) <= 2
-        registers = 1 if scattered else 4 if light else 2
-        axis = nest.axes[-1]
-        while not axis.scaled and registers > 1 and registers * lanes > axis.extent:
-            registers //= 2
-        self.widths = list(dict.fromkeys([registers * lanes, lanes]))
-        self.unroll = 4 if light and not scattered else 1
+    def __init__(self, elements: Elements, rows: Value, widths: Sequence[int], unroll: int) -> None:
+        self.elements, self.widths, self.unroll = elements, widths, unroll
+        self.code, self.nest, self.last = elements.code, elements.nest, elements.axis
+        self.reductions = self.nest.reductions
+        self.walker = Walker(self.code, self.nest.axes, rows)
+        [self.row] = self.walker.whole([self.last])
 
     def emit(self) -> None:
         walker, reduced = self.walker, self.nest.axes_of(Role.REDUCED)
@@ -68,13 +75,11 @@ class _Loop:
             self._row(position | inner, block[-1], totals)
         for number, store in enumerate(self.reductions):
             assert store.combine
-            vector = totals[self.widths[0]][number].load()
-            while vector.kind.lanes > 1:
-                half = vector.kind.lanes // 2
-                halves = vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half))
-                vector = combine(store.combine, *halves)
-                if half in totals:
-                    vector = combine(store.combine, vector, totals[half][number].load())
+            join = FUNCTIONS[store.combine]
+            vector, *narrower = (totals[width][number].load() for width in self.widths)
+            for rest in narrower:
+                vector = join(reduce_lanes(join, vector, rest.kind.lanes), rest)
+            vector = reduce_lanes(join, vector, 1)
             for [each] in self.elements.block_stores([store], first):
                 self.elements.write(each, position, Lanes(1, 1), vector)
 

@@ -1,4 +1,4 @@
-"""Copying a matrix into its transpose, a square of vectors at a time."""
+"""Copying matrices into their transposes, a square of vectors at a time."""
 
 from __future__ import annotations
 
@@ -7,28 +7,33 @@ from collections.abc import Sequence
 from dunnock.compiler.cpu.kernels.elements import load_vector, store_vector
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Span, Walker
 from dunnock.compiler.kernels import Map
-from dunnock.compiler.llvm.builder import STORED, FunctionBuilder, Pointer, Value
+from dunnock.compiler.llvm.builder import STORED, FunctionBuilder, Pointer, Value, offset
 
 
 def is_transpose(nest: Map) -> bool:
-    """Whether a nest only copies a matrix of floats that is stored by columns, to one by rows."""
-    if len(nest.axes) != 2 or len(nest.accesses) != 2 or nest.stores[0].combine:
+    """Whether a nest only copies matrices of floats that are stored by columns, to ones by rows."""
+    if len(nest.accesses) != 2 or nest.stores[0].combine:
         return False
     source, target = nest.accesses
     copies = {term.function for term in nest.terms} == {"load", "copy"}
     plain = copies and source.dtype.startswith("float") and not (source.lookup or target.lookup)
-    return plain and source.strides[0] == target.strides[1] == 1 < source.strides[1]
+    return plain and 1 in source.strides and target.strides[-1] == 1 < source.strides[-1]
 
 
 def emit_transpose(
     code: FunctionBuilder, nest: Map, rows: Value, addresses: Sequence[Value]
 ) -> None:
-    walker, dtype = Walker(code, nest.axes, rows), nest.accesses[0].dtype
-    source, target = (Pointer(address, STORED[dtype]) for address in addresses)
-    stride, pitch = nest.accesses[0].strides[1], nest.accesses[1].strides[0]
-    down, across = walker.whole([0, 1])
-    for column, lanes in walker.vectors(across, [code.target.lanes(dtype)]):
-        copy_columns(walker, down, lanes, source + column * stride, stride, target + column, pitch)
+    walker, (read, written) = Walker(code, nest.axes, rows), nest.accesses
+    sources, targets = (Pointer(address, STORED[read.dtype]) for address in addresses)
+    *outer, across = walker.whole(range(len(nest.axes)))
+    down = outer.pop(read.strides.index(1))
+    stride, pitch = read.strides[-1], written.strides[down.axis]
+    for position in walker.grid(outer):
+        for column, lanes in walker.vectors(across, [code.target.lanes(read.dtype)]):
+            at = position | {across.axis: column}
+            source = sources + offset(read.strides, at)
+            target = targets + offset(written.strides, at)
+            copy_columns(walker, down, lanes, source, stride, target, pitch)
 
 
 def copy_columns(
@@ -50,14 +55,15 @@ def copy_columns(
     width = columns.width
     stored = Lanes(width, width) if fill else columns
     for k, lanes in walker.vectors(span, [width]):
-        square = [load_vector(source + k + n * stride, lanes) for n in range(columns.count)]
+        first, corner = source + k, target + k * pitch
+        square = [load_vector(first + n * stride, lanes) for n in range(columns.count)]
         square += [square[0].like(0)] * (width - columns.count)
         for number, vector in enumerate(transposed(square)):
             if isinstance(lanes.count, Value):
                 with walker.code.when(lanes.count > number):
-                    store_vector(target + k * pitch + number * pitch, vector, stored)
+                    store_vector(corner + number * pitch, vector, stored)
             elif number < lanes.count:
-                store_vector(target + k * pitch + number * pitch, vector, stored)
+                store_vector(corner + number * pitch, vector, stored)
 
 
 def lane_sums(square: list[Value]) -> Value:
