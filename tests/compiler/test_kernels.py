@@ -1,5 +1,7 @@
 """The paths that only large or oddly shaped kernels take, beside the evaluator and the guards."""
 
+import ctypes
+
 import numpy as np
 import pytest
 from support import assert_close, assert_matches_oracle, lowered_nodes
@@ -7,7 +9,11 @@ from support import assert_close, assert_matches_oracle, lowered_nodes
 import dunnock as dn
 from dunnock import nn
 from dunnock.compiler.cpu.pipeline import compile_graph
+from dunnock.compiler.cpu.prefetch import new_queue, take_lines
+from dunnock.compiler.llvm.builder import INT64, POINTER, VOID, Pointer
+from dunnock.compiler.llvm.module import Module
 from dunnock.graph.types import Samples
+from dunnock.runtime.native import llvm
 
 
 def assert_gradients_match(net, x, dtype="float32"):
@@ -39,6 +45,58 @@ def test_transposing_copies(shape, threads, vector_bits, rng):
     dn.set_threads(threads)
     x = rng.standard_normal(shape)
     assert_matches_oracle(lambda a, b: (a.T, b[1:, 2:].T), x.astype(np.float32), x)
+
+
+def test_transposing_copies_of_stacked_matrices(vector_bits, rng):
+    x = rng.standard_normal((19, 3, 21), np.float32)
+    assert_matches_oracle(lambda a: (a.transpose(0, 2, 1), a[2:, :, 1:].transpose(2, 1, 0)), x)
+
+
+@pytest.mark.parametrize("columns", [2, 3, 4, 6])
+def test_short_rows_share_a_vector(columns, vector_bits, rng):
+    """Operands that are contiguous, per column, per row and planar; and a sum of several blocks."""
+
+    def function(x, per_column, per_row, planes):
+        y = x * per_column + per_row[:, None] * planes.T
+        return y, y < 0, y.sum(0), y.max(0), x.reshape(3, -1, columns).sum(0) * per_column
+
+    shapes = [(2160, columns), (columns,), (2160,), (columns, 2160)]
+    arguments = [rng.integers(-9, 10, shape).astype(np.float32) for shape in shapes]
+    for backend in ("guarded", "native"):
+        results = dn.jit(function, backend=backend)(*arguments)
+        for ours, expected in zip(results, function(*arguments), strict=True):
+            np.testing.assert_array_equal(ours, expected)
+
+
+def test_an_expanded_value_is_computed_just_before_it_is_needed(rng):
+    """`wide` could be computed first, and would then be alive beside `hidden`."""
+
+    def net(x):
+        wide, hidden = nn.Dense(1000)(x), nn.Dense(1000)(x * x)
+        narrow = nn.Dense(2)(hidden)
+        return nn.Dense(2)(wide * (narrow - narrow.mean(0)).sum(1, keepdims=True))
+
+    ours, oracle = (dn.Model(net, dn.Input(9), seed=0, backend=b) for b in ("native", "numpy"))
+    program = compile_graph(ours.internals.inference.graph).program
+    assert 4000 < program.memory.sizes[Samples()] < 2 * 4000  # The bytes of one row of either.
+    x = rng.standard_normal((5, 9))
+    assert_close(ours.predict(x), oracle.predict(x))
+
+
+def test_the_prefetch_queue_gives_each_range_in_turn():
+    module = Module(llvm.host())
+    with module.function("drain", VOID, POINTER, public=True) as code:
+        found = Pointer(code.parameters[0], INT64)
+        ranges = [(found + 8, code.index(4 * 64)), (found + 800, code.index(10))]
+        queue = new_queue(code, ranges)
+        for number in range(4):
+            prefetcher = take_lines(queue, 2)
+            found.to(POINTER)[2 * number] = prefetcher.cursor.load()
+            found[2 * number + 1] = prefetcher.step
+    library, results = llvm.load(module, ["drain"]), np.zeros((4, 2), np.int64)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["drain"])(results.ctypes.data)
+    assert (results[:3, 0] - results.ctypes.data).tolist() == [64, 192, 6400]
+    assert results[:, 1].tolist() == [64, 64, 64, 0]
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -66,7 +66,7 @@ def _tiling(tiles: Tiles) -> Tiling:
     rows, vectors = tiles.row_axis, tiles.vectors
     if nest.packed:
         return choose_tiling(rows, vectors, registers, nest.packed // tiles.lanes)
-    if tiles.nest.is_depthwise:
+    if nest.is_depthwise:
         if nest.axes[tiles.depth[-1]].extent > WIDEST_WINDOW:
             return choose_tiling(rows, vectors, registers)
         # The rows of a tile share their loads, so it is tall, and leaves registers to hold them.
@@ -89,6 +89,7 @@ def _depth_block(tiles: Tiles) -> int:
 
 
 def in_blocks(tiles: Tiles, tiling: Tiling, *, pack: bool, queue: Value | None = None) -> None:
+    """With `pack`, each panel is first copied. The tiles prefetch what is in `queue`."""
     depth_block = _depth_block(tiles)
     row_bytes = (depth_block + tiles.nest.size(tiles.columns)) * tiles.item_bytes
     # Each block of rows reads the right operand again, which may cost a copy or a trip to L3.
@@ -136,24 +137,23 @@ def _prefetch_result(tiles: Tiles, tile: Tile) -> None:
         return
     slot, row_axis = tiles.nest.stores[0].access, tiles.rows[-1]
     width = len(tile.panel.vectors) * tiles.lanes
+    corner = tiles.elements.locate(slot, tile.at)
+    pitch = tiles.nest.accesses[slot].strides[row_axis]
     for row in range(tile.height):
-        start = tiles.elements.locate(slot, tile.at | {row_axis: tile.at[row_axis] + row})
         for column in range(width - 1, 0, -CACHE_LINE // tiles.item_bytes):
-            (start + column).prefetch()
+            (corner + (row * pitch + column)).prefetch()
 
 
 def _next_block(tiles: Tiles, block: CacheBlock) -> Value | None:
-    """A sum over the batch reads each row of both operands once, so prefetch the next block's."""
+    """A sum over the batch reads each row of both operands once, so queue the next block's."""
     nest, (at, rows, [span, *inner], _) = tiles.nest, block
     if not nest.axes[span.axis].scaled or inner or rows[-1].most < nest.size(tiles.rows):
         return None
-    count = tiles.code.index(tiles.walker.extent(span.axis) - span.start - span.count)
-    ranges = [
-        (
-            tiles.elements.locate(slot, at | {span.axis: span.start + span.most}),
-            count.at_most(span.most) * (nest.accesses[slot].strides[span.axis] * tiles.item_bytes),
-        )
-        for slot in (LEFT, RIGHT)
-        if not nest.accesses[slot].lookup
-    ]
+    start = span.start + span.count
+    count = tiles.code.index(tiles.walker.extent(span.axis) - start).at_most(span.most)
+    ranges = []
+    for slot in (LEFT, RIGHT):
+        if not nest.accesses[slot].lookup:
+            pitch = nest.accesses[slot].strides[span.axis] * tiles.item_bytes
+            ranges.append((tiles.elements.locate(slot, at | {span.axis: start}), count * pitch))
     return new_queue(tiles.code, ranges)

@@ -41,9 +41,9 @@ def dot_products(tiles: Tiles) -> None:
             left, right = (tiles.elements.locate(slot, at) for slot in (LEFT, RIGHT))
             sums = [tiles.code.variable(zero) for _ in range(lanes.count)]
             for k, part in walker.vectors(depth, [width]):
-                x = load_vector(left + k, part)
+                x, first = load_vector(left + k, part), right + k
                 for number, total in enumerate(sums):
-                    weights = load_vector(right + k + number * stride, part)
+                    weights = load_vector(first + number * stride, part)
                     total.store(x.multiply_add(weights, total.load()))
             square = [total.load() for total in sums] + [zero] * (width - lanes.count)
             tiles.write(at, [[lane_sums(square)]], [lanes], None)

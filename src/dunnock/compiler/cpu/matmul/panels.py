@@ -95,16 +95,23 @@ class Panels:
         *outer, last = depth
         transposed = self.elements.is_scattered(RIGHT) and self.strides[last.axis] == 1
         for k in self.walker.grid(outer if transposed else depth):
-            for number, lanes in enumerate(vectors):
-                source = at | k | {self.axis: at[self.axis] + number * self.lanes}
-                target = copy + offset(strides, k) + number * self.lanes
+            row = copy + offset(strides, k)
+            with self.elements.relative_to(at | k):
                 if transposed:
-                    first, stride = self.elements.locate(RIGHT, source), self.strides[self.axis]
-                    pitch = strides[last.axis]
-                    copy_columns(self.walker, last, lanes, first, stride, target, pitch, fill=True)
-                else:
-                    target.store(self.elements.load(RIGHT, source, lanes))
+                    self._transpose(last, vectors, row, strides[last.axis])
+                    continue
+                for number, lanes in enumerate(vectors):
+                    column = number * self.lanes
+                    row[column] = self.elements.load(RIGHT, {self.axis: column}, lanes)
         return self._filled(copy, strides, vectors)
+
+    def _transpose(self, depth: Span, vectors: Sequence[Lanes], copy: Pointer, pitch: int) -> None:
+        """A square takes many instructions, so the vectors are a loop and are not unrolled."""
+        columns = Span(self.axis, 0, sum(each.count for each in vectors), len(vectors) * self.lanes)
+        stride = self.strides[self.axis]
+        for column, lanes in self.walker.vectors(columns, [self.lanes]):
+            source = self.elements.locate(RIGHT, {self.axis: column})
+            copy_columns(self.walker, depth, lanes, source, stride, copy + column, pitch, fill=True)
 
     def _filled(self, pointer: Pointer, strides: Sequence[int], vectors: Sequence[Lanes]) -> Panel:
         """A panel whose last vector is filled with zeros."""

@@ -12,7 +12,7 @@ from dunnock.compiler.cpu.kernels.elements import Elements, load_vector
 from dunnock.compiler.cpu.kernels.iteration import Lanes, Position, Span, Walker
 from dunnock.compiler.cpu.matmul.panels import Panel, Panels
 from dunnock.compiler.cpu.matmul.tiling import Tiling
-from dunnock.compiler.kernels import LEFT, Matmul, Role
+from dunnock.compiler.kernels import LEFT, Matmul, Role, Store
 from dunnock.compiler.llvm.builder import INT32, FunctionBuilder, Pointer, Value, offset
 
 WIDEST_WINDOW = 5  # A depthwise tile unrolls the taps of a window up to this wide.
@@ -134,7 +134,8 @@ class Tiles:
             if moving:
                 factors = self.left_rows(tile._replace(at=tile.at | k))
             else:
-                factors = [start + offset(strides, k) for start in starts]
+                along = offset(strides, k)
+                factors = [start + along for start in starts]
             vectors = panel.load(k)
             vectors[-1] = vectors[-1].shuffle(half) if half else vectors[-1]
             each_step()
@@ -207,17 +208,21 @@ class Tiles:
         self, at: Position, sums: Sums, vectors: Sequence[Lanes], first: Value | None
     ) -> None:
         """Apply the epilogue and store a tile."""
-        row_axis, column_axis = self.rows[-1], self.columns[-1]
-        for stores in self.elements.block_stores(self.nest.stores, first):
-            for row, row_sums in enumerate(sums):
-                here = at | {row_axis: at[row_axis] + row}
-                self.elements.enter_row(here)
-                for number, (total, lanes) in enumerate(zip(row_sums, vectors, strict=True)):
-                    place = here | {column_axis: at[column_axis] + number * self.lanes}
-                    values = self.elements.compute(place, lanes, total)
-                    for store in stores:
-                        self.elements.write(store, place, lanes, values[store.term])
-            self.elements.leave_row()
+        with self.elements.relative_to(at):
+            for stores in self.elements.block_stores(self.nest.stores, first):
+                for row, row_sums in enumerate(sums):
+                    self._write_row({self.rows[-1]: row}, row_sums, vectors, stores)
+                self.elements.leave_row()
+
+    def _write_row(
+        self, row: Position, sums: list[Value], vectors: Sequence[Lanes], stores: Sequence[Store]
+    ) -> None:
+        self.elements.enter_row(row)
+        for number, (total, lanes) in enumerate(zip(sums, vectors, strict=True)):
+            place = row | {self.columns[-1]: number * self.lanes}
+            values = self.elements.compute(place, lanes, total)
+            for store in stores:
+                self.elements.write(store, place, lanes, values[store.term])
 
 
 def read(accumulators: list[list[Pointer]]) -> Sums:
