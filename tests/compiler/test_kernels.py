@@ -72,7 +72,7 @@ def test_an_expanded_value_is_computed_just_before_it_is_needed(rng):
     """`wide` could be computed first, and would then be alive beside `hidden`."""
 
     def net(x):
-        wide, hidden = nn.Dense(1000)(x), nn.Dense(1000)(x * x)
+        wide, hidden = dn.tanh(nn.Dense(1000)(x)), nn.Dense(1000)(x * x)
         narrow = nn.Dense(2)(hidden)
         return nn.Dense(2)(wide * (narrow - narrow.mean(0)).sum(1, keepdims=True))
 
