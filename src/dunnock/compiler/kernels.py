@@ -93,6 +93,11 @@ class Nest:
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
 
+    @property
+    def reductions(self) -> list[Store]:
+        """The stores that combine values along the reduced axes, unlike those of a scatter."""
+        return [store for store in self.stores if store.combine and not store.accumulates]
+
     def size(self, numbers: Sequence[int]) -> int:
         return math.prod(self.axes[number].extent for number in numbers)
 
@@ -160,6 +165,12 @@ class Matmul(Nest):
 
     packed: int = 0  # The width of the right operand's panels, if it is in panels.
     narrowed_to: str = ""  # The type in which the operands are multiplied, if it is narrower.
+    prefetches: bool = False  # Whether it also takes a queue of memory to prefetch for others.
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether the left operand varies along the columns too, as in a depthwise convolution."""
+        return self.accesses[LEFT].strides[self.axes_of(Role.COLUMN)[-1]] != 0
 
     @property
     def work(self) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
+from dunnock.compiler.cpu.sinking import sink_expanding_calls
 from dunnock.compiler.kernels import Access, Attention, Axis, Map, Role, Store, Term, Unique
 from dunnock.compiler.plan import BufferNames, Call, CountedLoop, Plan, Time, Timed, TimeLoop
 from dunnock.graph.types import Rows
@@ -47,6 +48,7 @@ class RowBlocks:
 
     Only these calls use the `private` buffers, so every block reuses the same memory. `totals` maps
     the buffer of one block's sum over rows to the running total, which the first block writes.
+    During one block, the matmuls prefetch the next block of each of the `prefetched` buffers.
     """
 
     rows: Rows
@@ -54,6 +56,7 @@ class RowBlocks:
     calls: tuple[Call, ...]
     private: frozenset[Buffer]
     totals: Mapping[Buffer, Buffer]
+    prefetched: tuple[Buffer, ...]
 
     @property
     def views(self) -> tuple[StridedView, ...]:
@@ -135,7 +138,8 @@ class Schedule:
 
 
 def make_schedule(plan: Plan) -> Schedule:
-    stages = [*_stages(plan.work), Stage(Mode.GUARD), *_stages(plan.updates)]
+    work = sink_expanding_calls(plan.work)
+    stages = [*_stages(work), Stage(Mode.GUARD), *_stages(plan.updates)]
     prologue = Stage(Mode.SERIAL, tuple(plan.prologue))
     return Schedule(stages, plan.arguments, plan.bound, plan.fault, prologue)
 
