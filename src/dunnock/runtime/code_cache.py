@@ -49,6 +49,13 @@ def cached(
     return code
 
 
+def is_compiling() -> bool:
+    """Whether another thread is compiling a graph."""
+    if is_free := _building.acquire(blocking=False):
+        _building.release()
+    return not is_free
+
+
 def _stored(key: str) -> tuple[Any, ...] | None:
     entry = cache.read(key)
     with contextlib.suppress(EvictedError):

@@ -14,7 +14,7 @@ from dunnock.compiler.cuda.builder import VECTOR
 from dunnock.compiler.cuda.gpu import THREADS, WARPS, Gpu
 from dunnock.compiler.cuda.indices import ONE_SHARD, Sharding, ceil_divide, ceil_pow2, floor_pow2
 from dunnock.compiler.cuda.routines.attention import AttentionSide
-from dunnock.compiler.cuda.routines.elements import kept_and_reduced, reductions
+from dunnock.compiler.cuda.routines.elements import kept_and_reduced
 from dunnock.compiler.cuda.routines.matmul import choose_tiling, spaces_of
 from dunnock.compiler.cuda.routines.routine import Routine
 from dunnock.compiler.cuda.routines.row_loop import RowLoop, clashing_axes
@@ -113,7 +113,7 @@ class JobFactory:
             may_split = not self._one_block
             tile = partial(choose_tiling, rows=count, gpu=self._gpu, may_split_k=may_split)
             routine, sharding = tile(nest, aligned_slots(call))
-            totals = reductions(nest)
+            totals = nest.reductions
             if not routine.split_k and not totals:
                 yield Job(call, routine, sharding)
                 return
@@ -154,7 +154,7 @@ class JobFactory:
         passes = ceil_divide(terms, by_results.one_pass[1])
         idle = ceil_divide(results, each) < self._gpu.multiprocessors
         long = reduced.scaled or passes > (_MANY_TERMS if idle else _MOST_TERMS)
-        if whole or self._one_block or not long or not reductions(nest):
+        if whole or self._one_block or not long or not nest.reductions:
             yield Job(call, by_results, Sharding(kept.per_row, kept.scaled, each))
             return
         routine = replace(routine, split_k=True)
@@ -162,7 +162,7 @@ class JobFactory:
         sharding = Sharding(
             reduced.per_row, reduced.scaled, VECTOR * step, wanted, _MOST_TERMS * step
         )
-        yield from self._with_partial_sums(call, routine, sharding, reductions(nest))
+        yield from self._with_partial_sums(call, routine, sharding, nest.reductions)
 
     def _with_partial_sums(
         self, call: Call, routine: Routine[Any], sharding: Sharding, stores: list[Store]

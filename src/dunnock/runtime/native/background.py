@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dunnock.runtime.code_cache import is_compiling
 import atexit
 import contextlib
 import gc
@@ -21,7 +22,7 @@ from dunnock.system.threads import wait_until_gone
 # A task is a generator function. It may be stopped at any `yield`, and started again.
 Task = Callable[[], Generator[None, None, None]]
 
-_POLL_SECONDS, _LONGEST_EXIT_SECONDS = 0.002, 1.0
+_POLL_SECONDS, _PAUSE_SECONDS, _LONGEST_EXIT_SECONDS = 0.01, 0.1, 1.0
 
 
 class _Job(NamedTuple):
@@ -35,17 +36,20 @@ class Background:
         self._lock = new_lock()
         self._thread: threading.Thread | None = None
         self._is_working = self._is_exiting = False
+        self._pause_ends = 0.0
 
     def submit(self, owner: object, task: Task) -> None:
         """Run `task`, for as long as `owner` lives. The newest goes first."""
         with self._lock:
             self._jobs.append(_Job(weakref.ref(owner), task))
+            self._pause_ends = time.monotonic() + _PAUSE_SECONDS
         self._start()
 
     def finish(self) -> None:
         """Wait until no task is left, and the thread has ended."""
         if len(self._jobs) > 1:
             gc.collect()  # After a search, most owners have been dropped but not yet freed.
+        self._pause_ends = 0.0
         self._start()
         # Not `join`: once Ctrl-C has interrupted that, Python reports the thread as ended.
         while self._is_working:
@@ -72,7 +76,7 @@ class Background:
                 self._thread, self._is_working = thread, True
 
     def _work(self) -> None:
-        while job := self._newest():
+        while job := self._next():
             try:
                 with contextlib.closing(job.task()) as steps:
                     for _ in steps:
@@ -83,7 +87,12 @@ class Background:
             with self._lock:  # Only now, so that a child that was forked meanwhile still has it.
                 self._jobs.remove(job)
 
-    def _newest(self) -> _Job | None:
+    def _next(self) -> _Job | None:
+        """The newest job, after a pause: in a search, the next model will soon need every core."""
+        while time.monotonic() < self._pause_ends and not self._is_exiting:
+            time.sleep(_POLL_SECONDS)
+            if is_compiling():
+                self._pause_ends = time.monotonic() + _PAUSE_SECONDS
         with self._lock:
             self._jobs = [job for job in self._jobs if job.owner() is not None]
             self._is_working = bool(self._jobs) and not self._is_exiting

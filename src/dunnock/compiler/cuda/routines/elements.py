@@ -26,15 +26,11 @@ class Lanes:
 ONE = Lanes()
 
 
-def reductions(nest: Nest) -> list[Store]:
-    return [store for store in nest.stores if store.combine and not store.accumulates]
-
-
 def kept_and_reduced(nest: Nest) -> tuple[Space, Space]:
     """The axes of a map, or of a matmul's result: those that its reductions keep, and the rest."""
     if isinstance(nest, Matmul):
         numbers = [n for n, axis in enumerate(nest.axes) if axis.role is not Role.REDUCED]
-        totals = [nest.accesses[store.access] for store in reductions(nest)]
+        totals = [nest.accesses[store.access] for store in nest.reductions]
         reduced = [n for n in numbers if totals and not totals[0].strides[n]]
     else:
         numbers, reduced = list(range(len(nest.axes))), nest.axes_of(Role.REDUCED)
@@ -214,7 +210,7 @@ class Totals:
 
     def __init__(self, elements: Elements, lanes: Lanes) -> None:
         self._elements, self._lanes, code = elements, lanes, elements.code
-        self.stores = reductions(elements.nest)
+        self.stores = elements.nest.reductions
         self._cells = {}
         for store in self.stores:
             dtype = elements.nest.terms[store.term].dtype

@@ -20,7 +20,6 @@ from dunnock.compiler.cuda.routines.elements import (
     Totals,
     is_vector,
     multiply_add,
-    reductions,
     sum_kind,
 )
 from dunnock.compiler.cuda.routines.matmul import spaces_of
@@ -34,7 +33,7 @@ Weights = Callable[[], list[Value]]  # Gives `VECTOR` weights that are consecuti
 
 def is_row_times_matrix(nest: Matmul) -> bool:
     products, rows, columns, _ = spaces_of(nest)
-    plain = not (nest.accesses[LEFT].lookup or nest.accesses[RIGHT].lookup or reductions(nest))
+    plain = not (nest.accesses[LEFT].lookup or nest.accesses[RIGHT].lookup or nest.reductions)
     return plain and not products.numbers and not rows.numbers and bool(columns.numbers)
 
 
