@@ -40,7 +40,7 @@ def cached(
     device: Hashable = None,
 ) -> Code:
     """`load(*build())`, cached on disk and in memory. `device` is where it loads, if not here."""
-    key = llvm.cache_key(target, source_digest() + description)
+    key = key_for(target, description)
     code = _loaded.get((key, device))
     if code is None:
         code = _loaded[key, device] = load(*(_stored(key) or _built(key, build)))
@@ -88,10 +88,15 @@ def _collector_paused() -> Iterator[None]:
 def cached_library(name: str, emit: Callable[[], Module], symbols: Sequence[str]) -> llvm.Library:
     """Code that no graph decides, found by its name, since writing its IR is slower than a call."""
     target = llvm.host()
-    key = llvm.cache_key(target, source_digest() + name)
+    key = key_for(target, name)
     if (code := cache.read(key)) is None:
         cache.write(key, code := llvm.machine_code(str(emit()), target))
     return llvm.Library([code], symbols)
+
+
+def key_for(target: Target, description: str) -> str:
+    """Differs for every processor, LLVM and version of our compiler."""
+    return llvm.cache_key(target, source_digest() + description)
 
 
 @functools.cache

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.cpu.sinking import sink_expanding_calls
-from dunnock.compiler.kernels import Access, Attention, Axis, Map, Role, Store, Term, Unique
+from dunnock.compiler.kernels import Access, Attention, Axis, Map, Nest, Role, Store, Term, Unique
 from dunnock.compiler.plan import BufferNames, Call, CountedLoop, Plan, Time, Timed, TimeLoop
 from dunnock.graph.types import Rows
 
 # Work that takes about ten microseconds: the least that is worth handing to another thread.
 THREAD_WORK = 400_000
+_SHORTEST_SHARED = 16  # Less than a vector needs so little code that a kernel of its own is cheap.
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ class Schedule:
 
 def make_schedule(plan: Plan) -> Schedule:
     work = sink_expanding_calls(plan.work)
-    stages = [*_stages(work), Stage(Mode.GUARD), *_stages(plan.updates)]
+    stages = [*_stages(work), Stage(Mode.GUARD), *map(_of_any_length, _stages(plan.updates))]
     prologue = Stage(Mode.SERIAL, tuple(plan.prologue))
     return Schedule(stages, plan.arguments, plan.bound, plan.fault, prologue)
 
@@ -201,9 +202,26 @@ def _by_range(call: Call) -> RangeCall | None:
     ordered = fills or any(store.accumulates for store in kernel.stores)
     if ordered or first.role not in (Role.KEPT, Role.ROW):
         return None
-    axes = (Axis(1, first.role, scaled=True), *kernel.axes[1:])
-    nest = dataclasses.replace(kernel, axes=axes)
+    return _ranged(call, kernel)
+
+
+def _ranged(call: Call, nest: Nest) -> RangeCall:
+    first, *others = nest.axes
+    nest = dataclasses.replace(nest, axes=(Axis(1, first.role, scaled=True), *others))
     return RangeCall(nest, call.views, None, call.origin, first.extent)
+
+
+def _of_any_length(stage: Stage) -> Stage:
+    """An optimizer's kernels take their length as an argument, so that all weights share one."""
+
+    def shared(task: Task) -> Task:
+        if type(task) is not Call or not isinstance(nest := task.kernel, Map):
+            return task
+        is_flat = len(nest.axes) == 1 and nest.axes[0].extent >= _SHORTEST_SHARED
+        return _ranged(task, nest) if is_flat and not any(x.combine for x in nest.stores) else task
+
+    is_serial = stage.mode is Mode.SERIAL
+    return Stage(stage.mode, tuple(map(shared, stage.tasks))) if is_serial else stage
 
 
 def _merge(stage: Stage) -> Iterator[Stage]:

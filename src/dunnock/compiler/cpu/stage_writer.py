@@ -63,12 +63,14 @@ class StageWriter:
             self._time_loop(task)
         elif isinstance(task, RowBlocks):
             self._row_blocks(task, self.frame.count(self.part, task.rows), self._buffer)
-        elif isinstance(task, RangeCall):
+        elif isinstance(task, RangeCall) and self.stage.mode is not Mode.SERIAL:
             self._range(task)
         else:
             self._call(task, self._count(task), self._pointers(task))
 
     def _count(self, call: Call) -> Index:
+        if isinstance(call, RangeCall):
+            return call.extent
         return self.frame.count(self.part, call.rows) if call.rows else 1
 
     def _pointer(self, view: StridedView) -> Pointer:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dunnock.runtime.code_cache import is_compiling
 import atexit
 import contextlib
 import gc
@@ -14,6 +13,7 @@ import weakref
 from collections.abc import Callable, Generator
 from typing import NamedTuple
 
+from dunnock.runtime.code_cache import is_compiling
 from dunnock.runtime.native import compile_process
 from dunnock.system.interrupts import resending_interrupts, uninterrupted
 from dunnock.system.locks import new_lock

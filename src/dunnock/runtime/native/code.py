@@ -21,7 +21,7 @@ from dunnock.compiler.passes.prologue import Prepared
 from dunnock.graph.types import Rows
 from dunnock.ops.control import Check
 from dunnock.ops.leaves import Constant, Variable
-from dunnock.runtime.code_cache import cached, source_digest
+from dunnock.runtime.code_cache import cached, key_for
 from dunnock.runtime.native import llvm
 from dunnock.runtime.native.linking import Emitter, FunctionTable, load_functions, load_module
 
@@ -122,7 +122,7 @@ def cached_code(key: str) -> Code:
 
 def _emitters(program: Program, key: str) -> dict[str, Emitter]:
     """By name, in the order of `Word.FUNCTIONS`. A kernel's name is the same in any program."""
-    compiler = llvm.cache_key(llvm.host(), source_digest())
+    compiler = key_for(llvm.host(), "")
 
     def name(kind: str, description: str) -> str:
         return f"{kind}_{hashlib.sha256((compiler + description).encode()).hexdigest()[:32]}"
