@@ -85,12 +85,14 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def cached_library(name: str, emit: Callable[[], Module], symbols: Sequence[str]) -> llvm.Library:
+def cached_library(
+    name: str, emit: Callable[[], Module], symbols: Sequence[str], level: int = llvm.OPTIMISED
+) -> llvm.Library:
     """Code that no graph decides, found by its name, since writing its IR is slower than a call."""
     target = llvm.host()
     key = key_for(target, name)
     if (code := cache.read(key)) is None:
-        cache.write(key, code := llvm.machine_code(str(emit()), target))
+        cache.write(key, code := llvm.machine_code(str(emit()), target, level=level))
     return llvm.Library([code], symbols)
 
 

@@ -10,7 +10,18 @@ from dataclasses import dataclass
 
 from dunnock.compiler.buffers import Buffer, Home, StridedView
 from dunnock.compiler.cpu.sinking import sink_expanding_calls
-from dunnock.compiler.kernels import Access, Attention, Axis, Map, Nest, Role, Store, Term, Unique
+from dunnock.compiler.kernels import (
+    Access,
+    Attention,
+    Axis,
+    Elimination,
+    Map,
+    Matmul,
+    Role,
+    Store,
+    Term,
+    Unique,
+)
 from dunnock.compiler.plan import BufferNames, Call, CountedLoop, Plan, Time, Timed, TimeLoop
 from dunnock.graph.types import Rows
 
@@ -205,7 +216,7 @@ def _by_range(call: Call) -> RangeCall | None:
     return _ranged(call, kernel)
 
 
-def _ranged(call: Call, nest: Nest) -> RangeCall:
+def _ranged(call: Call, nest: Map | Matmul | Elimination) -> RangeCall:
     first, *others = nest.axes
     nest = dataclasses.replace(nest, axes=(Axis(1, first.role, scaled=True), *others))
     return RangeCall(nest, call.views, None, call.origin, first.extent)

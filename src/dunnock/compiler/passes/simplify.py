@@ -76,9 +76,12 @@ def _fold_constants(x: Tensor, operands: list[Tensor]) -> Tensor | None:
     if isinstance(op, Count | Iota):
         known = isinstance(op.rows, int)
     else:
-        known = bool(operands) and not isinstance(op, Broadcast | Repeat) and not x.rows
-        known &= all(isinstance(_unbroadcast(each).node.op, Constant) for each in operands)
-        known &= all(not t.rows and t.type.row_size <= _LARGEST_FOLDED for t in [x, *operands])
+        known = (
+            bool(operands)
+            and all(isinstance(shapes.unbroadcast(each).op, Constant) for each in x.node.inputs)
+            and all(not t.rows and t.type.row_size <= _LARGEST_FOLDED for t in [x, *operands])
+            and not isinstance(op, Broadcast | Repeat)
+        )
     if not known:
         return None
     return leaves.constant(evaluate(Graph((), (x.node,)), Batch(0), ())[0], x.dtype)
@@ -105,8 +108,8 @@ def _compute_before_broadcast(x: Tensor, operands: list[Tensor]) -> Tensor | Non
     if not isinstance(x.node.op, Pointwise):
         return None
     bases = [_unbroadcast(operand) for operand in operands]
-    shape = shapes.broadcast_shapes(*(base.shape for base in bases))
-    if shape == x.shape:
+    given = [base.shape for base in bases]
+    if x.shape in given or (shape := shapes.broadcast_shapes(*given)) == x.shape:
         return None
     smaller = x.node.op(*(shapes.broadcast_to(base, shape) for base in bases))
     return shapes.broadcast_to(smaller, x.shape)

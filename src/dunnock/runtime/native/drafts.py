@@ -24,7 +24,7 @@ _lock = new_lock()  # For the machines.
 
 def compile_drafts(sources: Iterable[str], target: Target, threads: int) -> list[bytes]:
     """An object file for each source. It computes the same bits as optimised code, more slowly."""
-    processor, threads = llvm.processor_of(target, level=0), min(threads, _MOST_THREADS)
+    processor, threads = llvm.processor_of(target, llvm.UNOPTIMISED), min(threads, _MOST_THREADS)
     with _lock:
         with llvm.in_llvm():  # Copy 0 is for this thread.
             idle = [codegen.target_machine(processor, n) for n in range(1, threads + 1)]

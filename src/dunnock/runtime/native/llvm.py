@@ -27,7 +27,7 @@ from dunnock.system.locks import new_lock, registered
 # Nothing can interrupt LLVM, so IR that could take it a large part of a second goes to a process
 # of its own. Anything shorter is not worth starting one for.
 _LONGEST_SOURCE_IN_PROCESS = 600_000
-_LEVEL = 2
+UNOPTIMISED, OPTIMISED = 0, 2  # The levels of LLVM's code generator.
 # An engine keeps some kilobytes for every library that it ever held, so engines are replaced.
 _LIBRARIES_PER_ENGINE = 64
 _FRAME_REMARK = re.compile(r"(\d+) stack bytes in function '(.+)'")
@@ -76,9 +76,11 @@ def vector_bits(bits: int | None) -> Iterator[None]:
         _forced_bits = before
 
 
-def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
+def machine_code(
+    source: str, target: Target, *, assembly: bool = False, level: int = OPTIMISED
+) -> Any:
     """Code for this process to load, from some LLVM IR, or its assembly as text."""
-    job = source, processor_of(target), assembly
+    job = source, processor_of(target, level), assembly
     with _lock:  # A fork meanwhile would also inherit the helper's pipes, and keep them open.
         if len(source) > _LONGEST_SOURCE_IN_PROCESS and (answer := compile_process.generate(job)):
             return answer[0]
@@ -86,7 +88,7 @@ def machine_code(source: str, target: Target, *, assembly: bool = False) -> Any:
             return codegen.generate(*job)
 
 
-def processor_of(target: Target, level: int = _LEVEL) -> codegen.Processor:
+def processor_of(target: Target, level: int = OPTIMISED) -> codegen.Processor:
     """LLVM's settings for code that this process will load."""
     # The linker on Windows may put constants anywhere in memory, so addresses need all 64 bits.
     addressing = ("static", "large") if target.is_windows else ("pic", "small")
@@ -101,7 +103,7 @@ def object_file(module: Module) -> tuple[bytes, dict[str, int] | None]:
     target = module.target
     fixed_addresses = target.is_bare_metal or target.architecture == "wasm32"
     addressing = "static" if fixed_addresses else "pic", "small"
-    job = str(module), (target.triple, target.cpu, target.features, *addressing, _LEVEL), False
+    job = str(module), (target.triple, target.cpu, target.features, *addressing, OPTIMISED), False
     with _lock:
         if answer := compile_process.generate(job):
             return answer[0], {name: int(size) for size, name in _FRAME_REMARK.findall(answer[1])}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import functools
 import numbers
 import os
 import sys
@@ -69,7 +70,9 @@ class Pool:
 
     def _prepare(self) -> None:
         symbols = "dispatch", "work", "stop"
-        self._library = cached_library("pool", lambda: emit_pool(llvm.host()), symbols)
+        # It only waits for other cores, so optimising it would gain nothing and delay a first call.
+        emit = functools.partial(emit_pool, llvm.host())
+        self._library = cached_library("pool", emit, symbols, llvm.UNOPTIMISED)
         self._words[Shared.DISPATCH] = self._library["dispatch"]
         if sys.platform == "win32":
             yield_ = ctypes.windll.kernel32.SwitchToThread

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dunnock.graph.lazy import cached_property
 from dunnock.graph.types import Array
 from dunnock.ops import leaves, shapes
 from dunnock.ops.products import Contract
@@ -54,7 +55,7 @@ class _Axis:
     def points(self) -> int:
         return self.tile + self.size - 1 if self.tile > 1 else 1
 
-    @property
+    @cached_property
     def matrices(self) -> _Matrices:
         points = np.array(_POINTS[self.points], float)
         others = [np.poly(np.delete(points, n)) for n in range(len(points))]
@@ -227,7 +228,11 @@ def _weighted(factors: Array, pieces: list[Tensor]) -> Tensor:
             total = total + x if factor == first else total - x
         terms.append((float(first), total))
     (factor, total), *others = sorted(terms, key=lambda term: term[0] == -1)
-    total = total * factor
+    total = _times(total, factor)
     for factor, x in others:
-        total = total - x if factor == -1 else total + x * factor
+        total = total - x if factor == -1 else total + _times(x, factor)
     return total
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
