@@ -54,7 +54,7 @@ def test_the_command_resumes_a_stored_checkpoint(release, tmp_path):
 
 def accepts(new, old):
     """Whether every call that fits the `old` arguments fits the `new`, with the same defaults."""
-    positional = [each for each in old if each[1] != "KEYWORD_ONLY"]
+    positional = [each for each in old if "POSITIONAL" in each[1]]
     named = {name: default for name, kind, default in new if "POSITIONAL_ONLY" not in kind}
     added = [each for each in new if each[0] not in {name for name, _, _ in old}]
     return (

@@ -42,16 +42,15 @@ def test_code_is_cached_and_a_damaged_entry_is_replaced(compilations):
         assert len(compilations) == count
 
 
-def test_any_one_entry_may_be_evicted(compilations):
+@pytest.mark.parametrize("evicted", ["kernel_*", "*_*", "[!_]" * 64 + ".code"])
+def test_any_entries_may_be_evicted(evicted, compilations):
     expected = predict_afresh()
-    for entry in list(cache.directory().iterdir()):
+    for entry in (entries := list(cache.directory().glob(evicted))):
         entry.unlink()
-        assert_identical(predict_afresh(), expected)
-    for entry in cache.directory().glob("*_*"):  # All the functions, but not the graph's entry.
-        entry.unlink()
-    before = len(compilations)
+    assert entries
     assert_identical(predict_afresh(), expected)
-    assert len(compilations) == before + 1
+    # The functions' object file can be found by any of its names.
+    assert len(compilations) == (1 if evicted == "kernel_*" else 2)
 
 
 @pytest.mark.parametrize("kept_in", ["memory", "the cache"])

@@ -138,20 +138,33 @@ model = dn.Model(dn.nn.Dense(1, init=1.0), dn.Input(2))
 """
 
 
+def test_a_thread_may_go_on_compiling_after_the_main_one_ends(tmp_path):
+    script = f"""{_START}
+source, compiling = linking._source, threading.Event()
+def after_the_end(*arguments):
+    compiling.set()
+    threading.main_thread().join()
+    return source(*arguments)
+linking._source = after_the_end
+threading.Thread(target=lambda: print(model.predict([[1, 2]]))).start()
+compiling.wait()
+"""
+    result = run_python("-c", script, DUNNOCK_CACHE=tmp_path, DUNNOCK_THREADS=2)
+    assert (result.stdout, result.stderr) == ("[[3.]]\n", "")
+
+
 @needs_posix
 def test_both_sides_of_a_fork_have_optimised_code(tmp_path):
     script = f"""{_START}
 model.predict([[1, 2]])
 child = os.fork()
 drafts = any(bundle.drafts for bundle in linking._bundles.values())
+child and os.waitpid(child, 0)
 print(drafts, threading.active_count(), model.predict([[1, 2]]), flush=True)
-os.waitpid(child, 0) if child else os._exit(0)
+child or os._exit(0)
 """
-    result = run_python("-uW", "error", "-c", script, DUNNOCK_CACHE=tmp_path, DUNNOCK_THREADS=2)
-    assert (sorted(result.stdout.split()), result.stderr) == (
-        sorted(["False", "1", "[[3.]]"] * 2),
-        "",
-    )
+    result = run_python("-W", "error", "-c", script, DUNNOCK_CACHE=tmp_path, DUNNOCK_THREADS=2)
+    assert (result.stdout, result.stderr) == ("False 1 [[3.]]\n" * 2, "")
 
 
 @needs_posix

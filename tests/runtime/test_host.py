@@ -16,7 +16,7 @@ from support import assert_close, assert_identical, mlp, needs_posix, run_python
 
 import dunnock as dn
 from dunnock import nn
-from dunnock.runtime.native import codegen, compile_process, cpython, llvm
+from dunnock.runtime.native import cache, codegen, compile_process, cpython, llvm
 from dunnock.runtime.native.executable import NativeExecutable
 from dunnock.system import cores, files
 
@@ -88,13 +88,15 @@ def test_a_repeated_call_goes_straight_to_native_code(rows, monkeypatch, rng):
     assert_identical([model.predict(x) for _ in range(3)], expected)
 
 
-def test_a_spawned_process_takes_its_code_from_the_cache(monkeypatch, tmp_path, rng):
-    monkeypatch.setenv("DUNNOCK_CACHE", str(tmp_path))
+def test_a_spawned_process_takes_its_code_from_the_cache(compilations, rng):
+    def entries():
+        return {path: path.stat().st_ino for path in cache.directory().iterdir()}
+
     model, x = dn.Model(mlp(13, 7, 2), dn.Input(3)), rng.standard_normal((5, 3))
-    expected, entries = model.predict(x), {path: path.stat().st_ino for path in tmp_path.iterdir()}
+    expected, before = model.predict(x), entries()
     with multiprocessing.get_context("spawn").Pool(1) as processes:
         assert_identical(processes.apply_async(model.predict, [x]).get(200), expected)
-    assert entries and entries == {path: path.stat().st_ino for path in tmp_path.iterdir()}
+    assert compilations and entries() == before
 
 
 def test_ctrl_c_ends_the_helper_process(monkeypatch, tmp_path):

@@ -106,15 +106,16 @@ def test_fork_while_other_threads_train():
 
 
 @needs_posix
-def test_fork_and_exit_while_another_thread_compiles(tmp_path):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_fork_and_exit_while_another_thread_compiles(threads, tmp_path):
     script = """
-        from dunnock.runtime.native import code as native
-        compile_graph, inside, forked = native.compile_graph, *map(threading.Semaphore, (0, 0))
-        def paused(graph, **options):
-            native.compile_graph = compile_graph
+        from dunnock.runtime.native import executable as native
+        code_for, inside, forked = native.code_for, *map(threading.Semaphore, (0, 0))
+        def paused(canonical):
+            native.code_for = code_for
             inside.release(), forked.acquire()
-            return compile_graph(graph, **options)
-        native.compile_graph = paused
+            return code_for(canonical)
+        native.code_for = paused
         threading.Thread(target=trainer(1).model.predict_one, args=[x[0]], daemon=True).start()
         inside.acquire()
         in_a_fork(lambda: trainer(1).model.predict(x))
@@ -125,7 +126,7 @@ def test_fork_and_exit_while_another_thread_compiles(tmp_path):
         time.sleep(0.05)
         in_a_fork(lambda: trainer(1).model.predict(x))
     """
-    run_script(script, DUNNOCK_CACHE=tmp_path)
+    run_script(script, DUNNOCK_CACHE=tmp_path, DUNNOCK_THREADS=threads)
 
 
 def test_exit_while_daemon_threads_are_in_mid_call():

@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Generator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from dunnock.runtime.code_cache import is_compiling
 from dunnock.runtime.native import compile_process
@@ -25,9 +25,11 @@ Task = Callable[[], Generator[None, None, None]]
 _POLL_SECONDS, _PAUSE_SECONDS, _LONGEST_EXIT_SECONDS = 0.01, 0.1, 1.0
 
 
-class _Job(NamedTuple):
+@dataclass(eq=False)
+class _Job:
     owner: weakref.ref[object]
     task: Task
+    is_awaited: bool = False
 
 
 class Background:
@@ -39,23 +41,27 @@ class Background:
         self._pause_ends = 0.0
 
     def submit(self, owner: object, task: Task) -> None:
-        """Run `task`, for as long as `owner` lives. The newest goes first."""
+        """Run `task`, for as long as `owner` lives."""
         with self._lock:
             self._jobs.append(_Job(weakref.ref(owner), task))
             self._pause_ends = time.monotonic() + _PAUSE_SECONDS
         self._start()
 
     def finish(self) -> None:
-        """Wait until no task is left, and the thread has ended."""
+        """Wait for the tasks so far, and not for those that other threads submit meanwhile."""
         if len(self._jobs) > 1:
             gc.collect()  # After a search, most owners have been dropped but not yet freed.
-        self._pause_ends = 0.0
+        with self._lock:
+            awaited = set(self._jobs)
+            for job in awaited:
+                job.is_awaited = True
         self._start()
         # Not `join`: once Ctrl-C has interrupted that, Python reports the thread as ended.
-        while self._is_working:
+        while self._is_working and (not self._jobs or not awaited.isdisjoint(self._jobs)):
             time.sleep(_POLL_SECONDS)
-        if self._thread:
-            wait_until_gone(self._thread)
+        with self._lock:
+            if self._thread and not self._is_working:
+                wait_until_gone(self._thread)
 
     def stop(self) -> None:
         self._is_exiting = True
@@ -63,8 +69,9 @@ class Background:
         if self._thread:
             self._thread.join(_LONGEST_EXIT_SECONDS)
 
-    def forget_thread(self) -> None:
+    def restart_in_child(self) -> None:
         self._thread, self._is_working = None, False
+        self._start()
 
     def _start(self) -> None:
         with self._lock, uninterrupted():
@@ -77,6 +84,8 @@ class Background:
 
     def _work(self) -> None:
         while job := self._next():
+            if not job.is_awaited and self._gives_way():
+                continue
             try:
                 with contextlib.closing(job.task()) as steps:
                     for _ in steps:
@@ -88,23 +97,29 @@ class Background:
                 self._jobs.remove(job)
 
     def _next(self) -> _Job | None:
-        """The newest job, after a pause: in a search, the next model will soon need every core."""
-        while time.monotonic() < self._pause_ends and not self._is_exiting:
-            time.sleep(_POLL_SECONDS)
-            if is_compiling():
-                self._pause_ends = time.monotonic() + _PAUSE_SECONDS
+        """A job that is awaited, or else the newest, whose code is the likeliest to be running."""
         with self._lock:
             self._jobs = [job for job in self._jobs if job.owner() is not None]
             self._is_working = bool(self._jobs) and not self._is_exiting
-            return self._jobs[-1] if self._is_working else None
+            awaited = [job for job in self._jobs if job.is_awaited]
+            return (awaited or self._jobs)[-1] if self._is_working else None
+
+    def _gives_way(self) -> bool:
+        """Pause after a compilation: in a search, the next one will soon need every core."""
+        if time.monotonic() >= self._pause_ends:
+            return False
+        time.sleep(_POLL_SECONDS)
+        if is_compiling():
+            self._pause_ends = time.monotonic() + _PAUSE_SECONDS
+        return True
 
 
 background = Background()
 atexit.register(background.stop)
 if hasattr(os, "register_at_fork"):
-    # A child has no such thread, so it would be left with slow code.
+    # Python warns of a fork beside threads, and each child would repeat the work.
     os.register_at_fork(
-        before=resending_interrupts()(background.finish), after_in_child=background.forget_thread
+        before=resending_interrupts()(background.finish), after_in_child=background.restart_in_child
     )
 
 

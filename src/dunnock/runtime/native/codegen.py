@@ -19,7 +19,7 @@ Processor = tuple[str, str, str, str, str, int]
 
 
 @functools.cache
-def target_machine(processor: Processor, copy: int = 0) -> Any:
+def target_machine(processor: Processor, copy: int) -> Any:
     """A machine can compile only one module at a time, so each thread needs its own `copy`."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -34,14 +34,17 @@ def target_machine(processor: Processor, copy: int = 0) -> Any:
 def parsed(source: str, processor: Processor) -> Iterator[Any]:
     """A module that shares nothing with any other."""
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        module.triple, module.data_layout = processor[0], str(target_machine(processor).target_data)
+        module.triple, module.data_layout = (
+            processor[0],
+            str(target_machine(processor, 0).target_data),
+        )
         module.verify()
         yield module
 
 
 def generate(source: str, processor: Processor, assembly: bool) -> Any:
     with parsed(source, processor) as module:
-        machine = target_machine(processor)
+        machine = target_machine(processor, 0)
         # The kernels are written as they should run; they need only inlining, and registers.
         passes = llvm.create_new_module_pass_manager()
         passes.add_always_inliner_pass()
