@@ -154,7 +154,8 @@ def row(work, form, ours, theirs):
 def windowed_step(length):
     """A training step on one sequence, and the memory that a trainer takes for it."""
     model = dn.Model(nn.TransformerBlock(HEADS, 256, window=64), dn.Input(64, sequence=True))
-    trainer, twin = (dn.Trainer(model, dn.losses.mse, dn.optim.adam()) for _ in range(2))
+    # Trainers of one model would share their scratch memory.
+    trainer, twin = (dn.Trainer(x, dn.losses.mse, dn.optim.adam()) for x in (model, model.copy()))
     x = dn.Ragged([rng.standard_normal((length, 64), np.float32)])
     twin.step(x, x)  # Compiles, which is not a step's memory.
     tracemalloc.start()
