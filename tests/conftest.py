@@ -1,4 +1,5 @@
 import os
+import signal
 import weakref
 from types import SimpleNamespace
 
@@ -37,6 +38,8 @@ def pytest_configure(config):
     # The workers already fill the cores, and a pool's idle threads spin.
     for library in ("DUNNOCK", "OMP_NUM", "OPENBLAS_NUM"):
         os.environ.setdefault(f"{library}_THREADS", "1")
+    # A shell starts its background jobs with Ctrl-C ignored, and many tests send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     BACKENDS["guarded"] = HostBackend(GuardedExecutable)
     gpus.install()
     if config.getoption("slow_calls"):

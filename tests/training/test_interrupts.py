@@ -30,14 +30,6 @@ def make():
     return dn.Trainer(dn.Model(net, dn.Input(4), seed=0), dn.losses.cross_entropy, optimizer)
 
 
-@pytest.fixture(autouse=True)
-def usual_handler():
-    """A shell starts its background jobs with Ctrl-C ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.fixture
 def data(rng):
     return rng.standard_normal((12, 4), np.float32), np.arange(12) % 3
