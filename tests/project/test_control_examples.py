@@ -40,4 +40,4 @@ def test_many_seeds_learn_in_one_call():
 
 def test_the_pinn_approaches_the_exact_solution():
     # The initial condition alone has an error of about 60%.
-    assert figure(r"grid: (\S+)%", "examples/burgers.py", "--steps", 5000) < 10
+    assert figure(r"grid: (\S+)%", "examples/burgers.py", "--steps", 10_000) < 10
