@@ -20,6 +20,7 @@ from dunnock.compiler.cuda.gpu import Gpu
 from dunnock.compiler.cuda.program import compile_graph
 from dunnock.runtime.backends import BACKENDS
 from dunnock.runtime.cuda import driver
+from dunnock.runtime.cuda.backend import CudaBackend
 from dunnock.runtime.cuda.code import ptx_of
 from dunnock.runtime.executable import ArrayExecutable
 from dunnock.runtime.native.backend import HostBackend
@@ -34,6 +35,12 @@ class PtxOnly(ArrayExecutable):
     def __init__(self, graph):
         super().__init__(graph)
         assert ".entry" in ptx_of(compile_graph(Canonical(graph).graph(), H100))
+
+
+class PtxOnlyBackend(HostBackend):
+    """It lowers loops and linear algebra as the GPU's back end does."""
+
+    has_native_loops, factors_matrices = CudaBackend.has_native_loops, CudaBackend.factors_matrices
 
 
 @functools.cache
@@ -62,7 +69,7 @@ def install():
         os.environ.setdefault("SIMULATED_GPU", "h100")
         driver.LIBRARY = f"{simulator_folder()}/libcuda.so.1"
     else:
-        BACKENDS["cuda"] = HostBackend(PtxOnly, proves_updates=False)
+        BACKENDS["cuda"] = PtxOnlyBackend(PtxOnly, proves_updates=False)
 
 
 def require_driver():

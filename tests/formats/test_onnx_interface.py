@@ -5,6 +5,7 @@ import queue
 
 import numpy as np
 import pytest
+from gpus import require_driver
 from support import assert_close, peer, run_python
 
 import dunnock as dn
@@ -120,6 +121,7 @@ def test_options_that_would_change_the_results_are_refused():
 
 @pytest.mark.parametrize("backend", ["cuda"])
 def test_the_cuda_provider_is_the_gpu(backend, executables):
+    require_driver()
     ort, providers = peer("dunnock.onnx"), ["CUDAExecutionProvider", "CPUExecutionProvider"]
     assert (ort.get_available_providers(), ort.get_device()) == (providers, "GPU")
     session = ort.InferenceSession(model(), providers=providers)
