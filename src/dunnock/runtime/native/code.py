@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -122,10 +121,9 @@ def cached_code(key: str) -> Code:
 
 def _emitters(program: Program, key: str) -> dict[str, Emitter]:
     """By name, in the order of `Word.FUNCTIONS`. A kernel's name is the same in any program."""
-    compiler = key_for(llvm.host(), "")
 
     def name(kind: str, description: str) -> str:
-        return f"{kind}_{hashlib.sha256((compiler + description).encode()).hexdigest()[:32]}"
+        return f"{kind}_{key_for(llvm.host(), description)[:32]}"
 
     places = {kernel: place for place, kernel in enumerate(program.kernels, len(Entry))}
     emitters: dict[str, Emitter] = {

@@ -34,10 +34,8 @@ def target_machine(processor: Processor, copy: int) -> Any:
 def parsed(source: str, processor: Processor) -> Iterator[Any]:
     """A module that shares nothing with any other."""
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        module.triple, module.data_layout = (
-            processor[0],
-            str(target_machine(processor, 0).target_data),
-        )
+        module.triple = processor[0]
+        module.data_layout = str(target_machine(processor, 0).target_data)
         module.verify()
         yield module
 
